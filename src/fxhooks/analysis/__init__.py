@@ -1,0 +1,1 @@
+"""Checking and looking at a model."""

@@ -1,0 +1,1 @@
+"""Running hooked models from C++."""

@@ -1,0 +1,1 @@
+"""Adding hooks to, and taking shims from, a graph that exists."""

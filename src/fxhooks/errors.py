@@ -1,0 +1,47 @@
+"""The errors and warnings of fxhooks."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class FxHooksError(Exception):
+    """Base class of every error that fxhooks defines."""
+
+
+class TraceError(FxHooksError):
+    """A model cannot be recorded as a graph that behaves as it does."""
+
+
+class GuardError(FxHooksError):
+    """A traced module was called in a situation that its graph does not cover."""
+
+
+class HookError(FxHooksError):
+    """A hook cannot be placed, would be lost, or did something that a graph cannot follow."""
+
+
+class ParityError(FxHooksError, AssertionError):
+    """A traced module and its model behaved differently."""
+
+
+class UnknownNameError(FxHooksError, ValueError):
+    """A path, glob or node name matches nothing."""
+
+
+class UnreachableHookWarning(UserWarning):
+    """A hook sits, or could be put, where the graph will not fire it."""
+
+
+class EagerFallbackWarning(UserWarning):
+    """A traced module ran the model's own ``forward``, as its graph no longer applies."""
+
+
+def describe_path(path: str) -> str:
+    """Name the module at ``path`` in a message."""
+    return f"module {path!r}" if path else "the root module"
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that lists the known names nearest to ``name``."""
+    nearest = difflib.get_close_matches(name, [each for each in known if each], n=3, cutoff=0)
+    return f"The nearest are {', '.join(map(repr, nearest))}." if nearest else "There are none."

@@ -1,0 +1,1 @@
+"""Node names and the feature extractor."""

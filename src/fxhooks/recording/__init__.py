@@ -1,0 +1,1 @@
+"""Collecting the inputs, outputs and gradients of modules."""

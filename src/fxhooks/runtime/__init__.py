@@ -1,0 +1,1 @@
+"""What a traced module needs in order to run."""

@@ -1,0 +1,55 @@
+"""Selectors: the one way to say which modules an option applies to."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+from torch import nn
+
+from fxhooks.errors import UnknownNameError, suggest
+
+Predicate: TypeAlias = Callable[[str, nn.Module], bool]
+Selector: TypeAlias = "str | type | Predicate | Iterable[Selector]"
+
+
+def select(root: nn.Module, selector: Selector) -> dict[str, nn.Module]:
+    """The modules of ``root`` that ``selector`` matches, by path, in ``named_modules`` order.
+
+    A selector is a path or glob, a class, a predicate of ``(path, module)``, or a list of these.
+    ``*`` stays within one name, ``**`` crosses dots, and ``""`` is the root. A module that has
+    two names appears under each one that matches.
+    """
+    parts = _flatten(selector)
+    if not parts:
+        return {}
+    modules = dict(root.named_modules(remove_duplicate=False))
+    chosen = {path for part in parts for path in _matches(part, modules)}
+    return {path: module for path, module in modules.items() if path in chosen}
+
+
+def _flatten(selector: Any) -> list[Any]:
+    if isinstance(selector, str) or (callable(selector) and not isinstance(selector, nn.Module)):
+        return [selector]
+    if isinstance(selector, Iterable) and not isinstance(selector, nn.Module):
+        return [part for each in selector for part in _flatten(each)]
+    raise TypeError(
+        f"A {type(selector).__name__} cannot select modules. Give a path or glob, a class, "
+        "a predicate of (path, module), or a list of these."
+    )
+
+
+def _matches(part: Any, modules: dict[str, nn.Module]) -> list[str]:
+    if isinstance(part, type):
+        return [path for path, module in modules.items() if isinstance(module, part)]
+    if not isinstance(part, str):
+        return [path for path, module in modules.items() if part(path, module)]
+    if part in modules:
+        return [part]
+    wildcards = {"**": ".*", "*": "[^.]*"}
+    pieces = re.split(r"(\*\*|\*)", part)
+    glob = re.compile("".join(wildcards.get(piece, re.escape(piece)) for piece in pieces))
+    found = [path for path in modules if path and glob.fullmatch(path)]
+    if not found:
+        owner = type(modules[""]).__name__
+        raise UnknownNameError(f"No module of {owner} matches {part!r}. {suggest(part, modules)}")
+    return found
