@@ -1,0 +1,97 @@
+"""Compiling programs into one file, with the manifest that detail/manifest.h reads."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from fxhooks.deploy.borrowing import borrowed_generators
+from fxhooks.deploy.observing import no_run, observe_program
+from fxhooks.deploy.programs import Program, Programs
+from fxhooks.deploy.torch_private import compile_ahead_of_time, load_package, write_package
+
+FORMAT = 1
+"""Raise it with any change that older headers would misread, and keep reading the old formats."""
+
+_BATCH = -1
+
+
+def write(programs: Programs, points: dict[str, str], path: Path) -> None:
+    """``points`` maps each hook point to the first path of its module."""
+    by_name = {"model": programs.main}
+    if isinstance(programs.batch_of_one, Program):
+        by_name["batch_of_one"], batch_of_one = programs.batch_of_one, "separate"
+    else:
+        batch_of_one = programs.batch_of_one
+    files = {
+        name: _compile(program, _manifest(program, points, batch_of_one))
+        for name, program in by_name.items()
+    }
+    # A failure must not leave half a file, or destroy an earlier export.
+    with tempfile.TemporaryDirectory(dir=path.parent) as directory:
+        draft = os.path.join(directory, "model.pt2")
+        write_package(draft, files)
+        for name, program in by_name.items():
+            _try_out(program, draft, name)
+        os.replace(draft, path)
+
+
+def _try_out(program: Program, path: str, name: str) -> None:
+    """Only a warning: fused kernels round differently, which an ``argmax`` may magnify."""
+    with borrowed_generators(), torch.no_grad():
+        seen = observe_program(load_package(path, name), program.sites, program.trial)
+    if difference := program.eager.first_difference(seen, tolerance=1e-2):
+        warnings.warn(
+            f"The compiled model differs from the eager one by over 1%, first in {difference}. "
+            "Either the model magnifies rounding errors, or AOTInductor compiled it wrongly. "
+            "Compare their results on your data before you rely on the file.",
+            stacklevel=4,
+        )
+
+
+def _compile(program: Program, manifest: dict[str, str]) -> object:
+    options = {
+        "aot_inductor.metadata": manifest,
+        "fallback_random": True,  # Draw as eager does, from the same generator.
+    }
+    inputs = [no_run(), *(tensor.clone() for tensor in program.inputs)]
+    with borrowed_generators(), torch.no_grad():
+        return compile_ahead_of_time(program.exported, inputs, options)
+
+
+def _manifest(program: Program, points: dict[str, str], batch_of_one: str) -> dict[str, str]:
+    index = {path: position for position, path in enumerate(points)}
+    inputs = zip(program.inputs, program.batch_dims, program.eager.changed_inputs, strict=True)
+    records: dict[str, list[dict[str, object]]] = {
+        "input": [
+            {
+                "dtype": str(tensor.dtype).removeprefix("torch."),
+                "device": tensor.device,
+                "changed_in_place": int(changed),
+                "sizes": _numbers(_BATCH if i == dim else n for i, n in enumerate(tensor.shape)),
+            }
+            for tensor, dim, changed in inputs
+        ],
+        "point": [{"path": path, "module": index[first]} for path, first in points.items()],
+        "site": [
+            {
+                "module": index[site.path],
+                "is_output": int(site.is_output),
+                "shared": _numbers(site.shared),
+            }
+            for site in program.sites
+        ],
+    }
+    entries: dict[str, object] = {"format": FORMAT, "batch_of_one": batch_of_one}
+    for kind, items in records.items():
+        entries[f"{kind}s"] = len(items)
+        for position, item in enumerate(items):
+            entries |= {f"{kind}.{position}.{name}": value for name, value in item.items()}
+    return {f"fxhooks.{key}": str(value) for key, value in entries.items()}
+
+
+def _numbers(values: Iterable[int]) -> str:
+    return " ".join(str(int(value)) for value in values)

@@ -1,0 +1,152 @@
+"""Turning a model into graphs that are checked against it, before anything is compiled."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram
+
+from fxhooks.deploy.aliasing import tensors_in
+from fxhooks.deploy.batching import BatchDims, guess_batch_dims, resized
+from fxhooks.deploy.borrowing import borrowed
+from fxhooks.deploy.observing import (
+    Observation,
+    called_points,
+    no_run,
+    observe_graph,
+    observe_model,
+)
+from fxhooks.deploy.taps import Site, Tapped
+from fxhooks.errors import TraceError
+
+
+@dataclass(frozen=True)
+class Program:
+    """An exported graph, with what the C++ side must know of it."""
+
+    exported: ExportedProgram
+    sites: list[Site]
+    inputs: list[torch.Tensor]
+    batch_dims: BatchDims
+    trial: list[torch.Tensor]
+    """Inputs to check it on, with another batch size than ``inputs`` if it has one."""
+    eager: Observation
+    """What the model did with ``trial``."""
+
+
+@dataclass(frozen=True)
+class Programs:
+    """One program for every batch size, and one more if the model treats a batch of one apart."""
+
+    main: Program
+    batch_of_one: Program | Literal["same", "refused"]
+
+
+class Exporter:
+    """Exports ``model`` with taps on ``points``, which names each module once."""
+
+    def __init__(
+        self, model: nn.Module, args: tuple[Any, ...], points: dict[str, nn.Module]
+    ) -> None:
+        self._model, self._args, self._points = model, args, points
+        self._name = type(model).__name__
+        self._example = [_dense_copy(tensor) for tensor in tensors_in(args)]
+
+    def called_points(self) -> set[str]:
+        """Run the model on the example, so that its own errors reach the user as they are."""
+        return called_points(self._model, self._args, self._points, self._example)
+
+    def export(self) -> Programs:
+        failures = []
+        for dims in guess_batch_dims(self._example):
+            try:  # Two samples, as torch.export takes a size of 1 for a constant.
+                inputs, trial = (resized(self._example, dims, size) for size in (2, 3))
+                main = self._export(inputs, dims, trial)
+            except Exception as error:  # A wrong guess can fail anywhere in the user's code.
+                failures.append(error)
+            else:
+                return Programs(main, self._export_batch_of_one(main))
+        main = self._export_fixed(self._example)
+        if failures:
+            warnings.warn(
+                f"{self._name} is exported for the shapes of the example alone, and C++ will "
+                "refuse others. To run any batch size, make forward treat all sizes alike. "
+                f"With another size it gave: {_summarize(failures[0])}",
+                stacklevel=3,
+            )
+        return Programs(main, "same")
+
+    def _export_batch_of_one(self, main: Program) -> Program | Literal["same", "refused"]:
+        """torch.export assumes without a check that a dynamic size is not 1."""
+        inputs = resized(self._example, main.batch_dims, 1)
+        try:
+            expected = self._observe(inputs)
+        except Exception:
+            return "refused"
+        try:
+            self._check(main, inputs, expected)
+        except TraceError:
+            return self._export_fixed(inputs)
+        return "same"
+
+    def _export_fixed(self, inputs: list[torch.Tensor]) -> Program:
+        return self._export(inputs, (None,) * len(inputs), inputs)
+
+    def _export(
+        self, inputs: list[torch.Tensor], dims: BatchDims, trial: list[torch.Tensor]
+    ) -> Program:
+        expected = self._observe(trial)
+        sites: list[Site] = []
+
+        def report(found: list[Site]) -> None:
+            sites[:] = found
+
+        batch = Dim("batch", min=1)
+        shapes = tuple(None if dim is None else {dim: batch} for dim in dims)
+        try:
+            with borrowed(self._model), warnings.catch_warnings():
+                # Pruning and RNNs do this harmlessly, and the check below finds real state.
+                warnings.filterwarnings(
+                    "ignore", "The tensor attributes? .* assigned during export"
+                )
+                exported = torch.export.export(
+                    Tapped(self._model, self._args, self._points, report),
+                    (no_run(), *map(_dense_copy, inputs)),
+                    dynamic_shapes=(None, shapes) if inputs else None,
+                    strict=False,
+                )
+        except Exception as error:
+            raise TraceError(
+                f"torch.export cannot record {self._name}: {_summarize(error)} Rewrite the code "
+                "that the error above points to; a branch on tensor values needs torch.cond."
+            ) from error
+        program = Program(exported, sites, inputs, dims, trial, expected)
+        self._check(program, trial, expected)
+        return program
+
+    def _observe(self, inputs: Sequence[torch.Tensor]) -> Observation:
+        return observe_model(self._model, self._args, self._points, inputs)
+
+    def _check(self, program: Program, inputs: list[torch.Tensor], expected: Observation) -> None:
+        try:
+            actual = observe_graph(program.exported, program.sites, inputs)
+        except Exception as error:
+            raise TraceError(f"The exported {self._name} fails: {_summarize(error)}") from error
+        if difference := expected.first_difference(actual):
+            raise TraceError(
+                f"The exported {self._name} differs from the model, first in {difference}. The "
+                "usual cause is forward changing Python state or drawing Python's or NumPy's "
+                "random numbers. Keep state in a buffer, and draw with torch."
+            )
+
+
+def _dense_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _summarize(error: BaseException) -> str:
+    lines = str(error.__cause__ or error if isinstance(error, TraceError) else error).splitlines()
+    return " ".join(line.strip() for line in lines[:2]).strip().rstrip(".") + "."
