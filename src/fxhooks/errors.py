@@ -3,12 +3,14 @@
 import difflib
 from collections.abc import Iterable
 
+from torch.fx import proxy
+
 
 class FxHooksError(Exception):
     """Base class of every error that fxhooks defines."""
 
 
-class TraceError(FxHooksError):
+class TraceError(FxHooksError, proxy.TraceError):
     """A model cannot be recorded as a graph that behaves as it does."""
 
 

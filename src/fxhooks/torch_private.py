@@ -1,17 +1,52 @@
 """Every use of PyTorch's private names, so that a release that moves one breaks one file."""
 
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch import nn
+import torch
+from torch import fx, nn
+from torch.fx import _symbolic_trace
+from torch.fx.graph import CodeGen, PythonCode
 from torch.nn.modules import module as _module
+from torch.nn.utils import prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+from torch.utils._python_dispatch import TorchDispatchMode
 
+# What a module keeps in its __dict__
+
+CHILDREN = "_modules"
+PARAMETERS = "_parameters"
+BUFFERS = "_buffers"
+PRE_HOOKS = "_forward_pre_hooks"
+PRE_HOOKS_WITH_KWARGS = "_forward_pre_hooks_with_kwargs"
+HOOKS = "_forward_hooks"
+HOOKS_WITH_KWARGS = "_forward_hooks_with_kwargs"
+HOOKS_ALWAYS_CALLED = "_forward_hooks_always_called"
+BACKWARD_PRE_HOOKS = "_backward_pre_hooks"
+BACKWARD_HOOKS = "_backward_hooks"
+IS_FULL_BACKWARD_HOOK = "_is_full_backward_hook"
+COMPILED_CALL = "_compiled_call_impl"
+
+MEMBER_TABLES = (PARAMETERS, BUFFERS, CHILDREN)
+MODULE_STATE = tuple(vars(nn.Module()))
+HOOK_STATE = tuple(name for name in MODULE_STATE if "hook" in name)
 HOOK_TABLES = {
-    "forward pre-hook": "_forward_pre_hooks",
-    "forward hook": "_forward_hooks",
-    "backward pre-hook": "_backward_pre_hooks",
-    "backward hook": "_backward_hooks",
+    "forward pre-hook": PRE_HOOKS,
+    "forward hook": HOOKS,
+    "backward pre-hook": BACKWARD_PRE_HOOKS,
+    "backward hook": BACKWARD_HOOKS,
 }
-GLOBAL_HOOK_TABLES = {kind: getattr(_module, f"_global{name}") for kind, name in HOOK_TABLES.items()}
+GLOBAL_HOOK_TABLES = {
+    kind: getattr(_module, f"_global{name}") for kind, name in HOOK_TABLES.items()
+}
+GLOBAL_PRE_HOOKS = _module._global_forward_pre_hooks
+GLOBAL_HOOKS = _module._global_forward_hooks
+GLOBAL_BACKWARD_PRE_HOOKS = _module._global_backward_pre_hooks
+GLOBAL_BACKWARD_HOOKS = _module._global_backward_hooks
+GLOBAL_HOOKS_WITH_KWARGS = _module._global_forward_hooks_with_kwargs
+GLOBAL_HOOKS_ALWAYS_CALLED = _module._global_forward_hooks_always_called
 
 
 def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
@@ -28,6 +63,12 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def has_global_hooks() -> bool:
+    return bool(
+        GLOBAL_HOOKS or GLOBAL_PRE_HOOKS or GLOBAL_BACKWARD_HOOKS or GLOBAL_BACKWARD_PRE_HOOKS
+    )
+
+
 def child_table(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
@@ -38,3 +79,137 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def fresh_hook_state() -> dict[str, Any]:
+    """The hook tables of a module that has no hooks."""
+    return {name: None if name == IS_FULL_BACKWARD_HOOK else OrderedDict() for name in HOOK_STATE}
+
+
+def is_weight_hook(hook: Any) -> bool:
+    """Whether this is one of PyTorch's own pre-hooks that recompute a weight."""
+    return isinstance(hook, prune.BasePruningMethod | SpectralNorm | WeightNorm)
+
+
+def backward_hooks(module: nn.Module) -> tuple[list[Any], list[Any], list[Any]]:
+    """The backward pre-hooks, full hooks and legacy hooks of one call, global ones first."""
+    return module._get_backward_pre_hooks(), *module._get_backward_hooks()
+
+
+def attach_legacy_backward_hooks(
+    module: nn.Module, hooks: list[Any], args: Any, output: Any, grad_fn: Any
+) -> None:
+    for hook in hooks:
+        grad_fn.register_hook(_module._WrappedHook(hook, module))
+    module._maybe_warn_non_full_backward_hook(args, output, grad_fn)
+
+
+# FX
+
+assert_true = torch._assert
+check_with = torch._check_with
+
+
+def fx_wrapped_names() -> list[tuple[dict[str, Any], str]]:
+    """Each namespace and name that was given to ``torch.fx.wrap``."""
+    wrapped = _symbolic_trace._wrapped_fns_to_patch.copy()
+    return [(namespace, name) for (_, name), namespace in wrapped.items()]
+
+
+def set_fx_tracing(active: bool) -> bool:
+    """Set what ``is_fx_symbolic_tracing`` answers in this thread, and return the old answer."""
+    previous = _symbolic_trace._get_is_fx_tracing()
+    _symbolic_trace._set_is_fx_tracing(active)
+    return previous
+
+
+def codegen_of(graph: fx.Graph) -> CodeGen:
+    return graph._codegen
+
+
+def is_erased(node: fx.Node) -> bool:
+    return node._erased
+
+
+class CustomCodeGen(CodeGen):
+    """A code generator that writes the whole function itself."""
+
+    def write(
+        self, nodes: Iterable[fx.Node], transform: Callable[[list[str]], list[str]] | None
+    ) -> tuple[str, dict[str, Any]]:
+        """The source of ``forward`` and its globals."""
+        raise NotImplementedError
+
+    def _gen_python_code(
+        self, nodes: Any, root_module: str, namespace: Any, **options: Any
+    ) -> PythonCode:
+        if options.get("verbose"):  # print_readable wants one annotated line for each node
+            return super()._gen_python_code(nodes, root_module, namespace, **options)
+        return PythonCode(*self.write(nodes, self._body_transformer), _lineno_map=None)
+
+
+GRAPH = "_graph"
+CODE = "_code"
+GRAPH_MODULE_STATE = frozenset(
+    {*vars(fx.GraphModule(nn.Module(), fx.Graph())), COMPILED_CALL, "_in_spec", "_out_spec"}
+) - frozenset(MODULE_STATE)
+
+
+class ModuleView(fx.GraphModule):
+    """A GraphModule whose private module methods act on the model that it views."""
+
+    def viewed_model(self) -> nn.Module:
+        raise NotImplementedError
+
+    def view_of(self, model: nn.Module) -> Any:
+        """This module with its compiled code, as a view of another model."""
+        raise NotImplementedError
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.viewed_model()._apply(*args, **kwargs)
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.viewed_model()._load_from_state_dict(*args, **kwargs)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        return self.view_of(self.viewed_model()._replicate_for_data_parallel())
+
+
+# Operators
+
+
+def autocast_arguments(context: Any) -> tuple[Any, ...]:
+    """The arguments that would make a ``torch.autocast`` like this one."""
+    return context.device, context.fast_dtype, context._enabled, context._cache_enabled
+
+
+def is_operator(target: Any) -> bool:
+    """Whether this is something from ``torch.ops``."""
+    return isinstance(target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
+
+
+def schemas_of(target: Any) -> list[Any]:
+    """The schema of each overload of something from ``torch.ops``."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return list(target._schemas.values())
+    return [target._schema] if isinstance(target, torch._ops.OpOverload) else []
+
+
+def named_arguments(op: Any, args: Any, kwargs: Any) -> Iterator[tuple[Any, Any]]:
+    """Each argument of an operator's call, with its entry in the schema."""
+    for index, declared in enumerate(op._schema.arguments):
+        if index < len(args):
+            yield declared, args[index]
+        elif declared.name in kwargs:
+            yield declared, kwargs[declared.name]
+
+
+class DispatchMode(TorchDispatchMode):
+    """A dispatch mode whose first use does not import Dynamo."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False

@@ -1,0 +1,71 @@
+"""The code generator of traced graphs, which carries what the graph assumes."""
+
+import copy
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterable
+from itertools import takewhile
+from typing import Any
+
+from torch import fx
+
+from fxhooks import torch_private
+from fxhooks.runtime.assumptions import Assumptions, Fact
+from fxhooks.runtime.entry import EntryCheck
+from fxhooks.runtime.signature import Convention
+from fxhooks.runtime.writer import write_forward
+
+
+@dataclasses.dataclass(frozen=True)
+class Provenance:
+    """All that the tracer knows about a graph, beyond its nodes."""
+
+    assumptions: Assumptions = dataclasses.field(default_factory=Assumptions)
+    convention: Convention = dataclasses.field(default_factory=Convention)
+    leaves: dict[str, str] = dataclasses.field(default_factory=dict)
+    # Facts that were read after a leaf or a hook could have changed them.
+    late: tuple[Fact, ...] = ()
+
+    def keeping(self, wanted: Callable[[Fact], bool]) -> "Provenance":
+        return dataclasses.replace(
+            self,
+            assumptions=self.assumptions.keeping(wanted),
+            late=tuple(filter(wanted, self.late)),
+        )
+
+
+class HookCodeGen(torch_private.CustomCodeGen):
+    """FX hands a graph's generator on to copies and rewrites, and the entry check with it."""
+
+    def __init__(self, provenance: Provenance) -> None:
+        super().__init__()
+        self.provenance = provenance
+        self.owner: weakref.ref[fx.GraphModule] | None = None
+
+    def write(
+        self, nodes: Iterable[fx.Node], transform: Callable[[list[str]], list[str]] | None
+    ) -> tuple[str, dict[str, Any]]:
+        nodes = list(nodes)
+        if nodes and self.owner is None and nodes[0].graph.owning_module is not None:
+            self.owner = weakref.ref(nodes[0].graph.owning_module)
+        known = self.provenance
+        return write_forward(nodes, known.assumptions, known.late, known.convention, transform)
+
+    def process_inputs(self, *args: Any) -> Any:
+        """``Interpreter`` calls this instead of running the generated code."""
+        gm = self.owner and self.owner()
+        if gm is not None and not any(isinstance(each, fx.Proxy) for each in args):
+            names = [str(node.target) for node in gm.graph.find_nodes(op="placeholder")]
+            plain = list(takewhile(lambda name: not name.startswith("*"), names))
+            EntryCheck(self.provenance.assumptions, plain).require(gm, args)
+        return args
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "HookCodeGen":
+        result = copy.copy(self)
+        result.owner = None
+        return result
+
+
+def provenance_of(graph: fx.Graph) -> Provenance | None:
+    codegen = torch_private.codegen_of(graph)
+    return codegen.provenance if isinstance(codegen, HookCodeGen) else None

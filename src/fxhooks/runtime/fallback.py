@@ -1,0 +1,37 @@
+"""What a traced module does when its graph does not apply to a call."""
+
+import warnings
+from typing import Any
+
+from torch import nn
+
+from fxhooks.errors import EagerFallbackWarning
+
+# Keys in a traced module's __dict__
+MODEL = "_fxhooks_model"
+FALLBACKS = "_fxhooks_fallbacks"
+
+
+class Fallbacks:
+    def __init__(self) -> None:
+        self.count = 0
+        self.causes: set[str] = set()
+
+    def run(self, model: nn.Module, cause: str, args: Any, kwargs: Any) -> Any:
+        """Call the model's own ``forward``, with one warning for each cause."""
+        self.count += 1
+        if cause not in self.causes:
+            warnings.warn(
+                f"{type(model).__name__} was traced on the assumption that {cause}. That no "
+                "longer holds, so its own forward runs instead of the graph. Trace it again.",
+                EagerFallbackWarning,
+                stacklevel=2,
+            )
+            self.causes.add(cause)
+        return model.forward(*args, **kwargs)
+
+
+def fallback_count(gm: nn.Module) -> int:
+    """How many calls of ``gm`` have run the model's own ``forward``."""
+    fallbacks = vars(gm).get(FALLBACKS)
+    return fallbacks.count if fallbacks else 0

@@ -1,0 +1,32 @@
+"""Nodes that stop a graph on inputs for which the model would have gone another way.
+
+They are written so that TorchScript can compile them.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxhooks.errors import GuardError
+
+
+@fx.has_side_effect
+def guard(condition: bool, message: str) -> None:
+    if not condition:
+        raise GuardError(message)
+
+
+def has_type(value: Any, name: str) -> bool:
+    """Whether the class of ``value`` has this name; any tensor counts as a ``Tensor``."""
+    if name == "Tensor":
+        return isinstance(value, torch.Tensor)
+    if torch.jit.is_scripting():
+        return True  # types are static there
+    else:
+        return type(value).__name__ == name
+
+
+@fx.has_side_effect
+def keep(value: Any) -> None:
+    """A user for a node that only matters for its effect, so that it is not dead code."""

@@ -1,0 +1,240 @@
+"""The traced module: a GraphModule that is a second view of its model."""
+
+import copy
+from typing import Any
+
+from torch import fx, nn
+
+from fxhooks import torch_private
+from fxhooks.errors import HookError
+from fxhooks.runtime import nodes, saving
+from fxhooks.runtime.assumptions import Fact
+from fxhooks.runtime.codegen import HookCodeGen, Provenance, provenance_of
+from fxhooks.runtime.copies import shallow_copy
+from fxhooks.runtime.entry import EntryCheck, stale_graph
+from fxhooks.runtime.fallback import FALLBACKS, MODEL, Fallbacks
+from fxhooks.runtime.patterns import find_module
+from fxhooks.torch_private import GRAPH, child_table
+
+_PRISTINE = "_fxhooks_pristine_code"
+_PROVENANCE = "_fxhooks_provenance"
+_CONTAINER_METHODS = ("__getitem__", "__iter__", "__len__", "__contains__")
+
+
+class TracedModule(torch_private.ModuleView):
+    """Runs a graph on the children, weights, hooks and attributes of a model, which it shares.
+
+    Args:
+        model: the model to view.
+        graph: a graph whose targets are paths in ``model``.
+        edited: whether the graph computes something other than the model's ``forward``, which
+            then cannot stand in for it.
+    """
+
+    def __init__(self, model: nn.Module, graph: fx.Graph, edited: bool = False) -> None:
+        super().__init__(nn.Module(), fx.Graph(), type(model).__name__)
+        self._bind(model)
+        for name in _CONTAINER_METHODS:
+            if hasattr(type(model), name):
+                setattr(type(self), name, _forwarded(name))
+        self.graph = graph
+        vars(self)[_PRISTINE] = None if edited else self.code
+
+    def _bind(self, model: nn.Module) -> None:
+        state = vars(self)
+        # The properties below are what is read; these entries are for code that uses __dict__.
+        state.update({k: v for k, v in vars(model).items() if k in torch_private.MODULE_STATE})
+        state.update({MODEL: model, FALLBACKS: Fallbacks()})
+
+    def viewed_model(self) -> nn.Module:
+        return self.__dict__[MODEL]
+
+    def view_of(self, model: nn.Module) -> Any:
+        view = object.__new__(type(self))
+        vars(view).update(vars(self))
+        view._bind(model)
+        return view
+
+    def is_edited(self) -> bool:
+        """Whether the graph may compute something other than the model's ``forward``."""
+        return bool(vars(self)[_PRISTINE] != self.code)
+
+    def recompile(self) -> Any:
+        graph = vars(self)[GRAPH]
+        if MODEL in vars(self) and provenance_of(graph) is None:
+            graph.set_codegen(HookCodeGen(vars(self).get(_PROVENANCE, Provenance())))
+        # A graph that a pass builds from scratch still rests on the old one's assumptions.
+        vars(self)[_PROVENANCE] = provenance_of(graph) or Provenance()
+        code = super().recompile()
+        # FX's wrapper of __call__ costs time, and drops the traceback of a GuardError.
+        del type(self).__call__
+        return code
+
+    def serve_without_graph(self, check: EntryCheck, cause: str, values: tuple[Any, ...]) -> Any:
+        """Answer a call that failed the entry check because ``cause`` does not hold."""
+        if self.is_edited():
+            raise stale_graph(cause)
+        return vars(self)[FALLBACKS].run(self.viewed_model(), cause, *self.unbind(values))
+
+    def unbind(self, values: tuple[Any, ...]) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments of a call, from the value of each parameter."""
+        convention = vars(self)[_PROVENANCE].convention
+        return convention.unbind(self.graph.find_nodes(op="placeholder"), values)
+
+    # Attributes are the model's
+
+    def __getattr__(self, name: str) -> Any:
+        if MODEL not in self.__dict__ or name.startswith("__"):
+            return super().__getattr__(name)
+        return getattr(self.__dict__[MODEL], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if MODEL not in self.__dict__ or _is_own(name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.viewed_model(), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if _is_own(name):
+            object.__delattr__(self, name)
+        else:
+            delattr(self.viewed_model(), name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *dir(self.viewed_model())})
+
+    @property
+    def extra_repr(self) -> Any:  # type: ignore[override]
+        """The model's own method, by which a graph finds the root: see ``ROOT_METHOD``."""
+        return self.viewed_model().extra_repr
+
+    def train(self, mode: bool = True) -> Any:
+        self.viewed_model().train(mode)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.viewed_model().state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.viewed_model().load_state_dict(*args, **kwargs)
+
+    # Surgery never reaches the model
+
+    def add_submodule(self, target: str, m: nn.Module) -> bool:
+        self._detach(target)
+        return super().add_submodule(target, m)
+
+    def delete_submodule(self, target: str) -> bool:
+        if not target or find_module(self, target) is None:
+            return False
+        self._detach(target)
+        return super().delete_submodule(target)
+
+    def delete_all_unused_submodules(self) -> None:
+        whole = nodes.whole_modules(self.graph)
+        whole |= {f"{path.rpartition('.')[0]}.parametrizations".lstrip(".") for path in whole}
+        used = {str(n.target) for n in self.graph.nodes if n.op in ("get_attr", "call_module")}
+        parts = [target.split(".") for target in used | whole]
+        above = {".".join(each[: end + 1]) for each in parts for end in range(len(each))}
+        for path, _ in list(self.named_modules(remove_duplicate=False)):
+            if path not in above and not any(nodes.is_within(path, each) for each in whole):
+                self.delete_submodule(path)
+
+    def _detach(self, target: str) -> None:
+        """Put copies in place of the modules above ``target``, and forget what was assumed of it."""
+        module = shallow_copy(self.viewed_model())
+        self._bind(module)
+        for name in target.split(".")[:-1]:
+            if child_table(module).get(name) is None:
+                break
+            children = child_table(module)
+            module = children[name] = shallow_copy(children[name])
+
+        def is_unaffected(fact: Fact) -> bool:
+            subject = f"{fact.path}.{fact.name}".lstrip(".")
+            if nodes.is_within(subject, target):
+                return False
+            is_about_members = fact.pattern[0] in ("names", "module at", "parts", "absent")
+            return not (is_about_members and nodes.is_within(target, fact.path))
+
+        self.graph.set_codegen(HookCodeGen(vars(self)[_PROVENANCE].keeping(is_unaffected)))
+        vars(self)[_PRISTINE] = None
+        self.recompile()
+
+    # Copying and saving
+
+    def _graphs(self) -> list[fx.Graph]:
+        return [self.graph]
+
+    def _restore(self, model: nn.Module, graphs: list[fx.Graph], extra: dict[str, Any]) -> None:
+        TracedModule.__init__(self, model, graphs[0], extra["edited"])
+
+    def _extra_state(self) -> dict[str, Any]:
+        return {"edited": self.is_edited()}
+
+    def _saved_class(self) -> type:
+        """FX gives each instance a class of its own, and wrappers such as FSDP add to it."""
+        return next(cls for cls in type(self).__mro__ if "_restore" in vars(cls))
+
+    def _copy(self, copy_part: Any, memo: dict[int, Any]) -> Any:
+        result = memo[id(self)] = saving.new_module(saving.FORMAT_VERSION, self._saved_class())
+        graphs = [nodes.copy_graph(graph) for graph in self._graphs()]
+        result._restore(copy_part(self.viewed_model()), graphs, self._extra_state())
+        result.meta = copy_part(self.meta)
+        return result
+
+    def __copy__(self) -> Any:
+        return self._copy(lambda part: part, {})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self._copy(lambda part: copy.deepcopy(part, memo), memo)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {
+            "model": self.viewed_model(),
+            "graphs": [saving.encode(graph) for graph in self._graphs()],
+            **self._extra_state(),
+        }
+        return saving.new_module, (saving.FORMAT_VERSION, self._saved_class()), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        model = state["model"]
+        classes = {path: type(module) for path, module in model.named_modules()}
+        self._restore(model, [saving.decode(each, classes) for each in state["graphs"]], state)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        raise _needs_strip("TorchScript")
+
+    def to_folder(self, *args: Any, **kwargs: Any) -> None:
+        raise _needs_strip("to_folder")
+
+
+def _needs_strip(tool: str) -> HookError:
+    return HookError(
+        f"{tool} cannot run the shims that keep hooks alive. Give it fxhooks.strip(module)."
+    )
+
+
+def _is_own(name: str) -> bool:
+    return name in torch_private.GRAPH_MODULE_STATE or name in ("graph", "forward", "__class__")
+
+
+def _forwarded(name: str) -> Any:
+    return lambda self, *args: getattr(self.viewed_model(), name)(*args)
+
+
+def _shared(name: str) -> property:
+    """A part of every module's state, read from the model, which may replace it at any time."""
+
+    def read(self: Any) -> Any:
+        state = self.__dict__
+        return getattr(state[MODEL], name) if MODEL in state else state[name]
+
+    def write(self: Any, value: Any) -> None:
+        self.__dict__[name] = value
+
+    return property(read, write)
+
+
+for _name in torch_private.MODULE_STATE:
+    setattr(TracedModule, _name, _shared(_name))

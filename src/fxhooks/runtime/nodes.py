@@ -1,0 +1,153 @@
+"""The special nodes of a traced graph, and questions about them."""
+
+import copy
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from fxhooks.errors import HookError
+from fxhooks.runtime import guards, modes, shims, structures
+
+# Keys of Node.meta
+PLUMBING = "fxhooks_plumbing"  # the node serves a shim or a guard; the model never wrote it
+NAME = "fxhooks_name"  # its place among the feature extractor's names, and its name
+TENSOR = "fxhooks_tensor"  # its value was a tensor, as far as the tracer could tell
+
+# FX has no node for the root. This attribute is a method of it, which leads to it.
+ROOT_METHOD = "extra_repr"
+
+_PLUMBING_TARGETS = (
+    shims.enter,
+    shims.leave,
+    shims.abandon,
+    guards.guard,
+    guards.has_type,
+    guards.keep,
+    structures.build,
+    structures.refill,
+    structures.raw_item,
+)
+OPENERS = (shims.enter, modes.open_mode)
+CLOSERS = (shims.leave, shims.abandon, modes.close_mode)
+
+
+class Constant:
+    """The target of a node that gives a fixed object, for which FX has no literal.
+
+    Stock FX stores such objects on the model, which tracing must leave as it was.
+    """
+
+    __name__ = "constant"
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __call__(self) -> Any:
+        return self.value
+
+
+class NodeHook:
+    """The target of a node that runs a user's hook on the node named ``subject``."""
+
+    __name__ = "node_hook"
+
+    def __init__(self, hook: Callable[..., Any], node: fx.Node) -> None:
+        self.hook = hook
+        self.node = node
+        self.subject = node.name
+
+    def __call__(self, args: tuple[Any, ...], *output: Any) -> Any:
+        result = self.hook(self.node, args, *output)
+        if output:
+            return output[0] if result is None else result
+        if result is None:
+            return args
+        result = result if isinstance(result, tuple) else (result,)
+        if len(result) != len(args):
+            raise HookError(
+                f"A pre-hook on node {self.subject!r} returned {len(result)} arguments, and the "
+                f"node takes {len(args)}. Return None, or one value for each argument."
+            )
+        return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"hook": self.hook, "subject": self.subject}
+
+
+def relink_node_hooks(graph: fx.Graph) -> None:
+    """Make the node hooks of a copied or loaded graph see that graph's own nodes."""
+    by_name = {node.name: node for node in graph.nodes}
+    for node in by_name.values():
+        if isinstance(node.target, NodeHook):
+            retarget(node, NodeHook(node.target.hook, by_name.get(node.target.subject, node)))
+
+
+def retarget(node: fx.Node, target: Any, args: tuple[Any, ...] | None = None) -> fx.Node:
+    """Replace a function node. Assigning to ``target`` would leave the graph's index stale."""
+    graph = node.graph
+    with graph.inserting_before(node):
+        new = graph.call_function(target, node.args if args is None else args, node.kwargs)
+    new.meta = node.meta
+    node.replace_all_uses_with(new)
+    graph.erase_node(node)
+    return new
+
+
+def copy_graph(graph: fx.Graph) -> fx.Graph:
+    result = copy.deepcopy(graph)
+    relink_node_hooks(result)
+    return result
+
+
+def target_in(node: Any, targets: tuple[Any, ...]) -> bool:
+    return isinstance(node, fx.Node) and any(node.target is each for each in targets)
+
+
+def entered_path(node: fx.Node) -> str | None:
+    """The path of the module that this node enters, if it is an ``enter`` shim."""
+    if node.target is not shims.enter:
+        return None
+    module: Any = node.args[0]
+    return str(module.target if module.op == "get_attr" else node.args[3])
+
+
+def is_argument(node: fx.Node) -> bool:
+    """Whether this node takes one argument out of an ``enter`` shim."""
+    return node.target is operator.getitem and target_in(node.args[0], (shims.enter,))
+
+
+def is_plumbing(node: fx.Node) -> bool:
+    """Whether this is a shim, a guard or one of their helpers, and not the model's own work."""
+    if node.meta.get(PLUMBING) or target_in(node, _PLUMBING_TARGETS) or is_argument(node):
+        return True
+    return node.op == "get_attr" and any(user.target is shims.enter for user in node.users)
+
+
+def whole_modules(graph: fx.Graph) -> set[str]:
+    """The paths of what the graph calls or hands on as it is, with all that is inside."""
+    paths = set()
+    for node in graph.nodes:
+        if node.op == "call_module":
+            paths.add(node.target)
+        elif node.op == "get_attr" and any(
+            user.target is not shims.enter or user.args[0] is not node for user in node.users
+        ):
+            paths.add("" if node.target == ROOT_METHOD else node.target)
+    return paths
+
+
+def is_within(path: str, ancestor: str) -> bool:
+    return not ancestor or path == ancestor or path.startswith(f"{ancestor}.")
+
+
+def fires_hooks(gm: fx.GraphModule, path: str) -> bool:
+    """Whether calling ``gm`` can fire the hooks of the module at ``path``."""
+    module = gm.get_submodule(path)
+    if module is gm:
+        return True
+    names = [name for name, each in gm.named_modules(remove_duplicate=False) if each is module]
+    whole = whole_modules(gm.graph)
+    entered = {entered_path(node) for node in gm.graph.nodes}
+    return any(name in entered or any(is_within(name, each) for each in whole) for name in names)

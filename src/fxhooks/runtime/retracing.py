@@ -1,0 +1,62 @@
+"""Handing a graph to code that knows nothing of the entry check, such as another tracer."""
+
+import operator
+from typing import Any
+
+from torch import fx, nn
+
+from fxhooks.runtime import guards, nodes, patterns
+from fxhooks.runtime.assumptions import Assumptions, describe_argument
+from fxhooks.runtime.structures import LITERALS
+
+
+def add_entry_guards(graph: fx.Graph, assumptions: Assumptions) -> None:
+    """Turn the assumptions on flags, numbers and modes into guard nodes."""
+    inputs = {node.target: node for node in graph.nodes if node.op == "placeholder"}
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+
+    def require(node: fx.Node, expected: Any, assumption: str) -> None:
+        test = operator.is_ if expected is None else operator.eq
+        condition = graph.call_function(test, (node, expected))
+        condition.meta[nodes.PLUMBING] = True
+        message = f"This graph was traced on the assumption that {assumption}. Trace again."
+        graph.call_function(guards.guard, (condition, message))
+
+    with graph.inserting_before(first):
+        for name, pattern in assumptions.arguments.items():
+            if name in inputs and pattern[0] == "equal" and type(pattern[1]) in LITERALS:
+                require(inputs[name], pattern[1], describe_argument(name, pattern))
+        for fact in assumptions.facts:
+            if fact.name == "training" and fact.pattern is not patterns.ABSENT:
+                target = f"{fact.path}.training".lstrip(".")
+                require(graph.create_node("get_attr", target), fact.pattern[1], str(fact))
+
+
+def mark_wrapped(node: fx.Node) -> None:
+    """Have stock code generation declare a function opaque, so that it survives a retrace."""
+    module = str(getattr(node.target, "__module__", ""))
+    is_traceable = module.partition(".")[0] in ("torch", "_operator", "None")
+    if node.op == "call_function" and not is_traceable and node.target not in (getattr, list, dict):
+        node.meta["is_wrapped"] = True
+
+
+def replay(
+    gm: nn.Module, graph: fx.Graph, assumptions: Assumptions, tracer: Any, values: tuple[Any, ...]
+) -> Any:
+    """Copy a graph, shims included, into the trace that has called it with proxies."""
+    graph = nodes.copy_graph(graph)
+    add_entry_guards(graph, assumptions)
+    prefix = "" if gm is tracer.root else f"{tracer.path_of_module(gm)}."
+    arguments = iter(values)
+    env: dict[fx.Node, Any] = {}
+    for node in graph.nodes:
+        if node.op == "placeholder":
+            env[node] = next(arguments)
+            continue
+        args, kwargs = fx.map_arg((node.args, node.kwargs), env.__getitem__)
+        if node.op == "output":
+            return args[0]
+        target = prefix + node.target if node.op in ("get_attr", "call_module") else node.target
+        env[node] = tracer.create_proxy(node.op, target, args, kwargs)
+        mark_wrapped(env[node].node)
+    return None

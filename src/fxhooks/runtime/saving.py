@@ -1,0 +1,143 @@
+"""The saved form of a graph: a versioned list of nodes, and what the graph assumes.
+
+Stock FX saves code and traces it again on loading, which would lose the shims' ``try``, the entry
+check and every node that stock FX cannot trace.
+"""
+
+import functools
+import importlib
+import sys
+import types
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from fxhooks import torch_private
+from fxhooks.errors import FxHooksError
+from fxhooks.runtime import nodes
+from fxhooks.runtime.assumptions import AmbientFact, Assumptions, Fact
+from fxhooks.runtime.codegen import HookCodeGen, Provenance, provenance_of
+from fxhooks.runtime.signature import Convention
+
+FORMAT_VERSION = 1
+
+_SAVED_META = (nodes.PLUMBING, nodes.NAME, nodes.TENSOR)
+
+
+class NodeReference:
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+class ByName(NamedTuple):
+    """A function that pickle cannot find, because it goes by another name than its own."""
+
+    module: str
+    name: str
+
+
+def new_module(version: int, cls: type) -> Any:
+    """The first step of loading. It runs before any of the saved state is read."""
+    if version > FORMAT_VERSION:
+        raise FxHooksError(
+            f"This traced module was saved in format version {version}, and this fxhooks reads "
+            f"up to version {FORMAT_VERSION}. Upgrade fxhooks to load it."
+        )
+    return cls.__new__(cls)  # type: ignore[call-overload]
+
+
+def encode(graph: fx.Graph) -> dict[str, Any]:
+    references = {node: NodeReference(index) for index, node in enumerate(graph.nodes)}
+    rows = [
+        (
+            node.name,
+            node.op,
+            _encode_target(node.target),
+            *_plain(fx.map_arg((node.args, node.kwargs), references.__getitem__)),
+            node.type,
+            {key: node.meta[key] for key in _SAVED_META if key in node.meta},
+            [(key, path) for key, (path, _) in node.meta.get("nn_module_stack", {}).items()],
+        )
+        for node in graph.nodes
+    ]
+    known = provenance_of(graph) or Provenance()
+    return {
+        "nodes": rows,
+        "arguments": known.assumptions.arguments,
+        "facts": [_encode_fact(fact) for fact in known.assumptions.facts],
+        "late": [_encode_fact(fact) for fact in known.late],
+        "ambient": [tuple(fact) for fact in known.assumptions.ambient],
+        "convention": tuple(known.convention),
+        "leaves": known.leaves,
+    }
+
+
+def decode(saved: dict[str, Any], classes: dict[str, type]) -> fx.Graph:
+    graph = fx.Graph()
+    made: list[fx.Node] = []
+
+    def resolve(value: Any) -> Any:
+        return made[value.index] if isinstance(value, NodeReference) else value
+
+    for name, op, target, args, kwargs, annotation, meta, stack in saved["nodes"]:
+        args, kwargs = fx.node.map_aggregate((args, kwargs), resolve)
+        node = graph.create_node(op, _decode_target(target), args, kwargs, name, annotation)
+        node.meta.update(meta)
+        if stack:
+            node.meta["nn_module_stack"] = {key: (path, classes.get(path)) for key, path in stack}
+        made.append(node)
+    nodes.relink_node_hooks(graph)
+    assumptions = Assumptions(
+        saved["arguments"],
+        tuple(map(_decode_fact, saved["facts"])),
+        tuple(AmbientFact(*each) for each in saved["ambient"]),
+    )
+    late = tuple(map(_decode_fact, saved["late"]))
+    convention = Convention(*saved["convention"])
+    graph.set_codegen(HookCodeGen(Provenance(assumptions, convention, saved["leaves"], late)))
+    return graph
+
+
+def _plain(value: Any) -> Any:
+    """Arguments without FX's immutable containers, whose path is not ours to keep stable."""
+    if type(value) is tuple:
+        return tuple(map(_plain, value))
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return {k: _plain(v) for k, v in value.items()} if isinstance(value, dict) else value
+
+
+def _encode_fact(fact: Fact) -> tuple[Any, ...]:
+    # What a class declares is looked up again: properties and wrapped methods do not pickle.
+    pattern = fact.pattern[:2] if fact.pattern[0] == "declared" else fact.pattern
+    return fact.path, fact.name, pattern
+
+
+def _decode_fact(saved: tuple[Any, ...]) -> Fact:
+    path, name, pattern = saved
+    if pattern[0] == "declared":
+        pattern = (*pattern, getattr(pattern[1], name, None))
+    return Fact(path, name, pattern)
+
+
+def _encode_target(target: Any) -> Any:
+    if torch_private.is_operator(target):
+        return ByName("torch", f"ops.{target}")
+    if not isinstance(target, types.FunctionType | types.BuiltinFunctionType):
+        return target
+    for module in (torch, torch.nn.functional):
+        if getattr(module, target.__name__, None) is target:
+            return ByName(module.__name__, target.__name__)
+    if "<" in target.__qualname__:
+        for module in (torch.nn.functional, sys.modules.get(target.__module__) or torch):
+            for name, value in vars(module).items():
+                if value is target:
+                    return ByName(module.__name__, name)
+    return target
+
+
+def _decode_target(target: Any) -> Any:
+    if not isinstance(target, ByName):
+        return target
+    return functools.reduce(getattr, target.name.split("."), importlib.import_module(target.module))

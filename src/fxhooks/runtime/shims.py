@@ -1,0 +1,228 @@
+"""The two nodes that bracket a module traced through, and run its hooks as its call would.
+
+This module's path and these functions' signatures are part of the saved format.
+"""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.utils.hooks import BackwardHook
+
+from fxhooks import torch_private
+from fxhooks.errors import HookError, UnreachableHookWarning
+from fxhooks.runtime import layouts
+from fxhooks.torch_private import (
+    BACKWARD_HOOKS,
+    BACKWARD_PRE_HOOKS,
+    GLOBAL_BACKWARD_HOOKS,
+    GLOBAL_BACKWARD_PRE_HOOKS,
+    GLOBAL_HOOKS,
+    GLOBAL_HOOKS_ALWAYS_CALLED,
+    GLOBAL_HOOKS_WITH_KWARGS,
+    GLOBAL_PRE_HOOKS,
+    HOOKS,
+    HOOKS_ALWAYS_CALLED,
+    HOOKS_WITH_KWARGS,
+    PRE_HOOKS,
+    PRE_HOOKS_WITH_KWARGS,
+)
+
+
+class Call:
+    """One open call of a module. Index it for an argument, as the pre-hooks left it."""
+
+    backward: Any = None
+    legacy_backward: Any = None
+    hooked = True
+
+    def __init__(self, module: nn.Module, args: Any, kwargs: Any, path: str) -> None:
+        self.module = module
+        self.args = args
+        self.kwargs = kwargs
+        self.path = path
+
+    def __getitem__(self, key: int | str) -> Any:
+        return self.kwargs[key] if isinstance(key, str) else self.args[key]
+
+    def unwind(self, error: BaseException) -> None:
+        """End the call because the module's body raised."""
+        if self.hooked and isinstance(error, Exception):
+            self.fail(None, [])
+
+    def fail(self, output: Any, fired: list[int]) -> None:
+        """Run the ``always_call`` hooks that have not fired, and end the call."""
+        self.hooked = False
+        module = self.module
+        for key, hook in (*GLOBAL_HOOKS.items(), *getattr(module, HOOKS).items()):
+            always = key in GLOBAL_HOOKS_ALWAYS_CALLED or key in getattr(
+                module, HOOKS_ALWAYS_CALLED
+            )
+            if not always or key in fired:
+                continue
+            extra = (self.kwargs,) if key in getattr(module, HOOKS_WITH_KWARGS) else ()
+            try:
+                result = hook(module, self.args, *extra, output)
+            except Exception as error:
+                warnings.warn(
+                    f"A forward hook with ``always_call=True`` on {self.describe()} raised while "
+                    f"another error was on its way, and was silenced: {error}",
+                    stacklevel=2,
+                )
+            else:
+                output = output if result is None else result
+
+    def describe(self) -> str:
+        return f"module {self.path!r}" if self.path else f"a {type(self.module).__name__}"
+
+    def refuse(self, kind: str, change: str | None) -> None:
+        if change:
+            raise HookError(
+                f"A {kind} on {self.describe()} {change}. The graph was recorded with that "
+                "fixed, and cannot follow. Register the hook before tracing, or keep "
+                "the module whole with leaf_modules=."
+            )
+
+
+@fx.has_side_effect
+def enter(
+    module: nn.Module, args: Any, kwargs: dict[str, Any], path: str = "", layout: Any = None
+) -> Call:
+    """Run the pre-hooks of ``module`` and start its backward hooks."""
+    call = Call(module, args, dict(kwargs), path)
+    pre_hooks = getattr(module, PRE_HOOKS)
+    if (
+        getattr(module, BACKWARD_HOOKS)
+        or getattr(module, BACKWARD_PRE_HOOKS)
+        or GLOBAL_BACKWARD_HOOKS
+        or GLOBAL_BACKWARD_PRE_HOOKS
+    ):
+        before, full, call.legacy_backward = torch_private.backward_hooks(module)
+        if before or full:
+            call.backward = BackwardHook(module, full, before)
+    elif not (pre_hooks or GLOBAL_PRE_HOOKS):
+        # As in eager, a hook added during a call that began with none waits for the next call.
+        call.hooked = bool(getattr(module, HOOKS) or GLOBAL_HOOKS)
+        return call
+    try:
+        if pre_hooks or GLOBAL_PRE_HOOKS:
+            _run_pre_hooks(call, pre_hooks, layout)
+        if call.backward is not None:
+            call.args = call.backward.setup_input_hook(call.args)
+    except Exception:
+        call.fail(None, [])
+        raise
+    return call
+
+
+def _run_pre_hooks(call: Call, hooks: dict[int, Any], layout: Any) -> None:
+    module, given = call.module, call.args
+    with_kwargs = getattr(module, PRE_HOOKS_WITH_KWARGS)
+    # Only a hook that is handed a container can change something without returning it.
+    before = _outline_arguments(given, call.kwargs, layout) if layout or with_kwargs else None
+    for key, hook in (*GLOBAL_PRE_HOOKS.items(), *hooks.items()):
+        if key in with_kwargs:
+            before = before or _outline_arguments(given, call.kwargs, layout)
+            result = hook(module, call.args, call.kwargs)
+            if result is None:
+                continue
+            if not (isinstance(result, tuple) and len(result) == 2):
+                raise RuntimeError(
+                    f"A forward pre-hook with with_kwargs=True on {call.describe()} must return "
+                    f"None or a tuple of (new_args, new_kwargs), not {result}."
+                )
+            call.args, call.kwargs = result
+        else:
+            result = hook(module, call.args)
+            if result is not None:
+                call.args = result if isinstance(result, tuple) else (result,)
+    if before or call.args is not given:
+        args, kwargs = before or _outline_arguments(given, call.kwargs, layout)
+        call.refuse(
+            "forward pre-hook",
+            layouts.change_in_any(args, dict(enumerate(call.args)), "args")
+            or layouts.change_in_any(kwargs, call.kwargs, "kwargs"),
+        )
+
+
+def _outline_arguments(args: Any, kwargs: dict[str, Any], layout: Any) -> Any:
+    return (
+        layouts.outline_each(dict(enumerate(args)), layout and layout[0]),
+        layouts.outline_each(kwargs, layout and layout[1]),
+    )
+
+
+@fx.has_side_effect
+def leave(call: Call, output: Any, layout: Any = None) -> Any:
+    """Run the forward hooks of the module that was entered, and end its backward hooks."""
+    if not call.hooked:
+        return output
+    module = call.module
+    before = None if layout is None else layouts.outline(output, layout)
+    fired: list[int] = []
+    try:
+        for key, hook in (*GLOBAL_HOOKS.items(), *getattr(module, HOOKS).items()):
+            fired.append(key)
+            if key in getattr(module, HOOKS_WITH_KWARGS) or key in GLOBAL_HOOKS_WITH_KWARGS:
+                result = hook(module, call.args, call.kwargs, output)
+            else:
+                result = hook(module, call.args, output)
+            if result is not None:
+                output = result
+        if before is not None:
+            call.refuse("forward hook", layouts.change(before, output, "the output"))
+        if call.backward is not None or call.legacy_backward:
+            output = _end_backward_hooks(call, output)
+    except Exception:
+        call.fail(output, fired)
+        raise
+    return output
+
+
+def _end_backward_hooks(call: Call, output: Any) -> Any:
+    if call.backward is not None:
+        if not isinstance(output, torch.Tensor | tuple):
+            warnings.warn(
+                f"For backward hooks to be called, {call.describe()} must return a Tensor or a "
+                f"tuple of Tensors, not {type(output)}.",
+                stacklevel=2,
+            )
+        output = call.backward.setup_output_hook(output)
+    if call.legacy_backward:
+        grad_fn = _first_tensor(output).grad_fn
+        if grad_fn is not None:
+            torch_private.attach_legacy_backward_hooks(
+                call.module, call.legacy_backward, call.args, output, grad_fn
+            )
+    return output
+
+
+def _first_tensor(output: Any) -> torch.Tensor:
+    if isinstance(output, torch.Tensor):
+        return output
+    if isinstance(output, dict):
+        return next(each for each in output.values() if isinstance(each, torch.Tensor))
+    return _first_tensor(output[0])
+
+
+@fx.has_side_effect
+def abandon(call: Call) -> None:
+    """Stand in for ``leave`` where the graph stops before the module's end."""
+    warn_if_unreachable(call.module, call.path)
+
+
+def warn_if_unreachable(module: nn.Module, path: str) -> None:
+    """Warn of hooks that wait for the end of a module that is cut midway."""
+    if any(getattr(module, table) for table in (HOOKS, BACKWARD_HOOKS, BACKWARD_PRE_HOOKS)):
+        warnings.warn(
+            f"The graph stops inside module {path!r}, so its forward and backward hooks do not "
+            f"fire. Ask for {path!r} itself, or hook a module that runs to its end.",
+            UnreachableHookWarning,
+            stacklevel=3,
+        )
+
+
+fx.wrap("enter")
+fx.wrap("leave")
+fx.wrap("abandon")

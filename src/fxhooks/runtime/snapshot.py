@@ -1,0 +1,139 @@
+"""A quick proof that nothing has moved since a model's facts were last checked in full."""
+
+from collections import deque
+from itertools import chain, repeat
+from operator import is_
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxhooks import torch_private
+from fxhooks.runtime import patterns
+from fxhooks.runtime.assumptions import CALL, INSTANCE_OF, UNHOOKED, Fact, GlobalFact, lookup
+from fxhooks.runtime.patterns import MISSING
+from fxhooks.torch_private import CHILDREN, MEMBER_TABLES
+
+
+class Snapshot:
+    """The very objects that satisfied some facts, and where they were found.
+
+    Comparing identities in bulk runs in C, at a small part of the cost of checking each fact.
+    Tensors are never held: facts that would need that are left in ``unpinned``.
+    """
+
+    def __init__(
+        self, root: nn.Module, facts: list[Fact], variables: tuple[GlobalFact, ...]
+    ) -> None:
+        self.root = root
+        self.unpinned: list[tuple[Fact, nn.Module]] = []
+        self.unpinned_variables: list[GlobalFact] = []
+        self._owners: dict[str, nn.Module] = {"": root}
+        self._slots: dict[tuple[int, Any], tuple[dict[Any, Any], Any]] = {}
+        self._declared: dict[tuple[type, str], Any] = {}
+        self._sequences: dict[int, list[Any]] = {}
+        self._tensor_tables: list[dict[str, Any]] = []
+        self._tensor_names: list[str] = []
+        self._hook_tables: list[Any] = []
+        for fact in facts:
+            owner = self._owner(fact.path)
+            if not self._pin_fact(fact, owner):
+                self.unpinned.append((fact, owner))
+        for variable in variables:
+            self._pin_slot(variable.namespace, variable.name)
+            if not self._pin_contents(variable.namespace.get(variable.name), variable.pattern):
+                self.unpinned_variables.append(variable)
+
+        self._tables = [table for table, _ in self._slots.values()]
+        self._keys = [key for _, key in self._slots.values()]
+        self._values = list(map(dict.get, self._tables, self._keys, repeat(MISSING)))
+        self._modules = list(self._owners.values())
+        self._types = list(map(type, self._modules))
+        self._views = list(chain.from_iterable(self._sequences.values()))
+        self._lengths = list(map(len, self._views))
+        self._elements = list(chain.from_iterable(self._views))
+
+    def is_current(self) -> bool:
+        found = map(dict.get, self._tables, self._keys, repeat(MISSING))
+        if not all(map(is_, found, self._values)) or list(map(type, self._modules)) != self._types:
+            return False
+        for (cls, name), declared in self._declared.items():
+            now = getattr(cls, name, MISSING)
+            if now is not declared and now != declared:
+                return False
+        tensors = map(dict.get, self._tensor_tables, self._tensor_names)
+        return (
+            list(map(len, self._views)) == self._lengths
+            and all(map(is_, chain.from_iterable(self._views), self._elements))
+            and not any(map(is_, tensors, repeat(None)))
+            and not any(self._hook_tables)
+        )
+
+    def _owner(self, path: str) -> nn.Module:
+        if path not in self._owners:
+            above, _, name = path.rpartition(".")
+            self._owners[path] = self._pin_member(self._owner(above), CHILDREN, name)
+        return self._owners[path]
+
+    def _pin_slot(self, table: dict[Any, Any], key: Any) -> None:
+        self._slots[id(table), key] = table, key
+
+    def _pin_member(self, owner: nn.Module, table: str, name: str) -> Any:
+        self._pin_slot(vars(owner), table)  # a container replaces its table when it shrinks
+        self._pin_slot(getattr(owner, table), name)
+        return getattr(owner, table).get(name)
+
+    def _pin_fact(self, fact: Fact, owner: nn.Module) -> bool:
+        name, state = fact.name, vars(owner)
+        if name in (INSTANCE_OF, CALL):
+            return True  # every owner's type is compared
+        if name == UNHOOKED:
+            for table in torch_private.HOOK_TABLES.values():
+                self._pin_slot(state, table)
+                self._hook_tables.append(state[table])
+            return True
+        value = lookup(owner, name)
+        tables = [table for table in MEMBER_TABLES if name in getattr(owner, table)]
+        if isinstance(value, torch.Tensor):
+            if not tables:
+                return False
+            self._tensor_tables.append(getattr(owner, tables[0]))
+            self._tensor_names.append(name)
+            return True
+        if not tables:
+            self._pin_slot(state, name)
+        if not tables and name not in state:
+            self._declared[type(owner), name] = getattr(type(owner), name, MISSING)
+        for table in MEMBER_TABLES if value is MISSING else tables:
+            self._pin_member(owner, table, name)
+        if fact.pattern[0] == "names":
+            if name == CHILDREN:
+                self._sequences[id(value)] = [value, value.values()]
+            return name == CHILDREN
+        return self._pin_contents(value, fact.pattern)
+
+    def _pin_contents(self, value: Any, pattern: patterns.Pattern) -> bool:
+        kind = pattern[0]
+        if kind == "module at":
+            is_there = patterns.find_module(self.root, pattern[1]) is value
+            return is_there and self._owner(pattern[1]) is value
+        if kind == "members":
+            self._sequences[id(value)] = [value]
+        if kind != "parts":
+            return kind not in ("tensor", "array")
+        items, attributes = patterns.contents(value) or ({}, {})
+        inner = [
+            *zip(items.values(), (each for _, each in pattern[2]), strict=True),
+            *((attributes[name], each) for name, each in pattern[3]),
+        ]
+        if not all(self._pin_contents(*each) for each in inner):
+            return False
+        views: list[Any] = []
+        if isinstance(value, dict):
+            views += [dict.keys(value), dict.values(value)]
+        elif isinstance(value, list | deque):
+            views.append(value)
+        if hasattr(value, "__dict__"):
+            views += [vars(value), vars(value).values()]
+        self._sequences[id(value)] = views
+        return not hasattr(type(value), "__slots__") or isinstance(value, tuple)

@@ -1,0 +1,157 @@
+"""Taking containers and plain objects apart, and building them again with their type.
+
+Unlike ``nesting``, this sees the raw contents of any object written in Python, and never runs
+its constructor: the graph already holds whatever ``__init__`` computed.
+"""
+
+import enum
+import functools
+import sys
+import types
+from collections import OrderedDict, defaultdict
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxhooks.nesting import make_tuple
+
+Parts = tuple[dict[Any, Any], dict[str, Any]]
+
+LITERALS = (
+    type(None),
+    type(...),
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+)
+ATOMS = (*LITERALS, bytes, range, frozenset, enum.Enum)
+_STORAGES = (OrderedDict, dict, list, tuple, types.SimpleNamespace)
+_NEVER_OPENED = (*ATOMS, type, torch.Tensor, nn.Module, fx.Proxy, fx.Node, fx.Graph)
+
+
+def storage_of(value: Any) -> Any:
+    """The built-in class that holds the contents of ``value``; ``None`` if they are out of reach."""
+    if isinstance(value, _NEVER_OPENED):
+        return None
+    for storage in _STORAGES:
+        if isinstance(value, storage):
+            return storage
+    return object if _is_plain_class(type(value)) else None
+
+
+def _is_plain_class(cls: type) -> bool:
+    # The standard library's objects, such as loggers and locks, are services and not data.
+    if str(cls.__module__).partition(".")[0] in sys.stdlib_module_names:
+        return False
+    return all(
+        ("__dict__" in vars(base) or "__slots__" in vars(base) or base.__base__ is not object)
+        and not isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+        for base in cls.__mro__[:-1]
+    )
+
+
+def parts(value: Any) -> Parts:
+    """The items and the attributes of a value that has a storage."""
+    cls = type(value)
+    if cls is tuple or cls is list:
+        return dict(enumerate(value)), {}
+    if cls is dict:
+        return dict(value), {}
+    storage = storage_of(value)
+    items = {}
+    if storage is list or storage is tuple:
+        items = dict(enumerate(storage.__iter__(value)))
+    elif storage is dict or storage is OrderedDict:
+        items = dict(storage.items(value))
+    attributes = dict(vars(value)) if hasattr(value, "__dict__") else {}
+    for name in _slots(cls):
+        if hasattr(value, name):
+            attributes[name] = getattr(value, name)
+    return items, attributes
+
+
+def _slots(cls: type) -> list[str]:
+    names = [
+        name
+        for base in cls.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
+    return [*names, "default_factory"] if issubclass(cls, defaultdict) else names
+
+
+def build(cls: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> Any:
+    """A new ``cls`` with these parts."""
+    if issubclass(cls, tuple):
+        return make_tuple(cls, list(items.values()))
+    storage: Any = next((each for each in _STORAGES if issubclass(cls, each)), object)
+    value = storage.__new__(cls)
+    _fill(value, storage, items, attributes)
+    return value
+
+
+@fx.has_side_effect
+def refill(value: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> None:
+    """Give ``value`` these parts in place, so that all who hold it see the change."""
+    storage = storage_of(value)
+    if storage in (list, dict, OrderedDict):
+        storage.clear(value)
+    for name in parts(value)[1]:
+        if name not in attributes:
+            object.__delattr__(value, name)
+    _fill(value, storage, items, attributes)
+
+
+def _fill(value: Any, storage: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> None:
+    if storage is list:
+        list.extend(value, items.values())
+    else:
+        for key, item in items.items():
+            storage.__setitem__(value, key, item)
+    for name, attribute in attributes.items():
+        object.__setattr__(value, name, attribute)
+
+
+def raw_item(value: Any, key: Any) -> Any:
+    """An item as it is stored, whatever ``__getitem__`` the class has."""
+    return storage_of(value).__getitem__(value, key)
+
+
+def closure(template: Any, cells: tuple[Any, ...], defaults: Any, keywords: Any) -> Any:
+    """A function like ``template`` that closes over other values."""
+    function = types.FunctionType(
+        template.__code__,
+        template.__globals__,
+        template.__name__,
+        defaults,
+        tuple(types.CellType(each) for each in cells),
+    )
+    function.__kwdefaults__ = keywords and dict(keywords)
+    return function
+
+
+def partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return functools.partial(function, *args, **keywords)
+
+
+def bind(function: Any, owner: Any) -> Any:
+    return types.MethodType(function, owner)
+
+
+def is_same_constant(left: Any, right: Any) -> bool:
+    """Equality that tells ``1`` from ``True``, holds for NaN, and never compares tensors."""
+    if type(left) is not type(right):
+        return False
+    if isinstance(left, tuple):
+        return len(left) == len(right) and all(map(is_same_constant, left, right))
+    if isinstance(left, (*ATOMS, slice)):
+        return bool(left == right or (left != left and right != right))
+    return left is right

@@ -1,0 +1,180 @@
+"""The root's arguments: a placeholder for each parameter, and what is assumed of its value."""
+
+import contextlib
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from inspect import Parameter
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+
+from fxhooks.errors import TraceError
+from fxhooks.runtime import patterns, structures
+from fxhooks.runtime.signature import Convention
+from fxhooks.tracing.kinds import UNKNOWN, Knowledge
+from fxhooks.tracing.proxies import Value
+from fxhooks.tracing.state import Source
+
+if TYPE_CHECKING:
+    from fxhooks.tracing.run import Trace
+
+_STARS = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
+
+
+class Arguments:
+    def __init__(self, trace: "Trace") -> None:
+        self.trace = trace
+        self.session = trace.session
+        self.convention = Convention()
+
+    def make(self, forward: Any, concrete: Any) -> tuple[list[Any], dict[str, Any]]:
+        """Add the placeholders, and return the arguments to call ``forward`` with."""
+        signature, given, self.convention = self._bind(forward, concrete)
+        hints = _annotations(forward)
+        inputs = []
+        for name, parameter in signature.parameters.items():
+            default = () if parameter.default is Parameter.empty else (parameter.default,)
+            target = _STARS.get(parameter.kind, "") + name
+            annotation = None if parameter.kind in _STARS else hints.get(name)
+            inputs.append(
+                self.trace.graph.add("placeholder", target, default, type_expr=annotation)
+            )
+            self.trace.graph.name(inputs[-1])
+        values = []
+        for node, (name, (value, is_fixed)) in zip(inputs, given.items(), strict=True):
+            adopted, pattern = self._adopt(value, lambda node=node: node, is_fixed)  # type: ignore[misc]
+            if isinstance(adopted, Value):
+                self._refine(adopted, hints.get(name))
+            self.session.arguments[str(node.target)] = pattern
+            values.append(adopted)
+        return self.convention.unbind(inputs, tuple(values))
+
+    def _refine(self, proxy: Value, annotation: Any) -> None:
+        known, name = proxy.fx_known, str(proxy.node.target)
+        if known.kind in (int, float):
+            pattern = "equal", known.value
+            known.assume = functools.partial(
+                self.session.remember, self.session.arguments, name, pattern
+            )
+        elif annotation is torch.Tensor:
+            known.kind = torch.Tensor
+
+    def assume_tensor(self, proxy: Value) -> None:
+        if not proxy.fx_known.is_known:
+            self.session.remember(self.session.arguments, proxy.node.target, patterns.TENSOR)
+
+    def _bind(
+        self, forward: Any, concrete: Any
+    ) -> tuple[inspect.Signature, dict[str, tuple[Any, bool]], Convention]:
+        """The signature, and for each parameter its value and whether that is to be constant."""
+        options = self.trace.options
+        args, kwargs = options.example_args or (), options.example_kwargs or {}
+        signature = inspect.signature(forward)
+        try:
+            examples = signature.bind_partial(*args, **kwargs).arguments
+        except TypeError as error:
+            # A decorator may take more than the function that it wraps.
+            signature = inspect.signature(forward, follow_wrapped=False)
+            try:
+                examples = signature.bind_partial(*args, **kwargs).arguments
+            except TypeError:
+                raise self._misfit(signature, str(error)) from None
+        parameters = signature.parameters
+        if isinstance(concrete, tuple):
+            concrete = dict(zip(parameters, concrete, strict=False))
+        concrete = {name.lstrip("*"): value for name, value in (concrete or {}).items()}
+        extra = {name: value for name, value in concrete.items() if name not in parameters}
+        rest = next((p.name for p in parameters.values() if p.kind is Parameter.VAR_KEYWORD), None)
+        if extra and rest is None:
+            raise self._misfit(signature, f"concrete_args names {', '.join(map(repr, extra))}")
+        if extra and rest is not None:
+            concrete[rest] = {**examples.get(rest, {}), **extra}
+        given = {
+            name: (concrete[name], True)
+            if name in concrete
+            else (self._value(signature, each, examples), False)
+            for name, each in parameters.items()
+        }
+        positional = [p for p in parameters.values() if p.kind < Parameter.VAR_POSITIONAL]
+        count = (
+            len(args) if self.trace.has_examples else sum(p.default is p.empty for p in positional)
+        )
+        count = max(count, sum(p.kind is Parameter.POSITIONAL_ONLY for p in positional))
+        keyword_only = tuple(
+            p.name for p in parameters.values() if p.kind is Parameter.KEYWORD_ONLY
+        )
+        return signature, given, Convention(keyword_only, count)
+
+    def _value(self, signature: inspect.Signature, parameter: Parameter, examples: Any) -> Any:
+        if parameter.name in examples:
+            return examples[parameter.name]
+        if parameter.kind is Parameter.VAR_KEYWORD:
+            return {}
+        if parameter.kind is Parameter.VAR_POSITIONAL:
+            is_first = parameter.name == next(iter(signature.parameters))
+            return (UNKNOWN,) if is_first and not self.trace.has_examples else ()
+        if parameter.default is None and self.trace.options.optional_inputs:
+            return UNKNOWN
+        if parameter.default is not Parameter.empty:
+            return parameter.default
+        if self.trace.has_examples:
+            raise self._misfit(signature, f"there is no example for {parameter.name!r}")
+        return UNKNOWN
+
+    def _misfit(self, signature: inspect.Signature, cause: str) -> TraceError:
+        return TraceError(
+            f"The arguments do not fit {type(self.trace.tree.root).__name__}.forward"
+            f"({', '.join(signature.parameters)}): {cause}. Check example_args, example_kwargs "
+            "and concrete_args."
+        )
+
+    def _adopt(
+        self, value: Any, make_node: Callable[[], fx.Node], is_fixed: bool
+    ) -> tuple[Any, patterns.Pattern]:
+        """What the model's code gets for an argument, and the pattern that later ones must fit."""
+        trace, cls = self.trace, type(value)
+        if value is UNKNOWN or isinstance(value, type(fx.PH)):
+            known = Knowledge(visible=True, from_data=True, foreign=True)
+            return Value(make_node(), trace, known), patterns.PRESENT
+        if isinstance(value, torch.Tensor):
+            known = Knowledge(trace.shadows.tensor(value), cls, visible=True, from_data=True)
+            return Value(make_node(), trace, known), patterns.TENSOR
+        if cls in (int, float) and not is_fixed:
+            return Value(make_node(), trace, Knowledge(value, cls, visible=True)), ("type", cls)
+        if structures.storage_of(value) is None:
+            if not isinstance(value, structures.ATOMS):
+                node = make_node()
+                trace.graph.droppable.discard(node)
+                trace.watcher.watch(Source(value, "node", node), "an argument")
+            return value, patterns.describe(value, lambda _: None)
+        node = make_node()
+        groups = [
+            {
+                key: self._adopt(
+                    each, functools.partial(trace.lowering.part, node, value, how, key), is_fixed
+                )
+                for key, each in group.items()
+            }
+            for how, group in zip(("item", "field"), structures.parts(value), strict=True)
+        ]
+        result = structures.build(cls, *({k: v[0] for k, v in group.items()} for group in groups))
+        if not isinstance(value, tuple):
+            trace.lowering.set_binding(result, node)
+        return result, ("parts", cls, *(tuple((k, v[1]) for k, v in g.items()) for g in groups))
+
+
+def _annotations(forward: Any) -> dict[str, Any]:
+    """Those of the annotations that TorchScript understands."""
+    with contextlib.suppress(Exception):  # they may name anything
+        return {k: v for k, v in typing.get_type_hints(forward).items() if _is_simple(v)}
+    return {}
+
+
+def _is_simple(annotation: Any) -> bool:
+    inside = typing.get_args(annotation)
+    if inside:
+        return all(map(_is_simple, inside))
+    return annotation in (torch.Tensor, int, float, bool, str, type(None))

@@ -1,0 +1,222 @@
+"""What the model's code gets when it reads an attribute of a module, and what that assumes."""
+
+import functools
+import types
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from fxhooks.runtime import assumptions, nodes, patterns
+from fxhooks.runtime.patterns import MISSING
+from fxhooks.torch_private import CHILDREN, HOOK_STATE, MEMBER_TABLES
+from fxhooks.tracing import evaluation
+from fxhooks.tracing.interception import is_autograd_apply
+from fxhooks.tracing.kinds import UNKNOWN, Knowledge
+from fxhooks.tracing.proxies import Value
+from fxhooks.tracing.session import Phase, paused
+from fxhooks.tracing.state import Source
+from fxhooks.tracing.tree import join
+
+if TYPE_CHECKING:
+    from fxhooks.tracing.run import Trace
+
+_ASK_PYTHON = object()  # the attribute is a method or a property, whose code is traced in turn
+_CACHED = type(functools.cache(len))
+
+
+class Attributes:
+    """While tracing, reads become facts and nodes, and writes are refused.
+
+    While evaluating, both go to the module's shadow. The model itself is never changed.
+    """
+
+    def __init__(self, trace: "Trace") -> None:
+        self.trace = trace
+        self.session = trace.session
+        self._written: set[tuple[str, str]] = set()
+        self._patterns: dict[int, tuple[Any, patterns.Pattern]] = {}
+        self._named: dict[int, bool] = {}
+
+    def install(self) -> None:
+        session, shadows = self.session, self.trace.shadows
+        get, fall_back = object.__getattribute__, nn.Module.__getattr__
+
+        def getattribute(module: nn.Module, name: str) -> Any:
+            if session.phase is Phase.PAUSED or name == "__class__":
+                return get(module, name)
+            phase = session.current_phase()
+            if phase is Phase.PAUSED or not shadows.is_real(module):
+                return get(module, name)
+            if phase is Phase.EVALUATING:
+                return get(self.shadow(module), name)
+            value = self.read(module, name)
+            return get(module, name) if value is _ASK_PYTHON else value
+
+        def getattr_(module: nn.Module, name: str) -> Any:
+            if session.current_phase() is not Phase.TRACING or not shadows.is_real(module):
+                return fall_back(module, name)
+            value = self.read(module, name)
+            if value is _ASK_PYTHON:
+                raise _no_attribute(module, name)
+            return value
+
+        self.trace.patcher.set_attribute(nn.Module, "__getattribute__", getattribute)
+        self.trace.patcher.set_attribute(nn.Module, "__getattr__", getattr_)
+        self._patch_writer("__setattr__")
+        self._patch_writer("__delattr__")
+
+    def _patch_writer(self, method: str) -> None:
+        original = getattr(nn.Module, method)
+
+        def write(module: nn.Module, name: str, *value: Any) -> None:
+            phase = self.session.current_phase()
+            if phase is Phase.PAUSED or not self.trace.shadows.is_real(module):
+                original(module, name, *value)
+            elif phase is Phase.EVALUATING:
+                original(self.shadow(module), name, *value)
+            else:
+                self.write(module, name, *value)
+
+        self.trace.patcher.set_attribute(nn.Module, method, write)
+
+    def shadow(self, module: nn.Module) -> nn.Module:
+        self.session.phase = Phase.PAUSED
+        try:
+            return self.trace.shadows.of(module)
+        finally:
+            self.session.phase = Phase.EVALUATING
+
+    @paused
+    def write(self, module: nn.Module, name: str, value: Any = MISSING) -> None:
+        path = self.trace.tree.path_of(module)
+        if isinstance(value, Value) and value.fx_known.origin == (path, name):
+            return  # `self.steps += 1` has changed the tensor, and stores it where it was
+        self._written.add((str(path), name))
+        self.session.fail(
+            f"it writes to `{name}` of a {type(module).__name__}, which is Python state"
+        )
+
+    @paused
+    def read(self, module: nn.Module, name: str) -> Any:
+        path, assume = self.trace.tree.path_of(module), self.session.assume
+        if name.startswith("__") and name != "__dict__":
+            return _ASK_PYTHON
+        if path is None:
+            self.session.fail(f"it reads `{name}` of a {type(module).__name__} outside the model")
+        if name == "__dict__" or name in HOOK_STATE:
+            self.session.fail(f"it reaches into `{name}` of a module")
+        module = self.trace.tree.modules[path]
+        value = assumptions.lookup(module, name)
+        if isinstance(value, nn.Module) and not self._has_been_written(path, module, name, value):
+            self._assume_child(path, name, value)
+            return value
+        if name in MEMBER_TABLES:
+            return self._table(path, name, value)
+        if isinstance(value, torch.Tensor) or _is_parametrized(value):
+            return self._tensor(path, module, name, value)
+        if self._has_been_written(path, module, name, value):
+            self.session.fail(
+                f"it reads `{name}` of a {type(module).__name__}, which forward writes to"
+            )
+        if name == "training":
+            return self._training(path, value)
+        if value is MISSING:
+            assume(path, name, patterns.ABSENT)
+            raise _no_attribute(module, name)
+        if name not in vars(module) and (hasattr(value, "__get__") or callable(value)):
+            return self._declared(path, module, name, value)
+        return self._plain(path, name, value)
+
+    def _has_been_written(self, path: str, module: nn.Module, name: str, value: Any) -> bool:
+        shadow = self.trace.shadows.existing(module)
+        if shadow is not None:
+            now = assumptions.lookup(shadow, name)
+            if not isinstance(now, types.MethodType) and now is not self.trace.watcher.private(
+                value
+            ):
+                return True
+        return (path, name) in self._written
+
+    def _assume_child(self, path: str, name: str, child: nn.Module) -> None:
+        home = self.trace.tree.path_of(child)
+        if home is None:
+            self.trace.watcher.watch(Source(child, "attribute", path, name), f"`self.{name}`")
+        # A second name for a module must still lead to it, as the graph uses the first.
+        is_alias = home is not None and home != join(path, name)
+        self.session.assume(path, name, ("module at", home) if is_alias else patterns.MODULE)
+
+    def _table(self, path: str, name: str, table: dict[str, Any]) -> Any:
+        present = tuple(key for key, each in table.items() if each is not None)
+        self.session.assume(path, name, ("names", present))
+        for key in present if name == CHILDREN else ():
+            if self.trace.tree.path_of(table[key]) != join(path, key):
+                self._assume_child(path, key, table[key])
+        private = self.trace.watcher.private(table)
+        self._watch(
+            Source(private, "attribute", path, name), f"the module's {name.strip('_')}", depth=0
+        )
+        return private
+
+    def _tensor(self, path: str, module: nn.Module, name: str, stored: Any) -> Value:
+        trace = self.trace
+        self.session.assume(path, name, patterns.TENSOR)
+        node = trace.lowering.attribute(path, name)
+        node.meta.update({nodes.PLUMBING: False, nodes.TENSOR: True})
+        known = Knowledge(UNKNOWN, torch.Tensor, from_data=True, origin=(path, name))
+        if _is_parametrized(stored):
+            trace.graph.droppable.discard(node)  # reading it calls modules, which may have hooks
+            known.value = evaluation.evaluate(
+                trace, "call_function", getattr, (module, name), {}, True
+            )
+            known.visible = True
+            return Value(node, trace, known)
+        shadow = trace.shadows.existing(module)
+        known.value = trace.shadows.tensor(stored) if shadow is None else getattr(shadow, name)
+        known.visible = isinstance(stored, nn.Parameter)
+        if known.visible and id(stored) not in self._named:
+            self.session.remember(self._named, id(stored), True)
+            trace.graph.droppable.discard(node)
+            trace.graph.name(node)
+        return Value(node, trace, known)
+
+    def _training(self, path: str, mode: bool) -> Any:
+        assume = functools.partial(self.session.assume, path, "training", ("equal", mode))
+        node = self.trace.lowering.attribute(path, "training")
+        return self.trace.recorder.result(node, Knowledge(mode, bool, assume=assume))
+
+    def _declared(self, path: str, module: nn.Module, name: str, value: Any) -> Any:
+        cls = assumptions.declaring_class(type(module), name)
+        if cls is not nn.Module:
+            self.session.assume(path, name, ("declared", cls, value))
+        if type(value) is _CACHED:
+            is_static = isinstance(vars(cls).get(name), staticmethod)
+            call = functools.partial(self.trace.interception.cached, value, *[module][is_static:])
+            return functools.partial(self.session.run, Phase.PAUSED, call)
+        return (
+            self.trace.interception.substitute(value) if is_autograd_apply(value) else _ASK_PYTHON
+        )
+
+    def _plain(self, path: str, name: str, value: Any) -> Any:
+        if isinstance(value, Iterator):
+            self.session.fail(f"it uses the iterator `self.{name}`, which is Python state")
+        if id(value) not in self._patterns:
+            self._patterns[id(value)] = value, patterns.describe(value, self.trace.tree.path_of)
+        self.session.assume(path, name, self._patterns[id(value)][1])
+        value = self.trace.watcher.private(value)
+        self._watch(Source(value, "attribute", path, name), f"`self.{name}`")
+        return self.trace.interception.substitute(value)
+
+    def _watch(self, source: Source, name: str, depth: int = patterns.MAX_DEPTH) -> None:
+        entries = self.trace.watcher.watch(source, name, depth)
+        self.session.frame.watched.update({id(each): each for each in entries})
+
+
+def _is_parametrized(value: Any) -> bool:
+    getter = value.fget if isinstance(value, property) else None
+    return getattr(getter, "__module__", None) == nn.utils.parametrize.__name__
+
+
+def _no_attribute(module: nn.Module, name: str) -> AttributeError:
+    return AttributeError(f"{type(module).__name__!r} object has no attribute {name!r}")

@@ -1,0 +1,172 @@
+"""What a node does besides giving a value: what it writes to, and what its value may share."""
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxhooks import torch_private
+from fxhooks.runtime import guards, nodes, shims, structures
+
+IN_PLACE_OPERATORS = {
+    getattr(operator, f"i{name.rstrip('_')}"): getattr(operator, name)
+    for name in (
+        *("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow"),
+        *("lshift", "rshift", "and_", "or_", "xor"),
+    )
+}
+_WRITERS = (*IN_PLACE_OPERATORS, operator.setitem, operator.delitem, setattr, structures.refill)
+_RANDOM = ("rand", "dropout", "bernoulli", "multinomial", "normal", "poisson", "gumbel", "rrelu")
+# They change their arguments, or what autograd does with them, under names that do not say so.
+_HIDDEN_WRITERS = (
+    *("batch_norm", "instance_norm", "embedding", "embedding_bag"),
+    *("register_hook", "retain_grad", "backward", "grad", "record_stream"),
+)
+# Their schemas promise a new tensor, but they may return their input or a view of it.
+_HIDDEN_VIEWS = (
+    "dropout",
+    "einsum",
+    "type_as",
+    "atleast",
+    "broadcast",
+    "meshgrid",
+    "to_",
+    "cartesian_prod",
+)
+_PASSING_LAYERS = (
+    "Identity",
+    "Dropout",
+    "Flatten",
+    "Unflatten",
+    "Rearrange",
+    "Reduce",
+    "Shuffle",
+    "Parallel",
+)
+
+
+def name_of(node: fx.Node) -> str:
+    target = node.target
+    return target if isinstance(target, str) else str(getattr(target, "__name__", ""))
+
+
+def is_standard_layer(module: nn.Module) -> bool:
+    """Whether this is a layer of PyTorch or einops, which FX never looks into."""
+    cls = (
+        nn.utils.parametrize.type_before_parametrizations(module)
+        if _is_parametrized(module)
+        else type(module)
+    )
+    packages = ("torch.nn", "torch.ao.nn", "einops.layers")
+    return cls.__module__.startswith(packages) and not issubclass(cls, nn.Sequential)
+
+
+def _is_parametrized(module: nn.Module) -> bool:
+    return "parametrizations" in torch_private.child_table(module)
+
+
+def is_library_function(target: Any) -> bool:
+    """Whether a function follows PyTorch's or Python's conventions on side effects."""
+    package = str(getattr(target, "__module__", None) or "torch").partition(".")[0]
+    known = package in ("torch", "einops", "math", "_operator", "builtins", "fxhooks")
+    return known and getattr(target, "__name__", "") not in ("checkpoint", "print", "manual_seed")
+
+
+def is_opaque(node: fx.Node, root: nn.Module) -> bool:
+    """Whether the node runs code that the tracer has not seen."""
+    if node.op == "call_module":
+        return not is_standard_layer(root.get_submodule(name_of(node)))
+    if node.op == "call_method":
+        return not hasattr(torch.Tensor, name_of(node)) or node.target == "__call__"
+    return node.op == "call_function" and not is_library_function(node.target)
+
+
+def written_by(node: fx.Node, root: nn.Module) -> list[fx.Node]:
+    """The inputs that the node may change in place."""
+    if node.op not in ("call_function", "call_method", "call_module"):
+        return []
+    if is_opaque(node, root):
+        return node.all_input_nodes
+    name = name_of(node).partition(".")[0]
+    written: list[Any] = [node.kwargs.get("out")]
+    if node.op == "call_module":
+        if getattr(root.get_submodule(name_of(node)), "inplace", False):
+            written += node.all_input_nodes
+    elif name in _HIDDEN_WRITERS:
+        # Running statistics and renormed embeddings follow the input, which itself stays.
+        written += node.all_input_nodes[name.startswith(("batch", "instance", "embed")) :]
+    elif any(schema.is_mutable for schema in _overloads(node.target)):
+        written += node.all_input_nodes
+    elif (
+        nodes.target_in(node, _WRITERS) or node.kwargs.get("inplace") or _ends_in_place(node, name)
+    ):
+        written += node.args[:1] or node.all_input_nodes[:1]
+    found: list[fx.Node] = []
+    fx.map_arg(written, lambda each: found.append(each))  # type: ignore[arg-type,func-returns-value]
+    return found
+
+
+def _overloads(target: Any) -> list[Any]:
+    schemas = torch_private.schemas_of(target)
+    return [each for each in schemas if not any(a.is_out for a in each.arguments)] or schemas
+
+
+def _ends_in_place(node: fx.Node, name: str) -> bool:
+    is_operator = getattr(node.target, "__module__", None) == "_operator"  # and_, or_, not_
+    return name.endswith("_") and not name.endswith("__") and not is_operator
+
+
+def is_random(node: fx.Node) -> bool:
+    return node.op != "call_module" and any(word in name_of(node) for word in _RANDOM)
+
+
+def must_run(node: fx.Node) -> bool:
+    """Whether this node checks something, or switches something on or off."""
+    checks = (guards.guard, torch_private.assert_true, torch_private.check_with)
+    return nodes.target_in(node, checks) or name_of(node) in ("switch_grad", "manual_seed")
+
+
+def shared_with(node: fx.Node, root: nn.Module) -> list[fx.Node]:
+    """The inputs whose memory the node's value may share."""
+    if node.op == "call_module":
+        module = root.get_submodule(name_of(node))
+        passes = any(word in type(module).__name__ for word in _PASSING_LAYERS)
+        is_fresh = not (passes or getattr(module, "inplace", False) or is_opaque(node, root))
+        return [] if is_fresh else node.all_input_nodes
+    if node.target is shims.leave:
+        return node.all_input_nodes[1:]
+    if nodes.is_argument(node):
+        call: Any = node.args[0]
+        found: list[fx.Node] = []
+        fx.map_arg(call.args[2 if isinstance(node.args[1], str) else 1][node.args[1]], found.append)  # type: ignore[arg-type]
+        return found
+    if node.target is shims.enter or nodes.target_in(node, (guards.guard, guards.has_type)):
+        return []
+    if is_opaque(node, root):
+        return node.all_input_nodes
+    written = written_by(node, root)
+    if written and name_of(node) not in _HIDDEN_WRITERS:
+        return written
+    if node.target is getattr and node.args[1] in ("shape", "dtype", "device", "ndim"):
+        return []
+    if nodes.target_in(node, (operator.getitem, getattr)) or node.op == "call_method":
+        # A method that is no operator, such as float(), may return the tensor itself.
+        is_fresh = node.op == "call_method" and _gives_new_tensor(name_of(node))
+        return [] if is_fresh else node.all_input_nodes[:1]
+    is_arithmetic = getattr(node.target, "__module__", None) == "_operator"
+    if is_arithmetic and node.meta.get(nodes.TENSOR) and node.target is not operator.pos:
+        return []
+    return [] if not is_arithmetic and _gives_new_tensor(name_of(node)) else node.all_input_nodes
+
+
+@functools.cache
+def _gives_new_tensor(name: str) -> bool:
+    schemas = _overloads(getattr(torch.ops.aten, name, None))
+    if name == "interpolate" or name.startswith(("adaptive_", "max_pool")):
+        return True
+    if not schemas or any(word in name for word in _HIDDEN_VIEWS) or name in ("cpu", "cuda"):
+        return False
+    tensors = [each for schema in schemas for each in schema.returns if "Tensor" in str(each.type)]
+    return not any(each.alias_info for each in tensors)

@@ -1,0 +1,236 @@
+"""Turning the model's Python values into the arguments of nodes."""
+
+import enum
+import functools
+import operator
+import types
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import fx, nn
+
+from fxhooks import torch_private
+from fxhooks.runtime import nodes, patterns, structures
+from fxhooks.runtime.nodes import Constant
+from fxhooks.tracing import bytecode
+from fxhooks.tracing.kinds import Knowledge
+from fxhooks.tracing.proxies import Method, Value
+from fxhooks.tracing.state import same_parts
+from fxhooks.tracing.tree import join
+
+if TYPE_CHECKING:
+    from fxhooks.tracing.run import Trace
+
+LITERAL_TYPES = frozenset(structures.LITERALS)
+_UNCHANGING = (
+    *structures.ATOMS,
+    type,
+    torch.Size,
+    types.BuiltinFunctionType,
+    types.ModuleType,
+    types.GenericAlias,
+)
+_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, torch.finfo, torch.iinfo)
+
+
+class Binding(NamedTuple):
+    """A mutable container of the model's code, the node that is it, and what that holds."""
+
+    container: Any
+    node: fx.Node
+    parts: structures.Parts
+
+
+def closure_of(function: types.FunctionType) -> tuple[Any, ...]:
+    cells = tuple(each.cell_contents for each in function.__closure__ or ())
+    return cells, function.__defaults__, function.__kwdefaults__
+
+
+class Lowering:
+    """A list or dict is a literal for an operation that only reads it. Where it is *live*, since
+    a hook or a leaf may keep or change it, it is one object in the graph as in eager, and is
+    refilled when the model's code has changed it.
+    """
+
+    def __init__(self, trace: "Trace") -> None:
+        self.trace = trace
+        self.session = trace.session
+        self.bindings: dict[int, Binding] = {}
+        self._open: set[int] = set()
+
+    def lower(self, value: Any, live: bool, inputs: list[Value]) -> Any:
+        """``value`` as an argument of a node. The proxies in it are added to ``inputs``."""
+        cls = type(value)
+        if cls in LITERAL_TYPES:
+            return value
+        if cls is Value:
+            if torch_private.is_erased(value.node) or value.fx_trace is not self.trace:
+                self.session.fail("it uses a value that another call left behind in Python state")
+            inputs.append(value)
+            return value.node
+        if cls is tuple or (cls is torch.Size and not live):
+            return tuple([self.lower(each, live, inputs) for each in value])
+        if cls is list and not live:
+            return [self.lower(each, live, inputs) for each in value]
+        if cls is dict and not live:
+            return self._lower_items(value, live, inputs)
+        if cls is slice:
+            return slice(*self.lower((value.start, value.stop, value.step), live, inputs))
+        if isinstance(value, torch.Tensor):
+            return self.lower(self.lift(value), live, inputs)
+        return self._lower_object(value, inputs)
+
+    def lower_output(self, value: Any, inputs: list[Value]) -> Any:
+        """The root's result, written out as in a stock graph where nothing else holds it."""
+        cls = type(value)
+        is_held = id(value) in self.bindings or id(value) in self.trace.watcher.sources
+        if cls not in (tuple, list, dict) or is_held:
+            return self.lower(value, True, inputs)
+        if cls is dict:
+            return {self._key(key): self.lower_output(each, inputs) for key, each in value.items()}
+        return cls([self.lower_output(each, inputs) for each in value])
+
+    def _lower_items(self, items: dict[Any, Any], live: bool, inputs: list[Value]) -> Any:
+        return {self._key(key): self.lower(each, live, inputs) for key, each in items.items()}
+
+    def _key(self, key: Any) -> Any:
+        if isinstance(key, Value):
+            return self.trace.decisions.fix(key)
+        if type(key) is tuple:
+            return tuple(map(self._key, key))
+        if not isinstance(key, structures.ATOMS):
+            self.session.fail(f"it passes on a dict whose key is a {type(key).__name__}")
+        return key
+
+    def _lower_object(self, value: Any, inputs: list[Value]) -> Any:
+        helper = self.trace.graph.helper
+        value = self.trace.interception.original(value)
+        if isinstance(value, nn.Module) and (path := self.trace.tree.path_of(value)) is not None:
+            return self.module(path)
+        if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
+            return value.item()
+        if id(value) in self.trace.watcher.sources:
+            return self.reach(value)
+        if isinstance(value, _UNCHANGING + _DESCRIPTORS) or torch_private.is_operator(value):
+            return helper(Constant(value))
+        if isinstance(value, Method):
+            return helper(getattr, self.lower(value.owner, True, inputs), value.name)
+        if patterns.is_array(value):
+            return self.trace.graph.helper_method("copy", helper(Constant(value.copy())))
+        if type(value) is set:
+            return helper(set, self.lower(list(value), False, inputs))
+        if id(value) in self._open:
+            self.session.fail(f"it passes on a {type(value).__name__} that contains itself")
+        self._open.add(id(value))
+        try:
+            return self._lower_composite(value, inputs)
+        finally:
+            self._open.discard(id(value))
+
+    def _lower_composite(self, value: Any, inputs: list[Value]) -> Any:
+        helper = self.trace.graph.helper
+        if isinstance(value, types.MethodType):
+            owner = self.lower(value.__self__, True, inputs)
+            if getattr(type(value.__self__), value.__name__, None) is value.__func__:
+                return helper(getattr, owner, value.__name__)
+            return helper(structures.bind, self.lower(value.__func__, True, inputs), owner)
+        if isinstance(value, functools.partial):
+            head = self.lower((value.func, value.args), True, inputs)
+            return helper(
+                structures.partial, *head, self._lower_items(value.keywords, True, inputs)
+            )
+        if isinstance(value, types.FunctionType):
+            return self._lower_function(value, inputs)
+        if structures.storage_of(value) is None:
+            self.session.fail(f"it passes on a {type(value).__name__}, which a graph cannot make")
+        return self._bind(value, inputs)
+
+    def _lower_function(self, function: types.FunctionType, inputs: list[Value]) -> fx.Node:
+        helper = self.trace.graph.helper
+        if not self.trace.monitor.is_local(function.__code__):
+            return helper(Constant(function))
+        if bytecode.scan(function.__code__).nonlocal_writes:
+            self.session.fail("it passes on a function that assigns to a nonlocal variable")
+        cells, defaults, keywords = closure_of(function)
+        # The template must not hold on to this trace's proxies.
+        template = structures.closure(function, (None,) * len(cells), None, None)
+        captured = self.lower((cells, defaults), True, inputs)
+        named = keywords and self._lower_items(keywords, True, inputs)
+        return helper(structures.closure, helper(Constant(template)), *captured, named)
+
+    def _bind(self, container: Any, inputs: list[Value]) -> fx.Node:
+        helper, cls = self.trace.graph.helper, type(container)
+        now = structures.parts(container)
+        items, attributes = (self._lower_items(group, True, inputs) for group in now)
+        binding = self.bindings.get(id(container))
+        if binding is not None:
+            node = binding.node
+            if not same_parts(binding.parts, now):
+                helper(structures.refill, node, items, attributes)
+        elif cls is list or cls is dict:
+            node = helper(cls, list(items.values()) if cls is list else items)
+        else:
+            node = helper(structures.build, helper(Constant(cls)), items, attributes)
+        if not isinstance(container, tuple):
+            self.set_binding(container, node)
+        return node
+
+    def set_binding(self, container: Any, node: fx.Node) -> None:
+        binding = Binding(container, node, structures.parts(container))
+        self.session.remember(self.bindings, id(container), binding)
+        self.session.frame.containers[id(container)] = container
+
+    def flush(self) -> None:
+        """Bring up to date each container that has passed through the running module."""
+        for container in list(self.session.frame.containers.values()):
+            binding = self.bindings.get(id(container))
+            if binding and not same_parts(binding.parts, structures.parts(container)):
+                self.lower(container, True, [])
+
+    def module(self, path: str) -> fx.Node:
+        graph = self.trace.graph
+        if path:
+            return graph.helper_attribute(path)
+        return graph.helper(getattr, graph.helper_attribute(nodes.ROOT_METHOD), "__self__")
+
+    def attribute(self, path: str, name: str) -> fx.Node:
+        if not path and (name in torch_private.GRAPH_MODULE_STATE or name in ("graph", "code")):
+            return self.trace.graph.helper(getattr, self.module(""), name)  # FX has its own
+        return self.trace.graph.helper_attribute(join(path, name))
+
+    def part(self, node: fx.Node, container: Any, how: str, key: Any) -> fx.Node:
+        """The node for one item or field of ``container``, whose own node is ``node``."""
+        if how == "field":
+            return self.trace.graph.helper(getattr, node, key)
+        storage = structures.storage_of(container)
+        is_plain = storage is None or type(container).__getitem__ is storage.__getitem__
+        target = operator.getitem if is_plain else structures.raw_item
+        return self.trace.graph.helper(target, node, self.lower(key, False, []))
+
+    def reach(self, value: Any) -> fx.Node:
+        """The node for an object that was there before the trace."""
+        source = self.trace.watcher.sources[id(value)]
+        if source.how == "attribute":
+            return self.attribute(source.parent, source.key)
+        if source.how == "node":
+            return source.parent
+        if source.how == "constant" or isinstance(source.key, enum.Enum):
+            return self.trace.graph.helper(Constant(value))
+        return self.part(self.reach(source.parent), source.parent, source.how, source.key)
+
+    def lift(self, tensor: torch.Tensor) -> Value:
+        """A proxy for a real tensor that the model's code got hold of."""
+        trace, graph = self.trace, self.trace.graph
+        place = trace.tree.tensors.get(id(tensor))
+        if place is not None:
+            node = self.attribute(*place[:2])
+        elif id(tensor) in trace.watcher.sources:
+            node = self.reach(tensor)
+        else:
+            # Eager would make it anew at each call, with from_numpy or a legacy constructor.
+            node = graph.helper(Constant(tensor))
+            if not tensor.requires_grad:
+                node = graph.helper_method("clone", node)
+        return Value(
+            node, trace, Knowledge(trace.shadows.tensor(tensor), torch.Tensor, from_data=True)
+        )

@@ -1,0 +1,83 @@
+"""Temporary changes to classes, namespaces and functions, all undone when a trace ends."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from fxhooks.runtime.patterns import MISSING
+from fxhooks.tracing.locations import GENERATED
+
+_HANDLER = "<handler>"
+
+
+class Patcher:
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self._stack = stack
+        self._names: list[tuple[dict[str, Any], str, Any, Any]] = []
+        stack.callback(self.suspend)
+
+    def set_attribute(self, cls: type, name: str, value: Any) -> None:
+        if name in vars(cls):
+            self._stack.callback(setattr, cls, name, vars(cls)[name])
+        else:
+            self._stack.callback(_delete_if_set, cls, name)
+        setattr(cls, name, value)
+
+    def set_name(self, namespace: dict[str, Any], name: str, value: Any) -> None:
+        self._names.append((namespace, name, namespace.get(name, MISSING), value))
+        namespace[name] = value
+
+    def suspend(self) -> None:
+        """Put back every name, so that a module that is being imported copies no patch."""
+        for namespace, name, original, patch in reversed(self._names):
+            if namespace.get(name) is patch:
+                namespace[name] = original
+                if original is MISSING:
+                    del namespace[name]
+
+    def resume(self) -> None:
+        for namespace, name, _, patch in self._names:
+            namespace[name] = patch
+
+    def redirect(self, function: Any, make_handler: Callable[[Any], Callable[..., Any]]) -> None:
+        """Send the calls of a Python function elsewhere, however its callers got hold of it.
+
+        ``make_handler`` is given a function that does what the original did.
+        """
+        code = function.__code__
+        original = types.FunctionType(
+            code,
+            function.__globals__,
+            function.__name__,
+            function.__defaults__,
+            function.__closure__,
+        )
+        original.__kwdefaults__ = function.__kwdefaults__
+        handler = make_handler(original)
+        trampoline = _trampoline(len(code.co_freevars))
+        constants = tuple(handler if each == _HANDLER else each for each in trampoline.co_consts)
+        self._stack.callback(setattr, function, "__code__", code)
+        function.__code__ = trampoline.replace(co_consts=constants, co_name=code.co_name)
+
+
+def _delete_if_set(cls: type, name: str) -> None:
+    if name in vars(cls):
+        delattr(cls, name)
+
+
+@functools.cache
+def _trampoline(cell_count: int) -> types.CodeType:
+    """Code that calls one of its constants. It must have as many cells as the code it replaces."""
+    cells = "".join(f"cell{index}, " for index in range(cell_count))
+    source = (
+        f"def outer({cells}):\n"
+        "    def trampoline(*args, **kwargs):\n"
+        f"        handler, _ = {_HANDLER!r}, [{cells}]\n"
+        "        return handler(*args, **kwargs)\n"
+        "    return trampoline\n"
+    )
+    namespace: dict[str, Any] = {}
+    exec(compile(source, GENERATED, "exec"), namespace)
+    return namespace["outer"](*range(cell_count)).__code__

@@ -1,0 +1,161 @@
+"""``HookTracer``: the ``torch.fx.Tracer`` that keeps hooks alive."""
+
+import math
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxhooks import torch_private
+from fxhooks.errors import TraceError
+from fxhooks.nesting import as_arguments
+from fxhooks.runtime.codegen import provenance_of
+from fxhooks.runtime.module import TracedModule
+from fxhooks.selection import Selector
+from fxhooks.tracing import effects
+from fxhooks.tracing.run import Options, Trace
+
+
+class Function(nn.Module):
+    """The model of a traced function."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def model_of(root: Any) -> nn.Module:
+    """The module to trace for what the user has passed."""
+    if isinstance(root, TracedModule) and not root.is_edited():
+        return root.viewed_model()
+    if isinstance(root, fx.GraphModule) and provenance_of(root.graph) is not None:
+        raise TraceError(
+            f"This {type(root).__name__} was traced by fxhooks and its graph has been changed "
+            "since. Trace the model itself, or fxhooks.strip() of this module."
+        )
+    if isinstance(root, torch.jit.ScriptModule) or isinstance(root, type) or not callable(root):
+        kind = (
+            f"the class {root.__name__}" if isinstance(root, type) else f"a {type(root).__name__}"
+        )
+        raise TypeError(f"Cannot trace {kind}. Pass an nn.Module written in Python, or a function.")
+    return root if isinstance(root, nn.Module) else Function(root)
+
+
+class HookTracer(fx.Tracer):
+    """Records a model as a graph in which every module's hooks still fire.
+
+    The keyword arguments are those of ``symbolic_trace``; the others are ``torch.fx.Tracer``'s.
+    Subclasses may override ``is_leaf_module``, ``call_module`` and ``create_node``.
+    """
+
+    def __init__(
+        self,
+        autowrap_modules: tuple[ModuleType, ...] = (math,),
+        autowrap_functions: tuple[Callable[..., Any], ...] = (),
+        param_shapes_constant: bool = False,
+        *,
+        example_args: Any = None,
+        example_kwargs: Mapping[str, Any] | None = None,
+        leaf_modules: Selector = (),
+        hooked: str = "leaf",
+        hookable: "Selector | None" = None,
+        auto_leaf: bool = True,
+    ) -> None:
+        super().__init__((), (), param_shapes_constant)  # type: ignore[arg-type]
+        if hooked not in ("leaf", "inline"):
+            raise ValueError(f"hooked must be 'leaf' or 'inline', not {hooked!r}.")
+        if not isinstance(example_kwargs, Mapping | None):
+            raise TypeError(
+                f"example_kwargs must be a dict, not a {type(example_kwargs).__name__}."
+            )
+        public = [v for each in autowrap_modules for k, v in vars(each).items() if k[0] != "_"]
+        functions = [each for each in public if callable(each) and not isinstance(each, type)]
+        self._options = Options(
+            None if example_args is None else as_arguments(example_args, "example_args"),
+            None if example_kwargs is None else dict(example_kwargs),
+            leaf_modules,
+            hooked,
+            hookable,
+            auto_leaf,
+            {id(each) for each in (*functions, *autowrap_functions)},
+        )
+        self._trace: Any = None
+
+    def trace(self, root: nn.Module | Callable[..., Any], concrete_args: Any = None) -> fx.Graph:
+        """The graph of ``root``, whose targets are paths in ``self.root``."""
+        self.root = model_of(root)
+        self.graph = fx.Graph()
+        self._trace = Trace(self, self.root, self._options)
+        try:
+            self._trace.record(concrete_args)
+        finally:
+            self._trace = None
+        return self.graph
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return (
+            effects.is_standard_layer(m) or self._leaf_reason(m, module_qualified_name) is not None
+        )
+
+    def _leaf_reason(self, module: nn.Module, path: str) -> str | None:
+        trace = self._trace
+        if trace is not None and id(module) in trace.chosen_leaves:
+            return "it is in leaf_modules"
+        if trace is not None and path in trace.calls.failures:
+            return str(trace.calls.failures[path])
+        if isinstance(module, torch.jit.ScriptModule):
+            return "it is compiled by TorchScript"
+        if isinstance(module, fx.GraphModule) and provenance_of(module.graph) is not None:
+            return "it is already traced by fxhooks"
+        if "forward" in vars(module):
+            return "it has a forward set on the instance"
+        if self._options.hooked == "leaf" and torch_private.has_hooks(module):
+            return "it had hooks when it was traced"
+        return None
+
+    def path_of_module(self, mod: nn.Module) -> str:
+        path = self._trace.tree.path_of(mod) if self._trace else None
+        return super().path_of_module(mod) if path is None else str(path)
+
+    def call_module(
+        self,
+        m: nn.Module,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        path, calls = self.path_of_module(m), self._trace.calls
+        if not self.is_leaf_module(m, path):
+            return calls.trace_through(m, path, forward, args, kwargs)
+        if effects.is_standard_layer(m):
+            return calls.leaf(m, path, args, kwargs, None)
+        return calls.leaf(
+            m, path, args, kwargs, self._leaf_reason(m, path) or "is_leaf_module says so"
+        )
+
+    def create_proxy(
+        self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any
+    ) -> Any:
+        is_unseen = kind == "call_function" and not effects.is_library_function(target)
+        return self._trace.recorder.record(kind, target, tuple(args), kwargs, unseen=is_unseen)
+
+    def create_node(
+        self,
+        kind: str,
+        target: Any,
+        args: Any,
+        kwargs: Any,
+        name: str | None = None,
+        type_expr: Any = None,
+    ) -> fx.Node:
+        if self.record_stack_traces or self.check_mutable_operations:
+            return super().create_node(kind, target, args, kwargs, name, type_expr)
+        # Graph.create_node searches its arguments for SymInts, which is most of its cost.
+        node = self.graph.create_node(kind, target, None, None, name, type_expr)
+        if args:
+            node.args = args
+        if kwargs:
+            node.kwargs = kwargs
+        return node

@@ -1,0 +1,57 @@
+"""Where each module and tensor of a model lives."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from fxhooks.errors import TraceError, describe_path
+from fxhooks.torch_private import buffer_table, child_table, parameter_table
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+class Tree:
+    """The modules of ``root``, each under its first path.
+
+    ``original`` is the model that ``root`` is a copy of: a closure or a bound method can lead
+    back to its modules, and they count as their copies.
+    """
+
+    def __init__(self, root: nn.Module, original: nn.Module | None = None) -> None:
+        self.root = root
+        self.modules: dict[str, nn.Module] = {}
+        self.paths: dict[int, str] = {}
+        self._add("", root)
+        if original is not None:
+            self.paths.update({id(each): path for path, each in original.named_modules()})
+
+    def _add(self, path: str, module: nn.Module) -> None:
+        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+            raise TraceError(
+                f"Cannot trace {describe_path(path)}: it is a lazy {type(module).__name__} that "
+                "has not run, so it has no weights yet. Call the model once, then trace it."
+            )
+        self.modules[path] = module
+        self.paths[id(module)] = path
+        for name, child in child_table(module).items():
+            if child is not None and id(child) not in self.paths:
+                self._add(join(path, name), child)
+
+    def path_of(self, module: nn.Module) -> str | None:
+        return self.paths.get(id(module))
+
+    @functools.cached_property
+    def tensors(self) -> dict[int, tuple[str, str, Any]]:
+        """The owner's path, the name and the value of each tensor attribute, by id."""
+        found: dict[int, tuple[str, str, Any]] = {}
+        for path, module in self.modules.items():
+            for table in (parameter_table(module), buffer_table(module), vars(module)):
+                for name, value in table.items():
+                    if isinstance(value, torch.Tensor):
+                        found.setdefault(id(value), (path, name, value))
+        return found
