@@ -1,0 +1,126 @@
+"""How two snapshots differ, in words."""
+
+import enum
+import math
+import reprlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxhooks.analysis.snapshots import NestSnapshot, TensorSnapshot, dense, identical, shape_of
+
+ABSENT: Any = object()
+
+# (rtol, atol), as documented for torch.testing.assert_close. Other dtypes must be equal.
+_DEFAULTS = {
+    torch.float16: (1e-3, 1e-5),
+    torch.bfloat16: (1.6e-2, 1e-5),
+    torch.float32: (1.3e-6, 1e-5),
+    torch.float64: (1e-7, 1e-7),
+    torch.complex64: (1.3e-6, 1e-5),
+    torch.complex128: (1e-7, 1e-7),
+}
+_SINGLETONS = (enum.Enum, type, torch.dtype, torch.layout, torch.memory_format)
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float | None = None
+    atol: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in (("rtol", self.rtol), ("atol", self.atol)):
+            if value is not None and not value >= 0:
+                raise ValueError(f"{name} must be None or at least 0, not {value!r}.")
+
+    def of(self, dtype: torch.dtype) -> tuple[float, float]:
+        if dtype not in _DEFAULTS:
+            return 0.0, 0.0
+        rtol, atol = _DEFAULTS[dtype]
+        return rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol
+
+
+EXACT = Tolerance(0.0, 0.0)
+
+
+def differences(name: str, eager: Any, traced: Any, tolerance: Tolerance) -> Iterator[str]:
+    """One line for each place in which two snapshots of the value called ``name`` differ."""
+    if isinstance(eager, TensorSnapshot) and isinstance(traced, TensorSnapshot):
+        if problem := _tensor_difference(eager, traced, tolerance):
+            yield f"{name} {problem}"
+    elif isinstance(eager, NestSnapshot) and isinstance(traced, NestSnapshot):
+        yield from _nest_differences(name, eager, traced, tolerance)
+    elif not _same_value(eager, traced, tolerance):
+        yield f"{name} is {_contrast(describe(eager), describe(traced))}"
+
+
+def describe(snapshot: Any) -> str:
+    if snapshot is ABSENT:
+        return "absent"
+    if isinstance(snapshot, TensorSnapshot):
+        return f"a tensor {shape_of(snapshot.values)}"
+    if isinstance(snapshot, NestSnapshot):
+        return f"a {snapshot.kind.__name__}"
+    return reprlib.repr(snapshot)
+
+
+def _contrast(eager: object, traced: object) -> str:
+    return f"{eager} in eager, {traced} when traced"
+
+
+def _nest_differences(
+    name: str, eager: NestSnapshot, traced: NestSnapshot, tolerance: Tolerance
+) -> Iterator[str]:
+    same_keys = eager.items.keys() == traced.items.keys()
+    if eager.kind is not traced.kind:
+        yield f"{name} is {_contrast(describe(eager), describe(traced))}"
+        if not same_keys:
+            return
+    elif same_keys and issubclass(eager.kind, dict) and list(eager.items) != list(traced.items):
+        yield f"{name} has the keys {_contrast(list(eager.items), list(traced.items))}"
+    for key in {**eager.items, **traced.items}:
+        place = f"{name}.{key}" if eager.keys_are_attributes else f"{name}[{key!r}]"
+        pair = eager.items.get(key, ABSENT), traced.items.get(key, ABSENT)
+        yield from differences(place, *pair, tolerance)
+
+
+def _tensor_difference(eager: TensorSnapshot, traced: TensorSnapshot, tolerance: Tolerance) -> str:
+    left, right = eager.values, traced.values
+    for what, expected, found in (
+        ("shape", shape_of(left), shape_of(right)),
+        ("dtype", left.dtype, right.dtype),
+        ("device", left.device, right.device),
+        ("layout", left.layout, right.layout),
+    ):
+        if expected != found:
+            return f"has {what} {_contrast(expected, found)}"
+    if left is not right and not identical(left, right):
+        left, right = dense(left), dense(right)
+        if left.dtype in _DEFAULTS:
+            wrong = ~torch.isclose(right, left, *tolerance.of(left.dtype), equal_nan=True)
+        else:
+            wrong = left != right
+        if wrong.any():
+            wide = torch.complex128 if left.is_complex() else torch.float64
+            gap = (left[wrong].cpu().to(wide) - right[wrong].cpu().to(wide)).abs().max().item()
+            size = "with NaN on one side" if math.isnan(gap) else f"by up to {gap:.3g}"
+            return f"differs in {int(wrong.sum()):,} of {wrong.numel():,} values, {size}"
+    if eager.requires_grad != traced.requires_grad:
+        return f"has requires_grad {_contrast(eager.requires_grad, traced.requires_grad)}"
+    return ""
+
+
+def _same_value(eager: Any, traced: Any, tolerance: Tolerance) -> bool:
+    if eager is traced:
+        return True
+    if type(eager) is not type(traced) or isinstance(eager, _SINGLETONS):
+        return False
+    if isinstance(eager, float):  # often the item() of a float32 tensor
+        rtol, atol = tolerance.of(torch.float32)
+        both_nan = math.isnan(eager) and math.isnan(traced)
+        return both_nan or math.isclose(eager, traced, rel_tol=rtol, abs_tol=atol)
+    if callable(eager) or type(eager).__eq__ is object.__eq__:
+        return True  # each run makes its own closures and handles, which have no value to compare
+    return (eager == traced) is True or repr(eager) == repr(traced)

@@ -1,0 +1,234 @@
+"""Running one side of a validation, and writing down all that can be seen of it."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxhooks.analysis.differences import ABSENT, EXACT, differences
+from fxhooks.analysis.gradients import backpropagate, is_differentiable
+from fxhooks.analysis.isolation import generator_states, preserved
+from fxhooks.analysis.snapshots import Camera
+from fxhooks.analysis.watching import hook_label, wrapped_hooks
+from fxhooks.errors import EagerFallbackWarning
+from fxhooks.nesting import leaves, map_tensors
+from fxhooks.runtime.fallback import FALLBACKS, MODEL, Fallbacks
+from fxhooks.torch_private import buffer_table, parameter_table
+
+START, END = "start", "end"
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+
+
+@dataclass
+class Event:
+    """The start or the end of a module's call, or a call of one of the user's hooks."""
+
+    path: str
+    what: str
+    occurrence: int
+    arguments: dict[str, Any]
+    results: dict[str, Any] = field(default_factory=dict)
+    in_backward: bool = False
+
+
+@dataclass
+class Observation:
+    """One run. Values are snapshots, and paths are the model's."""
+
+    events: list[Event] = field(default_factory=list)
+    # By (index of the END event, name of the output), in the order of the backward pass.
+    output_gradients: dict[tuple[int, str], Any] = field(default_factory=dict)
+    # The next two by (path, name).
+    leaf_gradients: dict[tuple[str, str], Any] = field(default_factory=dict)
+    changed_state: dict[tuple[str, str], Any] = field(default_factory=dict)
+    generators: dict[str, Any] = field(default_factory=dict)
+    error: Exception | None = None
+    error_path: str = ""
+    # Where a traced module ran its model's own forward, and the assumption that had failed.
+    fallbacks: list[tuple[str, str]] = field(default_factory=list)
+
+
+def observe(
+    model: nn.Module,
+    side: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    backward: bool,
+    unwatched: Collection[str],
+    camera: Camera,
+) -> Observation:
+    """Run ``side``, the model or a module traced from it, and leave both as they were."""
+    with preserved(model, side, args, kwargs, camera=camera), ExitStack() as handles:
+        observer = _Observer(model, side, camera, handles)
+        observer.watch(unwatched)
+        observer.run(args, kwargs, backward)
+        return observer.seen
+
+
+def _paths_in_model(model: nn.Module, side: nn.Module) -> dict[nn.Module, str]:
+    """Each of ``side``'s modules, with the first path of the model's module that it stands for."""
+    first = {module: path for path, module in model.named_modules()}
+    named = {path: first[module] for path, module in model.named_modules(remove_duplicate=False)}
+    paths: dict[nn.Module, str] = {}
+    for path, module in side.named_modules(remove_duplicate=False):
+        if module in first or path in named:
+            paths.setdefault(module, first[module] if module in first else named[path])
+    return paths
+
+
+def _named_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
+
+
+def _subscript(name: str, keys: tuple[Any, ...]) -> str:
+    return name + "".join(f"[{key!r}]" for key in keys)
+
+
+class _Observer:
+    def __init__(self, model: nn.Module, side: nn.Module, camera: Camera, handles: ExitStack):
+        self.model, self.side, self.camera, self.handles = model, side, camera, handles
+        self.paths = _paths_in_model(model, side)
+        # What a GraphModule keeps for itself, such as its graph, has no counterpart in the model.
+        self.machinery = _BOOKKEEPING | {name for name in vars(side) if not hasattr(model, name)}
+        self.seen = Observation()
+        self.counts: Counter[tuple[str, str]] = Counter()
+        self.open_calls: list[str] = []
+        self.wants_gradients = self.in_backward = False
+
+    def watch(self, unwatched: Collection[str]) -> None:
+        self.handles.enter_context(wrapped_hooks(self.paths, self._call_users_hook))
+        for module, path in self.paths.items():
+            if path not in unwatched:
+                start, end = partial(self._on_start, path), partial(self._on_end, path)
+                self.handles.push(module.register_forward_pre_hook(start, with_kwargs=True))
+                self.handles.push(module.register_forward_hook(end, with_kwargs=True))
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], backward: bool) -> None:
+        self.wants_gradients = backward
+        before = self._state()
+        try:
+            with self._noting_fallback(), ExitStack() as modes:
+                if backward:
+                    modes.enter_context(torch.inference_mode(False))
+                    modes.enter_context(torch.enable_grad())
+                args, kwargs, sources = self._copy_inputs(args, kwargs)
+                output = self.side(*args, **kwargs)
+                if backward:
+                    self._run_backward(output, sources)
+        except Exception as error:
+            self.seen.error = error
+            self.seen.error_path = self.open_calls[-1] if self.open_calls else ""
+        self._note_changes(before, self._state())
+        self.seen.generators = self.camera.snapshot(generator_states([self.model])).items
+
+    def _copy_inputs(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any], dict[tuple[str, str], torch.Tensor]]:
+        """Inputs that the run may change, and the leaves to which their gradients flow."""
+        copies, sources = {}, {}
+        for name, argument in _named_arguments(args, kwargs).items():
+            for keys, tensor in leaves(argument):
+                if isinstance(tensor, torch.Tensor) and id(tensor) not in copies:
+                    wanted = self.wants_gradients and is_differentiable(tensor)
+                    source = tensor.detach().clone().requires_grad_(wanted or tensor.requires_grad)
+                    sources["", _subscript(name, keys)] = source
+                    copies[id(tensor)] = source.clone()  # a leaf could not be changed in place
+        args, kwargs = map_tensors(lambda tensor: copies[id(tensor)], (args, kwargs))
+        return args, kwargs, sources
+
+    def _run_backward(self, output: Any, sources: dict[tuple[str, str], torch.Tensor]) -> None:
+        for module, path in self._owners().items():
+            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+                sources[path, name] = parameter
+        for source in sources.values():
+            source.grad = None
+        self.in_backward = True
+        with backpropagate(output):
+            for key, source in sources.items():
+                self.seen.leaf_gradients[key] = self.camera.snapshot(source.grad)
+
+    def _owners(self) -> dict[nn.Module, str]:
+        """The modules whose state the run may touch. Of two with one path, the side's is last."""
+        return {module: path for path, module in self.model.named_modules()} | self.paths
+
+    def _state(self) -> dict[tuple[nn.Module, str], Any]:
+        state = {}
+        for module in self._owners():
+            own = vars(vars(module).get(MODEL, module))  # a traced module's are its model's
+            held = own | dict(parameter_table(module).items())
+            for name, value in (held | dict(buffer_table(module).items())).items():
+                if name not in (self.machinery if module is self.side else _BOOKKEEPING):
+                    state[module, name] = self.camera.snapshot(value)
+        return state
+
+    def _note_changes(self, before: dict[Any, Any], after: dict[Any, Any]) -> None:
+        owners = self._owners()
+        for module, name in {**before, **after}:
+            old, new = before.get((module, name), ABSENT), after.get((module, name), ABSENT)
+            if module in owners and any(differences(name, old, new, EXACT)):
+                self.seen.changed_state[owners[module], name] = new
+
+    @contextmanager
+    def _noting_fallback(self) -> Iterator[None]:
+        # Fresh counters, so that the module's own still gives its warning when the user calls it.
+        counters = {}
+        for module, path in self.paths.items():
+            if FALLBACKS in vars(module):
+                counters[path] = vars(module)[FALLBACKS] = Fallbacks()
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", EagerFallbackWarning)  # the report says it
+                yield
+        finally:
+            for path, counter in counters.items():
+                self.seen.fallbacks += [(path, cause) for cause in sorted(counter.causes)]
+
+    def _record(self, path: str, what: str, arguments: dict[str, Any]) -> Event:
+        self.counts[path, what] += 1
+        copies = {name: self.camera.snapshot(value) for name, value in arguments.items()}
+        event = Event(path, what, self.counts[path, what], copies, in_backward=self.in_backward)
+        self.seen.events.append(event)
+        return event
+
+    def _on_start(self, path: str, _: nn.Module, args: Any, kwargs: Any) -> None:
+        self.open_calls.append(path)
+        self._record(path, START, _named_arguments(args, kwargs))
+
+    def _on_end(self, path: str, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        while path in self.open_calls and self.open_calls.pop() != path:
+            pass  # a call inside this one raised, and the error was caught
+        event = self._record(path, END, _named_arguments(args, kwargs))
+        event.results["output"] = self.camera.snapshot(output)
+        if not self.wants_gradients:
+            return
+        # Tensor hooks, since a module's full backward hook forbids in-place operations.
+        for keys, tensor in leaves(output):
+            if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
+                key = (len(self.seen.events) - 1, _subscript("output", keys))
+                self.handles.push(tensor.register_hook(partial(self._on_gradient, key)))
+
+    def _on_gradient(self, key: tuple[int, str], gradient: torch.Tensor) -> None:
+        self.seen.output_gradients[key] = self.camera.snapshot(gradient)
+
+    def _call_users_hook(
+        self, hook: Callable[..., Any], kind: str, module: nn.Module, *given: Any
+    ) -> Any:
+        if module in self.paths:
+            arguments: dict[str, Any] = {}
+            results: dict[str, Any]
+            if "backward" in kind:
+                results = dict(zip(("grad_output", "grad_input"), reversed(given), strict=False))
+            else:
+                results = {} if kind.endswith("pre-hook") else {"output": given[-1]}
+                args, *kwargs = given[: len(given) - len(results)]
+                arguments = _named_arguments(args, *kwargs or [{}])
+            event = self._record(self.paths[module], hook_label(kind, hook), arguments)
+            event.results.update(self.camera.snapshot(results).items)
+        return hook(module, *given)

@@ -1,0 +1,135 @@
+"""Copies of values that later in-place operations cannot change."""
+
+import sys
+from collections import deque
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fxhooks.nesting import children
+
+# Enough for a cache of caches of layers, without following a back-reference into a whole program.
+OBJECT_DEPTH = 3
+
+
+@dataclass(frozen=True, eq=False)
+class TensorSnapshot:
+    values: torch.Tensor
+    requires_grad: bool
+
+
+@dataclass(frozen=True, eq=False)
+class NestSnapshot:
+    kind: type
+    items: dict[Any, Any]
+    keys_are_attributes: bool
+
+
+class Camera:
+    """Takes snapshots. A tensor that has not changed since its last one is not copied again."""
+
+    def __init__(self) -> None:
+        self._copies = WeakIdKeyDictionary()
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        known = self._copies.get(tensor)
+        if known is None or not identical(known, tensor):
+            known = self._copies[tensor] = tensor.detach().clone()
+        return known
+
+    def snapshot(self, value: Any, depth: int = OBJECT_DEPTH, within: tuple[int, ...] = ()) -> Any:
+        if isinstance(value, torch.Tensor):
+            return TensorSnapshot(self.copy(value), value.requires_grad)
+        if is_array(value):
+            if value.dtype.kind not in "biufc":
+                return self.snapshot(value.tolist(), depth, within)
+            values = TensorSnapshot(torch.from_numpy(value.copy()), False)
+            return NestSnapshot(type(value), {"data": values}, True)
+        if isinstance(value, set):
+            return set(value)
+        if id(value) in within:
+            return NestSnapshot(type(value), {}, False)
+        items = children(list(value) if isinstance(value, deque) else value)
+        by_attribute = not hasattr(value, "__getitem__")
+        if items is None:
+            if not is_record(value):
+                return value
+            items, by_attribute, depth = attributes(value) if depth else {}, True, depth - 1
+        within = (*within, id(value))
+        copies = {key: self.snapshot(item, depth, within) for key, item in items.items()}
+        return NestSnapshot(type(value), copies, by_attribute)
+
+
+def is_array(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, numpy.ndarray)
+
+
+def is_record(value: Any) -> bool:
+    """Whether ``value`` is an object of the user's or a library's, such as a key-value cache.
+
+    Python's and PyTorch's own objects (loggers, locks, graphs, process groups) are machinery.
+    """
+    if isinstance(value, SimpleNamespace):
+        return True
+    if isinstance(value, type | torch.nn.Module | int | float | str):
+        return False
+    if isinstance(value, torch.distributions.Distribution):
+        return True
+    package = str(type(value).__module__).partition(".")[0]
+    if package in sys.stdlib_module_names or package in ("torch", "numpy", "fxhooks"):
+        return False
+    return hasattr(value, "__dict__") or hasattr(type(value), "__slots__")
+
+
+def slot_names(value: Any) -> list[str]:
+    return [
+        name
+        for kind in type(value).__mro__
+        if "__slots__" in vars(kind)
+        for name, member in vars(kind).items()
+        if type(member).__name__ == "member_descriptor"
+    ]
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    slots = {name: getattr(value, name) for name in slot_names(value) if hasattr(value, name)}
+    return {**getattr(value, "__dict__", {}), **slots}
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """The values of any kind of tensor, in one that every operator accepts."""
+    tensor = tensor.detach()
+    if tensor.is_nested:
+        return torch.cat([part.flatten() for part in tensor.unbind()])
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    if tensor.is_floating_point() and tensor.element_size() == 1:
+        return tensor.float()
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def shape_of(tensor: torch.Tensor) -> list[Any]:
+    if tensor.is_nested:
+        return [list(part.shape) for part in tensor.unbind()]
+    return list(tensor.shape)
+
+
+def identical(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """Whether two tensors hold exactly the same values, NaNs included."""
+    if (left.dtype, left.device, shape_of(left)) != (right.dtype, right.device, shape_of(right)):
+        return False
+    if left.is_meta:
+        return True
+    if left.is_sparse and right.is_sparse:  # a large adjacency matrix does not fit when dense
+        left, right = left.detach().coalesce(), right.detach().coalesce()
+        return identical(left.indices(), right.indices()) and identical(
+            left.values(), right.values()
+        )
+    left, right = dense(left), dense(right)
+    return torch.equal(left, right) or bool(
+        ((left == right) | (left.isnan() & right.isnan())).all()
+    )

@@ -1,0 +1,87 @@
+"""Proof that a traced module does what its model does."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from fxhooks.analysis.comparison import compare
+from fxhooks.analysis.differences import Tolerance
+from fxhooks.analysis.isolation import refuse_lazy_modules
+from fxhooks.analysis.observation import observe
+from fxhooks.analysis.report import Mismatch, Report
+from fxhooks.analysis.snapshots import Camera
+from fxhooks.analysis.watching import unwatchable
+from fxhooks.errors import ParityError
+from fxhooks.nesting import as_arguments
+
+
+def validate(
+    model: nn.Module,
+    traced: nn.Module,
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backward: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Report:
+    """Run ``model`` and ``traced`` once each from the same state, and report how they differ.
+
+    It compares which hooks fire and in what order, each module's inputs and outputs, and the
+    state that a run leaves. Your own hooks run once on each side. Both modules, the inputs and
+    the random generators are left as they were found.
+
+    Args:
+        model: The eager model.
+        traced: A module made from it by any tracer or pass. It may share all, part or none of
+            the model's state.
+        args: A tuple of positional arguments, or one tensor.
+        kwargs: Keyword arguments.
+        backward: Also backpropagate, and compare backward hooks and the gradients of each
+            module's output, each parameter and each floating-point input.
+        rtol: Relative tolerance; by default that of ``torch.testing.assert_close``.
+        atol: Absolute tolerance, likewise.
+
+    Returns:
+        A report with ``.ok``, ``.mismatches`` and ``.notes``, which is false unless it is ok.
+        An exception on either side is a mismatch.
+    """
+    for name, module in (("model", model), ("traced", traced)):
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"{name} must be an nn.Module, not a {type(module).__name__}.")
+        refuse_lazy_modules(module)
+    inputs = as_arguments(args), dict(kwargs or {})
+    tolerance = Tolerance(rtol, atol)
+    camera = Camera()
+    unwatched = unwatchable(model) | unwatchable(traced)
+    eager_run, traced_run = (
+        observe(model, side, *inputs, backward=backward, unwatched=unwatched, camera=camera)
+        for side in (model, traced)
+    )
+    report = compare(eager_run, traced_run, tolerance)
+    report.notes.extend(Mismatch(path, "not compared", why) for path, why in unwatched.items())
+    return report
+
+
+def assert_parity(
+    model: nn.Module,
+    traced: nn.Module,
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backward: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Report:
+    """As ``validate``, but a report that is not ok is raised.
+
+    Raises:
+        ParityError: With the table as its message, and the report as its ``report`` attribute.
+    """
+    report = validate(model, traced, args, kwargs, backward=backward, rtol=rtol, atol=atol)
+    if not report.ok:
+        error = ParityError(str(report))
+        error.report = report  # type: ignore[attr-defined]
+        raise error
+    return report
