@@ -1,0 +1,216 @@
+"""Inputs, outputs and their gradients as return values, so that transforms batch them."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxhooks.errors import HookError, describe_path
+from fxhooks.nesting import children, map_tensors
+from fxhooks.recording.manager import IoDict, unwrap_single
+from fxhooks.recording.taps import Tapped, differentiate, plain_container, with_zero
+from fxhooks.recording.targets import require_hookable
+from fxhooks.recording.transforms import (
+    escaped_from_vmap,
+    inside_transform,
+    shed_finished_transforms,
+)
+from fxhooks.selection import Selector, select
+
+# PyTorch numbers hooks from a counter that has no lock.
+_REGISTRATION = threading.RLock()
+
+
+def capture(
+    model: nn.Module,
+    where: Selector,
+    *,
+    fn: Callable[..., Any] | None = None,
+    grads: bool = False,
+) -> Callable[..., tuple[Any, IoDict]]:
+    """Make a function that calls ``fn`` and returns ``(result, io_dict)``.
+
+    Because the recorded values are returned, they are right under ``vmap``, ``grad`` and the
+    other transforms. Each call has hooks of its own, which see only that call's thread::
+
+        run = capture(model, "fc1", fn=lambda x: model(x).square().sum(), grads=True)
+        loss, io = torch.vmap(run)(samples)
+        io["fc1"]["input"], io["fc1"]["grad_output"]
+
+    ``io_dict[path]`` holds copies of the module's positional ``"input"`` and its ``"output"``.
+    It is empty if the module did not run. If it ran more than once, it is the last call's entry,
+    and its ``"calls"`` lists the entries of all. Under a transform, which can only return
+    tensors, every other value is replaced by ``()``.
+
+    Args:
+        model: An eager or a traced model.
+        where: The modules to record: a path or glob, a class, a predicate of ``(path, module)``,
+            or a list of these.
+        fn: What to call, by default ``model``.
+        grads: Add ``"grad_input"`` and ``"grad_output"``, the gradients of the scalar that ``fn``
+            returns. No ``.grad`` is touched.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be an nn.Module, not a {type(model).__name__}. "
+            "Pass a function that calls the model as fn=."
+        )
+    if fn is not None and not callable(fn):
+        raise TypeError(f"fn must be callable, not a {type(fn).__name__}.")
+    targets = select(model, where)
+    require_hookable(model, targets)
+    function = model if fn is None else fn
+    running = threading.local()
+
+    def run(*args: Any, **kwargs: Any) -> tuple[Any, IoDict]:
+        recording = _Recording(targets, running)
+        with recording.hooked():
+            if grads:
+                result = recording.run_with_gradients(lambda: function(*args, **kwargs))
+            else:
+                result = function(*args, **kwargs)
+        return result, recording.io_dict()
+
+    return run
+
+
+@dataclass
+class _Call:
+    values: dict[str, Any]
+    inputs: list[Tapped] = field(default_factory=list)
+    output: Tapped | None = None
+
+
+class _Recording:
+    """One call of a captured function."""
+
+    def __init__(self, targets: dict[str, nn.Module], running: threading.local) -> None:
+        self.targets = targets
+        self.running = running
+        self.zero: torch.Tensor | None = None
+        self.open_calls: dict[nn.Module, list[_Call]] = defaultdict(list)
+        self.calls: dict[nn.Module, list[_Call]] = defaultdict(list)
+
+    @contextmanager
+    def hooked(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            undo.callback(setattr, self.running, "recording", self._current())
+            self.running.recording = self
+            with _REGISTRATION:
+                for module in set(self.targets.values()):
+                    undo.push(module.register_forward_pre_hook(self._on_start))
+                    undo.push(module.register_forward_hook(self._on_end))
+            yield
+
+    def run_with_gradients(self, function: Callable[[], Any]) -> Any:
+        create_graph = torch.is_grad_enabled()
+        finished: dict[nn.Module, list[_Call]] = defaultdict(list)
+
+        def body(zero: torch.Tensor) -> list[torch.Tensor]:
+            self.zero = zero
+            scalar = _require_scalar(function())
+            self._settle()
+            # Checkpointing calls modules again in the backward pass. Those calls need their taps,
+            # so that they save the same tensors, but they are not calls to report.
+            finished.update(self.calls)
+            self.calls = defaultdict(list)
+            calls = [call for each in finished.values() for call in each]
+            _add_gradients(scalar, calls, create_graph)
+            tensors = [scalar]
+            map_tensors(tensors.append, [call.values for call in calls])
+            return tensors
+
+        # Tensors leave a transform only by being returned, and nothing else may be returned.
+        tensors = iter(with_zero(body))
+        result = next(tensors)
+        self.calls = finished
+        for each in finished.values():
+            for call in each:
+                call.values = map_tensors(lambda _: next(tensors), call.values)
+        return result
+
+    def io_dict(self) -> IoDict:
+        self._settle()
+        io_dict: IoDict = {}
+        for path, module in self.targets.items():
+            entries = [dict(call.values) for call in self.calls[module]]
+            io_dict[path] = dict(entries[-1]) if entries else {}
+            if len(entries) > 1:
+                io_dict[path]["calls"] = entries
+        return _tensors_only(io_dict) if inside_transform() else io_dict
+
+    def _settle(self) -> None:
+        """Bring the recorded values out of the transforms that ``fn`` itself applied."""
+        for path, module in self.targets.items():
+            if escaped_from_vmap([call.values for call in self.calls[module]]):
+                raise HookError(
+                    f"fn calls {describe_path(path)} under a torch.vmap of its own, from which "
+                    "values cannot be taken. Apply vmap to the captured function instead: "
+                    "torch.vmap(fxhooks.capture(model, where, fn=fn_of_one_sample))"
+                )
+            for call in self.calls[module]:
+                call.values = map_tensors(shed_finished_transforms, call.values)
+
+    def _current(self) -> "_Recording | None":
+        """The innermost call of the captured function on this thread."""
+        return getattr(self.running, "recording", None)
+
+    def _on_start(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if self._current() is not self:
+            return None
+        call = _Call({"input": map_tensors(torch.clone, unwrap_single(args))})
+        self.open_calls[module].append(call)
+        if self.zero is None:
+            return None
+        call.inputs = [Tapped(argument, self.zero) for argument in args]
+        return tuple(argument.value for argument in call.inputs)
+
+    def _on_end(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        if self._current() is not self or not self.open_calls[module]:
+            return None
+        call = self.open_calls[module].pop()
+        call.values["output"] = map_tensors(torch.clone, unwrap_single(output))
+        self.calls[module].append(call)
+        if self.zero is None:
+            return None
+        for argument in call.inputs:
+            argument.write_back()
+        call.output = Tapped(output, self.zero)
+        return call.output.value
+
+
+def _add_gradients(scalar: torch.Tensor, calls: list[_Call], create_graph: bool) -> None:
+    nests = [nest for call in calls for nest in (*call.inputs, call.output) if nest]
+    taps = [tap for nest in nests for tap in nest.taps]
+    found = differentiate(scalar, taps, create_graph=create_graph)
+    for call in calls:
+        assert call.output is not None
+        call.values["grad_input"] = unwrap_single(tuple(x.gradients(found) for x in call.inputs))
+        call.values["grad_output"] = unwrap_single(call.output.gradients(found))
+
+
+def _require_scalar(result: Any) -> torch.Tensor:
+    if isinstance(result, torch.Tensor):
+        if result.numel() == 1 and result.is_floating_point():
+            return result
+        found = f"a {result.dtype} tensor of shape {list(result.shape)}"
+    else:
+        found = f"a {type(result).__name__}"
+    raise HookError(
+        f"grads=True needs a floating-point scalar to differentiate, but fn returned {found}. "
+        "Pass one that returns a loss, such as fn=lambda x: model(x).sum()."
+    )
+
+
+def _tensors_only(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value
+    inside = children(value)
+    if inside is None:
+        return ()
+    return plain_container(value, {key: _tensors_only(item) for key, item in inside.items()})

@@ -1,0 +1,44 @@
+"""What recording must know of ``torch.func`` transforms, found out through public calls."""
+
+from typing import Any
+
+import torch
+
+from fxhooks.nesting import leaves
+
+
+def inside_transform() -> bool:
+    """Whether ``vmap``, ``grad`` or another transform is running on this thread."""
+    try:
+        torch.empty(0, dtype=torch.float32, device="cpu").requires_grad_()
+    except RuntimeError:  # every transform forbids this call
+        return True
+    return False
+
+
+def layers(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """``tensor`` as each transform that wraps it sees it, from the innermost to the plain one."""
+    found = [tensor]
+    while (inner := torch.func.debug_unwrap(found[-1], recurse=False)) is not found[-1]:
+        found.append(inner)
+    return found
+
+
+def shed_finished_transforms(tensor: torch.Tensor) -> torch.Tensor:
+    """Any operation drops the wrappers of a ``grad`` or ``jvp`` that has returned."""
+    return tensor.view_as(tensor) if len(layers(tensor)) > 1 else tensor
+
+
+def escaped_from_vmap(value: Any) -> bool:
+    """Whether a nest holds one sample's view of a batch, from a ``vmap`` that has returned."""
+    return any(isinstance(each, torch.Tensor) and _has_escaped(each) for _, each in leaves(value))
+
+
+def _has_escaped(tensor: torch.Tensor) -> bool:
+    if layers(tensor)[-1].dim() == tensor.dim():
+        return False
+    try:
+        tensor.detach()
+    except RuntimeError:
+        return True
+    return False

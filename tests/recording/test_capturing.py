@@ -1,0 +1,287 @@
+"""capture returns what ordinary hooks see in a loop over samples."""
+
+import copy
+import gc
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import fx, nn
+from torch.func import functional_call, grad, jacrev, vmap
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import fxhooks
+from fxhooks.torch_private import has_hooks
+
+
+class Calls(nn.Module):
+    def __init__(self, body, **children):
+        super().__init__()
+        self.body = body
+        for name, child in children.items():
+            self.add_module(name, child)
+
+    def forward(self, *args):
+        return self.body(self, *args)
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Sequential(nn.Linear(4, 32), nn.Tanh()), nn.Linear(32, 1))
+
+
+@pytest.fixture(params=["eager", "traced"])
+def model(request):
+    return network() if request.param == "eager" else fxhooks.symbolic_trace(network())
+
+
+def loss_of(model):
+    return lambda x: model(x).square().sum()
+
+
+def with_ordinary_hooks(model, path, x):
+    seen, module = {}, model.get_submodule(path)
+    with (
+        module.register_forward_hook(lambda _, i, o: seen.update(input=i[0], output=o)),
+        module.register_full_backward_hook(
+            lambda _, i, o: seen.update(grad_input=i[0], grad_output=o[0])
+        ),
+    ):
+        x = x.clone().requires_grad_()
+        torch.autograd.grad(loss_of(model)(x), x)
+    return seen
+
+
+def in_a_loop(path, samples):
+    eager = network()
+    rows = [with_ordinary_hooks(eager, path, sample) for sample in samples]
+    return {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
+
+
+def test_4096_samples_under_vmap_equal_a_loop_with_ordinary_hooks(model):
+    samples = torch.randn(4096, 4)
+    losses, io = vmap(fxhooks.capture(model, "0.0", fn=loss_of(model), grads=True))(samples)
+    assert io["0.0"]["input"].shape == (4096, 4)
+    assert io["0.0"]["grad_output"].shape == (4096, 32)
+    assert_close(io["0.0"], in_a_loop("0.0", samples))
+    assert_close(losses, model(samples).square().sum(-1))
+    assert all(parameter.grad is None for parameter in model.parameters())
+    assert not any(map(has_hooks, model.modules()))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_every_module_under_nested_vmap(model, mode):
+    samples = torch.randn(2, 3, 4)
+    with mode():
+        _, io = vmap(vmap(fxhooks.capture(model, ["", "**"], fn=loss_of(model), grads=True)))(
+            samples
+        )
+    assert list(io) == ["", "0", "0.0", "0.1", "1"]
+    for path, entry in io.items():
+        flat = {key: value.flatten(0, 1) for key, value in entry.items()}
+        assert_close(flat, in_a_loop(path, samples.flatten(0, 1)))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_gradients_without_a_transform(model, mode, frozen):
+    x = torch.randn(3, 4)
+    model.requires_grad_(not frozen)
+    with mode():
+        loss, io = fxhooks.capture(model, "0", fn=loss_of(model), grads=True)(x)
+    assert_close(io["0"], with_ordinary_hooks(network(), "0", x))
+    assert loss.requires_grad == (mode is torch.enable_grad)
+
+
+def test_the_result_can_still_be_backpropagated(model):
+    x, eager = torch.randn(3, 4), network()
+    fxhooks.capture(model, "**", fn=loss_of(model), grads=True)(x)[0].backward()
+    loss_of(eager)(x).backward()
+    assert_close([p.grad for p in model.parameters()], [p.grad for p in eager.parameters()])
+
+
+@pytest.mark.parametrize("grads", [False, True])
+def test_per_sample_gradients_with_functional_call(model, grads):
+    samples, params = torch.randn(5, 4), dict(model.named_parameters())
+    params = {name: value.detach() for name, value in params.items()}
+
+    def loss(params, x):
+        return functional_call(model, params, (x,)).square().sum()
+
+    run = fxhooks.capture(model, "0.0", fn=loss, grads=grads)
+    found, io = vmap(grad(run, has_aux=True), in_dims=(None, 0))(params, samples)
+    assert_close(found, vmap(grad(loss), in_dims=(None, 0))(params, samples))
+    expected = in_a_loop("0.0", samples)
+    assert_close(io["0.0"], {key: expected[key] for key in io["0.0"]})
+    assert len(io["0.0"]) == (4 if grads else 2)
+
+
+def test_an_ensemble_gets_a_gradient_for_each_member_at_a_shared_input(model):
+    members = [network(), network()]
+    nn.init.ones_(members[1][1].weight)
+    params, _ = torch.func.stack_module_state(members)
+    x = torch.randn(4)
+    run = fxhooks.capture(
+        model, "0", fn=lambda p: functional_call(model, p, (x,)).square().sum(), grads=True
+    )
+    expected = [with_ordinary_hooks(member, "0", x)["grad_input"] for member in members]
+    assert_close(vmap(run)(params)[1]["0"]["grad_input"], torch.stack(expected))
+
+
+@pytest.mark.parametrize("jacobian", [jacrev, torch.func.jacfwd])
+def test_captured_values_and_gradients_can_be_differentiated(model, jacobian):
+    x, eager = torch.randn(4), network()
+    run = fxhooks.capture(model, "0", fn=loss_of(model), grads=True)
+    found = jacobian(lambda x: run(x)[1]["0"])(x)
+    assert_close(found["output"], jacrev(eager[0])(x))
+    assert_close(found["grad_input"], torch.func.hessian(loss_of(eager))(x))
+
+
+@pytest.mark.parametrize("transform", [lambda run: run, vmap], ids=["plain", "vmap"])
+def test_a_later_in_place_operation_changes_neither_value_nor_gradient(transform):
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 1))
+    gentle, x = nn.Sequential(model[0], nn.ReLU(), model[2]), torch.randn(2, 3, 4)
+    _, io = transform(fxhooks.capture(model, "*", fn=loss_of(model), grads=True))(x)
+    for path in io:
+        assert_close(io[path], with_ordinary_hooks(gentle, path, x))
+
+
+def test_what_a_module_does_to_its_arguments_in_place_reaches_the_caller():
+    def fill(_, x, found):
+        found.append(x.relu_() * 2)
+
+    def outer(module, x):
+        x, found = x * 1, [x]
+        module.inner(x, found)
+        return (x + found[0] + found[1]).sum()
+
+    model, x = Calls(outer, inner=Calls(fill)), torch.randn(8)
+    result, io = fxhooks.capture(model, "inner", grads=True)(x)
+    assert_close(result, model(x))
+    assert_close(io["inner"]["grad_input"][0], 3.0 * (x > 0))
+
+
+def test_the_gradient_of_an_input_counts_only_the_way_through_the_module():
+    model = Calls(lambda m, x: (m.double_it(x) + x).sum(), double_it=Calls(lambda _, x: 2 * x))
+    _, io = fxhooks.capture(model, "double_it", grads=True)(torch.ones(2))
+    assert io["double_it"]["grad_input"].tolist() == [2, 2]
+
+
+def test_values_that_are_not_floating_point_tensors_keep_their_place():
+    inner = Calls(lambda m, ids, mask: (m.table(ids), None), table=nn.Embedding(5, 2))
+    model = Calls(lambda m, ids: m.inner(ids, None)[0].sum(), inner=inner)
+    run, ids = fxhooks.capture(model, "inner", grads=True), torch.tensor([[0, 1], [2, 3]])
+    for (_, io), gap in ((run(ids), None), (vmap(run)(ids), ())):
+        entry = io["inner"]
+        assert entry["input"][1] == entry["output"][1] == entry["grad_output"][1] == gap
+        assert entry["grad_input"] == (gap, gap)
+        assert torch.equal(entry["input"][0], ids)
+        assert torch.equal(entry["grad_output"][0], torch.ones(2, 2, 2))
+
+
+def test_modules_that_run_twice_or_never_or_have_two_names():
+    shared = nn.Tanh()
+    model = Calls(lambda m, x: m.b(m.a(x)).sum(), a=shared, b=shared, idle=nn.Tanh())
+    x = torch.randn(3, 2)
+    _, io = vmap(fxhooks.capture(model, "*", grads=True))(x)
+    assert io["idle"] == {}
+    assert_close(io["a"], io["b"])
+    assert_close(io["a"]["input"], x.tanh())
+    assert_close([call["input"] for call in io["a"]["calls"]], [x, x.tanh()])
+    assert_close(io["a"]["calls"][0]["grad_output"], 1 - x.tanh().tanh() ** 2)
+
+
+def test_batch_norm_and_checkpointing_work_without_a_transform():
+    plain = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 1))
+    x = torch.randn(5, 4)
+    model = copy.deepcopy(plain).requires_grad_(False)
+    run = fxhooks.capture(
+        model, "2", fn=lambda x: checkpoint(loss_of(model), x, use_reentrant=False), grads=True
+    )
+    assert_close(run(x)[1]["2"], with_ordinary_hooks(plain, "2", x))
+
+
+@pytest.mark.parametrize("transform", [lambda run: run, vmap], ids=["plain", "vmap"])
+def test_a_capture_inside_a_capture(model, transform):
+    inner, x = fxhooks.capture(model, "1", fn=loss_of(model), grads=True), torch.randn(3, 4)
+    outer = fxhooks.capture(model, "0", fn=lambda x: inner(x)[0], grads=True)
+    assert_close(transform(outer)(x)[1]["0"], with_ordinary_hooks(network(), "0", x))
+
+
+@pytest.mark.parametrize("transform", [lambda run: run, vmap], ids=["plain", "vmap"])
+@pytest.mark.parametrize("derivative", [grad, torch.func.jacfwd])
+def test_a_loss_on_the_models_own_derivative(model, transform, derivative):
+    def loss(x):
+        return derivative(lambda x: model(x).sum())(x).square().sum()
+
+    x, eager = torch.randn(3, 4), network()
+    _, io = transform(fxhooks.capture(model, "0.0", fn=loss, grads=True))(x)
+    hidden = eager[0][0](x)
+    slope = (1 - hidden.tanh() ** 2) * eager[1].weight @ eager[0][0].weight
+    assert_close(io["0.0"]["output"], hidden)
+    assert_close(io["0.0"]["grad_output"], torch.autograd.grad(slope.square().sum(), hidden)[0])
+
+
+def test_a_call_from_a_hook_has_its_own_values(model):
+    run = fxhooks.capture(model, "0", fn=loss_of(model), grads=True)
+    x, y, inner = torch.randn(3, 4), torch.randn(2, 4), []
+
+    def reenter(_, args, output):
+        if len(output) == len(x):
+            inner.append(run(y)[1])
+
+    model.get_submodule("0.0").register_forward_hook(reenter)
+    assert_close(run(x)[1]["0"], with_ordinary_hooks(network(), "0", x))
+    assert_close(inner, [{"0": with_ordinary_hooks(network(), "0", y)}])
+
+
+def test_threads_do_not_see_each_other(model):
+    run = fxhooks.capture(model, "0", fn=loss_of(model), grads=True)
+    batches = [torch.randn(size, 4) for size in (1, 2, 3)]
+    all_inside = threading.Barrier(4, timeout=30)
+    meet = model.get_submodule("0.1").register_forward_hook(lambda *_: (all_inside.wait(), None)[1])
+    with meet, ThreadPoolExecutor(4) as pool:
+        bystander = pool.submit(model, torch.ones(7, 4))
+        results = list(pool.map(vmap(run), batches))
+    assert torch.equal(bystander.result(), network()(torch.ones(7, 4)))
+    for batch, (_, io) in zip(batches, results, strict=True):
+        assert_close(io["0"], in_a_loop("0", batch))
+    assert not any(map(has_hooks, model.modules()))
+
+
+def test_calls_that_fail_leave_no_hook_and_no_tensor(model):
+    outputs = []
+
+    def loss(x):
+        output = model(x)
+        outputs.append(weakref.ref(output))
+        if len(outputs) % 2:
+            raise ZeroDivisionError
+        return output.sum()
+
+    run = fxhooks.capture(model, "**", fn=loss, grads=True)
+    for _ in range(10):
+        with pytest.raises(ZeroDivisionError):
+            run(torch.ones(4))
+        run(torch.ones(4))
+    gc.collect()
+    assert not any(output() is not None for output in outputs)
+    assert not any(map(has_hooks, model.modules()))
+
+
+def test_bad_arguments_say_what_to_do():
+    model, x = network(), torch.randn(3, 4)
+    with pytest.raises(fxhooks.FxHooksError, match=r"matches '0\.2'. The nearest"):
+        fxhooks.capture(model, "0.2")
+    with pytest.raises(TypeError, match="Pass a function that calls the model as fn="):
+        fxhooks.capture(loss_of(model), "0")
+    with pytest.raises(fxhooks.HookError, match=r"scalar.*shape \[3, 1\]"):
+        fxhooks.capture(model, "0", grads=True)(x)
+    with pytest.raises(fxhooks.HookError, match=r"'0' would never fire.*attach"):
+        fxhooks.capture(fx.symbolic_trace(model), "0")
+    for grads in (False, True):
+        with pytest.raises(fxhooks.HookError, match="Apply vmap to the captured function"):
+            fxhooks.capture(model, "0", fn=lambda x: vmap(model)(x).sum(), grads=grads)(x)
