@@ -164,6 +164,48 @@ def test_what_a_module_does_to_its_arguments_in_place_reaches_the_caller():
     assert_close(io["inner"]["grad_input"][0], 3.0 * (x > 0))
 
 
+def change_the_output(module, x):
+    module.inner(x).mul_(3)
+    return x
+
+
+def change_the_input(module, x):
+    alias = module.inner(x)
+    x[..., 0] = 0
+    x += 1
+    return alias
+
+
+@pytest.mark.parametrize("transform", [lambda run: run, vmap], ids=["plain", "vmap"])
+@pytest.mark.parametrize("change", [change_the_output, change_the_input])
+@pytest.mark.parametrize(
+    "inner", [nn.Identity(), nn.Sequential(nn.Identity(), nn.Unflatten(-1, (2, 2)))]
+)
+def test_an_output_that_is_an_alias_of_the_input_stays_one(transform, change, inner):
+    model = Calls(lambda m, x: change(m, m.fc(x)).square().sum(), fc=nn.Linear(4, 4), inner=inner)
+    x = torch.randn(3, 4, requires_grad=True)
+    result, io = transform(fxhooks.capture(model, "**", grads=True))(x)
+    assert_close(result.sum(), model(x))
+    assert_close(io["fc"]["grad_input"], torch.autograd.grad(model(x), x)[0])
+
+
+def test_a_call_with_gradients_off_has_none():
+    model = Calls(lambda m, x: (x + torch.no_grad()(m.fc)(x)).sum(), fc=nn.Linear(2, 2))
+    _, io = fxhooks.capture(model, "fc", grads=True)(torch.ones(2))
+    assert io["fc"]["grad_input"] is None and io["fc"]["grad_output"] is None
+
+
+def test_a_resnet_with_its_in_place_operations():
+    torchvision = pytest.importorskip("torchvision")
+    model, x = torchvision.models.resnet18().eval(), torch.randn(2, 3, 32, 32, requires_grad=True)
+    traced = fxhooks.symbolic_trace(model)
+    run = fxhooks.capture(traced, "**", fn=lambda x: loss_of(traced)(x[None]), grads=True)
+    losses, io = vmap(run)(x)
+    expected = with_ordinary_hooks(model, "layer2", x)
+    assert_close(losses.sum(), loss_of(model)(x))
+    assert_close({k: v[:, 0] for k, v in io["layer2"].items()}, expected, rtol=1e-3, atol=1e-3)
+
+
 def test_the_gradient_of_an_input_counts_only_the_way_through_the_module():
     model = Calls(lambda m, x: (m.double_it(x) + x).sum(), double_it=Calls(lambda _, x: 2 * x))
     _, io = fxhooks.capture(model, "double_it", grads=True)(torch.ones(2))

@@ -12,6 +12,7 @@ from torch import nn
 
 from fxhooks.errors import HookError, describe_path
 from fxhooks.nesting import children, map_tensors
+from fxhooks.recording.aliases import Aliases
 from fxhooks.recording.manager import IoDict, unwrap_single
 from fxhooks.recording.taps import Tapped, differentiate, plain_container, with_zero
 from fxhooks.recording.targets import require_hookable
@@ -93,6 +94,7 @@ class _Recording:
         self.targets = targets
         self.running = running
         self.zero: torch.Tensor | None = None
+        self.aliases = Aliases()
         self.open_calls: dict[nn.Module, list[_Call]] = defaultdict(list)
         self.calls: dict[nn.Module, list[_Call]] = defaultdict(list)
 
@@ -113,7 +115,8 @@ class _Recording:
 
         def body(zero: torch.Tensor) -> list[torch.Tensor]:
             self.zero = zero
-            scalar = _require_scalar(function())
+            with self.aliases:
+                scalar = _require_scalar(function())
             self._settle()
             # Checkpointing calls modules again in the backward pass. Those calls need their taps,
             # so that they save the same tensors, but they are not calls to report.
@@ -167,7 +170,7 @@ class _Recording:
         self.open_calls[module].append(call)
         if self.zero is None:
             return None
-        call.inputs = [Tapped(argument, self.zero) for argument in args]
+        call.inputs = [Tapped(argument, self.zero, self.aliases) for argument in args]
         return tuple(argument.value for argument in call.inputs)
 
     def _on_end(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
@@ -180,7 +183,7 @@ class _Recording:
             return None
         for argument in call.inputs:
             argument.write_back()
-        call.output = Tapped(output, self.zero)
+        call.output = Tapped(output, self.zero, self.aliases)
         return call.output.value
 
 

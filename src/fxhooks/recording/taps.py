@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fxhooks.nesting import children, leaves, map_tensors
+from fxhooks.recording.aliases import Aliases
 from fxhooks.recording.transforms import inside_transform, layers
 
 
@@ -18,32 +19,29 @@ from fxhooks.recording.transforms import inside_transform, layers
 class Tap:
     original: torch.Tensor
     tapped: torch.Tensor
-    # The added zero and the sum as the autograd that tracks the zero sees them, that is, without
-    # the wrappers of any transform that the captured function itself applies.
+    # The added zero, without the wrappers of transforms that the captured function applies.
     probe: torch.Tensor
-    tracked: torch.Tensor
-    grad_fn: Any
 
 
 class Tapped:
     """A nest, and in ``.value`` its copy with each floating-point tensor tapped."""
 
-    def __init__(self, original: Any, zero: torch.Tensor) -> None:
+    def __init__(self, original: Any, zero: torch.Tensor, aliases: Aliases) -> None:
         self.original = original
         self.taps: list[Tap] = []
-        self.value = self._tap(original, zero)
+        self.value = self._tap(original, zero, aliases)
         self._held = [item for _, item in leaves(self.value)]
         self._layout = _map_leaves(self._tap_of, self.value)
 
-    def _tap(self, value: Any, zero: torch.Tensor) -> Any:
+    def _tap(self, value: Any, zero: torch.Tensor, aliases: Aliases) -> Any:
         def tap(tensor: torch.Tensor) -> torch.Tensor:
             if not _can_tap(tensor):
                 return tensor
             probe = zero.to(tensor.device, tensor.dtype).expand(tensor.shape)
             tapped = tensor + probe
             inner = len(layers(probe)) - len(layers(zero))
-            tracked = layers(tapped)[inner]
-            self.taps.append(Tap(tensor, tapped, layers(probe)[inner], tracked, tracked.grad_fn))
+            self.taps.append(Tap(tensor, tapped, layers(probe)[inner]))
+            aliases.link(tensor, tapped, probe)
             return tapped
 
         # A container with nothing to tap stays itself, as the module may fill it.
@@ -53,10 +51,7 @@ class Tapped:
         return next((tap for tap in self.taps if tap.tapped is value), None)
 
     def write_back(self) -> None:
-        """Repeat on the original what a module did to the copy in place."""
-        for tap in self.taps:
-            if tap.tracked.grad_fn is not tap.grad_fn:
-                tap.original.copy_(tap.tapped)
+        """Repeat on the original what a module did to the copy's containers."""
         held = [item for _, item in leaves(self.value)]
         if list(map(id, held)) != list(map(id, self._held)):
             originals = {id(tap.tapped): tap.original for tap in self.taps}
@@ -85,14 +80,14 @@ def differentiate(
     scalar: torch.Tensor, taps: list[Tap], *, create_graph: bool
 ) -> dict[int, torch.Tensor]:
     """The gradient of ``scalar`` at each tap that was made with gradients on, by the tap's id."""
-    live = [tap for tap in taps if tap.grad_fn is not None]
+    live = [tap for tap in taps if tap.probe.grad_fn is not None]
     found: Any = [None] * len(live)
     if live and scalar.requires_grad:
         probes = [tap.probe for tap in live]
         found = torch.autograd.grad(scalar, probes, create_graph=create_graph, allow_unused=True)
     # Contiguous, since the gradient of a sum is one number, expanded.
     return {
-        id(tap): torch.zeros_like(tap.tracked) if gradient is None else gradient.contiguous()
+        id(tap): torch.zeros_like(tap.probe) if gradient is None else gradient.contiguous()
         for tap, gradient in zip(live, found, strict=True)
     }
 
