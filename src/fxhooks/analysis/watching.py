@@ -10,7 +10,9 @@ from torch import fx, nn
 
 from fxhooks.runtime.assumptions import UNHOOKED
 from fxhooks.runtime.codegen import provenance_of
+from fxhooks.runtime.nodes import entered_path
 from fxhooks.runtime.patterns import find_module
+from fxhooks.runtime.shims import abandon
 from fxhooks.torch_private import GLOBAL_HOOK_TABLES, hook_tables
 
 
@@ -45,13 +47,19 @@ def wrapped_hooks(modules: Iterable[nn.Module], wrapper: Callable[..., Any]) -> 
 
 def unwatchable(root: nn.Module) -> dict[str, str]:
     """The paths of the modules that must not be given a hook, each with the reason."""
-    reasons = {}
+    reasons: dict[Any, str] = {}
     for module in root.modules():
         if isinstance(module, torch.jit.ScriptModule):
             reasons[module] = "a scripted module takes no hooks"
-        provenance = provenance_of(module.graph) if isinstance(module, fx.GraphModule) else None
-        for fact in provenance.assumptions.facts if provenance else ():
-            inner = find_module(module, fact.path) if fact.name == UNHOOKED else None
-            if inner is not None:
-                reasons[inner] = "it has no shims, so a hook on it would set the graph aside"
+        elif isinstance(module, fx.GraphModule):
+            reasons |= {find_module(module, path): why for path, why in _unreachable(module.graph)}
     return {path: reasons[module] for path, module in root.named_modules() if module in reasons}
+
+
+def _unreachable(graph: fx.Graph) -> Iterator[tuple[Any, str]]:
+    provenance = provenance_of(graph)
+    for fact in provenance.assumptions.facts if provenance else ():
+        if fact.name == UNHOOKED:
+            yield fact.path, "it has no shims, so a hook on it would set the graph aside"
+    for node in graph.find_nodes(op="call_function", target=abandon):
+        yield entered_path(node.args[0]), "the graph stops inside it"

@@ -1,0 +1,82 @@
+"""A table of what one call of a model runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from fxhooks.analysis.isolation import preserved, refuse_lazy_modules
+from fxhooks.analysis.profiling import Row, profile
+from fxhooks.analysis.tables import counted, html_table, path_label, text_table
+from fxhooks.nesting import as_arguments, map_tensors
+
+_HEADER = ("Name", "Type", "Input", "Output", "Parameters", "Time (ms)", "Hooks")
+_NUMBERS = ("Parameters", "Time (ms)")
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """What ``summary`` returns. It prints as a table, in a terminal and in a notebook.
+
+    Attributes:
+        rows: One for each call of a module or a function, in the order in which they start.
+        parameters: How many the model has, counting shared ones once.
+        trainable: How many of them require gradients.
+    """
+
+    rows: list[Row]
+    parameters: int
+    trainable: int
+
+    def __repr__(self) -> str:
+        return f"{text_table(_HEADER, self._cells(), _NUMBERS)}\n\n{self._totals()}"
+
+    def _repr_html_(self) -> str:
+        return html_table(self._totals(), _HEADER, self._cells(), _NUMBERS)
+
+    def _totals(self) -> str:
+        return f"{counted(self.parameters, 'parameter')}, {self.trainable:,} trainable"
+
+    def _cells(self) -> list[tuple[str, ...]]:
+        return [
+            (
+                "  " * row.depth + path_label(row.name),
+                row.type,
+                _shapes(row.inputs),
+                _shapes(row.outputs),
+                f"{row.parameters:,}" if row.parameters else "",
+                f"{row.seconds * 1000:.2f}",
+                ", ".join(row.hooks),
+            )
+            for row in self.rows
+        ]
+
+
+def summary(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> Summary:
+    """Run ``model`` once, and list its modules and the functions between them.
+
+    Each row has the shapes going in and out, the parameters, the time and the hooks present.
+    The model may be eager or traced. It is left as it was, as are the inputs and the random
+    generators; its hooks run once.
+
+    Args:
+        model: Any module.
+        args: A tuple of positional arguments, or one tensor.
+        kwargs: Keyword arguments.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
+    refuse_lazy_modules(model)
+    inputs = as_arguments(args), dict(kwargs or {})
+    copies: dict[int, Any] = {}
+    with preserved(model, inputs):
+        inputs = map_tensors(lambda each: copies.setdefault(id(each), each.clone()), inputs)
+        rows = profile(model, *inputs)
+    sizes = [(each.numel(), each.requires_grad) for each in model.parameters()]
+    return Summary(rows, sum(size for size, _ in sizes), sum(size for size, on in sizes if on))
+
+
+def _shapes(shapes: list[list[int]]) -> str:
+    more = f" and {len(shapes) - 3} more" if len(shapes) > 3 else ""
+    return ", ".join(map(str, shapes[:3])) + more

@@ -1,0 +1,140 @@
+"""draw shows modules as boxes, and the flow of data with the shims folded away."""
+
+import re
+import shutil
+import sys
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from torch import fx, nn
+
+import fxhooks
+from fxhooks.analysis.diagram import lay_out
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def forward(self, a, *, b):
+        return self.fc(a), b.tanh()
+
+
+class Passes(nn.Module):
+    def forward(self, x):
+        return x
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pair = Pair()
+        self.tail = nn.Sequential(nn.Sequential(nn.ReLU()), nn.Tanh())
+
+    def forward(self, x, y):
+        first, second = self.pair(x, b=y)
+        return self.tail(first) * second
+
+
+class Branches(nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+
+def tree(parts):
+    return [(part.name, tree(part.parts)) if part.parts else part.name for part in parts]
+
+
+def edges(diagram):
+    return {f"{source.name}>{target.name}" for source, target in diagram.edges}
+
+
+@pytest.fixture
+def needs_graphviz():
+    pytest.importorskip("graphviz")
+    if shutil.which("dot") is None:
+        pytest.skip("Graphviz's dot is not installed")
+
+
+@pytest.mark.parametrize("trace", [fx.symbolic_trace, lambda model: fxhooks.symbolic_trace(model)])
+def test_modules_are_nested_boxes_and_each_value_has_its_own_edge(trace):
+    diagram = lay_out(trace(Net()), None)
+    tail = ("tail", [("tail.0", ["tail.0.0"]), "tail.1"])
+    assert tree(diagram.parts) == [
+        *["x", "y"],
+        ("", [("pair", ["pair.fc", "pair.tanh"]), tail, "mul"]),
+        "output",
+    ]
+    assert edges(diagram) == {
+        *["x>pair.fc", "y>pair.tanh", "pair.fc>tail.0.0", "tail.0.0>tail.1"],
+        *["tail.1>mul", "pair.tanh>mul", "mul>output"],
+    }
+
+
+@pytest.mark.parametrize("trace", [fx.symbolic_trace, lambda model: fxhooks.symbolic_trace(model)])
+def test_depth_collapses_modules(trace):
+    gm = trace(Net())
+    gm.get_submodule("tail.0.0").register_forward_hook(print)
+    diagram = lay_out(gm, 1)
+    assert tree(diagram.parts) == ["x", "y", ("", ["pair", "tail", "mul"]), "output"]
+    assert edges(diagram) == {"x>pair", "y>pair", "pair>tail", "pair>mul", "tail>mul", "mul>output"}
+    assert [part.hooks for part in diagram.parts[2].parts] == [[], ["hooks inside"], []]
+    assert edges(lay_out(gm, 0)) == {"x>", "y>", ">output"}
+
+
+def test_a_module_that_only_returns_its_input_is_still_shown():
+    diagram = lay_out(fxhooks.symbolic_trace(nn.Sequential(Passes(), nn.ReLU())), None)
+    assert edges(diagram) == {"input>0", "0>1", "1>output"}
+
+
+def test_hooks_and_leaves_are_marked(tmp_path):
+    model = nn.Sequential(nn.Sequential(nn.ReLU()), Branches(), nn.Tanh())
+    gm = fxhooks.symbolic_trace(model, example_args=(torch.ones(2),))
+    model[0].register_forward_hook(print)
+    fxhooks.register_node_pre_hook(gm, "0", print)
+    fxhooks.register_node_hook(gm, "2", print)
+    text = fxhooks.draw(gm, tmp_path / "model.dot").read_text()
+    assert re.findall(r'label="(.*?)"', text) == [
+        "input",
+        "Sequential",
+        r"0\nSequential\nforward hook\nnode hook",
+        "0.0: ReLU",
+        r"1: Branches\nleaf",
+        r"2: Tanh\nnode hook",
+        "output",
+    ]
+    assert text.count("->") == 4
+
+
+@pytest.mark.parametrize("name", ['say "hi"', "<b>bold</b>", "a&amp;b", "back\\N\\", "{a|b}", "é"])
+def test_names_stay_text(needs_graphviz, tmp_path, name):
+    model = nn.Sequential()
+    model.add_module(name, type(name, (nn.Sequential,), {})(nn.ReLU()))
+    picture = fxhooks.draw(fxhooks.symbolic_trace(model), tmp_path / "model.svg")
+    texts = [each.text for each in ElementTree.parse(picture).iterfind(".//{*}text")]
+    assert texts.count(name) == 2 and f"{name}.0: ReLU" in texts
+
+
+def test_png(needs_graphviz, tmp_path):
+    fxhooks.draw(fxhooks.symbolic_trace(Net()), str(tmp_path / "model.PNG"))
+    assert [each.read_bytes()[:4] for each in tmp_path.iterdir()] == [b"\x89PNG"]
+
+
+def test_bad_arguments_and_missing_tools_say_what_to_do(tmp_path, monkeypatch):
+    gm = fx.symbolic_trace(Net())
+    with pytest.raises(TypeError, match="Trace the model first"):
+        fxhooks.draw(Net(), tmp_path / "model.dot")
+    with pytest.raises(ValueError, match=r"must end in \.svg, \.png or \.dot"):
+        fxhooks.draw(gm, tmp_path / "model.txt")
+    with pytest.raises(ValueError, match="depth must be"):
+        fxhooks.draw(gm, tmp_path / "model.dot", depth=-1)
+    monkeypatch.setitem(sys.modules, "graphviz", None)
+    with pytest.raises(fxhooks.FxHooksError, match="pip install graphviz"):
+        fxhooks.draw(gm, tmp_path / "model.svg")
+    monkeypatch.setitem(sys.modules, "graphviz", sys)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(fxhooks.FxHooksError, match="dot, which is not on PATH"):
+        fxhooks.draw(gm, tmp_path / "model.svg")
+    assert not list(tmp_path.iterdir())

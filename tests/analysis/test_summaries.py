@@ -1,0 +1,132 @@
+"""summary lists what a call runs."""
+
+import time
+
+import pytest
+import torch
+from torch import fx, nn
+
+import fxhooks
+from fxhooks.torch_private import hook_tables
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+        self.norm = nn.BatchNorm1d(4)
+
+    def forward(self, x):
+        out = self.norm(self.fc(x))
+        out += x
+        return out + x.size(0)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = Block()
+        self.drop = nn.Dropout()
+        self.head = nn.Linear(4, 2).requires_grad_(False)
+
+    def forward(self, x, *, gain):
+        return torch.flatten(self.head(self.drop(self.block(x.mul_(gain)))).T)
+
+
+def summarize(model):
+    return fxhooks.summary(model, torch.ones(3, 4), {"gain": torch.ones(4)})
+
+
+@pytest.mark.parametrize("make", [lambda model: model, lambda model: fxhooks.symbolic_trace(model)])
+def test_modules_and_the_functions_between_them(make):
+    found = summarize(make(Net()))
+    square = [[3, 4]]
+    assert [(r.name, r.type, r.depth, r.inputs, r.outputs, r.parameters) for r in found.rows] == [
+        ("", "Net", 0, [[3, 4], [4]], [[6]], 38),
+        ("mul", "function", 1, [[3, 4], [4]], square, 0),
+        ("block", "Block", 1, square, square, 28),
+        ("block.fc", "Linear", 2, square, square, 20),
+        ("block.norm", "BatchNorm1d", 2, square, square, 8),
+        ("block.add", "function", 2, square * 2, square, 0),
+        ("block.add_1", "function", 2, square, square, 0),
+        ("drop", "Dropout", 1, square, square, 0),
+        ("head", "Linear", 1, square, [[3, 2]], 10),
+        ("T", "function", 1, [[3, 2]], [[2, 3]], 0),
+        ("flatten", "function", 1, [[2, 3]], [[6]], 0),
+    ]
+    lines = str(found).splitlines()
+    assert lines[5].split()[:7] == ["block.fc", "Linear", "[3,", "4]", "[3,", "4]", "20"]
+    assert lines[-1] == "38 parameters, 28 trainable"
+
+
+def test_a_stock_graph_shows_its_leaves_and_functions():
+    found = fxhooks.summary(fx.symbolic_trace(nn.Sequential(Block())), torch.ones(3, 4))
+    assert [row.name for row in found.rows] == ["", "0.fc", "0.norm", "add", "add_1"]
+
+
+@pytest.mark.filterwarnings("error::fxhooks.UnreachableHookWarning")
+def test_an_extractor_shows_what_it_still_runs():
+    extractor = fxhooks.create_feature_extractor(nn.Sequential(Block(), Block()), ["1.fc"])
+    names = [row.name for row in fxhooks.summary(extractor, torch.ones(3, 4)).rows]
+    assert names == ["", "0", "0.fc", "0.norm", "0.add", "0.add_1", "1.fc"]
+
+
+def test_a_model_that_cannot_be_traced_with_a_module_that_runs_twice():
+    class Loops(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc = nn.Linear(1, 1)
+
+        def forward(self, x):
+            for _ in range(int(x)):
+                x = self.fc(x)
+            return x
+
+    found = fxhooks.summary(Loops(), torch.tensor([2.0]))
+    assert [row.name for row in found.rows] == ["", "fc", "fc"]
+    assert found.parameters == 2
+
+
+def test_hooks_are_listed_and_run_once_and_their_work_is_not_a_row():
+    model, calls = Net(), []
+
+    def steer(_, args, output):
+        calls.append(output.neg())
+
+    model.block.register_forward_hook(steer)
+    found = summarize(model)
+    assert {row.name: row.hooks for row in found.rows if row.hooks} == {
+        "block": ["forward hook 'steer'"]
+    }
+    assert len(calls) == 1 and "neg" not in str(found)
+    assert list(hook_tables(model.block)["forward hook"].values()) == [steer]
+
+
+def test_time_goes_to_the_module_that_takes_it():
+    class Slow(nn.Module):
+        def forward(self, x):
+            time.sleep(0.05)
+            return x
+
+    root, quick, slow = fxhooks.summary(nn.Sequential(nn.Identity(), Slow()), torch.ones(1)).rows
+    assert slow.seconds >= 0.05
+    assert root.seconds >= slow.seconds + quick.seconds
+
+
+def test_the_model_the_inputs_and_the_generator_are_left_alone():
+    model, x = Net(), torch.ones(3, 4)
+    state = torch.get_rng_state()
+    fxhooks.summary(model, x, {"gain": 2})
+    with pytest.raises(RuntimeError):
+        fxhooks.summary(model, torch.ones(3, 5), {"gain": 2})
+    assert torch.equal(x, torch.ones(3, 4)) and torch.equal(state, torch.get_rng_state())
+    assert model.block.norm.num_batches_tracked == 0
+    assert not any(table for each in model.modules() for table in hook_tables(each).values())
+
+
+def test_a_notebook_gets_a_table_in_which_names_stay_text():
+    model = nn.Sequential()
+    model.add_module("<b>", nn.Linear(2, 2))
+    markup = fxhooks.summary(model, torch.ones(2))._repr_html_()
+    assert markup.startswith("<table>") and markup.count("<tr>") == 3
+    assert "&lt;b&gt;" in markup and "<b>" not in markup
