@@ -1,0 +1,182 @@
+"""The command: what it prints, and its exit status."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fxhooks.cli import main
+
+MODELS = """
+import itertools
+
+import torch
+from torch import nn
+
+calls = itertools.count()
+
+
+def blocks():
+    print("building")
+    return nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), nn.Linear(4, 2))
+
+
+def broken():
+    raise RuntimeError("two\\nlines")
+
+
+class Tokens(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(3, 4)
+
+    def forward(self, ids, scale=None, *, mask=None):
+        x = self.table(ids)
+        if mask is not None:
+            x = x * mask[..., None] * scale
+        return x if x.shape[1] > 2 else -x
+
+
+class Branches(nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+
+def unrepeatable():
+    model = nn.Sequential(nn.Linear(4, 4))
+    model[0].register_forward_hook(lambda _, args, output: output + next(calls))
+    return model
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    (tmp_path / "cli_models.py").write_text(MODELS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(command):
+        status = main(command.split())
+        return status, *capsys.readouterr()
+
+    yield run
+    sys.modules.pop("cli_models", None)
+
+
+def test_check_shows_both_tracers_side_by_side(run):
+    status, out, _ = run("check cli_models:blocks --train --backward")
+    assert status == 0
+    assert out.splitlines() == [
+        "cli_models:blocks on 2x4",
+        "",
+        "                              stock FX  fxhooks",
+        "----------------------------  --------  -------",
+        "Traces                        yes       yes",
+        "Module calls that fire hooks  4 of 5    5 of 5",
+        "Mismatches                    1         0",
+        "Parity with eager             no        yes",
+        "",
+        "Module  stock FX   fxhooks",
+        "------  ---------  -------",
+        "0       lost hook  ok",
+    ]
+
+
+def test_json_is_all_that_goes_to_stdout(run):
+    status, out, err = run("check cli_models:blocks --json --input 5x4")
+    result = json.loads(out)
+    assert (status, result["ok"], result["inputs"], err) == (0, True, ["5x4"], "building\n")
+    assert result["fxhooks"]["mismatches"] == [] and not result["stock"]["ok"]
+    assert [(m["path"], m["kind"]) for m in result["stock"]["mismatches"]] == [("0", "lost hook")]
+
+
+@pytest.mark.parametrize("inputs", ["", "--input 2x5:long --input 1 --input mask=2x5:bool"])
+def test_inputs_are_the_tracers_examples(run, inputs):
+    status, out, _ = run(f"check cli_models:Tokens {inputs}")
+    assert status == 0 and "stock FX cannot trace it: TraceError" in out
+
+
+def test_a_mismatch_or_a_failed_trace_is_status_1(run):
+    status, out, _ = run("check cli_models:unrepeatable")
+    assert status == 1 and "output differs in 8 of 8 values" in out
+    assert run("check cli_models:unrepeatable --atol 100")[0] == 0
+    status, out, _ = run("check cli_models:Branches --input 3")
+    assert status == 1 and "fxhooks cannot trace it" in out
+    status, _, err = run("draw cli_models:Branches --input 3 -o model.dot")
+    assert status == 1 and "cli_models.py" in err and err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("", "required: command"),
+        ("inspect", "invalid choice"),
+        ("check", "required: MODEL"),
+        ("check resnet50", "MODEL must be torchvision:NAME"),
+        ("check no_such_package:model", "No module named 'no_such_package'"),
+        ("check cli_models:missing", "has no attribute 'missing'"),
+        ("check cli_models:broken", "RuntimeError: two lines"),
+        ("check cli_models:calls", "gives a count, not an nn.Module"),
+        ("check cli_models:Tokens --pretrained", "a factory loads its own"),
+        ("check cli_models:Branches", "Give a shape"),
+        ("check cli_models:Tokens --input 2,3", "--input must look like"),
+        ("check cli_models:Tokens --input 0x3", "at least 1"),
+        ("check cli_models:Tokens --input 2x3:nn", "'nn' is not a dtype"),
+        ("check cli_models:Tokens --input 2x3", "does not run on 2x3; give another --input"),
+        ("check cli_models:Tokens --input ids=2 --input ids=3", "gives ids twice"),
+        ("check cli_models:Tokens --atol nan", "must be at least 0"),
+        ("summary cli_models:Tokens --json", "unrecognized arguments"),
+        ("draw cli_models:Tokens -o model.txt", "must end in .svg"),
+        ("draw cli_models:Tokens -o missing/model.dot", "Cannot write missing/model.dot"),
+        ("draw cli_models:Tokens --depth deep", "invalid number value"),
+    ],
+)
+def test_a_bad_argument_is_status_2_and_one_line(run, command, message):
+    status, out, err = run(command)
+    assert (status, out) == (2, "")
+    assert err.startswith("fxhooks: ") and err.count("\n") == 1 and message in err
+
+
+@pytest.mark.parametrize("library", ["torchvision", "timm"])
+def test_models_of_a_library(run, library):
+    pytest.importorskip(library)
+    status, out, _ = run(f"check {library}:resnet18 --input 1x3x32x32 --json")
+    assert status == 0
+    assert "layer1" in [each["path"] for each in json.loads(out)["stock"]["mismatches"]]
+    assert "[2, 3, 224, 224]" in run(f"summary {library}:resnet18")[1]
+    status, _, err = run(f"check {library}:resnt18")
+    assert status == 2 and "'resnet18'" in err
+
+
+def test_a_missing_library_is_named(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    assert run("check timm:resnet18") == (
+        2,
+        "",
+        "fxhooks: This model needs timm: pip install timm\n",
+    )
+
+
+@pytest.mark.parametrize("flags", ["", "--pretrained"])
+def test_a_transformers_model(run, flags):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=16)
+    transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
+    status, out, _ = run(f"check hf:./tiny --json {flags}")
+    assert status == 0 and json.loads(out)["inputs"] == ["input_ids=2x8:int64"]
+
+
+def test_summary_and_draw(run):
+    status, out, _ = run("summary cli_models:blocks")
+    assert status == 0 and "    0.1  BatchNorm1d" in out and "38 parameters" in out
+    assert run("draw cli_models:blocks -o model.dot --depth 1")[:2] == (0, "model.dot\n")
+    picture = Path("model.dot").read_text()
+    assert "0: Sequential" in picture and "BatchNorm1d" not in picture
+
+
+def test_python_dash_m_prints_the_cmake_directory(tmp_path):
+    command = [sys.executable, "-m", "fxhooks", "cmake-dir"]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert list(Path(printed.stdout.strip()).glob("fxhooks*.cmake"))
