@@ -81,6 +81,10 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def is_saved_buffer(module: nn.Module, name: str) -> bool:
+    return name in module._buffers and name not in module._non_persistent_buffers_set
+
+
 def fresh_hook_state() -> dict[str, Any]:
     """The hook tables of a module that has no hooks."""
     return {name: None if name == IS_FULL_BACKWARD_HOOK else OrderedDict() for name in HOOK_STATE}

@@ -1,6 +1,7 @@
 """The special nodes of a traced graph, and questions about them."""
 
 import copy
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -101,6 +102,17 @@ def copy_graph(graph: fx.Graph) -> fx.Graph:
     return result
 
 
+def fetch(root: Any, target: str) -> Any:
+    """The attribute at a dotted path, which is ``root`` if the path is empty."""
+    return functools.reduce(getattr, target.split("."), root) if target else root
+
+
+def nodes_in(value: Any) -> list[fx.Node]:
+    found: list[Any] = []
+    fx.map_arg(value, found.append)
+    return found
+
+
 def target_in(node: Any, targets: tuple[Any, ...]) -> bool:
     return isinstance(node, fx.Node) and any(node.target is each for each in targets)
 
@@ -116,6 +128,12 @@ def entered_path(node: fx.Node) -> str | None:
 def is_argument(node: fx.Node) -> bool:
     """Whether this node takes one argument out of an ``enter`` shim."""
     return node.target is operator.getitem and target_in(node.args[0], (shims.enter,))
+
+
+def given_argument(node: Any) -> Any:
+    """For a node that takes an argument out of an ``enter`` shim, what was put in."""
+    call, key = node.args
+    return call.args[2 if isinstance(key, str) else 1][key]
 
 
 def is_plumbing(node: fx.Node) -> bool:

@@ -15,7 +15,7 @@ import torch
 from torch import fx, nn
 
 from fxhooks.runtime.structures import ATOMS, is_same_constant, parts, storage_of
-from fxhooks.torch_private import child_table
+from fxhooks.torch_private import child_table, is_operator
 
 Pattern = tuple[Any, ...]
 
@@ -64,7 +64,7 @@ def _describe(value: Any, path_of: Callable[..., Any], opened: set[int], depth: 
     if isinstance(value, nn.Module):
         path = path_of(value)
         return MODULE if path is None else ("module at", path)
-    if isinstance(value, _BY_IDENTITY):
+    if isinstance(value, _BY_IDENTITY) or is_operator(value):
         return "identical", value
     if is_array(value):
         return "array", _digest(value)

@@ -6,6 +6,7 @@ its constructor: the graph already holds whatever ``__init__`` computed.
 
 import enum
 import functools
+import operator
 import sys
 import types
 from collections import OrderedDict, defaultdict
@@ -14,7 +15,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxhooks.nesting import make_tuple
+from fxhooks.nesting import make_tuple, map_tensors
+from fxhooks.torch_private import is_operator
 
 Parts = tuple[dict[Any, Any], dict[str, Any]]
 
@@ -33,12 +35,21 @@ LITERALS = (
 )
 ATOMS = (*LITERALS, bytes, range, frozenset, enum.Enum)
 _STORAGES = (OrderedDict, dict, list, tuple, types.SimpleNamespace)
-_NEVER_OPENED = (*ATOMS, type, torch.Tensor, nn.Module, fx.Proxy, fx.Node, fx.Graph)
+_NEVER_OPENED = (
+    *ATOMS,
+    type,
+    types.ModuleType,
+    torch.Tensor,
+    nn.Module,
+    fx.Proxy,
+    fx.Node,
+    fx.Graph,
+)
 
 
 def storage_of(value: Any) -> Any:
     """The built-in class that holds the contents of ``value``; ``None`` if they are out of reach."""
-    if isinstance(value, _NEVER_OPENED):
+    if isinstance(value, _NEVER_OPENED) or is_operator(value):
         return None
     for storage in _STORAGES:
         if isinstance(value, storage):
@@ -140,6 +151,15 @@ def closure(template: Any, cells: tuple[Any, ...], defaults: Any, keywords: Any)
 
 def partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     return functools.partial(function, *args, **keywords)
+
+
+def augment(name: str, left: Any, right: Any) -> Any:
+    """``left += right`` or its like, as a call that cannot rebind a variable."""
+    return getattr(operator, name)(left, right)
+
+
+def cloned(value: Any) -> Any:
+    return map_tensors(torch.clone, value)
 
 
 def bind(function: Any, owner: Any) -> Any:

@@ -12,20 +12,33 @@ _VARIANTS = "_fxhooks_variants"
 
 
 class SwitchingModule(TracedModule):
-    """Runs the first of its graphs whose assumptions hold. None is ever the model's ``forward``."""
+    """Runs the first of its graphs whose assumptions hold. None is ever the model's ``forward``.
+
+    The first graph is the one for training, and the second the one for evaluation.
+    """
 
     def __init__(self, model: nn.Module, graphs: list[fx.Graph]) -> None:
         super().__init__(model, fx.Graph(), edited=True)
         # Each graph is compiled once, by a view of its own.
         vars(self)[_VARIANTS] = [TracedModule(model, graph, edited=True) for graph in graphs]
-        self._select()
+        self.select()
 
     def variants(self) -> list[TracedModule]:
         return vars(self).get(_VARIANTS, [])
 
-    def _select(self) -> None:
+    @property
+    def train_graph(self) -> fx.Graph:
+        return self.variants()[0].graph
+
+    @property
+    def eval_graph(self) -> fx.Graph:
+        return self.variants()[:2][-1].graph
+
+    def select(self) -> None:
         """Show the graph that suits the model as it is now."""
         variants = self.variants()
+        if not self.training:
+            variants = [*variants[1:], variants[0]]
         fitting = (each for each in variants if _check_of(each).broken_fact(self) is None)
         chosen = next(fitting, variants[0])
         vars(self).update({key: vars(chosen)[key] for key in (GRAPH, CODE)})
@@ -34,7 +47,7 @@ class SwitchingModule(TracedModule):
     @property
     def graph(self) -> fx.Graph:
         if self.variants():
-            self._select()
+            self.select()
         return vars(self)[GRAPH]
 
     @graph.setter
@@ -44,19 +57,19 @@ class SwitchingModule(TracedModule):
             return
         shown = self.graph
         next(each for each in self.variants() if each.graph is shown).graph = graph
-        self._select()
+        self.select()
 
     def recompile(self) -> Any:
         if not self.variants():
             return super().recompile()
         shown = self.graph
         compiled = {id(each.graph): each.recompile() for each in self.variants()}
-        self._select()
+        self.select()
         return compiled[id(shown)]
 
     def train(self, mode: bool = True) -> Any:
         super().train(mode)
-        self._select()
+        self.select()
         return self
 
     def serve_without_graph(self, check: EntryCheck, cause: str, values: tuple[Any, ...]) -> Any:

@@ -200,7 +200,7 @@ class _Writer:
         idle = []
         for reader in readers:
             key, variable = reader.args[1], code.variables[reader]
-            given = node.args[2 if isinstance(key, str) else 1][key]
+            given = special.given_argument(reader)
             hooked.append(
                 f"{variable} = {slot}.{'kwargs' if isinstance(key, str) else 'args'}[{key!r}]"
             )

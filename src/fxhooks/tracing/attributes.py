@@ -163,7 +163,7 @@ class Attributes:
         trace = self.trace
         self.session.assume(path, name, patterns.TENSOR)
         node = trace.lowering.attribute(path, name)
-        node.meta.update({nodes.PLUMBING: False, nodes.TENSOR: True})
+        node.meta[nodes.PLUMBING] = False
         known = Knowledge(UNKNOWN, torch.Tensor, from_data=True, origin=(path, name))
         if _is_parametrized(stored):
             trace.graph.droppable.discard(node)  # reading it calls modules, which may have hooks

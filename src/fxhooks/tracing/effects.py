@@ -103,9 +103,7 @@ def written_by(node: fx.Node, root: nn.Module) -> list[fx.Node]:
         nodes.target_in(node, _WRITERS) or node.kwargs.get("inplace") or _ends_in_place(node, name)
     ):
         written += node.args[:1] or node.all_input_nodes[:1]
-    found: list[fx.Node] = []
-    fx.map_arg(written, lambda each: found.append(each))  # type: ignore[arg-type,func-returns-value]
-    return found
+    return nodes.nodes_in(written)
 
 
 def _overloads(target: Any) -> list[Any]:
@@ -138,10 +136,7 @@ def shared_with(node: fx.Node, root: nn.Module) -> list[fx.Node]:
     if node.target is shims.leave:
         return node.all_input_nodes[1:]
     if nodes.is_argument(node):
-        call: Any = node.args[0]
-        found: list[fx.Node] = []
-        fx.map_arg(call.args[2 if isinstance(node.args[1], str) else 1][node.args[1]], found.append)  # type: ignore[arg-type]
-        return found
+        return nodes.nodes_in(nodes.given_argument(node))
     if node.target is shims.enter or nodes.target_in(node, (guards.guard, guards.has_type)):
         return []
     if is_opaque(node, root):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxhooks.runtime import nodes
 from fxhooks.tracing.effects import IN_PLACE_OPERATORS
 from fxhooks.tracing.kinds import Knowledge
 
@@ -24,6 +25,8 @@ class Value(fx.Proxy):
 
     def __init__(self, node: fx.Node, trace: Any, known: Knowledge) -> None:
         self.__dict__.update(node=node, tracer=trace.tracer, fx_trace=trace, fx_known=known)
+        if known.is_tensor:
+            node.meta[nodes.TENSOR] = True
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

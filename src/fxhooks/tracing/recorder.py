@@ -8,7 +8,6 @@ import torch
 from torch import fx
 
 from fxhooks.errors import TraceError
-from fxhooks.runtime import nodes
 from fxhooks.tracing import bytecode, evaluation, kinds, locations
 from fxhooks.tracing.effects import IN_PLACE_OPERATORS
 from fxhooks.tracing.kinds import UNKNOWN, Knowledge
@@ -208,8 +207,6 @@ class Recorder:
             )
 
     def _name(self, node: fx.Node, known: Knowledge, args: Any, inputs: list[Value]) -> None:
-        if known.is_tensor:
-            node.meta[nodes.TENSOR] = True
         if node.target is getattr:
             self.trace.graph.droppable.add(node)
             self.trace.attribute_owners[node] = args[0]

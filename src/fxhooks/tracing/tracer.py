@@ -16,6 +16,7 @@ from fxhooks.runtime.module import TracedModule
 from fxhooks.selection import Selector
 from fxhooks.tracing import effects
 from fxhooks.tracing.run import Options, Trace
+from fxhooks.tracing.shadow import copy_in_mode
 
 
 class Function(nn.Module):
@@ -159,3 +160,25 @@ class HookTracer(fx.Tracer):
         if kwargs:
             node.kwargs = kwargs
         return node
+
+
+def trace_like_stock(
+    model: nn.Module,
+    training: bool | None,
+    optional_inputs: bool,
+    concrete_args: Any,
+    **options: Any,
+) -> fx.Graph:
+    """A graph that goes through hooked modules, as stock FX and torchvision do.
+
+    Args:
+        training: the mode to trace a copy of the model in; ``None`` traces the model as it is.
+        optional_inputs: whether parameters that default to ``None`` are taken as given.
+        options: the arguments of ``HookTracer``.
+    """
+    tracer = HookTracer(hooked="inline", **options)
+    tracer._options.optional_inputs = optional_inputs
+    if training is None:
+        return tracer.trace(model, concrete_args)
+    tracer._options.original = model
+    return tracer.trace(copy_in_mode(model, training), concrete_args)

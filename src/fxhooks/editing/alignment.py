@@ -1,0 +1,137 @@
+"""Pairing the nodes of a graph that has no shims with those of the model's own trace."""
+
+import dataclasses
+import difflib
+import operator
+from typing import Any
+
+from torch import fx
+
+from fxhooks.editing.folding import Folding
+from fxhooks.editing.names import node_names
+from fxhooks.runtime import nodes, shims
+from fxhooks.tracing import effects
+
+
+@dataclasses.dataclass
+class Region:
+    """One call of a module in the model's own trace."""
+
+    path: str
+    enter: fx.Node
+    leave: fx.Node | None = None
+    inside: list[fx.Node] = dataclasses.field(default_factory=list)
+
+
+def _token(node: fx.Node) -> tuple[str, str]:
+    """What the two tracers agree on: stock FX has no ``+=``, and some operators as methods."""
+    if node.op == "call_module":
+        return node.op, str(node.target)
+    name = effects.name_of(node).strip("_")
+    if nodes.target_in(node, tuple(effects.IN_PLACE_OPERATORS)):
+        name = name[1:]
+    return "call", {"div": "truediv"}.get(name, name)
+
+
+def is_operation(node: fx.Node) -> bool:
+    return node.op in ("call_function", "call_method", "call_module")
+
+
+class Alignment:
+    def __init__(self, graph: fx.Graph, reference: fx.Graph) -> None:
+        self.folding = Folding(reference)
+        self.graph, self.reference = graph, reference
+        expected = [node for node in node_names(reference) if is_operation(node)]
+        found = [node for node in graph.nodes if is_operation(node)]
+        matcher = difflib.SequenceMatcher(
+            None, list(map(_token, expected)), list(map(_token, found)), autojunk=False
+        )
+        self.twins: dict[fx.Node, fx.Node] = {
+            expected[block.a + step]: found[block.b + step]
+            for block in matcher.get_matching_blocks()
+            for step in range(block.size)
+        }
+        inputs = (each.find_nodes(op="placeholder") for each in (reference, graph))
+        self.twins.update(zip(*inputs, strict=False))
+        self.origins = {twin: node for node, twin in self.twins.items()}
+        self.regions = self._regions(reference, set(expected))
+
+    def is_complete(self) -> bool:
+        """Whether every operation of the graph is one of the model's."""
+        return all(node in self.origins for node in self.graph.nodes if is_operation(node))
+
+    @staticmethod
+    def _regions(reference: fx.Graph, operations: set[fx.Node]) -> list[Region]:
+        regions: list[Region] = []
+        stack: list[Region] = []
+        for node in reference.nodes:
+            if node.target is shims.enter:
+                stack.append(Region(str(nodes.entered_path(node)), node))
+                regions.append(stack[-1])
+            elif node.target is shims.leave:
+                stack.pop().leave = node
+            elif node in operations and node.target is not getattr:  # stock FX reads those lazily
+                for region in stack:
+                    region.inside.append(node)
+        return regions
+
+    def is_present(self, region: Region) -> bool:
+        return any(node in self.twins for node in region.inside)
+
+    def inputs(self, region: Region) -> dict[fx.Node, fx.Node] | None:
+        """For each value that the module reads from outside, the graph's own node for it.
+
+        ``None`` unless the graph has all of the module's nodes, in one run, wired as in the model.
+        """
+        if not all(node in self.twins for node in region.inside):
+            return None
+        twins = [self.twins[node] for node in region.inside]
+        node = twins[0] if twins else None
+        while node is not None and node is not twins[-1]:
+            node = node.next
+            if is_operation(node) and node not in self.origins and node.target is not getattr:
+                return None
+        found: dict[fx.Node, fx.Node] = {}
+        inside = set(region.inside)
+        for node, twin in zip(region.inside, twins, strict=True):
+            wanted = self.folding.resolve((node.args, dict(node.kwargs)))
+            if not self._agree(wanted, (twin.args, dict(twin.kwargs)), inside, found):
+                return None
+        return found
+
+    def _agree(
+        self, wanted: Any, given: Any, inside: set[fx.Node], found: dict[fx.Node, fx.Node]
+    ) -> bool:
+        if isinstance(wanted, fx.Node):
+            if wanted in inside:
+                return self.twins[wanted] is given
+            if nodes.NAME not in wanted.meta or wanted.op == "get_attr":
+                return True  # a weight, or what stock FX has folded into a constant
+            return isinstance(given, fx.Node) and found.setdefault(wanted, given) is given
+        pairs = paired(wanted, given)
+        if pairs is None:
+            return not isinstance(given, fx.Node) and bool(wanted == given or wanted != wanted)
+        return all(self._agree(*pair, inside, found) for pair in pairs)
+
+    def has_strangers(self, region: Region, inputs: dict[fx.Node, fx.Node]) -> bool:
+        """Whether nodes that the model's code does not have touch the module's edge."""
+        assert region.leave is not None
+        outputs = nodes.nodes_in(self.folding.resolve(region.leave.args[1]))
+        users = [user for each in outputs if each in self.twins for user in self.twins[each].users]
+        return any(is_operation(n) and n not in self.origins for n in (*inputs.values(), *users))
+
+
+def paired(left: Any, right: Any) -> list[tuple[Any, Any]] | None:
+    """The parts of two literals of one shape, side by side; ``None`` if they are not that."""
+    if isinstance(left, slice) and isinstance(right, slice):
+        bounds = operator.attrgetter("start", "stop", "step")
+        return list(zip(bounds(left), bounds(right), strict=True))
+    if isinstance(left, dict) and isinstance(right, dict) and left.keys() == right.keys():
+        return [(left[key], right[key]) for key in right]
+    if (
+        isinstance(left, tuple | list)
+        and isinstance(right, tuple | list)
+        and len(left) == len(right)
+    ):
+        return list(zip(left, right, strict=True))
+    return None

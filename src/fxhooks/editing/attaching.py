@@ -1,0 +1,125 @@
+"""``attach``: module hooks for a graph that another tracer has flattened."""
+
+import warnings
+from typing import Any
+
+from torch import fx, nn
+
+from fxhooks import torch_private
+from fxhooks.editing.alignment import Alignment
+from fxhooks.editing.stripping import without_shims
+from fxhooks.editing.weaving import Weaver
+from fxhooks.errors import HookError, TraceError, UnreachableHookWarning
+from fxhooks.runtime import nodes, patterns
+from fxhooks.runtime.assumptions import Assumptions, Fact
+from fxhooks.runtime.codegen import HookCodeGen, Provenance
+from fxhooks.runtime.module import TracedModule
+from fxhooks.runtime.switching import SwitchingModule
+from fxhooks.tracing.tracer import trace_like_stock
+
+
+def attach(gm: fx.GraphModule, model: nn.Module) -> fx.GraphModule:
+    """A new module that computes ``gm``'s graph on ``model``'s modules, and fires their hooks.
+
+    Args:
+        gm: a trace of ``model`` by stock FX or by torchvision's feature extractor.
+        model: the model, which the result shares its children, weights and hooks with.
+
+    Warns:
+        UnreachableHookWarning: naming each module whose nodes the graph does not have whole.
+    """
+    if not isinstance(gm, fx.GraphModule) or not isinstance(model, nn.Module):
+        raise TypeError(
+            f"attach takes a GraphModule and the nn.Module that it was traced from, not a "
+            f"{type(gm).__name__} and a {type(model).__name__}."
+        )
+    lost: dict[str, None] = {}
+    if isinstance(getattr(gm, "train_graph", None), fx.Graph):
+        graphs = {True: gm.train_graph, False: gm.eval_graph}
+        result: fx.GraphModule = SwitchingModule(
+            model, [_attach(gm, graph, model, mode, lost) for mode, graph in graphs.items()]
+        )
+    else:
+        result = TracedModule(model, _attach(gm, gm.graph, model, None, lost), edited=True)
+    if lost:
+        warnings.warn(
+            f"The graph does not hold these modules exactly as {type(model).__name__} runs them, so "
+            f"their hooks will not fire: {', '.join(map(repr, lost))}. For all hooks, trace with "
+            "fxhooks.symbolic_trace or fxhooks.create_feature_extractor.",
+            UnreachableHookWarning,
+            stacklevel=2,
+        )
+    return result
+
+
+def _attach(
+    gm: fx.GraphModule, source: Any, model: nn.Module, mode: bool | None, lost: dict[str, None]
+) -> fx.Graph:
+    leaves = [str(node.target) for node in source.find_nodes(op="call_module")]
+    for path in leaves:
+        if patterns.find_module(model, path) is None:
+            raise HookError(
+                f"The graph calls {path!r}, which this {type(model).__name__} does not have. Pass "
+                "the model that the graph was traced from."
+            )
+    if any(map(nodes.entered_path, source.nodes)):
+        source = without_shims(source)
+    alignment = _align(gm, source, model, mode, leaves)
+    weaver = Weaver(gm, model, source, alignment)
+    graph = weaver.weave()
+    dissolved = {
+        path for node in source.nodes for path, _ in node.meta.get("nn_module_stack", {}).values()
+    }
+    unseen = dissolved - {region.path for region in alignment.regions} - {"", *leaves}
+    lost.update(dict.fromkeys([*weaver.lost, *sorted(unseen)]))
+    facts = () if mode is None else (Fact("", "training", ("equal", mode)),)
+    graph.set_codegen(HookCodeGen(Provenance(Assumptions(facts=facts))))
+    return graph
+
+
+def _align(
+    gm: fx.GraphModule, source: fx.Graph, model: nn.Module, mode: bool | None, leaves: list[str]
+) -> Alignment:
+    """Stock FX does not note the mode or the optional inputs that it traced with, so try each."""
+    if type(torch_private.codegen_of(source)) not in (fx.CodeGen, HookCodeGen):
+        raise HookError(
+            f"This {type(gm).__name__} flattens its inputs, as after torch.export or nested "
+            "concrete_args, so it cannot be matched with the model. Use fxhooks.symbolic_trace."
+        )
+    functions = [node.target for node in source.nodes if node.meta.get("is_wrapped")]
+    found, failure = [], None
+    for training in (None, not model.training) if mode is None else (mode,):
+        for optional_inputs in (True, False):
+            try:
+                reference = trace_like_stock(
+                    model,
+                    training,
+                    optional_inputs,
+                    _concrete_args(source),
+                    leaf_modules=leaves,
+                    autowrap_functions=tuple(functions),
+                )
+            except TraceError as error:
+                failure = error
+                continue
+            found.append(Alignment(source, reference))
+            if found[-1].is_complete():
+                return found[-1]
+            if not any(node.args == (None,) for node in reference.find_nodes(op="placeholder")):
+                break
+    if not found:
+        raise HookError(f"Cannot find the modules of the model in this graph. {failure}")
+    return max(found, key=lambda each: len(each.twins))
+
+
+def _concrete_args(graph: fx.Graph) -> dict[str, Any]:
+    """The ``concrete_args`` of a stock trace, from the assertions that it starts with."""
+    found = {}
+    for node in graph.find_nodes(op="placeholder"):
+        for user in node.users if node.target.endswith("_1") else ():
+            name = node.target.removesuffix("_1")
+            if "specialized" in str(user.args[-1]):
+                found[name] = None
+            elif any("specialized" in str(check.args[-1]) for check in user.users if check.args):
+                found[name] = user.args[1]
+    return found

@@ -1,0 +1,63 @@
+"""Finding nodes by the names that the feature extractor uses."""
+
+from torch import fx
+
+from fxhooks.runtime import nodes, shims
+from fxhooks.tracing.naming import count_names
+
+
+def module_path_of(node: fx.Node) -> str:
+    """The path of the module whose code made this node, where FX has noted it."""
+    stack = node.meta.get("nn_module_stack")
+    return str(next(reversed(stack.values()))[0]) if stack else ""
+
+
+def node_names(graph: fx.Graph) -> dict[fx.Node, str]:
+    """The feature extractor's name for each node that has one, in torchvision's order."""
+    recorded = sorted(
+        ((node.meta[nodes.NAME], node) for node in graph.nodes if nodes.NAME in node.meta),
+        key=lambda each: each[0],
+    )
+    if recorded:
+        return {node: name for (_, name), node in recorded}
+    return count_names(
+        (node, module_path_of(node), None) for node in graph.nodes if _would_be_named(node)
+    )
+
+
+def _would_be_named(node: fx.Node) -> bool:
+    if node.op == "output" or nodes.is_plumbing(node) or isinstance(node.target, nodes.NodeHook):
+        return False
+    owner = node.graph.owning_module
+    if node.op != "get_attr" or owner is None:
+        return True
+    try:
+        owner.get_parameter(str(node.target))
+    except AttributeError:  # buffers and constants have no name
+        return False
+    return True
+
+
+def matching_nodes(graph: fx.Graph, query: str) -> list[fx.Node]:
+    """The nodes that a name or a module's path stands for, in order. The last is its value.
+
+    A node's name wins over a module's path: torchvision drops a trailing number from a layer's
+    name, so ``ln_1`` can be the name of the layer ``ln_2``.
+    """
+    names = node_names(graph)
+    found = []
+    for node in graph.nodes:
+        name = names.get(node)
+        if node.target is shims.leave:
+            name = nodes.entered_path(node.args[0])  # type: ignore[arg-type]
+        if name is not None and query and nodes.is_within(name, query):
+            found.append(node)
+    calls = graph.find_nodes(op="call_module")
+    return found or [node for node in calls if node.target == query][-1:]
+
+
+def known_names(graph: fx.Graph) -> list[str]:
+    """Every name that ``matching_nodes`` accepts, for suggestions."""
+    paths = [name.split(".") for name in node_names(graph).values()]
+    prefixes = (".".join(each[: end + 1]) for each in paths for end in range(len(each)))
+    return list(dict.fromkeys(prefixes))

@@ -1,0 +1,178 @@
+"""Copying a flat graph, with the shims of the model's own trace put in around its nodes."""
+
+import operator
+from collections import deque
+from typing import Any
+
+from torch import fx, nn
+
+from fxhooks import torch_private
+from fxhooks.editing.alignment import Alignment, Region, is_operation, paired
+from fxhooks.nesting import make_tuple
+from fxhooks.runtime import nodes, patterns, shims, structures
+from fxhooks.runtime.nodes import Constant
+from fxhooks.tracing import effects
+
+
+class _Unavailable(Exception):
+    """The graph does not compute a value that a shim needs."""
+
+
+class Weaver:
+    def __init__(
+        self, gm: fx.GraphModule, model: nn.Module, source: fx.Graph, alignment: Alignment
+    ) -> None:
+        self.gm, self.model, self.source, self.alignment = gm, model, source, alignment
+        self.graph = fx.Graph()
+        self.lost: list[str] = []
+        self._copies: dict[fx.Node, Any] = {}  # of the source's nodes
+        self._latest: dict[fx.Node, fx.Node] = {}  # the same, after the hooks of modules that ended
+        self._plumbing: dict[fx.Node, Any] = {}  # copies of the reference's
+        self._stand_ins: dict[fx.Node, fx.Node] = {}  # where the source has a node of its own
+        self._open: dict[fx.Node, Region] = {}
+        self._before: dict[fx.Node | None, deque[fx.Node]] = {}
+        self._after: dict[fx.Node | None, list[fx.Node]] = {}
+        self._plan()
+
+    def _plan(self) -> None:
+        """Choose the calls that can have shims, and the node that each shim goes next to."""
+        alignment = self.alignment
+        for region in alignment.regions:
+            inputs = alignment.inputs(region)
+            # Stock FX records the hooks that were there, and they must not run twice.
+            is_hooked = torch_private.has_hooks(self.model.get_submodule(region.path))
+            if inputs is not None and not (is_hooked and alignment.has_strangers(region, inputs)):
+                self._open[region.enter] = region
+                self._stand_ins.update(inputs)
+            elif alignment.is_present(region):
+                self.lost.append(region.path)
+        previous = None
+        waiting: deque[fx.Node] = deque()
+        for node in alignment.reference.nodes:
+            if node in alignment.twins and is_operation(node) and node.target is not getattr:
+                previous = alignment.twins[node]
+                self._before[previous], waiting = waiting, deque()
+            elif node in self._open or (waiting and self._is_wanted(node)):
+                waiting.append(node)
+            elif self._is_wanted(node):
+                self._after.setdefault(previous, []).append(node)
+        self._before[None] = waiting
+
+    def _is_wanted(self, node: fx.Node) -> bool:
+        is_end = node.target is shims.leave and node.args[0] in self._open
+        return is_end or node.target is structures.refill
+
+    def weave(self) -> fx.Graph:
+        for node in self.source.nodes:
+            if node.op == "get_attr":
+                continue  # read again at each use, which is after the pre-hooks that may set it
+            for shim in self._before.get(None if node.op == "output" else node, ()):
+                self._add_shim(shim)
+            self._copies[node] = self._copy(node)
+            for shim in self._after.get(node, ()):
+                self._add_shim(shim)
+        for node in reversed(self.graph.nodes):
+            if node.meta.get(nodes.PLUMBING) and not node.users and not node.is_impure():
+                self.graph.erase_node(node)
+        return self.graph
+
+    def _copy(self, node: fx.Node) -> fx.Node:
+        origin = self.alignment.origins.get(node)
+        if node.op == "output":
+            origin = self.alignment.reference.output_node()
+        given = node.args, dict(node.kwargs)
+        args, kwargs = self._rewire(origin and (origin.args, dict(origin.kwargs)), given)
+        result = self.graph.create_node(node.op, node.target, args, kwargs, node.name, node.type)
+        result.meta = {**(origin.meta if origin else {}), **node.meta}
+        return result
+
+    def _rewire(self, wanted: Any, given: Any) -> Any:
+        """An argument of the source, read through the shims wherever the model's code does so."""
+        if isinstance(given, fx.Node):
+            root = self.alignment.folding.resolve(wanted)
+            if isinstance(root, fx.Node) and root is not wanted and self._twin(root) is given:
+                try:
+                    return self._translate(wanted)
+                except _Unavailable:
+                    pass
+            elif isinstance(root, fx.Node) and self._twin(root) is given and given in self._copies:
+                return self._copies[given]
+            return self._latest.get(given) or self._value_of(given)
+        pairs = paired(wanted, given) or paired(given, given)
+        if pairs is None:
+            return given
+        if paired(wanted, given) is None:
+            pairs = [(None, each) for _, each in pairs]
+        parts = [self._rewire(*pair) for pair in pairs]
+        if isinstance(given, dict):
+            return dict(zip(given, parts, strict=True))
+        if isinstance(given, slice):
+            return slice(*parts)
+        return make_tuple(type(given), parts) if isinstance(given, tuple) else parts
+
+    def _twin(self, node: fx.Node) -> fx.Node | None:
+        return self.alignment.twins.get(node) or self._stand_ins.get(node)
+
+    def _value_of(self, node: fx.Node) -> Any:
+        if node.op != "get_attr":
+            if node not in self._copies:
+                raise _Unavailable
+            return self._copies[node]
+        path, _, name = str(node.target).rpartition(".")
+        owner = patterns.find_module(self.model, path)
+        if owner is not None and not name.startswith("_tensor_constant") and name in dir(owner):
+            return self.graph.create_node("get_attr", node.target)
+        return self.graph.call_function(Constant(nodes.fetch(self.gm, str(node.target))))
+
+    def _translate(self, value: Any) -> Any:
+        return fx.map_arg(value, self._translate_node)
+
+    def _translate_node(self, node: Any) -> Any:
+        """The new graph's value for a node of the reference."""
+        if node in self._plumbing:
+            return self._plumbing[node]
+        twin = self._stand_ins.get(node) or self.alignment.twins.get(node)
+        if twin is not None and (twin in self._copies or node.target is not getattr):
+            return self._value_of(twin)
+        if node.target is shims.leave:  # of a module that has no shims
+            return self._translate(node.args[1])
+        if nodes.is_argument(node) and node.args[0] not in self._plumbing:
+            return self._translate(nodes.given_argument(node))
+        is_work = nodes.NAME in node.meta and node.op != "get_attr" and node.target is not getattr
+        if is_work or node.op == "placeholder" or effects.is_random(node):
+            raise _Unavailable
+        return self._add(node)
+
+    def _add(self, node: fx.Node) -> Any:
+        args, kwargs = self._translate((node.args, node.kwargs))
+        result = self.graph.create_node(node.op, node.target, args, kwargs)
+        result.meta = {**node.meta, nodes.PLUMBING: True}
+        result.meta.pop(nodes.NAME, None)
+        if node.op != "get_attr":
+            self._plumbing[node] = result
+        return result
+
+    def _add_shim(self, shim: Any) -> None:
+        call = shim if shim.target is shims.enter else shim.args[0]
+        if shim.target is shims.leave and call not in self._plumbing:
+            return
+        try:
+            result = self._add(shim)
+        except _Unavailable:
+            if call in self._open and self._open[call].inside:
+                self.lost.append(self._open[call].path)
+            if shim.target is shims.leave:
+                self.graph.call_function(shims.abandon, (self._plumbing[call],))
+            return
+        if shim.target is shims.leave:
+            self._publish(self.alignment.folding.resolve(shim.args[1]), result)
+
+    def _publish(self, output: Any, node: fx.Node) -> None:
+        """Let nodes that the model does not have read a module's output after its hooks."""
+        if isinstance(output, fx.Node) and output in self.alignment.twins:
+            self._latest[self.alignment.twins[output]] = node
+        elif isinstance(output, tuple):
+            for index, each in enumerate(output):
+                part = self.graph.call_function(operator.getitem, (node, index))
+                part.meta[nodes.PLUMBING] = True
+                self._publish(each, part)

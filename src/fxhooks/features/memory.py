@@ -1,0 +1,38 @@
+"""Which values of a graph may share memory, and which nodes may write to it."""
+
+from typing import Any
+
+from torch import fx, nn
+
+from fxhooks.tracing import effects
+
+
+class Memory:
+    """Sorts nodes into groups. Where it cannot be sure, it takes values to be shared."""
+
+    def __init__(self, graph: fx.Graph, model: nn.Module) -> None:
+        self._parent: dict[Any, Any] = {}
+        self._writes: dict[fx.Node, list[fx.Node]] = {}
+        for node in graph.nodes:
+            if node.op == "get_attr":
+                self._join(node, node.target)
+            elif node.op not in ("placeholder", "output"):
+                self._writes[node] = effects.written_by(node, model)
+                for other in effects.shared_with(node, model):
+                    self._join(node, other)
+        outside = (node for node in graph.nodes if node.op in ("placeholder", "get_attr"))
+        self.lasting = set(map(self.group, outside))  # what outlives a call
+
+    def group(self, node: Any) -> Any:
+        while node in self._parent:
+            self._parent[node] = self._parent.get(self._parent[node], self._parent[node])
+            node = self._parent[node]
+        return node
+
+    def written_by(self, node: fx.Node) -> set[Any]:
+        return set(map(self.group, self._writes.get(node, ())))
+
+    def _join(self, left: Any, right: Any) -> None:
+        left, right = self.group(left), self.group(right)
+        if left != right:
+            self._parent[left] = right

@@ -1,0 +1,114 @@
+"""The part of a model that an extractor holds."""
+
+import functools
+import warnings
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxhooks import torch_private
+from fxhooks.errors import UnreachableHookWarning
+from fxhooks.runtime import nodes, shims
+from fxhooks.runtime.assumptions import Fact
+from fxhooks.runtime.copies import shallow_copy
+from fxhooks.runtime.patterns import find_module
+from fxhooks.torch_private import PRE_HOOKS, buffer_table, child_table, parameter_table
+from fxhooks.tracing.tree import join
+
+
+class Pruning:
+    """Real modules where the graphs run them whole; elsewhere copies with only what is used.
+
+    Attributes:
+        root: the copy of the model.
+        copies: the path of each module that is a copy.
+    """
+
+    def __init__(self, model: nn.Module, graphs: list[fx.Graph]) -> None:
+        self.model = model
+        self.copies: list[str] = []
+        every = [node for graph in graphs for node in graph.nodes]
+        self._used = {str(node.target) for node in every if node.op in ("get_attr", "call_module")}
+        parts = [target.split(".") for target in self._used]
+        self._above = {".".join(each[: end + 1]) for each in parts for end in range(len(each))}
+        self._cut = _ended_by(every, shims.abandon)
+        self._whole = _ended_by(every, shims.leave) - self._cut
+        self._whole.update(*map(nodes.whole_modules, graphs))
+        self.root = self._copy("", model)
+        self._give_own_hooks()
+
+    def _keep(self, path: str, module: nn.Module) -> nn.Module:
+        if "" in self._whole or path in self._whole:
+            return module
+        count, result = len(self.copies), self._copy(path, module)
+        is_same = path not in self._cut and all(
+            list(getattr(result, table)) == list(getattr(module, table))
+            for table in torch_private.MEMBER_TABLES
+        )
+        if is_same and len(self.copies) == count + 1:  # such as a ModuleList that is all used
+            self.copies.pop()
+            return module
+        if path in self._cut:
+            shims.warn_if_unreachable(module, path)
+            result.register_forward_hook = functools.partial(_register, result, path)  # type: ignore[method-assign]
+        return result
+
+    def _copy(self, path: str, module: nn.Module) -> nn.Module:
+        self.copies.append(path)
+        result, keeps_all = shallow_copy(module), "" in self._whole
+        for name, child in child_table(module).items():
+            if child is not None and (keeps_all or join(path, name) in self._above):
+                child_table(result)[name] = self._keep(join(path, name), child)
+            elif child is not None and not self._parametrizes_used(path, name, child):
+                del child_table(result)[name]
+        # Pruning and weight norm compute a weight from others, in a pre-hook.
+        if not (
+            keeps_all or any(map(torch_private.is_weight_hook, getattr(module, PRE_HOOKS).values()))
+        ):
+            for table in (parameter_table(result), buffer_table(result)):
+                for name in [k for k, v in table.items() if v is not None]:
+                    if join(path, name) not in self._used:
+                        del table[name]
+        return result
+
+    def _parametrizes_used(self, path: str, name: str, child: Any) -> bool:
+        return name == "parametrizations" and any(join(path, each) in self._used for each in child)
+
+    def _give_own_hooks(self) -> None:
+        """The extractor's output is not the model's, so the model's root hooks are not its own."""
+        vars(self.root).update(torch_private.fresh_hook_state())
+        hooks = [
+            h for table in torch_private.hook_tables(self.model).values() for h in table.values()
+        ]
+        for hook in filter(torch_private.is_weight_hook, hooks):
+            self.root.register_forward_pre_hook(hook)
+        if not all(map(torch_private.is_weight_hook, hooks)):
+            warnings.warn(
+                f"The hooks on the root of {type(self.model).__name__} do not fire in a feature "
+                "extractor. Register them on the extractor itself.",
+                UnreachableHookWarning,
+                stacklevel=4,
+            )
+
+    def still_applies(self, fact: Fact) -> bool:
+        """Whether an assumption on the model can be checked on what is left of it."""
+        owner = find_module(self.root, fact.path)
+        if owner is None:
+            return False
+        if fact.name == "training" or fact.holds(owner, self.root):
+            return True
+        # It is either about what was cut away, or about the other mode.
+        return fact.path not in self.copies and not fact.holds(owner, self.model)
+
+
+def _ended_by(every: list[fx.Node], shim: Any) -> set[str]:
+    return {str(nodes.entered_path(n.args[0])) for n in every if n.target is shim}  # type: ignore[arg-type]
+
+
+def _register(
+    module: nn.Module, path: str, /, *args: Any, **kwargs: Any
+) -> torch.utils.hooks.RemovableHandle:
+    handle = type(module).register_forward_hook(module, *args, **kwargs)
+    shims.warn_if_unreachable(module, path)
+    return handle
