@@ -66,9 +66,10 @@ class Trainee(nn.Module):
         super().__init__()
         self.norm = nn.BatchNorm1d(2)
         self.drop = nn.Dropout(0.5)
+        self.table = nn.Embedding(3, 3, max_norm=0.5)  # Changes its own weight.
 
     def forward(self, x):
-        x += 1
+        x += self.table(torch.arange(2))
         return self.drop(self.norm(x)).sum(2).squeeze(), self.norm.running_mean * 1
 
 

@@ -196,14 +196,14 @@ def test_a_model_that_a_graph_cannot_follow(graphs, body, message):
 
 
 def test_the_model_the_example_and_the_generator_are_left_as_they_were(graphs):
-    model, x = Trainee(), torch.randn(3, 2, 2)
+    model, x = Trainee(), torch.randn(3, 2, 3)
     model.drop.eval()
     tensors = model.state_dict(keep_vars=True)
     before = copy.deepcopy((model.state_dict(), x, torch.get_rng_state()))
     graphs(model, x)
     torch.testing.assert_close((model.state_dict(), x, torch.get_rng_state()), before)
     assert all(tensors[name] is now for name, now in model.state_dict(keep_vars=True).items())
-    assert [module.training for module in model.modules()] == [True, True, False]
+    assert [module.training for module in model.modules()] == [True, True, False, True]
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
 
 

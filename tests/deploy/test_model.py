@@ -104,6 +104,14 @@ def test_train_mode_with_state_randomness_and_a_squeeze(trainee, compare, batch)
     compare(trainee, (wave(batch, 2, 3),), [("replace", "post", "norm"), *read_all(["drop"])])
 
 
+def test_a_batch_of_one_shares_its_state_with_the_other_sizes(built, trainee):
+    model, sizes, event = copy.deepcopy(trainee[0]), (3, 1, 1, 4, 1), Events()
+    torch.manual_seed(0)
+    for size in sizes:
+        event("outputs", model(wave(size, 2, 3)))
+    event.assert_printed(run(built / "cases", "run_batches", trainee[1], *sizes))
+
+
 def edit_manifest(source, target, changes):
     with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
         for name in old.namelist():

@@ -27,6 +27,7 @@ class Observation:
     layouts: list[tuple[Any, ...]] = field(default_factory=list)
     """For each site that was passed, the places of its tensors."""
     changed_inputs: list[bool] = field(default_factory=list)
+    changed_state: list[str] = field(default_factory=list)
     dropped_types: set[str] = field(default_factory=set)
 
     def note_site(self, path: str, is_output: bool, values: Mapping[Any, torch.Tensor]) -> None:
@@ -92,11 +93,17 @@ def observe_model(
     def after(path: str, module: nn.Module, args: Any, output: Any) -> None:
         seen.note_site(path, True, tensors_by_place(output))
 
+    originals = _state(model)
     with _as_in_export(model):
         for path, module in points.items():
             module.register_forward_pre_hook(partial(before, path), with_kwargs=True)
             module.register_forward_hook(partial(after, path))
         seen.call_twice(lambda inputs: model(*with_tensors(args, inputs)), tensors)
+        seen.changed_state = [
+            name
+            for name, tensor in _state(model).items()
+            if name in originals and not torch.equal(tensor, originals[name])
+        ]
     return seen
 
 
@@ -126,6 +133,11 @@ def observe_program(
 def no_run() -> torch.Tensor:
     """The first input of a program, when C++ is not running it."""
     return torch.zeros(1, dtype=torch.int64, device="cpu")
+
+
+def _state(model: nn.Module) -> dict[str, torch.Tensor]:
+    parameters = model.named_parameters(remove_duplicate=False)
+    return dict([*parameters, *model.named_buffers(remove_duplicate=False)])
 
 
 @contextmanager

@@ -59,7 +59,18 @@ def _compile(program: Program, manifest: dict[str, str]) -> object:
     }
     inputs = [no_run(), *(tensor.clone() for tensor in program.inputs)]
     with borrowed_generators(), torch.no_grad():
-        return compile_ahead_of_time(program.exported, inputs, options)
+        module = program.exported.module(check_guards=False)
+        _turn_parameters_into_buffers(module)
+        return compile_ahead_of_time(module, inputs, options)
+
+
+def _turn_parameters_into_buffers(module: torch.nn.Module) -> None:
+    """AOTInductor updates a buffer that the model changes, but makes a parameter an output."""
+    buffers = {parameter: parameter.detach() for parameter in module.parameters()}
+    for owner in module.modules():
+        for name, parameter in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
+            delattr(owner, name)
+            owner.register_buffer(name, buffers[parameter])
 
 
 def _manifest(program: Program, points: dict[str, str], batch_of_one: str) -> dict[str, str]:
@@ -76,6 +87,7 @@ def _manifest(program: Program, points: dict[str, str], batch_of_one: str) -> di
             for tensor, dim, changed in inputs
         ],
         "point": [{"path": path, "module": index[first]} for path, first in points.items()],
+        "state": [{"name": f"model.{name}"} for name in program.eager.changed_state],
         "site": [
             {
                 "module": index[site.path],

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 
 
 def mutation_count(tensor: torch.Tensor) -> int:
@@ -13,12 +12,11 @@ def mutation_count(tensor: torch.Tensor) -> int:
 
 
 def compile_ahead_of_time(
-    program: ExportedProgram, args: Sequence[torch.Tensor], options: dict[str, Any]
+    module: torch.fx.GraphModule, args: Sequence[torch.Tensor], options: dict[str, Any]
 ) -> Any:
     """Compile with AOTInductor, and return the files that belong in a package."""
     from torch._inductor import aot_compile
 
-    module = program.module(check_guards=False)
     return aot_compile(module, tuple(args), options={"aot_inductor.package": True, **options})
 
 

@@ -59,6 +59,15 @@ CASE(run_with_hooks) {
   }
 }
 
+/// Arguments: the `Trainee` of exported_models.py, then batch sizes.
+CASE(run_batches) {
+  Model model(arguments[0]);
+  torch::manual_seed(0);
+  for (std::size_t i = 1; i < arguments.size(); ++i) {
+    event("outputs", model.run({wave({std::stoi(arguments[i]), 2, 3})}));
+  }
+}
+
 CASE(list_hook_points) {
   for (const auto& path : Model(arguments[0]).hook_points()) {
     event(path, {});

@@ -63,6 +63,10 @@ class Model {
     const std::lock_guard lock(turn_->mutex);
     turn_->owner = std::this_thread::get_id();
     const auto release = c10::make_scope_exit([this] { turn_->owner = std::thread::id(); });
+    const bool is_main = &program == &program_;
+    if (std::exchange(main_ran_last_, is_main) != is_main) {
+      program.take_state_from(is_main ? *batch_of_one_ : program_);
+    }
     return program.run(inputs, hooks_);
   }
 
@@ -93,6 +97,7 @@ class Model {
 
   detail::Program program_;
   std::optional<detail::Program> batch_of_one_;
+  bool main_ran_last_ = true;
   std::vector<detail::PointHooks> hooks_;
   std::unique_ptr<Turn> turn_ = std::make_unique<Turn>();
 };

@@ -41,7 +41,8 @@ struct Manifest {
   std::vector<Input> inputs;
   std::vector<Point> points;
   std::vector<Site> sites;
-  std::string batch_of_one;  // "same", "separate" (in a program of its own) or "refused".
+  std::vector<std::string> state;  // The buffers that a run changes.
+  std::string batch_of_one;        // "same", "separate" (in a program of its own) or "refused".
 };
 
 class ManifestReader {
@@ -71,6 +72,9 @@ class ManifestReader {
       manifest.sites.push_back({index(key + "module", points.size()),
                                 number(key + "is_output") != 0,
                                 std::vector<bool>(shared.begin(), shared.end())});
+    }
+    for (const auto& key : keys("state")) {
+      manifest.state.push_back(text(key + "name"));
     }
     return manifest;
   }

@@ -75,6 +75,22 @@ class Program {
     return outputs;
   }
 
+  /// Catches up with what the model's other program did to the buffers.
+  void take_state_from(Program& other) {
+    if (other.manifest_.state.empty()) {
+      return;
+    }
+    const auto theirs = other.loader_->get_runner()->extract_constants_map(false);
+    const auto ours = loader_->get_runner()->extract_constants_map(false);
+    // Unlike NoGradGuard, it also allows this if the model was loaded in inference mode.
+    const c10::InferenceMode inference;
+    for (const auto& name : other.manifest_.state) {
+      if (theirs.contains(name) && ours.contains(name)) {
+        ours.at(name).copy_(theirs.at(name));
+      }
+    }
+  }
+
  private:
   template <typename Load>
   static auto loading(const std::string& file, Load load) -> decltype(load()) {
