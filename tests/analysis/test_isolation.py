@@ -102,6 +102,15 @@ def test_numpy_generators_and_arrays_are_isolated():
     assert not model.counts.any()
 
 
+def test_a_slot_behind_a_read_only_property_is_left_alone():
+    class Fixed(Slots):
+        count = property(lambda _: 1)
+
+    model = nn.Identity()
+    model.constant = Fixed()
+    assert fxhooks.validate(model, model, torch.ones(2)).ok
+
+
 def test_gradients_in_and_outside_the_model_are_kept():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
     x, steering = torch.randn(3, 4, requires_grad=True), torch.ones(4, requires_grad=True)

@@ -14,11 +14,11 @@ from torch import nn
 from fxhooks.analysis.snapshots import (
     OBJECT_DEPTH,
     Camera,
-    attributes,
     identical,
     is_array,
     is_record,
-    slot_names,
+    slot_values,
+    slots,
 )
 from fxhooks.errors import FxHooksError, describe_path
 from fxhooks.torch_private import GLOBAL_HOOK_TABLES, hook_tables
@@ -102,9 +102,9 @@ class _Saver:
                 members = (*value.parameters(False), *value.buffers(False), *value.children())
                 pending.extend((inner, OBJECT_DEPTH) for inner in (vars(value), *members))
             elif depth and is_record(value):
-                held = attributes(value)
-                self.undo.callback(_restore_attributes, value, held)
-                pending.extend((inner, depth - 1) for inner in held.values())
+                self.undo.callback(_restore_slots, value, slot_values(value))
+                held = (getattr(value, "__dict__", None), *slot_values(value).values())
+                pending.extend((inner, depth - 1) for inner in held)
 
     def _save_hook_tables(self, tables: Iterable[dict[int, Any]]) -> None:
         for table in tables:
@@ -170,15 +170,14 @@ def _restore_collection(collection: Any, items: list[Any]) -> None:
         (collection.update if isinstance(collection, set) else collection.extend)(items)
 
 
-def _restore_attributes(record: Any, held: dict[str, Any]) -> None:
-    slots = slot_names(record)
-    if hasattr(record, "__dict__"):
-        _restore_dict(vars(record), [item for item in held.items() if item[0] not in slots])
-    for name in slots:
-        if name in held:
-            object.__setattr__(record, name, held[name])
-        elif hasattr(record, name):
-            object.__delattr__(record, name)
+def _restore_slots(record: Any, held: dict[str, Any]) -> None:
+    filled = slot_values(record)
+    for name, slot in slots(record).items():
+        if name not in held:
+            if name in filled:
+                slot.__delete__(record)
+        elif name not in filled or filled[name] is not held[name]:
+            slot.__set__(record, held[name])
 
 
 def _restore_values(tensor: torch.Tensor, data: torch.Tensor, values: torch.Tensor) -> None:

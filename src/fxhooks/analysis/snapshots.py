@@ -2,8 +2,9 @@
 
 import sys
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -85,19 +86,27 @@ def is_record(value: Any) -> bool:
     return hasattr(value, "__dict__") or hasattr(type(value), "__slots__")
 
 
-def slot_names(value: Any) -> list[str]:
-    return [
-        name
+def slots(value: Any) -> dict[str, MemberDescriptorType]:
+    """The descriptors themselves, since a subclass may hide a slot behind a property."""
+    return {
+        name: member
         for kind in type(value).__mro__
         if "__slots__" in vars(kind)
         for name, member in vars(kind).items()
-        if type(member).__name__ == "member_descriptor"
-    ]
+        if isinstance(member, MemberDescriptorType)
+    }
+
+
+def slot_values(value: Any) -> dict[str, Any]:
+    filled = {}
+    for name, slot in slots(value).items():
+        with suppress(AttributeError):
+            filled[name] = slot.__get__(value)
+    return filled
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    slots = {name: getattr(value, name) for name in slot_names(value) if hasattr(value, name)}
-    return {**getattr(value, "__dict__", {}), **slots}
+    return {**getattr(value, "__dict__", {}), **slot_values(value)}
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
