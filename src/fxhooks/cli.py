@@ -5,7 +5,6 @@ import contextlib
 import json
 import sys
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from typing import NoReturn
 
 from fxhooks.analysis.drawing import draw, picture_format
@@ -92,7 +91,6 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     parser = _Parser(prog="fxhooks", description="Trace a PyTorch model and keep its hooks alive.")
-    parser.add_argument("--version", action="version", version=f"fxhooks {version('fxhooks')}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(
