@@ -1,5 +1,18 @@
-"""A torch.fx tracer that keeps every hook alive."""
+"""A torch.fx tracer that keeps every hook alive.
 
+>>> traced = fxhooks.symbolic_trace(model)
+>>> traced.layer1.register_forward_hook(hook)  # fires as it does on the model
+>>> fxhooks.assert_parity(model, traced, (images,))
+"""
+
+from fxhooks.analysis.drawing import draw
+from fxhooks.analysis.summaries import summary
+from fxhooks.analysis.validation import assert_parity, validate
+from fxhooks.deploy.export import export
+from fxhooks.deploy.locations import include_dir
+from fxhooks.editing.attaching import attach
+from fxhooks.editing.node_hooks import register_node_hook, register_node_pre_hook
+from fxhooks.editing.stripping import strip
 from fxhooks.errors import (
     EagerFallbackWarning,
     FxHooksError,
@@ -9,43 +22,42 @@ from fxhooks.errors import (
     TraceError,
     UnreachableHookWarning,
 )
+from fxhooks.features.extraction import create_feature_extractor, get_graph_node_names
+from fxhooks.recording.capturing import capture
+from fxhooks.recording.manager import (
+    ForwardHookManager,
+    get_device_index,
+    register_forward_hook_with_dict,
+)
+from fxhooks.tracing.api import symbolic_trace
+from fxhooks.tracing.explanation import explain
+from fxhooks.tracing.tracer import HookTracer
 
 __all__ = [
     "EagerFallbackWarning",
+    "ForwardHookManager",
     "FxHooksError",
     "GuardError",
     "HookError",
+    "HookTracer",
     "ParityError",
     "TraceError",
     "UnreachableHookWarning",
+    "assert_parity",
+    "attach",
+    "capture",
+    "create_feature_extractor",
+    "draw",
+    "explain",
+    "export",
+    "get_device_index",
+    "get_graph_node_names",
+    "include_dir",
+    "register_forward_hook_with_dict",
+    "register_node_hook",
+    "register_node_pre_hook",
+    "strip",
+    "summary",
+    "symbolic_trace",
+    "validate",
 ]
-
-_LAZY = {
-    "validate": "analysis.validation",
-    "assert_parity": "analysis.validation",
-    "summary": "analysis.summaries",
-    "draw": "analysis.drawing",
-    "ForwardHookManager": "recording.manager",
-    "register_forward_hook_with_dict": "recording.manager",
-    "get_device_index": "recording.manager",
-    "capture": "recording.capturing",
-    "export": "deploy.export",
-    "include_dir": "deploy.locations",
-    "symbolic_trace": "tracing.api",
-    "HookTracer": "tracing.tracer",
-    "explain": "tracing.explanation",
-    "attach": "editing.attaching",
-    "strip": "editing.stripping",
-    "register_node_hook": "editing.node_hooks",
-    "register_node_pre_hook": "editing.node_hooks",
-    "create_feature_extractor": "features.extraction",
-    "get_graph_node_names": "features.extraction",
-}
-
-
-def __getattr__(name: str) -> object:
-    import importlib
-
-    if name not in _LAZY:
-        raise AttributeError(name)
-    return getattr(importlib.import_module(f"fxhooks.{_LAZY[name]}"), name)

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 from torch.fx import proxy
 
@@ -24,6 +25,8 @@ class HookError(FxHooksError):
 
 class ParityError(FxHooksError, AssertionError):
     """A traced module and its model behaved differently."""
+
+    report: Any  # what ``validate`` returned
 
 
 class UnknownNameError(FxHooksError, ValueError):

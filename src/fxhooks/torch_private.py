@@ -1,7 +1,7 @@
 """Every use of PyTorch's private names, so that a release that moves one breaks one file."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -122,6 +122,10 @@ def fx_wrapped_names() -> list[tuple[dict[str, Any], str]]:
 
 def set_fx_tracing(active: bool) -> bool:
     """Set what ``is_fx_symbolic_tracing`` answers in this thread, and return the old answer."""
+    if not hasattr(_symbolic_trace, "_get_is_fx_tracing"):  # before 2.14 it is one for all threads
+        previous = vars(_symbolic_trace)["_is_fx_tracing_flag"]
+        vars(_symbolic_trace)["_is_fx_tracing_flag"] = active
+        return bool(previous)
     previous = _symbolic_trace._get_is_fx_tracing()
     _symbolic_trace._set_is_fx_tracing(active)
     return previous
@@ -217,3 +221,32 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+# Ahead-of-time compilation
+
+
+def mutation_count(tensor: torch.Tensor) -> int:
+    """A number that grows when the tensor, or a view of it, is changed in place."""
+    return tensor._version
+
+
+def compile_ahead_of_time(
+    module: torch.fx.GraphModule, args: Sequence[torch.Tensor], options: dict[str, Any]
+) -> Any:
+    """Compile with AOTInductor, and return the files that belong in a package."""
+    from torch._inductor import aot_compile
+
+    return aot_compile(module, tuple(args), options={"aot_inductor.package": True, **options})
+
+
+def write_package(path: str, files_by_name: dict[str, Any]) -> None:
+    from torch._inductor.package import package_aoti
+
+    package_aoti(path, files_by_name)
+
+
+def load_package(path: str, name: str) -> Any:
+    from torch._inductor.package import load_package
+
+    return load_package(path, name)

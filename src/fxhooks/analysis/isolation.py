@@ -17,10 +17,9 @@ from fxhooks.analysis.snapshots import (
     identical,
     is_array,
     is_record,
-    slot_values,
-    slots,
 )
 from fxhooks.errors import FxHooksError, describe_path
+from fxhooks.runtime.structures import slot_values, slots
 from fxhooks.torch_private import GLOBAL_HOOK_TABLES, hook_tables
 
 
@@ -172,7 +171,7 @@ def _restore_collection(collection: Any, items: list[Any]) -> None:
 
 def _restore_slots(record: Any, held: dict[str, Any]) -> None:
     filled = slot_values(record)
-    for name, slot in slots(record).items():
+    for name, slot in slots(type(record)).items():
         if name not in held:
             if name in filled:
                 slot.__delete__(record)

@@ -2,15 +2,15 @@
 
 import sys
 from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass
-from types import MemberDescriptorType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxhooks.nesting import children
+from fxhooks.runtime.structures import attributes_of
 
 # Enough for a cache of caches of layers, without following a back-reference into a whole program.
 OBJECT_DEPTH = 3
@@ -58,7 +58,7 @@ class Camera:
         if items is None:
             if not is_record(value):
                 return value
-            items, by_attribute, depth = attributes(value) if depth else {}, True, depth - 1
+            items, by_attribute, depth = attributes_of(value) if depth else {}, True, depth - 1
         within = (*within, id(value))
         copies = {key: self.snapshot(item, depth, within) for key, item in items.items()}
         return NestSnapshot(type(value), copies, by_attribute)
@@ -84,29 +84,6 @@ def is_record(value: Any) -> bool:
     if package in sys.stdlib_module_names or package in ("torch", "numpy", "fxhooks"):
         return False
     return hasattr(value, "__dict__") or hasattr(type(value), "__slots__")
-
-
-def slots(value: Any) -> dict[str, MemberDescriptorType]:
-    """The descriptors themselves, since a subclass may hide a slot behind a property."""
-    return {
-        name: member
-        for kind in type(value).__mro__
-        if "__slots__" in vars(kind)
-        for name, member in vars(kind).items()
-        if isinstance(member, MemberDescriptorType)
-    }
-
-
-def slot_values(value: Any) -> dict[str, Any]:
-    filled = {}
-    for name, slot in slots(value).items():
-        with suppress(AttributeError):
-            filled[name] = slot.__get__(value)
-    return filled
-
-
-def attributes(value: Any) -> dict[str, Any]:
-    return {**getattr(value, "__dict__", {}), **slot_values(value)}
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -82,6 +82,6 @@ def assert_parity(
     report = validate(model, traced, args, kwargs, backward=backward, rtol=rtol, atol=atol)
     if not report.ok:
         error = ParityError(str(report))
-        error.report = report  # type: ignore[attr-defined]
+        error.report = report
         raise error
     return report

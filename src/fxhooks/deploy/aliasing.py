@@ -12,8 +12,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from fxhooks.deploy.torch_private import mutation_count
 from fxhooks.nesting import leaves
+from fxhooks.torch_private import mutation_count
 
 
 @dataclass(eq=False)

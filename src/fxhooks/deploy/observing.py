@@ -14,9 +14,9 @@ from torch.overrides import BaseTorchFunctionMode
 from fxhooks.deploy.aliasing import tensors_by_place, tensors_in
 from fxhooks.deploy.borrowing import borrowed
 from fxhooks.deploy.taps import Site, listening, with_tensors
-from fxhooks.deploy.torch_private import mutation_count
 from fxhooks.errors import describe_path
 from fxhooks.nesting import leaves
+from fxhooks.torch_private import mutation_count
 
 
 @dataclass

@@ -11,7 +11,7 @@ import torch
 from fxhooks.deploy.borrowing import borrowed_generators
 from fxhooks.deploy.observing import no_run, observe_program
 from fxhooks.deploy.programs import Program, Programs
-from fxhooks.deploy.torch_private import compile_ahead_of_time, load_package, write_package
+from fxhooks.torch_private import compile_ahead_of_time, load_package, write_package
 
 FORMAT = 1
 """Raise it with any change that older headers would misread, and keep reading the old formats."""

@@ -43,9 +43,9 @@ def attach(gm: fx.GraphModule, model: nn.Module) -> fx.GraphModule:
         result = TracedModule(model, _attach(gm, gm.graph, model, None, lost), edited=True)
     if lost:
         warnings.warn(
-            f"The graph does not hold these modules exactly as {type(model).__name__} runs them, so "
-            f"their hooks will not fire: {', '.join(map(repr, lost))}. For all hooks, trace with "
-            "fxhooks.symbolic_trace or fxhooks.create_feature_extractor.",
+            f"The graph does not hold these modules exactly as {type(model).__name__} runs them, "
+            f"so their hooks will not fire: {', '.join(map(repr, lost))}. For all hooks, trace "
+            "with fxhooks.symbolic_trace or fxhooks.create_feature_extractor.",
             UnreachableHookWarning,
             stacklevel=2,
         )
@@ -114,7 +114,7 @@ def _align(
 
 def _concrete_args(graph: fx.Graph) -> dict[str, Any]:
     """The ``concrete_args`` of a stock trace, from the assertions that it starts with."""
-    found = {}
+    found: dict[str, Any] = {}
     for node in graph.find_nodes(op="placeholder"):
         for user in node.users if node.target.endswith("_1") else ():
             name = node.target.removesuffix("_1")

@@ -49,7 +49,7 @@ def matching_nodes(graph: fx.Graph, query: str) -> list[fx.Node]:
     for node in graph.nodes:
         name = names.get(node)
         if node.target is shims.leave:
-            name = nodes.entered_path(node.args[0])  # type: ignore[arg-type]
+            name = nodes.entered_path(node.args[0])
         if name is not None and query and nodes.is_within(name, query):
             found.append(node)
     calls = graph.find_nodes(op="call_module")

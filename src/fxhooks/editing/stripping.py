@@ -125,6 +125,8 @@ def _suit_stock_code(graph: fx.Graph) -> None:
                 node = nodes.retarget(node, structures.augment, (node.target.__name__, *node.args))
         elif node.target is operator.pow and not isinstance(node.args[0], fx.Node):
             node = nodes.retarget(node, pow)  # it writes -2 ** x
+        elif node.op == "placeholder" and node.args == (None,) and node.type is None:
+            node.type = torch.Tensor | None  # TorchScript would take it for a tensor
         retracing.mark_wrapped(node)
         if node.op in ("get_attr", "call_module"):
             _refuse_unwritable(str(node.target))

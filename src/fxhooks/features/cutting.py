@@ -56,7 +56,7 @@ def _open_leaves(requests: list[Request], model: nn.Module) -> list[Request]:
     ]
 
 
-def _put_shims_round(leaf: fx.Node) -> fx.Node:
+def _put_shims_round(leaf: Any) -> fx.Node:
     graph = leaf.graph
     with graph.inserting_before(leaf):
         module = graph.create_node("get_attr", leaf.target)
@@ -74,10 +74,12 @@ def _put_shims_round(leaf: fx.Node) -> fx.Node:
     return end
 
 
-def _arguments(call: Any) -> tuple[tuple[fx.Node, ...], dict[str, fx.Node]]:
+def _arguments(call: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     def read(key: int | str, given: Any) -> fx.Node:
         node = call.graph.call_function(operator.getitem, (call, key))
-        node.meta[nodes.TENSOR] = isinstance(given, fx.Node) and given.meta.get(nodes.TENSOR)
+        node.meta[nodes.TENSOR] = (
+            given.meta.get(nodes.TENSOR) if isinstance(given, fx.Node) else None
+        )
         return node
 
     args = tuple(read(index, each) for index, each in enumerate(call.args[1]))
@@ -123,7 +125,7 @@ def _live_nodes(order: list[fx.Node], wanted: set[fx.Node], memory: Memory) -> s
 
 
 def _protect(memory: Memory, overwritten: set[Any], node: fx.Node) -> fx.Node:
-    if memory.group(node) not in overwritten:
+    if memory.group(node) not in overwritten or node.meta.get(nodes.TENSOR) is False:
         return node
     if node.meta.get(nodes.TENSOR):
         return node.graph.call_method("clone", (node,))

@@ -25,6 +25,11 @@ class Fact(NamedTuple):
     name: str
     pattern: Pattern
 
+    @property
+    def is_setting(self) -> bool:
+        """Whether this is about a plain value, which a hook or a leaf may well assign to."""
+        return self.pattern[0] in ("equal", "identical", "absent", "parts", "members", "array")
+
     def holds(self, owner: nn.Module, root: nn.Module | None) -> bool:
         name, pattern = self.name, self.pattern
         if name == UNHOOKED:

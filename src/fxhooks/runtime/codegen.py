@@ -23,15 +23,9 @@ class Provenance:
     assumptions: Assumptions = dataclasses.field(default_factory=Assumptions)
     convention: Convention = dataclasses.field(default_factory=Convention)
     leaves: dict[str, str] = dataclasses.field(default_factory=dict)
-    # Facts that were read after a leaf or a hook could have changed them.
-    late: tuple[Fact, ...] = ()
 
     def keeping(self, wanted: Callable[[Fact], bool]) -> "Provenance":
-        return dataclasses.replace(
-            self,
-            assumptions=self.assumptions.keeping(wanted),
-            late=tuple(filter(wanted, self.late)),
-        )
+        return dataclasses.replace(self, assumptions=self.assumptions.keeping(wanted))
 
 
 class HookCodeGen(torch_private.CustomCodeGen):
@@ -49,11 +43,11 @@ class HookCodeGen(torch_private.CustomCodeGen):
         if nodes and self.owner is None and nodes[0].graph.owning_module is not None:
             self.owner = weakref.ref(nodes[0].graph.owning_module)
         known = self.provenance
-        return write_forward(nodes, known.assumptions, known.late, known.convention, transform)
+        return write_forward(nodes, known.assumptions, known.convention, transform)
 
     def process_inputs(self, *args: Any) -> Any:
         """``Interpreter`` calls this instead of running the generated code."""
-        gm = self.owner and self.owner()
+        gm = None if self.owner is None else self.owner()
         if gm is not None and not any(isinstance(each, fx.Proxy) for each in args):
             names = [str(node.target) for node in gm.graph.find_nodes(op="placeholder")]
             plain = list(takewhile(lambda name: not name.startswith("*"), names))

@@ -10,6 +10,7 @@ from typing import Any
 from torch import fx
 from torch.fx.graph import magic_methods
 
+from fxhooks.runtime import guards
 from fxhooks.runtime.nodes import Constant
 
 _SYNTAX = {
@@ -19,8 +20,8 @@ _SYNTAX = {
         if hasattr(operator, name)
     },
     operator.is_: "{} is {}",
-    operator.is_not: "{} is not {}",
-    operator.not_: "not {}",
+    guards.is_none: "{} is None",
+    guards.negation: "not {}",
 }
 _FORMS = {id(function): form for function, form in _SYNTAX.items()}
 

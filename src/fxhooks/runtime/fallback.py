@@ -1,5 +1,7 @@
 """What a traced module does when its graph does not apply to a call."""
 
+import sys
+import traceback
 import warnings
 from typing import Any
 
@@ -25,10 +27,17 @@ class Fallbacks:
                 f"{type(model).__name__} was traced on the assumption that {cause}. That no "
                 "longer holds, so its own forward runs instead of the graph. Trace it again.",
                 EagerFallbackWarning,
-                stacklevel=2,
+                stacklevel=_callers_level(),
             )
             self.causes.add(cause)
         return model.forward(*args, **kwargs)
+
+
+def _callers_level() -> int:
+    """The ``stacklevel`` of the user's call, above the frames of fxhooks and PyTorch."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    packages = (str(frame.f_globals.get("__name__", "torch")).partition(".")[0] for frame in frames)
+    return next((i for i, name in enumerate(packages, 1) if name not in ("fxhooks", "torch")), 1)
 
 
 def fallback_count(gm: nn.Module) -> int:

@@ -17,6 +17,14 @@ def guard(condition: bool, message: str) -> None:
         raise GuardError(message)
 
 
+def is_none(value: Any) -> bool:
+    return value is None
+
+
+def negation(condition: bool) -> bool:
+    return not condition
+
+
 def has_type(value: Any, name: str) -> bool:
     """Whether the class of ``value`` has this name; any tensor counts as a ``Tensor``."""
     if name == "Tensor":

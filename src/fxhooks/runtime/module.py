@@ -104,7 +104,7 @@ class TracedModule(torch_private.ModuleView):
         return sorted({*super().__dir__(), *dir(self.viewed_model())})
 
     @property
-    def extra_repr(self) -> Any:  # type: ignore[override]
+    def extra_repr(self) -> Any:
         """The model's own method, by which a graph finds the root: see ``ROOT_METHOD``."""
         return self.viewed_model().extra_repr
 
@@ -141,7 +141,7 @@ class TracedModule(torch_private.ModuleView):
                 self.delete_submodule(path)
 
     def _detach(self, target: str) -> None:
-        """Put copies in place of the modules above ``target``, and forget what was assumed of it."""
+        """Copy the modules above ``target``, and forget what was assumed of it."""
         module = shallow_copy(self.viewed_model())
         self._bind(module)
         for name in target.split(".")[:-1]:

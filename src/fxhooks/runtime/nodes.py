@@ -14,7 +14,7 @@ from fxhooks.runtime import guards, modes, shims, structures
 # Keys of Node.meta
 PLUMBING = "fxhooks_plumbing"  # the node serves a shim or a guard; the model never wrote it
 NAME = "fxhooks_name"  # its place among the feature extractor's names, and its name
-TENSOR = "fxhooks_tensor"  # its value was a tensor, as far as the tracer could tell
+TENSOR = "fxhooks_tensor"  # True for a tensor, False for a number or size; absent if not known
 
 # FX has no node for the root. This attribute is a method of it, which leads to it.
 ROOT_METHOD = "extra_repr"
@@ -25,6 +25,8 @@ _PLUMBING_TARGETS = (
     shims.abandon,
     guards.guard,
     guards.has_type,
+    guards.is_none,
+    guards.negation,
     guards.keep,
     structures.build,
     structures.refill,

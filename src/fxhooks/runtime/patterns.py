@@ -15,7 +15,7 @@ import torch
 from torch import fx, nn
 
 from fxhooks.runtime.structures import ATOMS, is_same_constant, parts, storage_of
-from fxhooks.torch_private import child_table, is_operator
+from fxhooks.torch_private import MEMBER_TABLES, child_table, has_hooks, is_operator
 
 Pattern = tuple[Any, ...]
 
@@ -38,12 +38,20 @@ def _digest(array: Any) -> tuple[Any, ...]:
     return str(array.dtype), array.shape, hashlib.sha256(array.tobytes()).hexdigest()
 
 
+def is_bare(module: nn.Module) -> bool:
+    """Whether a module has no weights, children or hooks: outside a model, it is a plain object."""
+    members = (each for table in MEMBER_TABLES for each in getattr(module, table).values())
+    return all(each is None for each in members) and not has_hooks(module)
+
+
 def contents(value: Any) -> tuple[dict[Any, Any], dict[str, Any]] | None:
     """The parts of anything whose behaviour follows from them, callables included."""
     if isinstance(value, types.MethodType):
         return {}, {"__func__": value.__func__, "__self__": value.__self__}
     if isinstance(value, functools.partial):
         return {}, {"func": value.func, "args": value.args, "keywords": value.keywords}
+    if isinstance(value, nn.Module):
+        return {}, dict(vars(value))
     if isinstance(value, deque):
         return dict(enumerate(value)), {}
     return parts(value) if storage_of(value) else None
@@ -63,7 +71,8 @@ def _describe(value: Any, path_of: Callable[..., Any], opened: set[int], depth: 
         return TENSOR
     if isinstance(value, nn.Module):
         path = path_of(value)
-        return MODULE if path is None else ("module at", path)
+        if path is not None or not is_bare(value):
+            return MODULE if path is None else ("module at", path)
     if isinstance(value, _BY_IDENTITY) or is_operator(value):
         return "identical", value
     if is_array(value):

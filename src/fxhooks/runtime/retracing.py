@@ -16,8 +16,10 @@ def add_entry_guards(graph: fx.Graph, assumptions: Assumptions) -> None:
     first = next(node for node in graph.nodes if node.op != "placeholder")
 
     def require(node: fx.Node, expected: Any, assumption: str) -> None:
-        test = operator.is_ if expected is None else operator.eq
-        condition = graph.call_function(test, (node, expected))
+        if expected is None:
+            condition = graph.call_function(guards.is_none, (node,))
+        else:
+            condition = graph.call_function(operator.eq, (node, expected))
         condition.meta[nodes.PLUMBING] = True
         message = f"This graph was traced on the assumption that {assumption}. Trace again."
         graph.call_function(guards.guard, (condition, message))

@@ -48,7 +48,7 @@ def new_module(version: int, cls: type) -> Any:
 
 
 def encode(graph: fx.Graph) -> dict[str, Any]:
-    references = {node: NodeReference(index) for index, node in enumerate(graph.nodes)}
+    references: dict[fx.Node, Any] = {n: NodeReference(i) for i, n in enumerate(graph.nodes)}
     rows = [
         (
             node.name,
@@ -66,7 +66,6 @@ def encode(graph: fx.Graph) -> dict[str, Any]:
         "nodes": rows,
         "arguments": known.assumptions.arguments,
         "facts": [_encode_fact(fact) for fact in known.assumptions.facts],
-        "late": [_encode_fact(fact) for fact in known.late],
         "ambient": [tuple(fact) for fact in known.assumptions.ambient],
         "convention": tuple(known.convention),
         "leaves": known.leaves,
@@ -93,9 +92,8 @@ def decode(saved: dict[str, Any], classes: dict[str, type]) -> fx.Graph:
         tuple(map(_decode_fact, saved["facts"])),
         tuple(AmbientFact(*each) for each in saved["ambient"]),
     )
-    late = tuple(map(_decode_fact, saved["late"]))
     convention = Convention(*saved["convention"])
-    graph.set_codegen(HookCodeGen(Provenance(assumptions, convention, saved["leaves"], late)))
+    graph.set_codegen(HookCodeGen(Provenance(assumptions, convention, saved["leaves"])))
     return graph
 
 
@@ -130,10 +128,10 @@ def _encode_target(target: Any) -> Any:
         if getattr(module, target.__name__, None) is target:
             return ByName(module.__name__, target.__name__)
     if "<" in target.__qualname__:
-        for module in (torch.nn.functional, sys.modules.get(target.__module__) or torch):
-            for name, value in vars(module).items():
+        for home in ("torch.nn.functional", target.__module__):
+            for name, value in vars(sys.modules.get(home, torch)).items():
                 if value is target:
-                    return ByName(module.__name__, name)
+                    return ByName(home, name)
     return target
 
 

@@ -53,7 +53,15 @@ class Snapshot:
         self._lengths = list(map(len, self._views))
         self._elements = list(chain.from_iterable(self._views))
 
-    def is_current(self) -> bool:
+    def holds(self, root: nn.Module, model: nn.Module | None) -> bool:
+        if root is not self.root or not self._is_current():
+            return False
+        for fact, owner in self.unpinned:
+            if not fact.holds(owner, model):
+                return False
+        return not self.unpinned_variables or all(v.holds() for v in self.unpinned_variables)
+
+    def _is_current(self) -> bool:
         found = map(dict.get, self._tables, self._keys, repeat(MISSING))
         if not all(map(is_, found, self._values)) or list(map(type, self._modules)) != self._types:
             return False

@@ -4,6 +4,7 @@ Unlike ``nesting``, this sees the raw contents of any object written in Python, 
 its constructor: the graph already holds whatever ``__init__`` computed.
 """
 
+import contextlib
 import enum
 import functools
 import operator
@@ -48,7 +49,7 @@ _NEVER_OPENED = (
 
 
 def storage_of(value: Any) -> Any:
-    """The built-in class that holds the contents of ``value``; ``None`` if they are out of reach."""
+    """The built-in class that holds the contents of ``value``; ``None`` if out of reach."""
     if isinstance(value, _NEVER_OPENED) or is_operator(value):
         return None
     for storage in _STORAGES:
@@ -81,22 +82,30 @@ def parts(value: Any) -> Parts:
         items = dict(enumerate(storage.__iter__(value)))
     elif storage is dict or storage is OrderedDict:
         items = dict(storage.items(value))
-    attributes = dict(vars(value)) if hasattr(value, "__dict__") else {}
-    for name in _slots(cls):
-        if hasattr(value, name):
-            attributes[name] = getattr(value, name)
-    return items, attributes
+    return items, attributes_of(value)
 
 
-def _slots(cls: type) -> list[str]:
-    names = [
-        name
+def attributes_of(value: Any) -> dict[str, Any]:
+    return {**getattr(value, "__dict__", {}), **slot_values(value)}
+
+
+def slot_values(value: Any) -> dict[str, Any]:
+    filled = {}
+    for name, slot in slots(type(value)).items():
+        with contextlib.suppress(AttributeError):
+            filled[name] = slot.__get__(value)
+    return filled
+
+
+def slots(cls: type) -> dict[str, Any]:
+    """The descriptor of each slot, which a subclass may hide behind a property."""
+    return {
+        name: member
         for base in cls.__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
+        if "__slots__" in base.__dict__ or base is defaultdict
+        for name, member in base.__dict__.items()
         if isinstance(member, types.MemberDescriptorType)
-    ]
-    return [*names, "default_factory"] if issubclass(cls, defaultdict) else names
+    }
 
 
 def build(cls: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> Any:
@@ -127,8 +136,12 @@ def _fill(value: Any, storage: Any, items: dict[Any, Any], attributes: dict[str,
     else:
         for key, item in items.items():
             storage.__setitem__(value, key, item)
+    descriptors = slots(type(value))
     for name, attribute in attributes.items():
-        object.__setattr__(value, name, attribute)
+        if name in descriptors:
+            descriptors[name].__set__(value, attribute)
+        else:
+            value.__dict__[name] = attribute
 
 
 def raw_item(value: Any, key: Any) -> Any:
@@ -158,8 +171,12 @@ def augment(name: str, left: Any, right: Any) -> Any:
     return getattr(operator, name)(left, right)
 
 
-def cloned(value: Any) -> Any:
-    return map_tensors(torch.clone, value)
+def cloned(value: torch.Tensor) -> torch.Tensor:
+    """A copy of a tensor, or of a nest of them, which TorchScript cannot express."""
+    if torch.jit.is_scripting():
+        return value.clone()
+    else:
+        return map_tensors(torch.clone, value)
 
 
 def bind(function: Any, owner: Any) -> Any:

@@ -42,7 +42,7 @@ class SwitchingModule(TracedModule):
         fitting = (each for each in variants if _check_of(each).broken_fact(self) is None)
         chosen = next(fitting, variants[0])
         vars(self).update({key: vars(chosen)[key] for key in (GRAPH, CODE)})
-        type(self).forward = type(chosen).forward  # type: ignore[method-assign]
+        type(self).forward = type(chosen).forward
 
     @property
     def graph(self) -> fx.Graph:

@@ -15,7 +15,7 @@ from fxhooks.errors import GuardError
 from fxhooks.runtime import guards, modes, shims
 from fxhooks.runtime import nodes as special
 from fxhooks.runtime.assumptions import Assumptions, Fact
-from fxhooks.runtime.entry import EntryCheck
+from fxhooks.runtime.entry import EntryCheck, FactCheck
 from fxhooks.runtime.expressions import Expressions
 from fxhooks.runtime.patterns import find_module
 from fxhooks.runtime.signature import Convention
@@ -27,12 +27,11 @@ _GLOBAL_HOOKS = tuple(torch_private.GLOBAL_HOOK_TABLES.values())
 def write_forward(
     nodes: list[fx.Node],
     assumptions: Assumptions,
-    late: tuple[Fact, ...],
     convention: Convention,
     transform: Callable[[list[str]], list[str]] | None,
 ) -> tuple[str, dict[str, Any]]:
     """The source of ``forward``, and its globals."""
-    writer = _Writer(nodes, assumptions, late)
+    writer = _Writer(nodes, assumptions)
     body = writer.body()
     if transform is not None:
         body = "".join(transform([f"{line}\n" for line in body])).splitlines()
@@ -48,11 +47,9 @@ def unwind(error: BaseException, *opened: Any) -> None:
 
 
 class _Writer:
-    def __init__(
-        self, nodes: list[fx.Node], assumptions: Assumptions, late: tuple[Fact, ...]
-    ) -> None:
+    def __init__(self, nodes: list[fx.Node], assumptions: Assumptions) -> None:
         self.nodes = nodes
-        self.late = late
+        self.variables = assumptions.variables
         self.code = Expressions(nodes)
         self.inputs = [node for node in nodes if node.op == "placeholder"]
         check = EntryCheck(assumptions, [str(node.target) for node in self.inputs])
@@ -64,7 +61,7 @@ class _Writer:
         self.written: set[fx.Node] = set()
         self.settings: dict[str, list[Fact]] = defaultdict(list)
         for fact in assumptions.facts:
-            if fact.pattern[0] in ("equal", "identical", "absent"):
+            if fact.is_setting:
                 self.settings[fact.path].append(fact)
 
     def parameters(self, convention: Convention) -> str:
@@ -134,7 +131,8 @@ class _Writer:
     def _statements(self, node: fx.Node) -> list[str]:
         code, target = self.code, node.target
         if node.op == "output":
-            return [*self._recheck(self.late), f"return {code.value(node.args[0])}"]
+            settings = [fact for facts in self.settings.values() for fact in facts]
+            return [*self._recheck(settings, self.variables), f"return {code.value(node.args[0])}"]
         if target is shims.enter:
             return self._enter(node)
         if target is modes.open_mode:
@@ -220,10 +218,11 @@ class _Writer:
         variable, output = self.code.variables[node], self.code.value(node.args[1])
         return [f"{variable} = {output} if {slot} is None else {call}; {slot} = None"]
 
-    def _recheck(self, facts: Any) -> list[str]:
-        if not facts:
+    def _recheck(self, facts: list[Fact], variables: Any = ()) -> list[str]:
+        """Check again what a hook or a leaf may have changed since the entry check."""
+        if not (facts or variables):
             return []
-        return [f"{self.entry}.recheck(self, {self.code.reference(tuple(facts), 'facts')})"]
+        return [f"{self.code.reference(FactCheck(facts, variables), 'settings')}.confirm(self)"]
 
 
 def _reads_literal_argument(node: Any) -> bool:

@@ -21,7 +21,7 @@ from fxhooks.tracing.state import Source
 if TYPE_CHECKING:
     from fxhooks.tracing.run import Trace
 
-_STARS = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
+_STARS: dict[Any, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
 
 
 class Arguments:
@@ -113,10 +113,13 @@ class Arguments:
             return examples[parameter.name]
         if parameter.kind is Parameter.VAR_KEYWORD:
             return {}
+        # A model is called with something, even if all its parameters are optional.
+        is_input = (
+            parameter.name == next(iter(signature.parameters)) and not self.trace.has_examples
+        )
         if parameter.kind is Parameter.VAR_POSITIONAL:
-            is_first = parameter.name == next(iter(signature.parameters))
-            return (UNKNOWN,) if is_first and not self.trace.has_examples else ()
-        if parameter.default is None and self.trace.options.optional_inputs:
+            return (UNKNOWN,) if is_input else ()
+        if parameter.default is None and (is_input or self.trace.options.optional_inputs):
             return UNKNOWN
         if parameter.default is not Parameter.empty:
             return parameter.default

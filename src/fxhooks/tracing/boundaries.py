@@ -154,8 +154,8 @@ class Boundaries:
         self.trace.graph.helper(
             guards.guard,
             same,
-            f"A pre-hook replaced a container that module {self.trace.session.frame.path!r} changes "
-            "in place, which the graph cannot follow. Keep that module whole with leaf_modules=.",
+            f"A pre-hook replaced a container that module {self.trace.session.frame.path!r} "
+            "changes in place, which the graph cannot follow. Keep it whole with leaf_modules=.",
         )
 
 

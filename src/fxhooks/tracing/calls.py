@@ -76,9 +76,10 @@ class Calls:
 
     def _call_outsider(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if self.trace.shadows.is_real(module):
+            self._refuse_context_variables()
             record = self.trace.recorder.record
             return record("call_method", "__call__", (module, *args), kwargs, unseen=True)
-        # Made within forward, as a slice of a Sequential is: only a global hook can reach it.
+        # It is bare, or made within forward as a slice of a Sequential is. Shims need a path.
         if torch_private.has_hooks(module):
             self.session.fail("it puts hooks on a module that it makes")
         self.session.ambient[UNHOOKED,] = AmbientFact(UNHOOKED, (), False)
@@ -89,7 +90,9 @@ class Calls:
         for variable, value in contextvars.copy_context().items():
             is_empty = value is None or (isinstance(value, dict | list) and not value)
             if not is_empty and value is not self._context.get(variable):
-                self.session.fail(f"it sets the context variable {variable.name!r} around a hook")
+                self.session.fail(
+                    f"it sets the context variable {variable.name!r} around a hook or a leaf"
+                )
 
     def _run_override(self, override: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         self.session.frame.overriding = module
@@ -108,16 +111,17 @@ class Calls:
             self.session.fail("it calls the root module, which cannot be a leaf")
         if reason:
             self.session.leaves.setdefault(path, reason)
+        unseen = effects.layers_of(module) is None
+        if unseen:
+            self._refuse_context_variables()
         # The caller still runs, but the node is marked as the leaf's own.
         frame = self.session.frame
         stack, frame.stack = frame.stack, self._push(path, module).stack
         self.session.frames.pop()
         try:
-            unseen = not effects.is_standard_layer(module)
             return self.trace.recorder.record("call_module", path, args, kwargs, unseen=unseen)
         finally:
             frame.stack = stack
-            self.session.unseen_code_has_run |= torch_private.has_hooks(module)
 
     def trace_through(
         self, module: nn.Module, path: str, forward: Callable[..., Any], args: Any, kwargs: Any
@@ -207,7 +211,6 @@ class Calls:
         call = helper(
             shims.enter, lowering.module(path), tuple(lowered[:count]), keywords, path, *layout
         )
-        self.session.unseen_code_has_run |= torch_private.has_hooks(module)
         inside = [
             boundaries.rebind(each, shape, functools.partial(helper, operator.getitem, call, key))
             for (key, each), shape in zip(given.items(), shapes, strict=True)

@@ -84,7 +84,11 @@ class Decisions:
         def test(node: fx.Node) -> fx.Node:
             if isinstance(value, torch.Tensor):
                 node = self.trace.graph.helper_method("tolist", node)
-            return helper(operator.is_ if value is None else operator.eq, node, expected)
+            return (
+                helper(guards.is_none, node)
+                if value is None
+                else helper(operator.eq, node, expected)
+            )
 
         self._guard(proxy, f"this value is {expected!r}", test, where)
         return value
@@ -99,9 +103,8 @@ class Decisions:
         answer = bool(self._value(proxy))
 
         def test(node: fx.Node) -> fx.Node:
-            if not answer:
-                return helper(operator.not_, node)
-            return node if known.kind is bool else helper(bool, node)
+            node = node if known.kind is bool else helper(bool, node)
+            return node if answer else helper(guards.negation, node)
 
         self._guard(proxy, f"this condition is {answer}", test)
         return answer
@@ -169,8 +172,23 @@ class Decisions:
         """The model has asked whether this is ``None``, and a proxy never is."""
         if not self.session.in_root:
             self.session.flag("it tests for None a value that is not known without example inputs")
-        test = lambda node: self.trace.graph.helper(operator.is_not, node, None)  # noqa: E731
-        self._guard(proxy, "this value is not None", test)
+        helper = self.trace.graph.helper
+        self._guard(
+            proxy,
+            "this value is not None",
+            lambda n: helper(guards.negation, helper(guards.is_none, n)),
+        )
+
+    def require_distinct(self, left: Value, right: Value, names: tuple[str, str]) -> None:
+        """The model may have asked whether two proxies are one object, and been told no."""
+        values = left.fx_known.value, right.fx_known.value
+        if values[0] is values[1] or not (left.fx_known.is_known and right.fx_known.is_known):
+            self.session.flag("it tests whether `{}` is `{}`".format(*names))
+        elif left.fx_known.is_tensor:
+            helper, what = self.trace.graph.helper, "`{}` is not `{}`".format(*names)
+            self._guard(
+                left, what, lambda n: helper(guards.negation, helper(operator.is_, n, right.node))
+            )
 
     @paused
     def index(self, proxy: Value) -> Any:
@@ -189,6 +207,7 @@ class Decisions:
         text = f"Proxy({proxy.node.name})"
         if known.is_known and not known.from_data:
             text = self.session.run(Phase.PAUSED, write, known.value)
+        self.trace.recorder.name_attributes([proxy])  # stock FX makes the node to print its name
         frame = id(locations.running_frame())
         self.tentative.append(_Tentative(proxy, frame, None, text, locations.here()))
         return text

@@ -1,6 +1,7 @@
 """What a node does besides giving a value: what it writes to, and what its value may share."""
 
 import functools
+import itertools
 import operator
 from typing import Any
 
@@ -67,6 +68,27 @@ def _is_parametrized(module: nn.Module) -> bool:
     return "parametrizations" in torch_private.child_table(module)
 
 
+def layers_of(module: nn.Module) -> list[nn.Module] | None:
+    """The standard layers that a module runs one after another; ``None`` if it does more."""
+    if is_standard_layer(module):
+        return [module]
+    if type(module).forward is not nn.Sequential.forward or "forward" in vars(module):
+        return None
+    inside = [layers_of(child) for child in torch_private.child_table(module).values()]
+    return None if None in inside else [layer for each in inside for layer in each or ()]
+
+
+def _reached_by_input(module: nn.Module) -> list[nn.Module]:
+    """The layers of a module that get its input itself, or a view of it."""
+    layers = layers_of(module) or []
+    return layers[: 1 + len(list(itertools.takewhile(_passes_input, layers)))]
+
+
+def _passes_input(layer: nn.Module) -> bool:
+    name = type(layer).__name__
+    return bool(getattr(layer, "inplace", False)) or any(word in name for word in _PASSING_LAYERS)
+
+
 def is_library_function(target: Any) -> bool:
     """Whether a function follows PyTorch's or Python's conventions on side effects."""
     package = str(getattr(target, "__module__", None) or "torch").partition(".")[0]
@@ -77,7 +99,7 @@ def is_library_function(target: Any) -> bool:
 def is_opaque(node: fx.Node, root: nn.Module) -> bool:
     """Whether the node runs code that the tracer has not seen."""
     if node.op == "call_module":
-        return not is_standard_layer(root.get_submodule(name_of(node)))
+        return layers_of(root.get_submodule(name_of(node))) is None
     if node.op == "call_method":
         return not hasattr(torch.Tensor, name_of(node)) or node.target == "__call__"
     return node.op == "call_function" and not is_library_function(node.target)
@@ -92,7 +114,8 @@ def written_by(node: fx.Node, root: nn.Module) -> list[fx.Node]:
     name = name_of(node).partition(".")[0]
     written: list[Any] = [node.kwargs.get("out")]
     if node.op == "call_module":
-        if getattr(root.get_submodule(name_of(node)), "inplace", False):
+        layers = _reached_by_input(root.get_submodule(name_of(node)))
+        if any(getattr(layer, "inplace", False) for layer in layers):
             written += node.all_input_nodes
     elif name in _HIDDEN_WRITERS:
         # Running statistics and renormed embeddings follow the input, which itself stays.
@@ -129,10 +152,8 @@ def must_run(node: fx.Node) -> bool:
 def shared_with(node: fx.Node, root: nn.Module) -> list[fx.Node]:
     """The inputs whose memory the node's value may share."""
     if node.op == "call_module":
-        module = root.get_submodule(name_of(node))
-        passes = any(word in type(module).__name__ for word in _PASSING_LAYERS)
-        is_fresh = not (passes or getattr(module, "inplace", False) or is_opaque(node, root))
-        return [] if is_fresh else node.all_input_nodes
+        layers = layers_of(root.get_submodule(name_of(node))) or []
+        return node.all_input_nodes if all(map(_passes_input, layers)) else []
     if node.target is shims.leave:
         return node.all_input_nodes[1:]
     if nodes.is_argument(node):

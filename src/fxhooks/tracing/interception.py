@@ -84,6 +84,7 @@ class Interception:
         self._builtins = {
             "isinstance": self._patch(isinstance, self._isinstance),
             "hasattr": self._patch(hasattr, self._hasattr),
+            "callable": self._patch(callable, self._callable),
             "len": self._patch(len, self._len),
             "print": self._patch(print, self._statement(print), silenced=True),
         }
@@ -254,6 +255,13 @@ class Interception:
         if type(value) is Value:
             return self.trace.decisions.has_attribute(value, name)
         return bool(self.session.run(Phase.TRACING, hasattr, value, name))
+
+    def _callable(self, value: Any) -> bool:
+        if type(value) is not Value:
+            return callable(value)
+        known = value.fx_known
+        self.trace.decisions.is_instance(value, torch.Tensor)
+        return callable(known.value) if known.is_known else False
 
     def _len(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):

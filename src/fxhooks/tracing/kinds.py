@@ -1,4 +1,4 @@
-"""What the tracer knows about a value, and what it can tell of a result without running anything."""
+"""What the tracer knows about a value, and can tell of a result without running anything."""
 
 import dataclasses
 import operator
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fxhooks.tracing import effects
 
 UNKNOWN: Any = object()
+IMMUTABLE = (int, float, bool, complex, torch.Size, torch.dtype, torch.device)
 
 
 @dataclasses.dataclass
@@ -110,6 +111,8 @@ def _guess_arithmetic(name: str, args: tuple[Any, ...]) -> type | None:
 def returns_one_tensor(module: nn.Module) -> bool:
     several = (nn.RNNBase, nn.LSTMCell, nn.MultiheadAttention, nn.AdaptiveLogSoftmaxWithLoss)
     passes_anything = (nn.Identity, nn.DataParallel)
+    layers = effects.layers_of(module)
+    module = layers[-1] if layers else module
     return (
         effects.is_standard_layer(module)
         and not isinstance(module, several + passes_anything)

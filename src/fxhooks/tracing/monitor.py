@@ -13,7 +13,6 @@ import types
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
 
 from fxhooks.runtime import patterns, structures
 from fxhooks.runtime.assumptions import GlobalFact
@@ -138,9 +137,11 @@ class Monitor:
             return
         function.entries += watcher.watch(Source(value, "constant"), f"`{name}`", _GLOBAL_DEPTH)
         if origin is Origin.USER:
-            is_handle = isinstance(value, torch.Tensor | nn.Module)
+            is_handle = isinstance(value, torch.Tensor) or id(value) in watcher.modules
             pattern = (
-                ("identical", value) if is_handle else patterns.describe(value, lambda _: None)
+                ("identical", value)
+                if is_handle
+                else patterns.describe(value, self.trace.tree.path_of)
             )
             function.variables.append(GlobalFact(namespace, name, pattern))
 
@@ -205,7 +206,7 @@ class Monitor:
                 self.session.flag(f"it tests the identity of `{name}`")
         for left, right in scan.against_each_other:
             if left in proxies and right in proxies and _may_be_same(proxies[left], proxies[right]):
-                self.session.flag(f"it tests whether `{left}` is `{right}`")
+                self.trace.decisions.require_distinct(proxies[left], proxies[right], (left, right))
 
     def _on_builtin(self, builtin: Any, phase: Phase) -> None:
         owner, name = getattr(builtin, "__self__", None), builtin.__name__
@@ -234,4 +235,7 @@ def _key(fact: GlobalFact) -> tuple[int, str]:
 
 
 def _may_be_same(left: Value, right: Value) -> bool:
-    return left is not right and (left.fx_known.foreign or right.fx_known.foreign)
+    is_foreign = left.fx_known.foreign or right.fx_known.foreign
+    is_passed_on = left.fx_known.is_known and left.fx_known.value is right.fx_known.value
+    is_input = left.node.op == right.node.op == "placeholder"
+    return left is not right and (is_foreign or is_passed_on or is_input)

@@ -10,7 +10,7 @@ from torch import fx
 
 from fxhooks.runtime import nodes
 from fxhooks.tracing.effects import IN_PLACE_OPERATORS
-from fxhooks.tracing.kinds import Knowledge
+from fxhooks.tracing.kinds import IMMUTABLE, Knowledge
 
 
 class Value(fx.Proxy):
@@ -25,13 +25,13 @@ class Value(fx.Proxy):
 
     def __init__(self, node: fx.Node, trace: Any, known: Knowledge) -> None:
         self.__dict__.update(node=node, tracer=trace.tracer, fx_trace=trace, fx_known=known)
-        if known.is_tensor:
-            node.meta[nodes.TENSOR] = True
+        if known.is_tensor or known.kind in IMMUTABLE:
+            node.meta[nodes.TENSOR] = known.is_tensor
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         found: list[Any] = []
-        fx.node.map_aggregate((args, kwargs), found.append)  # type: ignore[arg-type]
+        fx.node.map_aggregate((args, kwargs), found.append)
         proxy = next(each for each in found if isinstance(each, Value))
         return proxy.fx_trace.recorder.torch_function(func, args, kwargs or {})
 
@@ -44,6 +44,9 @@ class Value(fx.Proxy):
 
     def __setattr__(self, name: str, value: Any) -> None:
         self.fx_trace.recorder.function(setattr, self, name, value)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.fx_trace.recorder.operator(operator.getitem, self, key)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.fx_trace.recorder.call(self, args, kwargs)
@@ -61,6 +64,8 @@ class Value(fx.Proxy):
         return reversed(self.fx_trace.decisions.elements(self))
 
     def __contains__(self, item: Any) -> bool:
+        if isinstance(self.fx_known.value, dict):
+            return item in self.keys()
         return bool(self.fx_trace.recorder.function(operator.contains, self, item))
 
     def __index__(self) -> int:
@@ -131,7 +136,7 @@ for _in_place, _plain in IN_PLACE_OPERATORS.items():
     _define(f"i{_name}", _in_place)
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"):
     _define(_name, getattr(operator, _name))
-for _name in ("getitem", "setitem", "delitem"):
+for _name in ("setitem", "delitem"):
     _define(_name, getattr(operator, _name))
 for _name in ("floor", "ceil", "trunc"):
     _define(_name, getattr(math, _name))

@@ -17,7 +17,7 @@ from fxhooks.tracing.session import paused
 if TYPE_CHECKING:
     from fxhooks.tracing.run import Trace
 
-_IMMUTABLE = (int, float, bool, complex, tuple, torch.Size)
+_IMMUTABLE = (*kinds.IMMUTABLE, tuple)
 _SINGLETONS = (torch.dtype, torch.layout)
 _LOOKUPS = ("getitem", "get", "pop")
 
@@ -132,9 +132,9 @@ class Recorder:
         self._classify(known, op, name, args, inputs)
         self._name(node, known, args, inputs)
         if unseen:
-            self.session.unseen_code_has_run = True
             trace.boundaries.absorb((args, tuple(kwargs.values())), copies)
-        if not run or (known.value is None and not known.foreign and target is not getattr):
+        is_statement = not run or target in (operator.setitem, operator.delitem, setattr)
+        if is_statement or (known.value is None and not known.foreign and target is not getattr):
             return None
         return self.result(node, known)
 
@@ -225,6 +225,7 @@ class Recorder:
         if known.unnamed is not None and known.unnamed[1] not in self.trace.named_attributes:
             self._name_attribute(known.unnamed[0])
             self.session.remember(self.trace.named_attributes, known.unnamed[1], True)
+            self.trace.graph.droppable.discard(known.unnamed[1])
             self.trace.graph.name(known.unnamed[1])
 
     def result(self, node: fx.Node, known: Knowledge) -> Any:
@@ -251,7 +252,7 @@ class Recorder:
                 raise TraceError("A proxy was kept after its trace had ended, and has no value.")
             return value.fx_known.value if isinstance(value, Value) else value
 
-        return evaluation.apply(op, target, *fx.node.map_aggregate((args, kwargs), unwrap))  # type: ignore[misc]
+        return evaluation.apply(op, target, *fx.node.map_aggregate((args, kwargs), unwrap))
 
 
 def _is_constant_tensor(value: Any) -> bool:

@@ -67,7 +67,7 @@ class Trace:
         self._stack = contextlib.ExitStack()
         self.session = Session()
         self.patcher = Patcher(self._stack)
-        self.watcher = Watcher()
+        self.watcher = Watcher(self.tree)
         self.shadows = Shadows(self.tree, self.watcher)
         self.graph = GraphBuilder(tracer, self.session)
         self.lowering = Lowering(self)
@@ -112,9 +112,7 @@ class Trace:
             tuple(session.ambient.values()),
             tuple(session.variables.values()),
         )
-        provenance = Provenance(
-            known, self.arguments.convention, session.leaves, tuple(session.late.values())
-        )
+        provenance = Provenance(known, self.arguments.convention, session.leaves)
         self.tracer.graph.set_codegen(HookCodeGen(provenance))
 
     def _install(self) -> None:

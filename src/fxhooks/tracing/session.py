@@ -16,8 +16,6 @@ from fxhooks.tracing import locations
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-_CAN_CHANGE_IN_A_CALL = ("equal", "identical", "absent", "parts", "members", "array")
-
 
 class Phase(enum.Enum):
     TRACING = enum.auto()  # the model's code runs on proxies
@@ -58,11 +56,9 @@ class Session:
         self.undo: list[Callable[[], Any]] = []
         self.arguments: dict[str, Pattern] = {}
         self.facts: dict[tuple[str, str, Any], Fact] = {}
-        self.late: dict[tuple[str, str, Any], Fact] = {}
         self.variables: dict[tuple[int, str], GlobalFact] = {}
         self.ambient: dict[tuple[Any, ...], AmbientFact] = {}
         self.leaves: dict[str, str] = {}
-        self.unseen_code_has_run = False
 
     @property
     def frame(self) -> Frame:
@@ -107,8 +103,6 @@ class Session:
         key = path, name, variant
         if key not in self.facts:
             self.facts[key] = Fact(path, name, pattern)
-        if self.unseen_code_has_run and pattern[0] in _CAN_CHANGE_IN_A_CALL:
-            self.late[key] = self.facts[key]
 
     def remember(self, table: dict[Any, Any], key: Any, value: Any) -> None:
         """Set an entry that a rollback puts back."""
@@ -122,7 +116,6 @@ class Session:
         """A function that forgets all that is assumed or remembered from now on."""
         tables: list[dict[Any, Any]] = [
             self.facts,
-            self.late,
             self.variables,
             self.ambient,
             self.leaves,

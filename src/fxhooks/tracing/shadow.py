@@ -164,8 +164,8 @@ class Shadows:
 
 def copy_in_mode(model: nn.Module, training: bool) -> nn.Module:
     """A shadow tree of ``model`` as its own ``train(training)`` would leave it."""
-    tree, watcher = Tree(model), Watcher()
-    shadows = Shadows(tree, watcher)
+    tree = Tree(model)
+    shadows = Shadows(tree, Watcher(tree))
     for module in tree.modules.values():
         shadow = shadows.of(module)
         if shadow is not module:

@@ -14,6 +14,7 @@ from torch import nn
 
 from fxhooks.runtime import patterns, structures
 from fxhooks.runtime.patterns import MISSING
+from fxhooks.tracing.tree import Tree
 
 _COPIED = (list, dict, set, deque, OrderedDict, defaultdict)
 _NEVER_WATCHED = (
@@ -96,7 +97,7 @@ def _entry_for(value: Any, name: str) -> Entry | None:
         return Entry(
             name,
             lambda: dict(enumerate(value)),
-            lambda saved: (value.clear(), refill(saved.values())),  # type: ignore[func-returns-value]
+            lambda saved: (value.clear(), refill(saved.values())),
             same_members,
         )
     if structures.storage_of(value):
@@ -114,7 +115,8 @@ def _listed(state: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 class Watcher:
-    def __init__(self) -> None:
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
         self.sources: dict[int, Source] = {}
         self.entries: dict[Any, Entry] = {}
         self.tensors: list[torch.Tensor] = []
@@ -149,7 +151,10 @@ class Watcher:
         if isinstance(value, torch.Tensor):
             self.tensors.append(value)
         elif isinstance(value, nn.Module):
-            self.modules.update(map(id, value.modules()))
+            if self.tree.path_of(value) is not None or not patterns.is_bare(value):
+                self.modules.update(map(id, value.modules()))
+                return
+            self.watch_namespace(value, name)
         entry = self.entries.get(id(value)) or _entry_for(value, name)
         found[id(value)] = entry
         if entry is not None:

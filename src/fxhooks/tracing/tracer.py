@@ -36,7 +36,7 @@ def model_of(root: Any) -> nn.Module:
             f"This {type(root).__name__} was traced by fxhooks and its graph has been changed "
             "since. Trace the model itself, or fxhooks.strip() of this module."
         )
-    if isinstance(root, torch.jit.ScriptModule) or isinstance(root, type) or not callable(root):
+    if isinstance(root, torch.jit.ScriptModule | type) or not callable(root):
         kind = (
             f"the class {root.__name__}" if isinstance(root, type) else f"a {type(root).__name__}"
         )

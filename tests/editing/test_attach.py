@@ -1,0 +1,107 @@
+import copy
+
+import pytest
+import torch
+from support import Block, Net, assert_equal, assert_same, data, module, record
+from torch import fx, nn
+
+import fxhooks
+
+pytestmark = pytest.mark.filterwarnings("error::fxhooks.UnreachableHookWarning")
+
+
+def _awkward(self, x):
+    shape = x.shape
+    a, b = self.pair(x, k=x, gain=2)
+    parts = self.join([a, self.skip(b), self.block(self.block(x))])
+    return (parts["sum"] + self.table.t().sum(0)).view(shape)
+
+
+def awkward():
+    return module(
+        _awkward,
+        pair=module(lambda self, q, k, gain: (q * gain - k, k.sin())),
+        skip=nn.Sequential(),
+        block=Block(),
+        join=module(lambda self, items: {"sum": sum(items)}),
+        table=nn.Buffer(torch.rand(4, 2)),
+    )
+
+
+@pytest.mark.parametrize("make", [Net, awkward])
+def test_stock_graph_gets_every_hook_back(make):
+    model = make()
+    eager = copy.deepcopy(model)
+    attached = fxhooks.attach(fx.symbolic_trace(copy.deepcopy(model)), model)
+    want, got = record(eager), record(attached)
+    for each in (*eager.modules(), *attached.modules()):
+        each.register_forward_pre_hook(lambda _, args: args[:1] * len(args))
+        each.register_forward_hook(lambda _, args, out: out + 1 if torch.is_tensor(out) else out)
+    for each in (eager, attached):
+        if make is awkward:
+            each.pair.register_forward_pre_hook(lambda _, args: args[0] * 3)
+    assert_same(attached, eager, data())
+    assert_equal([path for path, _ in got], [path for path, _ in want])
+    assert_equal(
+        [seen[-1] for path, seen in got if "fc" not in path],
+        [seen[-1] for path, seen in want if "fc" not in path],
+    )
+
+
+def test_resnet50_validates():
+    models = pytest.importorskip("torchvision.models")
+    model, x = models.resnet50().eval(), torch.randn(2, 3, 64, 64)
+    stock = fx.symbolic_trace(model)
+    assert not fxhooks.validate(model, stock, x)
+    fxhooks.assert_parity(model, fxhooks.attach(stock, model), x, backward=True)
+
+
+def test_edit_is_kept_and_the_modules_round_it_are_named():
+    model, x = Net(), data()
+    stock = fx.symbolic_trace(model)
+    act = stock.graph.find_nodes(op="call_module", target="blocks.1.act")[0]
+    with stock.graph.inserting_before(act):
+        act.replace_all_uses_with(stock.graph.call_function(torch.sin, act.args))
+    stock.graph.erase_node(act)
+    stock.recompile()
+    with pytest.warns(fxhooks.UnreachableHookWarning, match="fire: 'blocks', 'blocks.1'\\."):
+        attached = fxhooks.attach(stock, model)
+    seen = []
+    model.blocks[0].register_forward_hook(lambda *_: seen.append(1))
+    assert_equal(attached(x), stock(x))
+    assert seen == [1]
+
+
+def test_hook_that_stock_fx_recorded_does_not_run_twice():
+    model = Net()
+    model.blocks[1].register_forward_hook(lambda _, args, out: out + 1)
+    with pytest.warns(fxhooks.UnreachableHookWarning, match="'blocks.1'"):
+        attached = fxhooks.attach(fx.symbolic_trace(model), model)
+    assert_same(attached, model, data())
+
+
+def test_torchvisions_extractor_in_both_modes():
+    extraction = pytest.importorskip("torchvision.models.feature_extraction")
+    model, x = Net(), data()
+    model.blocks[0] = module(lambda self, x: x * 2 if self.training else x.sin())
+    extractor = extraction.create_feature_extractor(
+        model, ["blocks.0", "blocks.1.fc"], suppress_diff_warning=True
+    )
+    with pytest.warns(fxhooks.UnreachableHookWarning, match="'blocks', 'blocks.1'"):
+        attached = fxhooks.attach(extractor, model)
+    model.blocks[0].register_forward_hook(lambda _, args, out: out + 1)
+    for mode in (False, True):
+        first = model.train(mode).blocks[0](model.stem(x))
+        assert_equal(attached(x), {"blocks.0": first, "blocks.1.fc": model.blocks[1].fc(first)})
+
+
+def test_concrete_args():
+    model = module(lambda self, x, flag: self.a(x) if flag else x, a=Block())
+    attached = fxhooks.attach(fx.symbolic_trace(model, {"flag": True}), model)
+    model.a.register_forward_hook(lambda _, args, out: out + 1)
+    assert_same(attached, model, data(), True)
+
+
+def test_wrong_model():
+    with pytest.raises(fxhooks.HookError, match="'stem', which this Block does not have"):
+        fxhooks.attach(fx.symbolic_trace(Net()), Block())

@@ -1,0 +1,113 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from support import Net, assert_equal, assert_same, data
+from torch import fx
+
+import fxhooks
+
+tracers = pytest.mark.parametrize("trace", [fx.symbolic_trace, fxhooks.symbolic_trace])
+
+
+def zero(node, args, output):
+    assert node.graph.owning_module is not None
+    return output * 0
+
+
+@tracers
+def test_hook_on_a_function_sees_and_replaces_its_value(trace):
+    model, x, seen = Net(), data(), []
+    gm, block = trace(model), model.blocks[1]
+    code = gm.code
+
+    def hook(node, args, output):
+        seen.append((node.op, args[1], output.clone()))
+        return output * 0
+
+    with fxhooks.register_node_hook(gm, "blocks.1.add", hook):
+        gm.graph.eliminate_dead_code()
+        gm.recompile()
+        assert_equal(gm(x), model.head(torch.zeros(3, 4)))
+    given = model.blocks[0](model.stem(x))
+    assert_equal(seen, [("call_function", given, block.fc(given) * block.gain + given)])
+    assert gm.code == code
+    assert_same(gm, model, x)
+
+
+@tracers
+def test_hooks_run_in_order_and_come_off_in_any(trace):
+    model, x = Net(), data()
+    gm = trace(model)
+    first = fxhooks.register_node_pre_hook(gm, "stem", lambda node, args: args[0] + 1)
+    second = fxhooks.register_node_pre_hook(gm, "stem", lambda node, args: (args[0] * 2,))
+    third = fxhooks.register_node_hook(gm, "head", lambda node, args, out: out + 1)
+    fourth = fxhooks.register_node_hook(gm, "head", lambda node, args, out: out * 2)
+    assert_equal(gm(x), (model((x + 1) * 2) + 1) * 2)
+    first.remove()
+    third.remove()
+    third.remove()
+    assert_equal(gm(x), model(x * 2) * 2)
+    second.remove()
+    fourth.remove()
+    assert_same(gm, model, x)
+
+
+@tracers
+def test_input_fx_name_and_module_path(trace):
+    model, x, seen = Net(), data(), {}
+    gm = trace(model)
+    for name in ("x", "blocks_0_fc", "blocks.0"):
+        fxhooks.register_node_hook(gm, name, lambda n, a, out, name=name: seen.update({name: out}))
+    gm(x)
+    given = model.stem(x)
+    assert_equal(
+        seen, {"x": x, "blocks_0_fc": model.blocks[0].fc(given), "blocks.0": model.blocks[0](given)}
+    )
+
+
+def test_pre_hook_on_a_module_replaces_its_input():
+    model, x = Net(), data()
+    gm = fxhooks.symbolic_trace(model)
+    with fxhooks.register_node_pre_hook(gm, "blocks", lambda node, args: x):
+        assert_equal(gm(data()), model.head(model.blocks(x)))
+    assert_same(gm, model, x)
+
+
+def test_hook_is_never_skipped_by_a_fallback():
+    model = Net()
+    gm = fxhooks.symbolic_trace(model)
+    model.blocks[0].scale = 3
+    with fxhooks.register_node_hook(gm, "head", zero), pytest.raises(fxhooks.GuardError):
+        gm(data())
+    with pytest.warns(fxhooks.EagerFallbackWarning):
+        assert_same(gm, model, data())
+
+
+def test_hook_on_an_extractor_holds_in_both_modes_and_in_copies():
+    extractor = fxhooks.create_feature_extractor(Net(), ["blocks"])
+    handle = fxhooks.register_node_hook(extractor, "blocks.1.add", zero)
+    copies = [copy.deepcopy(extractor), pickle.loads(pickle.dumps(extractor))]
+    for each in (extractor, *copies):
+        for mode in (True, False):
+            assert not each.train(mode)(data())["blocks"].any()
+    handle.remove()
+    assert extractor(data())["blocks"].any() and not copies[0](data())["blocks"].any()
+
+
+def test_bad_requests_change_nothing():
+    gm = fxhooks.symbolic_trace(Net())
+    code = gm.code
+    with pytest.raises(ValueError, match="nearest are 'blocks.0.add'"):
+        fxhooks.register_node_hook(gm, "blocks.0.ad", zero)
+    with pytest.raises(fxhooks.HookError, match="no value"):
+        fxhooks.register_node_hook(gm, "output", zero)
+    with pytest.raises(fxhooks.HookError, match="no arguments"):
+        fxhooks.register_node_pre_hook(gm, "x", zero)
+    with pytest.raises(TypeError, match="Trace it first"):
+        fxhooks.register_node_hook(Net(), "x", zero)
+    assert gm.code == code
+    fxhooks.register_node_pre_hook(gm, "head", lambda node, args: (*args, 1))
+    with pytest.raises(fxhooks.HookError, match="returned 2 arguments"):
+        gm(data())

@@ -1,0 +1,261 @@
+import copy
+import pickle
+import warnings
+
+import pytest
+import torch
+from support import Block, Net, assert_equal, data, module, seeded
+from torch import nn
+
+import fxhooks
+from fxhooks import create_feature_extractor, get_graph_node_names
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
+
+
+def test_names():
+    block = ["fc", "blocks_{}_gain", "mul", "add", "act", "mul_1"]
+    inside = [f"blocks.{i}.{name.format(i)}" for i in range(2) for name in block]
+    assert get_graph_node_names(Net()) == (["x", "stem", *inside, "head"],) * 2
+
+
+def test_outputs_inputs_and_the_models_own_output_in_execution_order():
+    model, x = Net(), data()
+    extractor = create_feature_extractor(
+        model,
+        {"blocks": "all", "blocks.1": "last", "stem": 0},
+        return_inputs={"blocks.1": "given", "head": "features"},
+        output_key="logits",
+    )
+    for each in (model.blocks[1], model.head):
+        each.register_forward_pre_hook(lambda _, args: args[0] + 1)
+    model.blocks.register_forward_hook(lambda _, args, out: out * 2)
+    stem = model.stem(x)
+    first, every = model.blocks[0](stem), model.blocks(stem)
+    want = {"0": stem, "given": first + 1, "last": every / 2, "all": every, "features": every + 1}
+    assert_equal(extractor(x), want | {"logits": model(x)})
+
+
+def test_stops_early_and_holds_only_what_it_uses():
+    model, calls = Net(), []
+    extractor = create_feature_extractor(model, ["blocks.1.fc"])
+    for path, each in model.named_modules():
+        each.register_forward_pre_hook(lambda *_, path=path: calls.append(path))
+    extractor(data())
+    assert calls == [
+        "stem",
+        "blocks",
+        "blocks.0",
+        "blocks.0.fc",
+        "blocks.0.act",
+        "blocks.1",
+        "blocks.1.fc",
+    ]
+    unused = {"blocks.1.gain", "head.weight", "head.bias"}
+    assert set(extractor.state_dict()) == set(model.state_dict()) - unused
+    assert extractor.blocks[0] is model.blocks[0] and isinstance(extractor.blocks[1], Block)
+    assert list(create_feature_extractor(model, return_inputs=["stem"]).parameters()) == []
+
+
+def test_side_branch_is_dropped_with_its_in_place_operations():
+    def forward(self, x):
+        side = self.side(x).relu_()
+        x = x.clone()
+        x.view(-1).mul_(2)
+        self.act(x)
+        return self.main(x), side
+
+    model = module(forward, side=Block(), main=nn.Linear(4, 4), act=nn.ReLU(inplace=True))
+    extractor, x = create_feature_extractor(model, ["main"]), data()
+    assert set(extractor.state_dict()) == {"main.weight", "main.bias"}
+    assert_equal(extractor(x), {"main": model(x)[0]})
+
+
+def test_hook_that_cannot_fire_is_warned_of():
+    model = Net()
+    extractor = create_feature_extractor(model, ["blocks.0"])
+    unreachable = pytest.warns(fxhooks.UnreachableHookWarning, match="'blocks'")
+    with unreachable:
+        extractor.blocks.register_forward_hook(print)
+    with pytest.warns(fxhooks.UnreachableHookWarning, match="'blocks'"):
+        extractor(data())
+    with pytest.warns(fxhooks.UnreachableHookWarning, match="'blocks'"):
+        create_feature_extractor(model, ["blocks.0"])
+    model.register_forward_hook(print)
+    with pytest.warns(fxhooks.UnreachableHookWarning, match="root"):
+        extractor = create_feature_extractor(model, ["blocks"])
+    assert not extractor._forward_hooks
+
+
+@pytest.mark.parametrize(
+    "overwrite",
+    [
+        lambda self, y: y.flatten().zero_(),
+        lambda self, y: self.act(self.drop(y)),
+        lambda self, y: torch.add(y, 1, out=y),
+        lambda self, y: self.opaque(y),
+        lambda self, y: y.__setitem__(0, 1) or y,
+    ],
+)
+def test_feature_is_not_overwritten(overwrite):
+    model = module(
+        lambda self, x: overwrite(self, self.fc(x)) * 1,
+        fc=nn.Linear(4, 4),
+        drop=nn.Dropout(0),
+        act=nn.ReLU(inplace=True),
+        opaque=module(lambda self, y: y.zero_() if y.any() else y),
+    )
+    extractor, x = create_feature_extractor(model, ["fc"], output_key="out"), data()
+    with torch.no_grad():
+        assert_equal(extractor(x), {"fc": model.fc(x), "out": model(x)})
+
+
+def test_module_tuple_is_whole_and_modes_are_closed():
+    def forward(self, x):
+        with torch.no_grad():
+            return self.pair(x)[0].sin()
+
+    model, x = module(forward, pair=module(lambda self, x: (x + 1, x + 2))), data()
+    assert_equal(create_feature_extractor(model, ["pair"])(x), {"pair": (x + 1, x + 2)})
+    assert torch.is_grad_enabled()
+
+
+class Frozen(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(4)
+        self.block = Block()
+        self.head = nn.Dropout()
+
+    def train(self, mode=True):
+        super().train(mode)
+        self.norm.eval()
+        self.head.eval()
+        return self
+
+    def forward(self, x):
+        x = self.norm(x)
+        return self.head(self.block(x.sin() if self.training else x))
+
+
+@pytest.mark.parametrize(
+    "clone", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
+def test_modes_follow_the_models_own_train(clone):
+    model, x = Frozen().eval(), data()
+    model.block.train()
+    with pytest.warns(UserWarning, match="different"):
+        extractor = clone(
+            create_feature_extractor(
+                model,
+                train_return_nodes={"sin": "in", "block": "out"},
+                eval_return_nodes={"block": "out"},
+            )
+        )
+    assert model.block.training and not model.training and not extractor.training
+    for mode in (True, False, True):
+        features = extractor.train(mode)(x)
+        assert not extractor.norm.training and list(features) == ["in", "out"][not mode :]
+        assert_equal(features["out"], model.train(mode)(x))
+        assert_equal(torch.jit.script(extractor)(x), features)
+        assert extractor.graph is (extractor.train_graph if mode else extractor.eval_graph)
+
+
+def test_mixed_modes_at_creation():
+    def branch(self, x):
+        return x * 2 if self.training else x + 1
+
+    model, x = nn.Sequential(module(branch), module(branch)), data()
+    model[0].eval()
+    extractor = create_feature_extractor(model, ["1"], suppress_diff_warning=True)
+    assert_equal(extractor(x), {"1": (x + 1) * 2})
+    assert_equal(extractor.train()(x), {"1": x * 4})
+    model[1].eval()
+    with pytest.raises(fxhooks.GuardError, match="training"):
+        extractor(x)
+
+
+def test_optional_input_may_be_given_or_not():
+    model = module(
+        lambda self, x, mask=None: self.block(x if mask is None else x * mask), block=Block()
+    )
+    extractor, x = create_feature_extractor(model, ["block"]), data()
+    assert_equal(extractor(x), {"block": model(x)})
+    assert_equal(extractor(x, mask=x), {"block": model(x, x)})
+
+
+def test_examples_and_a_model_that_only_traces_in_one_mode():
+    def forward(self, x, *, targets=None):
+        assert targets is not None or not self.training
+        return self.block(x) if x.dim() == 2 else x
+
+    model, x = module(forward, block=Block()).eval(), data()
+    with pytest.warns(UserWarning, match="no nodes in train mode"):
+        extractor = create_feature_extractor(model, ["block"], example_args=x)
+    assert_equal(extractor(x), {"block": model(x)})
+    with pytest.raises(fxhooks.GuardError):
+        extractor.train()(x)
+
+
+def test_tracer_kwargs_are_used_and_left_alone():
+    options = {"leaf_modules": [Block], "autowrap_functions": ()}
+    assert get_graph_node_names(Net(), options)[0] == ["x", "stem", "blocks.0", "blocks.1", "head"]
+    assert options == {"leaf_modules": [Block], "autowrap_functions": ()}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "Give return_nodes"),
+        ({"train_return_nodes": ["stem"]}, "both of"),
+        (
+            {"return_nodes": ["x"], "train_return_nodes": ["x"], "eval_return_nodes": ["x"]},
+            "not both",
+        ),
+        ({"return_nodes": ["block.1"]}, "nearest are 'blocks.1'"),
+        ({"return_nodes": ["blocks.."]}, "not present"),
+        ({"return_nodes": {"stem": "a", "head": "a"}}, "one would be lost"),
+        ({"return_inputs": ["blocks.0.add"]}, "takes modules"),
+    ],
+)
+def test_bad_requests(options, message):
+    with pytest.raises(ValueError, match=message):
+        create_feature_extractor(Net(), **options)
+
+
+ARCHITECTURES = """alexnet convnext_tiny densenet121 efficientnet_b0 efficientnet_v2_s googlenet
+inception_v3 maxvit_t mnasnet0_5 mobilenet_v2 mobilenet_v3_small regnet_x_400mf regnet_y_400mf
+resnet18 resnext50_32x4d shufflenet_v2_x0_5 squeezenet1_1 swin_t swin_v2_t vgg11 vit_b_32
+wide_resnet50_2"""
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES.split())
+def test_against_torchvision(name):
+    models = pytest.importorskip("torchvision.models")
+    extraction = pytest.importorskip("torchvision.models.feature_extraction")
+    model = models.get_model(name, **({"init_weights": False} if name[:3] in "goo inc" else {}))
+    size = {"inception_v3": 299, "maxvit_t": 224, "vit_b_32": 224}.get(name, 64)
+    x = torch.randn(2, 3, size, size)
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.filterwarnings("ignore", ".*mode.*")
+        names = extraction.get_graph_node_names(model)
+        assert get_graph_node_names(model) == names
+        wanted = [each for each in names[1] if each in names[0]]
+        wanted = wanted[1 :: len(wanted) // 8]
+        ours = create_feature_extractor(copy.deepcopy(model), wanted)
+        theirs = extraction.create_feature_extractor(model, wanted)
+        for mode in (False, True):
+            got = seeded(ours.train(mode), x)
+            assert_equal(got, seeded(_Copying(theirs.train(mode)).run, x))
+
+
+class _Copying(torch.fx.Interpreter):
+    """Runs torchvision's extractor, with each feature as a hook would see it: not overwritten."""
+
+    def run_node(self, node):
+        if node.op == "output":
+            return {key: self.copies[each] for key, each in node.args[0].items()}
+        value = super().run_node(node)
+        if any(user.op == "output" for user in node.users):
+            vars(self).setdefault("copies", {})[node] = copy.deepcopy(value)
+        return value

@@ -1,0 +1,172 @@
+"""A model that has changed since it was traced gives eager's result, with a warning."""
+
+import types
+import warnings
+
+import pytest
+import torch
+from support import Block, Net, assert_same, data, module
+from torch import fx, nn
+
+import fxhooks
+
+
+class Other(Block):
+    def forward(self, x):
+        return x.sin()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda m: m.blocks.append(Block()), "children of module 'blocks'"),
+        (lambda m: m.blocks.__delitem__(0), "children of module 'blocks'"),
+        (lambda m: m.blocks.__setitem__(0, Other()), "`forward` of module 'blocks.0'"),
+        (lambda m: setattr(m.blocks[1], "scale", 3), "`scale` of module 'blocks.1' is 2"),
+        (lambda m: setattr(m.blocks[1], "scale", 2.0), "`scale`"),
+        (lambda m: setattr(m.blocks[1], "forward", torch.sin), "`forward` of module 'blocks.1'"),
+        (lambda m: setattr(m, "forward", torch.cos), "`forward` of the root"),
+    ],
+)
+def test_changed_model_falls_back_with_one_warning(change, cause):
+    model = Net()
+    traced = fxhooks.symbolic_trace(model)
+    traced(data())
+    change(model)
+    with pytest.warns(fxhooks.EagerFallbackWarning, match=cause) as caught:
+        assert_same(traced, model, data())
+        assert_same(traced, model, data())
+    assert len(caught) == 1 and caught[0].filename.endswith("support.py")
+
+
+def test_changes_that_the_graph_can_follow_need_no_fallback():
+    model = Net()
+    traced = fxhooks.symbolic_trace(model)
+    traced.head = nn.Identity()
+    traced.blocks[0] = Block()
+    traced.blocks[1].gain = nn.Parameter(torch.ones(4))
+    assert isinstance(model.head, nn.Identity)
+    assert_same(traced.eval(), model, data())
+
+
+def _configured(self, x):
+    if getattr(self, "extra", None) is not None:
+        x = x + 1
+    if self.bias is not None:
+        x = x + self.bias
+    if isinstance(self.norm, nn.Identity):
+        x = x * 2
+    return x * self.config.gains["a"][0] + self.tables[0] + self.helper()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: setattr(m, "extra", nn.ReLU()),
+        lambda m: setattr(m, "bias", None),
+        lambda m: setattr(m, "norm", nn.ReLU()),
+        lambda m: m.config.gains["a"].__setitem__(0, 7),
+        lambda m: m.config.gains.update(a=[9]),
+        lambda m: setattr(m.config, "gains", {"a": [5]}),
+        lambda m: setattr(type(m), "helper", lambda self: 4),
+    ],
+)
+def test_every_attribute_that_was_read_is_assumed(change):
+    model = module(
+        _configured,
+        bias=nn.Parameter(torch.ones(4)),
+        norm=nn.Identity(),
+        config=types.SimpleNamespace(gains={"a": [2]}),
+        tables=[torch.ones(4)],
+    )
+    type(model).helper = lambda self: 1
+    traced = fxhooks.symbolic_trace(model)
+    model.tables[0] = torch.zeros(4)  # tensors are read at each call
+    assert_same(traced, model, data())
+    change(model)
+    with pytest.warns(fxhooks.EagerFallbackWarning):
+        assert_same(traced, model, data())
+
+
+GAIN = 2
+
+
+def test_global_variable_and_closure_are_assumed(monkeypatch):
+    settings = {"shift": 1}
+    model = module(lambda self, x: x * GAIN + settings["shift"])
+    traced = fxhooks.symbolic_trace(model)
+    assert_same(traced, model, data())
+    settings["shift"] = 4
+    with pytest.warns(fxhooks.EagerFallbackWarning, match="`settings`"):
+        assert_same(traced, model, data())
+    settings["shift"] = 1
+    monkeypatch.setitem(globals(), "GAIN", 3)
+    with pytest.warns(fxhooks.EagerFallbackWarning, match="`GAIN` is 2"):
+        assert_same(traced, model, data())
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: x * 2 if self.training else x,
+        lambda self, x: x * 2 if self.training is True else x,
+        lambda self, x: x * 2 if self.training == 1 else x,
+        lambda self, x: x * {True: 2, False: 1}[self.training],
+    ],
+)
+def test_branch_on_the_mode(forward):
+    model = nn.Sequential(module(forward))
+    traced = fxhooks.symbolic_trace(model)
+    with pytest.warns(fxhooks.EagerFallbackWarning, match="`training` of module '0' is True"):
+        assert_same(traced.eval(), model, data())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert_same(traced.train(), model, data())
+
+
+def test_other_flag_none_or_keyword_arguments():
+    def forward(self, x, mask=None, *rest, mode="sum", **extra):
+        x = x if mask is None else x * mask
+        return getattr(x, mode)() + sum(rest) + sum(extra.values())
+
+    model, x = module(forward), data()
+    traced = fxhooks.symbolic_trace(model)
+    assert_same(traced, model, x)
+    for args, kwargs, name in [
+        ((x, x), {}, "mask"),
+        ((x,), {"mode": "mean"}, "mode"),
+        ((x, None, 1, 2), {}, r"\*rest"),
+        ((x,), {"k": 3}, r"\*\*extra"),
+    ]:
+        with pytest.warns(fxhooks.EagerFallbackWarning, match=f"argument `{name}`"):
+            assert_same(traced, model, *args, **kwargs)
+
+
+def test_branch_on_grad_mode_in_the_root():
+    model = module(lambda self, x: x * 2 if torch.is_grad_enabled() else x)
+    traced = fxhooks.symbolic_trace(model)
+    with torch.no_grad(), pytest.warns(fxhooks.EagerFallbackWarning, match="is_grad_enabled"):
+        assert_same(traced, model, data())
+
+
+def test_edited_or_rebuilt_graph_raises_instead():
+    model = Net()
+    edited = fxhooks.symbolic_trace(model)
+    rebuilt = fx.Transformer(edited).transform()
+    interpreted = fx.Interpreter(fxhooks.symbolic_trace(model)).run
+    edited.graph.find_nodes(op="call_module", target="head")[0].target = "stem"
+    edited.recompile()
+    assert_same(rebuilt, model, data())
+    model.blocks[0].scale = 9
+    for run in (edited, rebuilt, interpreted):
+        with pytest.raises(fxhooks.GuardError, match="`scale` of module 'blocks.0'"):
+            run(data())
+
+
+def test_compiled_module_notices_a_change():
+    model = Net()
+    compiled = torch.compile(fxhooks.symbolic_trace(model), backend="eager")
+    assert_same(compiled, model, data())
+    model.blocks[0].scale = 9
+    with pytest.warns(fxhooks.EagerFallbackWarning):
+        assert_same(compiled, model, data())

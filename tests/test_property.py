@@ -1,0 +1,188 @@
+"""Random module trees with random hooks behave the same traced and eager, forward and backward.
+
+Set FXHOOKS_EXAMPLES for a longer run.
+"""
+
+import copy
+import os
+
+import einops
+import pytest
+import torch
+from einops.layers.torch import Rearrange
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from support import assert_equal
+from torch import nn
+
+import fxhooks
+from fxhooks.nesting import map_tensors
+
+
+class Split(nn.Module):
+    def forward(self, x, *, gain, extra=None):
+        return x * gain, {"rest": x.cos() if extra is None else extra}
+
+
+class Grow(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, items):
+        items[0] = self.inner(items[0])
+        items.append(items[0].sin())
+        return items
+
+
+class Node(nn.Module):
+    def __init__(self, kind, left, right):
+        super().__init__()
+        self.kind, self.left, self.right = kind, left, right
+        self.split, self.grow = Split(), Grow(right)
+        self.gain = nn.Parameter(torch.randn(4))
+
+    def forward(self, x):
+        return getattr(self, self.kind)(x)
+
+    def residual(self, x):
+        out = self.left(x) * self.gain
+        out += self.right(x)
+        return out
+
+    def twice(self, x):
+        return self.left(self.left(x)) - x
+
+    def in_place(self, x):
+        out = self.left(x).clone()
+        out[:, :2] *= 2
+        out.mul_(0.5)
+        return self.right(out)
+
+    def tuples(self, x):
+        first, named = self.split(self.left(x), gain=self.gain)
+        return self.right(first) + self.split(named["rest"], gain=0.5, extra=x)[1]["rest"]
+
+    def lists(self, x):
+        return sum(self.grow([x, self.left(x)]))
+
+    def einops(self, x):
+        bias = einops.repeat(self.gain, "d -> b d", b=x.shape[0])
+        return self.left(einops.rearrange(x, "b (h d) -> b (d h)", h=2) + bias)
+
+    def by_shape(self, x):
+        return self.left(x) if x.shape[-1] == 4 else self.right(x)
+
+    def by_data(self, x):
+        return self.left(x) if x.sum() > 0 else self.right(x)
+
+    def no_grad(self, x):
+        with torch.no_grad():
+            scale = self.left(x)
+        return self.right(x) * scale
+
+
+KINDS = ["sequential", *(name for name in vars(Node) if name[0] != "_" and name != "forward")]
+LAYERS = {
+    "linear": lambda: nn.Linear(4, 4),
+    "tanh": nn.Tanh,
+    "identity": nn.Identity,
+    "dropout": nn.Dropout,
+    "norm": lambda: nn.BatchNorm1d(4),
+    "rearrange": lambda: Rearrange("b (h d) -> b (d h)", h=2),
+}
+trees = st.recursive(
+    st.sampled_from([*LAYERS, "shared"]),
+    lambda inner: st.tuples(st.sampled_from(KINDS), inner, inner),
+    max_leaves=6,
+)
+
+
+def build(tree, made):
+    if tree == "shared":
+        return made[len(made) // 2] if made else nn.Tanh()
+    if isinstance(tree, str):
+        made.append(LAYERS[tree]())
+    else:
+        left, right = build(tree[1], made), build(tree[2], made)
+        made.append(
+            nn.Sequential(left, right) if tree[0] == "sequential" else Node(tree[0], left, right)
+        )
+    return made[-1]
+
+
+def shifted(value):
+    return map_tensors(lambda each: each * 0.9 + 0.1, value)
+
+
+HOOKS = {
+    "watch": ("register_forward_hook", {}, None),
+    "watch kwargs": ("register_forward_hook", {"with_kwargs": True, "always_call": True}, None),
+    "steer": ("register_forward_hook", {"prepend": True}, lambda args, out: shifted(out)),
+    "pre": ("register_forward_pre_hook", {}, None),
+    "pre steer": ("register_forward_pre_hook", {"prepend": True}, shifted),
+    "pre kwargs": (
+        "register_forward_pre_hook",
+        {"with_kwargs": True},
+        lambda a, k: (a, shifted(k)),
+    ),
+    "backward": ("register_full_backward_hook", {}, lambda grad_in, grad_out: shifted(grad_in)),
+    "backward pre": ("register_full_backward_pre_hook", {}, shifted),
+}
+actions = st.lists(st.tuples(st.sampled_from([*HOOKS, "remove"]), st.integers(0, 99)), max_size=5)
+
+
+class Side:
+    def __init__(self, model):
+        self.model, self.log, self.handles = model, [], []
+
+    def act(self, steps):
+        modules = list(self.model.named_modules())
+        for kind, number in steps:
+            path, target = modules[number % len(modules)]
+            if kind == "remove" and self.handles:
+                self.handles.pop(number % len(self.handles)).remove()
+            # A graph cannot follow a list that is replaced and then grown; it says so.
+            elif kind != "remove" and not (isinstance(target, Grow) and kind == "pre steer"):
+                self.handles.append(self.add(path, target, kind))
+
+    def add(self, path, target, kind):
+        register, options, change = HOOKS[kind]
+
+        def hook(_, *seen):
+            self.log.append((path, kind, map_tensors(torch.clone, seen)))
+            return change and change(*seen)
+
+        return getattr(target, register)(hook, **options)
+
+    def run(self, batch):
+        torch.manual_seed(1)
+        x = torch.randn(batch, 4, requires_grad=True)
+        out = self.model(x)
+        inputs = [x, *self.model.parameters()]
+        grads = torch.autograd.grad(out.square().sum(), inputs, allow_unused=True)
+        return out, grads, list(self.log), dict(self.model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*[bB]ackward hook.*")
+@settings(
+    max_examples=int(os.environ.get("FXHOOKS_EXAMPLES", "150")),
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(trees, actions, actions, actions, st.booleans(), st.sampled_from(["leaf", "inline"]))
+def test_traced_equals_eager(tree, before, after, later, with_examples, hooked):
+    torch.manual_seed(0)
+    model = nn.Sequential(build(tree, []), nn.Linear(4, 4))
+    eager, traced = Side(copy.deepcopy(model)), Side(model)
+    eager.act(before)
+    traced.act(before)
+    examples = torch.randn(2, 4) if with_examples else None
+    traced.model = fxhooks.symbolic_trace(model, example_args=examples, hooked=hooked)
+    assert traced.log == []
+    for steps, batch in ((after, 2), (later, 3)):
+        eager.act(steps)
+        traced.act(steps)
+        assert_equal(traced.run(batch), eager.run(batch))
