@@ -28,6 +28,7 @@ BACKWARD_PRE_HOOKS = "_backward_pre_hooks"
 BACKWARD_HOOKS = "_backward_hooks"
 IS_FULL_BACKWARD_HOOK = "_is_full_backward_hook"
 COMPILED_CALL = "_compiled_call_impl"
+MODULE_CALL = nn.Module._wrapped_call_impl
 
 MEMBER_TABLES = (PARAMETERS, BUFFERS, CHILDREN)
 MODULE_STATE = tuple(vars(nn.Module()))
@@ -67,6 +68,11 @@ def has_global_hooks() -> bool:
     return bool(
         GLOBAL_HOOKS or GLOBAL_PRE_HOOKS or GLOBAL_BACKWARD_HOOKS or GLOBAL_BACKWARD_PRE_HOOKS
     )
+
+
+def is_watching_module_calls() -> bool:
+    """Whether the JIT tracer or the profiler is on, which both note the module that is running."""
+    return bool(torch._C._get_tracing_state() or torch.autograd.profiler._is_profiler_enabled)
 
 
 def child_table(module: nn.Module) -> dict[str, Any]:
@@ -185,6 +191,11 @@ class ModuleView(fx.GraphModule):
 
 
 # Operators
+
+enter_autocast = torch.amp._enter_autocast
+exit_autocast = torch.amp._exit_autocast
+enter_inference_mode = torch.autograd.grad_mode._enter_inference_mode
+exit_inference_mode = torch.autograd.grad_mode._exit_inference_mode
 
 
 def autocast_arguments(context: Any) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ from torch import nn
 from fxhooks import torch_private
 from fxhooks.errors import describe_path
 from fxhooks.runtime import patterns
+from fxhooks.runtime.parametrizing import is_parametrized
 from fxhooks.runtime.patterns import MISSING, Pattern
 
 # Names of facts about a module that are not about one attribute
@@ -40,7 +41,7 @@ class Fact(NamedTuple):
             return call_override(owner) is pattern[1]
         value = lookup(owner, name)
         # A parametrization turns a weight into a property, which must not be run just to look.
-        if pattern[0] == "tensor" and isinstance(value, property):
+        if pattern[0] == "tensor" and (isinstance(value, property) or is_parametrized(owner, name)):
             return True
         return patterns.matches(pattern, value, root)
 
@@ -118,14 +119,14 @@ def lookup(owner: nn.Module, name: str) -> Any:
     declared = getattr(type(owner), name, MISSING)
     if isinstance(declared, property):
         return declared
-    if name in owner.__dict__:
-        return owner.__dict__[name]
+    state = owner.__dict__
+    if name in state:
+        return state[name]
     if declared is not MISSING:
         return declared
     for table in torch_private.MEMBER_TABLES:
-        members = getattr(owner, table)
-        if name in members:
-            return members[name]
+        if name in state[table]:
+            return state[table][name]
     return MISSING
 
 
@@ -138,7 +139,7 @@ def declaring_class(cls: type, name: str) -> type:
 
 def call_override(module: nn.Module) -> type | None:
     """The class whose own ``__call__`` runs before that of ``nn.Module``, if there is one."""
-    if isinstance(module, torch.fx.GraphModule):  # its override only improves error messages
+    if issubclass(type(module), torch.fx.GraphModule):  # its override only improves error messages
         return None
     cls = declaring_class(type(module), "__call__")
     return None if cls is nn.Module else cls

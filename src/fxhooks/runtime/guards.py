@@ -18,7 +18,10 @@ def guard(condition: bool, message: str) -> None:
 
 
 def is_none(value: Any) -> bool:
-    return value is None
+    if torch.jit.is_scripting():  # there, `is None` is always false for a value of type Any
+        return not isinstance(value, (torch.Tensor, int, float, bool, str, list, tuple))
+    else:
+        return value is None
 
 
 def negation(condition: bool) -> bool:

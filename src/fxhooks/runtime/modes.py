@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxhooks import torch_private
+
 CONTEXTS: dict[str, Any] = {
     "no_grad": torch.no_grad,
     "enable_grad": torch.enable_grad,
@@ -15,8 +17,11 @@ CONTEXTS: dict[str, Any] = {
 
 
 class OpenMode:
-    def __init__(self, context: Any) -> None:
-        self.context = context
+    """An open context. Dynamo cannot follow a bare ``__enter__``, hence the functions."""
+
+    def __init__(self, close: Any, state: Any) -> None:
+        self.close = close
+        self.state = state
 
     def unwind(self, error: BaseException) -> None:
         """End the mode because its body raised."""
@@ -25,14 +30,20 @@ class OpenMode:
 
 @fx.has_side_effect
 def open_mode(name: str, *args: Any) -> OpenMode:
-    context = CONTEXTS[name](*args)
-    context.__enter__()
-    return OpenMode(context)
+    if name == "autocast":
+        return OpenMode(torch_private.exit_autocast, torch_private.enter_autocast(*args))
+    if name == "inference_mode":
+        return OpenMode(
+            torch_private.exit_inference_mode, torch_private.enter_inference_mode(*args)
+        )
+    mode = OpenMode(switch_grad, torch.is_grad_enabled())
+    switch_grad(args[0] if args else name == "enable_grad")
+    return mode
 
 
 @fx.has_side_effect
 def close_mode(mode: OpenMode) -> None:
-    mode.context.__exit__(None, None, None)
+    mode.close(mode.state)
 
 
 @fx.has_side_effect

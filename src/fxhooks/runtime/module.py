@@ -13,6 +13,7 @@ from fxhooks.runtime.codegen import HookCodeGen, Provenance, provenance_of
 from fxhooks.runtime.copies import shallow_copy
 from fxhooks.runtime.entry import EntryCheck, stale_graph
 from fxhooks.runtime.fallback import FALLBACKS, MODEL, Fallbacks
+from fxhooks.runtime.parametrizing import follow_class_change
 from fxhooks.runtime.patterns import find_module
 from fxhooks.torch_private import GRAPH, child_table
 
@@ -67,7 +68,7 @@ class TracedModule(torch_private.ModuleView):
         vars(self)[_PROVENANCE] = provenance_of(graph) or Provenance()
         code = super().recompile()
         # FX's wrapper of __call__ costs time, and drops the traceback of a GuardError.
-        del type(self).__call__
+        type(self).__call__ = _call  # type: ignore[method-assign]
         return code
 
     def serve_without_graph(self, check: EntryCheck, cause: str, values: tuple[Any, ...]) -> Any:
@@ -89,6 +90,8 @@ class TracedModule(torch_private.ModuleView):
         return getattr(self.__dict__[MODEL], name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__class__":
+            follow_class_change(self.viewed_model(), type(self), value)
         if MODEL not in self.__dict__ or _is_own(name):
             object.__setattr__(self, name, value)
         else:
@@ -207,6 +210,10 @@ class TracedModule(torch_private.ModuleView):
 
     def to_folder(self, *args: Any, **kwargs: Any) -> None:
         raise _needs_strip("to_folder")
+
+
+def _call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return nn.Module.__call__(self, *args, **kwargs)
 
 
 def _needs_strip(tool: str) -> HookError:

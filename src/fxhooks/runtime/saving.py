@@ -124,9 +124,9 @@ def _encode_target(target: Any) -> Any:
         return ByName("torch", f"ops.{target}")
     if not isinstance(target, types.FunctionType | types.BuiltinFunctionType):
         return target
-    for module in (torch, torch.nn.functional):
-        if getattr(module, target.__name__, None) is target:
-            return ByName(module.__name__, target.__name__)
+    for home in ("torch", "torch.nn.functional"):
+        if getattr(sys.modules[home], target.__name__, None) is target:
+            return ByName(home, target.__name__)
     if "<" in target.__qualname__:
         for home in ("torch.nn.functional", target.__module__):
             for name, value in vars(sys.modules.get(home, torch)).items():

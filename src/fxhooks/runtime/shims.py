@@ -117,13 +117,12 @@ def enter(
 
 
 def _run_pre_hooks(call: Call, hooks: dict[int, Any], layout: Any) -> None:
-    module, given = call.module, call.args
+    module = call.module
     with_kwargs = getattr(module, PRE_HOOKS_WITH_KWARGS)
     # Only a hook that is handed a container can change something without returning it.
-    before = _outline_arguments(given, call.kwargs, layout) if layout or with_kwargs else None
+    before = _outline_arguments(call.args, call.kwargs, layout) if layout or with_kwargs else None
     for key, hook in (*GLOBAL_PRE_HOOKS.items(), *hooks.items()):
         if key in with_kwargs:
-            before = before or _outline_arguments(given, call.kwargs, layout)
             result = hook(module, call.args, call.kwargs)
             if result is None:
                 continue
@@ -136,9 +135,10 @@ def _run_pre_hooks(call: Call, hooks: dict[int, Any], layout: Any) -> None:
         else:
             result = hook(module, call.args)
             if result is not None:
+                before = before or _outline_arguments(call.args, call.kwargs, layout)
                 call.args = result if isinstance(result, tuple) else (result,)
-    if before or call.args is not given:
-        args, kwargs = before or _outline_arguments(given, call.kwargs, layout)
+    if before is not None:
+        args, kwargs = before
         call.refuse(
             "forward pre-hook",
             layouts.change_in_any(args, dict(enumerate(call.args)), "args")

@@ -36,6 +36,7 @@ LITERALS = (
 )
 ATOMS = (*LITERALS, bytes, range, frozenset, enum.Enum)
 _STORAGES = (OrderedDict, dict, list, tuple, types.SimpleNamespace)
+_BUILT_IN = ("builtins", "collections", "types")
 _NEVER_OPENED = (
     *ATOMS,
     type,
@@ -102,7 +103,8 @@ def slots(cls: type) -> dict[str, Any]:
     return {
         name: member
         for base in cls.__mro__
-        if "__slots__" in base.__dict__ or base is defaultdict
+        if base is defaultdict
+        or (base.__module__ not in _BUILT_IN and "__slots__" in base.__dict__)
         for name, member in base.__dict__.items()
         if isinstance(member, types.MemberDescriptorType)
     }
@@ -113,7 +115,7 @@ def build(cls: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> Any:
     if issubclass(cls, tuple):
         return make_tuple(cls, list(items.values()))
     storage: Any = next((each for each in _STORAGES if issubclass(cls, each)), object)
-    value = storage.__new__(cls)
+    value = (dict if storage is OrderedDict else storage).__new__(cls)  # Dynamo knows this one
     _fill(value, storage, items, attributes)
     return value
 
@@ -121,6 +123,9 @@ def build(cls: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> Any:
 @fx.has_side_effect
 def refill(value: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> None:
     """Give ``value`` these parts in place, so that all who hold it see the change."""
+    if type(value) is list:
+        value[:] = list(items.values())
+        return
     storage = storage_of(value)
     if storage in (list, dict, OrderedDict):
         storage.clear(value)
@@ -136,10 +141,13 @@ def _fill(value: Any, storage: Any, items: dict[Any, Any], attributes: dict[str,
     else:
         for key, item in items.items():
             storage.__setitem__(value, key, item)
-    descriptors = slots(type(value))
     for name, attribute in attributes.items():
-        if name in descriptors:
-            descriptors[name].__set__(value, attribute)
+        if isinstance(value, dict) and torch.compiler.is_compiling():
+            setattr(value, name, attribute)  # the one way that Dynamo can follow on a dict
+        elif not hasattr(getattr(type(value), name, None), "__set__"):
+            object.__setattr__(value, name, attribute)
+        elif name in slots(type(value)):
+            slots(type(value))[name].__set__(value, attribute)
         else:
             value.__dict__[name] = attribute
 

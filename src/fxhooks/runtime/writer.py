@@ -12,7 +12,7 @@ from torch import fx
 
 from fxhooks import torch_private
 from fxhooks.errors import GuardError
-from fxhooks.runtime import guards, modes, shims
+from fxhooks.runtime import guards, leaf_calls, modes, shims
 from fxhooks.runtime import nodes as special
 from fxhooks.runtime.assumptions import Assumptions, Fact
 from fxhooks.runtime.entry import EntryCheck, FactCheck
@@ -54,7 +54,7 @@ class _Writer:
         self.inputs = [node for node in nodes if node.op == "placeholder"]
         check = EntryCheck(assumptions, [str(node.target) for node in self.inputs])
         self.entry = self.code.reference(check, "entry")
-        self.children = self.code.fresh("children")
+        self.children, self.call = self.code.fresh("children"), self.code.fresh("call")
         self.slots: list[str] = []  # a variable for each depth of open calls and modes
         self.open: dict[fx.Node, str] = {}
         self.parents: dict[str, str] = {}  # the variable of each module that is being run
@@ -79,6 +79,7 @@ class _Writer:
             f"if not {self.entry}.holds(self, {values}):",
             f"    return {self.entry}.divert(self, {values})",
             f"{self.children} = self.{CHILDREN}",
+            f"{self.call} = {self.code.reference(leaf_calls.caller)}()",
         ]
 
     def protected(self, body: list[str]) -> list[str]:
@@ -150,6 +151,8 @@ class _Writer:
         code, target = self.code, node.target
         if not isinstance(target, str):
             return code.function_call(node)
+        if node.op == "call_module" and len(node.args) == 1 and not node.kwargs:
+            return f"{self.call}({self._module(target)}, {code.value(node.args[0])})"
         if node.op == "call_module":
             return f"{self._module(target)}({code.arguments(node.args, node.kwargs)})"
         if node.op == "call_method":

@@ -3,7 +3,7 @@
 import functools
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -71,9 +71,9 @@ class Boundaries:
         self.lowering.set_binding(value, node)
         return value
 
-    def containers(self, value: Any, nested: bool) -> Iterator[Any]:
-        """The mutable containers in ``value``; with ``nested``, also those that they hold."""
-        pending, seen = [value], set()
+    def containers(self, values: Iterable[Any], nested: bool) -> Iterator[Any]:
+        """The mutable containers in ``values``; with ``nested``, also those that they hold."""
+        pending, seen = list(values), set()
         while pending:
             value = pending.pop()
             if type(value) in LITERAL_TYPES or type(value) is Value or id(value) in seen:
@@ -93,9 +93,9 @@ class Boundaries:
                 items, attributes = patterns.contents(value) or ({}, {})
                 pending += [*items.values(), *attributes.values()]
 
-    def save(self, value: Any) -> Callable[[], None]:
-        """A function that puts the containers in ``value`` back as they are now."""
-        saved = [(each, structures.parts(each)) for each in self.containers(value, nested=True)]
+    def save(self, values: Iterable[Any]) -> Callable[[], None]:
+        """A function that puts the containers in ``values`` back as they are now."""
+        saved = [(each, structures.parts(each)) for each in self.containers(values, nested=True)]
 
         def restore() -> None:
             for container, parts in saved:
@@ -103,13 +103,13 @@ class Boundaries:
 
         return restore
 
-    def absorb(self, value: Any, copies: dict[int, Any] | None) -> None:
-        """Read the containers in ``value`` again, after unseen code has had them.
+    def absorb(self, values: Iterable[Any], copies: dict[int, Any] | None) -> None:
+        """Read the containers in ``values`` again, after unseen code has had them.
 
         ``copies`` holds, by a container's id, what that code made of it on example values.
         """
         found = [
-            each for each in self.containers(value, True) if id(each) in self.lowering.bindings
+            each for each in self.containers(values, True) if id(each) in self.lowering.bindings
         ]
         originals = {id(copies[id(each)]): each for each in found} if copies else {}
         for container in found:

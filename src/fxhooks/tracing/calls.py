@@ -67,8 +67,7 @@ class Calls:
         if path is None:
             return self._call_outsider(module, args, kwargs)
         module = trace.tree.modules[path]
-        if torch_private.has_hooks(module):
-            self._refuse_context_variables()
+        self._refuse_context_variables(module)
         forward = functools.partial(self.bracket, module)
         if override is not None:
             forward = functools.partial(self._run_override, override, module)
@@ -85,11 +84,13 @@ class Calls:
         self.session.ambient[UNHOOKED,] = AmbientFact(UNHOOKED, (), False)
         return self.session.run(Phase.TRACING, module.forward, *args, **kwargs)
 
-    def _refuse_context_variables(self) -> None:
+    def _refuse_context_variables(self, if_hooked: nn.Module | None = None) -> None:
         """Code that the graph calls would not find what the traced code has put there."""
         for variable, value in contextvars.copy_context().items():
             is_empty = value is None or (isinstance(value, dict | list) and not value)
-            if not is_empty and value is not self._context.get(variable):
+            if is_empty or value is self._context.get(variable):
+                continue
+            if if_hooked is None or torch_private.has_hooks(if_hooked):
                 self.session.fail(
                     f"it sets the context variable {variable.name!r} around a hook or a leaf"
                 )
@@ -129,7 +130,7 @@ class Calls:
         """Record a module's own nodes. If that fails, take them back and make it a leaf."""
         trace, grad_mode = self.trace, torch.is_grad_enabled()
         undo = [trace.graph.checkpoint(), self.session.checkpoint()]
-        undo.append(trace.boundaries.save((args, tuple(kwargs.values()))))
+        undo.append(trace.boundaries.save([*args, *kwargs.values()]))
         frame = self._push(path, module)
         try:
             return self.run(module, forward, args, kwargs)
@@ -203,7 +204,7 @@ class Calls:
         shapes = [boundaries.layout(each) for each in given.values()]
         shared = [
             (each, lowering.bindings[id(each)].node, layouts.outline(each, boundaries.layout(each)))
-            for each in boundaries.containers(tuple(given.values()), nested=False)
+            for each in boundaries.containers(given.values(), nested=False)
         ]
         count = len(args)
         layout = [(tuple(shapes[:count]), tuple(shapes[count:]))] if set(shapes) - {LIVE} else []

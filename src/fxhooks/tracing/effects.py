@@ -55,17 +55,11 @@ def name_of(node: fx.Node) -> str:
 
 def is_standard_layer(module: nn.Module) -> bool:
     """Whether this is a layer of PyTorch or einops, which FX never looks into."""
-    cls = (
-        nn.utils.parametrize.type_before_parametrizations(module)
-        if _is_parametrized(module)
-        else type(module)
-    )
+    cls: Any = type(module)
+    if cls.__module__ == nn.utils.parametrize.__name__ and cls.__name__.startswith("Parametrized"):
+        cls = cls.__bases__[0]
     packages = ("torch.nn", "torch.ao.nn", "einops.layers")
     return cls.__module__.startswith(packages) and not issubclass(cls, nn.Sequential)
-
-
-def _is_parametrized(module: nn.Module) -> bool:
-    return "parametrizations" in torch_private.child_table(module)
 
 
 def layers_of(module: nn.Module) -> list[nn.Module] | None:

@@ -115,6 +115,6 @@ def returns_one_tensor(module: nn.Module) -> bool:
     module = layers[-1] if layers else module
     return (
         effects.is_standard_layer(module)
-        and not isinstance(module, several + passes_anything)
+        and not issubclass(type(module), several + passes_anything)
         and not vars(module).get("return_indices")
     )

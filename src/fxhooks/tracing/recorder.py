@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fxhooks.errors import TraceError
-from fxhooks.tracing import bytecode, evaluation, kinds, locations
+from fxhooks.tracing import bytecode, effects, evaluation, kinds, locations
 from fxhooks.tracing.effects import IN_PLACE_OPERATORS
 from fxhooks.tracing.kinds import UNKNOWN, Knowledge
 from fxhooks.tracing.proxies import Method, Value
@@ -118,7 +118,8 @@ class Recorder:
         keywords = {name: lower(each, unseen, inputs) for name, each in kwargs.items()}
         node = trace.graph.add(op, target, lowered, keywords)
         callee = trace.tree.modules[target] if op == "call_module" else target
-        name = args[1] if target is getattr else getattr(callee, "__name__", str(target))
+        name = args[1] if target is getattr else effects.name_of(node)
+        name = "" if op == "call_module" else name
         known = self._describe(node, callee, name, args, inputs, unseen)
 
         copies: dict[int, Any] | None = None
@@ -132,7 +133,7 @@ class Recorder:
         self._classify(known, op, name, args, inputs)
         self._name(node, known, args, inputs)
         if unseen:
-            trace.boundaries.absorb((args, tuple(kwargs.values())), copies)
+            trace.boundaries.absorb([*args, *kwargs.values()], copies)
         is_statement = not run or target in (operator.setitem, operator.delitem, setattr)
         if is_statement or (known.value is None and not known.foreign and target is not getattr):
             return None
@@ -153,9 +154,10 @@ class Recorder:
             known.visible |= node.op == "call_module"
             if node.op == "call_module" and kinds.returns_one_tensor(callee):
                 known.kind = torch.Tensor
-            elif isinstance(callee, torch.nn.Identity):
+            elif type(callee) is torch.nn.Identity:
                 known.kind, known.uncertain = first.kind, first.uncertain
-            known.uncertain = known.kind is None and not isinstance(callee, torch.nn.Identity)
+            else:
+                known.uncertain = True
             return known
         classes = tuple(
             each.fx_known.kind if isinstance(each, Value) else type(each) for each in args

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import sys
 import threading
 from typing import Any
@@ -121,6 +122,10 @@ class Trace:
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         stack.callback(self.regions.close_all)
         stack.callback(torch_private.set_fx_tracing, torch_private.set_fx_tracing(True))
+        if not self.has_examples and gc.isenabled():
+            # Nodes make no garbage, and collections while they pile up are a fifth of the time.
+            stack.callback(gc.enable)
+            gc.disable()
         for part in (self.attributes, self.calls, self.regions, self.interception):
             part.install()
         stack.enter_context(OperationMode(self))

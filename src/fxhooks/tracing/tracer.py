@@ -154,6 +154,8 @@ class HookTracer(fx.Tracer):
         if self.record_stack_traces or self.check_mutable_operations:
             return super().create_node(kind, target, args, kwargs, name, type_expr)
         # Graph.create_node searches its arguments for SymInts, which is most of its cost.
+        if name is None and isinstance(target, str) and target.islower():
+            name = target.strip("_") if kind == "call_method" and target[:2] == "__" else target
         node = self.graph.create_node(kind, target, None, None, name, type_expr)
         if args:
             node.args = args

@@ -1,0 +1,31 @@
+"""Keeping a model whole when ``torch.nn.utils.parametrize`` is applied to its traced module."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from fxhooks.torch_private import child_table
+
+
+def is_parametrized(module: nn.Module, name: str) -> bool:
+    return name in child_table(module).get("parametrizations", ())
+
+
+def follow_class_change(model: nn.Module, old: type, new: type) -> None:
+    """Mirror on the model what ``parametrize`` does to the class of its traced module.
+
+    It moves the weight out of the tables that the two share, and puts a property that computes it
+    on a new class of the traced module alone.
+    """
+    if new.__module__ == parametrize.__name__ and old in new.__bases__:
+        base: Any = type(model)
+
+        def compute(self: nn.Module, name: str) -> Any:
+            if is_parametrized(self, name):
+                return child_table(self)["parametrizations"][name]()
+            return base.__getattr__(self, name)
+
+        model.__class__ = type(base.__name__, (base,), {"__getattr__": compute})
+    elif old.__module__ == parametrize.__name__ and type(model).__module__ == __name__:
+        model.__class__ = type(model).__bases__[0]

@@ -1,0 +1,154 @@
+"""Dynamo, export, ONNX and the distributed wrappers take a traced module."""
+
+import dataclasses
+import datetime
+import os
+import subprocess
+import sys
+import warnings
+
+import einops
+import pytest
+import torch
+from support import Block, Net, assert_equal, assert_same, data, twins
+from torch import distributed, nn
+
+import fxhooks
+
+
+@dataclasses.dataclass
+class Halves:
+    low: torch.Tensor
+    high: torch.Tensor
+
+
+class Halve(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.sizes = {"parts": [2]}
+
+    def forward(self, items, gain=None):
+        items.append(einops.rearrange(items[0], "b (k d) -> k b d", k=self.sizes["parts"][0]))
+        return Halves(*items[-1])
+
+
+class Varied(Net):
+    def __init__(self):
+        super().__init__()
+        self.halve = Halve()
+
+    def forward(self, x, mask=None):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            peak = x.max()
+        halves = self.halve([self.blocks(self.stem(x))])
+        x = nn.functional.dropout(halves.low * halves.high, 0.0, self.training)
+        return x / peak if x.dim() == 2 else x
+
+
+def steered(make):
+    pair = twins(make(), example_args=data())
+    for each in pair:
+        each.blocks[0].register_forward_hook(lambda _, args, out: out * 3)
+        each.blocks.register_forward_pre_hook(lambda _, args: args[0] + 1)
+    return pair
+
+
+@pytest.mark.parametrize("make", [Net, Varied])
+def test_compile_without_a_graph_break(make):
+    torch.compiler.reset()
+    eager, traced = steered(make)
+    compiled = torch.compile(traced, fullgraph=True, backend="aot_eager")
+    for batch in (3, 5):
+        assert_same(compiled, eager, data(batch, 4))
+
+
+def test_compile_an_extractor_in_both_modes():
+    torch.compiler.reset()
+    extractor = fxhooks.create_feature_extractor(Net(), ["blocks.0", "blocks.1.fc"])
+    compiled = torch.compile(extractor, fullgraph=True, backend="eager")
+    for mode in (True, False):
+        assert_same(compiled.train(mode), extractor, data())
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("make", [Net, Varied])
+def test_export_at_any_batch_size(make, strict):
+    eager, traced = steered(make)
+    shapes = [{0: torch.export.Dim("batch")}]
+    program = torch.export.export(traced, (data(),), dynamic_shapes=shapes, strict=strict)
+    assert program.state_dict.keys() == eager.state_dict().keys()
+    assert_same(program.module(), eager, data(6, 4))
+    assert_same(traced, eager, data())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_onnx_after_strip(tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript")
+    model, x = Varied().eval(), data()
+    stripped = fxhooks.strip(fxhooks.symbolic_trace(model, example_args=x))
+    torch.onnx.export(stripped, (x,), tmp_path / "model.onnx", verbose=False)
+    session = runtime.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
+    assert_equal(torch.from_numpy(session.run(None, {"x": x.numpy()})[0]), model(x).detach())
+
+
+def test_function_transforms():
+    eager, traced = steered(Net)
+    weights = {name: each.detach() * 2 for name, each in eager.named_parameters()}
+
+    def per_sample(net):
+        def loss(weights, x):
+            return torch.func.functional_call(net, weights, (x[None],)).square().sum()
+
+        return torch.vmap(torch.func.grad(loss), (None, 0))(weights, torch.ones(5, 4))
+
+    assert_equal(per_sample(traced), per_sample(eager))
+
+
+def _shard(net):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = distributed.device_mesh.init_device_mesh("cpu", (2,))
+    for each in net.modules():
+        if isinstance(each, Block):
+            fully_shard(each, mesh=mesh)
+    return fully_shard(net, mesh=mesh)
+
+
+def _train(net, rank):
+    optimizer, losses = torch.optim.SGD(net.parameters(), lr=0.1), []
+    for step in range(3):
+        optimizer.zero_grad()
+        losses.append(net(torch.full((3, 4), rank + step / 3)).square().mean())
+        losses[-1].backward()
+        optimizer.step()
+    return losses
+
+
+def _worker(rank, store):
+    warnings.simplefilter("error", fxhooks.EagerFallbackWarning)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    timeout = datetime.timedelta(seconds=120)
+    distributed.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
+    for wrap in (nn.parallel.DistributedDataParallel, _shard):
+        torch.manual_seed(0)
+        want, got = (_train(wrap(each), rank) for each in steered(Net))
+        assert want[0] != want[-1]
+        assert_equal(got, want)
+    distributed.barrier()
+    distributed.destroy_process_group()
+
+
+def test_ddp_and_fsdp2_in_two_processes(tmp_path):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, __file__, (tmp_path / "store").as_uri()]
+    workers = [subprocess.Popen([*command, rank], env=environment) for rank in "01"]
+    try:
+        assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+
+
+if __name__ == "__main__":
+    _worker(int(sys.argv[2]), sys.argv[1])

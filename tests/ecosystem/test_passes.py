@@ -1,0 +1,106 @@
+"""FX passes find their work in a traced graph, and hooks survive them."""
+
+import copy
+import operator
+
+import pytest
+import torch
+from support import Net, assert_equal, assert_same, data, record, twins
+from torch import fx, nn
+from torch.fx.experimental.optimization import fuse
+from torch.fx.passes.shape_prop import ShapeProp
+from torch.fx.passes.split_module import split_module
+
+import fxhooks
+
+
+def eliminate(gm):
+    with gm.graph.inserting_before(gm.graph.output_node()):
+        gm.graph.call_function(torch.sin, tuple(gm.graph.find_nodes(op="placeholder")))
+    count = len(gm.graph.nodes)
+    gm.graph.eliminate_dead_code()
+    assert len(gm.graph.nodes) == count - 1
+    gm.recompile()
+    return gm
+
+
+def replace(gm):
+    assert len(fx.replace_pattern(gm, lambda a: a * 2, lambda a: a + a)) == 2
+    return gm
+
+
+def transform(gm):
+    class Swap(fx.Transformer):
+        def call_function(self, target, args, kwargs):
+            return super().call_function(
+                torch.mul if target is operator.mul else target, args, kwargs
+            )
+
+    result = Swap(gm).transform()
+    assert result.code.count("torch_mul(") == 4
+    return result
+
+
+def split(gm):
+    order = {node: index for index, node in enumerate(gm.graph.nodes)}
+    return split_module(gm, gm, lambda node: order[node] // 5)
+
+
+@pytest.mark.parametrize(
+    "run_pass",
+    [
+        eliminate,
+        replace,
+        transform,
+        split,
+        lambda gm: fx.Interpreter(gm).run,
+        lambda gm: ShapeProp(gm).propagate,
+    ],
+)
+def test_hooks_survive(run_pass):
+    eager, traced = twins(Net())
+    want, got = record(eager.blocks), record(traced.blocks)
+    assert_same(run_pass(traced), eager, data())
+    assert_equal(got, want)
+
+
+def test_transformed_graph_still_ends_open_calls():
+    model, seen = Net(), []
+    result = copy.deepcopy(transform(fxhooks.symbolic_trace(model)))
+    result.blocks.register_forward_hook(lambda *_: seen.append(1), always_call=True)
+    result.blocks[1].fc.register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        result(data())
+    assert seen == [1]
+
+
+def convolutional():
+    return nn.Sequential(
+        nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU()), nn.Flatten()
+    ).eval()
+
+
+@pytest.mark.parametrize("no_trace", [True, False])
+def test_fusion(no_trace):
+    model = convolutional()
+    fused = fuse(fxhooks.symbolic_trace(model), no_trace=no_trace)
+    assert [node.target for node in fused.graph.find_nodes(op="call_module")] == ["0.0", "0.2", "1"]
+    for each in (model, fused):
+        each.get_submodule("0").register_forward_hook(lambda _, args, out: out + 1)
+    assert_same(fused, model, data(2, 3, 5, 5))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantization_after_strip():
+    quantization = pytest.importorskip("torch.ao.quantization.quantize_fx")
+    mapping = torch.ao.quantization.get_default_qconfig_mapping(torch.backends.quantized.engine)
+
+    def quantize(net):
+        prepared = quantization.prepare_fx(net, mapping, (x,))
+        prepared(x)
+        return quantization.convert_fx(prepared)
+
+    x, (eager, traced) = data(2, 3, 5, 5), twins(convolutional())
+    result = quantize(fxhooks.strip(traced))
+    assert "quantize_per_tensor" in result.code
+    assert_same(result, quantize(eager), x)

@@ -1,0 +1,108 @@
+"""The shape of the package: what it imports, and which way."""
+
+import ast
+import functools
+import importlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from torch import fx, nn
+
+import fxhooks
+from fxhooks import torch_private
+
+SOURCE = Path(fxhooks.__file__).parent
+LAYERS = [
+    "runtime",
+    "tracing",
+    "editing",
+    "features",
+    "recording",
+    "analysis",
+    "deploy",
+    "commands",
+    "cli",
+    "__main__",
+    "__init__",
+]
+
+
+def _files():
+    return {path: ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
+
+
+def _imports(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{each.name}" for each in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+
+
+def test_import_loads_no_heavy_or_optional_package():
+    script = "import sys, fxhooks; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "fxhooks.tracing.tracer" in loaded
+    assert not {"torchvision", "graphviz", "timm", "transformers", "torch._dynamo"} & set(loaded)
+
+
+def test_imports_point_one_way():
+    def rank(name):
+        return LAYERS.index(name) if name in LAYERS else -1
+
+    for path, tree in _files().items():
+        own = rank(path.relative_to(SOURCE).parts[0].removesuffix(".py"))
+        for name in _imports(tree):
+            assert not name.startswith("fxhooks.") or rank(name.split(".")[1]) <= own, (path, name)
+
+
+def test_one_file_holds_the_private_names_of_pytorch():
+    private = {name for name in (*dir(nn.Module()), *dir(fx.Graph())) if re.match("_[a-z]", name)}
+    for path, tree in _files().items():
+        if path.name != "torch_private.py":
+            nodes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+            used = {node.attr for node in nodes if ast.unparse(node.value) != "self"} & private
+            names = [*_imports(tree), *map(ast.unparse, nodes)]
+            used |= {name for name in names if re.match(r"torch(\.\w+)*\._[a-zA-Z]", name)}
+            assert not used, path
+
+
+PRIVATE_NAMES = {
+    "torch.nn.modules.module": """_global_forward_hooks _global_forward_pre_hooks
+        _global_backward_hooks _global_backward_pre_hooks _global_forward_hooks_with_kwargs
+        _global_forward_hooks_always_called _WrappedHook Module._get_backward_hooks
+        Module._get_backward_pre_hooks Module._maybe_warn_non_full_backward_hook Module._apply
+        Module._load_from_state_dict Module._replicate_for_data_parallel Module._compiled_call_impl
+        Module._wrapped_call_impl""",
+    "torch": "_assert _check_with _ops.OperatorBase _ops.OpOverloadPacket Tensor._version",
+    "torch._C": "_get_tracing_state",
+    "torch.autograd.profiler": "_is_profiler_enabled",
+    "torch.amp": "_enter_autocast _exit_autocast",
+    "torch.autograd.grad_mode": "_enter_inference_mode _exit_inference_mode",
+    "torch.fx": "CodeGen._gen_python_code Node._erased _symbolic_trace._wrapped_fns_to_patch",
+    "torch.utils._python_dispatch": "TorchDispatchMode._should_skip_dynamo",
+    "torch._inductor": "aot_compile",
+    "torch._inductor.package": "package_aoti load_package",
+}
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [(m, name) for m, names in PRIVATE_NAMES.items() for name in names.split()]
+)
+def test_private_name_still_exists(module, name):
+    assert functools.reduce(getattr, name.split("."), importlib.import_module(module)) is not None
+
+
+@pytest.mark.parametrize(
+    "constant",
+    [
+        name
+        for name, value in vars(torch_private).items()
+        if name.isupper() and isinstance(value, str)
+    ],
+)
+def test_private_attribute_still_exists(constant):
+    assert hasattr(fx.symbolic_trace(nn.ReLU()), getattr(torch_private, constant))
