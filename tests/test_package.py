@@ -82,7 +82,8 @@ PRIVATE_NAMES = {
     "torch.autograd.profiler": "_is_profiler_enabled",
     "torch.amp": "_enter_autocast _exit_autocast",
     "torch.autograd.grad_mode": "_enter_inference_mode _exit_inference_mode",
-    "torch.fx": "CodeGen._gen_python_code Node._erased _symbolic_trace._wrapped_fns_to_patch",
+    "torch.fx": "CodeGen._gen_python_code Node._erased GraphModule._recompile_submodules",
+    "torch.fx._symbolic_trace": "_wrapped_fns_to_patch",
     "torch.utils._python_dispatch": "TorchDispatchMode._should_skip_dynamo",
     "torch._inductor": "aot_compile",
     "torch._inductor.package": "package_aoti load_package",
@@ -93,7 +94,8 @@ PRIVATE_NAMES = {
     ("module", "name"), [(m, name) for m, names in PRIVATE_NAMES.items() for name in names.split()]
 )
 def test_private_name_still_exists(module, name):
-    assert functools.reduce(getattr, name.split("."), importlib.import_module(module)) is not None
+    *above, last = name.split(".")
+    assert hasattr(functools.reduce(getattr, above, importlib.import_module(module)), last)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Every use of PyTorch's private names, so that a release that moves one breaks one file."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -137,6 +138,10 @@ def set_fx_tracing(active: bool) -> bool:
     return previous
 
 
+def is_dynamo_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
 def codegen_of(graph: fx.Graph) -> CodeGen:
     return graph._codegen
 
@@ -178,6 +183,9 @@ class ModuleView(fx.GraphModule):
     def view_of(self, model: nn.Module) -> Any:
         """This module with its compiled code, as a view of another model."""
         raise NotImplementedError
+
+    def _recompile_submodules(self) -> list[Any]:
+        return []  # they are the model's
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.viewed_model()._apply(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import pickle
 
 import pytest
 import torch
@@ -104,3 +105,18 @@ def test_quantization_after_strip():
     result = quantize(fxhooks.strip(traced))
     assert "quantize_per_tensor" in result.code
     assert_same(result, quantize(eager), x)
+
+
+@pytest.mark.parametrize("run_pass", [transform, split])
+def test_result_of_a_pass_can_be_pickled(run_pass):
+    model = Net()
+    loaded = pickle.loads(pickle.dumps(run_pass(fxhooks.symbolic_trace(model))))
+    assert_same(loaded, model, data())
+
+
+def test_root_hook_that_a_pass_leaves_behind_is_warned_of():
+    traced = fxhooks.symbolic_trace(Net())
+    traced.register_forward_hook(print)
+    for run in (transform, lambda gm: fx.Interpreter(gm).run(data())):
+        with pytest.warns(fxhooks.UnreachableHookWarning, match="root"):
+            run(traced)

@@ -54,3 +54,12 @@ def test_hidden_states_collected_by_hooks_are_never_lost():
         assert_equal(
             fxhooks.symbolic_trace(model, example_kwargs=inputs)(**inputs), model(**inputs)
         )
+
+
+def test_llama_is_flat_and_saves():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes)
+    model, tokens = transformers.LlamaForCausalLM(config).eval(), torch.randint(32, (2, 5))
+    traced = fxhooks.symbolic_trace(model, example_args=tokens)
+    assert leaves_of(traced) == {}
+    assert_equal(pickle.loads(pickle.dumps(traced))(tokens).logits, model(tokens).logits)

@@ -1,3 +1,4 @@
+import collections
 import copy
 
 import pytest
@@ -103,5 +104,26 @@ def test_concrete_args():
 
 
 def test_wrong_model():
-    with pytest.raises(fxhooks.HookError, match="'stem', which this Block does not have"):
+    with pytest.raises(fxhooks.HookError, match="at 'stem', which this Block does not have"):
         fxhooks.attach(fx.symbolic_trace(Net()), Block())
+
+
+def test_what_stock_fx_baked_in_is_followed_or_checked():
+    def forward(self, x):
+        return collections.OrderedDict(out=nn.functional.dropout(self.a(x), 0.5, self.training))
+
+    model = module(forward, a=Block())
+    attached = fxhooks.attach(fx.symbolic_trace(model), model)
+    assert_same(attached.eval(), model, data())
+    model.a.scale = 3
+    with pytest.raises(fxhooks.GuardError, match="`scale`"):
+        attached(data())
+
+
+def test_other_weights_and_root_hooks_are_not_dropped_silently():
+    stock = fx.symbolic_trace(Net())
+    with pytest.warns(UserWarning, match="other weights"):
+        fxhooks.attach(stock, Net())
+    stock.register_forward_hook(print)
+    with pytest.raises(fxhooks.HookError, match="root"):
+        fxhooks.attach(stock, Net())

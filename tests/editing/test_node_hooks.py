@@ -111,3 +111,29 @@ def test_bad_requests_change_nothing():
     fxhooks.register_node_pre_hook(gm, "head", lambda node, args: (*args, 1))
     with pytest.raises(fxhooks.HookError, match="returned 2 arguments"):
         gm(data())
+
+
+@tracers
+def test_hook_sees_the_arguments_that_the_node_got(trace):
+    gm, x, seen = trace(Net()), data(), []
+    fxhooks.register_node_hook(gm, "stem", lambda node, args, out: seen.append(args))
+    fxhooks.register_node_pre_hook(gm, "stem", lambda node, args: args[0] + 1)
+    gm(x)
+    assert_equal(seen, [(x + 1,)])
+
+
+def test_stock_graph_with_a_hook_pickles_and_refuses_a_module_that_it_has_lost():
+    gm = fx.symbolic_trace(Net())
+    with pytest.raises(fxhooks.HookError, match="attach"):
+        fxhooks.register_node_pre_hook(gm, "blocks.0", zero)
+    with pytest.raises(fxhooks.HookError, match="attach"):
+        fxhooks.register_node_hook(pickle.loads(pickle.dumps(gm)), "blocks.0", zero)
+    fxhooks.register_node_hook(gm, "head", zero)
+    assert not pickle.loads(pickle.dumps(gm))(data()).any()
+
+
+def test_both_graphs_of_torchvisions_extractor():
+    extraction = pytest.importorskip("torchvision.models.feature_extraction")
+    extractor = extraction.create_feature_extractor(Net(), ["head"])
+    fxhooks.register_node_hook(extractor, "head", zero)
+    assert not any(extractor.train(mode)(data())["head"].any() for mode in (False, True))

@@ -1,11 +1,15 @@
+import collections
 import copy
+import gc
 import pickle
 import warnings
+import weakref
 
 import pytest
 import torch
-from support import Block, Net, assert_equal, data, module, seeded
+from support import Block, Net, assert_equal, assert_same, data, module, seeded
 from torch import nn
+from torch.nn.utils import prune
 
 import fxhooks
 from fxhooks import create_feature_extractor, get_graph_node_names
@@ -108,6 +112,52 @@ def test_feature_is_not_overwritten(overwrite):
     extractor, x = create_feature_extractor(model, ["fc"], output_key="out"), data()
     with torch.no_grad():
         assert_equal(extractor(x), {"fc": model.fc(x), "out": model(x)})
+
+
+def test_protected_feature_is_on_the_gradient_path_and_hooks_keep_their_aliasing():
+    model, kept = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Linear(4, 1)), []
+    model[0].register_forward_hook(lambda _, args, out: kept.append(out))
+    features = create_feature_extractor(model, ["0", "2"])(data())
+    (gradient,) = torch.autograd.grad(features["2"].sum(), features["0"])
+    assert_equal(gradient, (features["0"] > 0) * model[2].weight)
+    assert_equal(kept, [features["0"].relu()])
+
+
+def test_layer_that_is_made_in_place_later_is_noticed():
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+    extractor = create_feature_extractor(model, ["0", "1"])
+    model[1].inplace = True
+    with pytest.raises(fxhooks.GuardError, match="`inplace`"):
+        extractor(data())
+
+
+def test_copies_follow_their_originals_without_keeping_them_alive():
+    def forward(self, x):
+        return self.head(self.block(nn.functional.dropout(x, 0.5, self.training)))
+
+    model, x = module(forward, block=Block(), head=nn.Linear(4, 1)), data()
+    extractor, block = create_feature_extractor(model, {"block.mul": "out"}), model.block
+    model.eval()
+    prune.l1_unstructured(block, "gain", 0.5)
+    assert_equal(extractor(x), {"out": block.fc(x) * block.gain})
+    head = weakref.ref(model.head.weight)
+    del model
+    gc.collect()
+    assert head() is None and extractor(x)
+
+
+def test_extractor_is_a_leaf_of_a_larger_model_and_scripting_that_warns():
+    parent = nn.Sequential(create_feature_extractor(Net(), ["blocks"]))
+    assert_same(fxhooks.symbolic_trace(parent, example_args=data()), parent, data())
+    with pytest.warns(fxhooks.UnreachableHookWarning, match="deep copy"):
+        torch.jit.script(parent)
+
+
+def test_name_that_is_another_layers_path_is_warned_of():
+    model = nn.Sequential(collections.OrderedDict(ln_1=nn.Tanh(), ln_2=nn.Sigmoid()))
+    with pytest.warns(UserWarning, match="'ln_1' is torchvision's name for the layer 'ln_2'"):
+        extractor, x = create_feature_extractor(model, ["ln", "ln_1", "ln_2"]), data()
+    assert_equal(extractor(x), {"ln": x.tanh(), "ln_1": model(x), "ln_2": model(x)})
 
 
 def test_module_tuple_is_whole_and_modes_are_closed():
@@ -237,7 +287,7 @@ def test_against_torchvision(name):
     size = {"inception_v3": 299, "maxvit_t": 224, "vit_b_32": 224}.get(name, 64)
     x = torch.randn(2, 3, size, size)
     with warnings.catch_warnings(), torch.no_grad():
-        warnings.filterwarnings("ignore", ".*mode.*")
+        warnings.filterwarnings("ignore", ".*(mode|torchvision's name).*")
         names = extraction.get_graph_node_names(model)
         assert get_graph_node_names(model) == names
         wanted = [each for each in names[1] if each in names[0]]

@@ -1,5 +1,6 @@
 """A model that has changed since it was traced gives eager's result, with a warning."""
 
+import os
 import types
 import warnings
 
@@ -170,3 +171,27 @@ def test_compiled_module_notices_a_change():
     model.blocks[0].scale = 9
     with pytest.warns(fxhooks.EagerFallbackWarning):
         assert_same(compiled, model, data())
+
+
+def test_class_attribute_child_type_and_environment_are_assumed(monkeypatch):
+    class Config:
+        gain = 2
+
+    def forward(self, x):
+        x = x * Config.gain * self.config.gain * type(self).gain
+        return x + (type(self.act) is nn.ReLU) + len(os.environ.get("FXHOOKS_TEST_FLAG", ""))
+
+    model = module(forward, config=type("Settings", (), {"gain": 3})(), act=nn.ReLU())
+    type(model).gain = 4
+    for change in (
+        lambda: setattr(Config, "gain", 5),
+        lambda: setattr(type(model.config), "gain", 6),
+        lambda: setattr(type(model), "gain", 7),
+        lambda: setattr(model, "act", nn.Tanh()),
+        lambda: monkeypatch.setenv("FXHOOKS_TEST_FLAG", "on"),
+    ):
+        traced = fxhooks.symbolic_trace(model)
+        assert_same(traced, model, data())
+        change()
+        with pytest.warns(fxhooks.EagerFallbackWarning):
+            assert_same(traced, model, data())

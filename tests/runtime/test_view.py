@@ -11,6 +11,7 @@ import pytest
 import torch
 from support import Block, Net, assert_equal, assert_same, data, module, record
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fxhooks
 from fxhooks.runtime import saving
@@ -141,3 +142,14 @@ def test_current_format_has_a_fixture_and_a_newer_one_is_refused(monkeypatch):
 def test_script_says_to_strip():
     with pytest.raises(fxhooks.HookError, match="strip"):
         torch.jit.script(fxhooks.symbolic_trace(Net()))
+
+
+class Checkpointed(Net):
+    def forward(self, x):
+        return checkpoint(lambda y: self.blocks(y) + x, self.stem(x), use_reentrant=False)
+
+
+def test_closure_made_by_forward_is_saved():
+    model = Checkpointed()
+    saved = pickle.dumps(fxhooks.symbolic_trace(model))
+    assert_same(pickle.loads(pickle.dumps(pickle.loads(saved))), model, data())

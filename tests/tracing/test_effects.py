@@ -83,7 +83,7 @@ def clamp_weights(self, x):
 def fresh_tensors(self, x):
     total, legacy = torch.zeros(3, 4), torch.from_numpy(np.ones(4, "float32"))
     total += x
-    legacy *= 2
+    legacy.mul_(2)
     return total * legacy + torch.zeros(x.shape[0], 1) + torch.arange(x.size(1))
 
 
@@ -120,6 +120,9 @@ RECORDED = [
     lambda self, x: x * next(self.parameters()) / math.sqrt(x.shape[-1]),
     lambda self, x: x.masked_fill(x < 0, torch.finfo(x.dtype).eps) * len(x),
     lambda self, x: nn.Softmax(dim=1)(x),
+    lambda self, x: x * sum(each is not self.block.gain for each in self.parameters()),
+    lambda self, x: x * (type(self.block(x)) is torch.Tensor) * (type(x.size(0)) is int),
+    lambda self, x: x.max(-1).values * x.topk(2).values.sum(),
     *(grad_switch, autocast, tensor_hook, count_steps, clamp_weights),
     *(fresh_tensors, unused_effects, sizes_in_place, seeds),
 ]
@@ -141,6 +144,19 @@ def test_recorded_in_the_root(forward, options):
     traced.graph.eliminate_dead_code()
     traced.recompile()
     assert_equal(seeded(run, traced), seeded(run, eager))
+
+
+@either_way
+def test_functions_reached_through_a_closure(options):
+    @functools.cache
+    def noise(size):
+        return torch.rand(size)
+
+    apply = Negate.apply
+    model = module(lambda self, x: apply(x, 2) * noise(4))
+    traced = fxhooks.symbolic_trace(model, **options)
+    assert type(noise(4)) is torch.Tensor and apply == Negate.apply
+    fxhooks.assert_parity(model, traced, data(), backward=True)
 
 
 def test_modes_are_restored_when_the_body_raises():
@@ -212,7 +228,7 @@ def swallow(self, x):
 
 
 def by_class(self, x):
-    return x * 2 if type(x) is torch.Tensor else x
+    return x * 2 if x.__class__ is torch.Tensor else x
 
 
 def by_pattern(self, x):
@@ -238,6 +254,19 @@ def maybe_none(self, x):
     return out * weights
 
 
+def fast_weights(self, x):
+    weights = {name: each * 2 for name, each in self.block.named_parameters()}
+    return torch.func.functional_call(self.block, weights, x)
+
+
+def write_through_array(self, x):
+    array = np.zeros(4, "float32")
+    view = torch.from_numpy(array)
+    first = x + view
+    array[0] = 1
+    return first + view
+
+
 def by_count(self, x):
     kept = x[x > 0]
     return x * 2 if kept.numel() > 5 else x
@@ -256,6 +285,7 @@ UNRECORDABLE = [
     lambda self, x: helper(x, self.training),
     *(write_attribute, write_tensor, write_list, write_nested, write_buffer, write_past_setattr),
     *(add_hook, swallow, by_class, by_pattern, by_identity, by_count),
+    *(fast_weights, write_through_array),
 ]
 
 
@@ -301,13 +331,18 @@ def test_writes_to_globals_closures_and_classes(options):
         type(self).calls += 1
         return x
 
-    forwards = [write_global, write_nonlocal, write_class]
+    def write_default(self, x, calls=[]):  # noqa: B006
+        calls.append(1)
+        return x
+
+    forwards = [write_global, write_nonlocal, write_class, write_default]
     forwards += [lambda self, x: LOG.append(1) or x, lambda self, x: seen.append(1) or x]
     model = nn.Sequential(*map(module, forwards))
     type(model[2]).calls = 0
     before = CALLS, len(LOG)
     traced = fxhooks.symbolic_trace(model, **options)
     assert (CALLS, len(LOG), count, seen, model[2].calls) == (*before, 0, [], 0)
+    assert len(leaves_of(traced)) == len(forwards) and write_default.__defaults__ == ([],)
     traced(data())
     assert (CALLS - before[0], len(LOG) - before[1], count, seen, model[2].calls) == (
         1,

@@ -225,3 +225,24 @@ def test_lazy_module_must_have_run():
         fxhooks.symbolic_trace(model)
     model(data())
     assert_same(fxhooks.symbolic_trace(model), model, data())
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("examples", [None, data()], ids=["blind", "examples"])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        fx.symbolic_trace,
+        lambda m: torch.jit.trace(m, data()),
+        lambda m: torch.compile(m, backend="eager"),
+    ],
+)
+def test_child_that_another_tool_has_made(wrap, examples):
+    model = nn.Sequential(wrap(Block()), nn.Tanh())
+    assert_same(fxhooks.symbolic_trace(model, example_args=examples), model, data())
+
+
+def test_examples_for_a_model_that_needs_its_hook_to_fit():
+    model = nn.Sequential(nn.Linear(4, 2), Block())
+    model[0].register_forward_hook(lambda _, args, out: out.repeat(1, 2))
+    assert_same(fxhooks.symbolic_trace(model, example_args=data()), model, data())

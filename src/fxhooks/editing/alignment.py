@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from fxhooks import torch_private
 from fxhooks.editing.folding import Folding
 from fxhooks.editing.names import node_names
 from fxhooks.runtime import nodes, shims
@@ -95,6 +96,8 @@ class Alignment:
         inside = set(region.inside)
         for node, twin in zip(region.inside, twins, strict=True):
             wanted = self.folding.resolve((node.args, dict(node.kwargs)))
+            if node.target is torch_private.assert_true:  # its message may quote a proxy's name
+                wanted = (wanted[0][:1] + twin.args[1:], dict(twin.kwargs))
             if not self._agree(wanted, (twin.args, dict(twin.kwargs)), inside, found):
                 return None
         return found

@@ -1,8 +1,10 @@
 """``attach``: module hooks for a graph that another tracer has flattened."""
 
+import dataclasses
 import warnings
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from fxhooks import torch_private
@@ -11,8 +13,8 @@ from fxhooks.editing.stripping import without_shims
 from fxhooks.editing.weaving import Weaver
 from fxhooks.errors import HookError, TraceError, UnreachableHookWarning
 from fxhooks.runtime import nodes, patterns
-from fxhooks.runtime.assumptions import Assumptions, Fact
-from fxhooks.runtime.codegen import HookCodeGen, Provenance
+from fxhooks.runtime.assumptions import Fact
+from fxhooks.runtime.codegen import HookCodeGen, Provenance, provenance_of
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.switching import SwitchingModule
 from fxhooks.tracing.tracer import trace_like_stock
@@ -32,6 +34,12 @@ def attach(gm: fx.GraphModule, model: nn.Module) -> fx.GraphModule:
         raise TypeError(
             f"attach takes a GraphModule and the nn.Module that it was traced from, not a "
             f"{type(gm).__name__} and a {type(model).__name__}."
+        )
+    is_view = isinstance(gm, TracedModule) and gm.viewed_model() is model
+    if torch_private.has_hooks(gm) and not is_view:
+        raise HookError(
+            f"The hooks on the root of this {type(gm).__name__} would not reach the new module. "
+            "Remove them, and register them on the result of attach."
         )
     lost: dict[str, None] = {}
     if isinstance(getattr(gm, "train_graph", None), fx.Graph):
@@ -57,11 +65,7 @@ def _attach(
 ) -> fx.Graph:
     leaves = [str(node.target) for node in source.find_nodes(op="call_module")]
     for path in leaves:
-        if patterns.find_module(model, path) is None:
-            raise HookError(
-                f"The graph calls {path!r}, which this {type(model).__name__} does not have. Pass "
-                "the model that the graph was traced from."
-            )
+        _compare_layers(path, gm.get_submodule(path), model)
     if any(map(nodes.entered_path, source.nodes)):
         source = without_shims(source)
     alignment = _align(gm, source, model, mode, leaves)
@@ -72,9 +76,35 @@ def _attach(
     }
     unseen = dissolved - {region.path for region in alignment.regions} - {"", *leaves}
     lost.update(dict.fromkeys([*weaver.lost, *sorted(unseen)]))
-    facts = () if mode is None else (Fact("", "training", ("equal", mode)),)
-    graph.set_codegen(HookCodeGen(Provenance(Assumptions(facts=facts))))
+    # What the model's own trace assumes, stock FX has assumed without saying so.
+    assumed = (provenance_of(alignment.reference) or Provenance()).assumptions
+    known = Provenance(dataclasses.replace(assumed, arguments={}))
+    facts = [] if mode is None else [Fact("", "training", ("equal", mode))]
+    graph.set_codegen(HookCodeGen(known.adding(facts)))
     return graph
+
+
+def _compare_layers(path: str, layer: nn.Module, model: nn.Module) -> None:
+    own, name = patterns.find_module(model, path), type(model).__name__
+    if own is layer:
+        return
+    weights, own_weights = layer.state_dict(), {} if own is None else own.state_dict()
+    shapes = [
+        {k: getattr(v, "shape", None) for k, v in each.items()} for each in (weights, own_weights)
+    ]
+    if type(own) is not type(layer) or shapes[0] != shapes[1]:
+        raise HookError(
+            f"The graph calls a {type(layer).__name__} at {path!r}, which this {name} does not "
+            "have. Pass the model that the graph was traced from; if a pass has replaced the "
+            "layer, trace with fxhooks and run the pass on that."
+        )
+    tensors = [(v, own_weights[k]) for k, v in weights.items() if isinstance(v, torch.Tensor)]
+    if not all(torch.equal(left.to(right), right) for left, right in tensors):
+        warnings.warn(
+            f"The graph has other weights than this {name}, as after fusion or training a copy. "
+            "The result uses the model's.",
+            stacklevel=4,
+        )
 
 
 def _align(

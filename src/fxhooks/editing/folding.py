@@ -28,6 +28,14 @@ class Folding:
     def resolve(self, value: Any) -> Any:
         return fx.map_arg(value, lambda node: self.values.get(node, node))
 
+    def items_of(self, node: Any) -> Any:
+        """What a container was last filled with, if the graph builds it."""
+        return (
+            self._contents[node][0]
+            if isinstance(node, fx.Node) and node in self._contents
+            else None
+        )
+
     def is_needless(self, node: fx.Node) -> bool:
         """Whether the node can go, once its users take their values from ``resolve``."""
         if node in self._refills:

@@ -1,5 +1,7 @@
 """Finding nodes by the names that the feature extractor uses."""
 
+import warnings
+
 from torch import fx
 
 from fxhooks.runtime import nodes, shims
@@ -52,8 +54,14 @@ def matching_nodes(graph: fx.Graph, query: str) -> list[fx.Node]:
             name = nodes.entered_path(node.args[0])
         if name is not None and query and nodes.is_within(name, query):
             found.append(node)
-    calls = graph.find_nodes(op="call_module")
-    return found or [node for node in calls if node.target == query][-1:]
+    calls = [node for node in graph.find_nodes(op="call_module") if node.target == query]
+    if found and calls and found[-1].op == "call_module" and found[-1] not in calls:
+        warnings.warn(
+            f"{query!r} is torchvision's name for the layer {found[-1].target!r}, and that is the "
+            f"one used. The layer {query!r} has the name {names.get(calls[-1])!r}.",
+            stacklevel=2,
+        )
+    return found or calls[-1:]
 
 
 def known_names(graph: fx.Graph) -> list[str]:

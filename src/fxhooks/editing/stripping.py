@@ -10,9 +10,10 @@ from torch import fx, nn
 from fxhooks import torch_private
 from fxhooks.editing.folding import Folding
 from fxhooks.errors import HookError, describe_path
-from fxhooks.runtime import guards, nodes, retracing, structures
+from fxhooks.runtime import guards, nodes, retracing, saving, structures
 from fxhooks.runtime.codegen import provenance_of
 from fxhooks.runtime.entry import EntryCheck
+from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.nodes import Constant
 from fxhooks.runtime.signature import Convention
 from fxhooks.tracing.effects import IN_PLACE_OPERATORS
@@ -49,8 +50,14 @@ def strip(gm: fx.GraphModule) -> fx.GraphModule:
     for path, module in result.named_modules():
         if type(module) is nn.Module or module is result:
             module.training = getattr(nodes.fetch(gm, path), "training", gm.training)
+    if isinstance(gm, TracedModule):  # such as the `out_channels` that a detector reads
+        for name, value in vars(gm.viewed_model()).items():
+            if isinstance(value, int | float | str) and not hasattr(result, name):
+                setattr(result, name, value)
     for path in (*constants, *(p for p, _ in list(result.named_buffers()))):
         _match_persistence(gm, result, path)
+    if any(isinstance(node.target, nodes.NodeHook | Constant) for node in graph.nodes):
+        saving.make_savable(result)
     return result
 
 

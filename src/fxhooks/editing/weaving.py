@@ -1,5 +1,6 @@
 """Copying a flat graph, with the shims of the model's own trace put in around its nodes."""
 
+import contextlib
 import operator
 from collections import deque
 from typing import Any
@@ -98,6 +99,13 @@ class Weaver:
             elif isinstance(root, fx.Node) and self._twin(root) is given and given in self._copies:
                 return self._copies[given]
             return self._latest.get(given) or self._value_of(given)
+        root = self.alignment.folding.resolve(wanted)
+        if isinstance(given, bool) and isinstance(root, fx.Node) and root.op == "get_attr":
+            return self._translate(root)  # `self.training`, which stock FX has baked in
+        items = paired(self.alignment.folding.items_of(root), given)
+        if items and all(isinstance(a, fx.Node) and self._twin(a) is b for a, b in items):
+            with contextlib.suppress(_Unavailable):  # stock FX has made it a plain dict or list
+                return self._translate(wanted)
         pairs = paired(wanted, given) or paired(given, given)
         if pairs is None:
             return given

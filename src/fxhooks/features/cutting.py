@@ -24,12 +24,11 @@ def cut(graph: fx.Graph, model: nn.Module, requests: list[Request]) -> None:
     live = _live_nodes(order[: last + 1], {*nodes.nodes_in(values), *ends.values()}, memory)
 
     for key, end in ends.items():
-        later = (node for node in order[order.index(end) + 1 :] if node in live)
-        overwritten = set().union(*map(memory.written_by, later))
+        later = [node for node in order[order.index(end) + 1 :] if node in live]
         while end.next.op == "placeholder":
             end = end.next
         with graph.inserting_before(end.next):
-            values[key] = fx.map_arg(values[key], functools.partial(_protect, memory, overwritten))
+            values[key] = fx.map_arg(values[key], functools.partial(_protect, memory, later))
     output.args = (values,)
     for node in reversed(order[:-1]):
         if node in live or node.op == "placeholder":
@@ -124,9 +123,13 @@ def _live_nodes(order: list[fx.Node], wanted: set[fx.Node], memory: Memory) -> s
     return live
 
 
-def _protect(memory: Memory, overwritten: set[Any], node: fx.Node) -> fx.Node:
-    if memory.group(node) not in overwritten or node.meta.get(nodes.TENSOR) is False:
+def _protect(memory: Memory, later: list[fx.Node], node: fx.Node) -> fx.Node:
+    """The node itself, or a copy of its value if a later node may overwrite that."""
+    writers = [each for each in later if memory.group(node) in memory.written_by(each)]
+    if not writers or node.meta.get(nodes.TENSOR) is False:
         return node
+    if node.meta.get(nodes.TENSOR) and any(memory.surely_overwrites(w, node) for w in writers):
+        return node.graph.call_function(structures.set_aside, (node,))
     if node.meta.get(nodes.TENSOR):
         return node.graph.call_method("clone", (node,))
     return node.graph.call_function(structures.cloned, (node,))

@@ -1,6 +1,5 @@
 """``create_feature_extractor`` and ``get_graph_node_names``, with torchvision's signatures."""
 
-import dataclasses
 import math
 import sys
 import warnings
@@ -213,14 +212,22 @@ def _assemble(traces: _Traces, wanted: dict[bool, requests.Wanted]) -> FeatureEx
     follows_root = has_own_train or wanted[True] != wanted[False] or len(traces.graphs) == 1
     for mode, graph, _ in found:
         known = _known(graph).keeping(pruning.still_applies)
-        if follows_root:
-            facts = (Fact("", "training", ("equal", mode)), *known.assumptions.facts)
-            known = dataclasses.replace(
-                known, assumptions=dataclasses.replace(known.assumptions, facts=facts)
-            )
-        graph.set_codegen(HookCodeGen(known))
+        facts = [Fact("", "training", ("equal", mode))] if follows_root else []
+        graph.set_codegen(HookCodeGen(known.adding([*facts, *_out_of_place_layers(graph, model)])))
     exempt = {mode: _exempt(model, mode) if has_own_train else [] for mode in (True, False)}
-    return FeatureExtractor(pruning.root, graphs, pruning.copies, exempt)
+    extractor = FeatureExtractor(pruning.root, graphs, pruning.copies, exempt)
+    extractor.follow(model)
+    return extractor
+
+
+def _out_of_place_layers(graph: fx.Graph, model: nn.Module) -> list[Fact]:
+    """Features are only protected from the layers that work in place now."""
+    paths = dict.fromkeys(str(node.target) for node in graph.find_nodes(op="call_module"))
+    return [
+        Fact(path, "inplace", ("equal", False))
+        for path in paths
+        if vars(model.get_submodule(path)).get("inplace") is False
+    ]
 
 
 def _exempt(model: nn.Module, mode: bool) -> list[str]:

@@ -1,16 +1,22 @@
 """The module that ``create_feature_extractor`` returns."""
 
+import sys
+import warnings
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from fxhooks.editing.stripping import strip
+from fxhooks.errors import UnreachableHookWarning
+from fxhooks.features.following import Follower
 from fxhooks.runtime.patterns import find_module
 from fxhooks.runtime.switching import SwitchingModule
-from fxhooks.torch_private import child_table
+from fxhooks.torch_private import MODULE_CALL, child_table
 from fxhooks.tracing.tree import join
 
 _MODES = "_fxhooks_modes"
+_FOLLOWERS = "_fxhooks_followers"
 
 
 class FeatureExtractor(SwitchingModule):
@@ -33,9 +39,27 @@ class FeatureExtractor(SwitchingModule):
         super().__init__(model, graphs)
         vars(self)[_MODES] = {"copies": copies, "exempt": exempt}
 
+    def follow(self, model: nn.Module) -> None:
+        """Let what is assigned on ``model`` reach the modules that are copies of its own."""
+        root = self.viewed_model()
+        paths = vars(self)[_MODES]["copies"]
+        vars(self)[_FOLLOWERS] = [
+            Follower(model.get_submodule(path), root.get_submodule(path)) for path in paths
+        ]
+
+    def _catch_up(self) -> None:
+        for follower in vars(self).get(_FOLLOWERS, ()):
+            follower.catch_up()
+
+    def dispatch(self, /, *args: Any, **kwargs: Any) -> Any:
+        if nn.Module.__call__ is MODULE_CALL and not torch.compiler.is_compiling():  # not tracing
+            self._catch_up()
+        return nn.Module.__call__(self, *args, **kwargs)
+
     def train(self, mode: bool = True) -> Any:
         if not isinstance(mode, bool):
             raise ValueError(f"The training mode must be True or False, not {mode!r}.")
+        self._catch_up()
         root = self.viewed_model()
         self._set_mode("", root, mode)
         for path in vars(self)[_MODES]["exempt"][mode]:
@@ -54,10 +78,19 @@ class FeatureExtractor(SwitchingModule):
                 self._set_mode(join(path, name), child, mode)
 
     def _extra_state(self) -> dict[str, Any]:
+        self._catch_up()
         return dict(vars(self)[_MODES])
 
     def _restore(self, model: nn.Module, graphs: list[fx.Graph], extra: dict[str, Any]) -> None:
         FeatureExtractor.__init__(self, model, graphs, extra["copies"], extra["exempt"])
 
     def __prepare_scriptable__(self) -> nn.Module:
+        caller = sys._getframe(1)
+        if caller.f_back is not None and caller.f_back.f_code is caller.f_code:  # it has recursed
+            warnings.warn(
+                "TorchScript replaces a feature extractor with its stripped form inside the parent "
+                "module, where hooks on its blocks then no longer fire. Script a deep copy.",
+                UnreachableHookWarning,
+                stacklevel=2,
+            )
         return strip(self)

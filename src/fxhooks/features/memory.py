@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from fxhooks.editing.folding import Folding
 from fxhooks.tracing import effects
 
 
@@ -13,6 +14,7 @@ class Memory:
     def __init__(self, graph: fx.Graph, model: nn.Module) -> None:
         self._parent: dict[Any, Any] = {}
         self._writes: dict[fx.Node, list[fx.Node]] = {}
+        self._model, self._folding = model, Folding(graph)
         for node in graph.nodes:
             if node.op == "get_attr":
                 self._join(node, node.target)
@@ -31,6 +33,11 @@ class Memory:
 
     def written_by(self, node: fx.Node) -> set[Any]:
         return set(map(self.group, self._writes.get(node, ())))
+
+    def surely_overwrites(self, writer: fx.Node, node: fx.Node) -> bool:
+        resolve = self._folding.resolve
+        is_target = any(resolve(each) is resolve(node) for each in self._writes.get(writer, ()))
+        return is_target and effects.writes_for_sure(writer, self._model)
 
     def _join(self, left: Any, right: Any) -> None:
         left, right = self.group(left), self.group(right)

@@ -1,6 +1,7 @@
 """What a graph assumes about its model, its arguments and its surroundings."""
 
 import dataclasses
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from fxhooks.runtime.patterns import MISSING, Pattern
 UNHOOKED = "<hooks>"
 INSTANCE_OF = "<class>"
 CALL = "<call>"
+CLASS = "<type>"
+ENVIRONMENT = "<environment>"
 
 
 class Fact(NamedTuple):
@@ -37,6 +40,8 @@ class Fact(NamedTuple):
             return not torch_private.has_hooks(owner)
         if name == INSTANCE_OF:
             return isinstance(owner, pattern[1]) == pattern[2]
+        if name == CLASS:
+            return patterns.matches(pattern, owner, root)
         if name == CALL:
             return call_override(owner) is pattern[1]
         value = lookup(owner, name)
@@ -51,6 +56,8 @@ class Fact(NamedTuple):
             return f"{owner}, which has no shims, has no hooks"
         if self.name == INSTANCE_OF:
             return f"{owner} is {'' if pattern[2] else 'not '}an instance of {pattern[1]}"
+        if self.name == CLASS:
+            return f"{owner} is {patterns.in_words(pattern)}"
         if self.name == CALL:
             return f"{owner} has the __call__ of {(pattern[1] or nn.Module).__name__}"
         if pattern[0] == "names":
@@ -83,11 +90,15 @@ class AmbientFact(NamedTuple):
     def holds(self) -> bool:
         if self.query == UNHOOKED:
             return not torch_private.has_global_hooks()
+        if self.query == ENVIRONMENT:
+            return bool(os.environ.get(*self.args) == self.answer)
         return bool(getattr(torch, self.query)(*self.args) == self.answer)
 
     def __str__(self) -> str:
         if self.query == UNHOOKED:
             return "there are no global hooks, as a module is called without shims"
+        if self.query == ENVIRONMENT:
+            return f"the environment variable {self.args[0]} is {self.answer!r}"
         return f"torch.{self.query}({', '.join(map(repr, self.args))}) is {self.answer}"
 
 

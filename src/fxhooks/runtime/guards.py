@@ -35,7 +35,7 @@ def has_type(value: Any, name: str) -> bool:
     if torch.jit.is_scripting():
         return True  # types are static there
     else:
-        return type(value).__name__ == name
+        return type(value).__name__ == name or (name == "tuple" and isinstance(value, tuple))
 
 
 @fx.has_side_effect

@@ -42,7 +42,7 @@ def open_mode(name: str, *args: Any) -> OpenMode:
 
 
 @fx.has_side_effect
-def close_mode(mode: OpenMode) -> None:
+def close_mode(mode: OpenMode, /) -> None:
     mode.close(mode.state)
 
 

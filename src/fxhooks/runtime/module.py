@@ -1,6 +1,7 @@
 """The traced module: a GraphModule that is a second view of its model."""
 
 import copy
+import weakref
 from typing import Any
 
 from torch import fx, nn
@@ -64,12 +65,19 @@ class TracedModule(torch_private.ModuleView):
         graph = vars(self)[GRAPH]
         if MODEL in vars(self) and provenance_of(graph) is None:
             graph.set_codegen(HookCodeGen(vars(self).get(_PROVENANCE, Provenance())))
+        codegen = torch_private.codegen_of(graph)
+        if isinstance(codegen, HookCodeGen):
+            codegen.model = weakref.ref(self.viewed_model())
         # A graph that a pass builds from scratch still rests on the old one's assumptions.
         vars(self)[_PROVENANCE] = provenance_of(graph) or Provenance()
         code = super().recompile()
         # FX's wrapper of __call__ costs time, and drops the traceback of a GuardError.
-        type(self).__call__ = _call  # type: ignore[method-assign]
+        type(self).__call__ = type(self).dispatch  # type: ignore[method-assign]
         return code
+
+    def dispatch(self, /, *args: Any, **kwargs: Any) -> Any:
+        """This module's ``__call__``."""
+        return nn.Module.__call__(self, *args, **kwargs)
 
     def serve_without_graph(self, check: EntryCheck, cause: str, values: tuple[Any, ...]) -> Any:
         """Answer a call that failed the entry check because ``cause`` does not hold."""
@@ -181,8 +189,8 @@ class TracedModule(torch_private.ModuleView):
 
     def _copy(self, copy_part: Any, memo: dict[int, Any]) -> Any:
         result = memo[id(self)] = saving.new_module(saving.FORMAT_VERSION, self._saved_class())
-        graphs = [nodes.copy_graph(graph) for graph in self._graphs()]
-        result._restore(copy_part(self.viewed_model()), graphs, self._extra_state())
+        graphs, extra = [nodes.copy_graph(graph) for graph in self._graphs()], self._extra_state()
+        result._restore(copy_part(self.viewed_model()), graphs, extra)
         result.meta = copy_part(self.meta)
         return result
 
@@ -202,18 +210,13 @@ class TracedModule(torch_private.ModuleView):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         model = state["model"]
-        classes = {path: type(module) for path, module in model.named_modules()}
-        self._restore(model, [saving.decode(each, classes) for each in state["graphs"]], state)
+        self._restore(model, [saving.decode(each, model) for each in state["graphs"]], state)
 
     def __prepare_scriptable__(self) -> nn.Module:
         raise _needs_strip("TorchScript")
 
     def to_folder(self, *args: Any, **kwargs: Any) -> None:
         raise _needs_strip("to_folder")
-
-
-def _call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return nn.Module.__call__(self, *args, **kwargs)
 
 
 def _needs_strip(tool: str) -> HookError:

@@ -125,18 +125,35 @@ def matches(pattern: Pattern, value: Any, root: nn.Module | None) -> bool:
     if kind == "module at":
         return value is find_module(root, pattern[1])
     if kind == "identical":
-        return value is pattern[1] or (isinstance(value, _BY_IDENTITY) and value == pattern[1])
+        return _is(value, pattern[1]) or (isinstance(value, _BY_IDENTITY) and value == pattern[1])
     if kind == "declared":
         return value is pattern[2] or (isinstance(value, types.MethodType) and value == pattern[2])
     if kind == "type":
-        return type(value) is pattern[1]
+        return _is(type(value), pattern[1])
     if kind == "array":
         return is_array(value) and _digest(value) == pattern[1]
     if kind == "members":
         return isinstance(value, set) and pattern[1] <= value and len(value) == pattern[2]
     if kind == "names":
         return [name for name, each in value.items() if each is not None] == list(pattern[1])
-    return type(value) is pattern[1] and _parts_match(pattern, value, root)
+    return _is(type(value), pattern[1]) and _parts_match(pattern, value, root)
+
+
+def _is(value: Any, expected: Any) -> bool:
+    return (
+        getattr(value, "__qualname__", None) == expected
+        if type(expected) is str
+        else value is expected
+    )
+
+
+def portable(pattern: Pattern) -> Pattern:
+    """A pattern that pickles: a class or function that was made inside another goes by name."""
+    if pattern[0] not in ("identical", "type", "parts"):
+        return pattern
+    name = str(getattr(pattern[1], "__qualname__", ""))
+    groups = (tuple((key, portable(each)) for key, each in group) for group in pattern[2:])
+    return pattern[0], name if "<" in name else pattern[1], *groups
 
 
 def _parts_match(pattern: Pattern, value: Any, root: nn.Module | None) -> bool:
@@ -163,13 +180,13 @@ def in_words(pattern: Pattern) -> str:
     if kind == "module at":
         return f"module {pattern[1]!r}" if pattern[1] else "the root module"
     if kind == "type":
-        return f"of type {pattern[1].__name__}"
+        return f"of type {getattr(pattern[1], '__name__', pattern[1])}"
     if kind == "parts" and pattern[1] in (list, tuple, dict) and len(pattern[2]) <= 8:
         if pattern[1] is dict:
             return "{" + ", ".join(f"{key!r}: {in_words(p)}" for key, p in pattern[2]) + "}"
         inside = ", ".join(in_words(inner) for _, inner in pattern[2])
         return f"[{inside}]" if pattern[1] is list else f"({inside})"
     if kind == "parts":
-        return f"a {pattern[1].__name__} with the same contents"
+        return f"a {getattr(pattern[1], '__name__', pattern[1])} with the same contents"
     words = {"tensor": "a tensor", "present": "not None", "absent": "not set", "module": "a module"}
     return words.get(kind, "unchanged")

@@ -4,10 +4,13 @@ Stock FX saves code and traces it again on loading, which would lose the shims' 
 check and every node that stock FX cannot trace.
 """
 
-import functools
+import contextlib
 import importlib
+import inspect
 import sys
 import types
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +21,7 @@ from fxhooks.errors import FxHooksError
 from fxhooks.runtime import nodes
 from fxhooks.runtime.assumptions import AmbientFact, Assumptions, Fact
 from fxhooks.runtime.codegen import HookCodeGen, Provenance, provenance_of
+from fxhooks.runtime.patterns import portable
 from fxhooks.runtime.signature import Convention
 
 FORMAT_VERSION = 1
@@ -36,6 +40,46 @@ class ByName(NamedTuple):
     module: str
     name: str
 
+    def find(self) -> Any:
+        return nodes.fetch(importlib.import_module(self.module), self.name)
+
+
+class InnerFunction(NamedTuple):
+    """A function that is defined inside ``outer``, by its name and place at each level."""
+
+    outer: ByName
+    steps: tuple[tuple[str, int], ...]
+
+    @classmethod
+    def of(cls, function: Any) -> "InnerFunction | None":
+        name, is_inner, _ = function.__qualname__.partition(".<locals>.")
+        outer = ByName(function.__module__, name)
+        with contextlib.suppress(AttributeError, ImportError):
+            for steps, code in (
+                _inner_code(inspect.unwrap(outer.find()).__code__) if is_inner else ()
+            ):
+                if code is function.__code__:
+                    return cls(outer, steps)
+        return None
+
+    def find(self) -> Any:
+        outer = inspect.unwrap(self.outer.find())
+        code = dict(_inner_code(outer.__code__))[self.steps]
+        cells = tuple(types.CellType() for _ in code.co_freevars)
+        function = types.FunctionType(code, outer.__globals__, None, None, cells)
+        function.__qualname__ = f"{self.outer.name}.<locals>.{code.co_name}"
+        return function
+
+
+def _inner_code(code: types.CodeType) -> Iterator[tuple[tuple[tuple[str, int], ...], Any]]:
+    counts: Counter[str] = Counter()
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            step = inner.co_name, counts[inner.co_name]
+            counts[inner.co_name] += 1
+            yield (step,), inner
+            yield from (((step, *steps), each) for steps, each in _inner_code(inner))
+
 
 def new_module(version: int, cls: type) -> Any:
     """The first step of loading. It runs before any of the saved state is read."""
@@ -45,6 +89,24 @@ def new_module(version: int, cls: type) -> Any:
             f"up to version {FORMAT_VERSION}. Upgrade fxhooks to load it."
         )
     return cls.__new__(cls)  # type: ignore[call-overload]
+
+
+def make_savable(gm: fx.GraphModule) -> None:
+    """Have a plain GraphModule that holds our nodes save itself in our format."""
+    type(gm).__reduce__ = _reduce_plain  # type: ignore[method-assign,assignment]
+
+
+def _reduce_plain(gm: fx.GraphModule) -> tuple[Any, ...]:
+    state = {k: v for k, v in vars(gm).items() if k not in torch_private.GRAPH_MODULE_STATE}
+    return load_plain, (FORMAT_VERSION, type(gm).__name__, state, encode(gm.graph))
+
+
+def load_plain(version: int, name: str, state: dict[str, Any], saved: dict[str, Any]) -> Any:
+    gm = new_module(version, fx.GraphModule)
+    gm.__init__(torch.nn.Module(), fx.Graph(), name)
+    vars(gm).update(state)
+    gm.graph = decode(saved, gm)
+    return gm
 
 
 def encode(graph: fx.Graph) -> dict[str, Any]:
@@ -64,7 +126,7 @@ def encode(graph: fx.Graph) -> dict[str, Any]:
     known = provenance_of(graph) or Provenance()
     return {
         "nodes": rows,
-        "arguments": known.assumptions.arguments,
+        "arguments": {k: portable(v) for k, v in known.assumptions.arguments.items()},
         "facts": [_encode_fact(fact) for fact in known.assumptions.facts],
         "ambient": [tuple(fact) for fact in known.assumptions.ambient],
         "convention": tuple(known.convention),
@@ -72,7 +134,8 @@ def encode(graph: fx.Graph) -> dict[str, Any]:
     }
 
 
-def decode(saved: dict[str, Any], classes: dict[str, type]) -> fx.Graph:
+def decode(saved: dict[str, Any], root: torch.nn.Module) -> fx.Graph:
+    classes = {path: type(module) for path, module in root.named_modules()}
     graph = fx.Graph()
     made: list[fx.Node] = []
 
@@ -108,7 +171,7 @@ def _plain(value: Any) -> Any:
 
 def _encode_fact(fact: Fact) -> tuple[Any, ...]:
     # What a class declares is looked up again: properties and wrapped methods do not pickle.
-    pattern = fact.pattern[:2] if fact.pattern[0] == "declared" else fact.pattern
+    pattern = fact.pattern[:2] if fact.pattern[0] == "declared" else portable(fact.pattern)
     return fact.path, fact.name, pattern
 
 
@@ -120,13 +183,16 @@ def _decode_fact(saved: tuple[Any, ...]) -> Fact:
 
 
 def _encode_target(target: Any) -> Any:
+    if isinstance(target, nodes.Constant) and isinstance(target.value, types.FunctionType):
+        return InnerFunction.of(target.value) or target
     if torch_private.is_operator(target):
         return ByName("torch", f"ops.{target}")
     if not isinstance(target, types.FunctionType | types.BuiltinFunctionType):
         return target
     for home in ("torch", "torch.nn.functional"):
-        if getattr(sys.modules[home], target.__name__, None) is target:
-            return ByName(home, target.__name__)
+        found = ByName(home, target.__name__)
+        if vars(sys.modules[home]).get(found.name) is target:
+            return found
     if "<" in target.__qualname__:
         for home in ("torch.nn.functional", target.__module__):
             for name, value in vars(sys.modules.get(home, torch)).items():
@@ -136,6 +202,6 @@ def _encode_target(target: Any) -> Any:
 
 
 def _decode_target(target: Any) -> Any:
-    if not isinstance(target, ByName):
-        return target
-    return functools.reduce(getattr, target.name.split("."), importlib.import_module(target.module))
+    if isinstance(target, InnerFunction):
+        return nodes.Constant(target.find())
+    return target.find() if isinstance(target, ByName) else target

@@ -87,7 +87,7 @@ class Call:
 
 @fx.has_side_effect
 def enter(
-    module: nn.Module, args: Any, kwargs: dict[str, Any], path: str = "", layout: Any = None
+    module: nn.Module, args: Any, kwargs: dict[str, Any], path: str = "", layout: Any = None, /
 ) -> Call:
     """Run the pre-hooks of ``module`` and start its backward hooks."""
     call = Call(module, args, dict(kwargs), path)
@@ -154,7 +154,7 @@ def _outline_arguments(args: Any, kwargs: dict[str, Any], layout: Any) -> Any:
 
 
 @fx.has_side_effect
-def leave(call: Call, output: Any, layout: Any = None) -> Any:
+def leave(call: Call, output: Any, layout: Any = None, /) -> Any:
     """Run the forward hooks of the module that was entered, and end its backward hooks."""
     if not call.hooked:
         return output
@@ -207,7 +207,7 @@ def _first_tensor(output: Any) -> torch.Tensor:
 
 
 @fx.has_side_effect
-def abandon(call: Call) -> None:
+def abandon(call: Call, /) -> None:
     """Stand in for ``leave`` where the graph stops before the module's end."""
     warn_if_unreachable(call.module, call.path)
 

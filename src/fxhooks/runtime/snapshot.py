@@ -10,7 +10,7 @@ from torch import nn
 
 from fxhooks import torch_private
 from fxhooks.runtime import patterns
-from fxhooks.runtime.assumptions import CALL, INSTANCE_OF, UNHOOKED, Fact, GlobalFact, lookup
+from fxhooks.runtime.assumptions import CALL, CLASS, INSTANCE_OF, UNHOOKED, Fact, GlobalFact, lookup
 from fxhooks.runtime.patterns import MISSING
 from fxhooks.torch_private import CHILDREN, MEMBER_TABLES
 
@@ -40,8 +40,11 @@ class Snapshot:
             if not self._pin_fact(fact, owner):
                 self.unpinned.append((fact, owner))
         for variable in variables:
-            self._pin_slot(variable.namespace, variable.name)
-            if not self._pin_contents(variable.namespace.get(variable.name), variable.pattern):
+            namespace = variable.namespace
+            value = namespace.get(variable.name)
+            if type(namespace) is dict and self._pin_contents(value, variable.pattern):
+                self._pin_slot(namespace, variable.name)
+            else:
                 self.unpinned_variables.append(variable)
 
         self._tables = [table for table, _ in self._slots.values()]
@@ -93,7 +96,7 @@ class Snapshot:
 
     def _pin_fact(self, fact: Fact, owner: nn.Module) -> bool:
         name, state = fact.name, vars(owner)
-        if name in (INSTANCE_OF, CALL):
+        if name in (INSTANCE_OF, CALL, CLASS):
             return True  # every owner's type is compared
         if name == UNHOOKED:
             for table in torch_private.HOOK_TABLES.values():

@@ -166,6 +166,7 @@ def closure(template: Any, cells: tuple[Any, ...], defaults: Any, keywords: Any)
         defaults,
         tuple(types.CellType(each) for each in cells),
     )
+    function.__qualname__ = template.__qualname__
     function.__kwdefaults__ = keywords and dict(keywords)
     return function
 
@@ -177,6 +178,14 @@ def partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> A
 def augment(name: str, left: Any, right: Any) -> Any:
     """``left += right`` or its like, as a call that cannot rebind a variable."""
     return getattr(operator, name)(left, right)
+
+
+def set_aside(value: torch.Tensor) -> torch.Tensor:
+    """A copy of a tensor that is about to be overwritten, through which its gradient flows."""
+    copy = value.clone()
+    if copy.requires_grad:
+        value.copy_(copy)
+    return copy
 
 
 def cloned(value: torch.Tensor) -> torch.Tensor:

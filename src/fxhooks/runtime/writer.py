@@ -142,7 +142,7 @@ class _Writer:
             return self._close(node)
         if target is guards.keep:
             return []
-        if target is guards.guard:
+        if target is guards.guard and not node.kwargs:
             condition, message = map(code.value, node.args)
             return [f"if not {condition}: raise {code.reference(GuardError)}({message})"]
         return [f"{code.variables[node]} = {self._expression(node)}"]

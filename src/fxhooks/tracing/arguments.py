@@ -143,7 +143,8 @@ class Arguments:
             known = Knowledge(visible=True, from_data=True, foreign=True)
             return Value(make_node(), trace, known), patterns.PRESENT
         if isinstance(value, torch.Tensor):
-            known = Knowledge(trace.shadows.tensor(value), cls, visible=True, from_data=True)
+            example = trace.shadows.tensor(value) if trace.options.run_examples else UNKNOWN
+            known = Knowledge(example, cls, visible=True, from_data=True)
             return Value(make_node(), trace, known), patterns.TENSOR
         if cls in (int, float) and not is_fixed:
             return Value(make_node(), trace, Knowledge(value, cls, visible=True)), ("type", cls)

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from fxhooks.runtime import assumptions, nodes, patterns
+from fxhooks.runtime import assumptions, nodes, patterns, structures
 from fxhooks.runtime.patterns import MISSING
 from fxhooks.torch_private import CHILDREN, HOOK_STATE, MEMBER_TABLES
-from fxhooks.tracing import evaluation
+from fxhooks.tracing import bytecode, evaluation, locations
 from fxhooks.tracing.interception import is_autograd_apply
 from fxhooks.tracing.kinds import UNKNOWN, Knowledge
 from fxhooks.tracing.proxies import Value
-from fxhooks.tracing.session import Phase, paused
+from fxhooks.tracing.session import Phase, Session, paused
 from fxhooks.tracing.state import Source
 from fxhooks.tracing.tree import join
 
@@ -24,6 +24,19 @@ if TYPE_CHECKING:
 
 _ASK_PYTHON = object()  # the attribute is a method or a property, whose code is traced in turn
 _CACHED = type(functools.cache(len))
+
+
+class _ReadOnlyTable(dict[str, Any]):
+    """A module's table of members. A write counts even if ``functional_call`` undoes it."""
+
+    def __init__(self, table: dict[str, Any], session: Session, name: str) -> None:
+        super().__init__(table)
+        self.session, self.name = session, name
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        self.session.fail(f"it changes the {self.name.strip('_')} of a module")
+
+    __setitem__ = __delitem__ = pop = popitem = clear = update = setdefault = _refuse
 
 
 class Attributes:
@@ -153,13 +166,9 @@ class Attributes:
         for key in present if name == CHILDREN else ():
             if self.trace.tree.path_of(table[key]) != join(path, key):
                 self._assume_child(path, key, table[key])
-        private = self.trace.watcher.private(table)
-        self._watch(
-            Source(private, "attribute", path, name), f"the module's {name.strip('_')}", depth=0
-        )
-        return private
+        return _ReadOnlyTable(table, self.session, name)
 
-    def _tensor(self, path: str, module: nn.Module, name: str, stored: Any) -> Value:
+    def _tensor(self, path: str, module: nn.Module, name: str, stored: Any) -> Any:
         trace = self.trace
         self.session.assume(path, name, patterns.TENSOR)
         node = trace.lowering.attribute(path, name)
@@ -174,12 +183,17 @@ class Attributes:
             return Value(node, trace, known)
         shadow = trace.shadows.existing(module)
         known.value = trace.shadows.tensor(stored) if shadow is None else getattr(shadow, name)
-        known.visible = isinstance(stored, nn.Parameter)
+        known.visible, known.identity = isinstance(stored, nn.Parameter), id(stored)
         if known.visible and id(stored) not in self._named:
             self.session.remember(self._named, id(stored), True)
             trace.graph.droppable.discard(node)
             trace.graph.name(node)
-        return Value(node, trace, known)
+        proxy = Value(node, trace, known)
+        if bytecode.scan(locations.running_frame().f_code).needs_identity:
+            # Only the tensor itself is `is` itself. Operations on it still become nodes.
+            self.session.remember(trace.lowering.lifted, id(stored), proxy)
+            return stored
+        return proxy
 
     def _training(self, path: str, mode: bool) -> Any:
         assume = functools.partial(self.session.assume, path, "training", ("equal", mode))
@@ -190,6 +204,7 @@ class Attributes:
         cls = assumptions.declaring_class(type(module), name)
         if cls is not nn.Module:
             self.session.assume(path, name, ("declared", cls, value))
+            self.session.frame.watch(self.trace.watcher.watch_function(value))
         if type(value) is _CACHED:
             is_static = isinstance(vars(cls).get(name), staticmethod)
             call = functools.partial(self.trace.interception.cached, value, *[module][is_static:])
@@ -205,12 +220,12 @@ class Attributes:
             self._patterns[id(value)] = value, patterns.describe(value, self.trace.tree.path_of)
         self.session.assume(path, name, self._patterns[id(value)][1])
         value = self.trace.watcher.private(value)
-        self._watch(Source(value, "attribute", path, name), f"`self.{name}`")
+        entries = self.trace.watcher.watch(Source(value, "attribute", path, name), f"`self.{name}`")
+        self.session.frame.watch(entries)
+        if not isinstance(value, structures.ATOMS):
+            cls = value if isinstance(value, type) else type(value)
+            self.trace.monitor.assume_class(cls)
         return self.trace.interception.substitute(value)
-
-    def _watch(self, source: Source, name: str, depth: int = patterns.MAX_DEPTH) -> None:
-        entries = self.trace.watcher.watch(source, name, depth)
-        self.session.frame.watched.update({id(each): each for each in entries})
 
 
 def _is_parametrized(value: Any) -> bool:

@@ -13,7 +13,7 @@ from fxhooks.runtime import guards, patterns, structures
 from fxhooks.runtime.layouts import FIXED, LIVE
 from fxhooks.tracing.kinds import UNKNOWN, Knowledge
 from fxhooks.tracing.lowering import LITERAL_TYPES, closure_of
-from fxhooks.tracing.proxies import Value
+from fxhooks.tracing.proxies import Method, Value
 
 if TYPE_CHECKING:
     from fxhooks.tracing.run import Trace
@@ -26,7 +26,7 @@ class Boundaries:
 
     def is_structure(self, value: Any) -> bool:
         """Whether this is a container or object that the traced code made."""
-        if type(value) in LITERAL_TYPES or type(value) is Value:
+        if type(value) in LITERAL_TYPES or type(value) in (Value, Method):
             return False
         is_new = type(value) is tuple or id(value) not in self.trace.watcher.sources
         return is_new and structures.storage_of(value) is not None

@@ -8,6 +8,7 @@ from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.runtime import guards, modes, nodes, shims, structures
+from fxhooks.runtime.retracing import mark_wrapped
 from fxhooks.tracing import effects
 from fxhooks.tracing.naming import assign_names
 from fxhooks.tracing.session import Session
@@ -44,7 +45,9 @@ class GraphBuilder:
 
     def _mark(self, node: fx.Node) -> fx.Node:
         node.meta[nodes.PLUMBING] = True
-        if not nodes.target_in(node, _EFFECTS):
+        if nodes.target_in(node, _EFFECTS):
+            mark_wrapped(node)  # split_module hands it to stock code generation
+        else:
             self.droppable.add(node)
         return node
 

@@ -24,7 +24,7 @@ class Scan:
     against_flags: set[str] = dataclasses.field(default_factory=set)
     against_objects: set[str] = dataclasses.field(default_factory=set)
     against_each_other: set[tuple[str, str]] = dataclasses.field(default_factory=set)
-    by_type: set[str] = dataclasses.field(default_factory=set)  # `type(x) is ...`, `match x`
+    by_type: set[str] = dataclasses.field(default_factory=set)  # `x.__class__ is ...`, `match x`
     none_tests: list[range] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
@@ -36,6 +36,10 @@ class Scan:
             or self.against_each_other
             or self.by_type
         )
+
+    @property
+    def needs_identity(self) -> bool:
+        return self.tests_objects or "id" in self.globals_read
 
     def tests_for_none_at(self, offset: int) -> bool:
         """Whether the result of the instruction at ``offset`` is at once compared with None."""
@@ -118,11 +122,8 @@ def _note_identity_test(found: Scan, steps: list[_Step], index: int) -> None:
 
 
 def _is_compared_by_type(steps: list[_Step], index: int) -> bool:
-    before, following = steps[index - 1], steps[index + 1 : index + 8]
-    if not following:
-        return False
-    is_call = before.value == "type" and following[0].name.startswith("CALL")
-    if not (is_call or following[0].value == "__class__"):
+    following = steps[index + 1 : index + 8]
+    if not following or following[0].value != "__class__":
         return False
     for step in following[1:]:
         if step.name in _COMPARISONS:

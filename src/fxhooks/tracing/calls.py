@@ -57,7 +57,24 @@ class Calls:
         for hook in getattr(module, torch_private.PRE_HOOKS).values():
             if torch_private.is_weight_hook(hook):
                 hook(module, args)
-        return module.forward(*args, **kwargs)
+        output = module.forward(*args, **kwargs)
+        with_kwargs = getattr(module, torch_private.HOOKS_WITH_KWARGS)
+        for key, hook in list(getattr(module, torch_private.HOOKS).items()):
+            if self._is_the_models_own(hook):
+                result = hook(module, args, *([kwargs] if key in with_kwargs else []), output)
+                output = output if result is None else result
+        return output
+
+    def _is_the_models_own(self, hook: Any) -> bool:
+        """Whether the library that defines the model uses this hook, as to collect its outputs."""
+        code = getattr(hook, "__code__", None)
+        if code is None or locations.origin_of(code.co_filename) is not Origin.INSTALLED:
+            return False
+        return str(hook.__module__).partition(".")[0] in self._packages
+
+    @functools.cached_property
+    def _packages(self) -> set[str]:
+        return {type(m).__module__.partition(".")[0] for m in self.trace.tree.modules.values()}
 
     @paused
     def _start(self, module: nn.Module, override: Any, args: Any, kwargs: Any) -> Any:
@@ -155,7 +172,7 @@ class Calls:
         entries = [watcher.watch_namespace(module, "an attribute of the module")]
         if locations.origin_of_class(cls) is Origin.USER:
             entries.append(watcher.watch_namespace(cls, f"the class {cls.__name__}"))
-        frame.watched.update({id(each): each for each in entries})
+        frame.watch(entries)
         result = None
         try:
             result = forward(*args, **kwargs)
@@ -166,9 +183,9 @@ class Calls:
             cause = f"tracing it raises {type(error).__name__}: {error}"
             frame.failure = frame.failure or Untraceable(cause, locations.raised_at(error))
             frame.failure.__cause__ = frame.failure.__cause__ or error
-        written = [each.name for each in frame.watched.values() if each.settle()]
+        written = [each for each in frame.watched.values() if each.settle()]
         if written and frame.failure is None:
-            cause = f"it depends on {written[0]}, which is Python state that forward changes"
+            cause = f"it depends on {written[0].name}, which is Python state that forward changes"
             frame.failure = Untraceable(cause, locations.definition_of(module.forward))
         if frame.failure is not None:
             if frame.failure.path is None:

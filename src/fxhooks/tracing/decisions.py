@@ -170,7 +170,10 @@ class Decisions:
 
     def require_present(self, proxy: Value) -> None:
         """The model has asked whether this is ``None``, and a proxy never is."""
-        if not self.session.in_root:
+        source: Any = proxy.node
+        while source.op in ("call_function", "call_method") and source.all_input_nodes:
+            source = source.all_input_nodes[0]
+        if not (self.session.in_root and source.op == "placeholder"):  # the caller's own input
             self.session.flag("it tests for None a value that is not known without example inputs")
         helper = self.trace.graph.helper
         self._guard(

@@ -66,7 +66,9 @@ def layers_of(module: nn.Module) -> list[nn.Module] | None:
     """The standard layers that a module runs one after another; ``None`` if it does more."""
     if is_standard_layer(module):
         return [module]
-    if type(module).forward is not nn.Sequential.forward or "forward" in vars(module):
+    cls = type(module)
+    is_sequence = issubclass(cls, nn.Sequential) and cls.forward is nn.Sequential.forward
+    if not is_sequence or "forward" in vars(module):
         return None
     inside = [layers_of(child) for child in torch_private.child_table(module).values()]
     return None if None in inside else [layer for each in inside for layer in each or ()]
@@ -121,6 +123,13 @@ def written_by(node: fx.Node, root: nn.Module) -> list[fx.Node]:
     ):
         written += node.args[:1] or node.all_input_nodes[:1]
     return nodes.nodes_in(written)
+
+
+def writes_for_sure(node: fx.Node, root: nn.Module) -> bool:
+    """Whether ``written_by`` knows that the node writes, and does not only fear it."""
+    if node.op == "call_module":
+        return bool(getattr(root.get_submodule(name_of(node)), "inplace", False))
+    return not is_opaque(node, root) and name_of(node) not in _HIDDEN_WRITERS
 
 
 def _overloads(target: Any) -> list[Any]:

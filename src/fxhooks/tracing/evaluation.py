@@ -1,11 +1,14 @@
 """Running one node on example values, so that the tracer knows its result."""
 
+import contextlib
 import functools
 import types
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fxhooks import torch_private
 from fxhooks.runtime import structures
 from fxhooks.tracing.lowering import LITERAL_TYPES, closure_of
 from fxhooks.tracing.proxies import Method, Value
@@ -13,6 +16,9 @@ from fxhooks.tracing.session import Phase
 
 if TYPE_CHECKING:
     from fxhooks.tracing.run import Trace
+
+
+FAILS_ON_EXAMPLES = "on the example inputs"
 
 
 def realize(trace: "Trace", value: Any, copies: dict[int, Any]) -> Any:
@@ -56,6 +62,16 @@ def apply(op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return target(*args, **kwargs)
 
 
+@contextlib.contextmanager
+def _as_in_eager() -> Iterator[None]:
+    """Let a leaf see no tracer, and run without compiling if it is under ``torch.compile``."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch_private.set_fx_tracing, torch_private.set_fx_tracing(False))
+        if torch_private.is_dynamo_loaded():
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
 def evaluate(trace: "Trace", op: str, target: Any, args: Any, kwargs: Any, unseen: bool) -> Any:
     """Run an operation in the sandbox. Code that is ``unseen`` is also watched for writes."""
     session = trace.session
@@ -64,13 +80,14 @@ def evaluate(trace: "Trace", op: str, target: Any, args: Any, kwargs: Any, unsee
     try:
         with sandbox:
             if unseen:
-                return session.run(Phase.EVALUATING, apply, op, target, args, kwargs)
+                with _as_in_eager():
+                    return session.run(Phase.EVALUATING, apply, op, target, args, kwargs)
             session.phase = Phase.EVALUATING
             return apply(op, target, args, kwargs)
     except Exception as error:
         session.phase = Phase.PAUSED
         raise session.flag(
-            f"it raises {type(error).__name__} on the example inputs: {error}"
+            f"it raises {type(error).__name__} {FAILS_ON_EXAMPLES}: {error}"
         ) from error
     finally:
         session.phase = Phase.PAUSED

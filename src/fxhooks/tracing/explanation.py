@@ -43,5 +43,8 @@ def explain(gm: fx.GraphModule) -> Explanation:
     return Explanation(
         {path: reason for path, reason in known.leaves.items() if path in called},
         known.assumptions.in_words(),
-        [str(node.args[1]).partition(". Trace ")[0] for node in checks],
+        [
+            str(node.kwargs.get("message") or node.args[1]).partition(". Trace ")[0]
+            for node in checks
+        ],
     )

@@ -16,7 +16,7 @@ from torch.utils import checkpoint
 
 from fxhooks import nesting, torch_private
 from fxhooks.runtime import shims
-from fxhooks.runtime.assumptions import INSTANCE_OF, AmbientFact
+from fxhooks.runtime.assumptions import CLASS, INSTANCE_OF, AmbientFact
 from fxhooks.tracing import effects, evaluation, locations
 from fxhooks.tracing.kinds import Knowledge
 from fxhooks.tracing.proxies import Value
@@ -85,6 +85,7 @@ class Interception:
             "isinstance": self._patch(isinstance, self._isinstance),
             "hasattr": self._patch(hasattr, self._hasattr),
             "callable": self._patch(callable, self._callable),
+            "type": self._type_patch(),
             "len": self._patch(len, self._len),
             "print": self._patch(print, self._statement(print), silenced=True),
         }
@@ -136,6 +137,8 @@ class Interception:
             return self._patch(value, self._statement(value), silenced=True)
         if type(value) is _CACHED:
             return self._patch(value, functools.partial(self.cached, value))
+        if isinstance(value, torch.jit.ScriptFunction):
+            return self._patch(value, functools.partial(self._unseen, value))
         if is_autograd_apply(value):
             return self._patch(value, functools.partial(self._apply, value.__self__))
         return value
@@ -255,6 +258,40 @@ class Interception:
         if type(value) is Value:
             return self.trace.decisions.has_attribute(value, name)
         return bool(self.session.run(Phase.TRACING, hasattr, value, name))
+
+    def _type_patch(self) -> Any:
+        """A stand-in for ``type`` that answers for proxies, and is still usable as a class."""
+        call = self._patch(type, self._type)
+
+        class Meta(type):
+            def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+                if len(args) == 3 and "__module__" not in args[2]:  # or it would be this module
+                    home = sys._getframe(1).f_globals.get("__name__")
+                    args = (*args[:2], {**args[2], "__module__": home})
+                return call(*args, **kwargs)
+
+            def __instancecheck__(cls, value: Any) -> bool:
+                return isinstance(value, type)
+
+            def __subclasscheck__(cls, other: type) -> bool:
+                return issubclass(other, type)
+
+        patch = Meta("type", (type,), {})
+        self._originals[id(patch)] = patch, type
+        return patch
+
+    def _type(self, value: Any, *rest: Any) -> Any:
+        if rest:
+            return type(value, *rest)
+        if type(value) is Value:
+            self.trace.decisions.is_instance(value, torch.Tensor)
+            known = value.fx_known
+            return type(known.value) if known.is_known else known.kind
+        path = self.trace.tree.path_of(value)
+        # The running module's own class is not assumed, since parametrize swaps it.
+        if path and path != self.session.frame.path:
+            self.session.assume(path, CLASS, ("type", type(value)))
+        return type(value)
 
     def _callable(self, value: Any) -> bool:
         if type(value) is not Value:

@@ -28,6 +28,7 @@ class Knowledge:
     )
     assume: Callable[[], None] | None = None  # fixes it by the entry check instead of a guard
     origin: tuple[str, str] | None = None  # the module attribute that holds this very tensor
+    identity: int | None = None  # the id of that tensor
     unnamed: Any = None  # an attribute read, which stock FX names when it is first used
 
     @property
@@ -65,7 +66,7 @@ _TUPLES = (
     *("meshgrid", "broadcast_tensors", "svd", "qr", "pack", "multi_head_attention_forward"),
 )
 _NOT_ALWAYS_TENSORS = ("max", "min", "median", "where", "nonzero", "unique", "unpack", "linalg")
-_NUMBERS = ("item", "tolist", "equal", "allclose", "is_nonzero", "numpy", "finfo", "iinfo")
+_NUMBERS = ("item", "tolist", "numpy", "finfo", "iinfo")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "contains")
 _EXACT = ("add", "sub", "mul", "floordiv", "mod", "neg", "abs")
 
@@ -76,6 +77,8 @@ def guess(op: str, target: Any, name: str, args: tuple[Any, ...]) -> type | None
         return int
     if name in SIZES or name in PROPERTIES:
         return SIZES.get(name) or PROPERTIES[name]
+    if name.startswith("is_") or name in ("equal", "allclose"):
+        return bool
     if target is getattr:
         return Tensor if name in ("T", "mT", "H", "mH", "data", "real", "imag") else None
     if target is operator.getitem:

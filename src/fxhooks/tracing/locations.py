@@ -70,7 +70,7 @@ def _first_model_line(frames: Iterable[tuple[FrameType, int]]) -> str:
             return _format(frame.f_code.co_filename, line)
         if origin is Origin.TORCH:
             fallback = fallback or _format(frame.f_code.co_filename, line)
-        elif origin is Origin.FXHOOKS and frame.f_code.co_name == "trace":
+        elif origin is Origin.FXHOOKS and frame.f_code.co_name == "_record":
             break
     return fallback or "an unknown line"
 

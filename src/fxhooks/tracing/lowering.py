@@ -56,6 +56,8 @@ class Lowering:
         self.trace = trace
         self.session = trace.session
         self.bindings: dict[int, Binding] = {}
+        self.lifted: dict[int, Value] = {}  # the latest read of a tensor that was handed out bare
+        self._made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each with a copy
         self._open: set[int] = set()
 
     def lower(self, value: Any, live: bool, inputs: list[Value]) -> Any:
@@ -221,16 +223,22 @@ class Lowering:
     def lift(self, tensor: torch.Tensor) -> Value:
         """A proxy for a real tensor that the model's code got hold of."""
         trace, graph = self.trace, self.trace.graph
+        made = self._made.get(id(tensor))
+        if made is not None and not torch.allclose(*made, rtol=0, atol=0, equal_nan=True):
+            self.session.fail("it changes a tensor through an array that shares its memory")
+        if id(tensor) in self.lifted:
+            return self.lifted[id(tensor)]
+        known = Knowledge(trace.shadows.tensor(tensor), torch.Tensor, from_data=True)
         place = trace.tree.tensors.get(id(tensor))
         if place is not None:
             node = self.attribute(*place[:2])
         elif id(tensor) in trace.watcher.sources:
             node = self.reach(tensor)
+        elif tensor.requires_grad:
+            node = graph.helper(Constant(tensor))
         else:
             # Eager would make it anew at each call, with from_numpy or a legacy constructor.
-            node = graph.helper(Constant(tensor))
-            if not tensor.requires_grad:
-                node = graph.helper_method("clone", node)
-        return Value(
-            node, trace, Knowledge(trace.shadows.tensor(tensor), torch.Tensor, from_data=True)
-        )
+            self._made[id(tensor)] = tensor, tensor.clone()
+            node = graph.helper_method("clone", graph.helper(Constant(self._made[id(tensor)][1])))
+            self.session.remember(self.lifted, id(tensor), Value(node, trace, known))
+        return Value(node, trace, known)

@@ -4,7 +4,9 @@ That is how the tracer finds, in any file, the names to patch, the state to watc
 tests that never reach a proxy.
 """
 
+import enum
 import gc
+import os
 import random
 import re
 import sys
@@ -15,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fxhooks.runtime import patterns, structures
-from fxhooks.runtime.assumptions import GlobalFact
+from fxhooks.runtime.assumptions import ENVIRONMENT, AmbientFact, GlobalFact
 from fxhooks.tracing import bytecode
 from fxhooks.tracing.interception import is_autograd_apply
 from fxhooks.tracing.locations import Origin, origin_of, origin_of_class
@@ -30,6 +32,8 @@ _CLOCKS = {id(each) for name, each in vars(time).items() if re.match("time|perf|
 _SETTERS = re.compile(r"(?!.*torch_function)(_?set_|.*_push_)")
 _SEEDERS = ("manual_seed", "seed", "set_state", "set_offset")
 _CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
+_READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
+_CLASS_OF_SELF = frozenset(("type", "__class__"))
 _GLOBAL_DEPTH = 4
 
 
@@ -49,6 +53,7 @@ class Monitor:
         self.trace = trace
         self.session = trace.session
         self._functions: dict[int, _Function] = {}
+        self._classes: dict[type, list[GlobalFact]] = {}
         self._local: set[int] = set()
         self._import: tuple[types.FrameType, Phase] | None = None
 
@@ -93,7 +98,10 @@ class Monitor:
             ("torch.fx", "torch.overrides")
         ):
             return function
-        self.trace.interception.add_builtins(namespace, scan.globals_read)
+        # PyTorch's own functions ask for a type to decide whether to look for overrides.
+        asks_type = function.origin > Origin.TORCH or "pytree" in str(namespace.get("__name__"))
+        names = scan.globals_read if asks_type else scan.globals_read - {"type"}
+        self.trace.interception.add_builtins(namespace, names)
         seen: set[int] = set()
         self._visit(function, namespace, scan.globals_read, seen)
         for name in scan.imports:
@@ -103,7 +111,8 @@ class Monitor:
             watcher = self.trace.watcher
             function.entries += [watcher.watch_variable(namespace, n) for n in scan.globals_written]
             if scan.nonlocal_writes and not self.is_local(code):
-                function.entries += self._watch_cells(code, scan.nonlocal_writes)
+                for name in scan.nonlocal_writes:
+                    function.entries += [watcher.watch_cell(c, name) for c in _cells(code, name)]
         return function
 
     def _visit(
@@ -133,6 +142,8 @@ class Monitor:
             for key in set(function.code.co_names) & vars(value).keys():
                 member = vars(value)[key]
                 function.entries += watcher.watch(Source(member, "constant"), f"`{name}.{key}`")
+            function.variables += self._class_facts(value, function.code.co_names)
+        function.entries += watcher.watch_function(value)
         if isinstance(value, _CODE):
             return
         function.entries += watcher.watch(Source(value, "constant"), f"`{name}`", _GLOBAL_DEPTH)
@@ -145,15 +156,23 @@ class Monitor:
             )
             function.variables.append(GlobalFact(namespace, name, pattern))
 
-    def _watch_cells(self, code: types.CodeType, names: set[str]) -> list[Entry]:
-        # A frame does not lead to its function, whose cells hold the variables.
-        owners = [each for each in gc.get_referrers(code) if isinstance(each, types.FunctionType)]
-        return [
-            self.trace.watcher.watch_cell(cell, name)
-            for owner in owners
-            for name, cell in zip(code.co_freevars, owner.__closure__ or (), strict=False)
-            if name in names
-        ]
+    def assume_class(self, cls: type, names: Any = None) -> None:
+        for fact in self._class_facts(cls, names):
+            self.session.variables.setdefault(_key(fact), fact)
+
+    def _class_facts(self, cls: type, names: Any) -> list[GlobalFact]:
+        """The settings that one of the user's classes holds, or those of them in ``names``."""
+        for base in cls.__mro__[:-1]:
+            if base not in self._classes:
+                is_users = origin_of_class(base) is Origin.USER and not issubclass(base, enum.Enum)
+                namespace: Any = vars(base) if is_users else {}
+                self._classes[base] = [
+                    GlobalFact(namespace, name, patterns.describe(value, self.trace.tree.path_of))
+                    for name, value in namespace.items()
+                    if name[0] != "_" and isinstance(value, (*structures.ATOMS, tuple, list, dict))
+                ]
+        facts = (fact for base in cls.__mro__[:-1] for fact in self._classes[base])
+        return [fact for fact in facts if names is None or fact.name in names]
 
     def _on_call(self, frame: types.FrameType, function: _Function, phase: Phase) -> None:
         code = frame.f_code
@@ -165,29 +184,42 @@ class Monitor:
                 self._import = frame, phase
             elif code.co_name == "dispatch" and frame.f_locals.get("cls") is Value:
                 self.session.flag("it dispatches on the class of a value")
+            elif code is _READ_ENVIRONMENT and phase is Phase.TRACING:
+                key = frame.f_locals["key"]
+                setting = AmbientFact(ENVIRONMENT, (key,), os.environ.get(key))
+                self.session.ambient.setdefault(setting[:2], setting)
             return
         found = [function]
         if code.co_freevars and function.origin > Origin.TORCH and not self.is_local(code):
             found.append(self._closure(frame, function))
         if phase is Phase.TRACING:
             for each in found:
-                self.session.frame.watched.update({id(entry): entry for entry in each.entries})
+                self.session.frame.watch(each.entries)
                 for fact in each.variables:
                     self.session.variables.setdefault(_key(fact), fact)
+            if function.origin is Origin.USER and not _CLASS_OF_SELF.isdisjoint(code.co_names):
+                owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+                self.assume_class(type(owner), code.co_names)
             self._check_locals(frame, function)
 
     def _closure(self, frame: types.FrameType, function: _Function) -> _Function:
         found, variables = _Function(function.code, function.origin), frame.f_locals
         for name in function.code.co_freevars:
             value = variables.get(name)
-            if isinstance(value, types.ModuleType):
+            patch = self.trace.interception.substitute(value)
+            if patch is not value:
+                for cell in _cells(function.code, name):
+                    if cell.cell_contents is value:
+                        self.trace.patcher.set_cell(cell, patch)
+                variables[name] = patch  # Python may write these back to the cells
+            elif isinstance(value, types.ModuleType):
                 self._visit(found, {name: value}, {name}, set())
             elif name != "__class__" and not isinstance(value, (*structures.ATOMS, Value)):
                 self._watch(found, function.origin, {name: value}, name)
         return found
 
     def _check_locals(self, frame: types.FrameType, function: _Function) -> None:
-        """Catch ``is``, ``type()`` and ``match`` on proxies, which they cannot answer rightly."""
+        """Catch ``is``, ``__class__`` and ``match``, which proxies cannot answer rightly."""
         scan = function.scan
         if scan is None or not scan.tests_locals:
             return
@@ -229,8 +261,14 @@ class Monitor:
             self.session.flag(cause)
 
 
+def _cells(code: types.CodeType, name: str) -> list[types.CellType]:
+    """The cells of a free variable. A frame does not lead to its function, which holds them."""
+    owners = [each for each in gc.get_referrers(code) if isinstance(each, types.FunctionType)]
+    return [each.__closure__[code.co_freevars.index(name)] for each in owners if each.__closure__]
+
+
 def _key(fact: GlobalFact) -> tuple[int, str]:
-    is_closure = "__name__" not in fact.namespace
+    is_closure = type(fact.namespace) is dict and "__name__" not in fact.namespace
     return id(fact.namespace[fact.name] if is_closure else fact.namespace), fact.name
 
 

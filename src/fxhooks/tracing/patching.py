@@ -29,6 +29,10 @@ class Patcher:
         self._names.append((namespace, name, namespace.get(name, MISSING), value))
         namespace[name] = value
 
+    def set_cell(self, cell: types.CellType, value: Any) -> None:
+        self._stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
+        cell.cell_contents = value
+
     def suspend(self) -> None:
         """Put back every name, so that a module that is being imported copies no patch."""
         for namespace, name, original, patch in reversed(self._names):

@@ -86,7 +86,9 @@ class Value(fx.Proxy):
         return numpy.array(self.fx_trace.decisions.fix(self), dtype=dtype)
 
     def __hash__(self) -> int:
-        return id(self) if self.fx_known.is_tensor else hash(self.fx_trace.decisions.fix(self))
+        if self.fx_known.is_tensor:
+            return self.fx_known.identity or id(self)
+        return hash(self.fx_trace.decisions.fix(self))
 
     def __format__(self, spec: str) -> str:
         return str(self.fx_trace.decisions.text(self, lambda value: format(value, spec)))

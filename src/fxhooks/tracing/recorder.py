@@ -54,10 +54,14 @@ class Recorder:
     def attribute(self, owner: Value, name: str) -> Any:
         known = owner.fx_known
         subject = known.value if known.is_known else known.kind or torch.Tensor
-        is_sure = known.is_known or (known.kind is not None and not known.is_tensor)
+        is_sure = known.is_known or known.kind in kinds.IMMUTABLE
         if is_sure and name not in dir(type(subject) if known.is_known else subject):
             getattr(subject, name)  # raises AttributeError, as eager would
-        if callable(getattr(type(subject) if known.is_known else subject, name, None)):
+        # Methods of a tensor, but fields of what max() or sort() returns
+        is_field = name in ("values", "indices") and not (known.is_known or known.is_tensor)
+        if not is_field and callable(
+            getattr(type(subject) if known.is_known else subject, name, None)
+        ):
             return Method(owner, name)
         return self.record("call_function", getattr, (owner, name), {})
 
@@ -112,6 +116,9 @@ class Recorder:
         if self.session.is_over:
             return self._run_after_the_trace(op, target, args, kwargs)
         trace.decisions.settle(target, args, kwargs)
+        for frame in self.session.frames if unseen else ():
+            for entry in frame.watched.values():
+                entry.settle()  # a write that is undone later would still be missed by this code
         inputs: list[Value] = []
         lower = trace.lowering.lower
         lowered = lower(args, unseen, inputs)
@@ -165,7 +172,8 @@ class Recorder:
         known.kind = kinds.guess(node.op, callee, name, classes)
         if (name in _LOOKUPS or callee is getattr) and not first.is_tensor and known.kind is None:
             known.foreign = first.foreign
-            known.uncertain = first.uncertain or (first.foreign and classes[1:2] == (str,))
+            is_named = classes[1:2] == (str,) and (first.foreign or first.kind is torch.device)
+            known.uncertain = first.uncertain or is_named
         if first.origin and (callee in IN_PLACE_OPERATORS or name.endswith("_")):
             known.origin = first.origin
         return known
@@ -201,12 +209,7 @@ class Recorder:
         elif known.foreign and known.is_known:
             # Numbers that a leaf returns are sizes, unless it was seen to read data.
             known.has_read_data |= first.has_read_data
-            known.from_data = known.has_read_data or known.kind not in (
-                int,
-                float,
-                bool,
-                torch.Size,
-            )
+            known.from_data = known.has_read_data or known.kind not in kinds.IMMUTABLE
 
     def _name(self, node: fx.Node, known: Knowledge, args: Any, inputs: list[Value]) -> None:
         if node.target is getattr:
@@ -242,7 +245,7 @@ class Recorder:
             if known.uncertain and scan.tests_for_none_at(frame.f_lasti):
                 self.trace.decisions.require_present(proxy)
             is_tested = scan.tests_flags if known.kind is bool else scan.tests_objects
-            if is_tested and not known.uncertain and not known.from_data:
+            if is_tested and not known.uncertain:
                 return self.trace.decisions.fix(proxy)
         return proxy
 

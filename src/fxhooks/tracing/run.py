@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import sys
 import threading
+import weakref
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from fxhooks.tracing.boundaries import Boundaries
 from fxhooks.tracing.building import GraphBuilder
 from fxhooks.tracing.calls import Calls
 from fxhooks.tracing.decisions import Decisions
+from fxhooks.tracing.evaluation import FAILS_ON_EXAMPLES
 from fxhooks.tracing.interception import Interception, OperationMode
 from fxhooks.tracing.lowering import Lowering
 from fxhooks.tracing.monitor import Monitor
@@ -47,6 +49,7 @@ class Options:
     auto_leaf: bool = True
     autowrap: set[int] = dataclasses.field(default_factory=set)
     optional_inputs: bool = False  # take a parameter that defaults to None as given, as FX does
+    run_examples: bool = True  # if not, examples only give the structure of the arguments
     original: nn.Module | None = None  # the model, where a copy of it is traced
 
 
@@ -114,7 +117,9 @@ class Trace:
             tuple(session.variables.values()),
         )
         provenance = Provenance(known, self.arguments.convention, session.leaves)
-        self.tracer.graph.set_codegen(HookCodeGen(provenance))
+        codegen = HookCodeGen(provenance)
+        codegen.model = weakref.ref(root)
+        self.tracer.graph.set_codegen(codegen)
 
     def _install(self) -> None:
         stack = self._stack
@@ -153,8 +158,13 @@ class Trace:
     def _explain(self, failure: Untraceable) -> TraceError:
         if failure.path:
             fix = "Let it be a leaf, with auto_leaf=True or leaf_modules="
-        elif "on the example inputs" in failure.cause:
-            fix = "Check that the model itself runs on them"
+        elif FAILS_ON_EXAMPLES in failure.cause:
+            fix = "Check that the model itself runs on them, and does so without its hooks"
+        elif "Python state" in failure.cause:
+            fix = (
+                "The root cannot be a leaf: move this code into a child module, or, if it only "
+                "fills a cache, call the model once before tracing"
+            )
         else:
             fix = "The root cannot be a leaf: move this code into a child module"
         if not self.has_examples:

@@ -5,7 +5,7 @@ import enum
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar
 
 from torch import nn
@@ -44,6 +44,9 @@ class Frame:
     # Kept here as well as raised, since the model may swallow the exception.
     failure: Untraceable | None = None
     overriding: nn.Module | None = None  # the module whose own __call__ is running
+
+    def watch(self, entries: Iterable[Any]) -> None:
+        self.watched.update({id(each): each for each in entries})
 
 
 class Session:

@@ -14,6 +14,7 @@ from torch import nn
 
 from fxhooks.runtime import patterns, structures
 from fxhooks.runtime.patterns import MISSING
+from fxhooks.tracing.locations import Origin, origin_of
 from fxhooks.tracing.tree import Tree
 
 _COPIED = (list, dict, set, deque, OrderedDict, defaultdict)
@@ -52,7 +53,10 @@ class Entry:
 
     def settle(self) -> bool:
         """Undo any change, and say whether there has ever been one."""
-        if not self._same(self._read(), self._saved):
+        now = self._read()
+        if not self._same(now, self._saved):
+            if self._same is same_parts and not self.was_written:
+                self.name = _name_field(self.name, self._saved[1], now[1])
             self.was_written = True
             self._write(self._saved)
         return self.was_written
@@ -70,6 +74,11 @@ def same_members(left: dict[Any, Any], right: dict[Any, Any]) -> bool:
 
 def same_parts(left: structures.Parts, right: structures.Parts) -> bool:
     return same_members(left[0], right[0]) and same_members(left[1], right[1])
+
+
+def _name_field(name: str, before: dict[str, Any], after: dict[str, Any]) -> str:
+    changed = [key for key in after if after[key] is not before.get(key, MISSING)]
+    return f"`{changed[0]}` in {name}" if changed else name
 
 
 def _same_text(left: Any, right: Any) -> bool:
@@ -156,7 +165,8 @@ class Watcher:
                 return
             self.watch_namespace(value, name)
         entry = self.entries.get(id(value)) or _entry_for(value, name)
-        found[id(value)] = entry
+        # The monitor sees who draws from Python's generator, so a mere mention is no fault.
+        found[id(value)] = None if isinstance(value, random.Random) else entry
         if entry is not None:
             self.entries[id(value)] = entry
         inside = patterns.contents(value) if depth else None
@@ -165,6 +175,16 @@ class Watcher:
                 if not isinstance(child, _NEVER_WATCHED) and id(child) not in found:
                     self.sources.setdefault(id(child), Source(child, how, value, key))
                     self._walk(child, name, found, depth - 1)
+
+    def watch_function(self, function: Any) -> list[Entry]:
+        """Watch the attributes and the default arguments of one of the user's functions."""
+        is_function = isinstance(function, types.FunctionType)
+        if not is_function or origin_of(function.__code__.co_filename) is not Origin.USER:
+            return []
+        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        name = f"the function `{function.__name__}`"
+        held = (vars(function), *defaults)
+        return [entry for each in held for entry in self.watch(Source(each, "constant"), name)]
 
     def watch_variable(self, namespace: dict[str, Any], name: str) -> Entry:
         def write(saved: Any) -> None:

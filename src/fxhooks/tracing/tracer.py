@@ -1,5 +1,7 @@
 """``HookTracer``: the ``torch.fx.Tracer`` that keeps hooks alive."""
 
+import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from types import ModuleType
@@ -15,6 +17,7 @@ from fxhooks.runtime.codegen import provenance_of
 from fxhooks.runtime.module import TracedModule
 from fxhooks.selection import Selector
 from fxhooks.tracing import effects
+from fxhooks.tracing.evaluation import FAILS_ON_EXAMPLES
 from fxhooks.tracing.run import Options, Trace
 from fxhooks.tracing.shadow import copy_in_mode
 
@@ -87,8 +90,20 @@ class HookTracer(fx.Tracer):
     def trace(self, root: nn.Module | Callable[..., Any], concrete_args: Any = None) -> fx.Graph:
         """The graph of ``root``, whose targets are paths in ``self.root``."""
         self.root = model_of(root)
+        try:
+            return self._record(concrete_args, self._options)
+        except TraceError as error:
+            # Hooks do not run on the examples, so a model that needs them to fit fails there.
+            is_hooked = any(map(torch_private.has_hooks, self.root.modules()))
+            if is_hooked and FAILS_ON_EXAMPLES in str(error):
+                with contextlib.suppress(TraceError):
+                    blind = dataclasses.replace(self._options, run_examples=False)
+                    return self._record(concrete_args, blind)
+            raise
+
+    def _record(self, concrete_args: Any, options: Options) -> fx.Graph:
         self.graph = fx.Graph()
-        self._trace = Trace(self, self.root, self._options)
+        self._trace = Trace(self, self.root, options)
         try:
             self._trace.record(concrete_args)
         finally:

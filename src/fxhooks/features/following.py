@@ -1,0 +1,52 @@
+"""Keeping the pruned copies in an extractor in step with the modules that they were cut from."""
+
+import weakref
+from typing import Any
+
+from torch import nn
+
+from fxhooks.runtime.patterns import MISSING
+from fxhooks.torch_private import CHILDREN, COMPILED_CALL, MEMBER_TABLES, MODULE_STATE
+
+
+class Follower:
+    """Hands on to a copy what has been assigned on its original: its mode, settings and members.
+
+    The original is held weakly, and its values by id, so that unused weights can be freed.
+    """
+
+    def __init__(self, original: nn.Module, copy: nn.Module) -> None:
+        self._original = weakref.ref(original)
+        self._copy = copy
+        self._seen = [_ids(table) for table in _tables(original)]
+
+    def catch_up(self) -> None:
+        original = self._original()
+        if original is None:
+            return
+        for index, (table, own) in enumerate(
+            zip(_tables(original), _tables(self._copy), strict=True)
+        ):
+            before, now = self._seen[index], _ids(table)
+            if now == before:
+                continue
+            self._seen[index] = now
+            is_children = table is getattr(original, CHILDREN)
+            for name in before.keys() | now.keys():
+                is_held = name in own or (name not in before and not is_children)
+                is_shared = name == "training" or name not in (*MODULE_STATE, COMPILED_CALL)
+                if before.get(name) == now.get(name) or not (is_held and is_shared):
+                    continue
+                own[name] = table.get(name, MISSING)
+                if own[name] is MISSING:
+                    del own[name]
+
+
+def _tables(module: nn.Module) -> list[dict[str, Any]]:
+    state = vars(module)
+    return [state, *(state[name] for name in MEMBER_TABLES)]
+
+
+def _ids(table: dict[str, Any]) -> dict[str, Any]:
+    # A number's id may be used again by the next one.
+    return {k: (v,) if type(v) in (int, float) else id(v) for k, v in table.items()}
