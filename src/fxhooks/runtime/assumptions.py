@@ -132,7 +132,7 @@ def lookup(owner: nn.Module, name: str) -> Any:
         return declared
     state = owner.__dict__
     if name in state:
-        return state[name]
+        return getattr(owner, name)  # on Python 3.13, Dynamo misses changes seen through __dict__
     if declared is not MISSING:
         return declared
     for table in torch_private.MEMBER_TABLES:
