@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from torch import nn
 
 from fxhooks.errors import UnknownNameError, suggest
+from fxhooks.torch_private import buffer_table, parameter_table
 
 Predicate: TypeAlias = Callable[[str, nn.Module], bool]
 Selector: TypeAlias = "str | type | Predicate | Iterable[Selector]"
@@ -25,6 +26,15 @@ def select(root: nn.Module, selector: Selector) -> dict[str, nn.Module]:
     modules = dict(root.named_modules(remove_duplicate=False))
     chosen = {path for part in parts for path in _matches(part, modules)}
     return {path: module for path, module in modules.items() if path in chosen}
+
+
+def first_lazy_path(root: nn.Module) -> str | None:
+    """The path of a lazy module that has not run, and so has no weights yet."""
+    for path, module in root.named_modules():
+        own = (*parameter_table(module).values(), *buffer_table(module).values())
+        if any(map(nn.parameter.is_lazy, own)):
+            return path
+    return None
 
 
 def _flatten(selector: Any) -> list[Any]:

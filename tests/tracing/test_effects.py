@@ -159,6 +159,19 @@ def test_functions_reached_through_a_closure(options):
     fxhooks.assert_parity(model, traced, data(), backward=True)
 
 
+def test_try_that_recovers_from_nothing_is_traced():
+    def forward(self, x):
+        try:
+            with torch.no_grad():
+                return x.sin()
+        except KeyError:
+            return x
+        finally:
+            x.cos()
+
+    assert leaves_of(fxhooks.symbolic_trace(nested(forward))) == {}
+
+
 def test_modes_are_restored_when_the_body_raises():
     def forward(self, x):
         with torch.no_grad(), torch.autocast("cpu"):
@@ -267,6 +280,13 @@ def write_through_array(self, x):
     return first + view
 
 
+def recover(self, x):
+    try:
+        return torch.linalg.cholesky(x.sum().view(1, 1))
+    except torch.linalg.LinAlgError:
+        return x
+
+
 def by_count(self, x):
     kept = x[x > 0]
     return x * 2 if kept.numel() > 5 else x
@@ -285,7 +305,7 @@ UNRECORDABLE = [
     lambda self, x: helper(x, self.training),
     *(write_attribute, write_tensor, write_list, write_nested, write_buffer, write_past_setattr),
     *(add_hook, swallow, by_class, by_pattern, by_identity, by_count),
-    *(fast_weights, write_through_array),
+    *(fast_weights, write_through_array, recover),
 ]
 
 

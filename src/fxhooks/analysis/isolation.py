@@ -20,6 +20,7 @@ from fxhooks.analysis.snapshots import (
 )
 from fxhooks.errors import FxHooksError, describe_path
 from fxhooks.runtime.structures import slot_values, slots
+from fxhooks.selection import first_lazy_path
 from fxhooks.torch_private import GLOBAL_HOOK_TABLES, hook_tables
 
 
@@ -47,13 +48,11 @@ def generator_states(roots: Iterable[nn.Module]) -> dict[str, Any]:
 
 def refuse_lazy_modules(root: nn.Module) -> None:
     """A lazy module's first call cannot be undone."""
-    for path, module in root.named_modules():
-        own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
-        if any(map(nn.parameter.is_lazy, own)):
-            raise FxHooksError(
-                f"The lazy {describe_path(path)} has not run yet, and running it would change the "
-                "model for good. Call the model once first."
-            )
+    if (path := first_lazy_path(root)) is not None:
+        raise FxHooksError(
+            f"The lazy {describe_path(path)} has not run yet, and running it would change the "
+            "model for good. Call the model once first."
+        )
 
 
 def _global_generators(

@@ -16,7 +16,7 @@ from fxhooks.deploy import package
 from fxhooks.deploy.programs import Exporter, Program, Programs
 from fxhooks.errors import HookError, TraceError, describe_path
 from fxhooks.nesting import as_arguments
-from fxhooks.selection import Selector, select
+from fxhooks.selection import Selector, first_lazy_path, select
 from fxhooks.torch_private import GLOBAL_HOOK_TABLES, hook_tables
 
 # These pre-hooks compute a module's weight, so they belong to the model.
@@ -75,13 +75,11 @@ def _check_destination(path: Path) -> None:
 
 
 def _check_initialized(model: nn.Module) -> None:
-    for path, module in model.named_modules():
-        own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
-        if any(map(nn.parameter.is_lazy, own)):
-            raise TraceError(
-                f"Cannot export {describe_path(path)}: it is lazy, and has no weights yet. "
-                "Call the model once first."
-            )
+    if (path := first_lazy_path(model)) is not None:
+        raise TraceError(
+            f"Cannot export {describe_path(path)}: it is lazy, and has no weights yet. "
+            "Call the model once first."
+        )
 
 
 def _check_no_hooks(model: nn.Module) -> None:

@@ -66,6 +66,4 @@ def matching_nodes(graph: fx.Graph, query: str) -> list[fx.Node]:
 
 def known_names(graph: fx.Graph) -> list[str]:
     """Every name that ``matching_nodes`` accepts, for suggestions."""
-    paths = [name.split(".") for name in node_names(graph).values()]
-    prefixes = (".".join(each[: end + 1]) for each in paths for end in range(len(each)))
-    return list(dict.fromkeys(prefixes))
+    return sorted(nodes.prefixes(node_names(graph).values()))

@@ -63,7 +63,7 @@ def register_node_pre_hook(
 
 def _graphs_of(gm: fx.GraphModule) -> list[fx.Graph]:
     if isinstance(gm, SwitchingModule):
-        return [each.graph for each in gm.variants()]
+        return [each.graph for each in gm.fx_variants()]
     # torchvision's extractor has a graph for each mode too.
     return list(
         dict.fromkeys([gm.graph, *(v for v in vars(gm).values() if isinstance(v, fx.Graph))])

@@ -216,7 +216,7 @@ def _assemble(traces: _Traces, wanted: dict[bool, requests.Wanted]) -> FeatureEx
         graph.set_codegen(HookCodeGen(known.adding([*facts, *_out_of_place_layers(graph, model)])))
     exempt = {mode: _exempt(model, mode) if has_own_train else [] for mode in (True, False)}
     extractor = FeatureExtractor(pruning.root, graphs, pruning.copies, exempt)
-    extractor.follow(model)
+    extractor.fx_follow(model)
     return extractor
 
 

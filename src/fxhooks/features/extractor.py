@@ -39,7 +39,7 @@ class FeatureExtractor(SwitchingModule):
         super().__init__(model, graphs)
         vars(self)[_MODES] = {"copies": copies, "exempt": exempt}
 
-    def follow(self, model: nn.Module) -> None:
+    def fx_follow(self, model: nn.Module) -> None:
         """Let what is assigned on ``model`` reach the modules that are copies of its own."""
         root = self.viewed_model()
         paths = vars(self)[_MODES]["copies"]
@@ -51,7 +51,7 @@ class FeatureExtractor(SwitchingModule):
         for follower in vars(self).get(_FOLLOWERS, ()):
             follower.catch_up()
 
-    def dispatch(self, /, *args: Any, **kwargs: Any) -> Any:
+    def fx_call(self, /, *args: Any, **kwargs: Any) -> Any:
         if nn.Module.__call__ is MODULE_CALL and not torch.compiler.is_compiling():  # not tracing
             self._catch_up()
         return nn.Module.__call__(self, *args, **kwargs)
@@ -65,7 +65,7 @@ class FeatureExtractor(SwitchingModule):
         for path in vars(self)[_MODES]["exempt"][mode]:
             if (module := find_module(root, path)) is not None:
                 module.training = not mode
-        self.select()
+        self.fx_select()
         return self
 
     def _set_mode(self, path: str, module: nn.Module, mode: bool) -> None:

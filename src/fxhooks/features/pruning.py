@@ -30,8 +30,7 @@ class Pruning:
         self.copies: list[str] = []
         every = [node for graph in graphs for node in graph.nodes]
         self._used = {str(node.target) for node in every if node.op in ("get_attr", "call_module")}
-        parts = [target.split(".") for target in self._used]
-        self._above = {".".join(each[: end + 1]) for each in parts for end in range(len(each))}
+        self._above = nodes.prefixes(self._used)
         self._cut = _ended_by(every, shims.abandon)
         self._whole = _ended_by(every, shims.leave) - self._cut
         self._whole.update(*map(nodes.whole_modules, graphs))

@@ -26,6 +26,8 @@ _CONTAINER_METHODS = ("__getitem__", "__iter__", "__len__", "__contains__")
 class TracedModule(torch_private.ModuleView):
     """Runs a graph on the children, weights, hooks and attributes of a model, which it shares.
 
+    Its own methods have unusual names, since they would hide the model's children of those names.
+
     Args:
         model: the model to view.
         graph: a graph whose targets are paths in ``model``.
@@ -72,10 +74,10 @@ class TracedModule(torch_private.ModuleView):
         vars(self)[_PROVENANCE] = provenance_of(graph) or Provenance()
         code = super().recompile()
         # FX's wrapper of __call__ costs time, and drops the traceback of a GuardError.
-        type(self).__call__ = type(self).dispatch  # type: ignore[method-assign]
+        type(self).__call__ = type(self).fx_call  # type: ignore[method-assign]
         return code
 
-    def dispatch(self, /, *args: Any, **kwargs: Any) -> Any:
+    def fx_call(self, /, *args: Any, **kwargs: Any) -> Any:
         """This module's ``__call__``."""
         return nn.Module.__call__(self, *args, **kwargs)
 
@@ -83,9 +85,9 @@ class TracedModule(torch_private.ModuleView):
         """Answer a call that failed the entry check because ``cause`` does not hold."""
         if self.is_edited():
             raise stale_graph(cause)
-        return vars(self)[FALLBACKS].run(self.viewed_model(), cause, *self.unbind(values))
+        return vars(self)[FALLBACKS].run(self.viewed_model(), cause, *self.fx_unbind(values))
 
-    def unbind(self, values: tuple[Any, ...]) -> tuple[list[Any], dict[str, Any]]:
+    def fx_unbind(self, values: tuple[Any, ...]) -> tuple[list[Any], dict[str, Any]]:
         """The arguments of a call, from the value of each parameter."""
         convention = vars(self)[_PROVENANCE].convention
         return convention.unbind(self.graph.find_nodes(op="placeholder"), values)
@@ -145,8 +147,7 @@ class TracedModule(torch_private.ModuleView):
         whole = nodes.whole_modules(self.graph)
         whole |= {f"{path.rpartition('.')[0]}.parametrizations".lstrip(".") for path in whole}
         used = {str(n.target) for n in self.graph.nodes if n.op in ("get_attr", "call_module")}
-        parts = [target.split(".") for target in used | whole]
-        above = {".".join(each[: end + 1]) for each in parts for end in range(len(each))}
+        above = nodes.prefixes(used | whole)
         for path, _ in list(self.named_modules(remove_duplicate=False)):
             if path not in above and not any(nodes.is_within(path, each) for each in whole):
                 self.delete_submodule(path)

@@ -3,7 +3,7 @@
 import copy
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import fx
@@ -156,6 +156,12 @@ def whole_modules(graph: fx.Graph) -> set[str]:
         ):
             paths.add("" if node.target == ROOT_METHOD else node.target)
     return paths
+
+
+def prefixes(paths: Iterable[str]) -> set[str]:
+    """The paths, and those of all that is above them except the root."""
+    parts = [path.split(".") for path in paths]
+    return {".".join(each[: end + 1]) for each in parts for end in range(len(each))}
 
 
 def is_within(path: str, ancestor: str) -> bool:

@@ -12,7 +12,7 @@ from fxhooks.runtime import assumptions, nodes, patterns, structures
 from fxhooks.runtime.patterns import MISSING
 from fxhooks.torch_private import CHILDREN, HOOK_STATE, MEMBER_TABLES
 from fxhooks.tracing import bytecode, evaluation, locations
-from fxhooks.tracing.interception import is_autograd_apply
+from fxhooks.tracing.interception import CACHED, is_autograd_apply
 from fxhooks.tracing.kinds import UNKNOWN, Knowledge
 from fxhooks.tracing.proxies import Value
 from fxhooks.tracing.session import Phase, Session, paused
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from fxhooks.tracing.run import Trace
 
 _ASK_PYTHON = object()  # the attribute is a method or a property, whose code is traced in turn
-_CACHED = type(functools.cache(len))
 
 
 class _ReadOnlyTable(dict[str, Any]):
@@ -205,7 +204,7 @@ class Attributes:
         if cls is not nn.Module:
             self.session.assume(path, name, ("declared", cls, value))
             self.session.frame.watch(self.trace.watcher.watch_function(value))
-        if type(value) is _CACHED:
+        if type(value) is CACHED:
             is_static = isinstance(vars(cls).get(name), staticmethod)
             call = functools.partial(self.trace.interception.cached, value, *[module][is_static:])
             return functools.partial(self.session.run, Phase.PAUSED, call)

@@ -3,10 +3,13 @@
 import dataclasses
 import dis
 import functools
+import itertools
+import re
 from types import CodeType
 
 _SKIPPED = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP", "NOT_TAKEN")
 _LOCALS = ("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD_FAST")
+_OPERATION_ERRORS = re.compile("^Exception$|(Runtime|Index|LinAlg|OutOfMemory)Error$")
 _COMPARISONS = ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
 
 
@@ -25,6 +28,7 @@ class Scan:
     against_objects: set[str] = dataclasses.field(default_factory=set)
     against_each_other: set[tuple[str, str]] = dataclasses.field(default_factory=set)
     by_type: set[str] = dataclasses.field(default_factory=set)  # `x.__class__ is ...`, `match x`
+    recovering: list[range] = dataclasses.field(default_factory=list)  # offsets in a `try`
     none_tests: list[range] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
@@ -100,7 +104,29 @@ def _scan(_: int, code: CodeType) -> Scan:
             )
         if step.local and _is_compared_by_type(steps, index):
             found.by_type.add(step.local)
+    found.recovering = [
+        span for span, handler in _try_blocks(code, steps) if _recovers(steps, handler)
+    ]
     return found
+
+
+def _try_blocks(code: CodeType, steps: list[_Step]) -> list[tuple[range, int]]:
+    """The offsets that each handler covers, and where it starts."""
+    entries = getattr(dis.Bytecode(code), "exception_entries", None)
+    if entries is not None:
+        return [(range(each.start, each.end), each.target) for each in entries]
+    starts = [(each.offset, int(str(each.value))) for each in steps if each.name == "SETUP_FINALLY"]
+    return [(range(start, handler), handler) for start, handler in starts]  # Python 3.10
+
+
+def _recovers(steps: list[_Step], handler: int) -> bool:
+    """Whether a handler catches what a tensor operation raises, and carries on."""
+    body = [each for each in steps if each.offset >= handler and each.name != "PUSH_EXC_INFO"]
+    caught = itertools.takewhile(lambda each: "EXC_MATCH" not in each.name, body[:8])
+    is_typed = any("EXC_MATCH" in each.name for each in body[:8])
+    is_relevant = is_typed and any(_OPERATION_ERRORS.search(str(each.value)) for each in caught)
+    ends = (each.name for each in body if each.name in ("POP_EXCEPT", "RAISE_VARARGS", "RERAISE"))
+    return (is_relevant or body[0].name == "POP_TOP") and next(ends, None) == "POP_EXCEPT"
 
 
 def _note_identity_test(found: Scan, steps: list[_Step], index: int) -> None:

@@ -16,10 +16,11 @@ from torch.utils import checkpoint
 
 from fxhooks import nesting, torch_private
 from fxhooks.runtime import shims
-from fxhooks.runtime.assumptions import CLASS, INSTANCE_OF, AmbientFact
+from fxhooks.runtime.assumptions import AmbientFact
 from fxhooks.tracing import effects, evaluation, locations
 from fxhooks.tracing.kinds import Knowledge
 from fxhooks.tracing.proxies import Value
+from fxhooks.tracing.questions import Questions
 from fxhooks.tracing.session import Phase
 from fxhooks.tracing.state import Source
 
@@ -55,7 +56,7 @@ _AMBIENT = {
         "get_default_dtype",
     )
 }
-_CACHED = type(functools.cache(len))
+CACHED = type(functools.cache(len))
 
 
 class OperationMode(TorchFunctionMode):
@@ -81,25 +82,22 @@ class Interception:
         self.recorder = trace.recorder
         self._autowrap = autowrap | set(map(id, _PICKY))
         self._originals: dict[int, tuple[Any, Any]] = {}
+        self._substitutes: dict[int, tuple[Any, Any]] = {}
         self._builtins = {
-            "isinstance": self._patch(isinstance, self._isinstance),
-            "hasattr": self._patch(hasattr, self._hasattr),
-            "callable": self._patch(callable, self._callable),
-            "type": self._type_patch(),
-            "len": self._patch(len, self._len),
-            "print": self._patch(print, self._statement(print), silenced=True),
+            **Questions(trace, self).patches(),
+            "print": self.patch(print, self._statement(print), silenced=True),
         }
 
     def install(self) -> None:
         def redirect(function: Any, handler: Callable[..., Any], silenced: bool = False) -> None:
-            self.trace.patcher.redirect(function, lambda f: self._patch(f, handler, silenced))
+            self.trace.patcher.redirect(function, lambda f: self.patch(f, handler, silenced))
 
         for function in _EINOPS:
             redirect(function, functools.partial(self.recorder.function, function))
         redirect(einops.parse_shape, self._parse_shape)
         redirect(checkpoint.checkpoint, functools.partial(self._unseen, checkpoint.checkpoint))
         apply = vars(torch.autograd.Function)["apply"]
-        patch = self._patch(lambda cls, /, *a, **k: apply.__get__(None, cls)(*a, **k), self._apply)
+        patch = self.patch(lambda cls, /, *a, **k: apply.__get__(None, cls)(*a, **k), self._apply)
         self.trace.patcher.set_attribute(torch.autograd.Function, "apply", classmethod(patch))
         redirect(torch_private.check_with, self._check)
         redirect(torch.manual_seed, self._statement(torch.manual_seed), silenced=True)
@@ -108,12 +106,16 @@ class Interception:
             is_shim = namespace is vars(shims)
             if original is not None and id(original) not in self._originals and not is_shim:
                 self.trace.patcher.set_name(
-                    namespace, name, self._patch(original, self._wrapped(original))
+                    namespace, name, self.patch(original, self._wrapped(original))
                 )
 
     def original(self, value: Any) -> Any:
         """What a patch stands in for; any other value as it is."""
         return self._originals[id(value)][1] if id(value) in self._originals else value
+
+    def note_patch(self, patch: Any, original: Any) -> Any:
+        self._originals[id(patch)] = patch, original
+        return patch
 
     def add_builtins(self, namespace: dict[str, Any], names: set[str]) -> None:
         for name in names & self._builtins.keys() - namespace.keys():
@@ -127,20 +129,25 @@ class Interception:
             or isinstance(value, nn.Module | Value)
         ):
             return value
+        if id(value) not in self._substitutes:  # one patch for each, so that `is` still works
+            self._substitutes[id(value)] = value, self._make_substitute(value)
+        return self._substitutes[id(value)][1]
+
+    def _make_substitute(self, value: Any) -> Any:
         if _is_numpy_random(value):
             return self._numpy_random(value)
         if id(value) in self._autowrap:
-            return self._patch(value, self._wrapped(value))
+            return self.patch(value, self._wrapped(value))
         if id(value) in _AMBIENT:
-            return self._patch(value, functools.partial(self._ambient, value))
+            return self.patch(value, functools.partial(self._ambient, value))
         if value is warnings.warn:
-            return self._patch(value, self._statement(value), silenced=True)
-        if type(value) is _CACHED:
-            return self._patch(value, functools.partial(self.cached, value))
+            return self.patch(value, self._statement(value), silenced=True)
+        if type(value) is CACHED:
+            return self.patch(value, functools.partial(self.cached, value))
         if isinstance(value, torch.jit.ScriptFunction):
-            return self._patch(value, functools.partial(self._unseen, value))
+            return self.patch(value, functools.partial(self._unseen, value))
         if is_autograd_apply(value):
-            return self._patch(value, functools.partial(self._apply, value.__self__))
+            return self.patch(value, functools.partial(self._apply, value.__self__))
         return value
 
     def replace(self, namespace: dict[str, Any], name: str) -> bool:
@@ -150,7 +157,7 @@ class Interception:
             self.trace.patcher.set_name(namespace, name, patch)
         return id(patch) in self._originals
 
-    def _patch(self, original: Any, handler: Callable[..., Any], silenced: bool = False) -> Any:
+    def patch(self, original: Any, handler: Callable[..., Any], silenced: bool = False) -> Any:
         """A function that is ``handler`` for the traced code, and ``original`` for all other."""
         session = self.session
 
@@ -165,8 +172,7 @@ class Interception:
         for name in ("cache_clear", "cache_info"):
             if hasattr(original, name):
                 setattr(patch, name, getattr(original, name))
-        self._originals[id(patch)] = patch, original
-        return patch
+        return self.note_patch(patch, original)
 
     def _wrapped(self, function: Any) -> Callable[..., Any]:
         """As ``torch.fx.wrap``: one node if a proxy is passed, and traced through if not."""
@@ -239,73 +245,7 @@ class Interception:
             return function(*args, **kwargs)
 
         patch.__self__ = getattr(function, "__self__", None)  # type: ignore[attr-defined]
-        self._originals[id(patch)] = patch, function
-        return patch
-
-    def _isinstance(self, value: Any, classes: Any) -> bool:
-        classes = (
-            tuple(map(self.original, classes)) if type(classes) is tuple else self.original(classes)
-        )
-        if type(value) is Value:
-            return self.trace.decisions.is_instance(value, classes)
-        answer = isinstance(value, classes)
-        path = self.trace.tree.path_of(value)
-        if path and classes not in (nn.Module, torch.Tensor, str, int, slice):
-            self.session.assume(path, INSTANCE_OF, ("instance", classes, answer), classes)
-        return answer
-
-    def _hasattr(self, value: Any, name: str) -> bool:
-        if type(value) is Value:
-            return self.trace.decisions.has_attribute(value, name)
-        return bool(self.session.run(Phase.TRACING, hasattr, value, name))
-
-    def _type_patch(self) -> Any:
-        """A stand-in for ``type`` that answers for proxies, and is still usable as a class."""
-        call = self._patch(type, self._type)
-
-        class Meta(type):
-            def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-                if len(args) == 3 and "__module__" not in args[2]:  # or it would be this module
-                    home = sys._getframe(1).f_globals.get("__name__")
-                    args = (*args[:2], {**args[2], "__module__": home})
-                return call(*args, **kwargs)
-
-            def __instancecheck__(cls, value: Any) -> bool:
-                return isinstance(value, type)
-
-            def __subclasscheck__(cls, other: type) -> bool:
-                return issubclass(other, type)
-
-        patch = Meta("type", (type,), {})
-        self._originals[id(patch)] = patch, type
-        return patch
-
-    def _type(self, value: Any, *rest: Any) -> Any:
-        if rest:
-            return type(value, *rest)
-        if type(value) is Value:
-            self.trace.decisions.is_instance(value, torch.Tensor)
-            known = value.fx_known
-            return type(known.value) if known.is_known else known.kind
-        path = self.trace.tree.path_of(value)
-        # The running module's own class is not assumed, since parametrize swaps it.
-        if path and path != self.session.frame.path:
-            self.session.assume(path, CLASS, ("type", type(value)))
-        return type(value)
-
-    def _callable(self, value: Any) -> bool:
-        if type(value) is not Value:
-            return callable(value)
-        known = value.fx_known
-        self.trace.decisions.is_instance(value, torch.Tensor)
-        return callable(known.value) if known.is_known else False
-
-    def _len(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            value = self.trace.lowering.lift(value)
-        if type(value) is Value and (value.fx_known.is_tensor or not value.fx_known.is_known):
-            return self.recorder.function(len, value)  # a batch size, which should stay symbolic
-        return self.session.run(Phase.TRACING, len, value)
+        return self.note_patch(patch, function)
 
 
 def _is_numpy_random(value: Any) -> bool:

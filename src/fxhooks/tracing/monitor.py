@@ -79,6 +79,7 @@ class Monitor:
             elif event == "c_call":
                 self._on_builtin(arg, phase)
             elif event == "return" and function is not None and phase is Phase.TRACING:
+                session.frame.recovering.pop(frame, None)
                 self._check_locals(frame, function)
         except Exception as error:  # raising would switch the profile function off
             session.flag(f"the tracer could not follow it ({type(error).__name__}: {error})")
@@ -197,6 +198,8 @@ class Monitor:
                 self.session.frame.watch(each.entries)
                 for fact in each.variables:
                     self.session.variables.setdefault(_key(fact), fact)
+            if function.scan and function.scan.recovering and function.origin > Origin.TORCH:
+                self.session.frame.recovering[frame] = function.scan.recovering
             if function.origin is Origin.USER and not _CLASS_OF_SELF.isdisjoint(code.co_names):
                 owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
                 self.assume_class(type(owner), code.co_names)

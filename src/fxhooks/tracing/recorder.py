@@ -139,6 +139,8 @@ class Recorder:
             self._learn(known, unseen)
         self._classify(known, op, name, args, inputs)
         self._name(node, known, args, inputs)
+        if known.is_tensor or known.kind is None:
+            self.session.refuse_to_lose_a_handler()
         if unseen:
             trace.boundaries.absorb([*args, *kwargs.values()], copies)
         is_statement = not run or target in (operator.setitem, operator.delitem, setattr)

@@ -6,6 +6,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
 from torch import nn
@@ -41,6 +42,8 @@ class Frame:
     stack: dict[str, tuple[str, type]]
     watched: dict[int, Any] = dataclasses.field(default_factory=dict)
     containers: dict[int, Any] = dataclasses.field(default_factory=dict)
+    # Running functions with a `try` that recovers, and the offsets that it covers
+    recovering: dict[FrameType, list[range]] = dataclasses.field(default_factory=dict)
     # Kept here as well as raised, since the model may swallow the exception.
     failure: Untraceable | None = None
     overriding: nn.Module | None = None  # the module whose own __call__ is running
@@ -101,6 +104,13 @@ class Session:
 
     def fail(self, cause: str) -> NoReturn:
         raise self.flag(cause)
+
+    def refuse_to_lose_a_handler(self) -> None:
+        """An operation that raised in a graph would find no ``except`` to recover from it."""
+        for frame in self.frames[1:]:  # the root cannot be a leaf, and stock FX loses it too
+            for running, spans in frame.recovering.items():
+                if frame.failure is None and any(running.f_lasti in span for span in spans):
+                    frame.failure = Untraceable("it catches the errors of a tensor operation")
 
     def assume(self, path: str, name: str, pattern: Pattern, variant: Any = None) -> None:
         key = path, name, variant

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from fxhooks.errors import TraceError, describe_path
+from fxhooks.selection import first_lazy_path
 from fxhooks.torch_private import buffer_table, child_table, parameter_table
 
 
@@ -23,6 +23,11 @@ class Tree:
     """
 
     def __init__(self, root: nn.Module, original: nn.Module | None = None) -> None:
+        if (path := first_lazy_path(root)) is not None:
+            raise TraceError(
+                f"Cannot trace {describe_path(path)}: it is lazy and has not run, so it has no "
+                "weights yet. Call the model once, then trace it."
+            )
         self.root = root
         self.modules: dict[str, nn.Module] = {}
         self.paths: dict[int, str] = {}
@@ -31,11 +36,6 @@ class Tree:
             self.paths.update({id(each): path for path, each in original.named_modules()})
 
     def _add(self, path: str, module: nn.Module) -> None:
-        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
-            raise TraceError(
-                f"Cannot trace {describe_path(path)}: it is a lazy {type(module).__name__} that "
-                "has not run, so it has no weights yet. Call the model once, then trace it."
-            )
         self.modules[path] = module
         self.paths[id(module)] = path
         for name, child in child_table(module).items():
