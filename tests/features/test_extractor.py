@@ -247,6 +247,32 @@ def test_examples_and_a_model_that_only_traces_in_one_mode():
         extractor.train()(x)
 
 
+class Cached(Block):
+    def __init__(self):
+        super().__init__()
+        self.forward = self.compute
+
+    def bias(self):
+        return self.gain if torch.is_grad_enabled() else self.gain.detach()
+
+    def compute(self, x):
+        return self.fc(x) + self.bias()
+
+
+def test_nodes_that_torchvision_names_are_kept_round_a_method_that_cannot_be_traced():
+    model, x = nn.Sequential(Cached()), data()
+    extractor = create_feature_extractor(model, ["0.fc", "0.add"])
+    for mode in (torch.no_grad, torch.enable_grad):
+        with mode():
+            assert_equal(extractor(x), {"0.fc": model[0].fc(x), "0.add": model(x)})
+
+
+def test_name_inside_a_leaf_says_why_it_is_one():
+    model = nn.Sequential(module(lambda self, x: self.fc(x) if x.any() else x, fc=nn.Linear(4, 4)))
+    with pytest.raises(ValueError, match="'0' is a leaf, because .*contents of a tensor"):
+        create_feature_extractor(model, ["0.fc"])
+
+
 def test_tracer_kwargs_are_used_and_left_alone():
     options = {"leaf_modules": [Block], "autowrap_functions": ()}
     assert get_graph_node_names(Net(), options)[0] == ["x", "stem", "blocks.0", "blocks.1", "head"]

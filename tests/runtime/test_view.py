@@ -1,6 +1,7 @@
 """The traced module shares its model, and survives copying and saving."""
 
 import copy
+import functools
 import pickle
 import subprocess
 import sys
@@ -153,3 +154,23 @@ def test_closure_made_by_forward_is_saved():
     model = Checkpointed()
     saved = pickle.dumps(fxhooks.symbolic_trace(model))
     assert_same(pickle.loads(pickle.dumps(pickle.loads(saved))), model, data())
+
+
+def hide_cache(function):
+    cached = functools.lru_cache(4)(function)
+    return functools.wraps(function)(lambda size: cached(size))
+
+
+@hide_cache
+def ramp(size):
+    return torch.arange(size)
+
+
+class Ramped(nn.Module):
+    def forward(self, x):
+        return x + ramp(x.shape[1])
+
+
+def test_cached_function_that_has_no_name_is_saved():
+    model = Ramped()
+    assert_same(pickle.loads(pickle.dumps(fxhooks.symbolic_trace(model))), model, data())

@@ -405,6 +405,41 @@ def test_only_the_innermost_module_becomes_a_leaf_and_is_rolled_back():
     assert_same(traced, model, data())
 
 
+class Memory(nn.Module):
+    def store(self, x):
+        self.stored = x * 2
+
+    def recall(self, key):
+        return {"all": self.stored}[key]
+
+    def scale(self, x):
+        return x * 3
+
+
+@either_way
+def test_method_of_a_child_is_called_whole_only_where_it_must_be(options):
+    def forward(self, x):
+        self.memory.store(x)
+        return self.memory.scale(self.memory.recall("all"))
+
+    eager, traced = twins(module(forward, memory=Memory()), **options)
+    assert [node.target for node in traced.graph.find_nodes(op="call_method")] == [
+        "store",
+        "recall",
+    ]
+    assert "method `store`" in leaves_of(traced)["memory"]
+    for _ in range(2):
+        assert_same(traced, eager, data())
+
+
+def test_write_in_the_root_that_changes_nothing_is_an_assumption():
+    model = module(lambda self, x: self.drop.eval()(x), drop=nn.Dropout()).eval()
+    traced, x = fxhooks.symbolic_trace(model), data()
+    assert_equal(traced(x), x)
+    with pytest.warns(fxhooks.EagerFallbackWarning, match="`training` of module 'drop'"):
+        assert_equal(traced.train()(x), x)
+
+
 def test_root_or_no_auto_leaf_gives_the_file_and_line():
     line = swallow.__code__.co_firstlineno + 2
     with pytest.raises(fxhooks.TraceError, match=rf"root module.*test_effects.py:{line}"):

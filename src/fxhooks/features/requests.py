@@ -8,6 +8,7 @@ from torch import fx
 from fxhooks.editing.names import known_names, matching_nodes
 from fxhooks.errors import UnknownNameError, suggest
 from fxhooks.runtime import shims
+from fxhooks.runtime.codegen import Provenance, provenance_of
 
 
 class Wanted(NamedTuple):
@@ -62,6 +63,13 @@ def resolve(graph: fx.Graph, wanted: Wanted, mode: str) -> list[Request]:
 
 def _find(graph: fx.Graph, name: str, mode: str) -> list[fx.Node]:
     found = matching_nodes(graph, name)
+    leaves = (provenance_of(graph) or Provenance()).leaves
+    leaf = next((path for path in leaves if name.startswith(f"{path}.")), None)
+    if not found and leaf is not None:
+        raise UnknownNameError(
+            f"node: {name!r} is not present in model, in {mode} mode. Module {leaf!r} is a leaf, "
+            f"because {leaves[leaf]}. Ask for the leaf, or use ForwardHookManager inside it."
+        )
     if not found:
         raise UnknownNameError(
             f"node: {name!r} is not present in model, in {mode} mode. "

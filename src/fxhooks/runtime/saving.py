@@ -5,6 +5,7 @@ check and every node that stock FX cannot trace.
 """
 
 import contextlib
+import functools
 import importlib
 import inspect
 import sys
@@ -42,6 +43,13 @@ class ByName(NamedTuple):
 
     def find(self) -> Any:
         return nodes.fetch(importlib.import_module(self.module), self.name)
+
+
+class Memoised(NamedTuple):
+    """A function under ``lru_cache``, which a decorator may have made where no name leads."""
+
+    function: Any
+    options: dict[str, Any]
 
 
 class InnerFunction(NamedTuple):
@@ -187,6 +195,9 @@ def _encode_target(target: Any) -> Any:
         return InnerFunction.of(target.value) or target
     if torch_private.is_operator(target):
         return ByName("torch", f"ops.{target}")
+    if hasattr(target, "cache_parameters"):
+        inner = _under_decorators(target.__wrapped__) or target.__wrapped__
+        return _under_decorators(target) or Memoised(inner, target.cache_parameters())
     if not isinstance(target, types.FunctionType | types.BuiltinFunctionType):
         return target
     for home in ("torch", "torch.nn.functional"):
@@ -201,7 +212,18 @@ def _encode_target(target: Any) -> Any:
     return target
 
 
+def _under_decorators(function: Any) -> Any:
+    name = ByName(function.__module__, function.__qualname__)
+    with contextlib.suppress(AttributeError, ImportError):
+        while name.find() is not function:
+            name = name._replace(name=f"{name.name}.__wrapped__")
+        return name
+    return None
+
+
 def _decode_target(target: Any) -> Any:
+    if isinstance(target, Memoised):
+        return functools.lru_cache(**target.options)(_decode_target(target.function))
     if isinstance(target, InnerFunction):
         return nodes.Constant(target.find())
     return target.find() if isinstance(target, ByName) else target

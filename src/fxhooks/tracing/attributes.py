@@ -1,6 +1,7 @@
 """What the model's code gets when it reads an attribute of a module, and what that assumes."""
 
 import functools
+import inspect
 import types
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -105,6 +106,11 @@ class Attributes:
         path = self.trace.tree.path_of(module)
         if isinstance(value, Value) and value.fx_known.origin == (path, name):
             return  # `self.steps += 1` has changed the tensor, and stores it where it was
+        is_literal = self.session.in_root and isinstance(value, structures.LITERALS)
+        if is_literal and path is not None and self._holds(path, name, value):
+            # As in `self.backbone.eval()`: while it has that value already, nothing happens.
+            self.session.assume(path, name, ("equal", value))
+            return
         self._written.add((str(path), name))
         self.session.fail(
             f"it writes to `{name}` of a {type(module).__name__}, which is Python state"
@@ -140,6 +146,11 @@ class Attributes:
         if name not in vars(module) and (hasattr(value, "__get__") or callable(value)):
             return self._declared(path, module, name, value)
         return self._plain(path, name, value)
+
+    def _holds(self, path: str, name: str, value: Any) -> bool:
+        module = self.trace.tree.modules[path]
+        is_same = structures.is_same_constant(vars(module).get(name, MISSING), value)
+        return is_same and not self._has_been_written(path, module, name, vars(module)[name])
 
     def _has_been_written(self, path: str, module: nn.Module, name: str, value: Any) -> bool:
         shadow = self.trace.shadows.existing(module)
@@ -207,10 +218,25 @@ class Attributes:
         if type(value) is CACHED:
             is_static = isinstance(vars(cls).get(name), staticmethod)
             call = functools.partial(self.trace.interception.cached, value, *[module][is_static:])
-            return functools.partial(self.session.run, Phase.PAUSED, call)
-        return (
-            self.trace.interception.substitute(value) if is_autograd_apply(value) else _ASK_PYTHON
-        )
+            return self.trace.interception.patch(getattr(module, name), call)
+        if self._may_be_called_whole(path, cls, name):
+            call = functools.partial(self.trace.calls.method, module, name)
+            return self.trace.interception.patch(getattr(module, name), call)
+        is_apply = is_autograd_apply(value)
+        return self.trace.interception.substitute(value) if is_apply else _ASK_PYTHON
+
+    def _may_be_called_whole(self, path: str, cls: type, name: str) -> bool:
+        """Whether to blame a method's faults on the method, and not on the running module.
+
+        So it is for another module's method. The feature extractor does it for the module's own
+        too, to keep the nodes that torchvision names.
+        """
+        method, options = vars(cls).get(name), self.trace.options
+        if not inspect.isfunction(method) or inspect.isgeneratorfunction(method):
+            return False
+        is_wanted = path != self.session.frame.path or (options.like_stock and name != "forward")
+        is_users = locations.origin_of_class(cls) > locations.Origin.TORCH
+        return bool(path) and options.auto_leaf and is_wanted and is_users
 
     def _plain(self, path: str, name: str, value: Any) -> Any:
         if isinstance(value, Iterator):

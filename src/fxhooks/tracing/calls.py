@@ -145,12 +145,42 @@ class Calls:
         self, module: nn.Module, path: str, forward: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         """Record a module's own nodes. If that fails, take them back and make it a leaf."""
+        result = self._attempt(module, forward, args, kwargs, lambda: self._push(path, module))
+        if not isinstance(result, Untraceable):
+            return result
+        self.failures[path] = result
+        return self.leaf(module, path, args, kwargs, str(result))
+
+    def method(self, module: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """The same for a method other than ``forward``, which becomes one node if it fails."""
+        session, bound = self.session, getattr(module, name)
+        self.trace.decisions.settle()
+
+        def push() -> Frame:
+            session.frames.append(Frame(session.frame.path, session.frame.stack))
+            return session.frame
+
+        body = functools.partial(session.run, Phase.TRACING, bound)
+        result = self._attempt(module, body, args, kwargs, push)
+        if not isinstance(result, Untraceable):
+            return result
+        if result.raised is not None:  # the caller may be waiting for it
+            raise result.raised
+        self._refuse_context_variables()
+        reason = f"its method `{name}` is called whole, because {result}"
+        session.leaves.setdefault(str(self.trace.tree.path_of(module)), reason)
+        return self.trace.recorder.record("call_method", name, (module, *args), kwargs, unseen=True)
+
+    def _attempt(
+        self, module: nn.Module, body: Any, args: Any, kwargs: Any, push: Callable[[], Frame]
+    ) -> Any:
+        """What ``body`` returns; or its failure, with all that it has recorded taken back."""
         trace, grad_mode = self.trace, torch.is_grad_enabled()
         undo = [trace.graph.checkpoint(), self.session.checkpoint()]
         undo.append(trace.boundaries.save([*args, *kwargs.values()]))
-        frame = self._push(path, module)
+        frame = push()
         try:
-            return self.run(module, forward, args, kwargs)
+            return self.run(module, body, args, kwargs)
         except Untraceable as error:
             failure = error
             if not trace.options.auto_leaf:
@@ -163,8 +193,7 @@ class Calls:
         torch.set_grad_enabled(grad_mode)
         for step in undo:
             step()
-        self.failures[path] = failure
-        return self.leaf(module, path, args, kwargs, str(failure))
+        return failure
 
     def run(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call ``forward`` for the frame that is open. Any failure comes out as ``Untraceable``."""
@@ -180,8 +209,10 @@ class Calls:
         except Untraceable as error:
             frame.failure = frame.failure or error
         except Exception as error:
-            cause = f"tracing it raises {type(error).__name__}: {error}"
-            frame.failure = frame.failure or Untraceable(cause, locations.raised_at(error))
+            if frame.failure is None:
+                cause = f"tracing it raises {type(error).__name__}: {error}"
+                frame.failure = Untraceable(cause, locations.raised_at(error))
+                frame.failure.raised = error
             frame.failure.__cause__ = frame.failure.__cause__ or error
         written = [each for each in frame.watched.values() if each.settle()]
         if written and frame.failure is None:

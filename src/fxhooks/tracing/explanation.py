@@ -4,7 +4,7 @@ import dataclasses
 
 from torch import fx
 
-from fxhooks.runtime import guards
+from fxhooks.runtime import guards, nodes
 from fxhooks.runtime.codegen import provenance_of
 
 
@@ -38,7 +38,7 @@ def explain(gm: fx.GraphModule) -> Explanation:
             f"This {type(gm).__name__} was not traced by fxhooks, so there is nothing to explain. "
             "Pass the result of fxhooks.symbolic_trace."
         )
-    called = {node.target for node in gm.graph.find_nodes(op="call_module")}
+    called = nodes.whole_modules(gm.graph)
     checks = gm.graph.find_nodes(op="call_function", target=guards.guard)
     return Explanation(
         {path: reason for path, reason in known.leaves.items() if path in called},

@@ -169,7 +169,7 @@ class Interception:
 
         if not isinstance(original, type):
             functools.update_wrapper(patch, original)
-        for name in ("cache_clear", "cache_info"):
+        for name in ("cache_clear", "cache_info", "__self__", "__func__"):
             if hasattr(original, name):
                 setattr(patch, name, getattr(original, name))
         return self.note_patch(patch, original)
@@ -200,7 +200,7 @@ class Interception:
         if not isinstance(cond, Value):
             torch_private.check_with(error_type, cond, message)
             return
-        text = message if isinstance(message, str) else f"A check failed at {locations.here()}."
+        text = str(message() if callable(message) else message or f"{locations.here()} failed.")
         self._statement(torch_private.check_with)(error_type, cond, text)
 
     def _parse_shape(self, x: Any, pattern: str) -> dict[str, Any]:

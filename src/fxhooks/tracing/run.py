@@ -49,6 +49,7 @@ class Options:
     auto_leaf: bool = True
     autowrap: set[int] = dataclasses.field(default_factory=set)
     optional_inputs: bool = False  # take a parameter that defaults to None as given, as FX does
+    like_stock: bool = False  # keep every node that stock FX would have
     run_examples: bool = True  # if not, examples only give the structure of the arguments
     original: nn.Module | None = None  # the model, where a copy of it is traced
 
@@ -166,7 +167,7 @@ class Trace:
                 "fills a cache, call the model once before tracing"
             )
         else:
-            fix = "The root cannot be a leaf: move this code into a child module"
+            fix = "The root cannot be a leaf: move this code into a child, or wrap the model"
         if not self.has_examples:
             fix += ", or pass example_args if it only depends on shapes, types or arguments"
         return TraceError(

@@ -31,6 +31,7 @@ class Untraceable(Exception):
         self.cause = cause
         self.where = where or locations.here()
         self.path: str | None = None
+        self.raised: Exception | None = None  # the model's own exception, if it is one
         super().__init__(f"{cause}, at {self.where}")
 
 

@@ -125,7 +125,9 @@ class HookTracer(fx.Tracer):
             return "it is compiled by TorchScript"
         if isinstance(module, fx.GraphModule) and provenance_of(module.graph) is not None:
             return "it is already traced by fxhooks"
-        if "forward" in vars(module):
+        forward = vars(module).get("forward")
+        is_own_method = trace and trace.tree.path_of(getattr(forward, "__self__", None)) == path
+        if forward is not None and not (self._options.like_stock and is_own_method):
             return "it has a forward set on the instance"
         if self._options.hooked == "leaf" and torch_private.has_hooks(module):
             return "it had hooks when it was traced"
@@ -194,7 +196,7 @@ def trace_like_stock(
         options: the arguments of ``HookTracer``.
     """
     tracer = HookTracer(hooked="inline", **options)
-    tracer._options.optional_inputs = optional_inputs
+    tracer._options.like_stock, tracer._options.optional_inputs = True, optional_inputs
     if training is None:
         return tracer.trace(model, concrete_args)
     tracer._options.original = model
