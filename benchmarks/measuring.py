@@ -1,11 +1,22 @@
 """Interleaved timing, and peak memory."""
 
+import contextlib
+import ctypes
 import gc
 import itertools
 import statistics
 import time
 
 import torch
+
+
+def keep_freed_memory():
+    """Stop glibc from handing memory back, which adds page faults to whoever runs next."""
+    trim_threshold, mmap_max = -1, -4
+    with contextlib.suppress(OSError, AttributeError):
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(trim_threshold, -1)
+        libc.mallopt(mmap_max, 0)
 
 
 def interleave(contenders, seconds, min_rounds=9):
@@ -40,7 +51,7 @@ def ratio(times, name, peer):
 
 
 def milliseconds(times, name):
-    return f"{statistics.median(times[name]) * 1000:.3g}" if name in times else "-"
+    return f"{statistics.median(times[name]) * 1000:.1f}" if name in times else "-"
 
 
 def peak_bytes(run):

@@ -15,7 +15,7 @@ import sys
 import warnings
 
 import torch
-from measuring import interleave, milliseconds, peak_bytes, ratio
+from measuring import interleave, keep_freed_memory, milliseconds, peak_bytes, ratio
 from models import MODELS
 from torch import fx
 from torchdistill.core.forward_hook import ForwardHookManager
@@ -136,7 +136,7 @@ def tracing(model, x, path, seconds):
         "stock FX, ms": milliseconds(times, "stock"),
         "fxhooks, ms": milliseconds(times, "blind"),
         "fxhooks / stock FX": ratio(times, "blind", "stock"),
-        "with examples / without": ratio(times, "examples", "blind"),
+        "with examples, ms": milliseconds(times, "examples"),
     }
 
 
@@ -184,6 +184,7 @@ def main():
     if unknown := set(options.tables) - set(tables):
         parser.error(f"no such table: {', '.join(unknown)}")
     torch.set_num_threads(1)
+    keep_freed_memory()
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", fxhooks.EagerFallbackWarning)
     for table in options.tables or tables:
