@@ -28,6 +28,10 @@ def select(root: nn.Module, selector: Selector) -> dict[str, nn.Module]:
     return {path: module for path, module in modules.items() if path in chosen}
 
 
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
 def first_lazy_path(root: nn.Module) -> str | None:
     """The path of a lazy module that has not run, and so has no weights yet."""
     for path, module in root.named_modules():

@@ -29,7 +29,7 @@ def _token(node: fx.Node) -> tuple[str, str]:
     if node.op == "call_module":
         return node.op, str(node.target)
     name = effects.name_of(node).strip("_")
-    if nodes.target_in(node, tuple(effects.IN_PLACE_OPERATORS)):
+    if effects.is_augmented_assignment(node):
         name = name[1:]
     return "call", {"div": "truediv"}.get(name, name)
 

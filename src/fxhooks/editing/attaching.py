@@ -14,7 +14,7 @@ from fxhooks.editing.weaving import Weaver
 from fxhooks.errors import HookError, TraceError, UnreachableHookWarning
 from fxhooks.runtime import nodes, patterns
 from fxhooks.runtime.assumptions import Fact
-from fxhooks.runtime.codegen import HookCodeGen, Provenance, provenance_of
+from fxhooks.runtime.codegen import HookCodeGen, Provenance, provenance_or_blank
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.switching import SwitchingModule
 from fxhooks.tracing.tracer import trace_like_stock
@@ -77,7 +77,7 @@ def _attach(
     unseen = dissolved - {region.path for region in alignment.regions} - {"", *leaves}
     lost.update(dict.fromkeys([*weaver.lost, *sorted(unseen)]))
     # What the model's own trace assumes, stock FX has assumed without saying so.
-    assumed = (provenance_of(alignment.reference) or Provenance()).assumptions
+    assumed = provenance_or_blank(alignment.reference).assumptions
     known = Provenance(dataclasses.replace(assumed, arguments={}))
     facts = [] if mode is None else [Fact("", "training", ("equal", mode))]
     graph.set_codegen(HookCodeGen(known.adding(facts)))

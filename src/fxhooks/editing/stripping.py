@@ -16,9 +16,7 @@ from fxhooks.runtime.entry import EntryCheck
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.nodes import Constant
 from fxhooks.runtime.signature import Convention
-from fxhooks.tracing.effects import IN_PLACE_OPERATORS
-
-_IN_PLACE = tuple(IN_PLACE_OPERATORS)
+from fxhooks.tracing.effects import is_augmented_assignment
 
 
 def strip(gm: fx.GraphModule) -> fx.GraphModule:
@@ -125,7 +123,7 @@ def _suit_stock_code(graph: fx.Graph) -> None:
     """Rewrite what stock code generation would get wrong."""
     order = {node: index for index, node in enumerate(graph.nodes)}
     for node in list(graph.nodes):
-        if nodes.target_in(node, _IN_PLACE) and not node.meta.get(nodes.TENSOR):
+        if is_augmented_assignment(node) and not node.meta.get(nodes.TENSOR):
             # It writes `a += b`, which changes `a` for its other users if that is a number.
             left: Any = node.args[0]
             if not isinstance(left, fx.Node) or any(order[u] > order[node] for u in left.users):

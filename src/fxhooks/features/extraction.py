@@ -16,7 +16,7 @@ from fxhooks.features.extractor import FeatureExtractor
 from fxhooks.features.pruning import Pruning
 from fxhooks.runtime import patterns
 from fxhooks.runtime.assumptions import Fact
-from fxhooks.runtime.codegen import HookCodeGen, Provenance, provenance_of
+from fxhooks.runtime.codegen import HookCodeGen, provenance_or_blank
 from fxhooks.runtime.entry import EntryCheck
 from fxhooks.tracing.shadow import copy_in_mode
 from fxhooks.tracing.tracer import model_of, trace_like_stock
@@ -141,7 +141,7 @@ class _Traces:
     def spares(self) -> list[tuple[bool | None, bool]]:
         """Further ways to trace, for ordinary calls that the two main graphs do not cover."""
         ways: list[tuple[bool | None, bool]] = []
-        known = [_known(graph).assumptions for graph in self.graphs.values()]
+        known = [provenance_or_blank(graph).assumptions for graph in self.graphs.values()]
         defaults = [
             n
             for n in self.graphs[self.model.training].find_nodes(op="placeholder")
@@ -154,7 +154,7 @@ class _Traces:
         has_optional &= self._optional_inputs
         if has_optional:
             ways += [(mode, False) for mode in self.graphs]
-        current = _known(self.graphs[self.model.training]).assumptions
+        current = provenance_or_blank(self.graphs[self.model.training]).assumptions
         if EntryCheck(current, []).broken_fact(self.model) is not None:  # its modes are mixed
             ways += [(None, False), (None, True)][: 1 + has_optional]
         return ways
@@ -186,10 +186,6 @@ def _with_defaults(tracer_kwargs: dict[str, Any] | None) -> dict[str, Any]:
     return options
 
 
-def _known(graph: fx.Graph) -> Provenance:
-    return provenance_of(graph) or Provenance()
-
-
 def _assemble(traces: _Traces, wanted: dict[bool, requests.Wanted]) -> FeatureExtractor:
     model, spares = traces.model, traces.spares()
     found = [
@@ -211,7 +207,7 @@ def _assemble(traces: _Traces, wanted: dict[bool, requests.Wanted]) -> FeatureEx
     has_own_train = any(type(each).train is not nn.Module.train for each in model.modules())
     follows_root = has_own_train or wanted[True] != wanted[False] or len(traces.graphs) == 1
     for mode, graph, _ in found:
-        known = _known(graph).keeping(pruning.still_applies)
+        known = provenance_or_blank(graph).keeping(pruning.still_applies)
         facts = [Fact("", "training", ("equal", mode))] if follows_root else []
         graph.set_codegen(HookCodeGen(known.adding([*facts, *_out_of_place_layers(graph, model)])))
     exempt = {mode: _exempt(model, mode) if has_own_train else [] for mode in (True, False)}

@@ -12,8 +12,8 @@ from fxhooks.errors import UnreachableHookWarning
 from fxhooks.features.following import Follower
 from fxhooks.runtime.patterns import find_module
 from fxhooks.runtime.switching import SwitchingModule
+from fxhooks.selection import join
 from fxhooks.torch_private import MODULE_CALL, child_table
-from fxhooks.tracing.tree import join
 
 _MODES = "_fxhooks_modes"
 _FOLLOWERS = "_fxhooks_followers"

@@ -13,8 +13,8 @@ from fxhooks.runtime import nodes, shims
 from fxhooks.runtime.assumptions import Fact
 from fxhooks.runtime.copies import shallow_copy
 from fxhooks.runtime.patterns import find_module
+from fxhooks.selection import join
 from fxhooks.torch_private import PRE_HOOKS, buffer_table, child_table, parameter_table
-from fxhooks.tracing.tree import join
 
 
 class Pruning:

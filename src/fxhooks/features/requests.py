@@ -8,7 +8,7 @@ from torch import fx
 from fxhooks.editing.names import known_names, matching_nodes
 from fxhooks.errors import UnknownNameError, suggest
 from fxhooks.runtime import shims
-from fxhooks.runtime.codegen import Provenance, provenance_of
+from fxhooks.runtime.codegen import provenance_or_blank
 
 
 class Wanted(NamedTuple):
@@ -63,7 +63,7 @@ def resolve(graph: fx.Graph, wanted: Wanted, mode: str) -> list[Request]:
 
 def _find(graph: fx.Graph, name: str, mode: str) -> list[fx.Node]:
     found = matching_nodes(graph, name)
-    leaves = (provenance_of(graph) or Provenance()).leaves
+    leaves = provenance_or_blank(graph).leaves
     leaf = next((path for path in leaves if name.startswith(f"{path}.")), None)
     if not found and leaf is not None:
         raise UnknownNameError(

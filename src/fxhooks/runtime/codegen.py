@@ -86,6 +86,11 @@ class HookCodeGen(torch_private.CustomCodeGen):
         return result
 
 
+def provenance_or_blank(graph: fx.Graph) -> Provenance:
+    """For a graph from another tracer: no assumptions and no leaves."""
+    return provenance_of(graph) or Provenance()
+
+
 def provenance_of(graph: fx.Graph) -> Provenance | None:
     codegen = torch_private.codegen_of(graph)
     return codegen.provenance if isinstance(codegen, HookCodeGen) else None

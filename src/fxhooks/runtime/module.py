@@ -10,12 +10,13 @@ from fxhooks import torch_private
 from fxhooks.errors import HookError
 from fxhooks.runtime import nodes, saving
 from fxhooks.runtime.assumptions import Fact
-from fxhooks.runtime.codegen import HookCodeGen, Provenance, provenance_of
+from fxhooks.runtime.codegen import HookCodeGen, Provenance, provenance_of, provenance_or_blank
 from fxhooks.runtime.copies import shallow_copy
 from fxhooks.runtime.entry import EntryCheck, stale_graph
 from fxhooks.runtime.fallback import FALLBACKS, MODEL, Fallbacks
 from fxhooks.runtime.parametrizing import follow_class_change
 from fxhooks.runtime.patterns import find_module
+from fxhooks.selection import join
 from fxhooks.torch_private import GRAPH, child_table
 
 _PRISTINE = "_fxhooks_pristine_code"
@@ -71,7 +72,7 @@ class TracedModule(torch_private.ModuleView):
         if isinstance(codegen, HookCodeGen):
             codegen.model = weakref.ref(self.viewed_model())
         # A graph that a pass builds from scratch still rests on the old one's assumptions.
-        vars(self)[_PROVENANCE] = provenance_of(graph) or Provenance()
+        vars(self)[_PROVENANCE] = provenance_or_blank(graph)
         code = super().recompile()
         # FX's wrapper of __call__ costs time, and drops the traceback of a GuardError.
         type(self).__call__ = type(self).fx_call  # type: ignore[method-assign]
@@ -145,7 +146,7 @@ class TracedModule(torch_private.ModuleView):
 
     def delete_all_unused_submodules(self) -> None:
         whole = nodes.whole_modules(self.graph)
-        whole |= {f"{path.rpartition('.')[0]}.parametrizations".lstrip(".") for path in whole}
+        whole |= {join(path.rpartition(".")[0], "parametrizations") for path in whole}
         used = {str(n.target) for n in self.graph.nodes if n.op in ("get_attr", "call_module")}
         above = nodes.prefixes(used | whole)
         for path, _ in list(self.named_modules(remove_duplicate=False)):
@@ -163,7 +164,7 @@ class TracedModule(torch_private.ModuleView):
             module = children[name] = shallow_copy(children[name])
 
         def is_unaffected(fact: Fact) -> bool:
-            subject = f"{fact.path}.{fact.name}".lstrip(".")
+            subject = join(fact.path, fact.name)
             if nodes.is_within(subject, target):
                 return False
             is_about_members = fact.pattern[0] in ("names", "module at", "parts", "absent")

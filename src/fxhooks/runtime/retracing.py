@@ -8,6 +8,7 @@ from torch import fx, nn
 from fxhooks.runtime import guards, nodes, patterns
 from fxhooks.runtime.assumptions import Assumptions, describe_argument
 from fxhooks.runtime.structures import LITERALS
+from fxhooks.selection import join
 
 
 def add_entry_guards(graph: fx.Graph, assumptions: Assumptions) -> None:
@@ -30,7 +31,7 @@ def add_entry_guards(graph: fx.Graph, assumptions: Assumptions) -> None:
                 require(inputs[name], pattern[1], describe_argument(name, pattern))
         for fact in assumptions.facts:
             if fact.name == "training" and fact.pattern is not patterns.ABSENT:
-                target = f"{fact.path}.training".lstrip(".")
+                target = join(fact.path, "training")
                 require(graph.create_node("get_attr", target), fact.pattern[1], str(fact))
 
 

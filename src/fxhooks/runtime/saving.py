@@ -21,7 +21,7 @@ from fxhooks import torch_private
 from fxhooks.errors import FxHooksError
 from fxhooks.runtime import nodes
 from fxhooks.runtime.assumptions import AmbientFact, Assumptions, Fact
-from fxhooks.runtime.codegen import HookCodeGen, Provenance, provenance_of
+from fxhooks.runtime.codegen import HookCodeGen, Provenance, provenance_or_blank
 from fxhooks.runtime.patterns import portable
 from fxhooks.runtime.signature import Convention
 
@@ -131,7 +131,7 @@ def encode(graph: fx.Graph) -> dict[str, Any]:
         )
         for node in graph.nodes
     ]
-    known = provenance_of(graph) or Provenance()
+    known = provenance_or_blank(graph)
     return {
         "nodes": rows,
         "arguments": {k: portable(v) for k, v in known.assumptions.arguments.items()},

@@ -11,6 +11,7 @@ from torch import nn
 
 from fxhooks.runtime import assumptions, nodes, patterns, structures
 from fxhooks.runtime.patterns import MISSING
+from fxhooks.selection import join
 from fxhooks.torch_private import CHILDREN, HOOK_STATE, MEMBER_TABLES
 from fxhooks.tracing import bytecode, evaluation, locations
 from fxhooks.tracing.interception import CACHED, is_autograd_apply
@@ -18,7 +19,6 @@ from fxhooks.tracing.kinds import UNKNOWN, Knowledge
 from fxhooks.tracing.proxies import Value
 from fxhooks.tracing.session import Phase, Session, paused
 from fxhooks.tracing.state import Source
-from fxhooks.tracing.tree import join
 
 if TYPE_CHECKING:
     from fxhooks.tracing.run import Trace

@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx, nn
 
 from fxhooks import torch_private
-from fxhooks.runtime import guards, modes, nodes, shims, structures
+from fxhooks.runtime import guards, modes, nodes, structures
 from fxhooks.runtime.retracing import mark_wrapped
 from fxhooks.tracing import effects
 from fxhooks.tracing.naming import assign_names
@@ -84,7 +84,7 @@ class GraphBuilder:
 
 
 def _has_effect(node: fx.Node, root: nn.Module) -> bool:
-    if node.op in ("placeholder", "get_attr") or node.target in (shims.enter, operator.getitem):
+    if node.op in ("placeholder", "get_attr") or node.target is operator.getitem:
         return False
     return bool(
         node.op == "call_module"

@@ -18,7 +18,8 @@ IN_PLACE_OPERATORS = {
         *("lshift", "rshift", "and_", "or_", "xor"),
     )
 }
-_WRITERS = (*IN_PLACE_OPERATORS, operator.setitem, operator.delitem, setattr, structures.refill)
+_AUGMENTED = tuple(IN_PLACE_OPERATORS)
+_WRITERS = (*_AUGMENTED, operator.setitem, operator.delitem, setattr, structures.refill)
 _RANDOM = ("rand", "dropout", "bernoulli", "multinomial", "normal", "poisson", "gumbel", "rrelu")
 # They change their arguments, or what autograd does with them, under names that do not say so.
 _HIDDEN_WRITERS = (
@@ -51,6 +52,11 @@ _PASSING_LAYERS = (
 def name_of(node: fx.Node) -> str:
     target = node.target
     return target if isinstance(target, str) else str(getattr(target, "__name__", ""))
+
+
+def is_augmented_assignment(node: fx.Node) -> bool:
+    """Whether the node is ``a += b`` or its like."""
+    return nodes.target_in(node, _AUGMENTED)
 
 
 def is_standard_layer(module: nn.Module) -> bool:

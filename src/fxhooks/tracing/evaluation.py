@@ -51,7 +51,6 @@ def realize(trace: "Trace", value: Any, copies: dict[int, Any]) -> Any:
     if cls in (list, dict) or trace.boundaries.is_structure(value):
         groups = ({inner(k): inner(v) for k, v in g.items()} for g in structures.parts(value))
         copies[id(value)] = structures.build(cls, *groups)
-        trace.keep_alive.append(value)  # a temporary's id must not be reused while it is a key
         return copies[id(value)]
     return value
 

@@ -12,11 +12,11 @@ from torch import fx, nn
 from fxhooks import torch_private
 from fxhooks.runtime import nodes, patterns, structures
 from fxhooks.runtime.nodes import Constant
+from fxhooks.selection import join
 from fxhooks.tracing import bytecode
 from fxhooks.tracing.kinds import Knowledge
 from fxhooks.tracing.proxies import Method, Value
 from fxhooks.tracing.state import same_parts
-from fxhooks.tracing.tree import join
 
 if TYPE_CHECKING:
     from fxhooks.tracing.run import Trace

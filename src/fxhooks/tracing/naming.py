@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from torch import fx
 
 from fxhooks.runtime import nodes
-from fxhooks.tracing.effects import IN_PLACE_OPERATORS
+from fxhooks.selection import join
+from fxhooks.tracing.effects import IN_PLACE_OPERATORS, is_augmented_assignment
 
-_IN_PLACE = tuple(IN_PLACE_OPERATORS)
 _NUMBER = re.compile(r"(?<=.)_[0-9]+$")
 
 
@@ -19,10 +19,7 @@ def count_names(entries: Iterable[tuple[fx.Node, str, str | None]]) -> dict[fx.N
     names: dict[fx.Node, str] = {}
     taken: set[str] = set()
     for node, path, base in entries:
-        if node.op == "call_module":
-            name = str(node.target)
-        else:
-            name = f"{path}.{base or _own_name(node)}".removeprefix(".")
+        name = str(node.target) if node.op == "call_module" else join(path, base or _own_name(node))
         stem = name = _NUMBER.sub("", name)
         while counts[stem] or name in taken:
             name = f"{stem}_{max(counts[stem], 1)}"
@@ -36,7 +33,7 @@ def count_names(entries: Iterable[tuple[fx.Node, str, str | None]]) -> dict[fx.N
 
 
 def _own_name(node: fx.Node) -> str:
-    if nodes.target_in(node, _IN_PLACE):
+    if is_augmented_assignment(node):
         return IN_PLACE_OPERATORS[node.target].__name__  # stock FX records += as an addition
     return node.name
 

@@ -67,7 +67,6 @@ class Trace:
         self._hookable = None if hookable is None else set(map(id, hookable.values()))
         self.attribute_owners: dict[fx.Node, Value] = {}
         self.named_attributes: dict[fx.Node, bool] = {}
-        self.keep_alive: list[Any] = []
 
         self._stack = contextlib.ExitStack()
         self.session = Session()

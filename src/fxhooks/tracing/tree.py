@@ -7,12 +7,8 @@ import torch
 from torch import nn
 
 from fxhooks.errors import TraceError, describe_path
-from fxhooks.selection import first_lazy_path
+from fxhooks.selection import first_lazy_path, join
 from fxhooks.torch_private import buffer_table, child_table, parameter_table
-
-
-def join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
 
 
 class Tree:
