@@ -88,3 +88,19 @@ def test_refuses_a_stale_graph_and_a_parametrization():
     model[0].scale = 5
     with pytest.raises(fxhooks.GuardError, match="`scale`"):
         fxhooks.strip(traced)
+
+
+def test_number_that_is_added_to_twice():
+    def forward(self, x, count):
+        first = second = count
+        first += (-2) ** count
+        second += 2
+        return x * first + second
+
+    model = module(forward)
+    assert_same(fxhooks.strip(fxhooks.symbolic_trace(model)), model, data(), 2)
+
+
+def test_weight_named_like_a_stored_constant():
+    model = module(lambda self, x: x * self._constants, _constants=nn.Parameter(data(4)))
+    assert_same(fxhooks.strip(fxhooks.symbolic_trace(model)), model, data())

@@ -44,7 +44,7 @@ def strip(gm: fx.GraphModule) -> fx.GraphModule:
     constants = _store_constants(graph)
     _suit_stock_code(graph)
     nodes.relink_node_hooks(graph)
-    result = fx.GraphModule({**_attributes(gm, graph), **constants}, graph, type(gm).__name__)
+    result = fx.GraphModule(_attributes(gm, graph, constants), graph, type(gm).__name__)
     for path, module in result.named_modules():
         if type(module) is nn.Module or module is result:
             module.training = getattr(nodes.fetch(gm, path), "training", gm.training)
@@ -127,9 +127,12 @@ def _suit_stock_code(graph: fx.Graph) -> None:
             # It writes `a += b`, which changes `a` for its other users if that is a number.
             left: Any = node.args[0]
             if not isinstance(left, fx.Node) or any(order[u] > order[node] for u in left.users):
-                node = nodes.retarget(node, structures.augment, (node.target.__name__, *node.args))
+                index, args = order[node], (node.target.__name__, *node.args)
+                node = nodes.retarget(node, structures.augment, args)
+                order[node] = index
         elif node.target is operator.pow and not isinstance(node.args[0], fx.Node):
-            node = nodes.retarget(node, pow)  # it writes -2 ** x
+            index, node = order[node], nodes.retarget(node, pow)  # it writes -2 ** x
+            order[node] = index
         elif node.op == "placeholder" and node.args == (None,) and node.type is None:
             node.type = torch.Tensor | None  # TorchScript would take it for a tensor
         retracing.mark_wrapped(node)
@@ -144,7 +147,7 @@ def _refuse_unwritable(path: str) -> None:
         )
 
 
-def _attributes(gm: fx.GraphModule, graph: fx.Graph) -> dict[str, Any]:
+def _attributes(gm: fx.GraphModule, graph: fx.Graph, constants: dict[str, Any]) -> dict[str, Any]:
     targets = [str(n.target) for n in graph.nodes if n.op in ("get_attr", "call_module")]
     for target in targets:
         owner, _, name = target.rpartition(".")
@@ -153,7 +156,7 @@ def _attributes(gm: fx.GraphModule, graph: fx.Graph) -> dict[str, Any]:
                 f"Stripping would freeze the parametrization of {target!r}. Remove it first, or "
                 f"trace with leaf_modules={owner!r}."
             )
-    return {each: nodes.fetch(gm, each) for each in targets if not each.startswith("_constant")}
+    return {each: nodes.fetch(gm, each) for each in targets if each not in constants} | constants
 
 
 def _match_persistence(gm: fx.GraphModule, result: fx.GraphModule, path: str) -> None:
