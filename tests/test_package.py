@@ -17,6 +17,7 @@ from fxhooks import torch_private
 SOURCE = Path(fxhooks.__file__).parent
 LAYERS = [
     "runtime",
+    "graph",
     "tracing",
     "editing",
     "features",

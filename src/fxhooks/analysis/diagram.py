@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import fx, nn
 
-from fxhooks.editing.names import node_names
+from fxhooks.graph.names import node_names
 from fxhooks.runtime import modes, nodes, shims, structures
+from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.codegen import provenance_of
-from fxhooks.runtime.patterns import find_module
 from fxhooks.torch_private import hook_tables
 
 

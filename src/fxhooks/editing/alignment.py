@@ -8,10 +8,10 @@ from typing import Any
 from torch import fx
 
 from fxhooks import torch_private
-from fxhooks.editing.folding import Folding
-from fxhooks.editing.names import node_names
+from fxhooks.graph import effects
+from fxhooks.graph.folding import Folding
+from fxhooks.graph.names import node_names
 from fxhooks.runtime import nodes, shims
-from fxhooks.tracing import effects
 
 
 @dataclasses.dataclass

@@ -12,8 +12,9 @@ from fxhooks.editing.alignment import Alignment
 from fxhooks.editing.stripping import without_shims
 from fxhooks.editing.weaving import Weaver
 from fxhooks.errors import HookError, TraceError, UnreachableHookWarning
-from fxhooks.runtime import nodes, patterns
-from fxhooks.runtime.assumptions import Fact
+from fxhooks.runtime import nodes
+from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.assumptions.facts import Fact
 from fxhooks.runtime.codegen import HookCodeGen, Provenance, provenance_or_blank
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.switching import SwitchingModule

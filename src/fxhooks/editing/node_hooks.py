@@ -8,8 +8,8 @@ from typing import Any
 from torch import fx
 
 from fxhooks import torch_private
-from fxhooks.editing.names import known_names, matching_nodes, node_names
 from fxhooks.errors import HookError, UnknownNameError, suggest
+from fxhooks.graph.names import known_names, matching_nodes, node_names
 from fxhooks.runtime import guards, nodes, saving, shims
 from fxhooks.runtime.nodes import NodeHook
 from fxhooks.runtime.switching import SwitchingModule

@@ -8,15 +8,15 @@ import torch
 from torch import fx, nn
 
 from fxhooks import torch_private
-from fxhooks.editing.folding import Folding
 from fxhooks.errors import HookError, describe_path
+from fxhooks.graph.effects import is_augmented_assignment
+from fxhooks.graph.folding import Folding
 from fxhooks.runtime import guards, nodes, retracing, saving, structures
 from fxhooks.runtime.codegen import provenance_of
 from fxhooks.runtime.entry import EntryCheck
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.nodes import Constant
 from fxhooks.runtime.signature import Convention
-from fxhooks.tracing.effects import is_augmented_assignment
 
 
 def strip(gm: fx.GraphModule) -> fx.GraphModule:

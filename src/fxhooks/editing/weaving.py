@@ -9,10 +9,11 @@ from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.editing.alignment import Alignment, Region, is_operation, paired
+from fxhooks.graph import effects
 from fxhooks.nesting import make_tuple
-from fxhooks.runtime import nodes, patterns, shims, structures
+from fxhooks.runtime import nodes, shims, structures
+from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.nodes import Constant
-from fxhooks.tracing import effects
 
 
 class _Unavailable(Exception):

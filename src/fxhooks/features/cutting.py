@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import fx, nn
 
-from fxhooks.features.memory import Memory
 from fxhooks.features.requests import Request
+from fxhooks.graph import effects
+from fxhooks.graph.memory import Memory
 from fxhooks.runtime import guards, modes, nodes, shims, structures
-from fxhooks.runtime.assumptions import call_override
-from fxhooks.tracing import effects
+from fxhooks.runtime.assumptions.facts import call_override
 
 
 def cut(graph: fx.Graph, model: nn.Module, requests: list[Request]) -> None:

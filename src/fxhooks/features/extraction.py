@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import fx, nn
 
-from fxhooks.editing.names import node_names
 from fxhooks.errors import TraceError
 from fxhooks.features import requests
 from fxhooks.features.cutting import cut
 from fxhooks.features.extractor import FeatureExtractor
 from fxhooks.features.pruning import Pruning
-from fxhooks.runtime import patterns
-from fxhooks.runtime.assumptions import Fact
+from fxhooks.graph.names import node_names
+from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.assumptions.facts import Fact
 from fxhooks.runtime.codegen import HookCodeGen, provenance_or_blank
 from fxhooks.runtime.entry import EntryCheck
 from fxhooks.tracing.shadow import copy_in_mode

@@ -10,7 +10,7 @@ from torch import fx, nn
 from fxhooks.editing.stripping import strip
 from fxhooks.errors import UnreachableHookWarning
 from fxhooks.features.following import Follower
-from fxhooks.runtime.patterns import find_module
+from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.switching import SwitchingModule
 from fxhooks.selection import join
 from fxhooks.torch_private import MODULE_CALL, child_table

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from fxhooks.runtime.patterns import MISSING
+from fxhooks.runtime.assumptions.patterns import MISSING
 from fxhooks.torch_private import CHILDREN, COMPILED_CALL, MEMBER_TABLES, MODULE_STATE
 
 

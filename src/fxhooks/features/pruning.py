@@ -10,9 +10,9 @@ from torch import fx, nn
 from fxhooks import torch_private
 from fxhooks.errors import UnreachableHookWarning
 from fxhooks.runtime import nodes, shims
-from fxhooks.runtime.assumptions import Fact
+from fxhooks.runtime.assumptions.facts import Fact
+from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.copies import shallow_copy
-from fxhooks.runtime.patterns import find_module
 from fxhooks.selection import join
 from fxhooks.torch_private import PRE_HOOKS, buffer_table, child_table, parameter_table
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from fxhooks.editing.names import known_names, matching_nodes
 from fxhooks.errors import UnknownNameError, suggest
+from fxhooks.graph.names import known_names, matching_nodes
 from fxhooks.runtime import shims
 from fxhooks.runtime.codegen import provenance_or_blank
 

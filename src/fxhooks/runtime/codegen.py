@@ -12,7 +12,7 @@ from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.errors import UnreachableHookWarning
-from fxhooks.runtime.assumptions import Assumptions, Fact
+from fxhooks.runtime.assumptions.facts import Assumptions, Fact
 from fxhooks.runtime.entry import EntryCheck
 from fxhooks.runtime.fallback import MODEL
 from fxhooks.runtime.signature import Convention

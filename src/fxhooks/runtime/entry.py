@@ -8,10 +8,11 @@ from torch import fx, nn
 
 from fxhooks.errors import GuardError, describe_path
 from fxhooks.nesting import leaves
-from fxhooks.runtime import patterns, retracing
-from fxhooks.runtime.assumptions import Assumptions, Fact, GlobalFact, describe_argument
+from fxhooks.runtime import retracing
+from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.assumptions.facts import Assumptions, Fact, GlobalFact, describe_argument
+from fxhooks.runtime.assumptions.snapshot import Snapshot
 from fxhooks.runtime.fallback import MODEL
-from fxhooks.runtime.snapshot import Snapshot
 
 
 class FactCheck:

@@ -9,13 +9,13 @@ from torch import fx, nn
 from fxhooks import torch_private
 from fxhooks.errors import HookError
 from fxhooks.runtime import nodes, saving
-from fxhooks.runtime.assumptions import Fact
+from fxhooks.runtime.assumptions.facts import Fact
+from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.codegen import HookCodeGen, Provenance, provenance_of, provenance_or_blank
 from fxhooks.runtime.copies import shallow_copy
 from fxhooks.runtime.entry import EntryCheck, stale_graph
 from fxhooks.runtime.fallback import FALLBACKS, MODEL, Fallbacks
 from fxhooks.runtime.parametrizing import follow_class_change
-from fxhooks.runtime.patterns import find_module
 from fxhooks.selection import join
 from fxhooks.torch_private import GRAPH, child_table
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import fx, nn
 
-from fxhooks.runtime import guards, nodes, patterns
-from fxhooks.runtime.assumptions import Assumptions, describe_argument
+from fxhooks.runtime import guards, nodes
+from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.assumptions.facts import Assumptions, describe_argument
 from fxhooks.runtime.structures import LITERALS
 from fxhooks.selection import join
 

@@ -20,9 +20,9 @@ from torch import fx
 from fxhooks import torch_private
 from fxhooks.errors import FxHooksError
 from fxhooks.runtime import nodes
-from fxhooks.runtime.assumptions import AmbientFact, Assumptions, Fact
+from fxhooks.runtime.assumptions.facts import AmbientFact, Assumptions, Fact
+from fxhooks.runtime.assumptions.patterns import portable
 from fxhooks.runtime.codegen import HookCodeGen, Provenance, provenance_or_blank
-from fxhooks.runtime.patterns import portable
 from fxhooks.runtime.signature import Convention
 
 FORMAT_VERSION = 1

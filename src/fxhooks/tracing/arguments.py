@@ -12,7 +12,8 @@ import torch
 from torch import fx
 
 from fxhooks.errors import TraceError
-from fxhooks.runtime import patterns, structures
+from fxhooks.runtime import structures
+from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.signature import Convention
 from fxhooks.tracing.kinds import UNKNOWN, Knowledge
 from fxhooks.tracing.proxies import Value

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from fxhooks.runtime import assumptions, nodes, patterns, structures
-from fxhooks.runtime.patterns import MISSING
+from fxhooks.runtime import nodes, structures
+from fxhooks.runtime.assumptions import facts, patterns
+from fxhooks.runtime.assumptions.patterns import MISSING
 from fxhooks.selection import join
 from fxhooks.torch_private import CHILDREN, HOOK_STATE, MEMBER_TABLES
 from fxhooks.tracing import bytecode, evaluation, locations
@@ -126,7 +127,7 @@ class Attributes:
         if name == "__dict__" or name in HOOK_STATE:
             self.session.fail(f"it reaches into `{name}` of a module")
         module = self.trace.tree.modules[path]
-        value = assumptions.lookup(module, name)
+        value = facts.lookup(module, name)
         if isinstance(value, nn.Module) and not self._has_been_written(path, module, name, value):
             self._assume_child(path, name, value)
             return value
@@ -155,7 +156,7 @@ class Attributes:
     def _has_been_written(self, path: str, module: nn.Module, name: str, value: Any) -> bool:
         shadow = self.trace.shadows.existing(module)
         if shadow is not None:
-            now = assumptions.lookup(shadow, name)
+            now = facts.lookup(shadow, name)
             if not isinstance(now, types.MethodType) and now is not self.trace.watcher.private(
                 value
             ):
@@ -211,7 +212,7 @@ class Attributes:
         return self.trace.recorder.result(node, Knowledge(mode, bool, assume=assume))
 
     def _declared(self, path: str, module: nn.Module, name: str, value: Any) -> Any:
-        cls = assumptions.declaring_class(type(module), name)
+        cls = facts.declaring_class(type(module), name)
         if cls is not nn.Module:
             self.session.assume(path, name, ("declared", cls, value))
             self.session.frame.watch(self.trace.watcher.watch_function(value))

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
-from fxhooks.runtime import guards, patterns, structures
+from fxhooks.runtime import guards, structures
+from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.layouts import FIXED, LIVE
 from fxhooks.tracing.kinds import UNKNOWN, Knowledge
 from fxhooks.tracing.lowering import LITERAL_TYPES, closure_of

@@ -7,10 +7,10 @@ from typing import Any
 from torch import fx, nn
 
 from fxhooks import torch_private
+from fxhooks.graph import effects
+from fxhooks.graph.naming import assign_names
 from fxhooks.runtime import guards, modes, nodes, structures
 from fxhooks.runtime.retracing import mark_wrapped
-from fxhooks.tracing import effects
-from fxhooks.tracing.naming import assign_names
 from fxhooks.tracing.session import Session
 
 _EFFECTS = (*nodes.OPENERS, *nodes.CLOSERS, guards.guard, structures.refill, modes.switch_grad)

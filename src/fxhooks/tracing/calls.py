@@ -11,10 +11,12 @@ import torch
 from torch import nn
 
 from fxhooks import torch_private
-from fxhooks.runtime import assumptions, layouts, shims
-from fxhooks.runtime.assumptions import CALL, UNHOOKED, AmbientFact
+from fxhooks.graph import effects
+from fxhooks.runtime import layouts, shims
+from fxhooks.runtime.assumptions import facts
+from fxhooks.runtime.assumptions.facts import CALL, UNHOOKED, AmbientFact
 from fxhooks.runtime.layouts import LIVE
-from fxhooks.tracing import effects, locations
+from fxhooks.tracing import locations
 from fxhooks.tracing.locations import Origin
 from fxhooks.tracing.session import Frame, Phase, Untraceable, paused
 
@@ -31,7 +33,7 @@ class Calls:
         self._context = dict(contextvars.copy_context())
 
     def install(self) -> None:
-        overrides = {assumptions.call_override(each) for each in self.trace.tree.modules.values()}
+        overrides = {facts.call_override(each) for each in self.trace.tree.modules.values()}
         for cls in (nn.Module, *filter(None, overrides)):
             self._patch(cls)
 
@@ -233,7 +235,7 @@ class Calls:
     def bracket(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """What ``nn.Module.__call__`` does for a module that is traced through."""
         frame = self.session.frame
-        self.session.assume(frame.path, CALL, ("call", assumptions.call_override(module)))
+        self.session.assume(frame.path, CALL, ("call", facts.call_override(module)))
         overriding, frame.overriding = frame.overriding, None
         try:
             if self.trace.is_hookable(module):

@@ -15,9 +15,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 from fxhooks import nesting, torch_private
+from fxhooks.graph import effects
 from fxhooks.runtime import shims
-from fxhooks.runtime.assumptions import AmbientFact
-from fxhooks.tracing import effects, evaluation, locations
+from fxhooks.runtime.assumptions.facts import AmbientFact
+from fxhooks.tracing import evaluation, locations
 from fxhooks.tracing.kinds import Knowledge
 from fxhooks.tracing.proxies import Value
 from fxhooks.tracing.questions import Questions

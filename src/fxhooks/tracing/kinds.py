@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxhooks.tracing import effects
+from fxhooks.graph import effects
 
 UNKNOWN: Any = object()
 IMMUTABLE = (int, float, bool, complex, torch.Size, torch.dtype, torch.device)

@@ -10,7 +10,8 @@ import torch
 from torch import fx, nn
 
 from fxhooks import torch_private
-from fxhooks.runtime import nodes, patterns, structures
+from fxhooks.runtime import nodes, structures
+from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.nodes import Constant
 from fxhooks.selection import join
 from fxhooks.tracing import bytecode

@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fxhooks.runtime import patterns, structures
-from fxhooks.runtime.assumptions import ENVIRONMENT, AmbientFact, GlobalFact
+from fxhooks.runtime import structures
+from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.assumptions.facts import ENVIRONMENT, AmbientFact, GlobalFact
 from fxhooks.tracing import bytecode
 from fxhooks.tracing.interception import is_autograd_apply
 from fxhooks.tracing.locations import Origin, origin_of, origin_of_class

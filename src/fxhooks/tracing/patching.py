@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from fxhooks.runtime.patterns import MISSING
+from fxhooks.runtime.assumptions.patterns import MISSING
 from fxhooks.tracing.locations import GENERATED
 
 _HANDLER = "<handler>"

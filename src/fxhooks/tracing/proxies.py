@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxhooks.graph.effects import IN_PLACE_OPERATORS
 from fxhooks.runtime import nodes
-from fxhooks.tracing.effects import IN_PLACE_OPERATORS
 from fxhooks.tracing.kinds import IMMUTABLE, Knowledge
 
 

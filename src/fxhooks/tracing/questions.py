@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from fxhooks.runtime.assumptions import CLASS, INSTANCE_OF
+from fxhooks.runtime.assumptions.facts import CLASS, INSTANCE_OF
 from fxhooks.tracing.proxies import Value
 from fxhooks.tracing.session import Phase
 

@@ -8,8 +8,9 @@ import torch
 from torch import fx
 
 from fxhooks.errors import TraceError
-from fxhooks.tracing import bytecode, effects, evaluation, kinds, locations
-from fxhooks.tracing.effects import IN_PLACE_OPERATORS
+from fxhooks.graph import effects
+from fxhooks.graph.effects import IN_PLACE_OPERATORS
+from fxhooks.tracing import bytecode, evaluation, kinds, locations
 from fxhooks.tracing.kinds import UNKNOWN, Knowledge
 from fxhooks.tracing.proxies import Method, Value
 from fxhooks.tracing.session import paused

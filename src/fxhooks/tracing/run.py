@@ -13,8 +13,8 @@ from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.errors import TraceError, describe_path
-from fxhooks.runtime import assumptions
-from fxhooks.runtime.assumptions import Assumptions
+from fxhooks.runtime.assumptions import facts
+from fxhooks.runtime.assumptions.facts import Assumptions
 from fxhooks.runtime.codegen import HookCodeGen, Provenance
 from fxhooks.selection import Selector, select
 from fxhooks.tracing.arguments import Arguments
@@ -95,7 +95,7 @@ class Trace:
         with _LOCK:
             if "__getattribute__" in vars(nn.Module):
                 raise TraceError("A model cannot be traced from inside another trace.")
-            if assumptions.call_override(root) is not None:
+            if facts.call_override(root) is not None:
                 raise TraceError(
                     f"Cannot trace {type(root).__name__}: it overrides __call__, and a traced root "
                     "would skip that. Wrap it, as in nn.Sequential(model), and trace the wrapper."

@@ -11,8 +11,8 @@ from typing import Any, NoReturn, TypeVar
 
 from torch import nn
 
-from fxhooks.runtime.assumptions import AmbientFact, Fact, GlobalFact
-from fxhooks.runtime.patterns import Pattern
+from fxhooks.runtime.assumptions.facts import AmbientFact, Fact, GlobalFact
+from fxhooks.runtime.assumptions.patterns import Pattern
 from fxhooks.tracing import locations
 
 Method = TypeVar("Method", bound=Callable[..., Any])

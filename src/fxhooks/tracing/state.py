@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fxhooks.runtime import patterns, structures
-from fxhooks.runtime.patterns import MISSING
+from fxhooks.runtime import structures
+from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.assumptions.patterns import MISSING
 from fxhooks.tracing.locations import Origin, origin_of
 from fxhooks.tracing.tree import Tree
 

@@ -12,11 +12,11 @@ from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.errors import TraceError
+from fxhooks.graph import effects
 from fxhooks.nesting import as_arguments
 from fxhooks.runtime.codegen import provenance_of
 from fxhooks.runtime.module import TracedModule
 from fxhooks.selection import Selector
-from fxhooks.tracing import effects
 from fxhooks.tracing.evaluation import FAILS_ON_EXAMPLES
 from fxhooks.tracing.run import Options, Trace
 from fxhooks.tracing.shadow import copy_in_mode

@@ -4,8 +4,8 @@ import warnings
 
 from torch import fx
 
+from fxhooks.graph.naming import count_names
 from fxhooks.runtime import nodes, shims
-from fxhooks.tracing.naming import count_names
 
 
 def module_path_of(node: fx.Node) -> str:

@@ -10,9 +10,9 @@ from torch import nn
 
 from fxhooks import torch_private
 from fxhooks.errors import describe_path
-from fxhooks.runtime import patterns
+from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.assumptions.patterns import MISSING, Pattern
 from fxhooks.runtime.parametrizing import is_parametrized
-from fxhooks.runtime.patterns import MISSING, Pattern
 
 # Names of facts about a module that are not about one attribute
 UNHOOKED = "<hooks>"

@@ -9,9 +9,17 @@ import torch
 from torch import nn
 
 from fxhooks import torch_private
-from fxhooks.runtime import patterns
-from fxhooks.runtime.assumptions import CALL, CLASS, INSTANCE_OF, UNHOOKED, Fact, GlobalFact, lookup
-from fxhooks.runtime.patterns import MISSING
+from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.assumptions.facts import (
+    CALL,
+    CLASS,
+    INSTANCE_OF,
+    UNHOOKED,
+    Fact,
+    GlobalFact,
+    lookup,
+)
+from fxhooks.runtime.assumptions.patterns import MISSING
 from fxhooks.torch_private import CHILDREN, MEMBER_TABLES
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from torch import fx
 
+from fxhooks.graph.effects import IN_PLACE_OPERATORS, is_augmented_assignment
 from fxhooks.runtime import nodes
 from fxhooks.selection import join
-from fxhooks.tracing.effects import IN_PLACE_OPERATORS, is_augmented_assignment
 
 _NUMBER = re.compile(r"(?<=.)_[0-9]+$")
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import fx, nn
 
-from fxhooks.editing.folding import Folding
-from fxhooks.tracing import effects
+from fxhooks.graph import effects
+from fxhooks.graph.folding import Folding
 
 
 class Memory:

@@ -1,0 +1,1 @@
+"""Questions and edits on any graph, with no tracer."""

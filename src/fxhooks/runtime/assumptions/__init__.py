@@ -1,0 +1,1 @@
+"""What a graph takes for granted, and how that is checked before it runs."""
