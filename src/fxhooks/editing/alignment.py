@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import operator
-from typing import Any
 
 from torch import fx
 
@@ -39,6 +38,13 @@ def is_operation(node: fx.Node) -> bool:
 
 
 class Alignment:
+    """Two nodes are twins if they do the same operation at the same place in the sequence.
+
+    Args:
+        graph: the graph without shims, which a pass may have edited.
+        reference: the model's own trace, with shims.
+    """
+
     def __init__(self, graph: fx.Graph, reference: fx.Graph) -> None:
         self.folding = Folding(reference)
         self.graph, self.reference = graph, reference
@@ -88,7 +94,7 @@ class Alignment:
             return None
         twins = [self.twins[node] for node in region.inside]
         node = twins[0] if twins else None
-        while node is not None and node is not twins[-1]:
+        while node is not None and node is not twins[-1]:  # look for nodes that a pass put between
             node = node.next
             if is_operation(node) and node not in self.origins and node.target is not getattr:
                 return None
@@ -97,14 +103,15 @@ class Alignment:
         for node, twin in zip(region.inside, twins, strict=True):
             wanted = self.folding.resolve((node.args, dict(node.kwargs)))
             if node.target is torch_private.assert_true:  # its message may quote a proxy's name
-                wanted = (wanted[0][:1] + twin.args[1:], dict(twin.kwargs))
+                wanted = (self.folding.resolve(node.args[0]), *twin.args[1:]), dict(twin.kwargs)
             if not self._agree(wanted, (twin.args, dict(twin.kwargs)), inside, found):
                 return None
         return found
 
     def _agree(
-        self, wanted: Any, given: Any, inside: set[fx.Node], found: dict[fx.Node, fx.Node]
+        self, wanted: object, given: object, inside: set[fx.Node], found: dict[fx.Node, fx.Node]
     ) -> bool:
+        """Whether twins have the same arguments. Those from outside are added to ``found``."""
         if isinstance(wanted, fx.Node):
             if wanted in inside:
                 return self.twins[wanted] is given
@@ -113,10 +120,11 @@ class Alignment:
             return isinstance(given, fx.Node) and found.setdefault(wanted, given) is given
         pairs = paired(wanted, given)
         if pairs is None:
-            return not isinstance(given, fx.Node) and bool(wanted == given or wanted != wanted)
+            is_nan = wanted != wanted
+            return not isinstance(given, fx.Node) and bool(wanted == given or is_nan)
         return all(self._agree(*pair, inside, found) for pair in pairs)
 
-    def has_strangers(self, region: Region, inputs: dict[fx.Node, fx.Node]) -> bool:
+    def has_extra_nodes_at_edge(self, region: Region, inputs: dict[fx.Node, fx.Node]) -> bool:
         """Whether nodes that the model's code does not have touch the module's edge."""
         assert region.leave is not None
         outputs = nodes.nodes_in(self.folding.resolve(region.leave.args[1]))
@@ -124,17 +132,13 @@ class Alignment:
         return any(is_operation(n) and n not in self.origins for n in (*inputs.values(), *users))
 
 
-def paired(left: Any, right: Any) -> list[tuple[Any, Any]] | None:
+def paired(left: object, right: object) -> list[tuple[object, object]] | None:
     """The parts of two literals of one shape, side by side; ``None`` if they are not that."""
     if isinstance(left, slice) and isinstance(right, slice):
         bounds = operator.attrgetter("start", "stop", "step")
         return list(zip(bounds(left), bounds(right), strict=True))
     if isinstance(left, dict) and isinstance(right, dict) and left.keys() == right.keys():
         return [(left[key], right[key]) for key in right]
-    if (
-        isinstance(left, tuple | list)
-        and isinstance(right, tuple | list)
-        and len(left) == len(right)
-    ):
-        return list(zip(left, right, strict=True))
+    if isinstance(left, tuple | list) and isinstance(right, tuple | list):
+        return list(zip(left, right, strict=True)) if len(left) == len(right) else None
     return None

@@ -2,15 +2,14 @@
 
 import dataclasses
 import warnings
-from typing import Any
 
 import torch
 from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.editing.alignment import Alignment
+from fxhooks.editing.shim_insertion import ShimInserter
 from fxhooks.editing.stripping import without_shims
-from fxhooks.editing.weaving import Weaver
 from fxhooks.errors import HookError, TraceError, UnreachableHookWarning
 from fxhooks.runtime import nodes
 from fxhooks.runtime.assumptions import patterns
@@ -43,8 +42,8 @@ def attach(gm: fx.GraphModule, model: nn.Module) -> fx.GraphModule:
             "Remove them, and register them on the result of attach."
         )
     lost: dict[str, None] = {}
-    if isinstance(getattr(gm, "train_graph", None), fx.Graph):
-        graphs = {True: gm.train_graph, False: gm.eval_graph}
+    if isinstance(getattr(gm, "train_graph", None), fx.Graph):  # an extractor
+        graphs = {True: nodes.fetch(gm, "train_graph"), False: nodes.fetch(gm, "eval_graph")}
         result: fx.GraphModule = SwitchingModule(
             model, [_attach(gm, graph, model, mode, lost) for mode, graph in graphs.items()]
         )
@@ -62,7 +61,7 @@ def attach(gm: fx.GraphModule, model: nn.Module) -> fx.GraphModule:
 
 
 def _attach(
-    gm: fx.GraphModule, source: Any, model: nn.Module, mode: bool | None, lost: dict[str, None]
+    gm: fx.GraphModule, source: fx.Graph, model: nn.Module, mode: bool | None, lost: dict[str, None]
 ) -> fx.Graph:
     leaves = [str(node.target) for node in source.find_nodes(op="call_module")]
     for path in leaves:
@@ -70,13 +69,13 @@ def _attach(
     if any(map(nodes.entered_path, source.nodes)):
         source = without_shims(source)
     alignment = _align(gm, source, model, mode, leaves)
-    weaver = Weaver(gm, model, source, alignment)
-    graph = weaver.weave()
+    inserter = ShimInserter(gm, model, source, alignment)
+    graph = inserter.build()
     dissolved = {
         path for node in source.nodes for path, _ in node.meta.get("nn_module_stack", {}).values()
     }
     unseen = dissolved - {region.path for region in alignment.regions} - {"", *leaves}
-    lost.update(dict.fromkeys([*weaver.lost, *sorted(unseen)]))
+    lost.update(dict.fromkeys([*inserter.lost, *sorted(unseen)]))
     # What the model's own trace assumes, stock FX has assumed without saying so.
     assumed = provenance_or_blank(alignment.reference).assumptions
     known = Provenance(dataclasses.replace(assumed, arguments={}))
@@ -86,14 +85,14 @@ def _attach(
 
 
 def _compare_layers(path: str, layer: nn.Module, model: nn.Module) -> None:
+    """Raise unless the model has a layer like the graph's, and warn if its weights differ."""
     own, name = patterns.find_module(model, path), type(model).__name__
     if own is layer:
         return
     weights, own_weights = layer.state_dict(), {} if own is None else own.state_dict()
-    shapes = [
-        {k: getattr(v, "shape", None) for k, v in each.items()} for each in (weights, own_weights)
-    ]
-    if type(own) is not type(layer) or shapes[0] != shapes[1]:
+    shapes = {key: getattr(value, "shape", None) for key, value in weights.items()}
+    own_shapes = {key: getattr(value, "shape", None) for key, value in own_weights.items()}
+    if type(own) is not type(layer) or shapes != own_shapes:
         raise HookError(
             f"The graph calls a {type(layer).__name__} at {path!r}, which this {name} does not "
             "have. Pass the model that the graph was traced from; if a pass has replaced the "
@@ -137,20 +136,26 @@ def _align(
             if found[-1].is_complete():
                 return found[-1]
             if not any(node.args == (None,) for node in reference.find_nodes(op="placeholder")):
-                break
+                break  # the model has no optional input, so the other choice is the same trace
     if not found:
         raise HookError(f"Cannot find the modules of the model in this graph. {failure}")
     return max(found, key=lambda each: len(each.twins))
 
 
-def _concrete_args(graph: fx.Graph) -> dict[str, Any]:
-    """The ``concrete_args`` of a stock trace, from the assertions that it starts with."""
-    found: dict[str, Any] = {}
+def _concrete_args(graph: fx.Graph) -> dict[str, object]:
+    """The ``concrete_args`` of a stock trace, from the assertions that it starts with.
+
+    Stock FX renames such a parameter ``flag_1``, and asserts that it is ``None`` or that it
+    equals the value, with a message that has the word "specialized" in it.
+    """
+    found: dict[str, object] = {}
     for node in graph.find_nodes(op="placeholder"):
-        for user in node.users if node.target.endswith("_1") else ():
-            name = node.target.removesuffix("_1")
-            if "specialized" in str(user.args[-1]):
+        name = node.target.removesuffix("_1")
+        if name == node.target:
+            continue
+        for user in node.users:
+            if "specialized" in str(user.args[-1:]):
                 found[name] = None
-            elif any("specialized" in str(check.args[-1]) for check in user.users if check.args):
+            elif any("specialized" in str(check.args[-1:]) for check in user.users):
                 found[name] = user.args[1]
     return found

@@ -52,7 +52,7 @@ def strip(gm: fx.GraphModule) -> fx.GraphModule:
         for name, value in vars(gm.viewed_model()).items():
             if isinstance(value, int | float | str) and not hasattr(result, name):
                 setattr(result, name, value)
-    for path in (*constants, *(p for p, _ in list(result.named_buffers()))):
+    for path in [*constants, *dict(result.named_buffers())]:
         _match_persistence(gm, result, path)
     if any(isinstance(node.target, nodes.NodeHook | Constant) for node in graph.nodes):
         saving.make_savable(result)
@@ -90,6 +90,7 @@ def _refuse_live_hooks(gm: fx.GraphModule) -> None:
 
 
 def without_shims(source: fx.Graph) -> fx.Graph:
+    """A copy of a graph that computes what the graph does when no module has a hook."""
     folding, graph = Folding(source), fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     for node in source.nodes:
@@ -106,9 +107,9 @@ def without_shims(source: fx.Graph) -> fx.Graph:
     return graph
 
 
-def _store_constants(graph: fx.Graph) -> dict[str, Any]:
+def _store_constants(graph: fx.Graph) -> dict[str, object]:
     """Make constants attributes, as stock FX has them, so that they pickle and script."""
-    constants: dict[str, Any] = {}
+    constants: dict[str, object] = {}
     for node in list(graph.nodes):
         if isinstance(node.target, Constant) and not isinstance(node.target.value, nn.Module):
             name = f"_constant{len(constants)}"
@@ -124,14 +125,15 @@ def _suit_stock_code(graph: fx.Graph) -> None:
     order = {node: index for index, node in enumerate(graph.nodes)}
     for node in list(graph.nodes):
         if is_augmented_assignment(node) and not node.meta.get(nodes.TENSOR):
-            # It writes `a += b`, which changes `a` for its other users if that is a number.
-            left: Any = node.args[0]
+            # Stock FX writes `a += b`. If `a` is a number, its later users then get the sum.
+            left = node.args[0]
             if not isinstance(left, fx.Node) or any(order[u] > order[node] for u in left.users):
                 index, args = order[node], (node.target.__name__, *node.args)
                 node = nodes.retarget(node, structures.augment, args)
                 order[node] = index
         elif node.target is operator.pow and not isinstance(node.args[0], fx.Node):
-            index, node = order[node], nodes.retarget(node, pow)  # it writes -2 ** x
+            # Stock FX writes (-2) ** x as -2 ** x.
+            index, node = order[node], nodes.retarget(node, pow)
             order[node] = index
         elif node.op == "placeholder" and node.args == (None,) and node.type is None:
             node.type = torch.Tensor | None  # TorchScript would take it for a tensor
@@ -147,7 +149,10 @@ def _refuse_unwritable(path: str) -> None:
         )
 
 
-def _attributes(gm: fx.GraphModule, graph: fx.Graph, constants: dict[str, Any]) -> dict[str, Any]:
+def _attributes(
+    gm: fx.GraphModule, graph: fx.Graph, constants: dict[str, object]
+) -> dict[str, object]:
+    """The value at each path that the graph names."""
     targets = [str(n.target) for n in graph.nodes if n.op in ("get_attr", "call_module")]
     for target in targets:
         owner, _, name = target.rpartition(".")
@@ -163,8 +168,8 @@ def _match_persistence(gm: fx.GraphModule, result: fx.GraphModule, path: str) ->
     """FX makes a persistent buffer of every tensor; keep those out that the model does not save."""
     owner, _, name = path.rpartition(".")
     holder, value = result.get_submodule(owner), nodes.fetch(result, path)
-    is_made = holder is result or type(holder) is nn.Module
+    is_made_by_fx = holder is result or type(holder) is nn.Module
     is_buffer = isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter)
-    if is_made and is_buffer and holder is not nodes.fetch(gm, owner):
+    if is_made_by_fx and is_buffer and holder is not nodes.fetch(gm, owner):
         persistent = torch_private.is_saved_buffer(nodes.fetch(gm, owner), name)
         holder.register_buffer(name, value, persistent=persistent)

@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 from torch import fx
+from torch.fx.node import Argument
 
 from fxhooks.runtime import nodes, shims, structures
 
@@ -18,23 +19,25 @@ class Folding:
     """
 
     def __init__(self, graph: fx.Graph) -> None:
-        self.values: dict[fx.Node, Any] = {}
-        self._contents: dict[fx.Node, tuple[Any, Any]] = {}
-        self._real: set[fx.Node] = set()  # other code has had it, and may have changed it
+        self.values: dict[fx.Node, Argument] = {}
+        # For each container that the graph builds: its items, and its attributes
+        self._contents: dict[fx.Node, tuple[Argument, Argument]] = {}
+        # The containers that other code has been given, and may have changed
+        self._real: set[fx.Node] = set()
+        # For each node that fills a container again, that container
         self._refills: dict[fx.Node, fx.Node] = {}
         for node in graph.nodes:
             self._visit(node)
 
     def resolve(self, value: Any) -> Any:
+        """``value``, with each node of plumbing replaced by what it passes on."""
         return fx.map_arg(value, lambda node: self.values.get(node, node))
 
-    def items_of(self, node: Any) -> Any:
+    def items_of(self, node: object) -> Argument:
         """What a container was last filled with, if the graph builds it."""
-        return (
-            self._contents[node][0]
-            if isinstance(node, fx.Node) and node in self._contents
-            else None
-        )
+        if isinstance(node, fx.Node) and node in self._contents:
+            return self._contents[node][0]
+        return None
 
     def is_needless(self, node: fx.Node) -> bool:
         """Whether the node can go, once its users take their values from ``resolve``."""
@@ -42,7 +45,7 @@ class Folding:
             return self._refills[node] not in self._real
         return node in self.values or nodes.target_in(node, (shims.enter, shims.abandon))
 
-    def _visit(self, node: Any) -> None:
+    def _visit(self, node: fx.Node) -> None:
         args = self.resolve(node.args)
         if node.target is shims.leave:
             self.values[node] = args[1]
@@ -60,15 +63,18 @@ class Folding:
         elif node.target is not shims.enter:
             self._escape((args, self.resolve(node.kwargs)))
 
-    def _is_virtual(self, value: Any) -> bool:
+    def _is_virtual(self, value: object) -> bool:
+        """Whether this is a container whose contents are known for sure."""
         return isinstance(value, fx.Node) and value in self._contents and value not in self._real
 
-    def _read(self, node: fx.Node, source: Any, key: Any) -> bool:
+    def _read(self, node: fx.Node, source: Any, key: object) -> bool:
+        """Note what a node reads from a container, if that is known, and say whether it is."""
         if not isinstance(key, int | str):
             return False
         group = source
         if self._is_virtual(source):
-            group = self._contents[source][node.target is getattr]
+            items, attributes = self._contents[source]
+            group = attributes if node.target is getattr else items
         elif node.target is getattr or isinstance(source, fx.Node):
             return False
         try:
@@ -77,11 +83,8 @@ class Folding:
             return False
         return True
 
-    def _escape(self, value: Any) -> None:
-        def visit(node: fx.Node) -> fx.Node:
+    def _escape(self, value: Argument) -> None:
+        for node in nodes.nodes_in(value):
             if self._is_virtual(node):
                 self._real.add(node)
                 self._escape(self._contents[node])
-            return node
-
-        fx.map_arg(value, visit)
