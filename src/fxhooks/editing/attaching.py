@@ -14,8 +14,9 @@ from fxhooks.errors import HookError, TraceError, UnreachableHookWarning
 from fxhooks.runtime import nodes
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import Fact
-from fxhooks.runtime.codegen import HookCodeGen, Provenance, provenance_or_blank
+from fxhooks.runtime.codegen import HookCodeGen, provenance_or_blank
 from fxhooks.runtime.module import TracedModule
+from fxhooks.runtime.provenance import Provenance
 from fxhooks.runtime.switching import SwitchingModule
 from fxhooks.tracing.tracer import trace_like_stock
 
@@ -79,7 +80,7 @@ def _attach(
     # What the model's own trace assumes, stock FX has assumed without saying so.
     assumed = provenance_or_blank(alignment.reference).assumptions
     known = Provenance(dataclasses.replace(assumed, arguments={}))
-    facts = [] if mode is None else [Fact("", "training", ("equal", mode))]
+    facts = [] if mode is None else [Fact("", "training", patterns.Equal(mode))]
     graph.set_codegen(HookCodeGen(known.adding(facts)))
     return graph
 

@@ -208,7 +208,7 @@ def _assemble(traces: _Traces, wanted: dict[bool, requests.Wanted]) -> FeatureEx
     follows_root = has_own_train or wanted[True] != wanted[False] or len(traces.graphs) == 1
     for mode, graph, _ in found:
         known = provenance_or_blank(graph).keeping(pruning.still_applies)
-        facts = [Fact("", "training", ("equal", mode))] if follows_root else []
+        facts = [Fact("", "training", patterns.Equal(mode))] if follows_root else []
         graph.set_codegen(HookCodeGen(known.adding([*facts, *_out_of_place_layers(graph, model)])))
     exempt = {mode: _exempt(model, mode) if has_own_train else [] for mode in (True, False)}
     extractor = FeatureExtractor(pruning.root, graphs, pruning.copies, exempt)
@@ -220,7 +220,7 @@ def _out_of_place_layers(graph: fx.Graph, model: nn.Module) -> list[Fact]:
     """Features are only protected from the layers that work in place now."""
     paths = dict.fromkeys(str(node.target) for node in graph.find_nodes(op="call_module"))
     return [
-        Fact(path, "inplace", ("equal", False))
+        Fact(path, "inplace", patterns.Equal(False))
         for path in paths
         if vars(model.get_submodule(path)).get("inplace") is False
     ]

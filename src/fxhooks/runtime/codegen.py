@@ -1,7 +1,6 @@
 """The code generator of traced graphs, which carries what the graph assumes."""
 
 import copy
-import dataclasses
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
@@ -12,28 +11,11 @@ from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.errors import UnreachableHookWarning
-from fxhooks.runtime.assumptions.facts import Assumptions, Fact
 from fxhooks.runtime.entry import EntryCheck
 from fxhooks.runtime.fallback import MODEL
-from fxhooks.runtime.signature import Convention
+from fxhooks.runtime.provenance import Provenance
 from fxhooks.runtime.writer import write_forward
 from fxhooks.torch_private import has_hooks
-
-
-@dataclasses.dataclass(frozen=True)
-class Provenance:
-    """All that the tracer knows about a graph, beyond its nodes."""
-
-    assumptions: Assumptions = dataclasses.field(default_factory=Assumptions)
-    convention: Convention = dataclasses.field(default_factory=Convention)
-    leaves: dict[str, str] = dataclasses.field(default_factory=dict)
-
-    def adding(self, facts: Iterable[Fact]) -> "Provenance":
-        assumptions = dataclasses.replace(self.assumptions, facts=(*facts, *self.assumptions.facts))
-        return dataclasses.replace(self, assumptions=assumptions)
-
-    def keeping(self, wanted: Callable[[Fact], bool]) -> "Provenance":
-        return dataclasses.replace(self, assumptions=self.assumptions.keeping(wanted))
 
 
 class HookCodeGen(torch_private.CustomCodeGen):

@@ -3,62 +3,15 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import fx, nn
 
-from fxhooks.errors import GuardError, describe_path
+from fxhooks.errors import GuardError
 from fxhooks.nesting import leaves
 from fxhooks.runtime import retracing
 from fxhooks.runtime.assumptions import patterns
-from fxhooks.runtime.assumptions.facts import Assumptions, Fact, GlobalFact, describe_argument
-from fxhooks.runtime.assumptions.snapshot import Snapshot
+from fxhooks.runtime.assumptions.check import FactCheck
+from fxhooks.runtime.assumptions.facts import Assumptions, describe_argument
 from fxhooks.runtime.fallback import MODEL
-
-
-class FactCheck:
-    """Some facts about a model, checked in full only when something has moved."""
-
-    def __init__(self, facts: Iterable[Fact], variables: tuple[GlobalFact, ...] = ()) -> None:
-        self.facts = list(facts)
-        self.variables = variables
-        self.snapshot: Snapshot | None = None
-
-    def first_broken(self, gm: nn.Module) -> str | None:
-        """The first fact that does not hold, in words."""
-        model = gm.__dict__.get(MODEL)
-        root = gm if model is None else model
-        # Dynamo must see each fact being read, to compile again when one changes.
-        compiling, snapshot = torch.compiler.is_compiling(), self.snapshot
-        if not compiling and snapshot is not None and snapshot.holds(root, model):
-            return None
-        facts = self.facts if model is not None else [f for f in self.facts if _is_copied(f, root)]
-        for fact in facts:
-            owner = patterns.find_module(root, fact.path)
-            if owner is None:
-                return f"{describe_path(fact.path)} exists"
-            if not fact.holds(owner, model):
-                return str(fact)
-        for variable in self.variables:
-            if not variable.holds():
-                return str(variable)
-        if not compiling:
-            self.snapshot = Snapshot(root, facts, self.variables)
-        return None
-
-    def confirm(self, gm: nn.Module) -> None:
-        """Raise if code that the graph cannot see, such as a hook, has broken a fact."""
-        broken = self.first_broken(gm)
-        if broken is not None:
-            raise GuardError(
-                f"The graph assumes that {broken}, but a hook or a leaf changed that during the "
-                "call. Keep the module that reads it whole, with leaf_modules=."
-            )
-
-
-def _is_copied(fact: Fact, gm: nn.Module) -> bool:
-    """In a plain GraphModule that a pass made, the root and bare containers are not the model's."""
-    is_real = type(patterns.find_module(gm, fact.path)) not in (type(None), nn.Module)
-    return is_real and bool(fact.path or fact.name == "training")
 
 
 class EntryCheck:
@@ -75,7 +28,7 @@ class EntryCheck:
 
     def broken_argument(self, values: Iterable[Any]) -> str | None:
         for name, pattern, value in zip(self.names, self.arguments, values, strict=False):
-            if not patterns.matches(pattern, value, None):
+            if not pattern.matches(value, None):
                 return describe_argument(name, pattern)
         return None
 

@@ -8,9 +8,10 @@ from typing import Any
 from torch import nn
 
 from fxhooks.errors import EagerFallbackWarning
+from fxhooks.runtime.assumptions import check
 
 # Keys in a traced module's __dict__
-MODEL = "_fxhooks_model"
+MODEL = check.MODEL
 FALLBACKS = "_fxhooks_fallbacks"
 
 

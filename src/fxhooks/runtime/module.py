@@ -10,12 +10,13 @@ from fxhooks import torch_private
 from fxhooks.errors import HookError
 from fxhooks.runtime import nodes, saving
 from fxhooks.runtime.assumptions.facts import Fact
-from fxhooks.runtime.assumptions.patterns import find_module
-from fxhooks.runtime.codegen import HookCodeGen, Provenance, provenance_of, provenance_or_blank
+from fxhooks.runtime.assumptions.patterns import MODULE, Absent, ModuleAt, Names, Parts, find_module
+from fxhooks.runtime.codegen import HookCodeGen, provenance_of, provenance_or_blank
 from fxhooks.runtime.copies import shallow_copy
 from fxhooks.runtime.entry import EntryCheck, stale_graph
 from fxhooks.runtime.fallback import FALLBACKS, MODEL, Fallbacks
 from fxhooks.runtime.parametrizing import follow_class_change
+from fxhooks.runtime.provenance import Provenance
 from fxhooks.selection import join
 from fxhooks.torch_private import GRAPH, child_table
 
@@ -167,7 +168,9 @@ class TracedModule(torch_private.ModuleView):
             subject = join(fact.path, fact.name)
             if nodes.is_within(subject, target):
                 return False
-            is_about_members = fact.pattern[0] in ("names", "module at", "parts", "absent")
+            is_about_members = fact.pattern != MODULE and isinstance(
+                fact.pattern, Names | ModuleAt | Parts | Absent
+            )
             return not (is_about_members and nodes.is_within(target, fact.path))
 
         self.graph.set_codegen(HookCodeGen(vars(self)[_PROVENANCE].keeping(is_unaffected)))

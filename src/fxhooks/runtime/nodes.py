@@ -3,8 +3,8 @@
 import copy
 import functools
 import operator
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -15,6 +15,12 @@ from fxhooks.runtime import guards, modes, shims, structures
 PLUMBING = "fxhooks_plumbing"  # the node serves a shim or a guard; the model never wrote it
 NAME = "fxhooks_name"  # its place among the feature extractor's names, and its name
 TENSOR = "fxhooks_tensor"  # True for a tensor, False for a number or size; absent if not known
+SERIAL = "fxhooks_serial"  # its number in the trace, the same in graphs that share a prefix
+BRANCH = "fxhooks_branch"  # on a guard: the serial at which its decision began
+HELD = "fxhooks_held"  # the serial up to which the model's code held its value
+PART = "fxhooks_part"  # it only reads a part of a container, and may be computed again
+PLACE = "fxhooks_place"
+SOURCE = "fxhooks_source"  # the file and the number of the model's line
 
 # FX has no node for the root. This attribute is a method of it, which leads to it.
 ROOT_METHOD = "extra_repr"
@@ -34,6 +40,15 @@ _PLUMBING_TARGETS = (
 )
 OPENERS = (shims.enter, modes.open_mode)
 CLOSERS = (shims.leave, shims.abandon, modes.close_mode)
+
+
+class Place(NamedTuple):
+    """Which operation of the model a node is. That is the same in every graph."""
+
+    module: str  # the path of the innermost module that is running
+    call: int  # which call of that module this is
+    chain: Hashable  # the calls in the source that lead from the module's forward to the operation
+    turn: int  # how often that chain has come before in this call
 
 
 class Constant:

@@ -28,12 +28,16 @@ def add_entry_guards(graph: fx.Graph, assumptions: Assumptions) -> None:
 
     with graph.inserting_before(first):
         for name, pattern in assumptions.arguments.items():
-            if name in inputs and pattern[0] == "equal" and type(pattern[1]) in LITERALS:
-                require(inputs[name], pattern[1], describe_argument(name, pattern))
+            if (
+                name in inputs
+                and isinstance(pattern, patterns.Equal)
+                and type(pattern.value) in LITERALS
+            ):
+                require(inputs[name], pattern.value, describe_argument(name, pattern))
         for fact in assumptions.facts:
-            if fact.name == "training" and fact.pattern is not patterns.ABSENT:
+            if fact.name == "training" and isinstance(fact.pattern, patterns.Equal):
                 target = join(fact.path, "training")
-                require(graph.create_node("get_attr", target), fact.pattern[1], str(fact))
+                require(graph.create_node("get_attr", target), fact.pattern.value, str(fact))
 
 
 def mark_wrapped(node: fx.Node) -> None:

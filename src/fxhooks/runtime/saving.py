@@ -20,9 +20,9 @@ from torch import fx
 from fxhooks import torch_private
 from fxhooks.errors import FxHooksError
 from fxhooks.runtime import nodes
-from fxhooks.runtime.assumptions.facts import AmbientFact, Assumptions, Fact
-from fxhooks.runtime.assumptions.patterns import portable
-from fxhooks.runtime.codegen import HookCodeGen, Provenance, provenance_or_blank
+from fxhooks.runtime.assumptions import storage
+from fxhooks.runtime.codegen import HookCodeGen, provenance_or_blank
+from fxhooks.runtime.provenance import Provenance
 from fxhooks.runtime.signature import Convention
 
 FORMAT_VERSION = 1
@@ -134,9 +134,7 @@ def encode(graph: fx.Graph) -> dict[str, Any]:
     known = provenance_or_blank(graph)
     return {
         "nodes": rows,
-        "arguments": {k: portable(v) for k, v in known.assumptions.arguments.items()},
-        "facts": [_encode_fact(fact) for fact in known.assumptions.facts],
-        "ambient": [tuple(fact) for fact in known.assumptions.ambient],
+        **storage.encode(known.assumptions),
         "convention": tuple(known.convention),
         "leaves": known.leaves,
     }
@@ -158,11 +156,7 @@ def decode(saved: dict[str, Any], root: torch.nn.Module) -> fx.Graph:
             node.meta["nn_module_stack"] = {key: (path, classes.get(path)) for key, path in stack}
         made.append(node)
     nodes.relink_node_hooks(graph)
-    assumptions = Assumptions(
-        saved["arguments"],
-        tuple(map(_decode_fact, saved["facts"])),
-        tuple(AmbientFact(*each) for each in saved["ambient"]),
-    )
+    assumptions = storage.decode(saved)
     convention = Convention(*saved["convention"])
     graph.set_codegen(HookCodeGen(Provenance(assumptions, convention, saved["leaves"])))
     return graph
@@ -175,19 +169,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_plain, value))
     return {k: _plain(v) for k, v in value.items()} if isinstance(value, dict) else value
-
-
-def _encode_fact(fact: Fact) -> tuple[Any, ...]:
-    # What a class declares is looked up again: properties and wrapped methods do not pickle.
-    pattern = fact.pattern[:2] if fact.pattern[0] == "declared" else portable(fact.pattern)
-    return fact.path, fact.name, pattern
-
-
-def _decode_fact(saved: tuple[Any, ...]) -> Fact:
-    path, name, pattern = saved
-    if pattern[0] == "declared":
-        pattern = (*pattern, getattr(pattern[1], name, None))
-    return Fact(path, name, pattern)
 
 
 def _encode_target(target: Any) -> Any:

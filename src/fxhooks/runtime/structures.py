@@ -10,7 +10,7 @@ import functools
 import operator
 import sys
 import types
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ LITERALS = (
     torch.memory_format,
 )
 ATOMS = (*LITERALS, bytes, range, frozenset, enum.Enum)
+CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
 _STORAGES = (OrderedDict, dict, list, tuple, types.SimpleNamespace)
 _BUILT_IN = ("builtins", "collections", "types")
 _NEVER_OPENED = (
@@ -84,6 +85,23 @@ def parts(value: Any) -> Parts:
     elif storage is dict or storage is OrderedDict:
         items = dict(storage.items(value))
     return items, attributes_of(value)
+
+
+def contents(value: object) -> Parts | None:
+    """The parts of anything whose behaviour follows from them, callables included."""
+    if isinstance(value, types.MethodType):
+        return {}, {"__func__": value.__func__, "__self__": value.__self__}
+    if isinstance(value, functools.partial):
+        return {}, {"func": value.func, "args": value.args, "keywords": value.keywords}
+    if isinstance(value, nn.Module):
+        return {}, dict(vars(value))
+    if isinstance(value, deque):
+        return dict(enumerate(value)), {}
+    return parts(value) if storage_of(value) else None
+
+
+def is_array(value: object) -> bool:
+    return type(value).__module__ == "numpy" and hasattr(value, "tobytes")
 
 
 def attributes_of(value: Any) -> dict[str, Any]:

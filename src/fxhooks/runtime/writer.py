@@ -14,9 +14,10 @@ from fxhooks import torch_private
 from fxhooks.errors import GuardError
 from fxhooks.runtime import guards, leaf_calls, modes, shims
 from fxhooks.runtime import nodes as special
+from fxhooks.runtime.assumptions.check import FactCheck
 from fxhooks.runtime.assumptions.facts import Assumptions, Fact
 from fxhooks.runtime.assumptions.patterns import find_module
-from fxhooks.runtime.entry import EntryCheck, FactCheck
+from fxhooks.runtime.entry import EntryCheck
 from fxhooks.runtime.expressions import Expressions
 from fxhooks.runtime.signature import Convention
 from fxhooks.torch_private import CHILDREN

@@ -56,7 +56,7 @@ class Arguments:
     def _refine(self, proxy: Value, annotation: Any) -> None:
         known, name = proxy.fx_known, str(proxy.node.target)
         if known.kind in (int, float):
-            pattern = "equal", known.value
+            pattern = patterns.Equal(known.value)
             known.assume = functools.partial(
                 self.session.remember, self.session.arguments, name, pattern
             )
@@ -148,7 +148,9 @@ class Arguments:
             known = Knowledge(example, cls, visible=True, from_data=True)
             return Value(make_node(), trace, known), patterns.TENSOR
         if cls in (int, float) and not is_fixed:
-            return Value(make_node(), trace, Knowledge(value, cls, visible=True)), ("type", cls)
+            return Value(make_node(), trace, Knowledge(value, cls, visible=True)), patterns.OfType(
+                cls
+            )
         if structures.storage_of(value) is None:
             if not isinstance(value, structures.ATOMS):
                 node = make_node()
@@ -168,7 +170,9 @@ class Arguments:
         result = structures.build(cls, *({k: v[0] for k, v in group.items()} for group in groups))
         if not isinstance(value, tuple):
             trace.lowering.set_binding(result, node)
-        return result, ("parts", cls, *(tuple((k, v[1]) for k, v in g.items()) for g in groups))
+        return result, patterns.Parts(
+            cls, *(tuple((k, v[1]) for k, v in g.items()) for g in groups)
+        )
 
 
 def _annotations(forward: Any) -> dict[str, Any]:

@@ -110,7 +110,7 @@ class Attributes:
         is_literal = self.session.in_root and isinstance(value, structures.LITERALS)
         if is_literal and path is not None and self._holds(path, name, value):
             # As in `self.backbone.eval()`: while it has that value already, nothing happens.
-            self.session.assume(path, name, ("equal", value))
+            self.session.assume(path, name, patterns.Equal(value))
             return
         self._written.add((str(path), name))
         self.session.fail(
@@ -169,11 +169,11 @@ class Attributes:
             self.trace.watcher.watch(Source(child, "attribute", path, name), f"`self.{name}`")
         # A second name for a module must still lead to it, as the graph uses the first.
         is_alias = home is not None and home != join(path, name)
-        self.session.assume(path, name, ("module at", home) if is_alias else patterns.MODULE)
+        self.session.assume(path, name, patterns.ModuleAt(home) if is_alias else patterns.MODULE)
 
     def _table(self, path: str, name: str, table: dict[str, Any]) -> Any:
         present = tuple(key for key, each in table.items() if each is not None)
-        self.session.assume(path, name, ("names", present))
+        self.session.assume(path, name, patterns.Names(present))
         for key in present if name == CHILDREN else ():
             if self.trace.tree.path_of(table[key]) != join(path, key):
                 self._assume_child(path, key, table[key])
@@ -207,14 +207,14 @@ class Attributes:
         return proxy
 
     def _training(self, path: str, mode: bool) -> Any:
-        assume = functools.partial(self.session.assume, path, "training", ("equal", mode))
+        assume = functools.partial(self.session.assume, path, "training", patterns.Equal(mode))
         node = self.trace.lowering.attribute(path, "training")
         return self.trace.recorder.result(node, Knowledge(mode, bool, assume=assume))
 
     def _declared(self, path: str, module: nn.Module, name: str, value: Any) -> Any:
         cls = facts.declaring_class(type(module), name)
         if cls is not nn.Module:
-            self.session.assume(path, name, ("declared", cls, value))
+            self.session.assume(path, name, patterns.Declared(cls, value))
             self.session.frame.watch(self.trace.watcher.watch_function(value))
         if type(value) is CACHED:
             is_static = isinstance(vars(cls).get(name), staticmethod)

@@ -10,7 +10,6 @@ import torch
 from torch import fx
 
 from fxhooks.runtime import guards, structures
-from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.layouts import FIXED, LIVE
 from fxhooks.tracing.kinds import UNKNOWN, Knowledge
 from fxhooks.tracing.lowering import LITERAL_TYPES, closure_of
@@ -91,7 +90,7 @@ class Boundaries:
             if is_mutable:
                 yield value
             if nested or not is_mutable:
-                items, attributes = patterns.contents(value) or ({}, {})
+                items, attributes = structures.contents(value) or ({}, {})
                 pending += [*items.values(), *attributes.values()]
 
     def save(self, values: Iterable[Any]) -> Callable[[], None]:

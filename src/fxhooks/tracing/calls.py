@@ -235,12 +235,12 @@ class Calls:
     def bracket(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """What ``nn.Module.__call__`` does for a module that is traced through."""
         frame = self.session.frame
-        self.session.assume(frame.path, CALL, ("call", facts.call_override(module)))
+        self.session.assume(frame.path, CALL, facts.CalledAs(facts.call_override(module)))
         overriding, frame.overriding = frame.overriding, None
         try:
             if self.trace.is_hookable(module):
                 return self._between_shims(module, frame.path, args, kwargs)
-            self.session.assume(frame.path, UNHOOKED, ("unhooked",))
+            self.session.assume(frame.path, UNHOOKED, facts.Unhooked())
             self.session.ambient[UNHOOKED,] = AmbientFact(UNHOOKED, (), False)
             return self.forward_of(module)(*args, **kwargs)
         finally:

@@ -11,7 +11,6 @@ from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.runtime import nodes, structures
-from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.nodes import Constant
 from fxhooks.selection import join
 from fxhooks.tracing import bytecode
@@ -118,7 +117,7 @@ class Lowering:
             return helper(Constant(value))
         if isinstance(value, Method):
             return helper(getattr, self.lower(value.owner, True, inputs), value.name)
-        if patterns.is_array(value):
+        if structures.is_array(value):
             return self.trace.graph.helper_method("copy", helper(Constant(value.copy())))
         if type(value) is set:
             return helper(set, self.lower(list(value), False, inputs))

@@ -152,7 +152,7 @@ class Monitor:
         if origin is Origin.USER:
             is_handle = isinstance(value, torch.Tensor) or id(value) in watcher.modules
             pattern = (
-                ("identical", value)
+                patterns.Identical(value)
                 if is_handle
                 else patterns.describe(value, self.trace.tree.path_of)
             )

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import CLASS, INSTANCE_OF
 from fxhooks.tracing.proxies import Value
 from fxhooks.tracing.session import Phase
@@ -43,7 +44,7 @@ class Questions:
         answer = isinstance(value, classes)
         path = self.trace.tree.path_of(value)
         if path and classes not in (nn.Module, torch.Tensor, str, int, slice):
-            self.session.assume(path, INSTANCE_OF, ("instance", classes, answer), classes)
+            self.session.assume(path, INSTANCE_OF, patterns.InstanceOf(classes, answer), classes)
         return answer
 
     def _hasattr(self, value: Any, name: str) -> bool:
@@ -80,7 +81,7 @@ class Questions:
         path = self.trace.tree.path_of(value)
         # The running module's own class is not assumed, since parametrize swaps it.
         if path and path != self.session.frame.path:
-            self.session.assume(path, CLASS, ("type", type(value)))
+            self.session.assume(path, CLASS, patterns.OfType(type(value)))
         return type(value)
 
     def _callable(self, value: Any) -> bool:

@@ -15,7 +15,8 @@ from fxhooks import torch_private
 from fxhooks.errors import TraceError, describe_path
 from fxhooks.runtime.assumptions import facts
 from fxhooks.runtime.assumptions.facts import Assumptions
-from fxhooks.runtime.codegen import HookCodeGen, Provenance
+from fxhooks.runtime.codegen import HookCodeGen
+from fxhooks.runtime.provenance import Provenance
 from fxhooks.selection import Selector, select
 from fxhooks.tracing.arguments import Arguments
 from fxhooks.tracing.attributes import Attributes

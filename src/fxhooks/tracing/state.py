@@ -99,7 +99,7 @@ def _entry_for(value: Any, name: str) -> Entry | None:
         bits = getattr(value, "bit_generator", value)
         if hasattr(bits, "state"):
             return Entry(name, lambda: bits.state, lambda s: setattr(bits, "state", s), _same_text)
-    if patterns.is_array(value) and value.ndim:
+    if structures.is_array(value) and value.ndim:
         write = lambda saved: value.__setitem__(..., saved)  # noqa: E731
         return Entry(name, value.copy, write, lambda a, b: a.tobytes() == b.tobytes())
     if isinstance(value, set | deque):
@@ -170,7 +170,7 @@ class Watcher:
         found[id(value)] = None if isinstance(value, random.Random) else entry
         if entry is not None:
             self.entries[id(value)] = entry
-        inside = patterns.contents(value) if depth else None
+        inside = structures.contents(value) if depth else None
         for how, group in zip(("item", "field"), inside or (), strict=False):
             for key, child in group.items():
                 if not isinstance(child, _NEVER_WATCHED) and id(child) not in found:

@@ -2,24 +2,40 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.errors import describe_path
-from fxhooks.runtime.assumptions import patterns
-from fxhooks.runtime.assumptions.patterns import MISSING, Pattern
+from fxhooks.runtime.assumptions.patterns import ANYTHING, MISSING, AnyTensor, Names, Pattern
 from fxhooks.runtime.parametrizing import is_parametrized
 
-# Names of facts about a module that are not about one attribute
+# Names of facts about a module itself, and not about one of its attributes
 UNHOOKED = "<hooks>"
 INSTANCE_OF = "<class>"
 CALL = "<call>"
 CLASS = "<type>"
 ENVIRONMENT = "<environment>"
+
+
+@dataclasses.dataclass(frozen=True)
+class Unhooked(Pattern):
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        return isinstance(value, nn.Module) and not torch_private.has_hooks(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class CalledAs(Pattern):
+    override: type | None
+
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        return isinstance(value, nn.Module) and call_override(value) is self.override
+
+    def __str__(self) -> str:
+        return f"called by the __call__ of {(self.override or nn.Module).__name__}"
 
 
 class Fact(NamedTuple):
@@ -31,67 +47,57 @@ class Fact(NamedTuple):
 
     @property
     def is_setting(self) -> bool:
-        """Whether this is about a plain value, which a hook or a leaf may well assign to."""
-        return self.pattern[0] in ("equal", "identical", "absent", "parts", "members", "array")
+        return self.pattern.is_setting
 
     def holds(self, owner: nn.Module, root: nn.Module | None) -> bool:
-        name, pattern = self.name, self.pattern
-        if name == UNHOOKED:
-            return not torch_private.has_hooks(owner)
-        if name == INSTANCE_OF:
-            return isinstance(owner, pattern[1]) == pattern[2]
-        if name == CLASS:
-            return patterns.matches(pattern, owner, root)
-        if name == CALL:
-            return call_override(owner) is pattern[1]
-        value = lookup(owner, name)
+        if self.name.startswith("<"):
+            return self.pattern.matches(owner, root)
+        value = lookup(owner, self.name)
         # A parametrization turns a weight into a property, which must not be run just to look.
-        if pattern[0] == "tensor" and (isinstance(value, property) or is_parametrized(owner, name)):
+        if type(self.pattern) is AnyTensor and (
+            isinstance(value, property) or is_parametrized(owner, self.name)
+        ):
             return True
-        return patterns.matches(pattern, value, root)
+        return self.pattern.matches(value, root)
 
     def __str__(self) -> str:
-        owner, pattern = describe_path(self.path), self.pattern
+        owner = describe_path(self.path)
         if self.name == UNHOOKED:
             return f"{owner}, which has no shims, has no hooks"
-        if self.name == INSTANCE_OF:
-            return f"{owner} is {'' if pattern[2] else 'not '}an instance of {pattern[1]}"
-        if self.name == CLASS:
-            return f"{owner} is {patterns.in_words(pattern)}"
-        if self.name == CALL:
-            return f"{owner} has the __call__ of {(pattern[1] or nn.Module).__name__}"
-        if pattern[0] == "names":
+        if self.name.startswith("<"):
+            return f"{owner} is {self.pattern}"
+        if isinstance(self.pattern, Names):
             members = "children" if self.name == torch_private.CHILDREN else self.name.strip("_")
-            return f"the {members} of {owner} are {', '.join(pattern[1]) or 'none'}"
-        return f"`{self.name}` of {owner} is {patterns.in_words(pattern)}"
+            return f"the {members} of {owner} are {self.pattern}"
+        return f"`{self.name}` of {owner} is {self.pattern}"
 
 
 class GlobalFact(NamedTuple):
     """A variable outside the model fits ``pattern``. It means nothing in another process."""
 
-    namespace: dict[str, Any]
+    namespace: Mapping[str, object]
     name: str
     pattern: Pattern
 
     def holds(self) -> bool:
-        return patterns.matches(self.pattern, self.namespace.get(self.name, MISSING), None)
+        return self.pattern.matches(self.namespace.get(self.name, MISSING), None)
 
     def __str__(self) -> str:
-        return f"the variable `{self.name}` is {patterns.in_words(self.pattern)}"
+        return f"the variable `{self.name}` is {self.pattern}"
 
 
 class AmbientFact(NamedTuple):
     """``torch.<query>(*args)``, such as ``is_grad_enabled()``, gives ``answer``."""
 
     query: str
-    args: tuple[Any, ...]
-    answer: Any
+    args: tuple[object, ...]
+    answer: object
 
     def holds(self) -> bool:
         if self.query == UNHOOKED:
             return not torch_private.has_global_hooks()
         if self.query == ENVIRONMENT:
-            return bool(os.environ.get(*self.args) == self.answer)
+            return os.environ.get(str(self.args[0])) == self.answer
         return bool(getattr(torch, self.query)(*self.args) == self.answer)
 
     def __str__(self) -> str:
@@ -116,16 +122,16 @@ class Assumptions:
         arguments = [
             describe_argument(name, pattern)
             for name, pattern in self.arguments.items()
-            if pattern != patterns.ANYTHING
+            if pattern != ANYTHING
         ]
         return [*arguments, *map(str, (*self.facts, *self.ambient, *self.variables))]
 
 
 def describe_argument(name: str, pattern: Pattern) -> str:
-    return f"argument `{name}` is {patterns.in_words(pattern)}"
+    return f"argument `{name}` is {pattern}"
 
 
-def lookup(owner: nn.Module, name: str) -> Any:
+def lookup(owner: nn.Module, name: str) -> object:
     """An attribute as it is stored: no property is run, and no method is bound."""
     declared = getattr(type(owner), name, MISSING)
     if isinstance(declared, property):
@@ -150,7 +156,7 @@ def declaring_class(cls: type, name: str) -> type:
 
 def call_override(module: nn.Module) -> type | None:
     """The class whose own ``__call__`` runs before that of ``nn.Module``, if there is one."""
-    if issubclass(type(module), torch.fx.GraphModule):  # its override only improves error messages
+    if issubclass(type(module), fx.GraphModule):  # its override only improves error messages
         return None
     cls = declaring_class(type(module), "__call__")
     return None if cls is nn.Module else cls

@@ -1,41 +1,247 @@
 """Descriptions of Python values, to tell later whether a value is still what the graph assumed.
 
-A pattern is a tuple that starts with its kind. It names modules by path and leaves the values of
-tensors open, so it holds for a deep copy or a loaded model as it does for the original.
+A pattern names modules by path and leaves the values of tensors open, so it holds for a deep copy
+or a loaded model as it does for the original. ``str(pattern)`` reads after the word "is".
 """
 
-import functools
 import hashlib
 import types
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from fxhooks.runtime.structures import ATOMS, is_same_constant, parts, storage_of
+from fxhooks.runtime.structures import ATOMS, CODE, contents, is_array, is_same_constant
 from fxhooks.torch_private import MEMBER_TABLES, child_table, has_hooks, is_operator
 
-Pattern = tuple[Any, ...]
-
 MISSING = object()
-ANYTHING: Pattern = ("anything",)
-PRESENT: Pattern = ("present",)
-ABSENT: Pattern = ("absent",)
-TENSOR: Pattern = ("tensor",)
-MODULE: Pattern = ("module",)
-
-_BY_IDENTITY = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
 MAX_DEPTH = 8
 
 
-def is_array(value: Any) -> bool:
-    return type(value).__module__ == "numpy" and hasattr(value, "tobytes")
+class Pattern:
+    is_setting = False  # whether it is about a plain value, which a hook or a leaf may assign to
+
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        """Whether ``value`` fits. Without a ``root``, any module fits a module's path."""
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return "unchanged"
 
 
-def _digest(array: Any) -> tuple[Any, ...]:
-    return str(array.dtype), array.shape, hashlib.sha256(array.tobytes()).hexdigest()
+@dataclass(frozen=True)
+class Anything(Pattern):
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        return not isinstance(value, fx.Proxy)
+
+
+@dataclass(frozen=True)
+class Present(Pattern):
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        return value is not None and not isinstance(value, fx.Proxy)
+
+    def __str__(self) -> str:
+        return "not None"
+
+
+@dataclass(frozen=True)
+class Absent(Pattern):
+    is_setting = True
+
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        return value is MISSING
+
+    def __str__(self) -> str:
+        return "not set"
+
+
+@dataclass(frozen=True)
+class AnyTensor(Pattern):
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def __str__(self) -> str:
+        return "a tensor"
+
+
+@dataclass(frozen=True)
+class ModuleAt(Pattern):
+    path: str | None = None  # None for any module
+
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        if self.path is None or root is None:
+            return isinstance(value, nn.Module)
+        return value is find_module(root, self.path)
+
+    def __str__(self) -> str:
+        if self.path is None:
+            return "a module"
+        return f"module {self.path!r}" if self.path else "the root module"
+
+
+@dataclass(frozen=True)
+class Equal(Pattern):
+    value: object
+    is_setting = True
+
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        return is_same_constant(self.value, value)
+
+    def __str__(self) -> str:
+        return repr(self.value)
+
+
+@dataclass(frozen=True)
+class Identical(Pattern):
+    value: object
+    is_setting = True
+
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        # Each read of a built-in method makes a new object.
+        return _is(value, self.value) or (isinstance(value, CODE) and value == self.value)
+
+    def __str__(self) -> str:
+        return str(getattr(self.value, "__qualname__", "the same object"))
+
+
+@dataclass(frozen=True)
+class Declared(Pattern):
+    """A method or a property of a module's class."""
+
+    cls: type
+    value: object
+
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        return value is self.value or (isinstance(value, types.MethodType) and value == self.value)
+
+    def __str__(self) -> str:
+        return f"the one that {self.cls.__name__} defines"
+
+
+@dataclass(frozen=True)
+class OfType(Pattern):
+    cls: type | str
+
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        return _is(type(value), self.cls)
+
+    def __str__(self) -> str:
+        return f"of type {getattr(self.cls, '__name__', self.cls)}"
+
+
+@dataclass(frozen=True)
+class InstanceOf(Pattern):
+    classes: type | tuple[type, ...]
+    answer: bool
+
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        return isinstance(value, self.classes) == self.answer
+
+    def __str__(self) -> str:
+        return f"{'' if self.answer else 'not '}an instance of {self.classes}"
+
+
+@dataclass(frozen=True)
+class Array(Pattern):
+    digest: tuple[object, ...]
+    is_setting = True
+
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        return is_array(value) and _digest(value) == self.digest
+
+
+@dataclass(frozen=True)
+class Members(Pattern):
+    """A set of this size, which holds these constants."""
+
+    constants: frozenset[object]
+    size: int
+    is_setting = True
+
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        return isinstance(value, set) and self.constants <= value and len(value) == self.size
+
+
+@dataclass(frozen=True)
+class Names(Pattern):
+    """A module's table of children, parameters or buffers."""
+
+    names: tuple[str, ...]
+
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        if not isinstance(value, dict):
+            return False
+        return [name for name, each in value.items() if each is not None] == list(self.names)
+
+    def __str__(self) -> str:
+        return ", ".join(self.names) or "none"
+
+
+@dataclass(frozen=True)
+class Parts(Pattern):
+    """A container or an object, by what it holds."""
+
+    cls: type | str
+    items: tuple[tuple[Hashable, Pattern], ...]
+    attributes: tuple[tuple[str, Pattern], ...]
+    is_setting = True
+
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        if not _is(type(value), self.cls):
+            return False
+        items, attributes = contents(value) or ({}, {})
+        if len(attributes) != len(self.attributes):
+            return False
+        if [_key(key) for key in items] != [key for key, _ in self.items]:
+            return False
+        for (_, inner), item in zip(self.items, items.values(), strict=True):
+            if not inner.matches(item, root):
+                return False
+        return all(p.matches(attributes.get(name, MISSING), root) for name, p in self.attributes)
+
+    def __str__(self) -> str:
+        if self.cls not in (list, tuple, dict) or len(self.items) > 8:
+            return f"a {getattr(self.cls, '__name__', self.cls)} with the same contents"
+        if self.cls is dict:
+            return "{" + ", ".join(f"{key!r}: {inner}" for key, inner in self.items) + "}"
+        inside = ", ".join(str(inner) for _, inner in self.items)
+        return f"[{inside}]" if self.cls is list else f"({inside})"
+
+
+ANYTHING, PRESENT, ABSENT, TENSOR, MODULE = Anything(), Present(), Absent(), AnyTensor(), ModuleAt()
+
+
+def describe(value: object, path_of: Callable[[nn.Module], str | None]) -> Pattern:
+    """The pattern that only values equal to this one match, whatever their tensors hold."""
+    opened: set[int] = set()
+
+    def visit(value: object, depth: int) -> Pattern:
+        if value is MISSING:
+            return ABSENT
+        if isinstance(value, (*ATOMS, slice)):
+            return Equal(value)
+        if isinstance(value, torch.Tensor):
+            return TENSOR
+        if isinstance(value, nn.Module) and (path_of(value) is not None or not is_bare(value)):
+            return ModuleAt(path_of(value))
+        if isinstance(value, CODE) or is_operator(value):
+            return Identical(value)
+        if is_array(value):
+            return Array(_digest(value))
+        if isinstance(value, set):
+            return Members(frozenset(each for each in value if isinstance(each, ATOMS)), len(value))
+        inside = contents(value)
+        if inside is None or id(value) in opened or depth >= MAX_DEPTH:
+            return OfType(type(value))
+        if type(value) not in (tuple, list, dict):  # objects may point at each other
+            opened.add(id(value))
+        items = tuple((_key(key), visit(each, depth + 1)) for key, each in inside[0].items())
+        attributes = tuple((name, visit(each, depth + 1)) for name, each in inside[1].items())
+        return Parts(type(value), items, attributes)
+
+    return visit(value, 0)
 
 
 def is_bare(module: nn.Module) -> bool:
@@ -44,149 +250,28 @@ def is_bare(module: nn.Module) -> bool:
     return all(each is None for each in members) and not has_hooks(module)
 
 
-def contents(value: Any) -> tuple[dict[Any, Any], dict[str, Any]] | None:
-    """The parts of anything whose behaviour follows from them, callables included."""
-    if isinstance(value, types.MethodType):
-        return {}, {"__func__": value.__func__, "__self__": value.__self__}
-    if isinstance(value, functools.partial):
-        return {}, {"func": value.func, "args": value.args, "keywords": value.keywords}
-    if isinstance(value, nn.Module):
-        return {}, dict(vars(value))
-    if isinstance(value, deque):
-        return dict(enumerate(value)), {}
-    return parts(value) if storage_of(value) else None
+def find_module(root: nn.Module, path: str) -> Any:
+    """The module at ``path``, or ``None``."""
+    for name in path.split(".") if path else ():
+        if (child := child_table(root).get(name)) is None:
+            return None
+        root = child
+    return root
 
 
-def describe(value: Any, path_of: Callable[[nn.Module], str | None]) -> Pattern:
-    """The pattern that only values equal to this one match, whatever their tensors hold."""
-    return _describe(value, path_of, set(), 0)
+def _digest(array: Any) -> tuple[object, ...]:
+    return str(array.dtype), array.shape, hashlib.sha256(array.tobytes()).hexdigest()
 
 
-def _describe(value: Any, path_of: Callable[..., Any], opened: set[int], depth: int) -> Pattern:
-    if value is MISSING:
-        return ABSENT
-    if isinstance(value, (*ATOMS, slice)):
-        return "equal", value
-    if isinstance(value, torch.Tensor):
-        return TENSOR
-    if isinstance(value, nn.Module):
-        path = path_of(value)
-        if path is not None or not is_bare(value):
-            return MODULE if path is None else ("module at", path)
-    if isinstance(value, _BY_IDENTITY) or is_operator(value):
-        return "identical", value
-    if is_array(value):
-        return "array", _digest(value)
-    if isinstance(value, set):
-        return "members", frozenset(each for each in value if isinstance(each, ATOMS)), len(value)
-    inside = contents(value)
-    if inside is None or id(value) in opened or depth >= MAX_DEPTH:
-        return "type", type(value)
-    if type(value) not in (tuple, list, dict):  # objects that point at each other are opened once
-        opened.add(id(value))
-    items, attributes = (
-        tuple((_key(k), _describe(each, path_of, opened, depth + 1)) for k, each in group.items())
-        for group in inside
-    )
-    return "parts", type(value), items, attributes
-
-
-def _key(key: Any) -> Any:
+def _key(key: Hashable) -> Hashable:
     """Keys that are objects do not survive a copy, so only their place is kept."""
     if isinstance(key, tuple):
         return tuple(_key(each) for each in key)
     return key if isinstance(key, ATOMS) else None
 
 
-def find_module(root: Any, path: str) -> Any:
-    """The module at ``path``, or ``None``."""
-    for name in path.split(".") if path else ():
-        root = child_table(root).get(name)
-        if root is None:
-            break
-    return root
-
-
-def matches(pattern: Pattern, value: Any, root: nn.Module | None) -> bool:
-    """Whether ``value`` fits. Without a ``root``, any module fits a module's path."""
-    kind = pattern[0]
-    if kind == "equal":
-        return is_same_constant(pattern[1], value)
-    if kind == "tensor":
-        return isinstance(value, torch.Tensor)
-    if kind == "present":
-        return value is not None and not isinstance(value, fx.Proxy)
-    if kind == "anything":
-        return not isinstance(value, fx.Proxy)
-    if kind == "absent":
-        return value is MISSING
-    if kind == "module" or (kind == "module at" and root is None):
-        return isinstance(value, nn.Module)
-    if kind == "module at":
-        return value is find_module(root, pattern[1])
-    if kind == "identical":
-        return _is(value, pattern[1]) or (isinstance(value, _BY_IDENTITY) and value == pattern[1])
-    if kind == "declared":
-        return value is pattern[2] or (isinstance(value, types.MethodType) and value == pattern[2])
-    if kind == "type":
-        return _is(type(value), pattern[1])
-    if kind == "array":
-        return is_array(value) and _digest(value) == pattern[1]
-    if kind == "members":
-        return isinstance(value, set) and pattern[1] <= value and len(value) == pattern[2]
-    if kind == "names":
-        return [name for name, each in value.items() if each is not None] == list(pattern[1])
-    return _is(type(value), pattern[1]) and _parts_match(pattern, value, root)
-
-
-def _is(value: Any, expected: Any) -> bool:
-    return (
-        getattr(value, "__qualname__", None) == expected
-        if type(expected) is str
-        else value is expected
-    )
-
-
-def portable(pattern: Pattern) -> Pattern:
-    """A pattern that pickles: a class or function that was made inside another goes by name."""
-    if pattern[0] not in ("identical", "type", "parts"):
-        return pattern
-    name = str(getattr(pattern[1], "__qualname__", ""))
-    groups = (tuple((key, portable(each)) for key, each in group) for group in pattern[2:])
-    return pattern[0], name if "<" in name else pattern[1], *groups
-
-
-def _parts_match(pattern: Pattern, value: Any, root: nn.Module | None) -> bool:
-    items, attributes = contents(value) or ({}, {})
-    if len(items) != len(pattern[2]) or len(attributes) != len(pattern[3]):
-        return False
-    if [_key(key) for key in items] != [key for key, _ in pattern[2]]:
-        return False
-    for (_, inner), item in zip(pattern[2], items.values(), strict=True):
-        if not matches(inner, item, root):
-            return False
-    return all(matches(inner, attributes.get(name, MISSING), root) for name, inner in pattern[3])
-
-
-def in_words(pattern: Pattern) -> str:
-    """A pattern as it reads after "is"."""
-    kind = pattern[0]
-    if kind == "equal":
-        return repr(pattern[1])
-    if kind == "identical":
-        return str(getattr(pattern[1], "__qualname__", "the same object"))
-    if kind == "declared":
-        return f"the one that {pattern[1].__name__} defines"
-    if kind == "module at":
-        return f"module {pattern[1]!r}" if pattern[1] else "the root module"
-    if kind == "type":
-        return f"of type {getattr(pattern[1], '__name__', pattern[1])}"
-    if kind == "parts" and pattern[1] in (list, tuple, dict) and len(pattern[2]) <= 8:
-        if pattern[1] is dict:
-            return "{" + ", ".join(f"{key!r}: {in_words(p)}" for key, p in pattern[2]) + "}"
-        inside = ", ".join(in_words(inner) for _, inner in pattern[2])
-        return f"[{inside}]" if pattern[1] is list else f"({inside})"
-    if kind == "parts":
-        return f"a {getattr(pattern[1], '__name__', pattern[1])} with the same contents"
-    words = {"tensor": "a tensor", "present": "not None", "absent": "not set", "module": "a module"}
-    return words.get(kind, "unchanged")
+def _is(value: object, expected: object) -> bool:
+    """In a loaded pattern, a class or function that was made inside another goes by name."""
+    if type(expected) is str:
+        return getattr(value, "__qualname__", None) == expected
+    return value is expected

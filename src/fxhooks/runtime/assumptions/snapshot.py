@@ -20,6 +20,7 @@ from fxhooks.runtime.assumptions.facts import (
     lookup,
 )
 from fxhooks.runtime.assumptions.patterns import MISSING
+from fxhooks.runtime.structures import contents
 from fxhooks.torch_private import CHILDREN, MEMBER_TABLES
 
 
@@ -125,25 +126,24 @@ class Snapshot:
             self._declared[type(owner), name] = getattr(type(owner), name, MISSING)
         for table in MEMBER_TABLES if value is MISSING else tables:
             self._pin_member(owner, table, name)
-        if fact.pattern[0] == "names":
+        if isinstance(fact.pattern, patterns.Names):
             if name == CHILDREN:
                 self._sequences[id(value)] = [value, value.values()]
             return name == CHILDREN
         return self._pin_contents(value, fact.pattern)
 
     def _pin_contents(self, value: Any, pattern: patterns.Pattern) -> bool:
-        kind = pattern[0]
-        if kind == "module at":
-            is_there = patterns.find_module(self.root, pattern[1]) is value
-            return is_there and self._owner(pattern[1]) is value
-        if kind == "members":
+        if isinstance(pattern, patterns.ModuleAt) and pattern.path is not None:
+            is_there = patterns.find_module(self.root, pattern.path) is value
+            return is_there and self._owner(pattern.path) is value
+        if isinstance(pattern, patterns.Members):
             self._sequences[id(value)] = [value]
-        if kind != "parts":
-            return kind not in ("tensor", "array")
-        items, attributes = patterns.contents(value) or ({}, {})
+        if not isinstance(pattern, patterns.Parts):
+            return not isinstance(pattern, patterns.AnyTensor | patterns.Array)
+        items, attributes = contents(value) or ({}, {})
         inner = [
-            *zip(items.values(), (each for _, each in pattern[2]), strict=True),
-            *((attributes[name], each) for name, each in pattern[3]),
+            *zip(items.values(), (each for _, each in pattern.items), strict=True),
+            *((attributes[name], each) for name, each in pattern.attributes),
         ]
         if not all(self._pin_contents(*each) for each in inner):
             return False

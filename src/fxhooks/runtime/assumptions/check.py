@@ -1,0 +1,68 @@
+"""Checking facts about a model, in full only when something has moved."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from fxhooks.errors import GuardError, describe_path
+from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.assumptions.facts import Fact, GlobalFact
+from fxhooks.runtime.assumptions.snapshot import Snapshot
+
+MODEL = "_fxhooks_model"  # the key of the model in a traced module's __dict__
+
+
+class FactCheck:
+    def __init__(self, facts: Iterable[Fact], variables: tuple[GlobalFact, ...] = ()) -> None:
+        self.facts = list(facts)
+        self.variables = variables
+        self.snapshot: Snapshot | None = None
+        self.last_broken: Fact | None = None
+
+    def first_broken(self, gm: nn.Module) -> str | None:
+        """The first fact that does not hold, in words."""
+        model = gm.__dict__.get(MODEL)
+        root = gm if model is None else model
+        # Dynamo must see each fact being read, to compile again when one changes.
+        compiling, snapshot = torch.compiler.is_compiling(), self.snapshot
+        if not compiling and snapshot is not None and snapshot.holds(root, model):
+            return None
+        # While another graph serves the calls, the same fact fails at each of them.
+        if not compiling and self.last_broken and _is_broken(self.last_broken, root, model):
+            return str(self.last_broken)
+        facts = self.facts if model is not None else [f for f in self.facts if _is_copied(f, root)]
+        for fact in facts:
+            owner = patterns.find_module(root, fact.path)
+            if owner is None:
+                return f"{describe_path(fact.path)} exists"
+            if not fact.holds(owner, model):
+                if not compiling:
+                    self.last_broken = fact
+                return str(fact)
+        for variable in self.variables:
+            if not variable.holds():
+                return str(variable)
+        if not compiling:
+            self.snapshot = Snapshot(root, facts, self.variables)
+        return None
+
+    def confirm(self, gm: nn.Module) -> None:
+        """Raise if code that the graph cannot see, such as a hook, has broken a fact."""
+        broken = self.first_broken(gm)
+        if broken is not None:
+            raise GuardError(
+                f"The graph assumes that {broken}, but a hook or a leaf changed that during the "
+                "call. Keep the module that reads it whole, with leaf_modules=."
+            )
+
+
+def _is_broken(fact: Fact, root: nn.Module, model: nn.Module | None) -> bool:
+    owner = patterns.find_module(root, fact.path)
+    return owner is not None and not fact.holds(owner, model)
+
+
+def _is_copied(fact: Fact, gm: nn.Module) -> bool:
+    """In a plain GraphModule that a pass made, the root and bare containers are not the model's."""
+    is_real = type(patterns.find_module(gm, fact.path)) not in (type(None), nn.Module)
+    return is_real and bool(fact.path or fact.name == "training")

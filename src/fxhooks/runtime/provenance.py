@@ -1,0 +1,59 @@
+"""All that the tracer knows about a graph, beyond its nodes."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
+
+from torch import fx, nn
+
+from fxhooks.runtime.assumptions.facts import Assumptions, Fact
+from fxhooks.runtime.nodes import Place
+from fxhooks.runtime.signature import Convention
+
+Attribute = tuple[str, str]  # a module's path, and the name of one of its attributes
+
+
+class Recipe(Protocol):
+    """How to trace further graphs of a model. Both ways raise ``TraceError`` if they cannot."""
+
+    @property
+    def max_graphs(self) -> int: ...
+
+    def trace(
+        self,
+        model: nn.Module,
+        args: tuple[object, ...],
+        kwargs: Mapping[str, object],
+        live: frozenset[Attribute] = frozenset(),
+    ) -> fx.Graph:
+        """A graph for this call, which reads the numbers in ``live`` and does not assume them."""
+
+    def trace_on(
+        self, model: nn.Module, graph: fx.Graph, point: fx.Node, values: Mapping[int, object]
+    ) -> fx.Graph:
+        """A graph that is ``graph`` up to the guard or shim that missed, and then fits this call.
+
+        ``values`` holds what the missed run has computed, by the serial of its node.
+        """
+
+    def for_child(self, path: str) -> "Recipe":
+        """The same options, for tracing the module at ``path`` as a root."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Provenance:
+    assumptions: Assumptions = dataclasses.field(default_factory=Assumptions)
+    convention: Convention = dataclasses.field(default_factory=Convention)
+    leaves: dict[str, str] = dataclasses.field(default_factory=dict)  # reasons, by path
+    functions: dict[str, str] = dataclasses.field(default_factory=dict)  # kept whole, with reasons
+    written: frozenset[Attribute] = frozenset()
+    hidden: dict[str, Place] = dataclasses.field(default_factory=dict)  # in checkpointed modules
+    recipe: Recipe | None = None
+    replay: object = None  # what trace_on needs of the trace that made the graph; never saved
+
+    def adding(self, facts: Iterable[Fact]) -> "Provenance":
+        assumptions = dataclasses.replace(self.assumptions, facts=(*facts, *self.assumptions.facts))
+        return dataclasses.replace(self, assumptions=assumptions)
+
+    def keeping(self, wanted: Callable[[Fact], bool]) -> "Provenance":
+        return dataclasses.replace(self, assumptions=self.assumptions.keeping(wanted))
