@@ -22,7 +22,7 @@ from fxhooks.errors import (
     TraceError,
     UnreachableHookWarning,
 )
-from fxhooks.features.extraction import create_feature_extractor, get_graph_node_names
+from fxhooks.features.api import create_feature_extractor, get_graph_node_names
 from fxhooks.recording.capturing import capture
 from fxhooks.recording.manager import (
     ForwardHookManager,

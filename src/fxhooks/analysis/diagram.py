@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from fxhooks.graph.names import node_names
+from fxhooks.graph.torchvision_names import node_names
 from fxhooks.runtime import modes, nodes, shims, structures
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.codegen import provenance_of

@@ -9,7 +9,7 @@ from torch import fx
 from fxhooks import torch_private
 from fxhooks.graph import effects
 from fxhooks.graph.folding import Folding
-from fxhooks.graph.names import node_names
+from fxhooks.graph.torchvision_names import node_names
 from fxhooks.runtime import nodes, shims
 
 

@@ -9,7 +9,7 @@ from torch import fx
 
 from fxhooks import torch_private
 from fxhooks.errors import HookError, UnknownNameError, suggest
-from fxhooks.graph.names import known_names, matching_nodes, node_names
+from fxhooks.graph.torchvision_names import known_names, matching_nodes, node_names
 from fxhooks.runtime import guards, nodes, saving, shims
 from fxhooks.runtime.nodes import NodeHook
 from fxhooks.runtime.switching import SwitchingModule

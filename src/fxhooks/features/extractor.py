@@ -9,7 +9,7 @@ from torch import fx, nn
 
 from fxhooks.editing.stripping import strip
 from fxhooks.errors import UnreachableHookWarning
-from fxhooks.features.following import Follower
+from fxhooks.features.follower import Follower
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.switching import SwitchingModule
 from fxhooks.selection import join

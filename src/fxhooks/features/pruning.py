@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import fx, nn
@@ -71,8 +71,9 @@ class Pruning:
                         del table[name]
         return result
 
-    def _parametrizes_used(self, path: str, name: str, child: Any) -> bool:
-        return name == "parametrizations" and any(join(path, each) in self._used for each in child)
+    def _parametrizes_used(self, path: str, name: str, child: nn.Module) -> bool:
+        weights = child_table(child) if name == "parametrizations" else {}
+        return any(join(path, each) in self._used for each in weights)
 
     def _give_own_hooks(self) -> None:
         """The extractor's output is not the model's, so the model's root hooks are not its own."""
@@ -101,13 +102,13 @@ class Pruning:
         return fact.path not in self.copies and not fact.holds(owner, self.model)
 
 
-def _ended_by(every: list[fx.Node], shim: Any) -> set[str]:
-    return {str(nodes.entered_path(n.args[0])) for n in every if n.target is shim}  # type: ignore[arg-type]
+def _ended_by(every: list[fx.Node], shim: object) -> set[str]:
+    return {str(nodes.entered_path(n.all_input_nodes[0])) for n in every if n.target is shim}
 
 
 def _register(
-    module: nn.Module, path: str, /, *args: Any, **kwargs: Any
+    module: nn.Module, path: str, /, hook: Callable[..., object], **options: bool
 ) -> torch.utils.hooks.RemovableHandle:
-    handle = type(module).register_forward_hook(module, *args, **kwargs)
+    handle = type(module).register_forward_hook(module, hook, **options)
     shims.warn_if_unreachable(module, path)
     return handle

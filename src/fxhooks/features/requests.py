@@ -1,12 +1,12 @@
 """What an extractor is asked for, and the nodes that answer it."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import fx
 
 from fxhooks.errors import UnknownNameError, suggest
-from fxhooks.graph.names import known_names, matching_nodes
+from fxhooks.graph.torchvision_names import known_names, matching_nodes
 from fxhooks.runtime import shims
 from fxhooks.runtime.codegen import provenance_or_blank
 
@@ -25,7 +25,7 @@ class Request(NamedTuple):
     is_input: bool = False  # the arguments of this node are wanted, and not its value
 
 
-def as_keys(names: Any, argument: str) -> dict[str, str]:
+def as_keys(names: object, argument: str) -> dict[str, str]:
     if names is None:
         return {}
     if isinstance(names, Mapping):
@@ -38,7 +38,7 @@ def as_keys(names: Any, argument: str) -> dict[str, str]:
     return {str(name): str(name) for name in names}
 
 
-def make_wanted(outputs: dict[str, str], inputs: dict[str, str], output_key: Any) -> Wanted:
+def make_wanted(outputs: dict[str, str], inputs: dict[str, str], output_key: object) -> Wanted:
     wanted = Wanted(outputs, inputs, None if output_key is None else str(output_key))
     keys = [*outputs.values(), *inputs.values(), wanted.output_key]
     repeated = next((key for key in keys if keys.count(key) > 1), None)
@@ -79,10 +79,10 @@ def _find(graph: fx.Graph, name: str, mode: str) -> list[fx.Node]:
     return found
 
 
-def _call_of(node: Any, name: str) -> fx.Node:
-    if node.target is shims.leave and node.args[0].args[3] == name:
-        return node.args[0]
-    if node.op == "call_module" and name.count(".") == node.target.count("."):
+def _call_of(node: fx.Node, name: str) -> fx.Node:
+    if node.target is shims.leave and node.all_input_nodes[0].args[3] == name:
+        return node.all_input_nodes[0]
+    if node.op == "call_module" and name.count(".") == str(node.target).count("."):
         return node
     raise ValueError(
         f"return_inputs takes modules that the model calls, and {name!r} is not one. For an "

@@ -1,18 +1,19 @@
 """Which values of a graph may share memory, and which nodes may write to it."""
 
-from typing import Any
-
 from torch import fx, nn
 
 from fxhooks.graph import effects
 from fxhooks.graph.folding import Folding
+
+# A group goes by one of its members: a node, or the path of a weight that nodes fetch.
+Group = object
 
 
 class Memory:
     """Sorts nodes into groups. Where it cannot be sure, it takes values to be shared."""
 
     def __init__(self, graph: fx.Graph, model: nn.Module) -> None:
-        self._parent: dict[Any, Any] = {}
+        self._parent: dict[Group, Group] = {}
         self._writes: dict[fx.Node, list[fx.Node]] = {}
         self._model, self._folding = model, Folding(graph)
         for node in graph.nodes:
@@ -25,13 +26,13 @@ class Memory:
         outside = (node for node in graph.nodes if node.op in ("placeholder", "get_attr"))
         self.lasting = set(map(self.group, outside))  # what outlives a call
 
-    def group(self, node: Any) -> Any:
+    def group(self, node: Group) -> Group:
         while node in self._parent:
             self._parent[node] = self._parent.get(self._parent[node], self._parent[node])
             node = self._parent[node]
         return node
 
-    def written_by(self, node: fx.Node) -> set[Any]:
+    def written_by(self, node: fx.Node) -> set[Group]:
         return set(map(self.group, self._writes.get(node, ())))
 
     def surely_overwrites(self, writer: fx.Node, node: fx.Node) -> bool:
@@ -39,7 +40,7 @@ class Memory:
         is_target = any(resolve(each) is resolve(node) for each in self._writes.get(writer, ()))
         return is_target and effects.writes_for_sure(writer, self._model)
 
-    def _join(self, left: Any, right: Any) -> None:
+    def _join(self, left: Group, right: Group) -> None:
         left, right = self.group(left), self.group(right)
         if left != right:
             self._parent[left] = right

@@ -8,7 +8,7 @@ from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.graph import effects
-from fxhooks.graph.naming import assign_names
+from fxhooks.graph.torchvision_names import assign_names
 from fxhooks.runtime import guards, modes, nodes, structures
 from fxhooks.runtime.retracing import mark_wrapped
 from fxhooks.tracing.session import Session

@@ -1,11 +1,9 @@
 """Keeping the pruned copies in an extractor in step with the modules that they were cut from."""
 
 import weakref
-from typing import Any
 
 from torch import nn
 
-from fxhooks.runtime.assumptions.patterns import MISSING
 from fxhooks.torch_private import CHILDREN, COMPILED_CALL, MEMBER_TABLES, MODULE_STATE
 
 
@@ -37,16 +35,17 @@ class Follower:
                 is_shared = name == "training" or name not in (*MODULE_STATE, COMPILED_CALL)
                 if before.get(name) == now.get(name) or not (is_held and is_shared):
                     continue
-                own[name] = table.get(name, MISSING)
-                if own[name] is MISSING:
-                    del own[name]
+                if name in table:
+                    own[name] = table[name]
+                else:
+                    own.pop(name, None)
 
 
-def _tables(module: nn.Module) -> list[dict[str, Any]]:
+def _tables(module: nn.Module) -> list[dict[str, object]]:
     state = vars(module)
     return [state, *(state[name] for name in MEMBER_TABLES)]
 
 
-def _ids(table: dict[str, Any]) -> dict[str, Any]:
+def _ids(table: dict[str, object]) -> dict[str, object]:
     # A number's id may be used again by the next one.
     return {k: (v,) if type(v) in (int, float) else id(v) for k, v in table.items()}

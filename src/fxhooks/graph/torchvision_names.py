@@ -1,11 +1,51 @@
-"""Finding nodes by the names that the feature extractor uses."""
+"""Node names as torchvision's feature extractor gives them, and reads them."""
 
+import re
 import warnings
+from collections import Counter
+from collections.abc import Iterable
 
 from torch import fx
 
-from fxhooks.graph.naming import count_names
+from fxhooks.graph.effects import IN_PLACE_OPERATORS, is_augmented_assignment
 from fxhooks.runtime import nodes, shims
+from fxhooks.selection import join
+
+_NUMBER = re.compile(r"(?<=.)_[0-9]+$")
+
+# A node, the path of the module that made it, and the FX name to go by if that is not its own
+Entry = tuple[fx.Node, str, str | None]
+
+
+def _count_names(entries: Iterable[Entry]) -> dict[fx.Node, str]:
+    """A name for each node: ``block.add``, then ``block.add_1`` for the next one, and so on."""
+    counts: Counter[str] = Counter()
+    names: dict[fx.Node, str] = {}
+    taken: set[str] = set()
+    for node, path, base in entries:
+        name = str(node.target) if node.op == "call_module" else join(path, base or _own_name(node))
+        stem = name = _NUMBER.sub("", name)
+        while counts[stem] or name in taken:
+            name = f"{stem}_{max(counts[stem], 1)}"
+            if name not in taken:
+                break
+            counts[stem] += 1
+        counts[stem] += 1
+        taken.add(name)
+        names[node] = name
+    return names
+
+
+def _own_name(node: fx.Node) -> str:
+    if is_augmented_assignment(node):
+        return IN_PLACE_OPERATORS[node.target].__name__  # stock FX records += as an addition
+    return node.name
+
+
+def assign_names(entries: Iterable[Entry]) -> None:
+    """Store the names on the nodes, where they outlast later edits of the graph."""
+    for index, (node, name) in enumerate(_count_names(entries).items()):
+        node.meta[nodes.NAME] = index, name
 
 
 def module_path_of(node: fx.Node) -> str:
@@ -22,7 +62,7 @@ def node_names(graph: fx.Graph) -> dict[fx.Node, str]:
     )
     if recorded:
         return {node: name for (_, name), node in recorded}
-    return count_names(
+    return _count_names(
         (node, module_path_of(node), None) for node in graph.nodes if _would_be_named(node)
     )
 

@@ -10,10 +10,10 @@ from torch import fx, nn
 
 from fxhooks.errors import TraceError
 from fxhooks.features import requests
-from fxhooks.features.cutting import cut
 from fxhooks.features.extractor import FeatureExtractor
+from fxhooks.features.outputs import cut
 from fxhooks.features.pruning import Pruning
-from fxhooks.graph.names import node_names
+from fxhooks.graph.torchvision_names import node_names
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import Fact
 from fxhooks.runtime.codegen import HookCodeGen, provenance_or_blank
@@ -28,16 +28,16 @@ def get_graph_node_names(
     model: nn.Module,
     tracer_kwargs: dict[str, Any] | None = None,
     suppress_diff_warning: bool = False,
-    concrete_args: dict[str, Any] | None = None,
+    concrete_args: dict[str, object] | None = None,
     *,
-    example_args: Any = None,
-    example_kwargs: Mapping[str, Any] | None = None,
+    example_args: object = None,
+    example_kwargs: Mapping[str, object] | None = None,
 ) -> tuple[list[str], list[str]]:
     """The names that ``create_feature_extractor`` accepts, in train and in eval mode.
 
     The arguments are those of ``create_feature_extractor``.
     """
-    traces = _Traces(model, tracer_kwargs, concrete_args, example_args, example_kwargs)
+    traces = _Traces(model, tracer_kwargs or {}, concrete_args, example_args, example_kwargs)
     return traces.names(warn=not suppress_diff_warning)
 
 
@@ -48,12 +48,12 @@ def create_feature_extractor(
     eval_return_nodes: list[str] | dict[str, str] | None = None,
     tracer_kwargs: dict[str, Any] | None = None,
     suppress_diff_warning: bool = False,
-    concrete_args: dict[str, Any] | None = None,
+    concrete_args: dict[str, object] | None = None,
     *,
     return_inputs: list[str] | dict[str, str] | None = None,
     output_key: str | None = None,
-    example_args: Any = None,
-    example_kwargs: Mapping[str, Any] | None = None,
+    example_args: object = None,
+    example_kwargs: Mapping[str, object] | None = None,
 ) -> fx.GraphModule:
     """A module that runs ``model`` as far as needed, and returns a dict of its inner values.
 
@@ -90,7 +90,7 @@ def create_feature_extractor(
         )
         for mode, names in ((True, train_return_nodes), (False, eval_return_nodes))
     }
-    traces = _Traces(model, tracer_kwargs, concrete_args, example_args, example_kwargs)
+    traces = _Traces(model, tracer_kwargs or {}, concrete_args, example_args, example_kwargs)
     traces.names(warn=not suppress_diff_warning)
     return _assemble(traces, wanted)
 
@@ -99,15 +99,16 @@ class _Traces:
     """The graphs of one model, as torchvision's tracer would name them."""
 
     def __init__(
-        self, model: Any, tracer_kwargs: Any, concrete_args: Any, args: Any, kwargs: Any
+        self,
+        model: nn.Module,
+        options: dict[str, Any],
+        concrete_args: object,
+        args: object,
+        kwargs: object,
     ) -> None:
         self.model = model_of(model)
         self._concrete_args = concrete_args
-        self._options = {
-            **_with_defaults(tracer_kwargs),
-            "example_args": args,
-            "example_kwargs": kwargs,
-        }
+        self._options = {**_with_defaults(options), "example_args": args, "example_kwargs": kwargs}
         self._optional_inputs = args is None and kwargs is None
         self.graphs: dict[bool, fx.Graph] = {}
         failures = []
@@ -142,11 +143,8 @@ class _Traces:
         """Further ways to trace, for ordinary calls that the two main graphs do not cover."""
         ways: list[tuple[bool | None, bool]] = []
         known = [provenance_or_blank(graph).assumptions for graph in self.graphs.values()]
-        defaults = [
-            n
-            for n in self.graphs[self.model.training].find_nodes(op="placeholder")
-            if n.args == (None,)
-        ]
+        inputs = self.graphs[self.model.training].find_nodes(op="placeholder")
+        defaults = [node for node in inputs if node.args == (None,)]
         has_optional = any(
             known[0].arguments[node.target] in (patterns.PRESENT, patterns.TENSOR)
             for node in defaults
@@ -156,7 +154,9 @@ class _Traces:
             ways += [(mode, False) for mode in self.graphs]
         current = provenance_or_blank(self.graphs[self.model.training]).assumptions
         if EntryCheck(current, []).broken_fact(self.model) is not None:  # its modes are mixed
-            ways += [(None, False), (None, True)][: 1 + has_optional]
+            ways.append((None, False))
+            if has_optional:
+                ways.append((None, True))
         return ways
 
     def names(self, warn: bool) -> tuple[list[str], list[str]]:
@@ -173,9 +173,9 @@ class _Traces:
         return train, evaluation
 
 
-def _with_defaults(tracer_kwargs: dict[str, Any] | None) -> dict[str, Any]:
+def _with_defaults(tracer_kwargs: dict[str, Any]) -> dict[str, Any]:
     """The tracer's arguments plus torchvision's own. The caller's dict is left as it is."""
-    options = {k: v for k, v in (tracer_kwargs or {}).items() if k != "hooked"}
+    options = {k: v for k, v in tracer_kwargs.items() if k != "hooked"}
     modules, leaves = [math], []
     if operators := sys.modules.get("torchvision.ops"):  # no model can use it unless it is loaded
         modules.append(operators)
