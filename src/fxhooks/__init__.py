@@ -5,8 +5,8 @@
 >>> fxhooks.assert_parity(model, traced, (images,))
 """
 
-from fxhooks.analysis.drawing import draw
-from fxhooks.analysis.summaries import summary
+from fxhooks.analysis.picture import draw
+from fxhooks.analysis.summary import summary
 from fxhooks.analysis.validation import assert_parity, validate
 from fxhooks.deploy.export import export
 from fxhooks.deploy.locations import include_dir
@@ -23,7 +23,7 @@ from fxhooks.errors import (
     UnreachableHookWarning,
 )
 from fxhooks.features.api import create_feature_extractor, get_graph_node_names
-from fxhooks.recording.capturing import capture
+from fxhooks.recording.capture import capture
 from fxhooks.recording.manager import (
     ForwardHookManager,
     get_device_index,

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from fxhooks.analysis.drawing import draw, picture_format
-from fxhooks.analysis.summaries import summary
+from fxhooks.analysis.picture import draw, picture_format
+from fxhooks.analysis.summary import summary
 from fxhooks.commands import UsageError
-from fxhooks.commands.checking import check
+from fxhooks.commands.check import check
 from fxhooks.commands.models import FORMS
 from fxhooks.commands.subject import Subject, prepare
 from fxhooks.deploy.locations import cmake_dir
@@ -37,12 +37,10 @@ def _subject(options: argparse.Namespace) -> Subject:
 
 
 def _check(options: argparse.Namespace) -> Result:
-    found = check(
-        _subject(options), backward=options.backward, rtol=options.rtol, atol=options.atol
-    )
-    return 0 if found.ok else 1, json.dumps(found.as_json(), indent=2) if options.json else str(
-        found
-    )
+    subject = _subject(options)
+    found = check(subject, backward=options.backward, rtol=options.rtol, atol=options.atol)
+    text = json.dumps(found.as_json(), indent=2) if options.json else str(found)
+    return 0 if found.ok else 1, text
 
 
 def _summary(options: argparse.Namespace) -> Result:

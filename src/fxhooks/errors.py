@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import Any
 
 from torch.fx import proxy
 
@@ -26,7 +25,7 @@ class HookError(FxHooksError):
 class ParityError(FxHooksError, AssertionError):
     """A traced module and its model behaved differently."""
 
-    report: Any  # what ``validate`` returned
+    report: object  # what ``validate`` returned
 
 
 class UnknownNameError(FxHooksError, ValueError):

@@ -2,14 +2,19 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 
+Keys: TypeAlias = tuple[Hashable, ...]  # the way from a nest to one value in it
+Args: TypeAlias = tuple[object, ...]
+Kwargs: TypeAlias = dict[str, object]
+Nest = TypeVar("Nest")
 
-def as_arguments(args: Any, name: str = "args") -> tuple[Any, ...]:
+
+def as_arguments(args: object, name: str = "args") -> Args:
     """Positional arguments as a tuple. A bare tensor is one argument, and is never unpacked."""
     if isinstance(args, torch.Tensor):
         return (args,)
@@ -21,7 +26,7 @@ def as_arguments(args: Any, name: str = "args") -> tuple[Any, ...]:
     return args
 
 
-def children(value: Any) -> dict[Any, Any] | None:
+def children(value: object) -> dict[Any, object] | None:
     """What a tuple, list, mapping, dataclass or namespace holds, by key; otherwise ``None``."""
     if isinstance(value, tuple | list):
         return dict(enumerate(value))
@@ -34,7 +39,7 @@ def children(value: Any) -> dict[Any, Any] | None:
     return None
 
 
-def leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def leaves(value: object, path: Keys = ()) -> Iterator[tuple[Keys, object]]:
     """Each value in a nest that is not itself a nest, with the keys that lead to it."""
     inside = children(value)
     if inside is None:
@@ -44,29 +49,80 @@ def leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, 
             yield from leaves(child, (*path, key))
 
 
-def make_tuple(kind: type, items: Any) -> Any:
+def tensors_by_place(value: object) -> dict[Keys, torch.Tensor]:
+    return {keys: leaf for keys, leaf in leaves(value) if isinstance(leaf, torch.Tensor)}
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """The tensors of a nest, depth first."""
+    return list(tensors_by_place(value).values())
+
+
+def make_tuple(kind: type, items: Iterable[object]) -> Args:
     """A tuple of class ``kind``, which may be a namedtuple, ``torch.Size`` or a return type."""
     return tuple.__new__(kind, items) if hasattr(kind, "_make") else kind(items)
 
 
-def map_tensors(fn: Callable[[torch.Tensor], Any], value: Any) -> Any:
+def map_tensors(fn: Callable[[torch.Tensor], object], value: Nest) -> Nest:
     """A copy of a nest, with its types kept and ``fn`` applied to each tensor."""
     if isinstance(value, torch.Tensor):
-        return fn(value)
+        return cast(Nest, fn(value))
     inside = children(value)
     if inside is None:
         return value
-    mapped = {key: map_tensors(fn, child) for key, child in inside.items()}
+    return _rebuilt(value, {key: map_tensors(fn, child) for key, child in inside.items()})
+
+
+def with_tensors(nest: Nest, tensors: Iterable[torch.Tensor]) -> Nest:
+    """A copy of ``nest`` that holds ``tensors`` in place of its own."""
+    supply = iter(tensors)
+    return map_tensors(lambda _: next(supply), nest)
+
+
+def prepare_write_back(original: object, copied: object) -> Callable[[], None]:
+    """A function that repeats on a nest what has since been done to the containers of its copy."""
+    pairs = list(_pairs(original, copied))
+    originals = {id(twin): source for source, twin in pairs}
+    before = [(source, twin, children(twin)) for source, twin in pairs if twin is not source]
+
+    def write_back() -> None:
+        for source, twin, held in before:
+            now = children(twin) or {}
+            if _identities(now) != _identities(held or {}):
+                _refill(source, {key: originals.get(id(item), item) for key, item in now.items()})
+
+    return write_back
+
+
+def _rebuilt(value: Nest, items: dict[Hashable, object]) -> Nest:
     if isinstance(value, tuple):
-        return make_tuple(type(value), mapped.values())
-    if isinstance(value, list | dict):
-        result = copy.copy(value)
-        for key, child in mapped.items():
-            result[key] = child
-        return result
-    if isinstance(value, Mapping):
-        return type(value)(mapped)  # type: ignore[call-arg]
+        return cast(Nest, make_tuple(type(value), items.values()))
+    if isinstance(value, Mapping) and not isinstance(value, dict):
+        return type(value)(items)  # type: ignore[call-arg]
     result = copy.copy(value)
-    for key, child in mapped.items():
-        object.__setattr__(result, key, child)  # frozen dataclasses refuse setattr
+    _refill(result, items)
     return result
+
+
+def _refill(container: object, items: dict[Hashable, object]) -> None:
+    if isinstance(container, list):
+        container[:] = items.values()
+    elif isinstance(container, MutableMapping):
+        if list(container) != list(items):
+            container.clear()
+        for key, item in items.items():
+            container[key] = item
+    else:
+        for name, item in items.items():
+            object.__setattr__(container, str(name), item)  # frozen dataclasses refuse setattr
+
+
+def _identities(items: dict[Hashable, object]) -> list[tuple[Hashable, int]]:
+    return [(key, id(item)) for key, item in items.items()]
+
+
+def _pairs(original: object, copied: object) -> Iterator[tuple[object, object]]:
+    yield original, copied
+    copies = children(copied) or {}
+    for key, child in (children(original) or {}).items():
+        yield from _pairs(child, copies[key])

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from torch import nn
 
@@ -20,7 +20,7 @@ def select(root: nn.Module, selector: Selector) -> dict[str, nn.Module]:
     ``*`` stays within one name, ``**`` crosses dots, and ``""`` is the root. A module that has
     two names appears under each one that matches.
     """
-    parts = _flatten(selector)
+    parts = flatten(selector)
     if not parts:
         return {}
     modules = dict(root.named_modules(remove_duplicate=False))
@@ -41,18 +41,19 @@ def first_lazy_path(root: nn.Module) -> str | None:
     return None
 
 
-def _flatten(selector: Any) -> list[Any]:
+def flatten(selector: Selector) -> list[str | type | Predicate]:
+    """The paths, globs, classes and predicates in a selector."""
     if isinstance(selector, str) or (callable(selector) and not isinstance(selector, nn.Module)):
         return [selector]
     if isinstance(selector, Iterable) and not isinstance(selector, nn.Module):
-        return [part for each in selector for part in _flatten(each)]
+        return [part for each in selector for part in flatten(each)]
     raise TypeError(
         f"A {type(selector).__name__} cannot select modules. Give a path or glob, a class, "
         "a predicate of (path, module), or a list of these."
     )
 
 
-def _matches(part: Any, modules: dict[str, nn.Module]) -> list[str]:
+def _matches(part: str | type | Predicate, modules: dict[str, nn.Module]) -> list[str]:
     if isinstance(part, type):
         return [path for path, module in modules.items() if isinstance(module, part)]
     if not isinstance(part, str):

@@ -7,8 +7,7 @@ from einops import rearrange, reduce
 from einops.layers.torch import Rearrange
 from torch import nn
 
-from fxhooks.deploy.aliasing import tensors_in
-from fxhooks.deploy.taps import with_tensors
+from fxhooks.nesting import tensors_in, with_tensors
 
 
 @dataclass

@@ -11,11 +11,11 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from fxhooks.deploy import package
-from fxhooks.deploy.aliasing import tensors_in
 from fxhooks.deploy.export import export
-from fxhooks.deploy.observing import no_run
 from fxhooks.deploy.taps import listening
+from fxhooks.deploy.trials import no_run
 from fxhooks.errors import HookError, TraceError, UnknownNameError
+from fxhooks.nesting import tensors_in
 
 
 @pytest.fixture

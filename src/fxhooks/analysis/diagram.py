@@ -59,7 +59,7 @@ class _Builder:
         self.top = [root]
         self.edges: dict[tuple[Part, Part], None] = {}
         # Each open call, with the shim or the name that stands for it.
-        self.calls: list[tuple[Any, Part]] = [(None, root)]
+        self.calls: list[tuple[object, Part]] = [(None, root)]
         self.modes: list[str] = []
         # For each node, the part that makes its value, or a nest of such parts.
         self.makers: dict[fx.Node, Any] = {}
@@ -106,7 +106,7 @@ class _Builder:
     def _node_hooks(self, node: fx.Node) -> list[str]:
         return ["node hook"] if node.name in self.hooked_nodes else []
 
-    def _module_part(self, path: str, traced_as: Any) -> Part:
+    def _module_part(self, path: str, traced_as: object) -> Part:
         module = find_module(self.gm, path)
         if module is None or type(module) is nn.Module:  # dissolved by stock FX
             return Part("module", path, getattr(traced_as, "__name__", str(traced_as)))
@@ -123,12 +123,12 @@ class _Builder:
             collapsed.hooks.append("hooks inside")
         return collapsed
 
-    def _open(self, key: Any, path: str, traced_as: Any) -> None:
+    def _open(self, key: object, path: str, traced_as: object) -> None:
         part = self._module_part(path, traced_as)
         self._place(part)
         self.calls.append((key, part))
 
-    def _close(self, result: Any) -> Any:
+    def _close(self, result: object) -> object:
         if len(self.calls) == 1:
             return result
         _, part = self.calls.pop()
@@ -154,13 +154,13 @@ class _Builder:
                 self._open(key, path, traced_as)
         del self.calls[len(stack) + 1 :]
 
-    def _connect(self, makers: Any, target: Part) -> None:
+    def _connect(self, makers: object, target: Part) -> None:
         self.edges.update(
             {(part, target): None for part in _parts_in(makers) if part is not target}
         )
 
 
-def _passed_on(node: fx.Node, args: Any) -> Any:
+def _passed_on(node: fx.Node, args: Any) -> object:
     """What makes the value of a node that only packs, unpacks or checks other values."""
     if node.target is structures.build:
         return {**args[1], **args[2]}
@@ -173,6 +173,6 @@ def _passed_on(node: fx.Node, args: Any) -> Any:
 
 
 def _parts_in(makers: Any) -> list[Part]:
-    found: list[Any] = []
+    found: list[object] = []
     fx.node.map_aggregate(makers, found.append)
     return [each for each in found if isinstance(each, Part)]

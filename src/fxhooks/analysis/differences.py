@@ -5,13 +5,12 @@ import math
 import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from fxhooks.analysis.snapshots import NestSnapshot, TensorSnapshot, dense, identical, shape_of
 
-ABSENT: Any = object()
+ABSENT: object = object()
 
 # (rtol, atol), as documented for torch.testing.assert_close. Other dtypes must be equal.
 _DEFAULTS = {
@@ -45,7 +44,7 @@ class Tolerance:
 EXACT = Tolerance(0.0, 0.0)
 
 
-def differences(name: str, eager: Any, traced: Any, tolerance: Tolerance) -> Iterator[str]:
+def differences(name: str, eager: object, traced: object, tolerance: Tolerance) -> Iterator[str]:
     """One line for each place in which two snapshots of the value called ``name`` differ."""
     if isinstance(eager, TensorSnapshot) and isinstance(traced, TensorSnapshot):
         if problem := _tensor_difference(eager, traced, tolerance):
@@ -56,7 +55,7 @@ def differences(name: str, eager: Any, traced: Any, tolerance: Tolerance) -> Ite
         yield f"{name} is {_contrast(describe(eager), describe(traced))}"
 
 
-def describe(snapshot: Any) -> str:
+def describe(snapshot: object) -> str:
     if snapshot is ABSENT:
         return "absent"
     if isinstance(snapshot, TensorSnapshot):
@@ -112,12 +111,14 @@ def _tensor_difference(eager: TensorSnapshot, traced: TensorSnapshot, tolerance:
     return ""
 
 
-def _same_value(eager: Any, traced: Any, tolerance: Tolerance) -> bool:
+def _same_value(eager: object, traced: object, tolerance: Tolerance) -> bool:
     if eager is traced:
         return True
     if type(eager) is not type(traced) or isinstance(eager, _SINGLETONS):
         return False
-    if isinstance(eager, float):  # often the item() of a float32 tensor
+    if isinstance(eager, float) and isinstance(
+        traced, float
+    ):  # often the item() of a float32 tensor
         rtol, atol = tolerance.of(torch.float32)
         both_nan = math.isnan(eager) and math.isnan(traced)
         return both_nan or math.isclose(eager, traced, rel_tol=rtol, abs_tol=atol)

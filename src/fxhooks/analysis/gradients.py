@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
-from fxhooks.nesting import leaves
+from fxhooks.nesting import tensors_in
 
 
 def is_differentiable(tensor: torch.Tensor) -> bool:
@@ -14,10 +13,9 @@ def is_differentiable(tensor: torch.Tensor) -> bool:
 
 
 @contextmanager
-def backpropagate(output: Any) -> Iterator[None]:
+def backpropagate(output: object) -> Iterator[None]:
     """Backpropagate from every tensor of ``output``; ``.grad`` holds the result until exit."""
-    tensors = [value for _, value in leaves(output) if isinstance(value, torch.Tensor)]
-    roots = {seed: tensor for seed, tensor in enumerate(tensors) if tensor.requires_grad}
+    roots = {seed: tensor for seed, tensor in enumerate(tensors_in(output)) if tensor.requires_grad}
     # Hooks and closures bring in leaves that the model does not hold, such as a steering vector.
     saved = [(leaf, leaf.grad) for leaf in _graph_leaves(list(roots.values()))]
     try:
@@ -42,7 +40,9 @@ def _random_like(tensor: torch.Tensor, seed: int) -> torch.Tensor:
 
 
 def _graph_leaves(roots: list[torch.Tensor]) -> Iterator[torch.Tensor]:
-    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(root).node for root in roots]
+    pending: list[torch.autograd.graph.Node | None] = [
+        torch.autograd.graph.get_gradient_edge(root).node for root in roots
+    ]
     seen = set()
     while pending:
         node = pending.pop()

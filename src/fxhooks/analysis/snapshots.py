@@ -10,10 +10,10 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxhooks.nesting import children
-from fxhooks.runtime.structures import attributes_of
+from fxhooks.runtime.structures import attributes_of, is_array
 
 # Enough for a cache of caches of layers, without following a back-reference into a whole program.
-OBJECT_DEPTH = 3
+_DEPTH = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class TensorSnapshot:
 @dataclass(frozen=True, eq=False)
 class NestSnapshot:
     kind: type
-    items: dict[Any, Any]
+    items: dict[object, object]
     keys_are_attributes: bool
 
 
@@ -41,13 +41,16 @@ class Camera:
             known = self._copies[tensor] = tensor.detach().clone()
         return known
 
-    def snapshot(self, value: Any, depth: int = OBJECT_DEPTH, within: tuple[int, ...] = ()) -> Any:
+    def snapshots(self, values: dict[str, object]) -> dict[str, object]:
+        return {name: self.snapshot(value) for name, value in values.items()}
+
+    def snapshot(self, value: Any, depth: int = _DEPTH, within: tuple[int, ...] = ()) -> object:
         if isinstance(value, torch.Tensor):
             return TensorSnapshot(self.copy(value), value.requires_grad)
         if is_array(value):
             if value.dtype.kind not in "biufc":
                 return self.snapshot(value.tolist(), depth, within)
-            values = TensorSnapshot(torch.from_numpy(value.copy()), False)
+            values = TensorSnapshot(torch.as_tensor(value.copy()), False)
             return NestSnapshot(type(value), {"data": values}, True)
         if isinstance(value, set):
             return set(value)
@@ -58,18 +61,14 @@ class Camera:
         if items is None:
             if not is_record(value):
                 return value
-            items, by_attribute, depth = attributes_of(value) if depth else {}, True, depth - 1
+            items = attributes_of(value) if depth else {}
+            by_attribute, depth = True, depth - 1
         within = (*within, id(value))
         copies = {key: self.snapshot(item, depth, within) for key, item in items.items()}
         return NestSnapshot(type(value), copies, by_attribute)
 
 
-def is_array(value: Any) -> bool:
-    numpy = sys.modules.get("numpy")
-    return numpy is not None and isinstance(value, numpy.ndarray)
-
-
-def is_record(value: Any) -> bool:
+def is_record(value: object) -> bool:
     """Whether ``value`` is an object of the user's or a library's, such as a key-value cache.
 
     Python's and PyTorch's own objects (loggers, locks, graphs, process groups) are machinery.
@@ -112,10 +111,9 @@ def identical(left: torch.Tensor, right: torch.Tensor) -> bool:
         return True
     if left.is_sparse and right.is_sparse:  # a large adjacency matrix does not fit when dense
         left, right = left.detach().coalesce(), right.detach().coalesce()
-        return identical(left.indices(), right.indices()) and identical(
-            left.values(), right.values()
-        )
+        same_places = identical(left.indices(), right.indices())
+        return same_places and identical(left.values(), right.values())
     left, right = dense(left), dense(right)
-    return torch.equal(left, right) or bool(
-        ((left == right) | (left.isnan() & right.isnan())).all()
-    )
+    if torch.equal(left, right):
+        return True
+    return bool(((left == right) | (left.isnan() & right.isnan())).all())

@@ -1,17 +1,16 @@
 """Proof that a traced module does what its model does."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import nn
 
-from fxhooks.analysis.comparison import compare
 from fxhooks.analysis.differences import Tolerance
-from fxhooks.analysis.isolation import refuse_lazy_modules
-from fxhooks.analysis.observation import observe
+from fxhooks.analysis.isolation import require_runnable
+from fxhooks.analysis.mismatches import report_on
 from fxhooks.analysis.report import Mismatch, Report
+from fxhooks.analysis.runs import record_run
 from fxhooks.analysis.snapshots import Camera
-from fxhooks.analysis.watching import unwatchable
+from fxhooks.analysis.user_hooks import unwatchable
 from fxhooks.errors import ParityError
 from fxhooks.nesting import as_arguments
 
@@ -19,8 +18,8 @@ from fxhooks.nesting import as_arguments
 def validate(
     model: nn.Module,
     traced: nn.Module,
-    args: Any,
-    kwargs: Mapping[str, Any] | None = None,
+    args: object,
+    kwargs: Mapping[str, object] | None = None,
     *,
     backward: bool = False,
     rtol: float | None = None,
@@ -47,19 +46,17 @@ def validate(
         A report with ``.ok``, ``.mismatches`` and ``.notes``, which is false unless it is ok.
         An exception on either side is a mismatch.
     """
-    for name, module in (("model", model), ("traced", traced)):
-        if not isinstance(module, nn.Module):
-            raise TypeError(f"{name} must be an nn.Module, not a {type(module).__name__}.")
-        refuse_lazy_modules(module)
+    require_runnable(model, "model")
+    require_runnable(traced, "traced")
     inputs = as_arguments(args), dict(kwargs or {})
     tolerance = Tolerance(rtol, atol)
     camera = Camera()
     unwatched = unwatchable(model) | unwatchable(traced)
     eager_run, traced_run = (
-        observe(model, side, *inputs, backward=backward, unwatched=unwatched, camera=camera)
+        record_run(model, side, *inputs, backward=backward, unwatched=unwatched, camera=camera)
         for side in (model, traced)
     )
-    report = compare(eager_run, traced_run, tolerance)
+    report = report_on(eager_run, traced_run, tolerance)
     report.notes.extend(Mismatch(path, "not compared", why) for path, why in unwatched.items())
     return report
 
@@ -67,8 +64,8 @@ def validate(
 def assert_parity(
     model: nn.Module,
     traced: nn.Module,
-    args: Any,
-    kwargs: Mapping[str, Any] | None = None,
+    args: object,
+    kwargs: Mapping[str, object] | None = None,
     *,
     backward: bool = False,
     rtol: float | None = None,

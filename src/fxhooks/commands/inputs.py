@@ -2,12 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
 
 from fxhooks.commands import UsageError
+from fxhooks.nesting import Args, Kwargs
 
 _NOTATION = re.compile(r"(?:(?P<name>\w+)=)?(?P<shape>[0-9]+(?:x[0-9]+)*)(?::(?P<dtype>[\w.]+))?")
 
@@ -39,7 +39,7 @@ def parse_input(text: str) -> InputSpec:
     return InputSpec(text, match["name"], shape, dtype)
 
 
-def make_inputs(specs: list[InputSpec], model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def make_inputs(specs: list[InputSpec], model: nn.Module) -> tuple[Args, Kwargs]:
     names = [spec.name for spec in specs if spec.name]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise UsageError(f"--input gives {repeated[0]} twice.")

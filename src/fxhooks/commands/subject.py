@@ -1,7 +1,6 @@
 """The model that a command works on, with inputs that it is known to accept."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import fx, nn
@@ -10,7 +9,7 @@ from fxhooks.analysis.tables import one_line
 from fxhooks.commands import UsageError
 from fxhooks.commands.inputs import make_inputs, parse_input
 from fxhooks.commands.models import load_model
-from fxhooks.nesting import map_tensors
+from fxhooks.nesting import Args, Kwargs, map_tensors
 from fxhooks.tracing.api import symbolic_trace
 
 
@@ -19,8 +18,8 @@ class Subject:
     name: str
     inputs: list[str]
     model: nn.Module
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: Args
+    kwargs: Kwargs
 
     def trace(self) -> fx.GraphModule:
         return symbolic_trace(self.model, example_args=self.args, example_kwargs=self.kwargs)

@@ -2,28 +2,22 @@
 
 import os
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils.prune import BasePruningMethod
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
 
 from fxhooks.deploy import package
 from fxhooks.deploy.programs import Exporter, Program, Programs
 from fxhooks.errors import HookError, TraceError, describe_path
 from fxhooks.nesting import as_arguments
-from fxhooks.selection import Selector, first_lazy_path, select
-from fxhooks.torch_private import GLOBAL_HOOK_TABLES, hook_tables
-
-# These pre-hooks compute a module's weight, so they belong to the model.
-_WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
+from fxhooks.selection import Selector, first_lazy_path, flatten, select
+from fxhooks.torch_private import GLOBAL_HOOK_TABLES, hook_tables, is_weight_hook
 
 
-def export(model: nn.Module, args: Any, path: str | os.PathLike[str], *, where: Selector) -> None:
+def export(
+    model: nn.Module, args: object, path: str | os.PathLike[str], *, where: Selector
+) -> None:
     """Compile ``model`` to a file for ``fxhooks::Model``, with hook points at ``where``.
 
     ::
@@ -88,7 +82,7 @@ def _check_no_hooks(model: nn.Module) -> None:
         f"a {kind} on {describe_path(path)}"
         for path, module in model.named_modules()
         for kind, table in hook_tables(module).items()
-        if not all(isinstance(hook, _WEIGHT_HOOKS) for hook in table.values())
+        if not all(map(is_weight_hook, table.values()))
     ]
     if found:
         raise HookError(
@@ -109,21 +103,12 @@ def _check_called(points: dict[str, str], called: set[str], where: Selector) -> 
     """A glob or a class may take in modules that never run, but not a path, and not only those."""
     idle = [path for path, first in points.items() if first not in called]
     if called:
-        named = set(_strings(where))
-        idle = [path for path in idle if path in named]
+        idle = [path for path in idle if path in flatten(where)]
     if idle:
         raise HookError(
             f"No hook could fire on {', '.join(map(describe_path, idle))}: the model never calls "
             "it for this example. Select a module that is called, such as a container's items."
         )
-
-
-def _strings(where: Any) -> Iterator[str]:
-    if isinstance(where, str):
-        yield where
-    elif isinstance(where, list | tuple | set | frozenset):
-        for part in where:
-            yield from _strings(part)
 
 
 def _warn_of_differences(name: str, program: Program) -> None:

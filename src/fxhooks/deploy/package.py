@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from fxhooks.deploy.borrowing import borrowed_generators
-from fxhooks.deploy.observing import no_run, observe_program
+from fxhooks.analysis.isolation import preserved
 from fxhooks.deploy.programs import Program, Programs
+from fxhooks.deploy.trials import no_run, try_program
 from fxhooks.torch_private import compile_ahead_of_time, load_package, write_package
 
 FORMAT = 1
@@ -41,8 +41,8 @@ def write(programs: Programs, points: dict[str, str], path: Path) -> None:
 
 def _try_out(program: Program, path: str, name: str) -> None:
     """Only a warning: fused kernels round differently, which an ``argmax`` may magnify."""
-    with borrowed_generators(), torch.no_grad():
-        seen = observe_program(load_package(path, name), program.sites, program.trial)
+    with preserved(program.inputs), torch.no_grad():
+        seen = try_program(load_package(path, name), program.sites, program.trial)
     if difference := program.eager.first_difference(seen, tolerance=1e-2):
         warnings.warn(
             f"The compiled model differs from the eager one by over 1%, first in {difference}. "
@@ -58,7 +58,7 @@ def _compile(program: Program, manifest: dict[str, str]) -> object:
         "fallback_random": True,  # Draw as eager does, from the same generator.
     }
     inputs = [no_run(), *(tensor.clone() for tensor in program.inputs)]
-    with borrowed_generators(), torch.no_grad():
+    with preserved(program.inputs), torch.no_grad():
         module = program.exported.module(check_guards=False)
         _turn_parameters_into_buffers(module)
         return compile_ahead_of_time(module, inputs, options)

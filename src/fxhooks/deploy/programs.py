@@ -3,24 +3,18 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
-from fxhooks.deploy.aliasing import tensors_in
-from fxhooks.deploy.batching import BatchDims, guess_batch_dims, resized
-from fxhooks.deploy.borrowing import borrowed
-from fxhooks.deploy.observing import (
-    Observation,
-    called_points,
-    no_run,
-    observe_graph,
-    observe_model,
-)
+from fxhooks.analysis.isolation import on_copied_tensors
+from fxhooks.deploy.batch_dims import BatchDims, guess_batch_dims, resized
 from fxhooks.deploy.taps import Site, Tapped
+from fxhooks.deploy.trials import Trial, no_run, try_graph, try_model
 from fxhooks.errors import TraceError
+from fxhooks.nesting import Args, tensors_in
 
 
 @dataclass(frozen=True)
@@ -33,7 +27,7 @@ class Program:
     batch_dims: BatchDims
     trial: list[torch.Tensor]
     """Inputs to check it on, with another batch size than ``inputs`` if it has one."""
-    eager: Observation
+    eager: Trial
     """What the model did with ``trial``."""
 
 
@@ -48,16 +42,14 @@ class Programs:
 class Exporter:
     """Exports ``model`` with taps on ``points``, which names each module once."""
 
-    def __init__(
-        self, model: nn.Module, args: tuple[Any, ...], points: dict[str, nn.Module]
-    ) -> None:
+    def __init__(self, model: nn.Module, args: Args, points: dict[str, nn.Module]) -> None:
         self._model, self._args, self._points = model, args, points
         self._name = type(model).__name__
         self._example = [_dense_copy(tensor) for tensor in tensors_in(args)]
 
     def called_points(self) -> set[str]:
         """Run the model on the example, so that its own errors reach the user as they are."""
-        return called_points(self._model, self._args, self._points, self._example)
+        return self._try(self._example).called
 
     def export(self) -> Programs:
         failures = []
@@ -83,7 +75,7 @@ class Exporter:
         """torch.export assumes without a check that a dynamic size is not 1."""
         inputs = resized(self._example, main.batch_dims, 1)
         try:
-            expected = self._observe(inputs)
+            expected = self._try(inputs)
         except Exception:
             return "refused"
         try:
@@ -98,7 +90,7 @@ class Exporter:
     def _export(
         self, inputs: list[torch.Tensor], dims: BatchDims, trial: list[torch.Tensor]
     ) -> Program:
-        expected = self._observe(trial)
+        expected = self._try(trial)
         sites: list[Site] = []
 
         def report(found: list[Site]) -> None:
@@ -107,7 +99,7 @@ class Exporter:
         batch = Dim("batch", min=1)
         shapes = tuple(None if dim is None else {dim: batch} for dim in dims)
         try:
-            with borrowed(self._model), warnings.catch_warnings():
+            with on_copied_tensors(self._model), warnings.catch_warnings():
                 # Pruning and RNNs do this harmlessly, and the check below finds real state.
                 warnings.filterwarnings(
                     "ignore", "The tensor attributes? .* assigned during export"
@@ -127,12 +119,12 @@ class Exporter:
         self._check(program, trial, expected)
         return program
 
-    def _observe(self, inputs: Sequence[torch.Tensor]) -> Observation:
-        return observe_model(self._model, self._args, self._points, inputs)
+    def _try(self, inputs: Sequence[torch.Tensor]) -> Trial:
+        return try_model(self._model, self._args, self._points, inputs)
 
-    def _check(self, program: Program, inputs: list[torch.Tensor], expected: Observation) -> None:
+    def _check(self, program: Program, inputs: list[torch.Tensor], expected: Trial) -> None:
         try:
-            actual = observe_graph(program.exported, program.sites, inputs)
+            actual = try_graph(program.exported, program.sites, inputs)
         except Exception as error:
             raise TraceError(f"The exported {self._name} fails: {_summarize(error)}") from error
         if difference := expected.first_difference(actual):
@@ -148,5 +140,7 @@ def _dense_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _summarize(error: BaseException) -> str:
-    lines = str(error.__cause__ or error if isinstance(error, TraceError) else error).splitlines()
+    if isinstance(error, TraceError) and error.__cause__:
+        error = error.__cause__
+    lines = str(error).splitlines()
     return " ".join(line.strip() for line in lines[:2]).strip().rstrip(".") + "."

@@ -12,14 +12,21 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
 
-from fxhooks.deploy.aliasing import Aliases, Link, tensors_by_place, tensors_in
-from fxhooks.deploy.borrowing import refill
-from fxhooks.nesting import children, map_tensors
+from fxhooks.deploy.readers import Readers, TapLink
+from fxhooks.nesting import (
+    Args,
+    Keys,
+    Kwargs,
+    Nest,
+    prepare_write_back,
+    tensors_by_place,
+    tensors_in,
+    with_tensors,
+)
 
 Listener = Callable[[int, list[torch.Tensor]], list[torch.Tensor]]
 _listener: ContextVar[Listener | None] = ContextVar("fxhooks_tap_listener", default=None)
@@ -31,7 +38,7 @@ class Site:
 
     path: str
     is_output: bool
-    places: tuple[tuple[Any, ...], ...]
+    places: tuple[Keys, ...]
     """For each tensor, the keys that lead to it in the arguments or the output."""
     shared: tuple[bool, ...]
     """For each tensor, whether other code reads its memory later."""
@@ -64,19 +71,13 @@ def listening(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
-def with_tensors(nest: Any, tensors: Sequence[torch.Tensor]) -> Any:
-    """A copy of ``nest`` that holds ``tensors`` in place of its own."""
-    supply = iter(tensors)
-    return map_tensors(lambda _: next(supply), nest)
-
-
 class Tapped(nn.Module):
     """A model as a function of flat tensors, with taps. ``report`` receives their sites."""
 
     def __init__(
         self,
         model: nn.Module,
-        args: tuple[Any, ...],
+        args: Args,
         points: dict[str, nn.Module],
         report: Callable[[list[Site]], None],
     ) -> None:
@@ -94,9 +95,9 @@ class Tapped(nn.Module):
                 before, after = partial(taps.before, path), partial(taps.after, path)
                 stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(after))
-            with taps.aliases:
+            with taps.readers:
                 outputs = tensors_in(self.model(*self._arguments(tensors)))
-        taps.aliases.note_reads([*outputs, *self.parameters(), *self.buffers()])
+        taps.readers.note_reads([*outputs, *self.parameters(), *self.buffers()])
         self._report(taps.sites())
         return (*outputs, taps.last)
 
@@ -105,64 +106,35 @@ class _Taps:
     """The taps of one trace."""
 
     def __init__(self, run: torch.Tensor) -> None:
-        self.aliases = Aliases()
+        self.readers = Readers()
         self.last = run
         self._run = run
-        self._taps: list[tuple[str, bool, tuple[Any, ...], list[Link]]] = []
+        self._taps: list[tuple[str, bool, tuple[Keys, ...], list[TapLink]]] = []
         self._open_calls: list[Callable[[], None]] = []
 
-    def before(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def before(
+        self, path: str, module: nn.Module, args: Args, kwargs: Kwargs
+    ) -> tuple[Args, Kwargs]:
         tapped = self._tap(path, False, (args, kwargs))
-        self._open_calls.append(_prepare_write_back((args, kwargs), tapped))
+        self._open_calls.append(prepare_write_back((args, kwargs), tapped))
         return tapped
 
-    def after(self, path: str, module: nn.Module, args: Any, output: Any) -> Any:
+    def after(self, path: str, module: nn.Module, args: Args, output: object) -> object:
         self._open_calls.pop()()
         return self._tap(path, True, output)
 
     def sites(self) -> list[Site]:
         return [
-            Site(path, is_output, places, tuple(map(self.aliases.is_shared, links)))
+            Site(path, is_output, places, tuple(map(self.readers.is_shared, links)))
             for path, is_output, places, links in self._taps
         ]
 
-    def _tap(self, path: str, is_output: bool, nest: Any) -> Any:
+    def _tap(self, path: str, is_output: bool, nest: Nest) -> Nest:
         sources = tensors_in(nest)
         *values, self.last = tap([*sources, self.last], self._run, len(self._taps))
         # Code after the tap may rely on the original's strides, in a view.
         copies = [torch.empty_like(s).copy_(v) for s, v in zip(sources, values, strict=True)]
         kept = [self.last[index].to(source.device) for index, source in enumerate(sources)]
-        links = self.aliases.link(sources, copies, kept)
+        links = list(map(self.readers.link, sources, copies, kept))
         self._taps.append((path, is_output, tuple(tensors_by_place(nest)), links))
         return with_tensors(nest, copies) if copies else nest
-
-
-def _prepare_write_back(original: Any, tapped: Any) -> Callable[[], None]:
-    """A function that passes on to the caller what a module did to its list and dict arguments."""
-    pairs = list(_pairs(original, tapped))
-    originals = {id(copy): source for source, copy in pairs}
-    changeable = [
-        (source, copy, children(copy))
-        for source, copy in pairs
-        if isinstance(copy, list | dict) and copy is not source
-    ]
-
-    def write_back() -> None:
-        for source, copy, before in changeable:
-            now = children(copy) or {}
-            if _identities(now) != _identities(before or {}):
-                items = {key: originals.get(id(item), item) for key, item in now.items()}
-                refill(source, list(items.values()) if isinstance(source, list) else items)
-
-    return write_back
-
-
-def _identities(items: dict[Any, Any]) -> list[tuple[Any, int]]:
-    return [(key, id(item)) for key, item in items.items()]
-
-
-def _pairs(original: Any, tapped: Any) -> Iterator[tuple[Any, Any]]:
-    yield original, tapped
-    copies = children(tapped) or {}
-    for key, child in (children(original) or {}).items():
-        yield from _pairs(child, copies[key])

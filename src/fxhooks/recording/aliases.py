@@ -1,18 +1,32 @@
-"""Making a tapped copy and its original behave as the one tensor that they are in eager."""
+"""Making a tensor and its copy behave as the one tensor that they are in eager.
+
+An eager hook that replaces nothing passes on the tensor itself. ``capture`` and ``export`` have
+to pass on a copy, so a change in place to either of the two must be repeated on the other.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from fxhooks.nesting import leaves
+from fxhooks.nesting import tensors_in
 from fxhooks.recording.transforms import layers
+from fxhooks.torch_private import mutation_count
 
-_OPERATORS = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow")
-_ASSIGNMENTS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
-_KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_", "rename_"}
+
+@dataclass(eq=False)
+class Link:
+    """A tensor and its copy."""
+
+    original: torch.Tensor
+    copy: torch.Tensor
+
+    def carry(self, changed: torch.Tensor, other: torch.Tensor) -> None:
+        """Bring ``other`` up to date with ``changed``. One is the original, one the copy."""
+        raise NotImplementedError
 
 
 class Aliases(TorchFunctionMode):
@@ -20,43 +34,52 @@ class Aliases(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        # By the memory of a source: (source, target, what is added on the way).
-        self._links: dict[int, list[tuple[torch.Tensor, torch.Tensor, Any]]] = defaultdict(list)
+        self._links: dict[object, list[tuple[Link, torch.Tensor, torch.Tensor]]] = defaultdict(list)
 
-    def link(self, original: torch.Tensor, copy: torch.Tensor, zero: torch.Tensor) -> None:
-        """Declare that ``copy`` is ``original + zero``."""
-        if _memory(original):
-            self._links[_memory(original)].append((original, copy, zero))
-            self._links[_memory(copy)].append((copy, original, None))
+    def add(self, link: Link) -> None:
+        for one, other in ((link.original, link.copy), (link.copy, link.original)):
+            self._links[memory_of(one)].append((link, one, other))
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        for tensor in _written(func, args, kwargs):
-            self._spread(_memory(tensor))
+    def note_reads(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Called with the operands of each operation that reads values."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        if torch.compiler.is_dynamo_compiling():  # A branch of torch.cond, which changes nothing.
+            return func(*args, **(kwargs or {}))
+        operands = tensors_in((args, kwargs))
+        counts = [_changes(operand) for operand in operands]
+        result = func(*args, **(kwargs or {}))
+        changed = [each for each, n in zip(operands, counts, strict=True) if _changes(each) != n]
+        if changed or tensors_in(result):  # Asking for a shape reads no values.
+            self.note_reads(operands)
+        for tensor in changed:
+            self._spread(memory_of(tensor))
         return result
 
-    def _spread(self, memory: int) -> None:
-        pending, current = [memory], {memory}
+    def _spread(self, memory: object) -> None:
+        pending, up_to_date = [memory], {memory}
         while pending:
-            for source, target, zero in self._links.get(pending.pop(), ()):
-                if _memory(target) not in current and source.shape == target.shape:
-                    target.copy_(source if zero is None else source + zero)
-                    current.add(_memory(target))
-                    pending.append(_memory(target))
+            for link, changed, other in self._links.get(pending.pop(), ()):
+                if memory_of(other) not in up_to_date and changed.shape == other.shape:
+                    link.carry(changed, other)
+                    up_to_date.add(memory_of(other))
+                    pending.append(memory_of(other))
 
 
-def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
-    name = getattr(func, "__name__", "").partition(".")[0]  # as in aten's "add_.Tensor"
-    by_name = name.endswith("_") and not name.endswith("__") and name not in _KEEP_VALUES
-    in_place = by_name or name in _ASSIGNMENTS or kwargs.get("inplace")
-    written = (*args, *kwargs.values())[:1] if in_place else kwargs.get("out")
-    return (each for _, each in leaves(written) if isinstance(each, torch.Tensor))
-
-
-def _memory(tensor: torch.Tensor) -> int:
-    """An address that a tensor shares with its views; 0 if it has no memory of its own."""
+def memory_of(tensor: torch.Tensor) -> object:
+    """A key that a tensor shares with its views."""
     try:
-        return layers(tensor)[-1].untyped_storage().data_ptr()
-    except (RuntimeError, NotImplementedError):
-        return 0
+        return StorageWeakRef(layers(tensor)[-1].untyped_storage())
+    except (RuntimeError, NotImplementedError):  # a sparse tensor has no single storage
+        return id(tensor)
+
+
+def _changes(tensor: torch.Tensor) -> int:
+    plain = layers(tensor)[-1]
+    return 0 if plain.is_inference() else mutation_count(plain)

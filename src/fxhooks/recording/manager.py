@@ -9,14 +9,14 @@ from torch.nn.parallel.scatter_gather import gather
 from torch.utils.hooks import RemovableHandle
 
 from fxhooks.errors import HookError, describe_path
-from fxhooks.nesting import leaves
+from fxhooks.nesting import Args, tensors_in
 from fxhooks.recording.targets import find_module, require_forward, require_hookable
 from fxhooks.recording.transforms import escaped_from_vmap
 
 IoDict = dict[str, dict[str, Any]]
 
 
-def get_device_index(data: Any) -> int | str | None:
+def get_device_index(data: object) -> int | str | None:
     """``"cpu"`` or the device index of the first tensor in ``data``, or ``None`` without one.
 
     As in torchdistill, mappings and sequences are searched, but lists are not.
@@ -32,7 +32,7 @@ def get_device_index(data: Any) -> int | str | None:
     return None
 
 
-def unwrap_single(value: Any) -> Any:
+def unwrap_single(value: object) -> object:
     """An io_dict holds the item of a one-element tuple, not the tuple."""
     return value[0] if isinstance(value, tuple) and len(value) == 1 else value
 
@@ -55,12 +55,13 @@ def register_forward_hook_with_dict(
         io_dict: Where to store them. They are neither cloned nor detached.
         accumulates: Keep a list with one item for each call, rather than the last call's value.
     """
-    kinds = ["input"] * bool(requires_input) + ["output"] * bool(requires_output)
+    required = {"input": requires_input, "output": requires_output}
+    kinds = [kind for kind in required if required[kind]]
     if not kinds:
         raise ValueError("Either requires_input or requires_output should be True")
     require_forward(root_module, module_path)
 
-    def record(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    def record(module: nn.Module, args: Args, output: object) -> None:
         values = {"input": unwrap_single(args), "output": unwrap_single(output)}
         device = _device_key(values["output"] if requires_output else output)
         for kind in kinds:
@@ -75,13 +76,12 @@ def register_forward_hook_with_dict(
     return handle
 
 
-def _device_key(output: Any) -> int | str | None:
+def _device_key(output: object) -> int | str | None:
     key = get_device_index(output)
     if key is not None:
         return key
     # DataParallel's replicas would all write a list or a dataclass under the one key None.
-    tensors = (value for _, value in leaves(output) if isinstance(value, torch.Tensor))
-    return next((tensor.device.index for tensor in tensors), None)
+    return next((tensor.device.index for tensor in tensors_in(output)), None)
 
 
 class ForwardHookManager:
@@ -217,7 +217,7 @@ class ForwardHookManager:
         for entry in self._records.values():
             entry.clear()
 
-    def _merge(self, path: str, by_device: dict[Any, Any]) -> Any:
+    def _merge(self, path: str, by_device: dict[int | str | None, Any]) -> object:
         keys = sorted(by_device, key=lambda key: key if isinstance(key, int) else float("inf"))
         values = [by_device[key] for key in keys]
         if len(values) == 1 or not self.uses_cuda:

@@ -1,7 +1,5 @@
 """Finding the module to record, and making sure that a hook on it can fire."""
 
-from typing import Any
-
 from torch import fx, nn
 
 from fxhooks.errors import HookError, UnknownNameError, describe_path, suggest
@@ -49,21 +47,23 @@ def find_module(root: nn.Module, path: str) -> nn.Module:
 def require_hookable(root: nn.Module, targets: dict[str, nn.Module]) -> None:
     """Raise if a graph under ``root`` has dissolved one of ``targets`` into its nodes."""
     for gm in root.modules():
+        if not isinstance(gm, fx.GraphModule):
+            continue
         # A graph that is as it was traced runs the model's own forward rather than lose a hook.
-        if _is_foreign_graph(gm) or (isinstance(gm, TracedModule) and gm.is_edited()):
+        if not isinstance(gm, TracedModule) or gm.is_edited():
             dissolved = _dissolved_modules(gm, set(targets.values()))
             for path, target in targets.items():
                 if target in dissolved:
                     raise _dissolved(path)
 
 
-def _dissolved_modules(gm: Any, among: set[nn.Module]) -> set[nn.Module]:
+def _dissolved_modules(gm: fx.GraphModule, among: set[nn.Module]) -> set[nn.Module]:
     """The modules whose work ``gm`` does without calling them. One that never runs is not one."""
     at_work: set[str] = set()
     for node in gm.graph.nodes:
         at_work.update(path for path, _ in node.meta.get("nn_module_stack", {}).values())
         if node.op in ("call_module", "get_attr"):
-            names = node.target.split(".")
+            names = str(node.target).split(".")
             at_work.update(".".join(names[:end]) for end in range(1, len(names)))
     return {
         module

@@ -1,10 +1,8 @@
 """What recording must know of ``torch.func`` transforms, found out through public calls."""
 
-from typing import Any
-
 import torch
 
-from fxhooks.nesting import leaves
+from fxhooks.nesting import tensors_in
 
 
 def inside_transform() -> bool:
@@ -24,14 +22,14 @@ def layers(tensor: torch.Tensor) -> list[torch.Tensor]:
     return found
 
 
-def shed_finished_transforms(tensor: torch.Tensor) -> torch.Tensor:
+def shed_finished(tensor: torch.Tensor) -> torch.Tensor:
     """Any operation drops the wrappers of a ``grad`` or ``jvp`` that has returned."""
     return tensor.view_as(tensor) if len(layers(tensor)) > 1 else tensor
 
 
-def escaped_from_vmap(value: Any) -> bool:
+def escaped_from_vmap(value: object) -> bool:
     """Whether a nest holds one sample's view of a batch, from a ``vmap`` that has returned."""
-    return any(isinstance(each, torch.Tensor) and _has_escaped(each) for _, each in leaves(value))
+    return any(map(_has_escaped, tensors_in(value)))
 
 
 def _has_escaped(tensor: torch.Tensor) -> bool:

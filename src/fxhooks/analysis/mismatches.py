@@ -1,17 +1,16 @@
 """From two observed runs to a report."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
 
 from fxhooks.analysis.differences import ABSENT, EXACT, Tolerance, differences
-from fxhooks.analysis.observation import END, START, Event, Observation
 from fxhooks.analysis.report import Mismatch, Report
+from fxhooks.analysis.runs import END, START, Event, Run
 from fxhooks.analysis.tables import one_line
 from fxhooks.errors import describe_path
 
 
-def compare(eager: Observation, traced: Observation, tolerance: Tolerance) -> Report:
+def report_on(eager: Run, traced: Run, tolerance: Tolerance) -> Report:
     return _Comparison(eager, traced, tolerance).report()
 
 
@@ -21,7 +20,7 @@ def pair_events(eager: list[Event], traced: list[Event]) -> dict[int, int]:
     eager_counts, traced_counts = map(Counter, sides)
     complete = {key for key, count in eager_counts.items() if traced_counts[key] == count}
 
-    def placed(keys: list[tuple[str, str]]) -> Iterator[Any]:
+    def placed(keys: list[tuple[str, str]]) -> Iterator[Hashable]:
         # When only some of a module's calls are lost, the events around them tell which.
         landmarks = 0
         for key in keys:
@@ -40,17 +39,17 @@ def pair_events(eager: list[Event], traced: list[Event]) -> dict[int, int]:
     return dict(sorted(pairs.items()))
 
 
-def _is_unset(snapshot: Any) -> bool:
+def _is_unset(snapshot: object) -> bool:
     return snapshot is None or snapshot is ABSENT or isinstance(snapshot, bool)
 
 
 def _step(event: Event) -> str:
-    what = f"the {event.what}"
-    return f"{what} {'of' if event.what in (START, END) else 'on'} {describe_path(event.path)}"
+    preposition = "of" if event.what in (START, END) else "on"
+    return f"the {event.what} {preposition} {describe_path(event.path)}"
 
 
 class _Comparison:
-    def __init__(self, eager: Observation, traced: Observation, tolerance: Tolerance) -> None:
+    def __init__(self, eager: Run, traced: Run, tolerance: Tolerance) -> None:
         self.eager, self.traced, self.tolerance = eager, traced, tolerance
         self.pairs = pair_events(eager.events, traced.events)
         self.notes: dict[Mismatch, None] = {}
@@ -63,10 +62,8 @@ class _Comparison:
         self._compare_values()
         failures = list(self._failures())
         mismatches = [
-            Mismatch(
-                path, "fallback", f"the model's forward ran, as the graph assumes that {cause}"
-            )
-            for path, cause in self.traced.fallbacks
+            Mismatch(path, "fallback", f"the model's forward ran, as the graph assumes that {why}")
+            for path, why in self.traced.fallbacks
         ]
         mismatches += [mismatch for _, mismatch in sorted(self.timed, key=lambda each: each[0])]
         # After a failure, gradients and state differ only because the run was cut short.
@@ -94,10 +91,9 @@ class _Comparison:
 
     def _find_unpaired(self) -> None:
         backwards = {partner: index for index, partner in self.pairs.items()}
-        cut_short = self.traced.error is not None, self.eager.error is not None
-        for index, event in _unpaired(self.eager.events, self.pairs, cut_short[0]):
+        for index, event in _unpaired(self.eager.events, self.pairs, self.traced.error is not None):
             self._add(index, event, "lost hook", f"{_fires(event)} in eager, but not when traced")
-        for index, event in _unpaired(self.traced.events, backwards, cut_short[1]):
+        for index, event in _unpaired(self.traced.events, backwards, self.eager.error is not None):
             time = max((at for each, at in backwards.items() if each < index), default=0) + 0.5
             self._add(time, event, "extra hook", f"{_fires(event)} when traced, but not in eager")
 
@@ -148,7 +144,9 @@ class _Comparison:
         for (path, name), expected in self.eager.leaf_gradients.items():
             yield from self._gradient(path, name, expected, self.traced.leaf_gradients[path, name])
 
-    def _gradient(self, path: str, name: str, expected: Any, found: Any) -> Iterator[Mismatch]:
+    def _gradient(
+        self, path: str, name: str, expected: object, found: object
+    ) -> Iterator[Mismatch]:
         for detail in differences(f"the gradient of {name}", expected, found, self.tolerance):
             yield Mismatch(path, "gradient", detail)
 

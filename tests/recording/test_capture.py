@@ -176,15 +176,17 @@ def change_the_input(module, x):
     return alias
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("transform", [lambda run: run, vmap], ids=["plain", "vmap"])
 @pytest.mark.parametrize("change", [change_the_output, change_the_input])
 @pytest.mark.parametrize(
     "inner", [nn.Identity(), nn.Sequential(nn.Identity(), nn.Unflatten(-1, (2, 2)))]
 )
-def test_an_output_that_is_an_alias_of_the_input_stays_one(transform, change, inner):
+def test_an_output_that_is_an_alias_of_the_input_stays_one(mode, transform, change, inner):
     model = Calls(lambda m, x: change(m, m.fc(x)).square().sum(), fc=nn.Linear(4, 4), inner=inner)
     x = torch.randn(3, 4, requires_grad=True)
-    result, io = transform(fxhooks.capture(model, "**", grads=True))(x)
+    with mode():
+        result, io = transform(fxhooks.capture(model, "**", grads=True))(x)
     assert_close(result.sum(), model(x))
     assert_close(io["fc"]["grad_input"], torch.autograd.grad(model(x), x)[0])
 

@@ -15,13 +15,14 @@ from fxhooks.analysis.differences import ABSENT, EXACT, differences
 from fxhooks.analysis.gradients import backpropagate, is_differentiable
 from fxhooks.analysis.isolation import generator_states, preserved
 from fxhooks.analysis.snapshots import Camera
-from fxhooks.analysis.watching import hook_label, wrapped_hooks
+from fxhooks.analysis.user_hooks import hook_label, watched_calls, wrapped_hooks
 from fxhooks.errors import EagerFallbackWarning
-from fxhooks.nesting import leaves, map_tensors
+from fxhooks.nesting import Args, Keys, Kwargs, map_tensors, tensors_by_place
 from fxhooks.runtime.fallback import FALLBACKS, MODEL, Fallbacks
 from fxhooks.torch_private import buffer_table, parameter_table
 
 START, END = "start", "end"
+_State = dict[tuple[nn.Module, str], object]  # a snapshot of each attribute of each module
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 
 
@@ -32,38 +33,38 @@ class Event:
     path: str
     what: str
     occurrence: int
-    arguments: dict[str, Any]
-    results: dict[str, Any] = field(default_factory=dict)
+    arguments: dict[str, object]
+    results: dict[str, object] = field(default_factory=dict)
     in_backward: bool = False
 
 
 @dataclass
-class Observation:
+class Run:
     """One run. Values are snapshots, and paths are the model's."""
 
     events: list[Event] = field(default_factory=list)
     # By (index of the END event, name of the output), in the order of the backward pass.
-    output_gradients: dict[tuple[int, str], Any] = field(default_factory=dict)
+    output_gradients: dict[tuple[int, str], object] = field(default_factory=dict)
     # The next two by (path, name).
-    leaf_gradients: dict[tuple[str, str], Any] = field(default_factory=dict)
-    changed_state: dict[tuple[str, str], Any] = field(default_factory=dict)
-    generators: dict[str, Any] = field(default_factory=dict)
+    leaf_gradients: dict[tuple[str, str], object] = field(default_factory=dict)
+    changed_state: dict[tuple[str, str], object] = field(default_factory=dict)
+    generators: dict[str, object] = field(default_factory=dict)
     error: Exception | None = None
     error_path: str = ""
     # Where a traced module ran its model's own forward, and the assumption that had failed.
     fallbacks: list[tuple[str, str]] = field(default_factory=list)
 
 
-def observe(
+def record_run(
     model: nn.Module,
     side: nn.Module,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    args: Args,
+    kwargs: Kwargs,
     *,
     backward: bool,
     unwatched: Collection[str],
     camera: Camera,
-) -> Observation:
+) -> Run:
     """Run ``side``, the model or a module traced from it, and leave both as they were."""
     with preserved(model, side, args, kwargs, camera=camera), ExitStack() as handles:
         observer = _Observer(model, side, camera, handles)
@@ -83,12 +84,25 @@ def _paths_in_model(model: nn.Module, side: nn.Module) -> dict[nn.Module, str]:
     return paths
 
 
-def _named_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _named_arguments(args: Args, kwargs: Kwargs) -> dict[str, object]:
     return {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
 
 
-def _subscript(name: str, keys: tuple[Any, ...]) -> str:
+def _subscript(name: str, keys: Keys) -> str:
     return name + "".join(f"[{key!r}]" for key in keys)
+
+
+def _hook_values(kind: str, given: tuple[Any, ...]) -> tuple[Kwargs, Kwargs]:
+    """What a hook of this kind was given after its module: the arguments, and the results."""
+    if kind.endswith("backward pre-hook"):
+        return {}, {"grad_output": given[0]}
+    if kind.endswith("backward hook"):
+        return {}, {"grad_output": given[1], "grad_input": given[0]}
+    results = {}
+    if kind.endswith("forward hook"):
+        given, results = given[:-1], {"output": given[-1]}
+    kwargs = given[1] if len(given) > 1 else {}
+    return _named_arguments(given[0], kwargs), results
 
 
 class _Observer:
@@ -97,20 +111,17 @@ class _Observer:
         self.paths = _paths_in_model(model, side)
         # What a GraphModule keeps for itself, such as its graph, has no counterpart in the model.
         self.machinery = _BOOKKEEPING | {name for name in vars(side) if not hasattr(model, name)}
-        self.seen = Observation()
+        self.seen = Run()
         self.counts: Counter[tuple[str, str]] = Counter()
         self.open_calls: list[str] = []
         self.wants_gradients = self.in_backward = False
 
     def watch(self, unwatched: Collection[str]) -> None:
         self.handles.enter_context(wrapped_hooks(self.paths, self._call_users_hook))
-        for module, path in self.paths.items():
-            if path not in unwatched:
-                start, end = partial(self._on_start, path), partial(self._on_end, path)
-                self.handles.push(module.register_forward_pre_hook(start, with_kwargs=True))
-                self.handles.push(module.register_forward_hook(end, with_kwargs=True))
+        watched = {module: path for module, path in self.paths.items() if path not in unwatched}
+        self.handles.enter_context(watched_calls(watched, self._on_start, self._on_end))
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], backward: bool) -> None:
+    def run(self, args: Args, kwargs: Kwargs, backward: bool) -> None:
         self.wants_gradients = backward
         before = self._state()
         try:
@@ -126,16 +137,16 @@ class _Observer:
             self.seen.error = error
             self.seen.error_path = self.open_calls[-1] if self.open_calls else ""
         self._note_changes(before, self._state())
-        self.seen.generators = self.camera.snapshot(generator_states([self.model])).items
+        self.seen.generators = self.camera.snapshots(generator_states(self.model))
 
     def _copy_inputs(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any], dict[tuple[str, str], torch.Tensor]]:
+        self, args: Args, kwargs: Kwargs
+    ) -> tuple[Args, dict[str, object], dict[tuple[str, str], torch.Tensor]]:
         """Inputs that the run may change, and the leaves to which their gradients flow."""
         copies, sources = {}, {}
         for name, argument in _named_arguments(args, kwargs).items():
-            for keys, tensor in leaves(argument):
-                if isinstance(tensor, torch.Tensor) and id(tensor) not in copies:
+            for keys, tensor in tensors_by_place(argument).items():
+                if id(tensor) not in copies:
                     wanted = self.wants_gradients and is_differentiable(tensor)
                     source = tensor.detach().clone().requires_grad_(wanted or tensor.requires_grad)
                     sources["", _subscript(name, keys)] = source
@@ -143,7 +154,7 @@ class _Observer:
         args, kwargs = map_tensors(lambda tensor: copies[id(tensor)], (args, kwargs))
         return args, kwargs, sources
 
-    def _run_backward(self, output: Any, sources: dict[tuple[str, str], torch.Tensor]) -> None:
+    def _run_backward(self, output: object, sources: dict[tuple[str, str], torch.Tensor]) -> None:
         for module, path in self._owners().items():
             for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
                 sources[path, name] = parameter
@@ -158,7 +169,7 @@ class _Observer:
         """The modules whose state the run may touch. Of two with one path, the side's is last."""
         return {module: path for path, module in self.model.named_modules()} | self.paths
 
-    def _state(self) -> dict[tuple[nn.Module, str], Any]:
+    def _state(self) -> _State:
         state = {}
         for module in self._owners():
             own = vars(vars(module).get(MODEL, module))  # a traced module's are its model's
@@ -168,7 +179,7 @@ class _Observer:
                     state[module, name] = self.camera.snapshot(value)
         return state
 
-    def _note_changes(self, before: dict[Any, Any], after: dict[Any, Any]) -> None:
+    def _note_changes(self, before: _State, after: _State) -> None:
         owners = self._owners()
         for module, name in {**before, **after}:
             old, new = before.get((module, name), ABSENT), after.get((module, name), ABSENT)
@@ -190,18 +201,18 @@ class _Observer:
             for path, counter in counters.items():
                 self.seen.fallbacks += [(path, cause) for cause in sorted(counter.causes)]
 
-    def _record(self, path: str, what: str, arguments: dict[str, Any]) -> Event:
+    def _record(self, path: str, what: str, arguments: dict[str, object]) -> Event:
         self.counts[path, what] += 1
-        copies = {name: self.camera.snapshot(value) for name, value in arguments.items()}
+        copies = self.camera.snapshots(arguments)
         event = Event(path, what, self.counts[path, what], copies, in_backward=self.in_backward)
         self.seen.events.append(event)
         return event
 
-    def _on_start(self, path: str, _: nn.Module, args: Any, kwargs: Any) -> None:
+    def _on_start(self, path: str, _: nn.Module, args: Args, kwargs: Kwargs) -> None:
         self.open_calls.append(path)
         self._record(path, START, _named_arguments(args, kwargs))
 
-    def _on_end(self, path: str, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def _on_end(self, path: str, _: nn.Module, args: Args, kwargs: Kwargs, output: object) -> None:
         while path in self.open_calls and self.open_calls.pop() != path:
             pass  # a call inside this one raised, and the error was caught
         event = self._record(path, END, _named_arguments(args, kwargs))
@@ -209,8 +220,8 @@ class _Observer:
         if not self.wants_gradients:
             return
         # Tensor hooks, since a module's full backward hook forbids in-place operations.
-        for keys, tensor in leaves(output):
-            if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
+        for keys, tensor in tensors_by_place(output).items():
+            if tensor.requires_grad:
                 key = (len(self.seen.events) - 1, _subscript("output", keys))
                 self.handles.push(tensor.register_hook(partial(self._on_gradient, key)))
 
@@ -218,17 +229,10 @@ class _Observer:
         self.seen.output_gradients[key] = self.camera.snapshot(gradient)
 
     def _call_users_hook(
-        self, hook: Callable[..., Any], kind: str, module: nn.Module, *given: Any
-    ) -> Any:
+        self, hook: Callable[..., object], kind: str, module: nn.Module, *given: object
+    ) -> object:
         if module in self.paths:
-            arguments: dict[str, Any] = {}
-            results: dict[str, Any]
-            if "backward" in kind:
-                results = dict(zip(("grad_output", "grad_input"), reversed(given), strict=False))
-            else:
-                results = {} if kind.endswith("pre-hook") else {"output": given[-1]}
-                args, *kwargs = given[: len(given) - len(results)]
-                arguments = _named_arguments(args, *kwargs or [{}])
+            arguments, results = _hook_values(kind, given)
             event = self._record(self.paths[module], hook_label(kind, hook), arguments)
-            event.results.update(self.camera.snapshot(results).items)
+            event.results.update(self.camera.snapshots(results))
         return hook(module, *given)

@@ -1,7 +1,7 @@
-"""What ``validate``, ``summary`` and ``draw`` share: naming the user's hooks, and watching them."""
+"""Naming the user's hooks, and seeing them and the modules' calls during one run."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from fxhooks.runtime.shims import abandon
 from fxhooks.torch_private import GLOBAL_HOOK_TABLES, hook_tables
 
 
-def hook_label(kind: str, hook: Any) -> str:
+def hook_label(kind: str, hook: object) -> str:
     """A hook's kind and name, which stay the same when its module is copied."""
     while isinstance(hook, partial):
         hook = hook.func
@@ -29,7 +29,7 @@ def hook_labels(module: nn.Module) -> list[str]:
 
 
 @contextmanager
-def wrapped_hooks(modules: Iterable[nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
+def wrapped_hooks(modules: Iterable[nn.Module], wrapper: Callable[..., object]) -> Iterator[None]:
     """Call ``wrapper(hook, kind, module, ...)`` for these modules' hooks, and for global ones."""
     tables = {id(table): (f"global {kind}", table) for kind, table in GLOBAL_HOOK_TABLES.items()}
     for module in modules:
@@ -45,9 +45,22 @@ def wrapped_hooks(modules: Iterable[nn.Module], wrapper: Callable[..., Any]) -> 
                 table[key] = hook
 
 
+@contextmanager
+def watched_calls(
+    paths: Mapping[nn.Module, str], on_start: Callable[..., None], on_end: Callable[..., None]
+) -> Iterator[None]:
+    """Call ``on_start(path, module, args, kwargs)``, and ``on_end`` with the output too."""
+    with ExitStack() as handles:
+        for module, path in paths.items():
+            start, end = partial(on_start, path), partial(on_end, path)
+            handles.push(module.register_forward_pre_hook(start, with_kwargs=True))
+            handles.push(module.register_forward_hook(end, with_kwargs=True))
+        yield
+
+
 def unwatchable(root: nn.Module) -> dict[str, str]:
     """The paths of the modules that must not be given a hook, each with the reason."""
-    reasons: dict[Any, str] = {}
+    reasons: dict[object, str] = {}
     for module in root.modules():
         if isinstance(module, torch.jit.ScriptModule):
             reasons[module] = "a scripted module takes no hooks"

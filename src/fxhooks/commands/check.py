@@ -6,7 +6,6 @@ import io
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import fx
@@ -27,7 +26,7 @@ class Outcome:
     report: Report | None = None
     trace_error: str | None = None
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         report = Report([], [], 0, 0) if self.report is None else self.report
         outcome = {"ok": bool(self.report), "trace_error": self.trace_error}
         return outcome | dataclasses.asdict(report)
@@ -56,7 +55,7 @@ class Check:
     def ok(self) -> bool:
         return bool(self.ours.report)
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         return {
             "model": self.subject.name,
             "inputs": self.subject.inputs,

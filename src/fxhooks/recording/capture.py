@@ -5,22 +5,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from fxhooks.errors import HookError, describe_path
-from fxhooks.nesting import children, map_tensors
+from fxhooks.nesting import Args, map_tensors, tensors_in
 from fxhooks.recording.aliases import Aliases
 from fxhooks.recording.manager import IoDict, unwrap_single
-from fxhooks.recording.taps import Tapped, differentiate, plain_container, with_zero
+from fxhooks.recording.probes import Probed, differentiate, map_leaves, with_zero
 from fxhooks.recording.targets import require_hookable
-from fxhooks.recording.transforms import (
-    escaped_from_vmap,
-    inside_transform,
-    shed_finished_transforms,
-)
+from fxhooks.recording.transforms import escaped_from_vmap, inside_transform, shed_finished
 from fxhooks.selection import Selector, select
 
 # PyTorch numbers hooks from a counter that has no lock.
@@ -31,7 +27,7 @@ def capture(
     model: nn.Module,
     where: Selector,
     *,
-    fn: Callable[..., Any] | None = None,
+    fn: Callable[..., object] | None = None,
     grads: bool = False,
 ) -> Callable[..., tuple[Any, IoDict]]:
     """Make a function that calls ``fn`` and returns ``(result, io_dict)``.
@@ -68,7 +64,7 @@ def capture(
     function = model if fn is None else fn
     running = threading.local()
 
-    def run(*args: Any, **kwargs: Any) -> tuple[Any, IoDict]:
+    def run(*args: object, **kwargs: object) -> tuple[object, IoDict]:
         recording = _Recording(targets, running)
         with recording.hooked():
             if grads:
@@ -82,9 +78,9 @@ def capture(
 
 @dataclass
 class _Call:
-    values: dict[str, Any]
-    inputs: list[Tapped] = field(default_factory=list)
-    output: Tapped | None = None
+    values: dict[str, object]
+    inputs: list[Probed] = field(default_factory=list)
+    output: Probed | None = None
 
 
 class _Recording:
@@ -109,7 +105,7 @@ class _Recording:
                     undo.push(module.register_forward_hook(self._on_end))
             yield
 
-    def run_with_gradients(self, function: Callable[[], Any]) -> Any:
+    def run_with_gradients(self, function: Callable[[], object]) -> object:
         create_graph = torch.is_grad_enabled()
         finished: dict[nn.Module, list[_Call]] = defaultdict(list)
 
@@ -118,15 +114,13 @@ class _Recording:
             with self.aliases:
                 scalar = _require_scalar(function())
             self._settle()
-            # Checkpointing calls modules again in the backward pass. Those calls need their taps,
+            # Checkpointing calls modules again in the backward pass. Those calls need their probes,
             # so that they save the same tensors, but they are not calls to report.
             finished.update(self.calls)
             self.calls = defaultdict(list)
             calls = [call for each in finished.values() for call in each]
             _add_gradients(scalar, calls, create_graph)
-            tensors = [scalar]
-            map_tensors(tensors.append, [call.values for call in calls])
-            return tensors
+            return [scalar, *tensors_in([call.values for call in calls])]
 
         # Tensors leave a transform only by being returned, and nothing else may be returned.
         tensors = iter(with_zero(body))
@@ -145,7 +139,7 @@ class _Recording:
             io_dict[path] = dict(entries[-1]) if entries else {}
             if len(entries) > 1:
                 io_dict[path]["calls"] = entries
-        return _tensors_only(io_dict) if inside_transform() else io_dict
+        return cast(IoDict, map_leaves(_tensor_or_gap, io_dict)) if inside_transform() else io_dict
 
     def _settle(self) -> None:
         """Bring the recorded values out of the transforms that ``fn`` itself applied."""
@@ -157,23 +151,23 @@ class _Recording:
                     "torch.vmap(fxhooks.capture(model, where, fn=fn_of_one_sample))"
                 )
             for call in self.calls[module]:
-                call.values = map_tensors(shed_finished_transforms, call.values)
+                call.values = map_tensors(shed_finished, call.values)
 
     def _current(self) -> "_Recording | None":
         """The innermost call of the captured function on this thread."""
         return getattr(self.running, "recording", None)
 
-    def _on_start(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    def _on_start(self, module: nn.Module, args: Args) -> Args | None:
         if self._current() is not self:
             return None
         call = _Call({"input": map_tensors(torch.clone, unwrap_single(args))})
         self.open_calls[module].append(call)
         if self.zero is None:
             return None
-        call.inputs = [Tapped(argument, self.zero, self.aliases) for argument in args]
+        call.inputs = [Probed(argument, self.zero, self.aliases) for argument in args]
         return tuple(argument.value for argument in call.inputs)
 
-    def _on_end(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+    def _on_end(self, module: nn.Module, args: Args, output: object) -> object:
         if self._current() is not self or not self.open_calls[module]:
             return None
         call = self.open_calls[module].pop()
@@ -183,21 +177,21 @@ class _Recording:
             return None
         for argument in call.inputs:
             argument.write_back()
-        call.output = Tapped(output, self.zero, self.aliases)
+        call.output = Probed(output, self.zero, self.aliases)
         return call.output.value
 
 
 def _add_gradients(scalar: torch.Tensor, calls: list[_Call], create_graph: bool) -> None:
     nests = [nest for call in calls for nest in (*call.inputs, call.output) if nest]
-    taps = [tap for nest in nests for tap in nest.taps]
-    found = differentiate(scalar, taps, create_graph=create_graph)
+    probes = [probe for nest in nests for probe in nest.probes.values()]
+    found = differentiate(scalar, probes, create_graph=create_graph)
     for call in calls:
         assert call.output is not None
         call.values["grad_input"] = unwrap_single(tuple(x.gradients(found) for x in call.inputs))
         call.values["grad_output"] = unwrap_single(call.output.gradients(found))
 
 
-def _require_scalar(result: Any) -> torch.Tensor:
+def _require_scalar(result: object) -> torch.Tensor:
     if isinstance(result, torch.Tensor):
         if result.numel() == 1 and result.is_floating_point():
             return result
@@ -210,10 +204,5 @@ def _require_scalar(result: Any) -> torch.Tensor:
     )
 
 
-def _tensors_only(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value
-    inside = children(value)
-    if inside is None:
-        return ()
-    return plain_container(value, {key: _tensors_only(item) for key, item in inside.items()})
+def _tensor_or_gap(value: object) -> object:
+    return value if isinstance(value, torch.Tensor) else ()

@@ -99,7 +99,9 @@ def _dot_lines(diagram: Diagram) -> Iterator[str]:
 
 def _style(part: Part) -> dict[str, str]:
     title = f"{part.name}: {part.type}" if part.name and part.type else part.name or part.type
-    marks = ["leaf"] * bool(part.leaf_reason) + part.hooks + part.modes
+    marks = [*part.hooks, *part.modes]
+    if part.leaf_reason:
+        marks.insert(0, "leaf")
     # A box states its whole style, or it would inherit that of a hooked box around it.
     style = dict(_BOX_STYLE, penwidth="1") if part.parts else dict(_NODE_STYLES[part.role])
     # A box's label is narrow, to stay clear of the edges that enter it.

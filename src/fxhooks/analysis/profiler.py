@@ -3,18 +3,16 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fxhooks.analysis.snapshots import shape_of
-from fxhooks.analysis.watching import hook_labels, unwatchable, wrapped_hooks
-from fxhooks.nesting import leaves
+from fxhooks.analysis.user_hooks import hook_labels, unwatchable, watched_calls, wrapped_hooks
+from fxhooks.nesting import Args, Kwargs, tensors_in
 
 
 @dataclass
@@ -43,31 +41,37 @@ class Row:
     hooks: list[str] = field(default_factory=list)
 
 
-def profile(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Row]:
-    profiler, skipped = _Profiler(), unwatchable(model)
+def profile(model: nn.Module, args: Args, kwargs: Kwargs) -> list[Row]:
     paths = {module: path for path, module in model.named_modules()}
-    hooks = {module: hook_labels(module) for module in paths}
-    with wrapped_hooks(paths, profiler.call_users_hook), ExitStack() as handles:
-        for module, path in paths.items():
-            if path not in skipped:
-                start = partial(profiler.on_start, path, hooks[module])
-                handles.push(module.register_forward_pre_hook(start, with_kwargs=True))
-                handles.push(module.register_forward_hook(profiler.on_end))
-        with profiler:
-            model(*args, **kwargs)
+    profiler = _Profiler({module: hook_labels(module) for module in paths})
+    skipped = unwatchable(model)
+    watched = {module: path for module, path in paths.items() if path not in skipped}
+    with (
+        wrapped_hooks(paths, profiler.call_users_hook),
+        watched_calls(watched, profiler.on_start, profiler.on_end),
+        profiler,
+    ):
+        model(*args, **kwargs)
     return profiler.rows
 
 
 class _Profiler(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, hooks: dict[nn.Module, list[str]]) -> None:
         super().__init__()
+        self.hooks = hooks
         self.rows: list[Row] = []
         self.open_calls: list[tuple[nn.Module, Row, float]] = []
         self.names: Counter[str] = Counter()
         self.muted = False
         self.overhead = 0.0
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if self.muted or not self.open_calls or _is_layer(self.open_calls[-1][0]):
             return func(*args, **kwargs)
@@ -82,17 +86,17 @@ class _Profiler(TorchFunctionMode):
                 self.rows.append(row)
         return result
 
-    def on_start(
-        self, path: str, hooks: list[str], module: nn.Module, args: Any, kwargs: Any
-    ) -> None:
+    def on_start(self, path: str, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         with self._bookkeeping() as now:
             row = Row(path, type(module).__name__, len(self.open_calls), _shapes((args, kwargs)))
             row.parameters = sum(parameter.numel() for parameter in module.parameters())
-            row.hooks = hooks
+            row.hooks = self.hooks[module]
             self.rows.append(row)
             self.open_calls.append((module, row, now))
 
-    def on_end(self, module: nn.Module, args: Any, output: Any) -> None:
+    def on_end(
+        self, path: str, module: nn.Module, args: Args, kwargs: Kwargs, output: object
+    ) -> None:
         with self._bookkeeping() as now:
             while self.open_calls:  # more than once if a call inside raised, and was caught
                 opened, row, started = self.open_calls.pop()
@@ -101,7 +105,7 @@ class _Profiler(TorchFunctionMode):
                     row.outputs = _shapes(output)
                     break
 
-    def call_users_hook(self, hook: Callable[..., Any], kind: str, *given: Any) -> Any:
+    def call_users_hook(self, hook: Callable[..., object], kind: str, *given: object) -> object:
         """What a hook computes is not a part of the model."""
         was_muted, self.muted = self.muted, True
         try:
@@ -135,12 +139,12 @@ def _is_layer(module: nn.Module) -> bool:
     return defined_in.startswith("torch.nn.") and next(module.children(), None) is None
 
 
-def _function_name(func: Any) -> str:
+def _function_name(func: object) -> str:
     name = getattr(func, "__name__", type(func).__name__)
     if name == "__get__":  # a property such as .T
-        name = getattr(func.__self__, "__name__", name)
+        name = getattr(getattr(func, "__self__", None), "__name__", name)
     return name.strip("_")
 
 
-def _shapes(value: Any) -> list[list[int]]:
-    return [shape_of(each) for _, each in leaves(value) if isinstance(each, torch.Tensor)]
+def _shapes(value: object) -> list[list[int]]:
+    return [shape_of(each) for each in tensors_in(value)]

@@ -22,10 +22,12 @@ def guess_batch_dims(tensors: Sequence[torch.Tensor]) -> Iterator[BatchDims]:
     if first is None:
         return
     for lead, size in enumerate(tensors[first].shape[:2]):
-        options: list[list[int | None]] = [
-            [*(dim for dim in (lead, 1 - lead) if tensor.shape[dim : dim + 1] == (size,)), None]
-            for tensor in tensors
-        ]
+        options: list[list[int | None]] = []
+        for tensor in tensors:
+            fitting = [
+                dim for dim in (lead, 1 - lead) if dim < tensor.ndim and tensor.size(dim) == size
+            ]
+            options.append([*fitting, None])
         options[first] = [lead]
         if size:
             yield from itertools.islice(itertools.product(*options), _MOST_GUESSES)

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
+import torch
 from torch import nn
 
-from fxhooks.analysis.isolation import preserved, refuse_lazy_modules
-from fxhooks.analysis.profiling import Row, profile
+from fxhooks.analysis.isolation import preserved, require_runnable
+from fxhooks.analysis.profiler import Row, profile
 from fxhooks.analysis.tables import counted, html_table, path_label, text_table
 from fxhooks.nesting import as_arguments, map_tensors
 
@@ -53,7 +53,7 @@ class Summary:
         ]
 
 
-def summary(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> Summary:
+def summary(model: nn.Module, args: object, kwargs: Mapping[str, object] | None = None) -> Summary:
     """Run ``model`` once, and list its modules and the functions between them.
 
     Each row has the shapes going in and out, the parameters, the time and the hooks present.
@@ -65,11 +65,9 @@ def summary(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None
         args: A tuple of positional arguments, or one tensor.
         kwargs: Keyword arguments.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
-    refuse_lazy_modules(model)
+    require_runnable(model, "model")
     inputs = as_arguments(args), dict(kwargs or {})
-    copies: dict[int, Any] = {}
+    copies: dict[int, torch.Tensor] = {}
     with preserved(model, inputs):
         inputs = map_tensors(lambda each: copies.setdefault(id(each), each.clone()), inputs)
         rows = profile(model, *inputs)
