@@ -11,7 +11,7 @@ import torch
 from torch import fx, nn
 
 import fxhooks
-from fxhooks.runtime.saving import FORMAT_VERSION
+from fxhooks.runtime.encoding import FORMAT_VERSION
 
 
 class Block(nn.Module):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.fx import _symbolic_trace
+from torch.fx import _symbolic_trace, graph_module
 from torch.fx.graph import CodeGen, PythonCode
 from torch.nn.modules import module as _module
 from torch.nn.utils import prune
@@ -108,7 +108,7 @@ def backward_hooks(module: nn.Module) -> tuple[list[Any], list[Any], list[Any]]:
 
 
 def attach_legacy_backward_hooks(
-    module: nn.Module, hooks: list[Any], args: Any, output: Any, grad_fn: Any
+    module: nn.Module, hooks: Sequence[Any], args: Any, output: Any, grad_fn: Any
 ) -> None:
     for hook in hooks:
         grad_fn.register_hook(_module._WrappedHook(hook, module))
@@ -144,6 +144,11 @@ def is_dynamo_loaded() -> bool:
 
 def codegen_of(graph: fx.Graph) -> CodeGen:
     return graph._codegen
+
+
+def compile_forward(code: PythonCode) -> Callable[..., object]:
+    """The function ``forward`` in generated code, with its source shown in tracebacks."""
+    return graph_module._forward_from_src(code.src, code.globals)
 
 
 def is_erased(node: fx.Node) -> bool:

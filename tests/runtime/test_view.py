@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxhooks
-from fxhooks.runtime import saving
+from fxhooks.runtime import encoding
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -131,10 +131,10 @@ def test_every_saved_format_still_loads(path):
 
 
 def test_current_format_has_a_fixture_and_a_newer_one_is_refused(monkeypatch):
-    assert (FIXTURES / f"format{saving.FORMAT_VERSION}.pt").exists()
+    assert (FIXTURES / f"format{encoding.FORMAT_VERSION}.pt").exists()
     traced = fxhooks.symbolic_trace(Net())
     with monkeypatch.context() as patch:
-        patch.setattr(saving, "FORMAT_VERSION", saving.FORMAT_VERSION + 1)
+        patch.setattr(encoding, "FORMAT_VERSION", encoding.FORMAT_VERSION + 1)
         saved = pickle.dumps(traced)
     with pytest.raises(fxhooks.FxHooksError, match="Upgrade fxhooks"):
         pickle.loads(saved)

@@ -9,7 +9,7 @@ from torch import fx, nn
 from fxhooks.graph.torchvision_names import node_names
 from fxhooks.runtime import modes, nodes, shims, structures
 from fxhooks.runtime.assumptions.patterns import find_module
-from fxhooks.runtime.codegen import provenance_of
+from fxhooks.runtime.code.generator import provenance_of
 from fxhooks.torch_private import hook_tables
 
 

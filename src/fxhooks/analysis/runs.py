@@ -18,7 +18,8 @@ from fxhooks.analysis.snapshots import Camera
 from fxhooks.analysis.user_hooks import hook_label, watched_calls, wrapped_hooks
 from fxhooks.errors import EagerFallbackWarning
 from fxhooks.nesting import Args, Keys, Kwargs, map_tensors, tensors_by_place
-from fxhooks.runtime.fallback import FALLBACKS, MODEL, Fallbacks
+from fxhooks.runtime.assumptions.check import MODEL
+from fxhooks.runtime.graphs import FALLBACKS, Fallbacks
 from fxhooks.torch_private import buffer_table, parameter_table
 
 START, END = "start", "end"

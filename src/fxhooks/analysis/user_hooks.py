@@ -10,7 +10,7 @@ from torch import fx, nn
 
 from fxhooks.runtime.assumptions.facts import UNHOOKED
 from fxhooks.runtime.assumptions.patterns import find_module
-from fxhooks.runtime.codegen import provenance_of
+from fxhooks.runtime.code.generator import provenance_of
 from fxhooks.runtime.nodes import entered_path
 from fxhooks.runtime.shims import abandon
 from fxhooks.torch_private import GLOBAL_HOOK_TABLES, hook_tables

@@ -14,7 +14,7 @@ from fxhooks.errors import HookError, TraceError, UnreachableHookWarning
 from fxhooks.runtime import nodes
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import Fact
-from fxhooks.runtime.codegen import HookCodeGen, provenance_or_blank
+from fxhooks.runtime.code.generator import HookCodeGen, provenance_or_blank
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.provenance import Provenance
 from fxhooks.runtime.switching import SwitchingModule

@@ -10,9 +10,10 @@ from torch import fx
 from fxhooks import torch_private
 from fxhooks.errors import HookError, UnknownNameError, suggest
 from fxhooks.graph.torchvision_names import known_names, matching_nodes, node_names
-from fxhooks.runtime import guards, nodes, saving, shims
+from fxhooks.runtime import guards, nodes, shims
+from fxhooks.runtime.code.generator import make_savable
+from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.nodes import NodeHook
-from fxhooks.runtime.switching import SwitchingModule
 
 _FOR_HOOK = "fxhooks_for_hook"  # in Node.meta: this node goes when its hook goes
 
@@ -62,8 +63,8 @@ def register_node_pre_hook(
 
 
 def _graphs_of(gm: fx.GraphModule) -> list[fx.Graph]:
-    if isinstance(gm, SwitchingModule):
-        return [each.graph for each in gm.fx_variants()]
+    if isinstance(gm, TracedModule):
+        return gm.graph_set().graphs()
     # torchvision's extractor has a graph for each mode too.
     return list(
         dict.fromkeys([gm.graph, *(v for v in vars(gm).values() if isinstance(v, fx.Graph))])
@@ -91,7 +92,7 @@ def _register(
         raise UnknownNameError(f"{type(gm).__name__} has no node {name!r}. {suggest(name, known)}")
     handle = NodeHookHandle(gm, [put(node, hook) for node in found])
     if type(torch_private.codegen_of(gm.graph)) is fx.CodeGen:
-        saving.make_savable(gm)
+        make_savable(gm)
     gm.recompile()
     return handle
 

@@ -11,12 +11,12 @@ from fxhooks import torch_private
 from fxhooks.errors import HookError, describe_path
 from fxhooks.graph.effects import is_augmented_assignment
 from fxhooks.graph.folding import Folding
-from fxhooks.runtime import guards, nodes, retracing, saving, structures
-from fxhooks.runtime.codegen import provenance_of
+from fxhooks.runtime import guards, nodes, retracing, structures
+from fxhooks.runtime.code.generator import make_savable, provenance_of
+from fxhooks.runtime.code.signature import Convention
 from fxhooks.runtime.entry import EntryCheck
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.nodes import Constant
-from fxhooks.runtime.signature import Convention
 
 
 def strip(gm: fx.GraphModule) -> fx.GraphModule:
@@ -55,7 +55,7 @@ def strip(gm: fx.GraphModule) -> fx.GraphModule:
     for path in [*constants, *dict(result.named_buffers())]:
         _match_persistence(gm, result, path)
     if any(isinstance(node.target, nodes.NodeHook | Constant) for node in graph.nodes):
-        saving.make_savable(result)
+        make_savable(result)
     return result
 
 

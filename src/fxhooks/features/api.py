@@ -16,7 +16,7 @@ from fxhooks.features.pruning import Pruning
 from fxhooks.graph.torchvision_names import node_names
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import Fact
-from fxhooks.runtime.codegen import HookCodeGen, provenance_or_blank
+from fxhooks.runtime.code.generator import HookCodeGen, provenance_or_blank
 from fxhooks.runtime.entry import EntryCheck
 from fxhooks.tracing.shadow import copy_in_mode
 from fxhooks.tracing.tracer import model_of, trace_like_stock

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ class FeatureExtractor(SwitchingModule):
         for follower in vars(self).get(_FOLLOWERS, ()):
             follower.catch_up()
 
-    def fx_call(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if nn.Module.__call__ is MODULE_CALL and not torch.compiler.is_compiling():  # not tracing
             self._catch_up()
         return nn.Module.__call__(self, *args, **kwargs)
@@ -65,7 +66,6 @@ class FeatureExtractor(SwitchingModule):
         for path in vars(self)[_MODES]["exempt"][mode]:
             if (module := find_module(root, path)) is not None:
                 module.training = not mode
-        self.fx_select()
         return self
 
     def _set_mode(self, path: str, module: nn.Module, mode: bool) -> None:
@@ -81,7 +81,7 @@ class FeatureExtractor(SwitchingModule):
         self._catch_up()
         return dict(vars(self)[_MODES])
 
-    def _restore(self, model: nn.Module, graphs: list[fx.Graph], extra: dict[str, Any]) -> None:
+    def _restore(self, model: nn.Module, graphs: list[fx.Graph], extra: Mapping) -> None:
         FeatureExtractor.__init__(self, model, graphs, extra["copies"], extra["exempt"])
 
     def __prepare_scriptable__(self) -> nn.Module:

@@ -8,7 +8,7 @@ from torch import fx
 from fxhooks.errors import UnknownNameError, suggest
 from fxhooks.graph.torchvision_names import known_names, matching_nodes
 from fxhooks.runtime import shims
-from fxhooks.runtime.codegen import provenance_or_blank
+from fxhooks.runtime.code.generator import provenance_or_blank
 
 
 class Wanted(NamedTuple):

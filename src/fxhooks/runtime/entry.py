@@ -1,7 +1,6 @@
 """The entry check: whether a graph applies to this call, asked before its first node."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from torch import fx, nn
 
@@ -11,7 +10,8 @@ from fxhooks.runtime import retracing
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.check import FactCheck
 from fxhooks.runtime.assumptions.facts import Assumptions, describe_argument
-from fxhooks.runtime.fallback import MODEL
+
+Values = tuple[object, ...]  # one for each parameter of a generated forward
 
 
 class EntryCheck:
@@ -22,11 +22,13 @@ class EntryCheck:
         self.names = names
         self.arguments = [assumptions.arguments.get(name, patterns.ANYTHING) for name in names]
         self.state = FactCheck(assumptions.facts, assumptions.variables)
+        # What answers the calls that fail the check. A plain GraphModule has nothing.
+        self.serve: Callable[[nn.Module, str, Values], object] | None = None
 
-    def holds(self, gm: nn.Module, values: tuple[Any, ...]) -> bool:
+    def holds(self, gm: nn.Module, values: Values) -> bool:
         return self.broken_argument(values) is None and self.broken_fact(gm) is None
 
-    def broken_argument(self, values: Iterable[Any]) -> str | None:
+    def broken_argument(self, values: Iterable[object]) -> str | None:
         for name, pattern, value in zip(self.names, self.arguments, values, strict=False):
             if not pattern.matches(value, None):
                 return describe_argument(name, pattern)
@@ -39,17 +41,17 @@ class EntryCheck:
                 return str(ambient)
         return self.state.first_broken(gm)
 
-    def divert(self, gm: Any, values: tuple[Any, ...]) -> Any:
+    def divert(self, gm: fx.GraphModule, values: Values) -> object:
         """Serve a call for which ``holds`` was false."""
         proxy = next((each for _, each in leaves(values) if isinstance(each, fx.Proxy)), None)
         if proxy is not None and self.broken_fact(gm) is None:
             return retracing.replay(gm, gm.graph, self.assumptions, proxy.tracer, values)
         cause = self.broken_fact(gm) or self.broken_argument(values) or "nothing changes"
-        if MODEL not in gm.__dict__:
+        if self.serve is None:
             raise stale_graph(cause)
-        return gm.serve_without_graph(self, cause, values)
+        return self.serve(gm, cause, values)
 
-    def require(self, gm: nn.Module, values: Iterable[Any]) -> None:
+    def require(self, gm: nn.Module, values: Iterable[object]) -> None:
         cause = self.broken_argument(values) or self.broken_fact(gm)
         if cause is not None:
             raise stale_graph(cause)

@@ -2,26 +2,26 @@
 
 import copy
 import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import fx, nn
+from torch.fx.graph import PythonCode
 
 from fxhooks import torch_private
 from fxhooks.errors import HookError
-from fxhooks.runtime import nodes, saving
+from fxhooks.runtime import encoding, nodes
+from fxhooks.runtime.assumptions.check import MODEL
 from fxhooks.runtime.assumptions.facts import Fact
 from fxhooks.runtime.assumptions.patterns import MODULE, Absent, ModuleAt, Names, Parts, find_module
-from fxhooks.runtime.codegen import HookCodeGen, provenance_of, provenance_or_blank
+from fxhooks.runtime.code.generator import HookCodeGen, load_graph, provenance_of, save_graph
 from fxhooks.runtime.copies import shallow_copy
-from fxhooks.runtime.entry import EntryCheck, stale_graph
-from fxhooks.runtime.fallback import FALLBACKS, MODEL, Fallbacks
+from fxhooks.runtime.graphs import FALLBACKS, GRAPHS, CompiledGraph, Fallbacks, GraphSet
 from fxhooks.runtime.parametrizing import follow_class_change
 from fxhooks.runtime.provenance import Provenance
 from fxhooks.selection import join
-from fxhooks.torch_private import GRAPH, child_table
+from fxhooks.torch_private import CODE, GRAPH, child_table
 
-_PRISTINE = "_fxhooks_pristine_code"
-_PROVENANCE = "_fxhooks_provenance"
 _CONTAINER_METHODS = ("__getitem__", "__iter__", "__len__", "__contains__")
 
 
@@ -32,19 +32,24 @@ class TracedModule(torch_private.ModuleView):
 
     Args:
         model: the model to view.
-        graph: a graph whose targets are paths in ``model``.
+        graph: a graph whose targets are paths in ``model``, or several to choose from.
         edited: whether the graph computes something other than the model's ``forward``, which
             then cannot stand in for it.
     """
 
-    def __init__(self, model: nn.Module, graph: fx.Graph, edited: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, graph: fx.Graph | list[fx.Graph], edited: bool = False
+    ) -> None:
         super().__init__(nn.Module(), fx.Graph(), type(model).__name__)
+        # FX's wrapper of __call__ costs time, and drops the traceback of a GuardError.
+        del type(self).__call__
         self._bind(model)
         for name in _CONTAINER_METHODS:
             if hasattr(type(model), name):
                 setattr(type(self), name, _forwarded(name))
-        self.graph = graph
-        vars(self)[_PRISTINE] = None if edited else self.code
+        graphs = graph if isinstance(graph, list) else [graph]
+        vars(self)[GRAPHS] = GraphSet([self._adopt(each, Provenance()) for each in graphs], edited)
+        self._publish()
 
     def _bind(self, model: nn.Module) -> None:
         state = vars(self)
@@ -55,44 +60,67 @@ class TracedModule(torch_private.ModuleView):
     def viewed_model(self) -> nn.Module:
         return self.__dict__[MODEL]
 
-    def view_of(self, model: nn.Module) -> Any:
+    def view_of(self, model: nn.Module) -> "TracedModule":
         view = object.__new__(type(self))
         vars(view).update(vars(self))
         view._bind(model)
         return view
 
+    # Graphs
+
+    def graph_set(self) -> GraphSet:
+        return self.__dict__[GRAPHS]
+
     def is_edited(self) -> bool:
         """Whether the graph may compute something other than the model's ``forward``."""
-        return bool(vars(self)[_PRISTINE] != self.code)
+        return self.graph_set().is_edited()
 
-    def recompile(self) -> Any:
-        graph = vars(self)[GRAPH]
-        if MODEL in vars(self) and provenance_of(graph) is None:
-            graph.set_codegen(HookCodeGen(vars(self).get(_PROVENANCE, Provenance())))
+    def _shown(self) -> CompiledGraph:
+        """What ``graph`` and ``code`` refer to."""
+        return self.graph_set().compiled[0]
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self._shown().graph if GRAPHS in vars(self) else vars(self)[GRAPH]
+
+    @graph.setter
+    def graph(self, graph: fx.Graph) -> None:
+        if GRAPHS not in vars(self):  # GraphModule.__init__ is running
+            fx.GraphModule.graph.fset(self, graph)  # type: ignore[attr-defined]
+            return
+        shown = self.graph
+        self._compile([graph if each is shown else each for each in self.graph_set().graphs()])
+
+    @property
+    def code(self) -> str:
+        return self._shown().code.src
+
+    def recompile(self) -> PythonCode:
+        if GRAPHS not in vars(self):
+            return super().recompile()
+        self._compile(self.graph_set().graphs())
+        return self._shown().code
+
+    def _compile(self, graphs: list[fx.Graph]) -> None:
+        pairs = zip(graphs, self.graph_set().compiled, strict=True)
+        self.graph_set().compile([self._adopt(graph, old.provenance) for graph, old in pairs])
+        self._publish()
+
+    def _adopt(self, graph: fx.Graph, default: Provenance) -> fx.Graph:
+        # A graph that a pass builds from scratch still rests on the old one's assumptions.
+        if provenance_of(graph) is None:
+            graph.set_codegen(HookCodeGen(default))
         codegen = torch_private.codegen_of(graph)
         if isinstance(codegen, HookCodeGen):
             codegen.model = weakref.ref(self.viewed_model())
-        # A graph that a pass builds from scratch still rests on the old one's assumptions.
-        vars(self)[_PROVENANCE] = provenance_or_blank(graph)
-        code = super().recompile()
-        # FX's wrapper of __call__ costs time, and drops the traceback of a GuardError.
-        type(self).__call__ = type(self).fx_call  # type: ignore[method-assign]
-        return code
+        graph.owning_module = self
+        return graph
 
-    def fx_call(self, /, *args: Any, **kwargs: Any) -> Any:
-        """This module's ``__call__``."""
-        return nn.Module.__call__(self, *args, **kwargs)
-
-    def serve_without_graph(self, check: EntryCheck, cause: str, values: tuple[Any, ...]) -> Any:
-        """Answer a call that failed the entry check because ``cause`` does not hold."""
-        if self.is_edited():
-            raise stale_graph(cause)
-        return vars(self)[FALLBACKS].run(self.viewed_model(), cause, *self.fx_unbind(values))
-
-    def fx_unbind(self, values: tuple[Any, ...]) -> tuple[list[Any], dict[str, Any]]:
-        """The arguments of a call, from the value of each parameter."""
-        convention = vars(self)[_PROVENANCE].convention
-        return convention.unbind(self.graph.find_nodes(op="placeholder"), values)
+    def _publish(self) -> None:
+        """Put the first graph where FX looks for it."""
+        first = self.graph_set().compiled[0]
+        vars(self).update({GRAPH: first.graph, CODE: first.code.src})
+        type(self).forward = first.forward
 
     # Attributes are the model's
 
@@ -123,7 +151,7 @@ class TracedModule(torch_private.ModuleView):
         """The model's own method, by which a graph finds the root: see ``ROOT_METHOD``."""
         return self.viewed_model().extra_repr
 
-    def train(self, mode: bool = True) -> Any:
+    def train(self, mode: bool = True) -> "TracedModule":
         self.viewed_model().train(mode)
         return self
 
@@ -173,54 +201,52 @@ class TracedModule(torch_private.ModuleView):
             )
             return not (is_about_members and nodes.is_within(target, fact.path))
 
-        self.graph.set_codegen(HookCodeGen(vars(self)[_PROVENANCE].keeping(is_unaffected)))
-        vars(self)[_PRISTINE] = None
+        self.graph.set_codegen(HookCodeGen(self._shown().provenance.keeping(is_unaffected)))
+        self.graph_set().pristine = None
         self.recompile()
 
     # Copying and saving
 
-    def _graphs(self) -> list[fx.Graph]:
-        return [self.graph]
-
-    def _restore(self, model: nn.Module, graphs: list[fx.Graph], extra: dict[str, Any]) -> None:
+    def _restore(self, model: nn.Module, graphs: list[fx.Graph], extra: Mapping) -> None:
         TracedModule.__init__(self, model, graphs[0], extra["edited"])
 
-    def _extra_state(self) -> dict[str, Any]:
+    def _extra_state(self) -> dict[str, object]:
         return {"edited": self.is_edited()}
 
-    def _saved_class(self) -> type:
+    def _saved_class(self) -> type["TracedModule"]:
         """FX gives each instance a class of its own, and wrappers such as FSDP add to it."""
         return next(cls for cls in type(self).__mro__ if "_restore" in vars(cls))
 
-    def _copy(self, copy_part: Any, memo: dict[int, Any]) -> Any:
-        result = memo[id(self)] = saving.new_module(saving.FORMAT_VERSION, self._saved_class())
-        graphs, extra = [nodes.copy_graph(graph) for graph in self._graphs()], self._extra_state()
+    def _copy(self, copy_part: Callable, memo: dict[int, object]) -> "TracedModule":
+        result = memo[id(self)] = encoding.new_module(encoding.FORMAT_VERSION, self._saved_class())
+        graphs = [nodes.copy_graph(graph) for graph in self.graph_set().graphs()]
+        extra = self._extra_state()
         result._restore(copy_part(self.viewed_model()), graphs, extra)
         result.meta = copy_part(self.meta)
         return result
 
-    def __copy__(self) -> Any:
+    def __copy__(self) -> "TracedModule":
         return self._copy(lambda part: part, {})
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> "TracedModule":
         return self._copy(lambda part: copy.deepcopy(part, memo), memo)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         state = {
             "model": self.viewed_model(),
-            "graphs": [saving.encode(graph) for graph in self._graphs()],
+            "graphs": [save_graph(graph) for graph in self.graph_set().graphs()],
             **self._extra_state(),
         }
-        return saving.new_module, (saving.FORMAT_VERSION, self._saved_class()), state
+        return encoding.new_module, (encoding.FORMAT_VERSION, self._saved_class()), state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: encoding.Saved) -> None:
         model = state["model"]
-        self._restore(model, [saving.decode(each, model) for each in state["graphs"]], state)
+        self._restore(model, [load_graph(each, model) for each in state["graphs"]], state)
 
     def __prepare_scriptable__(self) -> nn.Module:
         raise _needs_strip("TorchScript")
 
-    def to_folder(self, *args: Any, **kwargs: Any) -> None:
+    def to_folder(self, *args: object, **kwargs: object) -> None:
         raise _needs_strip("to_folder")
 
 
@@ -234,18 +260,18 @@ def _is_own(name: str) -> bool:
     return name in torch_private.GRAPH_MODULE_STATE or name in ("graph", "forward", "__class__")
 
 
-def _forwarded(name: str) -> Any:
+def _forwarded(name: str) -> Callable[..., object]:
     return lambda self, *args: getattr(self.viewed_model(), name)(*args)
 
 
 def _shared(name: str) -> property:
     """A part of every module's state, read from the model, which may replace it at any time."""
 
-    def read(self: Any) -> Any:
+    def read(self: TracedModule) -> object:
         state = self.__dict__
         return getattr(state[MODEL], name) if MODEL in state else state[name]
 
-    def write(self: Any, value: Any) -> None:
+    def write(self: TracedModule, value: object) -> None:
         self.__dict__[name] = value
 
     return property(read, write)

@@ -7,8 +7,8 @@ from typing import Protocol
 from torch import fx, nn
 
 from fxhooks.runtime.assumptions.facts import Assumptions, Fact
+from fxhooks.runtime.code.signature import Convention
 from fxhooks.runtime.nodes import Place
-from fxhooks.runtime.signature import Convention
 
 Attribute = tuple[str, str]  # a module's path, and the name of one of its attributes
 

@@ -4,6 +4,7 @@ This module's path and these functions' signatures are part of the saved format.
 """
 
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,8 +34,8 @@ from fxhooks.torch_private import (
 class Call:
     """One open call of a module. Index it for an argument, as the pre-hooks left it."""
 
-    backward: Any = None
-    legacy_backward: Any = None
+    backward: BackwardHook | None = None
+    legacy_backward: Sequence[object] = ()
     hooked = True
 
     def __init__(self, module: nn.Module, args: Any, kwargs: Any, path: str) -> None:
@@ -43,15 +44,23 @@ class Call:
         self.kwargs = kwargs
         self.path = path
 
-    def __getitem__(self, key: int | str) -> Any:
+    def __getitem__(self, key: int | str) -> object:
         return self.kwargs[key] if isinstance(key, str) else self.args[key]
+
+    def run_hook(self, key: int, hook: Callable[..., object], output: object) -> object:
+        """Run one forward hook, and return the output as it leaves it."""
+        if key in getattr(self.module, HOOKS_WITH_KWARGS) or key in GLOBAL_HOOKS_WITH_KWARGS:
+            result = hook(self.module, self.args, self.kwargs, output)
+        else:
+            result = hook(self.module, self.args, output)
+        return output if result is None else result
 
     def unwind(self, error: BaseException) -> None:
         """End the call because the module's body raised."""
         if self.hooked and isinstance(error, Exception):
             self.fail(None, [])
 
-    def fail(self, output: Any, fired: list[int]) -> None:
+    def fail(self, output: object, fired: list[int]) -> None:
         """Run the ``always_call`` hooks that have not fired, and end the call."""
         self.hooked = False
         module = self.module
@@ -61,17 +70,14 @@ class Call:
             )
             if not always or key in fired:
                 continue
-            extra = (self.kwargs,) if key in getattr(module, HOOKS_WITH_KWARGS) else ()
             try:
-                result = hook(module, self.args, *extra, output)
+                output = self.run_hook(key, hook, output)
             except Exception as error:
                 warnings.warn(
                     f"A forward hook with ``always_call=True`` on {self.describe()} raised while "
                     f"another error was on its way, and was silenced: {error}",
                     stacklevel=2,
                 )
-            else:
-                output = output if result is None else result
 
     def describe(self) -> str:
         return f"module {self.path!r}" if self.path else f"a {type(self.module).__name__}"
@@ -87,7 +93,7 @@ class Call:
 
 @fx.has_side_effect
 def enter(
-    module: nn.Module, args: Any, kwargs: dict[str, Any], path: str = "", layout: Any = None, /
+    module: nn.Module, args: Any, kwargs: dict[str, object], path: str = "", layout: Any = None, /
 ) -> Call:
     """Run the pre-hooks of ``module`` and start its backward hooks."""
     call = Call(module, args, dict(kwargs), path)
@@ -116,7 +122,7 @@ def enter(
     return call
 
 
-def _run_pre_hooks(call: Call, hooks: dict[int, Any], layout: Any) -> None:
+def _run_pre_hooks(call: Call, hooks: dict[int, Callable[..., object]], layout: Any) -> None:
     module = call.module
     with_kwargs = getattr(module, PRE_HOOKS_WITH_KWARGS)
     # Only a hook that is handed a container can change something without returning it.
@@ -146,7 +152,7 @@ def _run_pre_hooks(call: Call, hooks: dict[int, Any], layout: Any) -> None:
         )
 
 
-def _outline_arguments(args: Any, kwargs: dict[str, Any], layout: Any) -> Any:
+def _outline_arguments(args: Any, kwargs: dict[str, object], layout: Any) -> Any:
     return (
         layouts.outline_each(dict(enumerate(args)), layout and layout[0]),
         layouts.outline_each(kwargs, layout and layout[1]),
@@ -164,12 +170,7 @@ def leave(call: Call, output: Any, layout: Any = None, /) -> Any:
     try:
         for key, hook in (*GLOBAL_HOOKS.items(), *getattr(module, HOOKS).items()):
             fired.append(key)
-            if key in getattr(module, HOOKS_WITH_KWARGS) or key in GLOBAL_HOOKS_WITH_KWARGS:
-                result = hook(module, call.args, call.kwargs, output)
-            else:
-                result = hook(module, call.args, output)
-            if result is not None:
-                output = result
+            output = call.run_hook(key, hook, output)
         if before is not None:
             call.refuse("forward hook", layouts.change(before, output, "the output"))
         if call.backward is not None or call.legacy_backward:

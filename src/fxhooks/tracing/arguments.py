@@ -14,7 +14,7 @@ from torch import fx
 from fxhooks.errors import TraceError
 from fxhooks.runtime import structures
 from fxhooks.runtime.assumptions import patterns
-from fxhooks.runtime.signature import Convention
+from fxhooks.runtime.code.signature import Convention
 from fxhooks.tracing.kinds import UNKNOWN, Knowledge
 from fxhooks.tracing.proxies import Value
 from fxhooks.tracing.state import Source

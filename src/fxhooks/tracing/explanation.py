@@ -5,7 +5,7 @@ import dataclasses
 from torch import fx
 
 from fxhooks.runtime import guards, nodes
-from fxhooks.runtime.codegen import provenance_of
+from fxhooks.runtime.code.generator import provenance_of
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from fxhooks import torch_private
 from fxhooks.errors import TraceError, describe_path
 from fxhooks.runtime.assumptions import facts
 from fxhooks.runtime.assumptions.facts import Assumptions
-from fxhooks.runtime.codegen import HookCodeGen
+from fxhooks.runtime.code.generator import HookCodeGen
 from fxhooks.runtime.provenance import Provenance
 from fxhooks.selection import Selector, select
 from fxhooks.tracing.arguments import Arguments

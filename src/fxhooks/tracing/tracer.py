@@ -14,7 +14,7 @@ from fxhooks import torch_private
 from fxhooks.errors import TraceError
 from fxhooks.graph import effects
 from fxhooks.nesting import as_arguments
-from fxhooks.runtime.codegen import provenance_of
+from fxhooks.runtime.code.generator import provenance_of
 from fxhooks.runtime.module import TracedModule
 from fxhooks.selection import Selector
 from fxhooks.tracing.evaluation import FAILS_ON_EXAMPLES

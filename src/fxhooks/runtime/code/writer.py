@@ -12,14 +12,15 @@ from torch import fx
 
 from fxhooks import torch_private
 from fxhooks.errors import GuardError
-from fxhooks.runtime import guards, leaf_calls, modes, shims
+from fxhooks.runtime import guards, modes, shims
 from fxhooks.runtime import nodes as special
 from fxhooks.runtime.assumptions.check import FactCheck
-from fxhooks.runtime.assumptions.facts import Assumptions, Fact
+from fxhooks.runtime.assumptions.facts import Assumptions, Fact, GlobalFact
 from fxhooks.runtime.assumptions.patterns import find_module
+from fxhooks.runtime.code import leaf_calls
+from fxhooks.runtime.code.expressions import Expressions
+from fxhooks.runtime.code.signature import Convention
 from fxhooks.runtime.entry import EntryCheck
-from fxhooks.runtime.expressions import Expressions
-from fxhooks.runtime.signature import Convention
 from fxhooks.torch_private import CHILDREN
 
 _GLOBAL_HOOKS = tuple(torch_private.GLOBAL_HOOK_TABLES.values())
@@ -30,7 +31,7 @@ def write_forward(
     assumptions: Assumptions,
     convention: Convention,
     transform: Callable[[list[str]], list[str]] | None,
-) -> tuple[str, dict[str, Any]]:
+) -> tuple[str, dict[str, object]]:
     """The source of ``forward``, and its globals."""
     writer = _Writer(nodes, assumptions)
     body = writer.body()
@@ -41,7 +42,7 @@ def write_forward(
     return f"{source}\n", writer.code.globals
 
 
-def unwind(error: BaseException, *opened: Any) -> None:
+def unwind(error: BaseException, *opened: shims.Call | modes.OpenMode | None) -> None:
     for each in opened:
         if each is not None:
             each.unwind(error)
@@ -222,7 +223,7 @@ class _Writer:
         variable, output = self.code.variables[node], self.code.value(node.args[1])
         return [f"{variable} = {output} if {slot} is None else {call}; {slot} = None"]
 
-    def _recheck(self, facts: list[Fact], variables: Any = ()) -> list[str]:
+    def _recheck(self, facts: list[Fact], variables: tuple[GlobalFact, ...] = ()) -> list[str]:
         """Check again what a hook or a leaf may have changed since the entry check."""
         if not (facts or variables):
             return []

@@ -5,6 +5,7 @@ import keyword
 import math
 import operator
 import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import fx
@@ -34,7 +35,7 @@ class Expressions:
     """Writes expressions, and owns the names and globals that they use."""
 
     def __init__(self, nodes: list[fx.Node]) -> None:
-        self.globals: dict[str, Any] = {}
+        self.globals: dict[str, object] = {}
         self._taken = {"self"}
         self._global_names: dict[int, str] = {}
         self._counts: dict[str, int] = {}
@@ -53,7 +54,7 @@ class Expressions:
         self._taken.add(name)
         return name
 
-    def reference(self, value: Any, hint: str | None = None) -> str:
+    def reference(self, value: object, hint: str | None = None) -> str:
         """The name of a global that holds ``value``."""
         if id(value) not in self._global_names:
             name = self.fresh(hint or _global_name(value))
@@ -83,10 +84,10 @@ class Expressions:
             return f"{self.reference(slice)}({self.listing((value.start, value.stop, value.step))})"
         return self.reference(value)
 
-    def listing(self, values: Any) -> str:
+    def listing(self, values: Iterable[object]) -> str:
         return ", ".join([self.value(each) for each in values])
 
-    def arguments(self, args: Any, kwargs: Any) -> str:
+    def arguments(self, args: Iterable[object], kwargs: Mapping[str, object]) -> str:
         written = [self.value(each) for each in args]
         for name, each in kwargs.items():
             written.append(
@@ -112,7 +113,7 @@ class Expressions:
                 return self.attribute(self.value(args[0]), args[1])
         return f"{self.reference(target)}({self.arguments(args, node.kwargs)})"
 
-    def _index(self, index: Any) -> str:
+    def _index(self, index: object) -> str:
         if type(index) is tuple and len(index) > 1:
             return ", ".join(
                 self._index(each) if isinstance(each, slice) else self.value(each) for each in index
@@ -125,7 +126,7 @@ class Expressions:
         )
 
 
-def _global_name(value: Any) -> str:
+def _global_name(value: object) -> str:
     name = getattr(value, "__name__", None)
     if not isinstance(name, str):
         return f"{type(value).__name__}_value"

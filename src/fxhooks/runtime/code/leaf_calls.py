@@ -4,7 +4,6 @@ On tiny layers those frames cost as much as a tenth of the layer.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
@@ -21,24 +20,23 @@ from fxhooks.torch_private import (
     GLOBAL_PRE_HOOKS,
     HOOKS,
     HOOKS_ALWAYS_CALLED,
-    HOOKS_WITH_KWARGS,
     MODULE_CALL,
     PRE_HOOKS,
 )
 
 
-def caller() -> Callable[[nn.Module, Any], Any]:
+def caller() -> Callable[[nn.Module, object], object]:
     """How to call leaves in this pass. Compilers and profilers must see the usual call."""
     if torch.compiler.is_compiling() or torch_private.is_watching_module_calls():
         return _call_as_usual
     return _call_directly
 
 
-def _call_as_usual(module: nn.Module, x: Any) -> Any:
+def _call_as_usual(module: nn.Module, x: object) -> object:
     return module(x)
 
 
-def _call_directly(module: nn.Module, x: Any) -> Any:
+def _call_directly(module: nn.Module, x: object) -> object:
     # A GraphModule's tables may not be those in its __dict__; its __call__ differs too.
     state = module.__dict__
     if (
@@ -57,12 +55,4 @@ def _call_directly(module: nn.Module, x: Any) -> Any:
         return module.forward(x)
     if state[HOOKS_ALWAYS_CALLED]:
         return module(x)
-    output = module.forward(x)
-    if state[HOOKS_WITH_KWARGS] or state[HOOKS_ALWAYS_CALLED] or GLOBAL_HOOKS:
-        return leave(Call(module, (x,), {}, ""), output)
-    args = (x,)
-    for hook in tuple(state[HOOKS].values()):
-        result = hook(module, args, output)
-        if result is not None:
-            output = result
-    return output
+    return leave(Call(module, (x,), {}, ""), module.forward(x))

@@ -14,15 +14,15 @@ class Convention(NamedTuple):
 
     def unbind(
         self, placeholders: list[fx.Node], values: tuple[Any, ...]
-    ) -> tuple[list[Any], dict[str, Any]]:
+    ) -> tuple[list[object], dict[str, object]]:
         """Arguments for the model's own ``forward``, from the value of each parameter."""
         pairs = [
             (str(node.target), node, value)
             for node, value in zip(placeholders, values, strict=True)
         ]
         has_extras = any(name.count("*") == 1 and value for name, _, value in pairs)
-        args: list[Any] = []
-        kwargs: dict[str, Any] = {}
+        args: list[object] = []
+        kwargs: dict[str, object] = {}
         for index, (name, node, value) in enumerate(pairs):
             if name.startswith("**"):
                 kwargs.update(value)

@@ -5,16 +5,16 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from itertools import takewhile
-from typing import Any
 
 from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.errors import UnreachableHookWarning
+from fxhooks.runtime import encoding
+from fxhooks.runtime.assumptions.check import MODEL
+from fxhooks.runtime.code.writer import write_forward
 from fxhooks.runtime.entry import EntryCheck
-from fxhooks.runtime.fallback import MODEL
 from fxhooks.runtime.provenance import Provenance
-from fxhooks.runtime.writer import write_forward
 from fxhooks.torch_private import has_hooks
 
 
@@ -29,14 +29,12 @@ class HookCodeGen(torch_private.CustomCodeGen):
 
     def write(
         self, nodes: Iterable[fx.Node], transform: Callable[[list[str]], list[str]] | None
-    ) -> tuple[str, dict[str, Any]]:
+    ) -> tuple[str, dict[str, object]]:
         nodes = list(nodes)
         gm = nodes[0].graph.owning_module if nodes else None
         if gm is not None and self.owner is None:
             self.owner = weakref.ref(gm)
         if gm is not None and MODEL not in vars(gm):
-            from fxhooks.runtime.saving import make_savable  # which needs this class
-
             make_savable(gm)
             self._warn_of_root_hooks(gm, "a plain GraphModule that is built from its graph")
         known = self.provenance
@@ -52,7 +50,7 @@ class HookCodeGen(torch_private.CustomCodeGen):
                 stacklevel=2,
             )
 
-    def process_inputs(self, *args: Any) -> Any:
+    def process_inputs(self, *args: object) -> tuple[object, ...]:
         """``Interpreter`` calls this instead of running the generated code."""
         gm = None if self.owner is None else self.owner()
         if gm is not None and not any(isinstance(each, fx.Proxy) for each in args):
@@ -62,10 +60,40 @@ class HookCodeGen(torch_private.CustomCodeGen):
             self._warn_of_root_hooks(None, "an Interpreter")
         return args
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "HookCodeGen":
+    def __deepcopy__(self, memo: dict[int, object]) -> "HookCodeGen":
         result = copy.copy(self)
         result.owner = None
         return result
+
+
+def make_savable(gm: fx.GraphModule) -> None:
+    """Have a plain GraphModule that holds our nodes save itself in our format."""
+    type(gm).__reduce__ = _reduce_plain  # type: ignore[method-assign,assignment]
+
+
+def _reduce_plain(gm: fx.GraphModule) -> tuple[object, ...]:
+    state = {k: v for k, v in vars(gm).items() if k not in torch_private.GRAPH_MODULE_STATE}
+    return load_plain, (encoding.FORMAT_VERSION, type(gm).__name__, state, save_graph(gm.graph))
+
+
+def load_plain(
+    version: int, name: str, state: dict[str, object], saved: encoding.Saved
+) -> fx.GraphModule:
+    gm = encoding.new_module(version, fx.GraphModule)
+    fx.GraphModule.__init__(gm, nn.Module(), fx.Graph(), name)
+    vars(gm).update(state)
+    gm.graph = load_graph(saved, gm)
+    return gm
+
+
+def save_graph(graph: fx.Graph) -> encoding.Saved:
+    return encoding.encode(graph, provenance_or_blank(graph))
+
+
+def load_graph(saved: encoding.Saved, root: nn.Module) -> fx.Graph:
+    graph, known = encoding.decode(saved, root)
+    graph.set_codegen(HookCodeGen(known))
+    return graph
 
 
 def provenance_or_blank(graph: fx.Graph) -> Provenance:

@@ -1,0 +1,193 @@
+"""The saved form of a graph: a versioned list of nodes, and what the graph assumes.
+
+Stock FX saves code and traces it again on loading, which would lose the shims' ``try``, the entry
+check and every node that stock FX cannot trace.
+"""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import sys
+import types
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import fx
+
+from fxhooks import torch_private
+from fxhooks.errors import FxHooksError
+from fxhooks.runtime import nodes
+from fxhooks.runtime.assumptions import storage
+from fxhooks.runtime.code.signature import Convention
+from fxhooks.runtime.provenance import Provenance
+
+FORMAT_VERSION = 1
+
+Loaded = TypeVar("Loaded")
+Saved = dict[str, Any]
+Steps = tuple[tuple[str, int], ...]
+
+_SAVED_META = (nodes.PLUMBING, nodes.NAME, nodes.TENSOR)
+
+
+class NodeReference:
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+class ByName(NamedTuple):
+    """A function that pickle cannot find, because it goes by another name than its own."""
+
+    module: str
+    name: str
+
+    def find(self) -> Any:
+        return nodes.fetch(importlib.import_module(self.module), self.name)
+
+
+class Memoised(NamedTuple):
+    """A function under ``lru_cache``, which a decorator may have made where no name leads."""
+
+    function: object
+    options: Saved
+
+
+class InnerFunction(NamedTuple):
+    """A function that is defined inside ``outer``, by its name and place at each level."""
+
+    outer: ByName
+    steps: Steps
+
+    @classmethod
+    def of(cls, function: types.FunctionType) -> "InnerFunction | None":
+        name, is_inner, _ = function.__qualname__.partition(".<locals>.")
+        outer = ByName(function.__module__, name)
+        with contextlib.suppress(AttributeError, ImportError):
+            for steps, code in (
+                _inner_code(inspect.unwrap(outer.find()).__code__) if is_inner else ()
+            ):
+                if code is function.__code__:
+                    return cls(outer, steps)
+        return None
+
+    def find(self) -> types.FunctionType:
+        outer = inspect.unwrap(self.outer.find())
+        code = dict(_inner_code(outer.__code__))[self.steps]
+        cells = tuple(types.CellType() for _ in code.co_freevars)
+        function = types.FunctionType(code, outer.__globals__, None, None, cells)
+        function.__qualname__ = f"{self.outer.name}.<locals>.{code.co_name}"
+        return function
+
+
+def _inner_code(code: types.CodeType) -> Iterator[tuple[Steps, types.CodeType]]:
+    counts: Counter[str] = Counter()
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            step = inner.co_name, counts[inner.co_name]
+            counts[inner.co_name] += 1
+            yield (step,), inner
+            yield from (((step, *steps), each) for steps, each in _inner_code(inner))
+
+
+def new_module(version: int, cls: type[Loaded]) -> Loaded:
+    """The first step of loading. It runs before any of the saved state is read."""
+    if version > FORMAT_VERSION:
+        raise FxHooksError(
+            f"This traced module was saved in format version {version}, and this fxhooks reads "
+            f"up to version {FORMAT_VERSION}. Upgrade fxhooks to load it."
+        )
+    return cls.__new__(cls)
+
+
+def encode(graph: fx.Graph, known: Provenance) -> Saved:
+    references: dict[fx.Node, Any] = {n: NodeReference(i) for i, n in enumerate(graph.nodes)}
+    rows = [
+        (
+            node.name,
+            node.op,
+            _encode_target(node.target),
+            *_plain(fx.map_arg((node.args, node.kwargs), references.__getitem__)),
+            node.type,
+            {key: node.meta[key] for key in _SAVED_META if key in node.meta},
+            [(key, path) for key, (path, _) in node.meta.get("nn_module_stack", {}).items()],
+        )
+        for node in graph.nodes
+    ]
+    return {
+        "nodes": rows,
+        **storage.encode(known.assumptions),
+        "convention": tuple(known.convention),
+        "leaves": known.leaves,
+    }
+
+
+def decode(saved: Saved, root: torch.nn.Module) -> tuple[fx.Graph, Provenance]:
+    classes = {path: type(module) for path, module in root.named_modules()}
+    graph = fx.Graph()
+    made: list[fx.Node] = []
+
+    def resolve(value: Any) -> Any:
+        return made[value.index] if isinstance(value, NodeReference) else value
+
+    for name, op, target, args, kwargs, annotation, meta, stack in saved["nodes"]:
+        args, kwargs = fx.node.map_aggregate((args, kwargs), resolve)
+        node = graph.create_node(op, _decode_target(target), args, kwargs, name, annotation)
+        node.meta.update(meta)
+        if stack:
+            node.meta["nn_module_stack"] = {key: (path, classes.get(path)) for key, path in stack}
+        made.append(node)
+    nodes.relink_node_hooks(graph)
+    assumptions = storage.decode(saved)
+    convention = Convention(*saved["convention"])
+    return graph, Provenance(assumptions, convention, saved["leaves"])
+
+
+def _plain(value: object) -> Any:
+    """Arguments without FX's immutable containers, whose path is not ours to keep stable."""
+    if type(value) is tuple:
+        return tuple(map(_plain, value))
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return {k: _plain(v) for k, v in value.items()} if isinstance(value, dict) else value
+
+
+def _encode_target(target: Any) -> object:
+    if isinstance(target, nodes.Constant) and isinstance(target.value, types.FunctionType):
+        return InnerFunction.of(target.value) or target
+    if torch_private.is_operator(target):
+        return ByName("torch", f"ops.{target}")
+    if hasattr(target, "cache_parameters"):
+        inner = _under_decorators(target.__wrapped__) or target.__wrapped__
+        return _under_decorators(target) or Memoised(inner, target.cache_parameters())
+    if not isinstance(target, types.FunctionType | types.BuiltinFunctionType):
+        return target
+    for home in ("torch", "torch.nn.functional"):
+        found = ByName(home, target.__name__)
+        if vars(sys.modules[home]).get(found.name) is target:
+            return found
+    if "<" in target.__qualname__:
+        for home in ("torch.nn.functional", target.__module__):
+            for name, value in vars(sys.modules.get(home, torch)).items():
+                if value is target:
+                    return ByName(home, name)
+    return target
+
+
+def _under_decorators(function: types.FunctionType) -> ByName | None:
+    name = ByName(function.__module__, function.__qualname__)
+    with contextlib.suppress(AttributeError, ImportError):
+        while name.find() is not function:
+            name = name._replace(name=f"{name.name}.__wrapped__")
+        return name
+    return None
+
+
+def _decode_target(target: object) -> Any:
+    if isinstance(target, Memoised):
+        return functools.lru_cache(**target.options)(_decode_target(target.function))
+    if isinstance(target, InnerFunction):
+        return nodes.Constant(target.find())
+    return target.find() if isinstance(target, ByName) else target
