@@ -22,11 +22,11 @@ class Piece(Generic[Contents]):
         write: Callable[[Contents], object],
         same: Callable[[Contents, Contents], bool] = is_,
     ) -> None:
-        self.read, self._write, self._same = read, write, same
+        self.read, self._write, self.same = read, write, same
         self.saved = read()
 
     def has_changed(self) -> bool:
-        return not self._same(self.read(), self.saved)
+        return not self.same(self.read(), self.saved)
 
     def restore(self) -> None:
         """Undo any change in place, so that all who hold the object see that."""

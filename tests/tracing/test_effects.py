@@ -1,7 +1,6 @@
 """Effects are never baked in or lost."""
 
 import functools
-import itertools
 import math
 import random
 import time
@@ -318,7 +317,7 @@ def test_unrecordable_module_becomes_a_leaf(forward, options):
         return [model(torch.full((3, 4), value)) for value in (1.0, -1.0, 2.0)]
 
     model = nested(forward, count=0, items=[], options={"seen": []}, block=Block())
-    model[1].generator, model[1].counter = np.random.default_rng(0), itertools.count()
+    model[1].generator, model[1].counter = np.random.default_rng(0), iter(range(99))
     model[1].same = nn.Identity()
     eager, traced = twins(model, **options)
     assert list(leaves_of(traced)) == ["1"]

@@ -18,7 +18,7 @@ from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import Fact
 from fxhooks.runtime.code.generator import HookCodeGen, provenance_or_blank
 from fxhooks.runtime.entry import EntryCheck
-from fxhooks.tracing.shadow import copy_in_mode
+from fxhooks.tracing.examples.shadows import copy_in_mode
 from fxhooks.tracing.tracer import model_of, trace_like_stock
 
 _MODE_NAMES = {True: "train", False: "eval"}

@@ -1,5 +1,6 @@
 """Nodes for ``no_grad``, ``autocast`` and their like."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import fx
 
 from fxhooks import torch_private
 
+# By the name of the class or function, which is what a saved graph holds
 CONTEXTS: dict[str, Any] = {
     "no_grad": torch.no_grad,
     "enable_grad": torch.enable_grad,
@@ -29,16 +31,24 @@ class OpenMode:
 
 
 @fx.has_side_effect
-def open_mode(name: str, *args: Any) -> OpenMode:
+def open_mode(name: str, *args: Any, **kwargs: object) -> OpenMode:
     if name == "autocast":
         return OpenMode(torch_private.exit_autocast, torch_private.enter_autocast(*args))
     if name == "inference_mode":
         return OpenMode(
             torch_private.exit_inference_mode, torch_private.enter_inference_mode(*args)
         )
+    if name not in ("no_grad", "enable_grad", "set_grad_enabled"):
+        context = CONTEXTS[name](*args, **kwargs)
+        context.__enter__()
+        return OpenMode(_leave, context)
     mode = OpenMode(switch_grad, torch.is_grad_enabled())
     switch_grad(args[0] if args else name == "enable_grad")
     return mode
+
+
+def _leave(context: AbstractContextManager[object]) -> None:
+    context.__exit__(None, None, None)
 
 
 @fx.has_side_effect

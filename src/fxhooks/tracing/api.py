@@ -1,7 +1,6 @@
 """``symbolic_trace``."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from torch import fx, nn
 
@@ -11,11 +10,11 @@ from fxhooks.tracing.tracer import HookTracer
 
 
 def symbolic_trace(
-    root: nn.Module | Callable[..., Any],
-    concrete_args: dict[str, Any] | None = None,
+    root: nn.Module | Callable[..., object],
+    concrete_args: dict[str, object] | None = None,
     *,
-    example_args: Any = None,
-    example_kwargs: Mapping[str, Any] | None = None,
+    example_args: object = None,
+    example_kwargs: Mapping[str, object] | None = None,
     leaf_modules: Selector = (),
     hooked: str = "leaf",
     hookable: "Selector | None" = None,

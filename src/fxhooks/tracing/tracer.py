@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -11,26 +12,28 @@ import torch
 from torch import fx, nn
 
 from fxhooks import torch_private
-from fxhooks.errors import TraceError
+from fxhooks.errors import TraceError, describe_path
 from fxhooks.graph import effects
 from fxhooks.nesting import as_arguments
-from fxhooks.runtime.code.generator import provenance_of
+from fxhooks.runtime.code.generator import HookCodeGen, provenance_of
 from fxhooks.runtime.module import TracedModule
 from fxhooks.selection import Selector
-from fxhooks.tracing.evaluation import FAILS_ON_EXAMPLES
-from fxhooks.tracing.run import Options, Trace
-from fxhooks.tracing.shadow import copy_in_mode
+from fxhooks.tracing.examples.shadows import copy_in_mode
+from fxhooks.tracing.failures import Cause, Untraceable
+from fxhooks.tracing.modules.inputs import Concrete
+from fxhooks.tracing.options import AnyFunction, Args, Kwargs, Options
+from fxhooks.tracing.run import Trace
 
 
 class Function(nn.Module):
     """The model of a traced function."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: AnyFunction) -> None:
         super().__init__()
         self.forward = function
 
 
-def model_of(root: Any) -> nn.Module:
+def model_of(root: object) -> nn.Module:
     """The module to trace for what the user has passed."""
     if isinstance(root, TracedModule) and not root.is_edited():
         return root.viewed_model()
@@ -57,11 +60,11 @@ class HookTracer(fx.Tracer):
     def __init__(
         self,
         autowrap_modules: tuple[ModuleType, ...] = (math,),
-        autowrap_functions: tuple[Callable[..., Any], ...] = (),
+        autowrap_functions: tuple[AnyFunction, ...] = (),
         param_shapes_constant: bool = False,
         *,
-        example_args: Any = None,
-        example_kwargs: Mapping[str, Any] | None = None,
+        example_args: object = None,
+        example_kwargs: Mapping[str, object] | None = None,
         leaf_modules: Selector = (),
         hooked: str = "leaf",
         hookable: "Selector | None" = None,
@@ -83,32 +86,43 @@ class HookTracer(fx.Tracer):
             hooked,
             hookable,
             auto_leaf,
-            {id(each) for each in (*functions, *autowrap_functions)},
+            (*functions, *autowrap_functions),
         )
-        self._trace: Any = None
+        self._trace: Trace | None = None
 
-    def trace(self, root: nn.Module | Callable[..., Any], concrete_args: Any = None) -> fx.Graph:
+    def trace(self, root: nn.Module | AnyFunction, concrete_args: Concrete = None) -> fx.Graph:
         """The graph of ``root``, whose targets are paths in ``self.root``."""
         self.root = model_of(root)
         try:
             return self._record(concrete_args, self._options)
-        except TraceError as error:
+        except Untraceable as failure:
             # Hooks do not run on the examples, so a model that needs them to fit fails there.
             is_hooked = any(map(torch_private.has_hooks, self.root.modules()))
-            if is_hooked and FAILS_ON_EXAMPLES in str(error):
-                with contextlib.suppress(TraceError):
+            if is_hooked and failure.cause is Cause.FAILS_ON_EXAMPLES:
+                with contextlib.suppress(Untraceable):
                     blind = dataclasses.replace(self._options, run_examples=False)
                     return self._record(concrete_args, blind)
-            raise
+            raise TraceError(
+                f"Cannot trace {describe_path(failure.path or '')} of {type(self.root).__name__}: "
+                f"{failure}. {failure.advice(self._options.has_examples)}."
+            ) from failure.__cause__
 
-    def _record(self, concrete_args: Any, options: Options) -> fx.Graph:
+    def _record(self, concrete_args: Concrete, options: Options) -> fx.Graph:
         self.graph = fx.Graph()
         self._trace = Trace(self, self.root, options)
         try:
-            self._trace.record(concrete_args)
+            codegen = HookCodeGen(self._trace.record(concrete_args))
         finally:
             self._trace = None
+        codegen.model = weakref.ref(self.root)
+        self.graph.set_codegen(codegen)
         return self.graph
+
+    @property
+    def _running(self) -> Trace:
+        if self._trace is None:
+            raise TraceError("A HookTracer only records from inside its trace method.")
+        return self._trace
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return (
@@ -140,11 +154,11 @@ class HookTracer(fx.Tracer):
     def call_module(
         self,
         m: nn.Module,
-        forward: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Any:
-        path, calls = self.path_of_module(m), self._trace.calls
+        forward: AnyFunction,
+        args: Args,
+        kwargs: Kwargs,
+    ) -> object:
+        path, calls = self.path_of_module(m), self._running.calls
         if not self.is_leaf_module(m, path):
             return calls.trace_through(m, path, forward, args, kwargs)
         if effects.is_standard_layer(m):
@@ -154,19 +168,19 @@ class HookTracer(fx.Tracer):
         )
 
     def create_proxy(
-        self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any
+        self, kind: str, target: object, args: Args, kwargs: Kwargs, *_: object, **__: object
     ) -> Any:
         is_unseen = kind == "call_function" and not effects.is_library_function(target)
-        return self._trace.recorder.record(kind, target, tuple(args), kwargs, unseen=is_unseen)
+        return self._running.recorder.record(kind, target, tuple(args), kwargs, unseen=is_unseen)
 
     def create_node(
         self,
         kind: str,
-        target: Any,
+        target: fx.node.Target,
         args: Any,
         kwargs: Any,
         name: str | None = None,
-        type_expr: Any = None,
+        type_expr: object = None,
     ) -> fx.Node:
         if self.record_stack_traces or self.check_mutable_operations:
             return super().create_node(kind, target, args, kwargs, name, type_expr)
@@ -185,7 +199,7 @@ def trace_like_stock(
     model: nn.Module,
     training: bool | None,
     optional_inputs: bool,
-    concrete_args: Any,
+    concrete_args: Concrete,
     **options: Any,
 ) -> fx.Graph:
     """A graph that goes through hooked modules, as stock FX and torchvision do.

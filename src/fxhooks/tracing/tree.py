@@ -1,7 +1,6 @@
 """Where each module and tensor of a model lives."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import nn
@@ -42,9 +41,9 @@ class Tree:
         return self.paths.get(id(module))
 
     @functools.cached_property
-    def tensors(self) -> dict[int, tuple[str, str, Any]]:
+    def tensors(self) -> dict[int, tuple[str, str, torch.Tensor]]:
         """The owner's path, the name and the value of each tensor attribute, by id."""
-        found: dict[int, tuple[str, str, Any]] = {}
+        found: dict[int, tuple[str, str, torch.Tensor]] = {}
         for path, module in self.modules.items():
             for table in (parameter_table(module), buffer_table(module), vars(module)):
                 for name, value in table.items():

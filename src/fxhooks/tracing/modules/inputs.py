@@ -1,12 +1,12 @@
 """The root's arguments: a placeholder for each parameter, and what is assumed of its value."""
 
 import contextlib
-import functools
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from inspect import Parameter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
@@ -15,23 +15,37 @@ from fxhooks.errors import TraceError
 from fxhooks.runtime import structures
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.code.signature import Convention
-from fxhooks.tracing.kinds import UNKNOWN, Knowledge
-from fxhooks.tracing.proxies import Value
-from fxhooks.tracing.state import Source
+from fxhooks.tracing.examples.shadows import Shadows
+from fxhooks.tracing.ledger import Ledger
+from fxhooks.tracing.options import AnyFunction, Args, Kwargs, Options
+from fxhooks.tracing.values.builder import GraphBuilder
+from fxhooks.tracing.values.knowledge import UNKNOWN, Knowledge
+from fxhooks.tracing.values.operands import Operands
+from fxhooks.tracing.values.proxies import Value
 
-if TYPE_CHECKING:
-    from fxhooks.tracing.run import Trace
-
-_STARS: dict[Any, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
+_STARS: dict[object, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
 
 
-class Arguments:
-    def __init__(self, trace: "Trace") -> None:
-        self.trace = trace
-        self.session = trace.session
+Concrete = Mapping[str, object] | Args | None
+
+
+class Inputs:
+    def __init__(
+        self,
+        builder: GraphBuilder,
+        operands: Operands,
+        shadows: Shadows,
+        ledger: Ledger,
+        options: Options,
+    ) -> None:
+        self.builder = builder
+        self.operands = operands
+        self.shadows = shadows
+        self.ledger = ledger
+        self.options = options
         self.convention = Convention()
 
-    def make(self, forward: Any, concrete: Any) -> tuple[list[Any], dict[str, Any]]:
+    def make(self, forward: AnyFunction, concrete: Concrete) -> tuple[Args, Kwargs]:
         """Add the placeholders, and return the arguments to call ``forward`` with."""
         signature, given, self.convention = self._bind(forward, concrete)
         hints = _annotations(forward)
@@ -40,38 +54,31 @@ class Arguments:
             default = () if parameter.default is Parameter.empty else (parameter.default,)
             target = _STARS.get(parameter.kind, "") + name
             annotation = None if parameter.kind in _STARS else hints.get(name)
-            inputs.append(
-                self.trace.graph.add("placeholder", target, default, type_expr=annotation)
-            )
-            self.trace.graph.name(inputs[-1])
+            inputs.append(self.builder.add("placeholder", target, default, None, annotation))
+            self.builder.name(inputs[-1])
         values = []
         for node, (name, (value, is_fixed)) in zip(inputs, given.items(), strict=True):
             adopted, pattern = self._adopt(value, lambda node=node: node, is_fixed)  # type: ignore[misc]
             if isinstance(adopted, Value):
                 self._refine(adopted, hints.get(name))
-            self.session.arguments[str(node.target)] = pattern
+            self.ledger.assume_argument(str(node.target), pattern)
             values.append(adopted)
-        return self.convention.unbind(inputs, tuple(values))
+        args, kwargs = self.convention.unbind(inputs, tuple(values))
+        return tuple(args), kwargs
 
-    def _refine(self, proxy: Value, annotation: Any) -> None:
+    def _refine(self, proxy: Value, annotation: object) -> None:
         known, name = proxy.fx_known, str(proxy.node.target)
         if known.kind in (int, float):
             pattern = patterns.Equal(known.value)
-            known.assume = functools.partial(
-                self.session.remember, self.session.arguments, name, pattern
-            )
+            known.assume = partial(self.ledger.assume_argument, name, pattern)
         elif annotation is torch.Tensor:
             known.kind = torch.Tensor
 
-    def assume_tensor(self, proxy: Value) -> None:
-        if not proxy.fx_known.is_known:
-            self.session.remember(self.session.arguments, proxy.node.target, patterns.TENSOR)
-
     def _bind(
-        self, forward: Any, concrete: Any
-    ) -> tuple[inspect.Signature, dict[str, tuple[Any, bool]], Convention]:
+        self, forward: AnyFunction, concrete: Any
+    ) -> tuple[inspect.Signature, dict[str, tuple[object, bool]], Convention]:
         """The signature, and for each parameter its value and whether that is to be constant."""
-        options = self.trace.options
+        options = self.options
         args, kwargs = options.example_args or (), options.example_kwargs or {}
         signature = inspect.signature(forward)
         try:
@@ -101,7 +108,9 @@ class Arguments:
         }
         positional = [p for p in parameters.values() if p.kind < Parameter.VAR_POSITIONAL]
         count = (
-            len(args) if self.trace.has_examples else sum(p.default is p.empty for p in positional)
+            len(args)
+            if self.options.has_examples
+            else sum(p.default is p.empty for p in positional)
         )
         count = max(count, sum(p.kind is Parameter.POSITIONAL_ONLY for p in positional))
         keyword_only = tuple(
@@ -109,80 +118,82 @@ class Arguments:
         )
         return signature, given, Convention(keyword_only, count)
 
-    def _value(self, signature: inspect.Signature, parameter: Parameter, examples: Any) -> Any:
+    def _value(
+        self, signature: inspect.Signature, parameter: Parameter, examples: Kwargs
+    ) -> object:
         if parameter.name in examples:
             return examples[parameter.name]
         if parameter.kind is Parameter.VAR_KEYWORD:
             return {}
         # A model is called with something, even if all its parameters are optional.
         is_input = (
-            parameter.name == next(iter(signature.parameters)) and not self.trace.has_examples
+            parameter.name == next(iter(signature.parameters)) and not self.options.has_examples
         )
         if parameter.kind is Parameter.VAR_POSITIONAL:
             return (UNKNOWN,) if is_input else ()
-        if parameter.default is None and (is_input or self.trace.options.optional_inputs):
+        if parameter.default is None and (is_input or self.options.optional_inputs):
             return UNKNOWN
         if parameter.default is not Parameter.empty:
             return parameter.default
-        if self.trace.has_examples:
+        if self.options.has_examples:
             raise self._misfit(signature, f"there is no example for {parameter.name!r}")
         return UNKNOWN
 
     def _misfit(self, signature: inspect.Signature, cause: str) -> TraceError:
         return TraceError(
-            f"The arguments do not fit {type(self.trace.tree.root).__name__}.forward"
+            f"The arguments do not fit {type(self.shadows.tree.root).__name__}.forward"
             f"({', '.join(signature.parameters)}): {cause}. Check example_args, example_kwargs "
             "and concrete_args."
         )
 
     def _adopt(
-        self, value: Any, make_node: Callable[[], fx.Node], is_fixed: bool
-    ) -> tuple[Any, patterns.Pattern]:
+        self, value: object, make_node: Callable[[], fx.Node], is_fixed: bool
+    ) -> tuple[object, patterns.Pattern]:
         """What the model's code gets for an argument, and the pattern that later ones must fit."""
-        trace, cls = self.trace, type(value)
+        cls = type(value)
         if value is UNKNOWN or isinstance(value, type(fx.PH)):
             known = Knowledge(visible=True, from_data=True, foreign=True)
-            return Value(make_node(), trace, known), patterns.PRESENT
+            return self.builder.proxy(make_node(), known), patterns.PRESENT
         if isinstance(value, torch.Tensor):
-            example = trace.shadows.tensor(value) if trace.options.run_examples else UNKNOWN
+            example = self.shadows.tensor(value) if self.options.run_examples else UNKNOWN
             known = Knowledge(example, cls, visible=True, from_data=True)
-            return Value(make_node(), trace, known), patterns.TENSOR
+            return self.builder.proxy(make_node(), known), patterns.TENSOR
         if cls in (int, float) and not is_fixed:
-            return Value(make_node(), trace, Knowledge(value, cls, visible=True)), patterns.OfType(
-                cls
-            )
+            return self.builder.proxy(
+                make_node(), Knowledge(value, cls, visible=True)
+            ), patterns.OfType(cls)
         if structures.storage_of(value) is None:
             if not isinstance(value, structures.ATOMS):
                 node = make_node()
-                trace.graph.droppable.discard(node)
-                trace.watcher.watch(Source(value, "node", node), "an argument")
+                self.builder.droppable.discard(node)
+                self.shadows.watcher.watch(value, "an argument", node)
             return value, patterns.describe(value, lambda _: None)
         node = make_node()
         groups = [
             {
                 key: self._adopt(
-                    each, functools.partial(trace.lowering.part, node, value, how, key), is_fixed
+                    each, partial(self.operands.part, node, value, is_item, key), is_fixed
                 )
                 for key, each in group.items()
             }
-            for how, group in zip(("item", "field"), structures.parts(value), strict=True)
+            for is_item, group in zip((True, False), structures.parts(value), strict=True)
         ]
         result = structures.build(cls, *({k: v[0] for k, v in group.items()} for group in groups))
         if not isinstance(value, tuple):
-            trace.lowering.set_binding(result, node)
+            self.operands.set_binding(result, node)
         return result, patterns.Parts(
             cls, *(tuple((k, v[1]) for k, v in g.items()) for g in groups)
         )
 
 
-def _annotations(forward: Any) -> dict[str, Any]:
+def _annotations(forward: AnyFunction) -> Kwargs:
     """Those of the annotations that TorchScript understands."""
     with contextlib.suppress(Exception):  # they may name anything
         return {k: v for k, v in typing.get_type_hints(forward).items() if _is_simple(v)}
     return {}
 
 
-def _is_simple(annotation: Any) -> bool:
+def _is_simple(annotation: object) -> bool:
     inside = typing.get_args(annotation)
     if inside:
         return all(map(_is_simple, inside))

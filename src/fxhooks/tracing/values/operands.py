@@ -4,7 +4,8 @@ import enum
 import functools
 import operator
 import types
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
@@ -13,13 +14,17 @@ from fxhooks import torch_private
 from fxhooks.runtime import nodes, structures
 from fxhooks.runtime.nodes import Constant
 from fxhooks.selection import join
-from fxhooks.tracing import bytecode
-from fxhooks.tracing.kinds import Knowledge
-from fxhooks.tracing.proxies import Method, Value
-from fxhooks.tracing.state import same_parts
-
-if TYPE_CHECKING:
-    from fxhooks.tracing.run import Trace
+from fxhooks.state import same_parts
+from fxhooks.tracing.cpython import bytecode
+from fxhooks.tracing.cpython.frames import LocalCode
+from fxhooks.tracing.examples.shadows import Shadows
+from fxhooks.tracing.examples.watcher import ModuleAttribute, Watcher
+from fxhooks.tracing.failures import Cause
+from fxhooks.tracing.substitutes import Substitutes
+from fxhooks.tracing.values.builder import GraphBuilder
+from fxhooks.tracing.values.decisions import Decisions
+from fxhooks.tracing.values.knowledge import Knowledge
+from fxhooks.tracing.values.proxies import Method, Value
 
 LITERAL_TYPES = frozenset(structures.LITERALS)
 _UNCHANGING = (
@@ -36,7 +41,7 @@ _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, torch.f
 class Binding(NamedTuple):
     """A mutable container of the model's code, the node that is it, and what that holds."""
 
-    container: Any
+    container: object
     node: fx.Node
     parts: structures.Parts
 
@@ -46,15 +51,30 @@ def closure_of(function: types.FunctionType) -> tuple[Any, ...]:
     return cells, function.__defaults__, function.__kwdefaults__
 
 
-class Lowering:
-    """A list or dict is a literal for an operation that only reads it. Where it is *live*, since
-    a hook or a leaf may keep or change it, it is one object in the graph as in eager, and is
-    refilled when the model's code has changed it.
+class Operands:
+    """An operation that only reads a list or a dict gets it as a literal.
+
+    A hook or a leaf may keep or change it, so there it is *live*: one object in the graph, as in
+    eager, which is refilled when the model's code has changed it.
     """
 
-    def __init__(self, trace: "Trace") -> None:
-        self.trace = trace
-        self.session = trace.session
+    def __init__(
+        self,
+        builder: GraphBuilder,
+        decisions: Decisions,
+        shadows: Shadows,
+        watcher: Watcher,
+        substitutes: Substitutes,
+        local: LocalCode,
+    ) -> None:
+        self.session = builder.session
+        self.tree = watcher.tree
+        self.builder = builder
+        self.decisions = decisions
+        self.shadows = shadows
+        self.watcher = watcher
+        self.substitutes = substitutes
+        self.local = local
         self.bindings: dict[int, Binding] = {}
         self.lifted: dict[int, Value] = {}  # the latest read of a tensor that was handed out bare
         self._made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each with a copy
@@ -66,10 +86,8 @@ class Lowering:
         if cls in LITERAL_TYPES:
             return value
         if cls is Value:
-            if torch_private.is_erased(value.node) or value.fx_trace is not self.trace:
-                self.session.fail("it uses a value that another call left behind in Python state")
             inputs.append(value)
-            return value.node
+            return self.builder.node_of(value)
         if cls is tuple or (cls is torch.Size and not live):
             return tuple([self.lower(each, live, inputs) for each in value])
         if cls is list and not live:
@@ -85,52 +103,58 @@ class Lowering:
     def lower_output(self, value: Any, inputs: list[Value]) -> Any:
         """The root's result, written out as in a stock graph where nothing else holds it."""
         cls = type(value)
-        is_held = id(value) in self.bindings or id(value) in self.trace.watcher.sources
+        is_held = id(value) in self.bindings or id(value) in self.watcher.sources
         if cls not in (tuple, list, dict) or is_held:
             return self.lower(value, True, inputs)
         if cls is dict:
             return {self._key(key): self.lower_output(each, inputs) for key, each in value.items()}
         return cls([self.lower_output(each, inputs) for each in value])
 
-    def _lower_items(self, items: dict[Any, Any], live: bool, inputs: list[Value]) -> Any:
+    def _lower_items(
+        self, items: Mapping[Any, object], live: bool, inputs: list[Value]
+    ) -> dict[object, object]:
         return {self._key(key): self.lower(each, live, inputs) for key, each in items.items()}
 
-    def _key(self, key: Any) -> Any:
+    def _key(self, key: object) -> object:
         if isinstance(key, Value):
-            return self.trace.decisions.fix(key)
+            return self.decisions.fix(key)
         if type(key) is tuple:
             return tuple(map(self._key, key))
         if not isinstance(key, structures.ATOMS):
-            self.session.fail(f"it passes on a dict whose key is a {type(key).__name__}")
+            self.session.fail(
+                Cause.UNSUPPORTED, f"it passes on a dict whose key is a {type(key).__name__}"
+            )
         return key
 
-    def _lower_object(self, value: Any, inputs: list[Value]) -> Any:
-        helper = self.trace.graph.helper
-        value = self.trace.interception.original(value)
-        if isinstance(value, nn.Module) and (path := self.trace.tree.path_of(value)) is not None:
+    def _lower_object(self, value: Any, inputs: list[Value]) -> object:
+        helper = self.builder.helper
+        value = self.substitutes.original(value)
+        if isinstance(value, nn.Module) and (path := self.tree.path_of(value)) is not None:
             return self.module(path)
         if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
             return value.item()
-        if id(value) in self.trace.watcher.sources:
+        if id(value) in self.watcher.sources:
             return self.reach(value)
         if isinstance(value, _UNCHANGING + _DESCRIPTORS) or torch_private.is_operator(value):
             return helper(Constant(value))
         if isinstance(value, Method):
             return helper(getattr, self.lower(value.owner, True, inputs), value.name)
         if structures.is_array(value):
-            return self.trace.graph.helper_method("copy", helper(Constant(value.copy())))
+            return self.builder.helper_method("copy", helper(Constant(value.copy())))
         if type(value) is set:
             return helper(set, self.lower(list(value), False, inputs))
         if id(value) in self._open:
-            self.session.fail(f"it passes on a {type(value).__name__} that contains itself")
+            self.session.fail(
+                Cause.UNSUPPORTED, f"it passes on a {type(value).__name__} that contains itself"
+            )
         self._open.add(id(value))
         try:
             return self._lower_composite(value, inputs)
         finally:
             self._open.discard(id(value))
 
-    def _lower_composite(self, value: Any, inputs: list[Value]) -> Any:
-        helper = self.trace.graph.helper
+    def _lower_composite(self, value: object, inputs: list[Value]) -> fx.Node:
+        helper = self.builder.helper
         if isinstance(value, types.MethodType):
             owner = self.lower(value.__self__, True, inputs)
             if getattr(type(value.__self__), value.__name__, None) is value.__func__:
@@ -144,15 +168,20 @@ class Lowering:
         if isinstance(value, types.FunctionType):
             return self._lower_function(value, inputs)
         if structures.storage_of(value) is None:
-            self.session.fail(f"it passes on a {type(value).__name__}, which a graph cannot make")
+            self.session.fail(
+                Cause.UNSUPPORTED,
+                f"it passes on a {type(value).__name__}, which a graph cannot make",
+            )
         return self._bind(value, inputs)
 
     def _lower_function(self, function: types.FunctionType, inputs: list[Value]) -> fx.Node:
-        helper = self.trace.graph.helper
-        if not self.trace.monitor.is_local(function.__code__):
+        helper = self.builder.helper
+        if function.__code__ not in self.local:
             return helper(Constant(function))
         if bytecode.scan(function.__code__).nonlocal_writes:
-            self.session.fail("it passes on a function that assigns to a nonlocal variable")
+            self.session.fail(
+                Cause.UNSUPPORTED, "it passes on a function that assigns to a nonlocal variable"
+            )
         cells, defaults, keywords = closure_of(function)
         # The template must not hold on to this trace's proxies.
         template = structures.closure(function, (None,) * len(cells), None, None)
@@ -160,8 +189,8 @@ class Lowering:
         named = keywords and self._lower_items(keywords, True, inputs)
         return helper(structures.closure, helper(Constant(template)), *captured, named)
 
-    def _bind(self, container: Any, inputs: list[Value]) -> fx.Node:
-        helper, cls = self.trace.graph.helper, type(container)
+    def _bind(self, container: object, inputs: list[Value]) -> fx.Node:
+        helper, cls = self.builder.helper, type(container)
         now = structures.parts(container)
         items, attributes = (self._lower_items(group, True, inputs) for group in now)
         binding = self.bindings.get(id(container))
@@ -177,62 +206,69 @@ class Lowering:
             self.set_binding(container, node)
         return node
 
-    def set_binding(self, container: Any, node: fx.Node) -> None:
+    def set_binding(self, container: object, node: fx.Node) -> None:
         binding = Binding(container, node, structures.parts(container))
-        self.session.remember(self.bindings, id(container), binding)
-        self.session.frame.containers[id(container)] = container
+        self.builder.journal.set(self.bindings, id(container), binding)
+        self.session.call.containers[id(container)] = container
 
     def flush(self) -> None:
         """Bring up to date each container that has passed through the running module."""
-        for container in list(self.session.frame.containers.values()):
+        for container in list(self.session.call.containers.values()):
             binding = self.bindings.get(id(container))
             if binding and not same_parts(binding.parts, structures.parts(container)):
                 self.lower(container, True, [])
 
     def module(self, path: str) -> fx.Node:
-        graph = self.trace.graph
+        graph = self.builder
         if path:
             return graph.helper_attribute(path)
         return graph.helper(getattr, graph.helper_attribute(nodes.ROOT_METHOD), "__self__")
 
     def attribute(self, path: str, name: str) -> fx.Node:
         if not path and (name in torch_private.GRAPH_MODULE_STATE or name in ("graph", "code")):
-            return self.trace.graph.helper(getattr, self.module(""), name)  # FX has its own
-        return self.trace.graph.helper_attribute(join(path, name))
+            return self.builder.helper(getattr, self.module(""), name)  # FX has its own
+        return self.builder.helper_attribute(join(path, name))
 
-    def part(self, node: fx.Node, container: Any, how: str, key: Any) -> fx.Node:
-        """The node for one item or field of ``container``, whose own node is ``node``."""
-        if how == "field":
-            return self.trace.graph.helper(getattr, node, key)
+    def part(self, node: fx.Node, container: object, is_item: bool, key: object) -> fx.Node:
+        """The node for one item or attribute of ``container``, whose own node is ``node``."""
+        if not is_item:
+            return self.builder.helper(getattr, node, key)
         storage = structures.storage_of(container)
-        is_plain = storage is None or type(container).__getitem__ is storage.__getitem__
+        is_plain = (
+            storage is None or getattr(type(container), "__getitem__", None) is storage.__getitem__
+        )
         target = operator.getitem if is_plain else structures.raw_item
-        return self.trace.graph.helper(target, node, self.lower(key, False, []))
+        return self.builder.helper(target, node, self.lower(key, False, []))
 
-    def reach(self, value: Any) -> fx.Node:
+    def reach(self, value: object) -> fx.Node:
         """The node for an object that was there before the trace."""
-        source = self.trace.watcher.sources[id(value)]
-        if source.how == "attribute":
-            return self.attribute(source.parent, source.key)
-        if source.how == "node":
-            return source.parent
-        if source.how == "constant" or isinstance(source.key, enum.Enum):
-            return self.trace.graph.helper(Constant(value))
-        return self.part(self.reach(source.parent), source.parent, source.how, source.key)
+        source = self.watcher.sources[id(value)]
+        if isinstance(source, ModuleAttribute):
+            return self.attribute(*source)
+        if isinstance(source, fx.Node):
+            return source
+        if source is None or isinstance(source.key, enum.Enum):
+            return self.builder.helper(Constant(value))
+        return self.part(self.reach(source.parent), source.parent, source.is_item, source.key)
+
+    def as_proxy(self, value: Any) -> Value:
+        return value if isinstance(value, Value) else self.lift(value)
 
     def lift(self, tensor: torch.Tensor) -> Value:
         """A proxy for a real tensor that the model's code got hold of."""
-        trace, graph = self.trace, self.trace.graph
+        graph = self.builder
         made = self._made.get(id(tensor))
         if made is not None and not torch.allclose(*made, rtol=0, atol=0, equal_nan=True):
-            self.session.fail("it changes a tensor through an array that shares its memory")
+            self.session.fail(
+                Cause.UNSUPPORTED, "it changes a tensor through an array that shares its memory"
+            )
         if id(tensor) in self.lifted:
             return self.lifted[id(tensor)]
-        known = Knowledge(trace.shadows.tensor(tensor), torch.Tensor, from_data=True)
-        place = trace.tree.tensors.get(id(tensor))
+        known = Knowledge(self.shadows.tensor(tensor), torch.Tensor, from_data=True)
+        place = self.tree.tensors.get(id(tensor))
         if place is not None:
             node = self.attribute(*place[:2])
-        elif id(tensor) in trace.watcher.sources:
+        elif id(tensor) in self.watcher.sources:
             node = self.reach(tensor)
         elif tensor.requires_grad:
             node = graph.helper(Constant(tensor))
@@ -240,5 +276,5 @@ class Lowering:
             # Eager would make it anew at each call, with from_numpy or a legacy constructor.
             self._made[id(tensor)] = tensor, tensor.clone()
             node = graph.helper_method("clone", graph.helper(Constant(self._made[id(tensor)][1])))
-            self.session.remember(self.lifted, id(tensor), Value(node, trace, known))
-        return Value(node, trace, known)
+            self.builder.journal.set(self.lifted, id(tensor), self.builder.proxy(node, known))
+        return self.builder.proxy(node, known)

@@ -1,6 +1,4 @@
-"""Running real code on example values without touching the model or the random generators."""
-
-from typing import Any
+"""Copies of a model's modules and tensors, for real code to run on."""
 
 import torch
 from torch import nn
@@ -8,91 +6,9 @@ from torch import nn
 from fxhooks import torch_private
 from fxhooks.runtime.copies import shallow_copy
 from fxhooks.torch_private import CHILDREN, HOOK_STATE, MODULE_STATE, child_table
-from fxhooks.tracing.state import Source, Watcher
+from fxhooks.tracing.examples.sandbox import Sandbox
+from fxhooks.tracing.examples.watcher import Watcher
 from fxhooks.tracing.tree import Tree
-
-_RATES = ("p", "dropout", "dropout_p", "train")
-
-
-def _address(tensor: Any) -> int:
-    try:
-        return int(tensor.untyped_storage().data_ptr())
-    except (AttributeError, RuntimeError):  # not a tensor, or one with no plain storage
-        return 0
-
-
-class Sandbox(torch_private.DispatchMode):
-    """Drops writes to the model's tensors, and draws random numbers from generators of its own.
-
-    It also notes what tells the tracer which results depend on data.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._protected: set[int] = set()
-        self._generators: dict[torch.device, torch.Generator] = {}
-        self.reset()
-
-    def reset(self) -> None:
-        self.drew_random = self.read_data = self.shaped_by_data = False
-
-    def protect(self, tensor: torch.Tensor) -> None:
-        self._protected.add(_address(tensor) or -1)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        tags = getattr(func, "tags", None)
-        if tags is None:
-            return func(*args, **kwargs)
-        self.read_data |= torch.Tag.data_dependent_output in tags
-        if torch.Tag.dynamic_output_shape in tags:
-            self.shaped_by_data |= func is not torch.ops.aten.index.Tensor or any(
-                index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1]
-            )
-        named = list(torch_private.named_arguments(func, args, kwargs))
-        written = [
-            each
-            for declared, value in named
-            if declared.alias_info is not None and declared.alias_info.is_write
-            for each in (value if isinstance(value, list) else [value])
-            if _address(each) in self._protected
-        ]
-        if written and torch.Tag.inplace_view not in tags:
-            return self._on_copies(func, args, kwargs, written)
-        is_off = any(
-            declared.name in _RATES and value in (0, False)
-            for declared, value in named
-            if isinstance(value, int | float)
-        )
-        if torch.Tag.nondeterministic_seeded in tags and not is_off:
-            return self._draw(func, args, kwargs)
-        return func(*args, **kwargs)
-
-    def _on_copies(self, func: Any, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
-        def swap(value: Any, pairs: dict[int, torch.Tensor]) -> Any:
-            if isinstance(value, list | tuple):
-                return type(value)(swap(each, pairs) for each in value)
-            return pairs.get(id(value), value)
-
-        copies = {id(each): each.clone() for each in written}
-        keywords = {name: swap(value, copies) for name, value in kwargs.items()}
-        result = self.__torch_dispatch__(func, (), swap(args, copies), keywords)
-        return swap(result, {id(copies[id(each)]): each for each in written})
-
-    def _draw(self, func: Any, args: Any, kwargs: Any) -> Any:
-        self.drew_random = True
-        tensor = next((each for each in args if isinstance(each, torch.Tensor)), None)
-        device = torch.device(kwargs.get("device") or ("cpu" if tensor is None else tensor.device))
-        if device.type == "meta":
-            return func(*args, **kwargs)
-        schemas = torch_private.schemas_of(func.overloadpacket)
-        if any(each.name == "generator" for schema in schemas for each in schema.arguments):
-            if device not in self._generators:
-                self._generators[device] = torch.Generator(device)
-            return func.overloadpacket(*args, **{**kwargs, "generator": self._generators[device]})
-        devices = [] if device.type == "cpu" else [device]
-        with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
-            return func(*args, **kwargs)
 
 
 class Shadows:
@@ -154,11 +70,11 @@ class Shadows:
                     state[name] = self._attribute(value, name)
         return self._modules[id(module)]
 
-    def _attribute(self, value: Any, name: str) -> Any:
+    def _attribute(self, value: object, name: str) -> object:
         if isinstance(value, torch.Tensor):
             return self.tensor(value)
         value = self.watcher.private(value)
-        self.watcher.watch(Source(value, "constant"), f"`self.{name}`")
+        self.watcher.watch(value, f"`self.{name}`")
         return value
 
 

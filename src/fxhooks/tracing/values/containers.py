@@ -4,34 +4,49 @@ import functools
 import operator
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import torch
 from torch import fx
 
-from fxhooks.runtime import guards, structures
+from fxhooks.runtime import structures
 from fxhooks.runtime.layouts import FIXED, LIVE
-from fxhooks.tracing.kinds import UNKNOWN, Knowledge
-from fxhooks.tracing.lowering import LITERAL_TYPES, closure_of
-from fxhooks.tracing.proxies import Method, Value
+from fxhooks.tracing.cpython.frames import LocalCode
+from fxhooks.tracing.examples.shadows import Shadows
+from fxhooks.tracing.examples.watcher import Watcher
+from fxhooks.tracing.values.builder import GraphBuilder
+from fxhooks.tracing.values.decisions import Decisions
+from fxhooks.tracing.values.knowledge import UNKNOWN, Knowledge
+from fxhooks.tracing.values.operands import LITERAL_TYPES, Operands, closure_of
+from fxhooks.tracing.values.proxies import Method, Value
 
-if TYPE_CHECKING:
-    from fxhooks.tracing.run import Trace
 
+class Containers:
+    def __init__(
+        self,
+        builder: GraphBuilder,
+        decisions: Decisions,
+        operands: Operands,
+        shadows: Shadows,
+        watcher: Watcher,
+        local: LocalCode,
+    ) -> None:
+        self.builder = builder
+        self.decisions = decisions
+        self.operands = operands
+        self.shadows = shadows
+        self.watcher = watcher
+        self.local = local
 
-class Boundaries:
-    def __init__(self, trace: "Trace") -> None:
-        self.trace = trace
-        self.lowering = trace.lowering
-
-    def is_structure(self, value: Any) -> bool:
+    def is_structure(self, value: object) -> bool:
         """Whether this is a container or object that the traced code made."""
         if type(value) in LITERAL_TYPES or type(value) in (Value, Method):
             return False
-        is_new = type(value) is tuple or id(value) not in self.trace.watcher.sources
+        is_new = type(value) is tuple or id(value) not in self.watcher.sources
         return is_new and structures.storage_of(value) is not None
 
-    def layout(self, value: Any) -> Any:
+    def layout(self, value: object) -> object:
         if isinstance(value, Value):
             known = value.fx_known
             # A flag that the entry check may vouch for must stay what the check saw.
@@ -44,34 +59,34 @@ class Boundaries:
         is_constant = isinstance(value, tuple) and all(each == FIXED for each in items)
         return FIXED if is_constant else (items, attributes)
 
-    def rebind(self, value: Any, layout: Any, make_node: Callable[[], fx.Node]) -> Any:
+    def rebind(self, value: object, layout: Any, source: fx.Node | Callable[[], fx.Node]) -> object:
         """``value`` with each live part read from a new node. Mutable containers stay the same
         objects, so that the model's code sees them shared as in eager.
         """
         if layout == FIXED:
             return value
-        node = make_node()
+        node = source if isinstance(source, fx.Node) else source()
         if layout == LIVE:
-            proxy = value if isinstance(value, Value) else self.lowering.lift(value)
-            return Value(node, self.trace, proxy.fx_known.handed_on())
+            proxy = self.operands.as_proxy(value)
+            return self.builder.proxy(node, proxy.fx_known.handed_on())
         items, attributes = (
             {
                 key: self.rebind(
-                    each, inner, functools.partial(self.lowering.part, node, value, how, key)
+                    each, inner, partial(self.operands.part, node, value, is_item, key)
                 )
                 for (key, each), inner in zip(group.items(), layouts, strict=True)
             }
-            for how, group, layouts in zip(
-                ("item", "field"), structures.parts(value), layout, strict=True
+            for is_item, group, layouts in zip(
+                (True, False), structures.parts(value), layout, strict=True
             )
         )
         if isinstance(value, tuple):
             return structures.build(type(value), items, attributes)
         structures.refill(value, items, attributes)
-        self.lowering.set_binding(value, node)
+        self.operands.set_binding(value, node)
         return value
 
-    def containers(self, values: Iterable[Any], nested: bool) -> Iterator[Any]:
+    def mutable_in(self, values: Iterable[object], nested: bool) -> Iterator[object]:
         """The mutable containers in ``values``; with ``nested``, also those that they hold."""
         pending, seen = list(values), set()
         while pending:
@@ -80,7 +95,7 @@ class Boundaries:
                 continue
             seen.add(id(value))
             if isinstance(value, types.FunctionType):
-                if nested and self.trace.monitor.is_local(value.__code__):
+                if nested and (value.__code__ in self.local):
                     pending += _captured(value)
                 continue
             is_callable = isinstance(value, types.MethodType | functools.partial)
@@ -93,9 +108,9 @@ class Boundaries:
                 items, attributes = structures.contents(value) or ({}, {})
                 pending += [*items.values(), *attributes.values()]
 
-    def save(self, values: Iterable[Any]) -> Callable[[], None]:
+    def save(self, values: Iterable[object]) -> Callable[[], None]:
         """A function that puts the containers in ``values`` back as they are now."""
-        saved = [(each, structures.parts(each)) for each in self.containers(values, nested=True)]
+        saved = [(each, structures.parts(each)) for each in self.mutable_in(values, nested=True)]
 
         def restore() -> None:
             for container, parts in saved:
@@ -103,39 +118,39 @@ class Boundaries:
 
         return restore
 
-    def absorb(self, values: Iterable[Any], copies: dict[int, Any] | None) -> None:
+    def absorb(self, values: Iterable[object], copies: dict[int, object] | None) -> None:
         """Read the containers in ``values`` again, after unseen code has had them.
 
         ``copies`` holds, by a container's id, what that code made of it on example values.
         """
         found = [
-            each for each in self.containers(values, True) if id(each) in self.lowering.bindings
+            each for each in self.mutable_in(values, True) if id(each) in self.operands.bindings
         ]
         originals = {id(copies[id(each)]): each for each in found} if copies else {}
         for container in found:
-            node = self.lowering.bindings[id(container)].node
+            node = self.operands.bindings[id(container)].node
             before = structures.parts(container)
             after = structures.parts(copies[id(container)]) if copies else before
             if isinstance(container, list | dict):
-                size = self.trace.graph.helper(len, node)
-                self.trace.decisions.require(
-                    self.trace.graph.helper(operator.eq, size, len(after[0])),
+                size = self.builder.helper(len, node)
+                self.decisions.require(
+                    self.builder.helper(operator.eq, size, len(after[0])),
                     f"a leaf leaves a {type(container).__name__} with {len(after[0])} items",
                 )
             fresh: list[dict[Any, Any]] = [{}, {}]
-            for how, old, new, result in zip(("item", "field"), before, after, fresh, strict=True):
+            for is_item, old, new, result in zip((True, False), before, after, fresh, strict=True):
                 for key, each in new.items():
-                    part = functools.partial(self.lowering.part, node, container, how, key)
+                    part = partial(self.operands.part, node, container, is_item, key)
                     if id(each) in originals:
                         result[key] = originals[id(each)]
                     else:
                         result[key] = self._reread(part, old.get(key), each if copies else UNKNOWN)
             structures.refill(container, *fresh)
-            self.lowering.set_binding(container, node)
+            self.operands.set_binding(container, node)
 
-    def _reread(self, make_node: Callable[[], fx.Node], old: Any, example: Any) -> Any:
+    def _reread(self, make_node: Callable[[], fx.Node], old: object, example: object) -> object:
         if isinstance(old, torch.Tensor):
-            old = self.lowering.lift(old)
+            old = self.operands.lift(old)
         is_unchanged = example is UNKNOWN or example is old
         if isinstance(old, Value):
             known = old.fx_known.handed_on()
@@ -147,19 +162,43 @@ class Boundaries:
             example = old if example is UNKNOWN else example
         if example is not UNKNOWN:
             known.value, known.kind = example, type(example)
-        return self.trace.recorder.result(make_node(), known)
+        return self.decisions.present(make_node(), known)
 
-    def require_same(self, inner: fx.Node, outer: fx.Node) -> None:
-        same = self.trace.graph.helper(operator.is_, inner, outer)
-        self.trace.graph.helper(
-            guards.guard,
-            same,
-            f"A pre-hook replaced a container that module {self.trace.session.frame.path!r} "
-            "changes in place, which the graph cannot follow. Keep it whole with leaf_modules=.",
-        )
+    def examples_for(self, value: Any, copies: dict[int, object]) -> Any:
+        """``value`` with example values for its proxies. Containers are copied, and noted by id."""
+        cls = type(value)
+        if cls in LITERAL_TYPES:
+            return value
+        if cls is Value:
+            return value.fx_known.value
+        if id(value) in copies:
+            return copies[id(value)]
+
+        def inner(each: object) -> Any:
+            return self.examples_for(each, copies)
+
+        if isinstance(value, torch.Tensor):
+            return self.shadows.tensor(value)
+        if cls is tuple:
+            return tuple([inner(each) for each in value])
+        if cls is slice:
+            return slice(inner(value.start), inner(value.stop), inner(value.step))
+        if cls is Method:
+            return getattr(inner(value.owner), value.name)
+        if cls is types.MethodType:
+            return structures.bind(inner(value.__func__), inner(value.__self__))
+        if cls is functools.partial:
+            return structures.partial(inner(value.func), inner(value.args), inner(value.keywords))
+        if cls is types.FunctionType and value.__code__ in self.local:
+            return structures.closure(value, *map(inner, closure_of(value)))
+        if cls in (list, dict) or self.is_structure(value):
+            groups = ({inner(k): inner(v) for k, v in g.items()} for g in structures.parts(value))
+            copies[id(value)] = structures.build(cls, *groups)
+            return copies[id(value)]
+        return value
 
 
-def _captured(function: types.FunctionType) -> list[Any]:
+def _captured(function: types.FunctionType) -> list[object]:
     try:
         return list(closure_of(function))
     except ValueError:  # a variable that it closes over has no value yet

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fxhooks.runtime.assumptions.patterns import MISSING
-from fxhooks.tracing.locations import GENERATED
+from fxhooks.tracing.cpython.frames import GENERATED, cells_of
 
 _HANDLER = "<handler>"
 
@@ -15,23 +15,28 @@ _HANDLER = "<handler>"
 class Patcher:
     def __init__(self, stack: contextlib.ExitStack) -> None:
         self._stack = stack
-        self._names: list[tuple[dict[str, Any], str, Any, Any]] = []
+        self._names: list[tuple[dict[str, object], str, object, object]] = []
         stack.callback(self.suspend)
 
-    def set_attribute(self, cls: type, name: str, value: Any) -> None:
+    def set_attribute(self, cls: type, name: str, value: object) -> None:
         if name in vars(cls):
             self._stack.callback(setattr, cls, name, vars(cls)[name])
         else:
             self._stack.callback(_delete_if_set, cls, name)
         setattr(cls, name, value)
 
-    def set_name(self, namespace: dict[str, Any], name: str, value: Any) -> None:
+    def set_name(self, namespace: dict[str, object], name: str, value: object) -> None:
         self._names.append((namespace, name, namespace.get(name, MISSING), value))
         namespace[name] = value
 
-    def set_cell(self, cell: types.CellType, value: Any) -> None:
-        self._stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
-        cell.cell_contents = value
+    def set_free_variable(self, frame: types.FrameType, name: str, value: object) -> None:
+        """Change what a running closure, and others that share the variable, see under ``name``."""
+        variables = frame.f_locals
+        for cell in cells_of(frame.f_code, name):
+            if cell.cell_contents is variables[name]:
+                self._stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
+                cell.cell_contents = value
+        variables[name] = value  # Python may write these back to the cells
 
     def suspend(self) -> None:
         """Put back every name, so that a module that is being imported copies no patch."""
@@ -45,7 +50,9 @@ class Patcher:
         for namespace, name, _, patch in self._names:
             namespace[name] = patch
 
-    def redirect(self, function: Any, make_handler: Callable[[Any], Callable[..., Any]]) -> None:
+    def redirect(
+        self, function: types.FunctionType, make_handler: Callable[[types.FunctionType], object]
+    ) -> None:
         """Send the calls of a Python function elsewhere, however its callers got hold of it.
 
         ``make_handler`` is given a function that does what the original did.

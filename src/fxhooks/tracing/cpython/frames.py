@@ -2,15 +2,18 @@
 
 import enum
 import functools
+import gc
 import linecache
 import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable
-from types import FrameType
+from collections.abc import Callable, Iterable
+from types import CellType, CodeType, FrameType, FunctionType
 
 import torch
+
+from fxhooks import errors
 
 
 class Origin(enum.IntEnum):
@@ -22,7 +25,7 @@ class Origin(enum.IntEnum):
 
 
 GENERATED = "<fxhooks>"
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OURS = os.path.dirname(errors.__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
@@ -43,6 +46,30 @@ def origin_of_class(cls: type) -> Origin:
     if filename is None:
         return Origin.PYTHON if cls.__module__ in sys.stdlib_module_names else Origin.USER
     return origin_of(filename)
+
+
+class LocalCode:
+    """The code of functions that are made while the model runs, such as its lambdas."""
+
+    def __init__(self) -> None:
+        self._ids: set[int] = set()
+
+    def note_inner_functions(self, code: CodeType) -> None:
+        self._ids.update(id(each) for each in code.co_consts if isinstance(each, CodeType))
+
+    def __contains__(self, code: CodeType) -> bool:
+        return id(code) in self._ids
+
+
+def cells_of(code: CodeType, name: str) -> list[CellType]:
+    """The cells of a free variable. A frame does not lead to its function, which holds them."""
+    owners = [each for each in gc.get_referrers(code) if isinstance(each, FunctionType)]
+    return [each.__closure__[code.co_freevars.index(name)] for each in owners if each.__closure__]
+
+
+def outermost(function: Callable[..., object], *args: object) -> None:
+    """Call a function. The frames of those who call this are not taken for the model's."""
+    function(*args)
 
 
 def running_frame() -> FrameType:
@@ -70,7 +97,7 @@ def _first_model_line(frames: Iterable[tuple[FrameType, int]]) -> str:
             return _format(frame.f_code.co_filename, line)
         if origin is Origin.TORCH:
             fallback = fallback or _format(frame.f_code.co_filename, line)
-        elif origin is Origin.FXHOOKS and frame.f_code.co_name == "_record":
+        elif frame.f_code is outermost.__code__:
             break
     return fallback or "an unknown line"
 

@@ -1,0 +1,102 @@
+"""The built-in functions that ask what a value is, answered for a proxy as they are in eager."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxhooks.runtime.assumptions import facts, patterns
+from fxhooks.tracing.cpython.profile import Phase
+from fxhooks.tracing.ledger import Ledger
+from fxhooks.tracing.substitutes import Substitutes
+from fxhooks.tracing.values.proxies import Value
+from fxhooks.tracing.values.recorder import Recorder
+
+
+class Builtins:
+    def __init__(self, recorder: Recorder, substitutes: Substitutes, ledger: Ledger) -> None:
+        self.session = recorder.session
+        self.tree = recorder.tree
+        self.decisions = recorder.decisions
+        self.recorder = recorder
+        self.substitutes = substitutes
+        self.ledger = ledger
+
+    def by_name(self) -> dict[str, object]:
+        """What to put in the globals of the model's code, by name."""
+        patch = self.substitutes.make
+        return {
+            "isinstance": patch(isinstance, self._isinstance),
+            "hasattr": patch(hasattr, self._hasattr),
+            "callable": patch(callable, self._callable),
+            "len": patch(len, self._len),
+            "type": self._type_patch(),
+        }
+
+    def _isinstance(self, value: object, classes: Any) -> bool:
+        classes = (
+            tuple(map(self.substitutes.original, classes))
+            if type(classes) is tuple
+            else self.substitutes.original(classes)
+        )
+        if type(value) is Value:
+            return self.decisions.is_instance(value, classes)
+        answer = isinstance(value, classes)
+        path = self.tree.path_of(value)
+        if path and classes not in (nn.Module, torch.Tensor, str, int, slice):
+            self.ledger.assume(
+                path, facts.INSTANCE_OF, patterns.InstanceOf(classes, answer), classes
+            )
+        return answer
+
+    def _hasattr(self, value: object, name: str) -> bool:
+        if type(value) is Value:
+            return self.decisions.has_attribute(value, name)
+        return bool(self.session.run(Phase.TRACING, hasattr, value, name))
+
+    def _type_patch(self) -> object:
+        """A stand-in for ``type`` that answers for proxies, and is still usable as a class."""
+        call = self.substitutes.make(type, self._type)
+
+        class Meta(type):
+            def __call__(cls, *args: Any, **kwargs: object) -> object:
+                if len(args) == 3 and "__module__" not in args[2]:  # or it would be this module
+                    home = sys._getframe(1).f_globals.get("__name__")
+                    args = (*args[:2], {**args[2], "__module__": home})
+                return call(*args, **kwargs)
+
+            def __instancecheck__(cls, value: object) -> bool:
+                return isinstance(value, type)
+
+            def __subclasscheck__(cls, other: type) -> bool:
+                return issubclass(other, type)
+
+        return self.substitutes.note(Meta("type", (type,), {}), type)
+
+    def _type(self, value: object, *rest: Any) -> object:
+        if rest:
+            return type(value, *rest)
+        if type(value) is Value:
+            self.decisions.is_instance(value, torch.Tensor)
+            known = value.fx_known
+            return type(known.value) if known.is_known else known.kind
+        path = self.tree.path_of(value)
+        # The running module's own class is not assumed, since parametrize swaps it.
+        if path and path != self.session.call.path:
+            self.ledger.assume(path, facts.CLASS, patterns.OfType(type(value)))
+        return type(value)
+
+    def _callable(self, value: object) -> bool:
+        if type(value) is not Value:
+            return callable(value)
+        known = value.fx_known
+        self.decisions.is_instance(value, torch.Tensor)
+        return callable(known.value) if known.is_known else False
+
+    def _len(self, value: object) -> object:
+        if isinstance(value, torch.Tensor):
+            value = self.recorder.operands.lift(value)
+        if type(value) is Value and (value.fx_known.is_tensor or not value.fx_known.is_known):
+            return self.recorder.function(len, value)  # a batch size should stay symbolic
+        return self.session.run(Phase.TRACING, len, value)

@@ -1,0 +1,133 @@
+"""Recording ``no_grad``, ``autocast`` and their like as a pair of nodes."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxhooks import torch_private
+from fxhooks.runtime import modes
+from fxhooks.tracing.cpython.patching import Patcher
+from fxhooks.tracing.cpython.profile import Phase
+from fxhooks.tracing.failures import Cause
+from fxhooks.tracing.options import AnyFunction, Args
+from fxhooks.tracing.values.builder import GraphBuilder, erase
+from fxhooks.tracing.values.containers import Containers
+from fxhooks.tracing.values.operands import Operands
+from fxhooks.tracing.values.proxies import Value
+
+Context = contextlib.AbstractContextManager[object]
+
+
+class Regions:
+    """The contexts also take effect while tracing, so that example values have eager's dtypes."""
+
+    def __init__(
+        self, builder: GraphBuilder, operands: Operands, containers: Containers, patcher: Patcher
+    ) -> None:
+        self.session = builder.session
+        self.builder = builder
+        self.operands = operands
+        self.containers = containers
+        self.patcher = patcher
+        self.switches: list[fx.Node] = []  # the nodes that have changed a setting so far
+        self._arguments: dict[int, tuple[Context, Args]] = {}
+        self._unentered: dict[int, fx.Node] = {}
+        self._open: list[tuple[Context, fx.Node]] = []
+
+    def catch(self, target: Any) -> None:
+        """Record a class of contexts, or a function under ``contextlib.contextmanager``."""
+        name = target.__name__
+        if not isinstance(target, type):
+            handler = partial(self._from_function, name)
+            self.patcher.redirect(target, lambda original: self._while_tracing(original, handler))
+            return
+        handlers: dict[str, AnyFunction] = {"__enter__": self._enter, "__exit__": self._exit}
+        if target not in (torch.no_grad, torch.enable_grad):
+            handlers["__init__"] = self._initialise
+        for method, each in handlers.items():
+            patch = self._while_tracing(getattr(target, method), partial(each, name))
+            self.patcher.set_attribute(target, method, patch)
+
+    def close_all(self) -> None:
+        while self._open:
+            self._open.pop()[0].__exit__(None, None, None)
+
+    def _while_tracing(self, original: AnyFunction, handler: AnyFunction) -> AnyFunction:
+        def patch(*args: object, **kwargs: object) -> object:
+            if self.session.current_phase() is not Phase.TRACING:
+                return original(*args, **kwargs)
+            return self.session.run(Phase.PAUSED, handler, original, *args, **kwargs)
+
+        return patch
+
+    def _from_function(
+        self, name: str, make: Callable[..., Context], /, *args: object, **kwargs: object
+    ) -> Context:
+        real_args, real_kwargs = self._examples_for(name, (args, kwargs))
+
+        @contextlib.contextmanager
+        def region() -> Any:
+            context = self.session.run(Phase.PAUSED, make, *real_args, **real_kwargs)
+            self.session.run(Phase.PAUSED, self._open_node, context, name, args, kwargs)
+            try:
+                yield self.session.run(Phase.PAUSED, context.__enter__)
+            finally:
+                self.session.run(Phase.PAUSED, self._exit, name, type(context).__exit__, context)
+
+        return region()
+
+    def _initialise(
+        self, name: str, original: AnyFunction, context: Context, /, *args: object, **kwargs: object
+    ) -> None:
+        bound = inspect.signature(original).bind(context, *args, **kwargs)
+        bound.apply_defaults()
+        given = bound.args[1:]
+        original(context, *self._examples_for(name, given))
+        self._arguments[id(context)] = context, given
+        if name == "set_grad_enabled":  # it acts at once, whether or not it is then entered
+            self._unentered[id(context)] = self._switch(modes.switch_grad, *given)
+
+    def _examples_for(self, name: str, given: Args) -> Any:
+        inputs: list[Value] = []
+        self.operands.lower(given, False, inputs)
+        if not all(each.fx_known.is_known for each in inputs):
+            reason = f"it gives {name} a value that is not known without example inputs"
+            self.session.fail(Cause.NO_EXAMPLES, reason)
+        return self.containers.examples_for(given, {})
+
+    def _enter(self, name: str, original: AnyFunction, context: Context) -> object:
+        if id(context) in self._arguments:
+            given = self._arguments[id(context)][1]
+        elif name == "autocast":
+            given = torch_private.autocast_arguments(context)
+        else:
+            given = (context.mode,) if hasattr(context, "mode") else ()
+        if id(context) in self._unentered:
+            erase(self._unentered.pop(id(context)))
+        self._open_node(context, name, given, {})
+        return original(context)
+
+    def _open_node(
+        self, context: Context, name: str, args: Args, kwargs: dict[str, object]
+    ) -> None:
+        node = self._switch(modes.open_mode, name, *args)
+        node.kwargs = self.operands.lower(kwargs, False, [])
+        self._open.append((context, node))
+
+    def _exit(self, name: str, original: AnyFunction, context: Context, *error: object) -> object:
+        result = original(context, *(error or (None, None, None)))
+        if not self._open or self._open[-1][0] is not context:
+            reason = f"it leaves a {name} region that it did not enter last"
+            self.session.fail(Cause.UNSUPPORTED, reason)
+        self.builder.helper(modes.close_mode, self._open.pop()[1])
+        return result
+
+    def _switch(self, target: AnyFunction, *args: object) -> fx.Node:
+        node = self.builder.helper(target, *self.operands.lower(args, False, []))
+        self.builder.journal.append(self.switches, node)
+        return node

@@ -1,0 +1,110 @@
+"""The profile function, which reports each call that the model makes, and the phase it is in."""
+
+import enum
+import sys
+import threading
+from collections.abc import Callable
+from types import BuiltinFunctionType, FrameType
+from typing import Any, Protocol, TypeVar
+
+from fxhooks.tracing.cpython.frames import Origin, origin_of
+from fxhooks.tracing.cpython.patching import Patcher
+
+Result = TypeVar("Result")
+
+
+class Phase(enum.Enum):
+    TRACING = enum.auto()  # the model's code runs on proxies
+    EVALUATING = enum.auto()  # an operation or a leaf runs on example values
+    PAUSED = enum.auto()  # the tracer's own code runs, and every patch passes through
+
+
+class Listener(Protocol):
+    def on_call(self, frame: FrameType, origin: Origin, phase: Phase) -> None: ...
+
+    def on_return(self, frame: FrameType) -> None: ...
+
+    def on_builtin(self, frame: FrameType, builtin: BuiltinFunctionType, phase: Phase) -> None: ...
+
+    def on_error(self, error: Exception) -> None: ...
+
+
+class Profiler:
+    """Holds the interpreter's profile function from ``start`` to ``end``, but not while paused."""
+
+    listener: Listener
+
+    def __init__(self, patcher: Patcher) -> None:
+        self.phase = Phase.PAUSED
+        self.is_over = False
+        self._patcher = patcher
+        self._thread = threading.get_ident()
+        self._import: tuple[FrameType, Phase] | None = None
+        self._previous: Any = None
+
+    def start(self) -> None:
+        self._previous = sys.getprofile()
+        sys.setprofile(None)
+
+    def end(self) -> None:
+        self.switch(Phase.PAUSED)
+        self.is_over = True
+        if hasattr(self._previous, "enable"):  # cProfile is not a function that can be set
+            self._previous.enable()
+        else:
+            sys.setprofile(self._previous)
+
+    def current_phase(self) -> Phase:
+        """The phase as the calling thread must see it."""
+        return self.phase if threading.get_ident() == self._thread else Phase.PAUSED
+
+    def switch(self, phase: Phase) -> Phase:
+        previous = self.phase
+        if previous is not phase and not self.is_over:
+            self.phase = phase
+            sys.setprofile(None if phase is Phase.PAUSED else self._observe)
+        return previous
+
+    def run(
+        self, phase: Phase, function: Callable[..., Result], /, *args: object, **kwargs: object
+    ) -> Result:
+        previous = self.switch(phase)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.switch(previous)
+
+    def quietly(self, function: Callable[..., Result], *args: object) -> Result:
+        """Run a short step of the tracer's own, without the cost of moving the profile function."""
+        previous, self.phase = self.phase, Phase.PAUSED
+        try:
+            return function(*args)
+        finally:
+            self.phase = previous
+
+    def _observe(self, frame: FrameType, event: str, arg: Any) -> None:
+        phase = self.phase
+        if phase is Phase.PAUSED:
+            if self._import is not None and event == "return" and frame is self._import[0]:
+                self._patcher.resume()
+                self.phase, self._import = self._import[1], None
+            return
+        if event == "c_return" or (origin := origin_of(frame.f_code.co_filename)) is Origin.FXHOOKS:
+            return
+        self.phase = Phase.PAUSED
+        try:
+            if event == "c_call":
+                self.listener.on_builtin(frame, arg, phase)
+            elif event == "return" and phase is Phase.TRACING:
+                self.listener.on_return(frame)
+            elif event == "call" and frame.f_code.co_name == "_find_and_load":
+                # What a module does on import is no part of forward, and must copy no patch.
+                self._patcher.suspend()
+                self._import = frame, phase
+            elif event == "call":
+                self.listener.on_call(frame, origin, phase)
+        except Exception as error:  # raising would switch the profile function off
+            self.listener.on_error(error)
+        finally:
+            if self._import is None:
+                self.phase = phase

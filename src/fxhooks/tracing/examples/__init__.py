@@ -1,0 +1,1 @@
+"""Running real code on example values, without changing anything."""

@@ -1,0 +1,42 @@
+"""Why some code cannot be recorded as nodes."""
+
+import enum
+
+from fxhooks.tracing.cpython import frames
+
+
+class Cause(enum.Enum):
+    DATA = enum.auto()  # Python decides by what a tensor holds
+    NO_EXAMPLES = enum.auto()  # it decides by something that example inputs would tell
+    VARIES = enum.auto()  # it decides by something that differs between ordinary calls
+    STATE = enum.auto()  # it changes Python state, or reads what changes
+    EFFECT = enum.auto()  # it calls something that a graph would not repeat
+    FAILS_ON_EXAMPLES = enum.auto()
+    RAISES = enum.auto()  # the code itself raises while it is traced
+    UNSUPPORTED = enum.auto()
+
+
+class Untraceable(Exception):
+    """The running module did something that a graph cannot hold."""
+
+    def __init__(self, cause: Cause, reason: str, where: str | None = None) -> None:
+        self.cause = cause
+        self.path: str | None = None  # the module to blame
+        self.raised: Exception | None = None  # the model's own exception
+        super().__init__(f"{reason}, at {where or frames.here()}")
+
+    def advice(self, has_examples: bool) -> str:
+        if self.path:
+            fix = "Let it be a leaf, with auto_leaf=True or leaf_modules="
+        elif self.cause is Cause.FAILS_ON_EXAMPLES:
+            fix = "Check that the model itself runs on them, and does so without its hooks"
+        elif self.cause is Cause.STATE:
+            fix = (
+                "The root cannot be a leaf: move this code into a child module, or, if it only "
+                "fills a cache, call the model once before tracing"
+            )
+        else:
+            fix = "The root cannot be a leaf: move this code into a child, or wrap the model"
+        if not has_examples:
+            fix += ", or pass example_args if it only depends on shapes, types or arguments"
+        return fix

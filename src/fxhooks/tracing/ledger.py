@@ -1,0 +1,47 @@
+"""What a trace has assumed so far, and what it has kept whole."""
+
+from collections.abc import Hashable
+
+from fxhooks.runtime.assumptions.facts import UNHOOKED, AmbientFact, Assumptions, Fact, GlobalFact
+from fxhooks.runtime.assumptions.patterns import Pattern
+from fxhooks.tracing.journal import Journal
+
+
+class Ledger:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._arguments: dict[str, Pattern] = {}
+        self._facts: dict[Hashable, Fact] = {}
+        self._variables: dict[Hashable, GlobalFact] = {}
+        self._ambient: dict[Hashable, AmbientFact] = {}
+        self.leaves: dict[str, str] = {}
+
+    def assume_argument(self, name: str, pattern: Pattern) -> None:
+        self._journal.set(self._arguments, name, pattern)
+
+    def assume(self, path: str, name: str, pattern: Pattern, variant: Hashable = None) -> None:
+        """Note a fact about a module. Only the first counts for each name and ``variant``."""
+        if (path, name, variant) not in self._facts:
+            self._journal.set(self._facts, (path, name, variant), Fact(path, name, pattern))
+
+    def assume_variable(self, fact: GlobalFact) -> None:
+        is_closure = type(fact.namespace) is dict and "__name__" not in fact.namespace
+        owner = fact.namespace[fact.name] if is_closure else fact.namespace
+        self._journal.set_default(self._variables, (id(owner), fact.name), fact)
+
+    def assume_ambient(self, fact: AmbientFact) -> None:
+        self._journal.set_default(self._ambient, (fact.query, fact.args), fact)
+
+    def assume_no_global_hooks(self) -> None:
+        self.assume_ambient(AmbientFact(UNHOOKED, (), False))
+
+    def note_leaf(self, path: str, reason: str) -> None:
+        self._journal.set_default(self.leaves, path, reason)
+
+    def assumptions(self) -> Assumptions:
+        return Assumptions(
+            self._arguments,
+            tuple(self._facts.values()),
+            tuple(self._ambient.values()),
+            tuple(self._variables.values()),
+        )

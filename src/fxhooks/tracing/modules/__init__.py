@@ -1,0 +1,1 @@
+"""The inputs, attributes and calls of modules."""

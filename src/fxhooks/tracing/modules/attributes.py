@@ -1,0 +1,286 @@
+"""What the model's code gets when it reads an attribute of a module, and what that assumes."""
+
+import inspect
+import types
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxhooks.runtime import nodes, structures
+from fxhooks.runtime.assumptions import facts, patterns
+from fxhooks.runtime.assumptions.patterns import MISSING
+from fxhooks.selection import join
+from fxhooks.torch_private import CHILDREN, HOOK_STATE, MEMBER_TABLES
+from fxhooks.tracing.catching.functions import CACHED, Functions, is_autograd_apply
+from fxhooks.tracing.catching.surroundings import Surroundings
+from fxhooks.tracing.cpython import bytecode, frames
+from fxhooks.tracing.cpython.frames import Origin
+from fxhooks.tracing.cpython.patching import Patcher
+from fxhooks.tracing.cpython.profile import Phase
+from fxhooks.tracing.examples.shadows import Shadows
+from fxhooks.tracing.examples.watcher import ModuleAttribute
+from fxhooks.tracing.failures import Cause
+from fxhooks.tracing.ledger import Ledger
+from fxhooks.tracing.modules.calls import Calls
+from fxhooks.tracing.options import Kwargs, Options
+from fxhooks.tracing.session import Session, paused
+from fxhooks.tracing.values.knowledge import UNKNOWN, Knowledge
+from fxhooks.tracing.values.proxies import Value
+from fxhooks.tracing.values.recorder import Recorder
+
+_ASK_PYTHON = object()  # the attribute is a method or a property, whose code is traced in turn
+
+
+class _ReadOnlyTable(Kwargs):
+    """A module's table of members. A write counts even if ``functional_call`` undoes it."""
+
+    def __init__(self, table: Kwargs, session: Session, name: str) -> None:
+        super().__init__(table)
+        self.session, self.name = session, name
+
+    def _refuse(self, *_: object, **__: object) -> object:
+        self.session.fail(Cause.STATE, f"it changes the {self.name.strip('_')} of a module")
+
+    __setitem__ = __delitem__ = pop = popitem = clear = update = setdefault = _refuse
+
+
+class Attributes:
+    """While tracing, reads become facts and nodes, and writes are refused.
+
+    While evaluating, both go to the module's shadow. The model itself is never changed.
+    """
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        calls: Calls,
+        functions: Functions,
+        surroundings: Surroundings,
+        shadows: Shadows,
+        ledger: Ledger,
+        options: Options,
+    ) -> None:
+        self.session = recorder.session
+        self.builder = recorder.builder
+        self.operands = recorder.operands
+        self.tree = shadows.tree
+        self.watcher = shadows.watcher
+        self.recorder = recorder
+        self.calls = calls
+        self.functions = functions
+        self.surroundings = surroundings
+        self.shadows = shadows
+        self.ledger = ledger
+        self.options = options
+        self._written: set[tuple[str, str]] = set()
+        self._patterns: dict[int, tuple[object, patterns.Pattern]] = {}
+        self._named: dict[int, bool] = {}
+
+    def install(self, patcher: Patcher) -> None:
+        session, shadows = self.session, self.shadows
+        get, fall_back = object.__getattribute__, nn.Module.__getattr__
+
+        def getattribute(module: nn.Module, name: str) -> object:
+            if session.phase is Phase.PAUSED or name == "__class__":
+                return get(module, name)
+            phase = session.current_phase()
+            if phase is Phase.PAUSED or not shadows.is_real(module):
+                return get(module, name)
+            if phase is Phase.EVALUATING:
+                return get(self.session.quietly(self.shadows.of, module), name)
+            value = self.read(module, name)
+            return get(module, name) if value is _ASK_PYTHON else value
+
+        def getattr_(module: nn.Module, name: str) -> object:
+            if session.current_phase() is not Phase.TRACING or not shadows.is_real(module):
+                return fall_back(module, name)
+            value = self.read(module, name)
+            if value is _ASK_PYTHON:
+                raise _no_attribute(module, name)
+            return value
+
+        patcher.set_attribute(nn.Module, "__getattribute__", getattribute)
+        patcher.set_attribute(nn.Module, "__getattr__", getattr_)
+        self._patch_writer(patcher, "__setattr__")
+        self._patch_writer(patcher, "__delattr__")
+
+    def _patch_writer(self, patcher: Patcher, method: str) -> None:
+        original = getattr(nn.Module, method)
+
+        def write(module: nn.Module, name: str, *value: object) -> None:
+            phase = self.session.current_phase()
+            if phase is Phase.PAUSED or not self.shadows.is_real(module):
+                original(module, name, *value)
+            elif phase is Phase.EVALUATING:
+                original(self.session.quietly(self.shadows.of, module), name, *value)
+            else:
+                self.write(module, name, *value)
+
+        patcher.set_attribute(nn.Module, method, write)
+
+    @paused
+    def write(self, module: nn.Module, name: str, value: object = MISSING) -> None:
+        path = self.tree.path_of(module)
+        if isinstance(value, Value) and value.fx_known.origin == (path, name):
+            return  # `self.steps += 1` has changed the tensor, and stores it where it was
+        is_literal = self.session.in_root and isinstance(value, structures.LITERALS)
+        if is_literal and path is not None and self._holds(path, name, value):
+            # As in `self.backbone.eval()`: while it has that value already, nothing happens.
+            self.ledger.assume(path, name, patterns.Equal(value))
+            return
+        self._written.add((str(path), name))
+        self.session.fail(
+            Cause.STATE,
+            f"it writes to `{name}` of a {type(module).__name__}, which is Python state",
+        )
+
+    @paused
+    def read(self, module: nn.Module, name: str) -> object:
+        path, assume = self.tree.path_of(module), self.ledger.assume
+        if name.startswith("__") and name != "__dict__":
+            return _ASK_PYTHON
+        if path is None:
+            self.session.fail(
+                Cause.UNSUPPORTED,
+                f"it reads `{name}` of a {type(module).__name__} outside the model",
+            )
+        if name == "__dict__" or name in HOOK_STATE:
+            self.session.fail(Cause.UNSUPPORTED, f"it reaches into `{name}` of a module")
+        module = self.tree.modules[path]
+        value = facts.lookup(module, name)
+        if isinstance(value, nn.Module) and not self._has_been_written(path, module, name, value):
+            self._assume_child(path, name, value)
+            return value
+        if name in MEMBER_TABLES:
+            return self._table(path, name, value)
+        if isinstance(value, torch.Tensor) or _is_parametrized(value):
+            return self._tensor(path, module, name, value)
+        if self._has_been_written(path, module, name, value):
+            self.session.fail(
+                Cause.STATE,
+                f"it reads `{name}` of a {type(module).__name__}, which forward writes to",
+            )
+        if name == "training":
+            return self._training(path, value)
+        if value is MISSING:
+            assume(path, name, patterns.ABSENT)
+            raise _no_attribute(module, name)
+        if name not in vars(module) and (hasattr(value, "__get__") or callable(value)):
+            return self._declared(path, module, name, value)
+        return self._plain(path, name, value)
+
+    def _holds(self, path: str, name: str, value: object) -> bool:
+        module = self.tree.modules[path]
+        is_same = structures.is_same_constant(vars(module).get(name, MISSING), value)
+        return is_same and not self._has_been_written(path, module, name, vars(module)[name])
+
+    def _has_been_written(self, path: str, module: nn.Module, name: str, value: object) -> bool:
+        shadow = self.shadows.existing(module)
+        if shadow is not None:
+            now = facts.lookup(shadow, name)
+            if not isinstance(now, types.MethodType) and now is not self.watcher.private(value):
+                return True
+        return (path, name) in self._written
+
+    def _assume_child(self, path: str, name: str, child: nn.Module) -> None:
+        home = self.tree.path_of(child)
+        if home is None:
+            self.watcher.watch(child, f"`self.{name}`", ModuleAttribute(path, name))
+        # A second name for a module must still lead to it, as the graph uses the first.
+        is_alias = home is not None and home != join(path, name)
+        self.ledger.assume(path, name, patterns.ModuleAt(home) if is_alias else patterns.MODULE)
+
+    def _table(self, path: str, name: str, table: dict[str, Any]) -> object:
+        present = tuple(key for key, each in table.items() if each is not None)
+        self.ledger.assume(path, name, patterns.Names(present))
+        for key in present if name == CHILDREN else ():
+            if self.tree.path_of(table[key]) != join(path, key):
+                self._assume_child(path, key, table[key])
+        return _ReadOnlyTable(table, self.session, name)
+
+    def _tensor(self, path: str, module: nn.Module, name: str, stored: Any) -> object:
+        self.ledger.assume(path, name, patterns.TENSOR)
+        node = self.operands.attribute(path, name)
+        node.meta[nodes.PLUMBING] = False
+        known = Knowledge(UNKNOWN, torch.Tensor, from_data=True, origin=(path, name))
+        if _is_parametrized(stored):
+            self.builder.droppable.discard(node)  # reading it calls modules, which may have hooks
+            known.value, _ = self.recorder.evaluator.evaluate(
+                "call_function", getattr, (module, name), {}, True
+            )
+            known.visible = True
+            return self.builder.proxy(node, known)
+        shadow = self.shadows.existing(module)
+        known.value = self.shadows.tensor(stored) if shadow is None else getattr(shadow, name)
+        known.visible, known.identity = isinstance(stored, nn.Parameter), id(stored)
+        if known.visible and id(stored) not in self._named:
+            self.builder.journal.set(self._named, id(stored), True)
+            self.builder.name(node)
+        proxy = self.builder.proxy(node, known)
+        if bytecode.scan(frames.running_frame().f_code).needs_identity:
+            # Only the tensor itself is `is` itself. Operations on it still become nodes.
+            self.builder.journal.set(self.operands.lifted, id(stored), proxy)
+            return stored
+        return proxy
+
+    def _training(self, path: str, mode: bool) -> object:
+        assume = partial(self.ledger.assume, path, "training", patterns.Equal(mode))
+        node = self.operands.attribute(path, "training")
+        return self.recorder.decisions.present(node, Knowledge(mode, bool, assume=assume))
+
+    def _declared(self, path: str, module: nn.Module, name: str, value: Any) -> object:
+        cls = facts.declaring_class(type(module), name)
+        if cls is not nn.Module:
+            self.ledger.assume(path, name, patterns.Declared(cls, value))
+            self.session.call.watch(self.watcher.watch_function(value))
+        if type(value) is CACHED:
+            is_static = isinstance(vars(cls).get(name), staticmethod)
+            bound = () if is_static else (module,)
+            call = partial(self.functions.cached, value, *bound)
+            return self.functions.substitutes.make(getattr(module, name), call)
+        if self._may_be_called_whole(path, cls, name):
+            call = partial(self.calls.method, module, name)
+            return self.functions.substitutes.make(getattr(module, name), call)
+        is_apply = is_autograd_apply(value)
+        return self.functions.substitute(value) if is_apply else _ASK_PYTHON
+
+    def _may_be_called_whole(self, path: str, cls: type, name: str) -> bool:
+        """Whether to blame a method's faults on the method, and not on the running module.
+
+        So it is for another module's method. The feature extractor does it for the module's own
+        too, to keep the nodes that torchvision names.
+        """
+        method, options = vars(cls).get(name), self.options
+        if not inspect.isfunction(method) or inspect.isgeneratorfunction(method):
+            return False
+        is_wanted = path != self.session.call.path or (options.like_stock and name != "forward")
+        is_users = frames.origin_of_class(cls) > Origin.TORCH
+        return bool(path) and options.auto_leaf and is_wanted and is_users
+
+    def _plain(self, path: str, name: str, value: object) -> object:
+        if isinstance(value, Iterator):
+            self.session.fail(
+                Cause.STATE, f"it uses the iterator `self.{name}`, which is Python state"
+            )
+        if id(value) not in self._patterns:
+            self._patterns[id(value)] = value, patterns.describe(value, self.tree.path_of)
+        self.ledger.assume(path, name, self._patterns[id(value)][1])
+        value = self.watcher.private(value)
+        entries = self.watcher.watch(value, f"`self.{name}`", ModuleAttribute(path, name))
+        self.session.call.watch(entries)
+        if not isinstance(value, structures.ATOMS):
+            cls = value if isinstance(value, type) else type(value)
+            self.surroundings.assume_class(cls)
+        return self.functions.substitute(value)
+
+
+def _is_parametrized(value: object) -> bool:
+    getter = value.fget if isinstance(value, property) else None
+    return getattr(getter, "__module__", None) == nn.utils.parametrize.__name__
+
+
+def _no_attribute(module: nn.Module, name: str) -> AttributeError:
+    return AttributeError(f"{type(module).__name__!r} object has no attribute {name!r}")

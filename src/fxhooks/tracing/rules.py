@@ -1,0 +1,49 @@
+"""The functions and context managers that are not simply traced through, and what is done instead.
+
+Most of PyTorch needs no rule: an operation on a proxy reaches the recorder by itself.
+"""
+
+import enum
+import warnings
+from typing import Any, NamedTuple
+
+import einops
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from fxhooks import torch_private
+
+
+class Treatment(enum.Enum):
+    NODE = enum.auto()  # one node
+    NODE_ON_PROXIES = enum.auto()  # one node if it is given a proxy, as under torch.fx.wrap
+    UNSEEN = enum.auto()  # one node, which may change whatever it is given
+    STATEMENT = enum.auto()  # one node, which only matters for its effect and is not tried
+    QUERY = enum.auto()  # it asks for a setting of PyTorch, which is assumed or read live
+    CHECK = enum.auto()  # an assertion whose message is a function
+    AXES = enum.auto()  # it gives a dict of sizes, named by a pattern
+    REGION = enum.auto()  # a context manager, as a pair of nodes; list it in modes.CONTEXTS too
+
+
+class Rule(NamedTuple):
+    treatment: Treatment
+    targets: tuple[Any, ...]
+
+
+RULES = (
+    Rule(Treatment.NODE, (einops.rearrange, einops.repeat, einops.reduce, einops.einsum)),
+    Rule(Treatment.NODE, (einops.pack, einops.unpack)),
+    # Their argument parsers turn a proxy away before any override is asked.
+    Rule(Treatment.NODE_ON_PROXIES, (torch.zeros, torch.ones, torch.empty, torch.rand)),
+    Rule(Treatment.NODE_ON_PROXIES, (torch.randn, torch.finfo, torch.iinfo)),
+    Rule(Treatment.NODE_ON_PROXIES, (torch.broadcast_shapes,)),
+    Rule(Treatment.UNSEEN, (checkpoint,)),
+    Rule(Treatment.STATEMENT, (print, warnings.warn, torch.manual_seed)),
+    Rule(Treatment.QUERY, (torch.is_grad_enabled, torch.is_inference_mode_enabled)),
+    Rule(Treatment.QUERY, (torch.is_autocast_enabled, torch.get_autocast_dtype)),
+    Rule(Treatment.QUERY, (torch.get_default_dtype,)),
+    Rule(Treatment.CHECK, (torch_private.check_with,)),
+    Rule(Treatment.AXES, (einops.parse_shape,)),
+    Rule(Treatment.REGION, (torch.no_grad, torch.enable_grad, torch.set_grad_enabled)),
+    Rule(Treatment.REGION, (torch.inference_mode, torch.autocast)),
+)

@@ -1,0 +1,1 @@
+"""The proxies that the code of a model runs on, and the nodes that they record."""

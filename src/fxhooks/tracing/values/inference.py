@@ -1,0 +1,170 @@
+"""What can be told of an operation's result, from its inputs and from its run on examples."""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fxhooks.graph import effects
+from fxhooks.graph.effects import IN_PLACE_OPERATORS
+from fxhooks.tracing.examples.evaluation import Outcome
+from fxhooks.tracing.options import Args
+from fxhooks.tracing.values.knowledge import IMMUTABLE, Knowledge
+from fxhooks.tracing.values.proxies import Value
+
+SIZES = {"shape": torch.Size, "size": torch.Size, "numel": int, "nelement": int, "len": int}
+# The same for all inputs of one rank, dtype and device
+PROPERTIES = {
+    **dict.fromkeys(("dim", "ndim", "ndimension", "element_size", "get_device"), int),
+    **dict.fromkeys(("is_cuda", "is_cpu", "is_meta", "is_sparse", "is_nested"), bool),
+    **dict.fromkeys(("is_floating_point", "is_complex", "is_quantized", "is_mps"), bool),
+    **dict.fromkeys(("dtype", "result_type"), torch.dtype),
+    "device": torch.device,
+    "layout": torch.layout,
+    "type": Tensor,
+}
+# They follow how the model is called, not what its tensors hold.
+CIRCUMSTANCES = ("requires_grad", "grad_fn", "grad", "is_leaf", "is_contiguous", "stride")
+
+_TUPLES = (
+    *("split", "chunk", "unbind", "tensor_split", "split_with_sizes", "hsplit", "vsplit", "dsplit"),
+    *("sort", "topk", "kthvalue", "mode", "cummax", "cummin", "aminmax", "var_mean", "std_mean"),
+    *("meshgrid", "broadcast_tensors", "svd", "qr", "pack", "multi_head_attention_forward"),
+)
+_NOT_ALWAYS_TENSORS = ("max", "min", "median", "where", "nonzero", "unique", "unpack", "linalg")
+_NUMBERS = ("item", "tolist", "numpy", "finfo", "iinfo")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "contains")
+_EXACT = ("add", "sub", "mul", "floordiv", "mod", "neg", "abs")
+
+
+_LOOKUPS = ("getitem", "get", "pop")
+
+
+class Operation(NamedTuple):
+    op: str
+    callee: Any
+    name: str  # of the function, the method, or the attribute that is read
+    args: Args
+    inputs: list[Value]
+    unseen: bool
+
+    @property
+    def first(self) -> Knowledge:
+        """What is known of the first argument."""
+        is_proxy = self.args and isinstance(self.args[0], Value)
+        return self.inputs[0].fx_known if is_proxy else Knowledge()
+
+
+def before_running(operation: Operation) -> Knowledge:
+    op, callee, name, args, inputs, unseen = operation
+    known = Knowledge()
+    for each in inputs:
+        known.visible |= each.fx_known.visible
+        known.from_data |= each.fx_known.from_data
+        known.volatile |= each.fx_known.volatile
+    first = operation.first
+    if op == "call_module" or unseen:
+        known.from_data = known.foreign = True
+        known.visible |= op == "call_module"
+        if op == "call_module" and returns_one_tensor(callee):
+            known.kind = torch.Tensor
+        elif type(callee) is torch.nn.Identity:
+            known.kind, known.uncertain = first.kind, first.uncertain
+        else:
+            known.uncertain = True
+        return known
+    classes = tuple(each.fx_known.kind if isinstance(each, Value) else type(each) for each in args)
+    known.kind = guess(op, callee, name, classes)
+    if (name in _LOOKUPS or callee is getattr) and not first.is_tensor and known.kind is None:
+        known.foreign = first.foreign
+        is_named = classes[1:2] == (str,) and (first.foreign or first.kind is torch.device)
+        known.uncertain = first.uncertain or is_named
+    if first.origin and (callee in IN_PLACE_OPERATORS or name.endswith("_")):
+        known.origin = first.origin
+    return known
+
+
+def learn(known: Knowledge, outcome: Outcome, unseen: bool) -> None:
+    known.value, findings = outcome
+    known.kind, known.uncertain = type(known.value), False
+    known.volatile |= findings.shaped_by_data
+    known.from_data |= findings.drew_random
+    if unseen:
+        known.has_read_data = findings.read_data or known.volatile
+
+
+def tell_sizes_from_data(known: Knowledge, operation: Operation) -> None:
+    """Tell the sizes of tensors, which a guard can cover, from their contents."""
+    name, inputs, first = operation.name, operation.inputs, operation.first
+    if operation.op == "call_module":
+        name, first = "", Knowledge()
+    if known.is_tensor:
+        # A size that was computed from data makes a tensor whose shape follows data.
+        known.volatile |= any(
+            each.fx_known.from_data and each.fx_known.kind is int for each in inputs
+        )
+        if name.endswith("_") or name == "setitem" or name[1:] in ("add", "sub", "mul"):
+            first.from_data |= known.from_data
+    elif name in SIZES:
+        known.from_data = known.from_data and not first.is_tensor and first.kind is not None
+    elif name in PROPERTIES:
+        known.from_data = known.volatile = False
+    elif name in CIRCUMSTANCES:
+        known.from_data, known.volatile = False, True
+    elif known.foreign and known.is_known:
+        # Numbers that a leaf returns are sizes, unless it was seen to read data.
+        known.has_read_data |= first.has_read_data
+        known.from_data = known.has_read_data or known.kind not in IMMUTABLE
+
+
+def guess(op: str, target: object, name: str, args: tuple[type | None, ...]) -> type | None:
+    """The class of an operation's result. ``args`` holds the class of each argument, if known."""
+    if name == "size" and len(args) > 1:
+        return int
+    if name in SIZES or name in PROPERTIES:
+        return SIZES.get(name) or PROPERTIES[name]
+    if name.startswith("is_") or name in ("equal", "allclose"):
+        return bool
+    if target is getattr:
+        return Tensor if name in ("T", "mT", "H", "mH", "data", "real", "imag") else None
+    if target is operator.getitem:
+        if args[0] is torch.Size:
+            return torch.Size if args[1] is slice else int
+        return Tensor if _is_tensor(args[0]) or args[1] is tuple else None
+    if getattr(target, "__module__", None) in ("_operator", "math"):
+        return _guess_arithmetic(name, args)
+    if name in _TUPLES:
+        return tuple
+    if name in _NUMBERS or name.partition("_")[0] in _NOT_ALWAYS_TENSORS:
+        return None
+    return Tensor if op == "call_function" or hasattr(Tensor, name) else None
+
+
+def _is_tensor(kind: type | None) -> bool:
+    return kind is not None and issubclass(kind, Tensor)
+
+
+def _guess_arithmetic(name: str, args: tuple[type | None, ...]) -> type | None:
+    if any(map(_is_tensor, args)):
+        return Tensor
+    if all(each in (tuple, torch.Size) for each in args) and name == "add":
+        return tuple
+    if not all(each in (int, float, bool) for each in args):
+        return None
+    if name in _COMPARISONS:
+        return bool
+    is_whole = name in ("floor", "ceil", "trunc") or (name in _EXACT and float not in args)
+    return int if is_whole else float
+
+
+def returns_one_tensor(module: nn.Module) -> bool:
+    several = (nn.RNNBase, nn.LSTMCell, nn.MultiheadAttention, nn.AdaptiveLogSoftmaxWithLoss)
+    passes_anything = (nn.Identity, nn.DataParallel)
+    layers = effects.layers_of(module)
+    module = layers[-1] if layers else module
+    return (
+        effects.is_standard_layer(module)
+        and not issubclass(type(module), several + passes_anything)
+        and not vars(module).get("return_indices")
+    )

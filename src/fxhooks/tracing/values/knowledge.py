@@ -1,0 +1,48 @@
+"""What the tracer knows about one value."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+UNKNOWN = object()
+IMMUTABLE = (int, float, bool, complex, torch.Size, torch.dtype, torch.device)
+
+
+@dataclasses.dataclass
+class Knowledge:
+    """``visible``, ``from_data`` and ``volatile`` hold for a result if they do for any input.
+
+    The other fields belong to one value. ``inference.py`` has the exceptions, such as that the
+    size of a tensor is not ``from_data``.
+    """
+
+    value: Any = UNKNOWN  # its value on the example inputs
+    kind: type | None = None  # its class, or a guess that a guard checks before it matters
+    visible: bool = False  # stock FX would have a proxy here, and not a constant
+    from_data: bool = False  # it depends on what tensors hold
+    volatile: bool = False  # it, or its size, varies between calls on inputs of one shape
+    foreign: bool = False  # it came from a hook, a leaf or the caller, who may change its type
+    uncertain: bool = False  # it could be anything, None included
+    has_read_data: bool = False  # the leaf that made it turned a tensor's contents into a number
+    assume: Callable[[], None] | None = None  # fixes it by the entry check instead of a guard
+    origin: tuple[str, str] | None = None  # the module attribute that holds this very tensor
+    identity: int | None = None  # the id of that tensor
+    unnamed: tuple[fx.Node, ...] = ()  # attribute reads, which stock FX names at their first use
+    owner: object = None  # the proxy that this is an attribute of, if it may be a method
+
+    @property
+    def is_known(self) -> bool:
+        return self.value is not UNKNOWN
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.kind is not None and issubclass(self.kind, torch.Tensor)
+
+    def handed_on(self) -> "Knowledge":
+        """The same value, after hooks have had the chance to replace it."""
+        result = object.__new__(Knowledge)
+        result.__dict__.update(self.__dict__, foreign=True, assume=None, origin=None, owner=None)
+        return result

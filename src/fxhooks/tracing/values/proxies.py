@@ -1,0 +1,177 @@
+"""The stand-ins for tensors, sizes and other values that the model's code runs on."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import fx
+
+from fxhooks.graph.effects import IN_PLACE_OPERATORS
+from fxhooks.runtime import nodes
+from fxhooks.tracing.options import AnyFunction, Args, Kwargs
+from fxhooks.tracing.values.knowledge import IMMUTABLE, Knowledge
+
+
+class Deciding(Protocol):
+    """The real value of a proxy, for Python to go by: see ``decisions.py``."""
+
+    def fix(self, proxy: "Value", /) -> Any: ...
+    def truth(self, proxy: "Value", /) -> bool: ...
+    def length(self, proxy: "Value", /) -> int: ...
+    def elements(self, proxy: "Value", /) -> list[object]: ...
+    def keys(self, proxy: "Value", /) -> list[object]: ...
+    def index(self, proxy: "Value", /) -> int: ...
+    def text(self, proxy: "Value", write: Callable[[object], str], /) -> str: ...
+
+
+class Recording(Protocol):
+    """What a proxy needs of the recorder, which itself needs proxies."""
+
+    @property
+    def decisions(self) -> Deciding: ...
+    def function(self, target: AnyFunction, /, *args: object) -> object: ...
+    def operator(self, target: AnyFunction, /, *operands: object) -> object: ...
+    def method(self, name: str, owner: "Value", /, *args: object, **kwargs: object) -> object: ...
+    def attribute(self, owner: "Value", name: str, /) -> object: ...
+    def call(self, function: "Value", args: Args, kwargs: Kwargs, /) -> object: ...
+    def copy(self, value: "Value", deep: bool, /) -> object: ...
+    def torch_function(self, func: AnyFunction, args: Args, kwargs: Kwargs, /) -> object: ...
+
+
+class Value(fx.Proxy):
+    """A proxy that may know its value. Whatever needs that value gets it behind a guard.
+
+    Its own fields start with ``fx_``, to keep clear of the attributes that it stands in for.
+    """
+
+    fx_known: Knowledge
+    fx_recording: Recording
+    __array_priority__ = 1000  # as for tensors: a NumPy scalar on the left defers to us
+
+    def __init__(
+        self, node: fx.Node, tracer: fx.Tracer, recording: Recording, known: Knowledge
+    ) -> None:
+        self.__dict__.update(node=node, tracer=tracer, fx_recording=recording, fx_known=known)
+        if known.is_tensor or known.kind in IMMUTABLE:
+            node.meta[nodes.TENSOR] = known.is_tensor
+
+    @classmethod
+    def __torch_function__(
+        cls, func: AnyFunction, types: object, args: Any = (), kwargs: Kwargs | None = None
+    ) -> object:
+        found: list[object] = []
+        fx.node.map_aggregate((args, kwargs), found.append)
+        proxy = next(each for each in found if isinstance(each, Value))
+        return proxy.fx_recording.torch_function(func, args, kwargs or {})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") and not (
+            name.endswith("__") and callable(getattr(torch.Tensor, name, None))
+        ):
+            raise AttributeError(name)
+        return self.fx_recording.attribute(self, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        self.fx_recording.function(setattr, self, name, value)
+
+    def __getitem__(self, key: object) -> object:
+        return self.fx_recording.operator(operator.getitem, self, key)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self.fx_recording.call(self, args, kwargs)
+
+    def __bool__(self) -> bool:
+        return self.fx_recording.decisions.truth(self)
+
+    def __len__(self) -> int:
+        return self.fx_recording.decisions.length(self)
+
+    def __iter__(self) -> Iterator[object]:
+        return iter(self.fx_recording.decisions.elements(self))
+
+    def __reversed__(self) -> Iterator[object]:
+        return reversed(self.fx_recording.decisions.elements(self))
+
+    def __contains__(self, item: object) -> bool:
+        if isinstance(self.fx_known.value, dict):
+            return item in self.keys()
+        return bool(self.fx_recording.function(operator.contains, self, item))
+
+    def __index__(self) -> int:
+        return operator.index(self.fx_recording.decisions.index(self))
+
+    def __int__(self) -> int:
+        return int(self.fx_recording.decisions.fix(self))
+
+    def __float__(self) -> float:
+        return float(self.fx_recording.decisions.fix(self))
+
+    def __complex__(self) -> complex:
+        return complex(self.fx_recording.decisions.fix(self))
+
+    def __array__(self, dtype: Any = None, copy: object = None) -> object:
+        import numpy
+
+        return numpy.array(self.fx_recording.decisions.fix(self), dtype=dtype)
+
+    def __hash__(self) -> int:
+        if self.fx_known.is_tensor:
+            return self.fx_known.identity or id(self)
+        return hash(self.fx_recording.decisions.fix(self))
+
+    def __format__(self, spec: str) -> str:
+        return self.fx_recording.decisions.text(self, lambda value: format(value, spec))
+
+    def __str__(self) -> str:
+        return self.fx_recording.decisions.text(self, str)
+
+    def __repr__(self) -> str:
+        return self.fx_recording.decisions.text(self, repr)
+
+    def __round__(self, *digits: object) -> object:
+        return self.fx_recording.function(round, self, *digits)
+
+    def __copy__(self) -> object:
+        return self.fx_recording.copy(self, False)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
+        return self.fx_recording.copy(self, True)
+
+    def keys(self) -> object:
+        return self.fx_recording.decisions.keys(self)
+
+
+class Method:
+    """A method of a proxy that has been looked up, and not yet called."""
+
+    def __init__(self, owner: Value, name: str) -> None:
+        self.owner = owner
+        self.name = name
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self.owner.fx_recording.method(self.name, self.owner, *args, **kwargs)
+
+
+def _define(name: str, function: AnyFunction, reflected: bool = False) -> None:
+    def method(self: Value, *others: object) -> object:
+        operands = (*others, self) if reflected else (self, *others)
+        return self.fx_recording.operator(function, *operands)
+
+    setattr(Value, f"__{name}__", method)
+
+
+for _in_place, _plain in IN_PLACE_OPERATORS.items():
+    _name = _plain.__name__.rstrip("_")
+    _define(_name, _plain)
+    _define(f"r{_name}", _plain, reflected=True)
+    _define(f"i{_name}", _in_place)
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"):
+    _define(_name, getattr(operator, _name))
+for _name in ("setitem", "delitem"):
+    _define(_name, getattr(operator, _name))
+for _name in ("floor", "ceil", "trunc"):
+    _define(_name, getattr(math, _name))
+_define("divmod", divmod)
+_define("rdivmod", divmod, reflected=True)

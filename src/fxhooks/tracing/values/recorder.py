@@ -1,0 +1,195 @@
+"""Recording one operation as a node."""
+
+import copy
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxhooks.errors import TraceError
+from fxhooks.graph import effects
+from fxhooks.graph.effects import IN_PLACE_OPERATORS
+from fxhooks.tracing.examples import evaluation
+from fxhooks.tracing.examples.evaluation import Evaluator
+from fxhooks.tracing.failures import Cause
+from fxhooks.tracing.options import AnyFunction, Args, Kwargs
+from fxhooks.tracing.session import paused
+from fxhooks.tracing.tree import Tree
+from fxhooks.tracing.values import inference
+from fxhooks.tracing.values.builder import GraphBuilder
+from fxhooks.tracing.values.containers import Containers
+from fxhooks.tracing.values.decisions import Decisions
+from fxhooks.tracing.values.knowledge import IMMUTABLE, Knowledge
+from fxhooks.tracing.values.operands import Operands
+from fxhooks.tracing.values.proxies import Method, Value
+
+_IMMUTABLE = (*IMMUTABLE, tuple)
+_STATEMENTS = (operator.setitem, operator.delitem, setattr)
+
+
+class Recorder:
+    def __init__(
+        self,
+        tree: Tree,
+        builder: GraphBuilder,
+        decisions: Decisions,
+        operands: Operands,
+        containers: Containers,
+        evaluator: Evaluator,
+        has_examples: bool,
+    ) -> None:
+        self.session = builder.session
+        self.tree = tree
+        self.builder = builder
+        self.decisions = decisions
+        self.operands = operands
+        self.containers = containers
+        self.evaluator = evaluator
+        self.has_examples = has_examples
+        builder.recording = self
+
+    def function(self, target: AnyFunction, /, *args: object, **kwargs: object) -> Any:
+        return self.record("call_function", target, args, kwargs)
+
+    @paused
+    def method(self, name: str, owner: Value, /, *args: object, **kwargs: object) -> object:
+        known = owner.fx_known
+        if name in ("items", "values") and not known.is_tensor and isinstance(known.value, dict):
+            pairs = [(key, owner[key]) for key in self.decisions.keys(owner)]
+            return pairs if name == "items" else [value for _, value in pairs]
+        return self.record("call_method", name, (owner, *args), kwargs)
+
+    @paused
+    def operator(self, target: AnyFunction, /, *operands: object) -> object:
+        left = operands[0]
+        if isinstance(left, Value):
+            known = left.fx_known
+            if known.kind in _IMMUTABLE:
+                target = IN_PLACE_OPERATORS.get(target, target)
+            is_flag = known.assume is not None and known.kind is bool
+            if is_flag and target in (operator.eq, operator.ne):
+                return target(self.decisions.fix(left), operands[1])
+        return self.record("call_function", target, operands, {})
+
+    @paused
+    def attribute(self, owner: Value, name: str, /) -> object:
+        known = owner.fx_known
+        cls = type(known.value) if known.is_known else known.kind or torch.Tensor
+        if (known.is_known or cls in IMMUTABLE) and not hasattr(cls, name):
+            getattr(known.value if known.is_known else cls, name)  # raises, as eager would
+        # Methods of a tensor, but fields of what max() or sort() returns
+        is_field = name in ("values", "indices") and not (known.is_known or known.is_tensor)
+        if not is_field and callable(getattr(cls, name, None)):
+            return Method(owner, name)
+        return self.record("call_function", getattr, (owner, name), {})
+
+    @paused
+    def call(self, function: Value, args: Args, kwargs: Kwargs, /) -> object:
+        owner = function.fx_known.owner
+        if owner is None:
+            return self.record("call_method", "__call__", (function, *args), kwargs, unseen=True)
+        return self.record("call_method", function.node.args[1], (owner, *args), kwargs)
+
+    @paused
+    def copy(self, value: Value, deep: bool, /) -> object:
+        if value.fx_known.kind in _IMMUTABLE and not deep:
+            return value
+        return self.function(copy.deepcopy if deep else copy.copy, value)
+
+    @paused
+    def torch_function(self, func: Any, args: Args, kwargs: Kwargs, /) -> object:
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__"):
+            owner, name = self.operands.as_proxy(args[0]), _property_name(func.__self__)
+            if len(args) == 1:
+                return getattr(owner, name)
+            return self.function(setattr, owner, name, args[1])
+        if getattr(func, "__qualname__", "").startswith(("Tensor.", "TensorBase.")):
+            return getattr(self.operands.as_proxy(args[0]), name)(*args[1:], **kwargs)
+        if func is torch.device and not any(isinstance(each, Value) for each in args):
+            return func(*args, **kwargs)
+        if name.startswith("_set_"):
+            self.session.fail(Cause.EFFECT, f"it changes PyTorch's settings with {name}")
+        return self.record("call_function", func, args, kwargs)
+
+    @paused
+    def record(
+        self,
+        op: str,
+        target: Any,
+        args: Args,
+        kwargs: Kwargs,
+        *,
+        unseen: bool = False,
+        run: bool = True,
+    ) -> object:
+        """Add a node, and return what stands for its result.
+
+        Args:
+            unseen: the node runs code that the tracer does not see, and that may change anything.
+            run: whether to run it on the example values.
+        """
+        if self.session.is_over:
+            return _run_after_the_trace(op, target, args, kwargs)
+        self.decisions.settle(target, args)
+        for call in self.session.calls if unseen else ():
+            for entry in call.watched.values():
+                entry.settle()  # a write that is undone later would still be missed by this code
+        inputs: list[Value] = []
+        lowered = self.operands.lower(args, unseen, inputs)
+        keywords = {k: self.operands.lower(each, unseen, inputs) for k, each in kwargs.items()}
+        node = self.builder.add(op, target, lowered, keywords)
+        callee = self.tree.modules[target] if op == "call_module" else target
+        name = str(args[1]) if target is getattr else effects.name_of(node)
+        operation = inference.Operation(op, callee, name, args, inputs, unseen)
+        known = inference.before_running(operation)
+
+        copies: dict[int, object] | None = None
+        can_run = run and all(each.fx_known.is_known for each in inputs)
+        if can_run and (self.has_examples or not (unseen or op == "call_module")):
+            copies = {}
+            real_args, real_kwargs = self.containers.examples_for((args, dict(kwargs)), copies)
+            outcome = self.evaluator.evaluate(op, callee, real_args, real_kwargs, unseen)
+            inference.learn(known, outcome, unseen)
+        inference.tell_sizes_from_data(known, operation)
+        self._name(node, known, args, inputs)
+        if known.is_tensor or known.kind is None:
+            self.session.refuse_to_lose_a_handler()
+        if unseen:
+            self.containers.absorb([*args, *kwargs.values()], copies)
+        is_nothing = known.value is None and not known.foreign and target is not getattr
+        if is_nothing or not run or target in _STATEMENTS:
+            return None
+        return self.decisions.present(node, known)
+
+    def _name(self, node: fx.Node, known: Knowledge, args: Args, inputs: list[Value]) -> None:
+        first = args[0].fx_known if args and isinstance(args[0], Value) else None
+        if node.target is getattr and first is not None:
+            self.builder.droppable.add(node)
+            known.unnamed = (*first.unnamed, node) if known.visible else ()
+            if not (known.is_tensor or known.kind in IMMUTABLE):
+                known.owner = args[0]
+        elif known.visible:
+            self.builder.name_attributes(inputs)
+            # For stock FX a buffer on the left is a real tensor, whose / is its div method.
+            is_buffer = first is not None and first.is_tensor and not first.visible
+            self.builder.name(
+                node, "div" if is_buffer and node.target is operator.truediv else None
+            )
+
+
+def _run_after_the_trace(op: str, target: object, args: Args, kwargs: Kwargs) -> object:
+    """Let a proxy that ended up in some cache act as its example value."""
+
+    def unwrap(value: Any) -> Any:
+        if isinstance(value, Value) and not value.fx_known.is_known:
+            raise TraceError("A proxy was kept after its trace had ended, and has no value.")
+        return value.fx_known.value if isinstance(value, Value) else value
+
+    real = fx.node.map_aggregate((args, kwargs), unwrap)
+    return evaluation.apply(op, target, *real)
+
+
+def _property_name(descriptor: Any) -> str:
+    return str(getattr(descriptor, "__name__", None) or descriptor.fget.__name__)
