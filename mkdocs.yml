@@ -17,4 +17,5 @@ nav:
   - C++: cpp.md
   - API: api.md
   - Performance: performance.md
+  - Internals: internals.md
   - Contributing: contributing.md

@@ -1,7 +1,9 @@
 """The shape of the package: what it imports, and which way."""
 
 import ast
+import collections
 import functools
+import graphlib
 import importlib
 import re
 import subprocess
@@ -16,6 +18,8 @@ from fxhooks import torch_private
 
 SOURCE = Path(fxhooks.__file__).parent
 LAYERS = [
+    "runtime",
+    "state",
     "runtime",
     "graph",
     "tracing",
@@ -58,6 +62,32 @@ def test_imports_point_one_way():
         own = rank(path.relative_to(SOURCE).parts[0].removesuffix(".py"))
         for name in _imports(tree):
             assert not name.startswith("fxhooks.") or rank(name.split(".")[1]) <= own, (path, name)
+
+
+def test_no_files_import_each_other_in_a_circle():
+    trees = {
+        ".".join(("fxhooks", *path.relative_to(SOURCE).with_suffix("").parts)): tree
+        for path, tree in _files().items()
+    }
+    imported = {
+        name: {found for each in _imports(tree) for found in (each, each.rpartition(".")[0])}
+        for name, tree in trees.items()
+    }
+    assert "fxhooks.tracing.run" in imported["fxhooks.tracing.tracer"]
+    graphlib.TopologicalSorter({k: v & trees.keys() for k, v in imported.items()}).prepare()
+
+
+def test_no_folder_has_more_than_18_files():
+    assert max(collections.Counter(path.parent for path in _files()).values()) <= 18
+
+
+def test_at_most_40_uses_of_any_in_1000_lines_of_code():
+    uses = lines = 0
+    for path, tree in _files().items():
+        uses += sum(isinstance(node, ast.Name) and node.id == "Any" for node in ast.walk(tree))
+        prose = re.compile(r'^ *(""".*?"""|#.*?)$', re.DOTALL | re.MULTILINE)
+        lines += sum(bool(line.strip()) for line in prose.sub("", path.read_text()).splitlines())
+    assert 1000 * uses <= 40 * lines
 
 
 def test_one_file_holds_the_private_names_of_pytorch():

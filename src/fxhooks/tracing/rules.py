@@ -30,20 +30,22 @@ class Rule(NamedTuple):
     targets: tuple[Any, ...]
 
 
-RULES = (
-    Rule(Treatment.NODE, (einops.rearrange, einops.repeat, einops.reduce, einops.einsum)),
-    Rule(Treatment.NODE, (einops.pack, einops.unpack)),
-    # Their argument parsers turn a proxy away before any override is asked.
-    Rule(Treatment.NODE_ON_PROXIES, (torch.zeros, torch.ones, torch.empty, torch.rand)),
-    Rule(Treatment.NODE_ON_PROXIES, (torch.randn, torch.finfo, torch.iinfo)),
-    Rule(Treatment.NODE_ON_PROXIES, (torch.broadcast_shapes,)),
-    Rule(Treatment.UNSEEN, (checkpoint,)),
-    Rule(Treatment.STATEMENT, (print, warnings.warn, torch.manual_seed)),
-    Rule(Treatment.QUERY, (torch.is_grad_enabled, torch.is_inference_mode_enabled)),
-    Rule(Treatment.QUERY, (torch.is_autocast_enabled, torch.get_autocast_dtype)),
-    Rule(Treatment.QUERY, (torch.get_default_dtype,)),
-    Rule(Treatment.CHECK, (torch_private.check_with,)),
-    Rule(Treatment.AXES, (einops.parse_shape,)),
-    Rule(Treatment.REGION, (torch.no_grad, torch.enable_grad, torch.set_grad_enabled)),
-    Rule(Treatment.REGION, (torch.inference_mode, torch.autocast)),
-)
+def rules() -> tuple[Rule, ...]:
+    """Made for each trace, since importing Dynamo replaces some of PyTorch's functions."""
+    return (
+        Rule(Treatment.NODE, (einops.rearrange, einops.repeat, einops.reduce, einops.einsum)),
+        Rule(Treatment.NODE, (einops.pack, einops.unpack)),
+        # Their argument parsers turn a proxy away before any override is asked.
+        Rule(Treatment.NODE_ON_PROXIES, (torch.zeros, torch.ones, torch.empty, torch.rand)),
+        Rule(Treatment.NODE_ON_PROXIES, (torch.randn, torch.finfo, torch.iinfo)),
+        Rule(Treatment.NODE_ON_PROXIES, (torch.broadcast_shapes,)),
+        Rule(Treatment.UNSEEN, (checkpoint,)),
+        Rule(Treatment.STATEMENT, (print, warnings.warn, torch.manual_seed)),
+        Rule(Treatment.QUERY, (torch.is_grad_enabled, torch.is_inference_mode_enabled)),
+        Rule(Treatment.QUERY, (torch.is_autocast_enabled, torch.get_autocast_dtype)),
+        Rule(Treatment.QUERY, (torch.get_default_dtype,)),
+        Rule(Treatment.CHECK, (torch_private.check_with,)),
+        Rule(Treatment.AXES, (einops.parse_shape,)),
+        Rule(Treatment.REGION, (torch.no_grad, torch.enable_grad, torch.set_grad_enabled)),
+        Rule(Treatment.REGION, (torch.inference_mode, torch.autocast)),
+    )

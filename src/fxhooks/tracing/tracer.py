@@ -199,7 +199,7 @@ def trace_like_stock(
     model: nn.Module,
     training: bool | None,
     optional_inputs: bool,
-    concrete_args: Concrete,
+    concrete_args: Any,
     **options: Any,
 ) -> fx.Graph:
     """A graph that goes through hooked modules, as stock FX and torchvision do.

@@ -37,7 +37,7 @@ class Tree:
             if child is not None and id(child) not in self.paths:
                 self._add(join(path, name), child)
 
-    def path_of(self, module: nn.Module) -> str | None:
+    def path_of(self, module: object) -> str | None:
         return self.paths.get(id(module))
 
     @functools.cached_property

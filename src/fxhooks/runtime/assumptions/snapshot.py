@@ -112,7 +112,7 @@ class Snapshot:
                 self._pin_slot(state, table)
                 self._hook_tables.append(state[table])
             return True
-        value = lookup(owner, name)
+        value: Any = lookup(owner, name)
         tables = [table for table in MEMBER_TABLES if name in getattr(owner, table)]
         if isinstance(value, torch.Tensor):
             if not tables:

@@ -24,7 +24,7 @@ from fxhooks.tracing.examples.watcher import Watcher
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.ledger import Ledger
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
-from fxhooks.tracing.rules import RULES, Treatment
+from fxhooks.tracing.rules import Treatment, rules
 from fxhooks.tracing.substitutes import Substitutes
 from fxhooks.tracing.values.knowledge import Knowledge
 from fxhooks.tracing.values.proxies import Value
@@ -80,7 +80,7 @@ class Functions:
         }
 
     def install(self) -> None:
-        for treatment, targets in RULES:
+        for treatment, targets in rules():
             for target in targets:
                 if treatment is Treatment.REGION:
                     self.regions.catch(target)

@@ -4,7 +4,7 @@ import inspect
 import types
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -41,7 +41,7 @@ class _ReadOnlyTable(Kwargs):
         super().__init__(table)
         self.session, self.name = session, name
 
-    def _refuse(self, *_: object, **__: object) -> object:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         self.session.fail(Cause.STATE, f"it changes the {self.name.strip('_')} of a module")
 
     __setitem__ = __delitem__ = pop = popitem = clear = update = setdefault = _refuse
@@ -150,7 +150,7 @@ class Attributes:
         if name == "__dict__" or name in HOOK_STATE:
             self.session.fail(Cause.UNSUPPORTED, f"it reaches into `{name}` of a module")
         module = self.tree.modules[path]
-        value = facts.lookup(module, name)
+        value: Any = facts.lookup(module, name)
         if isinstance(value, nn.Module) and not self._has_been_written(path, module, name, value):
             self._assume_child(path, name, value)
             return value

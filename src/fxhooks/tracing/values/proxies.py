@@ -60,9 +60,10 @@ class Value(fx.Proxy):
     @classmethod
     def __torch_function__(
         cls, func: AnyFunction, types: object, args: Any = (), kwargs: Kwargs | None = None
-    ) -> object:
-        found: list[object] = []
-        fx.node.map_aggregate((args, kwargs), found.append)
+    ) -> Any:
+        found: list[Any] = []
+        given: Any = args, kwargs
+        fx.node.map_aggregate(given, found.append)
         proxy = next(each for each in found if isinstance(each, Value))
         return proxy.fx_recording.torch_function(func, args, kwargs or {})
 
@@ -79,7 +80,7 @@ class Value(fx.Proxy):
     def __getitem__(self, key: object) -> object:
         return self.fx_recording.operator(operator.getitem, self, key)
 
-    def __call__(self, *args: object, **kwargs: object) -> object:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self.fx_recording.call(self, args, kwargs)
 
     def __bool__(self) -> bool:
@@ -88,7 +89,7 @@ class Value(fx.Proxy):
     def __len__(self) -> int:
         return self.fx_recording.decisions.length(self)
 
-    def __iter__(self) -> Iterator[object]:
+    def __iter__(self) -> Iterator[Any]:
         return iter(self.fx_recording.decisions.elements(self))
 
     def __reversed__(self) -> Iterator[object]:
@@ -136,10 +137,10 @@ class Value(fx.Proxy):
     def __copy__(self) -> object:
         return self.fx_recording.copy(self, False)
 
-    def __deepcopy__(self, memo: dict[int, object]) -> object:
+    def __deepcopy__(self, memo: dict[int, object]) -> Any:
         return self.fx_recording.copy(self, True)
 
-    def keys(self) -> object:
+    def keys(self) -> Any:
         return self.fx_recording.decisions.keys(self)
 
 

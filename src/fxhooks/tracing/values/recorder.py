@@ -107,7 +107,7 @@ class Recorder:
             return self.function(setattr, owner, name, args[1])
         if getattr(func, "__qualname__", "").startswith(("Tensor.", "TensorBase.")):
             return getattr(self.operands.as_proxy(args[0]), name)(*args[1:], **kwargs)
-        if func is torch.device and not any(isinstance(each, Value) for each in args):
+        if id(func) == id(torch.device) and not any(isinstance(each, Value) for each in args):
             return func(*args, **kwargs)
         if name.startswith("_set_"):
             self.session.fail(Cause.EFFECT, f"it changes PyTorch's settings with {name}")
@@ -187,7 +187,8 @@ def _run_after_the_trace(op: str, target: object, args: Args, kwargs: Kwargs) ->
             raise TraceError("A proxy was kept after its trace had ended, and has no value.")
         return value.fx_known.value if isinstance(value, Value) else value
 
-    real = fx.node.map_aggregate((args, kwargs), unwrap)
+    given: Any = args, kwargs
+    real = fx.node.map_aggregate(given, unwrap)
     return evaluation.apply(op, target, *real)
 
 
