@@ -6,8 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from fxhooks.cli import main
+from fxhooks.commands.models import load_model
+from fxhooks.commands.subject import prepare
 
 MODELS = """
 import itertools
@@ -21,6 +24,14 @@ calls = itertools.count()
 def blocks():
     print("building")
     return nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), nn.Linear(4, 2))
+
+
+def digits():
+    return nn.Sequential(nn.Conv2d(1, 1, 5), nn.Flatten(), nn.Linear(24 * 24, 2))
+
+
+def sized(width, *, depth=1):
+    return nn.LazyLinear(width)
 
 
 def broken():
@@ -62,7 +73,9 @@ def run(tmp_path, monkeypatch, capsys):
         return status, *capsys.readouterr()
 
     yield run
-    sys.modules.pop("cli_models", None)
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__") if module else "").startswith(str(tmp_path)):
+            del sys.modules[name]
 
 
 def test_check_shows_both_tracers_side_by_side(run):
@@ -120,6 +133,16 @@ def test_a_mismatch_or_a_failed_trace_is_status_1(run):
         ("check cli_models:broken", "RuntimeError: two lines"),
         ("check cli_models:calls", "gives a count, not an nn.Module"),
         ("check cli_models:Tokens --pretrained", "a factory loads its own"),
+        ("check missing.py", "There is no file 'missing.py'"),
+        ("check cli_models.py", "several models: Branches, Tokens. Name a class"),
+        ("check cli_models.py:Token", "The nearest are 'Tokens'"),
+        ("check cli_models.py:sized", "'cli_models.py:sized(width=...)'"),
+        ("check cli_models.py:sized(2,height=1)", "unexpected keyword argument 'height'"),
+        ("check cli_models.py:sized(2)", "Give a shape"),
+        ("check cli_models.py:sized(print(1))", "literal arguments"),
+        ("check cli_models.py:sized(2", "literal arguments"),
+        ("check cli_models.py:calls(2)", "takes no arguments"),
+        ("check timm:resnet18 --pretrained --weights w.pt", "not allowed with"),
         ("check cli_models:Branches", "Give a shape"),
         ("check cli_models:Tokens --input 2,3", "--input must look like"),
         ("check cli_models:Tokens --input 0x3", "at least 1"),
@@ -166,6 +189,117 @@ def test_a_transformers_model(run, flags):
     transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
     status, out, _ = run(f"check hf:./tiny --json {flags}")
     assert status == 0 and json.loads(out)["inputs"] == ["input_ids=2x8:int64"]
+
+
+STUDENT = """
+from torch import nn
+from torch.nn import Linear
+
+
+class Student(nn.Module):
+    def __init__(self, width=3, sizes=(2,)):
+        super().__init__()
+        self.fc = Linear(width, sizes[0])
+
+    def forward(self, x):
+        print(self.fc.bias.tolist())
+        return self.fc(x)
+
+
+Alias = Student
+
+if __name__ == "__main__":
+    raise SystemExit("trains for a week")
+"""
+
+
+@pytest.mark.parametrize(
+    ("model", "shapes"),
+    [
+        ("student.py", "[2, 3]  [2, 2]"),
+        ("./student.py:Student", "[2, 3]  [2, 2]"),
+        ("student.py:Student(width=7)", "[2, 7]  [2, 2]"),
+        ("student.py:Student(5,sizes=[4])", "[2, 5]  [2, 4]"),
+        ("my-runs/types.py", "[2, 3]  [2, 2]"),
+    ],
+)
+def test_a_file_is_a_model(run, model, shapes):
+    Path("my-runs").mkdir()
+    for path in ("student.py", "my-runs/types.py"):
+        Path(path).write_text(STUDENT)
+    status, out, _ = run(f"summary {model}")
+    assert status == 0 and shapes in out
+    assert hasattr(sys.modules["types"], "ModuleType")
+
+
+@pytest.mark.parametrize("line", ["from cli_parts import WIDTH", "from .cli_parts import WIDTH"])
+def test_a_file_finds_its_neighbours(run, line):
+    Path("cli_package").mkdir()
+    Path("cli_package/__init__.py").touch()
+    Path("cli_package/cli_parts.py").write_text("WIDTH = 6")
+    Path("cli_package/net.py").write_text(f"import torch\n{line}\nnet = torch.nn.Linear(WIDTH, 1)")
+    assert "[2, 6]" in run("summary cli_package/net.py")[1]
+
+
+def test_weights_are_loaded_and_never_run_code(run):
+    Path("student.py").write_text(STUDENT)
+    state = {"fc.weight": torch.zeros(2, 3), "fc.bias": torch.tensor([4.0, 5.0])}
+    torch.save(state, "good.pt")
+    status, _, err = run("summary student.py --weights good.pt")
+    assert status == 0 and "[4.0, 5.0]" in err
+
+    class Touches:
+        def __reduce__(self):
+            return Path.touch, (Path("ran"),)
+
+    torch.save(Touches(), "code.pt")
+    torch.save({"epoch": 3, "model": state}, "checkpoint.pt")
+    torch.save([1], "list.pt")
+    for command, message in [
+        ("student.py --weights code.pt", "not a file of plain tensors"),
+        ("student.py --weights checkpoint.pt", 'Unexpected key(s) in state_dict: "epoch"'),
+        ("student.py --weights list.pt", "not a state dict"),
+        ("student.py --weights none.pt", "Cannot read --weights none.pt"),
+        ("student.py:Student(4) --weights good.pt", "size mismatch for fc.weight"),
+    ]:
+        status, _, err = run(f"check {command}")
+        assert status == 2 and message in err and err.count("\n") == 1
+    assert not Path("ran").exists()
+
+
+def test_a_script_that_exits_when_it_is_imported(run):
+    Path("script.py").write_text("raise SystemExit('needs --data')")
+    assert run("check script.py") == (
+        2,
+        "",
+        "fxhooks: Cannot build script.py: SystemExit: needs --data\n",
+    )
+
+
+def test_a_default_image_is_of_a_size_that_the_model_takes(run):
+    assert "[2, 1, 28, 28]" in run("summary cli_models:digits")[1]
+
+
+def test_torchvisions_default_input_follows_the_model_and_not_its_weights():
+    pytest.importorskip("torchvision")
+    with torch.device("meta"):
+        assert load_model("torchvision:vit_h_14", False).guesses == [["2x3x224x224"]]
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "expected"),
+    [
+        ("AST", {"max_length": 36, "num_mel_bins": 26}, "input_values=2x36x26"),
+        ("VideoMAE", {"image_size": 32, "num_frames": 4}, "pixel_values=2x4x3x32x32"),
+    ],
+)
+def test_default_inputs_of_audio_and_video_models(run, family, sizes, expected):
+    transformers = pytest.importorskip("transformers")
+    small = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    getattr(transformers, f"{family}Config")(**small, **sizes).save_pretrained("tiny")
+    assert prepare("hf:./tiny", [], pretrained=False, weights=None, train=False).inputs == [
+        expected
+    ]
 
 
 def test_summary_and_draw(run):

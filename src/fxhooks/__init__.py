@@ -5,6 +5,7 @@
 >>> fxhooks.assert_parity(model, traced, (images,))
 """
 
+from fxhooks.analysis.comparison import compare
 from fxhooks.analysis.picture import draw
 from fxhooks.analysis.summary import summary
 from fxhooks.analysis.validation import assert_parity, validate
@@ -46,6 +47,7 @@ __all__ = [
     "assert_parity",
     "attach",
     "capture",
+    "compare",
     "create_feature_extractor",
     "draw",
     "explain",

@@ -33,7 +33,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _subject(options: argparse.Namespace) -> Subject:
-    return prepare(options.model, options.input, pretrained=options.pretrained, train=options.train)
+    return prepare(
+        options.model,
+        options.input,
+        pretrained=options.pretrained,
+        weights=options.weights,
+        train=options.train,
+    )
 
 
 def _check(options: argparse.Namespace) -> Result:
@@ -77,7 +83,9 @@ def _at_least(minimum: int, convert: Callable[[str], float]) -> Callable[[str], 
 def _parser() -> argparse.ArgumentParser:
     model = _Parser(add_help=False)
     model.add_argument("model", metavar="MODEL", help=FORMS)
-    model.add_argument("--pretrained", action="store_true", help="load real weights")
+    weights = model.add_mutually_exclusive_group()
+    weights.add_argument("--pretrained", action="store_true", help="load a library's weights")
+    weights.add_argument("--weights", metavar="FILE", help="load a state dict")
     model.add_argument("--train", action="store_true", help="use train mode, not eval mode")
     model.add_argument(
         "--input",

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import UserDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any, TypeAlias, TypeVar, cast
@@ -63,14 +64,25 @@ def make_tuple(kind: type, items: Iterable[object]) -> Args:
     return tuple.__new__(kind, items) if hasattr(kind, "_make") else kind(items)
 
 
-def map_tensors(fn: Callable[[torch.Tensor], object], value: Nest) -> Nest:
-    """A copy of a nest, with its types kept and ``fn`` applied to each tensor."""
+def map_tensors(
+    fn: Callable[[torch.Tensor], object], value: Nest, rebuilt: dict[int, Any] | None = None
+) -> Nest:
+    """A copy of a nest, with its types kept and ``fn`` applied to each tensor.
+
+    Given an empty dict as ``rebuilt``, a container that appears twice is copied once.
+    """
     if isinstance(value, torch.Tensor):
         return cast(Nest, fn(value))
     inside = children(value)
     if inside is None:
         return value
-    return _rebuilt(value, {key: map_tensors(fn, child) for key, child in inside.items()})
+    if rebuilt is not None and id(value) in rebuilt:
+        return rebuilt[id(value)][1]
+    items = {key: map_tensors(fn, child, rebuilt) for key, child in inside.items()}
+    result = _with_items(value, items)
+    if rebuilt is not None:
+        rebuilt[id(value)] = value, result  # holding the original keeps its id from being reused
+    return result
 
 
 def with_tensors(nest: Nest, tensors: Iterable[torch.Tensor]) -> Nest:
@@ -94,10 +106,10 @@ def prepare_write_back(original: object, copied: object) -> Callable[[], None]:
     return write_back
 
 
-def _rebuilt(value: Nest, items: dict[Hashable, object]) -> Nest:
+def _with_items(value: Nest, items: dict[Hashable, object]) -> Nest:
     if isinstance(value, tuple):
         return cast(Nest, make_tuple(type(value), items.values()))
-    if isinstance(value, Mapping) and not isinstance(value, dict):
+    if isinstance(value, Mapping) and not isinstance(value, dict | UserDict):
         return type(value)(items)  # type: ignore[call-arg]
     result = copy.copy(value)
     _refill(result, items)

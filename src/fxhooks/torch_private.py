@@ -247,6 +247,15 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
+# Devices
+
+
+def cuda_devices_in_use() -> list[int]:
+    """The GPUs that this process has touched. Waiting for another would claim memory on it."""
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    return [index for index in range(count) if torch._C._cuda_hasPrimaryContext(index)]
+
+
 # Ahead-of-time compilation
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import UserDict
 
 import pytest
 import torch
@@ -156,6 +157,44 @@ def test_one_tensor_given_twice_stays_one_tensor():
 
     x = torch.ones(2)
     assert fxhooks.validate(Same(), Same(), (x, x), backward=True).ok
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class Untouched(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("kind", [torch.Tensor, nn.Parameter, Tagged, Untouched])
+def test_an_input_keeps_its_class_and_its_attributes(kind, backward):
+    seen, model = [], nn.Tanh()
+    model.register_forward_pre_hook(lambda _, args: seen.append((type(args[0]), args[0].unit)))
+    x = nn.Parameter(torch.ones(2)) if kind is nn.Parameter else torch.ones(2).as_subclass(kind)
+    x.unit = "metres"
+    fxhooks.assert_parity(model, model, x, backward=backward)
+    assert seen == [(kind, "metres")] * 2 and x.grad is None
+
+
+def test_an_output_of_another_class_is_a_mismatch():
+    other = nn.Identity()
+    other.forward = lambda x: x.as_subclass(Tagged)
+    (mismatch,) = fxhooks.validate(nn.Identity(), other, torch.ones(2)).mismatches
+    assert mismatch.detail == "output has class Tensor in eager, Tagged when traced"
+
+
+def test_inputs_that_share_a_container_or_memory_still_do():
+    class Shares(nn.Module):
+        def forward(self, whole, part, first, second, batch):
+            whole += 1
+            assert part.tolist() == [1] and first is second["inner"] and batch.source == "train"
+
+    x, shared, batch = torch.zeros(2), [torch.ones(1)], UserDict(x=torch.ones(1))
+    batch.source = "train"
+    fxhooks.assert_parity(Shares(), Shares(), (x, x[1:], shared, {"inner": shared}, batch))
+    assert not x.any()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import subprocess
 import sys
 from xml.etree import ElementTree
 
@@ -10,7 +11,8 @@ import torch
 from torch import fx, nn
 
 import fxhooks
-from fxhooks.analysis.diagram import lay_out
+from fxhooks.analysis import picture
+from fxhooks.analysis.diagram import Diagram, Part, lay_out
 
 
 class Pair(nn.Module):
@@ -115,6 +117,18 @@ def test_names_stay_text(needs_graphviz, tmp_path, name):
     picture = fxhooks.draw(fxhooks.symbolic_trace(model), tmp_path / "model.svg")
     texts = [each.text for each in ElementTree.parse(picture).iterfind(".//{*}text")]
     assert texts.count(name) == 2 and f"{name}.0: ReLU" in texts
+
+
+@pytest.mark.parametrize(
+    "reason", [r"C:\Users\Nina\new\Graphs\\x", 'a "b" &amp; \\', "\\&é" * 9000]
+)
+def test_a_tooltip_shows_the_reason_as_it_is(needs_graphviz, tmp_path, reason):
+    leaf = Part("module", "child", leaf_reason=reason)
+    source = "\n".join(picture._dot_lines(Diagram([leaf], [])))
+    svg = subprocess.run(["dot", "-Tsvg"], input=source.encode(), capture_output=True, check=True)
+    link = ElementTree.fromstring(svg.stdout).find(".//{*}a")
+    shown = link.get("{http://www.w3.org/1999/xlink}title")
+    assert shown == (reason if len(reason) < 1500 else reason[:1500] + "...")
 
 
 def test_png(needs_graphviz, tmp_path):

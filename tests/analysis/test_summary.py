@@ -113,6 +113,17 @@ def test_time_goes_to_the_module_that_takes_it():
     assert root.seconds >= slow.seconds + quick.seconds
 
 
+def test_the_clock_waits_for_every_gpu_in_use_and_no_other(monkeypatch):
+    waited = set()
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", lambda i: i != 1, raising=False)
+    monkeypatch.setattr(torch.cuda, "synchronize", waited.add)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr("fxhooks.analysis.isolation._global_generators", lambda _: {})
+    fxhooks.summary(nn.Tanh(), torch.ones(1))
+    assert waited == {0, 2}
+
+
 def test_the_model_the_inputs_and_the_generator_are_left_alone():
     model, x = Net(), torch.ones(3, 4)
     state = torch.get_rng_state()

@@ -260,3 +260,17 @@ def test_popping_inside_vmap_is_allowed():
         manager.add_hook(model, "body")
         features = torch.vmap(lambda s: (model(s), manager.pop_io_dict()["body"]["output"])[1])(x)
     torch.testing.assert_close(features, model.body(x))
+
+
+def test_the_accumulating_and_stacking_paths_have_torchdistills_names():
+    model, manager = (
+        nn.Sequential(nn.Tanh(), nn.Tanh(), nn.Tanh()),
+        fxhooks.ForwardHookManager("cpu"),
+    )
+    manager.add_hook(model, "0")
+    manager.add_hook(model, "1", accumulates=True)
+    manager.add_hook(model, "2", accumulates=True, stacks_accumulated=True)
+    assert manager._accumulating_module_paths == {"1", "2"}
+    assert manager._stacking_module_paths == {"2"}
+    manager.clear()
+    assert manager._accumulating_module_paths == manager._stacking_module_paths == set()

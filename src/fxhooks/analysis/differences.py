@@ -88,6 +88,7 @@ def _nest_differences(
 def _tensor_difference(eager: TensorSnapshot, traced: TensorSnapshot, tolerance: Tolerance) -> str:
     left, right = eager.values, traced.values
     for what, expected, found in (
+        ("class", eager.kind.__name__, traced.kind.__name__),
         ("shape", shape_of(left), shape_of(right)),
         ("dtype", left.dtype, right.dtype),
         ("device", left.device, right.device),

@@ -11,6 +11,7 @@ from fxhooks.analysis.diagram import Diagram, Part, lay_out
 from fxhooks.errors import FxHooksError
 
 _FORMATS = ("svg", "png", "dot")
+_LONGEST_TOOLTIP = 1500  # escaped, it stays below the 16,384 bytes that dot allows in one string
 _NODE_STYLES = {
     "module": {"shape": "box", "style": "rounded,filled", "fillcolor": "#dbeafe"},
     "function": {"shape": "ellipse", "style": "filled", "fillcolor": "white"},
@@ -108,8 +109,15 @@ def _style(part: Part) -> dict[str, str]:
     lines = [part.name, part.type, *marks] if part.parts else [title, ", ".join(marks)]
     style["label"] = "\n".join(filter(None, lines))
     if part.leaf_reason:
-        style |= {"peripheries": "2", "tooltip": part.leaf_reason}
+        style |= {"peripheries": "2", "tooltip": _tooltip(part.leaf_reason)}
     return style | _HOOKED_STYLE if part.hooks else style
+
+
+def _tooltip(text: str) -> str:
+    """Graphviz reads the escapes of a tooltip twice, so that ``\\N`` would be the node's name."""
+    if len(text) > _LONGEST_TOOLTIP:
+        text = text[:_LONGEST_TOOLTIP] + "..."
+    return text.replace("\\", "\\\\")
 
 
 def _attributes(attributes: dict[str, str]) -> str:

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from fxhooks.analysis.snapshots import shape_of
 from fxhooks.analysis.user_hooks import hook_labels, unwatchable, watched_calls, wrapped_hooks
 from fxhooks.nesting import Args, Kwargs, tensors_in
+from fxhooks.torch_private import cuda_devices_in_use
 
 
 @dataclass
@@ -116,8 +117,8 @@ class _Profiler(TorchFunctionMode):
     @contextmanager
     def _bookkeeping(self) -> Iterator[float]:
         """Gives the time on a clock that stands still while the profiler itself works."""
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        for device in cuda_devices_in_use():
+            torch.cuda.synchronize(device)
         entered = time.perf_counter()
         was_muted, self.muted = self.muted, True
         try:

@@ -12,12 +12,13 @@ import torch
 from torch import nn
 
 from fxhooks.analysis.differences import ABSENT, EXACT, differences
-from fxhooks.analysis.gradients import backpropagate, is_differentiable
+from fxhooks.analysis.gradients import backpropagate
+from fxhooks.analysis.inputs import copy_inputs, named_arguments, subscript
 from fxhooks.analysis.isolation import generator_states, preserved
 from fxhooks.analysis.snapshots import Camera
 from fxhooks.analysis.user_hooks import hook_label, watched_calls, wrapped_hooks
 from fxhooks.errors import EagerFallbackWarning
-from fxhooks.nesting import Args, Keys, Kwargs, map_tensors, tensors_by_place
+from fxhooks.nesting import Args, Kwargs, tensors_by_place
 from fxhooks.runtime.assumptions.check import MODEL
 from fxhooks.runtime.graphs import FALLBACKS, Fallbacks
 from fxhooks.torch_private import buffer_table, parameter_table
@@ -85,14 +86,6 @@ def _paths_in_model(model: nn.Module, side: nn.Module) -> dict[nn.Module, str]:
     return paths
 
 
-def _named_arguments(args: Args, kwargs: Kwargs) -> dict[str, object]:
-    return {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
-
-
-def _subscript(name: str, keys: Keys) -> str:
-    return name + "".join(f"[{key!r}]" for key in keys)
-
-
 def _hook_values(kind: str, given: tuple[Any, ...]) -> tuple[Kwargs, Kwargs]:
     """What a hook of this kind was given after its module: the arguments, and the results."""
     if kind.endswith("backward pre-hook"):
@@ -103,7 +96,7 @@ def _hook_values(kind: str, given: tuple[Any, ...]) -> tuple[Kwargs, Kwargs]:
     if kind.endswith("forward hook"):
         given, results = given[:-1], {"output": given[-1]}
     kwargs = given[1] if len(given) > 1 else {}
-    return _named_arguments(given[0], kwargs), results
+    return named_arguments(given[0], kwargs), results
 
 
 class _Observer:
@@ -130,7 +123,7 @@ class _Observer:
                 if backward:
                     modes.enter_context(torch.inference_mode(False))
                     modes.enter_context(torch.enable_grad())
-                args, kwargs, sources = self._copy_inputs(args, kwargs)
+                args, kwargs, sources = copy_inputs(args, kwargs, backward)
                 output = self.side(*args, **kwargs)
                 if backward:
                     self._run_backward(output, sources)
@@ -140,22 +133,8 @@ class _Observer:
         self._note_changes(before, self._state())
         self.seen.generators = self.camera.snapshots(generator_states(self.model))
 
-    def _copy_inputs(
-        self, args: Args, kwargs: Kwargs
-    ) -> tuple[Args, dict[str, object], dict[tuple[str, str], torch.Tensor]]:
-        """Inputs that the run may change, and the leaves to which their gradients flow."""
-        copies, sources = {}, {}
-        for name, argument in _named_arguments(args, kwargs).items():
-            for keys, tensor in tensors_by_place(argument).items():
-                if id(tensor) not in copies:
-                    wanted = self.wants_gradients and is_differentiable(tensor)
-                    source = tensor.detach().clone().requires_grad_(wanted or tensor.requires_grad)
-                    sources["", _subscript(name, keys)] = source
-                    copies[id(tensor)] = source.clone()  # a leaf could not be changed in place
-        args, kwargs = map_tensors(lambda tensor: copies[id(tensor)], (args, kwargs))
-        return args, kwargs, sources
-
-    def _run_backward(self, output: object, sources: dict[tuple[str, str], torch.Tensor]) -> None:
+    def _run_backward(self, output: object, inputs: dict[str, torch.Tensor]) -> None:
+        sources = {("", name): tensor for name, tensor in inputs.items()}
         for module, path in self._owners().items():
             for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
                 sources[path, name] = parameter
@@ -211,19 +190,19 @@ class _Observer:
 
     def _on_start(self, path: str, _: nn.Module, args: Args, kwargs: Kwargs) -> None:
         self.open_calls.append(path)
-        self._record(path, START, _named_arguments(args, kwargs))
+        self._record(path, START, named_arguments(args, kwargs))
 
     def _on_end(self, path: str, _: nn.Module, args: Args, kwargs: Kwargs, output: object) -> None:
         while path in self.open_calls and self.open_calls.pop() != path:
             pass  # a call inside this one raised, and the error was caught
-        event = self._record(path, END, _named_arguments(args, kwargs))
+        event = self._record(path, END, named_arguments(args, kwargs))
         event.results["output"] = self.camera.snapshot(output)
         if not self.wants_gradients:
             return
         # Tensor hooks, since a module's full backward hook forbids in-place operations.
         for keys, tensor in tensors_by_place(output).items():
             if tensor.requires_grad:
-                key = (len(self.seen.events) - 1, _subscript("output", keys))
+                key = (len(self.seen.events) - 1, subscript("output", keys))
                 self.handles.push(tensor.register_hook(partial(self._on_gradient, key)))
 
     def _on_gradient(self, key: tuple[int, str], gradient: torch.Tensor) -> None:

@@ -20,6 +20,7 @@ _DEPTH = 3
 class TensorSnapshot:
     values: torch.Tensor
     requires_grad: bool
+    kind: type = torch.Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,7 @@ class Camera:
 
     def snapshot(self, value: Any, depth: int = _DEPTH, within: tuple[int, ...] = ()) -> object:
         if isinstance(value, torch.Tensor):
-            return TensorSnapshot(self.copy(value), value.requires_grad)
+            return TensorSnapshot(self.copy(value), value.requires_grad, type(value))
         if is_array(value):
             if value.dtype.kind not in "biufc":
                 return self.snapshot(value.tolist(), depth, within)

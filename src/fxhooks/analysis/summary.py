@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import torch
 from torch import nn
 
+from fxhooks.analysis.inputs import copy_inputs
 from fxhooks.analysis.isolation import preserved, require_runnable
 from fxhooks.analysis.profiler import Row, profile
 from fxhooks.analysis.tables import counted, html_table, path_label, text_table
-from fxhooks.nesting import as_arguments, map_tensors
+from fxhooks.nesting import as_arguments
 
 _HEADER = ("Name", "Type", "Input", "Output", "Parameters", "Time (ms)", "Hooks")
 _NUMBERS = ("Parameters", "Time (ms)")
@@ -67,10 +67,9 @@ def summary(model: nn.Module, args: object, kwargs: Mapping[str, object] | None 
     """
     require_runnable(model, "model")
     inputs = as_arguments(args), dict(kwargs or {})
-    copies: dict[int, torch.Tensor] = {}
     with preserved(model, inputs):
-        inputs = map_tensors(lambda each: copies.setdefault(id(each), each.clone()), inputs)
-        rows = profile(model, *inputs)
+        args, kwargs, _ = copy_inputs(*inputs)
+        rows = profile(model, args, kwargs)
     sizes = [(each.numel(), each.requires_grad) for each in model.parameters()]
     return Summary(rows, sum(size for size, _ in sizes), sum(size for size, on in sizes if on))
 

@@ -1,47 +1,77 @@
 """Building the model that a MODEL argument names."""
 
-import functools
 import importlib
 import inspect
-import os
-import sys
-from collections.abc import Callable
+import itertools
+import re
+import textwrap
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 
 from fxhooks.analysis.tables import one_line
-from fxhooks.commands import UsageError
+from fxhooks.commands import UsageError, factories
 from fxhooks.errors import suggest
 
-FORMS = "torchvision:NAME, timm:NAME, hf:NAME or package.module:factory"
+FORMS = (
+    "torchvision:NAME, timm:NAME, hf:NAME, file.py, file.py:Name, 'file.py:Name(width=7)' "
+    "or package.module:Name"
+)
+_FILE = re.compile(r"(?P<path>.+?\.py)(?::(?P<call>.*))?", re.DOTALL)
+_IMAGE_SIDES = (224, 32, 28, 64, 96, 128, 256)
 
 
 @dataclass
 class LoadedModel:
     model: nn.Module
-    # In the notation of --input; empty if the model's source does not say what it takes.
-    default_inputs: list[str]
+    # What it may take, likeliest first. Each guess has one --input for each argument.
+    guesses: list[list[str]]
 
 
 def load_model(spec: str, pretrained: bool) -> LoadedModel:
     source, _, name = spec.partition(":")
-    if not source or not name:
+    if source not in _LIBRARIES and (file := _FILE.fullmatch(spec)):
+        source, name = file["path"], file["call"] or ""
+    elif not source or not name:
         raise UsageError(f"MODEL must be {FORMS}, not {spec!r}.")
     try:
         if source in _LIBRARIES:
             return _LIBRARIES[source](name, pretrained)
         if pretrained:
             raise UsageError(
-                "--pretrained is for torchvision, timm and hf; a factory loads its own."
+                "--pretrained is for torchvision, timm and hf; a factory loads its own, or takes "
+                "--weights FILE."
             )
-        return _from_factory(source, name)
+        model = factories.build(source, name)
+        return LoadedModel(model, [[shape] for shape in _shapes_for_first_layer(model)])
     except UsageError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # a script may parse arguments when it is imported
         raise UsageError(f"Cannot build {spec}: {one_line(error)}") from error
+
+
+def load_weights(model: nn.Module, path: str) -> None:
+    """Load a state dict from a file, which is never allowed to run code."""
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except OSError as error:
+        raise UsageError(f"Cannot read --weights {path}: {error.strerror or error}.") from error
+    except Exception as error:
+        raise UsageError(
+            f"--weights {path} is not a file of plain tensors ({type(error).__name__}). Write one "
+            "with torch.save(model.state_dict(), FILE)."
+        ) from error
+    try:
+        model.load_state_dict(state)
+    except (RuntimeError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"--weights {path} is not a state dict of this {type(model).__name__}. "
+            f"{textwrap.shorten(str(error), 600)}"
+        ) from error
 
 
 def _library(name: str) -> ModuleType:
@@ -68,10 +98,17 @@ def _from_torchvision(name: str, pretrained: bool) -> LoadedModel:
     options = {"weights": "DEFAULT" if pretrained else None}
     if "weights_backbone" in inspect.signature(build).parameters:
         options["weights_backbone"] = None  # by default it is downloaded, even for random weights
-    crop = getattr(weights.transforms(), "crop_size", [224]) if weights else [224]
+    model = build(**options)
+    # The default weights may be for another size than a model that is built without them.
+    crop = getattr(weights.transforms(), "crop_size", 224) if weights else 224
     frames = [16] if ".video." in build.__module__ else []
-    shape = _batch_of(3, *frames, crop[0], crop[-1])
-    return LoadedModel(build(**options), [shape] * (2 if "optical_flow" in build.__module__ else 1))
+    shape = _batch_of(3, *frames, *_sides(getattr(model, "image_size", None) or crop))
+    images = 2 if "optical_flow" in build.__module__ else 1
+    return LoadedModel(model, [[shape] * images])
+
+
+def _sides(size: int | Sequence[int]) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[-1])
 
 
 def _from_timm(name: str, pretrained: bool) -> LoadedModel:
@@ -79,7 +116,7 @@ def _from_timm(name: str, pretrained: bool) -> LoadedModel:
     if ":" not in name and not timm.is_model(name):
         raise UsageError(f"timm has no model {name!r}. {suggest(name, timm.list_models())}")
     model = timm.create_model(name, pretrained=pretrained)
-    return LoadedModel(model, [_batch_of(*model.pretrained_cfg["input_size"])])
+    return LoadedModel(model, [[_batch_of(*model.pretrained_cfg["input_size"])]])
 
 
 def _from_transformers(name: str, pretrained: bool) -> LoadedModel:
@@ -88,50 +125,68 @@ def _from_transformers(name: str, pretrained: bool) -> LoadedModel:
     kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
     from_config = getattr(kind, "from_config", kind)
     model = kind.from_pretrained(name) if pretrained else from_config(config)
-    return LoadedModel(model, _transformers_inputs(model))
+    return LoadedModel(model, _transformers_guesses(model))
 
 
-def _transformers_inputs(model: Any) -> list[str]:
+def _transformers_guesses(model: Any) -> list[list[str]]:
     accepted = inspect.signature(model.forward).parameters
-    config = model.config
-    inputs = []
-    if "pixel_values" in accepted:
-        vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
-        size = getattr(vision, "image_size", None) or 224
-        sides = [size, size] if isinstance(size, int) else size
-        inputs.append(f"pixel_values={_batch_of(getattr(vision, 'num_channels', 3), *sides)}")
-    if "input_ids" in accepted:
-        inputs.append("input_ids=2x8:int64")
-    if "input_values" in accepted:
-        inputs.append("input_values=2x16000")
-    if "input_features" in accepted and hasattr(config, "num_mel_bins"):
-        frames = 2 * config.max_source_positions
-        inputs.append(f"input_features={_batch_of(config.num_mel_bins, frames)}")
-    if inputs and "decoder_input_ids" in accepted:
-        inputs.append("decoder_input_ids=2x8:int64")
-    return inputs
+    shapes = _transformers_shapes(model.config)
+    options = [[f"{name}={each}" for each in shapes[name]] for name in shapes if name in accepted]
+    options = [each for each in options if each]
+    if options and "decoder_input_ids" in accepted:
+        options.append(["decoder_input_ids=2x8:int64"])
+    guesses = [list(each) for each in itertools.product(*options)] if options else []
+    # A model that can take images beside its text may need them to match special tokens.
+    alone = [[each] for option in options for each in option if each.startswith("input_ids=")]
+    return guesses + [each for each in alone if each not in guesses]
 
 
-def _from_factory(module_name: str, name: str) -> LoadedModel:
-    if os.getcwd() not in sys.path:  # `python -m` puts it there, and a console script does not
-        sys.path.insert(0, os.getcwd())
-    found = functools.reduce(getattr, name.split("."), importlib.import_module(module_name))
-    model = found() if callable(found) and not isinstance(found, nn.Module) else found
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"{module_name}:{name} gives a {type(model).__name__}, not an nn.Module.")
-    return LoadedModel(model, _inputs_of_first_layer(model))
+def _transformers_shapes(config: Any) -> dict[str, list[str]]:
+    """For each of transformers' names of inputs, the shapes that this configuration suggests."""
+    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
+    channels = getattr(vision, "num_channels", 3)
+    sides = _sides(getattr(vision, "image_size", None) or 224)
+    frames = getattr(vision, "num_frames", None) or getattr(vision, "frames_per_clip", None)
+    videos = [_batch_of(frames, channels, *sides)] if frames else []
+    shapes = {
+        "pixel_values": [*videos, _batch_of(channels, *sides)],
+        "pixel_values_videos": videos,
+        "input_ids": ["2x8:int64"],
+        "input_values": ["2x16000", "2x1x16000"],
+    }
+    if bins := getattr(config, "num_mel_bins", None):
+        if length := getattr(config, "max_source_positions", None):
+            shapes["input_features"] = [_batch_of(bins, 2 * length)]
+        elif length := getattr(config, "max_length", None):
+            shapes["input_values"] = [_batch_of(length, bins)]
+    return shapes
 
 
-def _inputs_of_first_layer(model: nn.Module) -> list[str]:
+def _shapes_for_first_layer(model: nn.Module) -> list[str]:
     for layer in model.modules():
+        if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
+            break  # it takes any size, so it says nothing
         if isinstance(layer, nn.Embedding):
             return ["2x8:int64"]
         if isinstance(layer, nn.Linear):
-            return [_batch_of(layer.in_features)]
-        if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
-            sides = [16, 112, 112] if isinstance(layer, nn.Conv3d) else [224] * len(layer.stride)
-            return [_batch_of(layer.in_channels, *sides)]
+            return [_batch_of(layer.in_features), _batch_of(8, layer.in_features)]
+        if isinstance(layer, nn.RNNBase):
+            return [_batch_of(8, layer.input_size)]
+        if isinstance(layer, nn.MultiheadAttention):
+            return [_batch_of(8, layer.embed_dim)]
+        if isinstance(layer, nn.Conv3d):
+            return [_batch_of(layer.in_channels, 16, 112, 112)]
+        if isinstance(layer, nn.Conv1d | nn.Conv2d):
+            sizes = [*_declared_sizes(model), *map(_sides, _IMAGE_SIDES)]
+            return [_batch_of(layer.in_channels, *size[: len(layer.stride)]) for size in sizes]
     return []
+
+
+def _declared_sizes(model: nn.Module) -> list[tuple[int, int]]:
+    sizes = [
+        vars(each).get(name) for each in model.modules() for name in ("image_size", "img_size")
+    ]
+    return [_sides(size) for size in sizes if size and isinstance(size, int | tuple | list)][:1]
 
 
 _LIBRARIES: dict[str, Callable[[str, bool], LoadedModel]] = {

@@ -8,7 +8,7 @@ from torch import fx, nn
 from fxhooks.analysis.tables import one_line
 from fxhooks.commands import UsageError
 from fxhooks.commands.inputs import make_inputs, parse_input
-from fxhooks.commands.models import load_model
+from fxhooks.commands.models import load_model, load_weights
 from fxhooks.nesting import Args, Kwargs, map_tensors
 from fxhooks.tracing.api import symbolic_trace
 
@@ -25,25 +25,36 @@ class Subject:
         return symbolic_trace(self.model, example_args=self.args, example_kwargs=self.kwargs)
 
 
-def prepare(name: str, inputs: list[str], *, pretrained: bool, train: bool) -> Subject:
-    specs = [parse_input(text) for text in inputs]  # before the model, which may take long
+def prepare(
+    name: str, inputs: list[str], *, pretrained: bool, weights: str | None, train: bool
+) -> Subject:
+    for text in inputs:
+        parse_input(text)  # before the model, which may take long
     torch.manual_seed(0)
     loaded = load_model(name, pretrained)
-    model = loaded.model.train(train)
-    specs = specs or [parse_input(text) for text in loaded.default_inputs]
-    if not specs:
+    if weights is not None:
+        load_weights(loaded.model, weights)
+    loaded.model.train(train)
+    failures = []
+    for texts in [inputs] if inputs else loaded.guesses:
+        try:
+            return _tried(name, texts, loaded.model)
+        except UsageError:
+            raise
+        except Exception as error:
+            failures.append((" and ".join(texts), error))
+    if not failures:
         raise UsageError(f"Cannot tell what {name} takes. Give a shape, as in --input 2x3x224x224.")
-    texts = [spec.text for spec in specs]
-    try:
-        args, kwargs = make_inputs(specs, model)
-        # This call also completes lazy modules, and warms the kernels up for timing.
-        trial_args, trial_kwargs = map_tensors(torch.clone, (args, kwargs))
-        with torch.no_grad():
-            model(*trial_args, **trial_kwargs)
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(
-            f"{name} does not run on {' and '.join(texts)}; give another --input. {one_line(error)}"
-        ) from error
+    tried, cause = failures[0]
+    raise UsageError(
+        f"{name} does not run on {tried}; give another --input. {one_line(cause)}"
+    ) from cause
+
+
+def _tried(name: str, texts: list[str], model: nn.Module) -> Subject:
+    args, kwargs = make_inputs([parse_input(text) for text in texts], model)
+    # This call also completes lazy modules, and warms the kernels up for timing.
+    trial_args, trial_kwargs = map_tensors(torch.clone, (args, kwargs))
+    with torch.no_grad():
+        model(*trial_args, **trial_kwargs)
     return Subject(name, texts, model, args, kwargs)

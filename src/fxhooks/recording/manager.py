@@ -103,8 +103,9 @@ class ForwardHookManager:
         self.uses_cuda = self.target_device.type == "cuda"
         self.hook_list: list[tuple[str, RemovableHandle]] = []
         self._records: IoDict = {}
-        self._accumulating: set[str] = set()
-        self._stacking: set[str] = set()
+        # These two have torchdistill's names, which code written for it reads.
+        self._accumulating_module_paths: set[str] = set()
+        self._stacking_module_paths: set[str] = set()
 
     def __enter__(self) -> "ForwardHookManager":
         return self
@@ -161,9 +162,9 @@ class ForwardHookManager:
         )
         self.hook_list.append((module_path, handle))
         if accumulates:
-            self._accumulating.add(module_path)
+            self._accumulating_module_paths.add(module_path)
         if stacks_accumulated:
-            self._stacking.add(module_path)
+            self._stacking_module_paths.add(module_path)
 
     def pop_io_dict(self) -> IoDict:
         """Take what was recorded, as ``{path: {"input": value, "output": value}}``.
@@ -210,8 +211,8 @@ class ForwardHookManager:
         while self.hook_list:
             self.hook_list.pop()[1].remove()
         self._records.clear()
-        self._accumulating.clear()
-        self._stacking.clear()
+        self._accumulating_module_paths.clear()
+        self._stacking_module_paths.clear()
 
     def _drop_values(self) -> None:
         for entry in self._records.values():
@@ -222,8 +223,8 @@ class ForwardHookManager:
         values = [by_device[key] for key in keys]
         if len(values) == 1 or not self.uses_cuda:
             merged = values[0]
-        elif path in self._accumulating:
+        elif path in self._accumulating_module_paths:
             merged = [gather(step, self.target_device) for step in zip(*values, strict=True)]
         else:
             merged = gather(values, self.target_device)
-        return torch.stack(merged) if path in self._stacking else merged
+        return torch.stack(merged) if path in self._stacking_module_paths else merged

@@ -1,0 +1,117 @@
+"""Building a model from the user's code: ``file.py:Name(width=7)`` or ``package.module:name``."""
+
+import ast
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+
+from torch import nn
+
+from fxhooks.commands import UsageError
+from fxhooks.errors import suggest
+from fxhooks.nesting import Args, Kwargs
+
+
+def build(source: str, call: str) -> nn.Module:
+    """The model that ``call`` names in the file or module ``source``; if empty, its only one."""
+    name, args, kwargs = _parse_call(call) if call else ("", (), {})
+    module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    name = name or _only_model(source, module)
+    try:
+        found: object = functools.reduce(getattr, name.split("."), module)
+    except AttributeError as error:
+        known = [each for each in vars(module) if not each.startswith("_")]
+        raise UsageError(f"{source} has no attribute {name!r}. {suggest(name, known)}") from error
+    if callable(found) and not isinstance(found, nn.Module):
+        try:
+            inspect.signature(found).bind(*args, **kwargs)
+        except TypeError as error:
+            raise UsageError(
+                f"Cannot call {name}: {error}. Give its arguments as literals, in quotes: "
+                f"'{source}:{name}({', '.join(f'{each}=...' for each in _required(found))})'."
+            ) from error
+        found = found(*args, **kwargs)
+    elif args or kwargs:
+        raise UsageError(f"{source}:{name} is already built, and takes no arguments.")
+    if not isinstance(found, nn.Module):
+        raise UsageError(f"{source}:{name} gives a {type(found).__name__}, not an nn.Module.")
+    return found
+
+
+def _required(factory: Callable[..., object]) -> list[str]:
+    parameters = inspect.signature(factory).parameters.values()
+    named = [
+        each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+    return [each.name for each in named if each.default is each.empty]
+
+
+def _parse_call(text: str) -> tuple[str, Args, Kwargs]:
+    """Nothing in ``text`` is run: its arguments must be literals."""
+    try:
+        tree = ast.parse(text.strip(), mode="eval").body
+        call = tree if isinstance(tree, ast.Call) else ast.Call(tree, [], [])
+        name = ast.unparse(call.func)
+        if not all(part.isidentifier() for part in name.split(".")):
+            raise ValueError(name)
+        if any(keyword.arg is None for keyword in call.keywords):
+            raise ValueError("**")
+        kwargs = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
+        return name, tuple(map(ast.literal_eval, call.args)), kwargs
+    except (SyntaxError, ValueError, TypeError) as error:
+        raise UsageError(
+            f"{text!r} must be a name, or a call with literal arguments such as Net(width=7). "
+            "For other arguments, write a function that builds the model, and name that."
+        ) from error
+
+
+def _only_model(source: str, module: ModuleType) -> str:
+    classes = {
+        value: name
+        for name, value in reversed(vars(module).items())
+        if isinstance(value, type)
+        and issubclass(value, nn.Module)
+        and value.__module__ == module.__name__
+    }
+    built = [name for name, value in vars(module).items() if isinstance(value, nn.Module)]
+    names = sorted(classes.values()) or built
+    if len(names) == 1:
+        return names[0]
+    found = f"several models: {', '.join(names)}" if names else "no subclass of nn.Module"
+    raise UsageError(f"{source} defines {found}. Name a class or a function, as in {source}:NAME.")
+
+
+def _import_module(name: str) -> ModuleType:
+    _search_first(os.getcwd())  # `python -m` looks there, and a console script does not
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Import a file so that it finds its neighbours, also by relative imports in a package."""
+    if not path.is_file():
+        raise UsageError(f"There is no file {str(path)!r}.")
+    path = path.resolve()
+    root, names = path.parent, [path.stem]
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root, names = root.parent, [root.name, *names]
+    for folder in (os.getcwd(), path.parent, root):
+        _search_first(str(folder))
+    name = ".".join(names)
+    while name in sys.modules:  # a file called `types.py` must not replace Python's own
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _search_first(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
