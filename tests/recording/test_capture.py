@@ -316,12 +316,79 @@ def test_calls_that_fail_leave_no_hook_and_no_tensor(model):
     assert not any(map(has_hooks, model.modules()))
 
 
+@pytest.mark.parametrize("transform", [lambda run: run, vmap], ids=["plain", "vmap"])
+def test_stop_ends_the_call_once_all_is_recorded(model, transform):
+    x, later = torch.randn(3, 4), []
+    model[1].register_forward_pre_hook(lambda *_: later.append(None))
+    result, io = transform(fxhooks.capture(model, ["0.1", "0.0"], stop=True))(x)
+    assert result == (() if transform is vmap else None) and not later
+    assert_close(io["0.1"]["output"], network()[0](x))
+    assert_close(model(x), network()(x))
+    assert not any(map(has_hooks, model[0].modules()))
+
+
+def test_stop_passes_handlers_and_regions_and_does_not_wait_for_containers():
+    ran = []
+
+    def body(module, x):
+        try:
+            with torch.no_grad():
+                x = module.layers[0](x)
+        except Exception:
+            ran.append("handler")
+        ran.append("rest")
+
+    model = Calls(body, layers=nn.ModuleList([nn.Tanh()]))
+    assert fxhooks.capture(model, "**", stop=True)(torch.ones(1))[1]["layers"] == {}
+    assert not ran and torch.is_grad_enabled()
+
+
+def test_stop_ends_its_own_capture_and_not_one_inside_it(model):
+    inner, after = fxhooks.capture(model, "1", stop=True), []
+    outer = fxhooks.capture(model, "0.0", fn=lambda x: after.append(inner(x)), stop=True)
+    assert outer(torch.ones(4))[1]["0.0"]["output"].shape == (32,) and not after
+
+
+def test_stop_gives_none_even_if_a_selected_module_never_runs():
+    model = Calls(lambda m, x: m.used(x), used=nn.Tanh(), idle=nn.Tanh())
+    result, io = fxhooks.capture(model, "*", stop=True)(torch.ones(1))
+    assert result is None and io["idle"] == {} and "output" in io["used"]
+
+
+@pytest.mark.parametrize("transform", [lambda run: run, vmap], ids=["plain", "vmap"])
+def test_keep_applies_to_values_and_gradients(model, transform):
+    x = torch.randn(3, 4)
+    run = fxhooks.capture(model, "0", fn=loss_of(model), grads=True, keep=lambda t: t[..., :2] * 2)
+    expected = with_ordinary_hooks(network(), "0", x)
+    assert_close(transform(run)(x)[1]["0"], {k: v[:, :2] * 2 for k, v in expected.items()})
+
+
+class TakesKeywords(nn.Module):
+    def forward(self, *, x, gain):
+        return x.mul_(gain)
+
+
+@pytest.mark.parametrize("trace", [lambda model: model, fxhooks.symbolic_trace])
+def test_keyword_inputs_are_copied_before_the_call(trace):
+    class Outer(nn.Sequential):
+        def forward(self, x):
+            return self[0](x=x + 0, gain=2)
+
+    run, x = fxhooks.capture(trace(Outer(TakesKeywords())), "0"), torch.randn(3, 2)
+    assert_close(run(x)[1]["0"], {"input": (), "kwargs": {"x": x, "gain": 2}, "output": x * 2})
+    assert_close(vmap(run)(x)[1]["0"]["kwargs"], {"x": x, "gain": ()})
+
+
 def test_bad_arguments_say_what_to_do():
     model, x = network(), torch.randn(3, 4)
     with pytest.raises(fxhooks.FxHooksError, match=r"matches '0\.2'. The nearest"):
         fxhooks.capture(model, "0.2")
     with pytest.raises(TypeError, match="Pass a function that calls the model as fn="):
         fxhooks.capture(loss_of(model), "0")
+    with pytest.raises(TypeError, match="keep must be callable"):
+        fxhooks.capture(model, "0", keep=True)
+    with pytest.raises(ValueError, match="stop=True ends the call before"):
+        fxhooks.capture(model, "0", stop=True, grads=True)
     with pytest.raises(fxhooks.HookError, match=r"scalar.*shape \[3, 1\]"):
         fxhooks.capture(model, "0", grads=True)(x)
     with pytest.raises(fxhooks.HookError, match=r"'0' would never fire.*attach"):

@@ -5,17 +5,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import nn
 
 from fxhooks.errors import HookError, describe_path
-from fxhooks.nesting import Args, map_tensors, tensors_in
+from fxhooks.nesting import Args, Kwargs, map_tensors, tensors_in
 from fxhooks.recording.aliases import Aliases
 from fxhooks.recording.manager import IoDict, unwrap_single
 from fxhooks.recording.probes import Probed, differentiate, map_leaves, with_zero
-from fxhooks.recording.targets import require_hookable
+from fxhooks.recording.targets import can_be_called, require_hookable
 from fxhooks.recording.transforms import escaped_from_vmap, inside_transform, shed_finished
 from fxhooks.selection import Selector, select
 
@@ -29,6 +30,8 @@ def capture(
     *,
     fn: Callable[..., object] | None = None,
     grads: bool = False,
+    stop: bool = False,
+    keep: Callable[[torch.Tensor], object] | None = None,
 ) -> Callable[..., tuple[Any, IoDict]]:
     """Make a function that calls ``fn`` and returns ``(result, io_dict)``.
 
@@ -39,10 +42,10 @@ def capture(
         loss, io = torch.vmap(run)(samples)
         io["fc1"]["input"], io["fc1"]["grad_output"]
 
-    ``io_dict[path]`` holds copies of the module's positional ``"input"`` and its ``"output"``.
-    It is empty if the module did not run. If it ran more than once, it is the last call's entry,
-    and its ``"calls"`` lists the entries of all. Under a transform, which can only return
-    tensors, every other value is replaced by ``()``.
+    ``io_dict[path]`` holds copies of the module's positional ``"input"``, of its ``"kwargs"`` if it
+    was given any, and of its ``"output"``. It is empty if the module did not run. If it ran more
+    than once, it is the last call's entry, and its ``"calls"`` lists the entries of all. Under a
+    transform, which can only return tensors, every other value is replaced by ``()``.
 
     Args:
         model: An eager or a traced model.
@@ -51,29 +54,45 @@ def capture(
         fn: What to call, by default ``model``.
         grads: Add ``"grad_input"`` and ``"grad_output"``, the gradients of the scalar that ``fn``
             returns. No ``.grad`` is touched.
+        stop: End the call as soon as all that is selected has run once. The result is ``None``.
+        keep: What to store of each tensor, in place of a copy: ``lambda t: t[:, -1].cpu()``.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"model must be an nn.Module, not a {type(model).__name__}. "
             "Pass a function that calls the model as fn=."
         )
-    if fn is not None and not callable(fn):
-        raise TypeError(f"fn must be callable, not a {type(fn).__name__}.")
+    for name, given in (("fn", fn), ("keep", keep)):
+        if given is not None and not callable(given):
+            raise TypeError(f"{name} must be callable, not a {type(given).__name__}.")
+    if stop and grads:
+        raise ValueError(
+            "stop=True ends the call before fn returns the scalar that grads=True needs. "
+            "Leave one of them out."
+        )
     targets = select(model, where)
     require_hookable(model, targets)
     function = model if fn is None else fn
     running = threading.local()
 
     def run(*args: object, **kwargs: object) -> tuple[object, IoDict]:
-        recording = _Recording(targets, running)
+        recording = _Recording(targets, running, keep)
+        call = partial(function, *args, **kwargs)
         with recording.hooked():
             if grads:
-                result = recording.run_with_gradients(lambda: function(*args, **kwargs))
+                result = recording.run_with_gradients(call)
+            elif stop:
+                recording.run_until_recorded(call)
+                result = () if inside_transform() else None
             else:
-                result = function(*args, **kwargs)
+                result = call()
         return result, recording.io_dict()
 
     return run
+
+
+class _Recorded(BaseException):
+    """Ends a call early. It is no ``Exception``, which the model's own code might catch."""
 
 
 @dataclass
@@ -86,9 +105,16 @@ class _Call:
 class _Recording:
     """One call of a captured function."""
 
-    def __init__(self, targets: dict[str, nn.Module], running: threading.local) -> None:
+    def __init__(
+        self,
+        targets: dict[str, nn.Module],
+        running: threading.local,
+        keep: Callable[[torch.Tensor], object] | None,
+    ) -> None:
         self.targets = targets
         self.running = running
+        self.keep = keep
+        self.awaited: set[nn.Module] = set()  # with stop=True, what has yet to run
         self.zero: torch.Tensor | None = None
         self.aliases = Aliases()
         self.open_calls: dict[nn.Module, list[_Call]] = defaultdict(list)
@@ -101,9 +127,18 @@ class _Recording:
             self.running.recording = self
             with _REGISTRATION:
                 for module in set(self.targets.values()):
-                    undo.push(module.register_forward_pre_hook(self._on_start))
+                    undo.push(module.register_forward_pre_hook(self._on_start, with_kwargs=True))
                     undo.push(module.register_forward_hook(self._on_end))
             yield
+
+    def run_until_recorded(self, function: Callable[[], object]) -> None:
+        # A glob takes in containers such as ModuleList, which are never called.
+        self.awaited = set(filter(can_be_called, self.targets.values()))
+        try:
+            function()
+        except _Recorded as ending:
+            if ending.args[0] is not self:  # it is that of a capture around this one
+                raise
 
     def run_with_gradients(self, function: Callable[[], object]) -> object:
         create_graph = torch.is_grad_enabled()
@@ -119,7 +154,7 @@ class _Recording:
             finished.update(self.calls)
             self.calls = defaultdict(list)
             calls = [call for each in finished.values() for call in each]
-            _add_gradients(scalar, calls, create_graph)
+            self._add_gradients(scalar, calls, create_graph)
             return [scalar, *tensors_in([call.values for call in calls])]
 
         # Tensors leave a transform only by being returned, and nothing else may be returned.
@@ -157,22 +192,32 @@ class _Recording:
         """The innermost call of the captured function on this thread."""
         return getattr(self.running, "recording", None)
 
-    def _on_start(self, module: nn.Module, args: Args) -> Args | None:
+    def _stored(self, value: object) -> object:
+        return map_tensors(self.keep or torch.clone, unwrap_single(value))
+
+    def _on_start(
+        self, module: nn.Module, args: Args, kwargs: Kwargs
+    ) -> tuple[Args, Kwargs] | None:
         if self._current() is not self:
             return None
-        call = _Call({"input": map_tensors(torch.clone, unwrap_single(args))})
+        call = _Call({"input": self._stored(args)})
+        if kwargs:
+            call.values["kwargs"] = self._stored(kwargs)
         self.open_calls[module].append(call)
         if self.zero is None:
             return None
         call.inputs = [Probed(argument, self.zero, self.aliases) for argument in args]
-        return tuple(argument.value for argument in call.inputs)
+        return tuple(argument.value for argument in call.inputs), kwargs
 
     def _on_end(self, module: nn.Module, args: Args, output: object) -> object:
         if self._current() is not self or not self.open_calls[module]:
             return None
         call = self.open_calls[module].pop()
-        call.values["output"] = map_tensors(torch.clone, unwrap_single(output))
+        call.values["output"] = self._stored(output)
         self.calls[module].append(call)
+        if self.awaited == {module}:
+            raise _Recorded(self)
+        self.awaited.discard(module)
         if self.zero is None:
             return None
         for argument in call.inputs:
@@ -180,15 +225,18 @@ class _Recording:
         call.output = Probed(output, self.zero, self.aliases)
         return call.output.value
 
-
-def _add_gradients(scalar: torch.Tensor, calls: list[_Call], create_graph: bool) -> None:
-    nests = [nest for call in calls for nest in (*call.inputs, call.output) if nest]
-    probes = [probe for nest in nests for probe in nest.probes.values()]
-    found = differentiate(scalar, probes, create_graph=create_graph)
-    for call in calls:
-        assert call.output is not None
-        call.values["grad_input"] = unwrap_single(tuple(x.gradients(found) for x in call.inputs))
-        call.values["grad_output"] = unwrap_single(call.output.gradients(found))
+    def _add_gradients(self, scalar: torch.Tensor, calls: list[_Call], create_graph: bool) -> None:
+        nests = [nest for call in calls for nest in (*call.inputs, call.output) if nest]
+        probes = [probe for nest in nests for probe in nest.probes.values()]
+        found = differentiate(scalar, probes, create_graph=create_graph)
+        for call in calls:
+            assert call.output is not None
+            inputs = tuple(argument.gradients(found) for argument in call.inputs)
+            for key, nest in (
+                ("grad_input", inputs),
+                ("grad_output", call.output.gradients(found)),
+            ):
+                call.values[key] = self._stored(nest) if self.keep else unwrap_single(nest)
 
 
 def _require_scalar(result: object) -> torch.Tensor:

@@ -70,9 +70,13 @@ def _dissolved_modules(gm: fx.GraphModule, among: set[nn.Module]) -> set[nn.Modu
         for path, module in gm.named_modules(remove_duplicate=False)
         if module in among
         and path in at_work
-        and (_is_husk(module) or type(module).forward is not nn.Module.forward)
+        and (_is_husk(module) or can_be_called(module))
         and not fires_hooks(gm, path)
     }
+
+
+def can_be_called(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 
 def require_forward(module: nn.Module, path: str) -> None:
