@@ -45,7 +45,8 @@ class Comparison:
 
     Attributes:
         rows: One for each module that both sides call, in the order in which the model calls them.
-        missing: The paths of the modules that the model calls, and the other side does not.
+        missing: The paths of the modules that the model calls, and the other side does not
+            call, or has fused with the layers after them.
     """
 
     rows: list[Closeness]
@@ -106,10 +107,10 @@ def compare(
 
     camera, runs = Camera(), []
     for side in (model, other):
+        # After fusion, a convolution's path gives the output of the layers that followed it.
+        skipped = unwatched.union(getattr(side, "fused_layers", ()))
         with torch.no_grad():
-            run = record_run(
-                model, side, *inputs, backward=False, unwatched=unwatched, camera=camera
-            )
+            run = record_run(model, side, *inputs, backward=False, unwatched=skipped, camera=camera)
         if run.error is not None:
             raise run.error
         runs.append(run)
