@@ -24,6 +24,7 @@ from fxhooks.errors import (
     UnreachableHookWarning,
 )
 from fxhooks.features.api import create_feature_extractor, get_graph_node_names
+from fxhooks.features.stages import split
 from fxhooks.recording.capture import capture
 from fxhooks.recording.manager import (
     ForwardHookManager,
@@ -58,6 +59,7 @@ __all__ = [
     "register_forward_hook_with_dict",
     "register_node_hook",
     "register_node_pre_hook",
+    "split",
     "strip",
     "summary",
     "symbolic_trace",

@@ -28,6 +28,12 @@ def select(root: nn.Module, selector: Selector) -> dict[str, nn.Module]:
     return {path: module for path, module in modules.items() if path in chosen}
 
 
+def glob(text: str) -> re.Pattern[str]:
+    wildcards = {"**": ".*", "*": "[^.]*"}
+    pieces = re.split(r"(\*\*|\*)", text)
+    return re.compile("".join(wildcards.get(piece, re.escape(piece)) for piece in pieces))
+
+
 def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
@@ -60,10 +66,7 @@ def _matches(part: str | type | Predicate, modules: dict[str, nn.Module]) -> lis
         return [path for path, module in modules.items() if part(path, module)]
     if part in modules:
         return [part]
-    wildcards = {"**": ".*", "*": "[^.]*"}
-    pieces = re.split(r"(\*\*|\*)", part)
-    glob = re.compile("".join(wildcards.get(piece, re.escape(piece)) for piece in pieces))
-    found = [path for path in modules if path and glob.fullmatch(path)]
+    found = list(filter(glob(part).fullmatch, filter(None, modules)))
     if not found:
         owner = type(modules[""]).__name__
         raise UnknownNameError(f"No module of {owner} matches {part!r}. {suggest(part, modules)}")

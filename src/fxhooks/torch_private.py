@@ -1,5 +1,6 @@
 """Every use of PyTorch's private names, so that a release that moves one breaks one file."""
 
+import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -151,6 +152,20 @@ def compile_forward(code: PythonCode) -> Callable[..., object]:
     return graph_module._forward_from_src(code.src, code.globals)
 
 
+def graph_version(graph: fx.Graph) -> tuple[int, int]:
+    """A value that changes whenever a node is added to the graph, or erased from it."""
+    return len(graph.nodes), len(graph._graph_namespace._used_names)
+
+
+def is_made_by_stock_tracer(graph: fx.Graph) -> bool:
+    """False also for a graph that a pass has built anew."""
+    return graph._tracer_cls is not None
+
+
+def any_erased(nodes: Iterable[fx.Node]) -> bool:
+    return any(map(operator.attrgetter("_erased"), nodes))
+
+
 def is_erased(node: fx.Node) -> bool:
     return node._erased
 
@@ -214,6 +229,10 @@ exit_inference_mode = torch.autograd.grad_mode._exit_inference_mode
 def autocast_arguments(context: Any) -> tuple[Any, ...]:
     """The arguments that would make a ``torch.autocast`` like this one."""
     return context.device, context.fast_dtype, context._enabled, context._cache_enabled
+
+
+def innermost_function_mode() -> object:
+    return torch.overrides._get_current_function_mode()
 
 
 def is_operator(target: Any) -> bool:

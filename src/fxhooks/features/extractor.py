@@ -12,12 +12,31 @@ from fxhooks.editing.stripping import strip
 from fxhooks.errors import UnreachableHookWarning
 from fxhooks.features.follower import Follower
 from fxhooks.runtime.assumptions.patterns import find_module
+from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.switching import SwitchingModule
 from fxhooks.selection import join
 from fxhooks.torch_private import MODULE_CALL, child_table
+from fxhooks.tracing.examples.shadows import copy_in_mode
 
 _MODES = "_fxhooks_modes"
 _FOLLOWERS = "_fxhooks_followers"
+
+
+def exempt_paths(model: nn.Module) -> dict[bool, list[str]]:
+    """For each mode, the paths that the model's own ``train`` leaves in the other."""
+    if isinstance(model, FeatureExtractor):
+        return vars(model)[_MODES]["exempt"]
+    model = model.viewed_model() if isinstance(model, TracedModule) else model
+    if not has_own_train(model):
+        return {True: [], False: []}
+    return {
+        mode: [p for p, each in copy_in_mode(model, mode).named_modules() if each.training != mode]
+        for mode in (True, False)
+    }
+
+
+def has_own_train(model: nn.Module) -> bool:
+    return any(type(each).train is not nn.Module.train for each in model.modules())
 
 
 class FeatureExtractor(SwitchingModule):

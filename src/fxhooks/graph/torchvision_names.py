@@ -24,7 +24,7 @@ def _count_names(entries: Iterable[Entry]) -> dict[fx.Node, str]:
     taken: set[str] = set()
     for node, path, base in entries:
         name = str(node.target) if node.op == "call_module" else join(path, base or _own_name(node))
-        stem = name = _NUMBER.sub("", name)
+        stem = name = without_number(name)
         while counts[stem] or name in taken:
             name = f"{stem}_{max(counts[stem], 1)}"
             if name not in taken:
@@ -34,6 +34,10 @@ def _count_names(entries: Iterable[Entry]) -> dict[fx.Node, str]:
         taken.add(name)
         names[node] = name
     return names
+
+
+def without_number(name: str) -> str:
+    return _NUMBER.sub("", name)
 
 
 def _own_name(node: fx.Node) -> str:

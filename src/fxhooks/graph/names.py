@@ -1,0 +1,218 @@
+"""The resolver: from a name or a glob to the values that it stands for."""
+
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+
+from torch import fx, nn
+
+from fxhooks import torch_private
+from fxhooks.errors import HookError, UnknownNameError, suggest
+from fxhooks.graph import attention
+from fxhooks.graph.attention import Weights
+from fxhooks.graph.sites import Index, Site, index_of, leaf_round, module_ended_by, modules_round
+from fxhooks.graph.torchvision_names import module_path_of, without_number
+from fxhooks.runtime import nodes, shims
+from fxhooks.runtime.assumptions.patterns import find_module
+from fxhooks.runtime.code.generator import provenance_or_blank
+from fxhooks.selection import glob, join
+
+
+def resolve(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> list[Site]:
+    """The sites that a name or a glob stands for, in order. The first graph to know it decides.
+
+    A module's path wins over a node's name, and that over the name that FX gave to a node. A glob
+    matches the modules that are called, or else the nodes.
+
+    Raises:
+        UnknownNameError: nothing matches.
+        HookError: it is a module, and the graph does not show which value that module returns.
+    """
+    if not isinstance(query, str):
+        raise TypeError(f"A node is named by a string, not by a {type(query).__name__}.")
+    for graph in graphs:
+        if found := _in_graph(graph, query, root):
+            return found
+    raise unknown_name(graphs[0], query, root, f"{type(root).__name__} has no node {query!r}.")
+
+
+def sites(graph: fx.Graph, root: nn.Module) -> list[Site]:
+    """Every value of the graph that has a name, in order, under the name that resolves to it."""
+    return list(named_sites(graph, root).values())
+
+
+def named_sites(graph: fx.Graph, root: nn.Module) -> dict[str, Site]:
+    index = index_of(graph)
+    if index.sites is None:
+        index.sites = _name_sites(graph, index, root)
+    return index.sites
+
+
+def unknown_name(graph: fx.Graph, query: str, root: nn.Module, opening: str) -> UnknownNameError:
+    """The error for a name that matches nothing: it lies in a leaf, or these are near to it."""
+    leaf = leaf_round(graph, query.rpartition(".")[0])
+    if leaf is not None:
+        return UnknownNameError(
+            f"{opening} It would lie where {leaf}. Name the leaf, or hook a module inside it."
+        )
+    return UnknownNameError(f"{opening} {suggest(query, nodes.prefixes(named_sites(graph, root)))}")
+
+
+def _in_graph(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
+    index, table = index_of(graph), named_sites(graph, root)
+    if query in table and table[query].module == query:
+        _warn_of_other_reading(index, query)
+        return [table[query]]
+    if "*" in query and query not in table:
+        if query not in index.matches:
+            index.matches[query] = _matching(graph, query, root)
+        return list(index.matches[query])
+    if query in index.dissolved and (end := _inferred_end(graph, query)) is not None:
+        return [index.site_of(end, query)]
+    if query in table:
+        return [table[query]]
+    node = index.named(query)
+    return [] if node is None else [index.site_of(node, query)]
+
+
+def _matching(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
+    index, pattern = index_of(graph), glob(query)
+    found = [site for name, site in named_sites(graph, root).items() if pattern.fullmatch(name)]
+    modules = {site.name: site for site in found if site.module == site.name}
+    # A container is left out, since it has no output of its own.
+    dissolved = index.dissolved & {path for node in index.names for path in modules_round(node)}
+    for path in filter(pattern.fullmatch, dissolved):
+        if (end := _inferred_end(graph, path)) is not None:
+            modules[path] = index.site_of(end, path)
+    if dissolved.isdisjoint(modules):
+        return list(modules.values()) or found
+    position = {site: site.locate(graph) or graph.output_node() for site in modules.values()}
+    return sorted(sorted(position, key=lambda site: -len(site.name)), key=position.__getitem__)
+
+
+def _warn_of_other_reading(index: Index, path: str) -> None:
+    other = index.by_name.get(path)
+    if other in index.names and index.names[other] == path and module_ended_by(other) != path:
+        meaning = f"the layer {other.target!r}" if other.op == "call_module" else "another node"
+        warnings.warn(
+            f"{path!r} is the path of a module, and that is the one used. To torchvision and to "
+            f"create_feature_extractor it is the name of {meaning}.",
+            stacklevel=2,
+        )
+
+
+# The names of a graph
+
+
+def _name_sites(graph: fx.Graph, index: Index, root: nn.Module) -> dict[str, Site]:
+    # A module's path stands for the call that torchvision gives that name, or else for the last.
+    paths = {}
+    for path, calls in index.calls.items():
+        paths[next((each for each in calls if index.names.get(each) == path), calls[-1])] = path
+    taken = {*index.calls, *index.names.values()}
+    table: dict[str, Site] = {}
+    for node in graph.nodes:
+        name = paths.get(node, index.names.get(node))
+        if name is None:
+            continue
+        if node not in paths and name in index.calls:  # a module's path hides torchvision's name
+            name = _free_name(name, taken)
+        site = index.site_of(node, name)
+        for owner, inner in _attention_in(node, root):
+            weights = _weights_site(site, _free_name(join(owner, attention.NAME), taken), inner)
+            table[weights.name] = weights
+        table[name] = site
+    for site in _hidden_sites(graph, root, taken):
+        table.setdefault(site.name, site)
+    return table
+
+
+def _free_name(stem: str, taken: set[str]) -> str:
+    numbered = (f"{stem}_{number}" for number in itertools.count(1))
+    name = next(each for each in itertools.chain([stem], numbered) if each not in taken)
+    taken.add(name)
+    return name
+
+
+def _weights_site(holder: Site, name: str, inner: Weights) -> Site:
+    return dataclasses.replace(holder, name=name, module=None, inner=inner)
+
+
+def _attention_in(node: fx.Node, root: nn.Module) -> Iterator[tuple[str, Weights]]:
+    """The attention that a node computes, each with the path of the module that it belongs to."""
+    if nodes.target_in(node, (*attention.FUSED, attention.MULTI_HEAD)):
+        yield module_path_of(node), Weights()
+    elif node.op == "call_module":
+        yield from _attention_layers(root, str(node.target))
+
+
+def _attention_layers(root: nn.Module, path: str) -> Iterator[tuple[str, Weights]]:
+    leaf = find_module(root, path)
+    for inside, module in () if leaf is None else leaf.named_modules(prefix=path):
+        if isinstance(module, nn.MultiheadAttention) and attention.is_layer(module):
+            yield inside, Weights(inside)
+
+
+def _hidden_sites(graph: fx.Graph, root: nn.Module, taken: set[str]) -> Iterator[Site]:
+    """The operations inside checkpointed modules, of which the graph has only names and places."""
+    for name, place in provenance_or_blank(graph).hidden.items():
+        is_module = find_module(root, name) is not None
+        site = Site(name, name if is_module else None, 0 if is_module else None, place, hidden=True)
+        owner, _, operation = without_number(name).rpartition(".")
+        if operation in (attention.FUSED[0].__name__, attention.MULTI_HEAD.__name__):
+            yield _weights_site(site, _free_name(join(owner, attention.NAME), taken), Weights())
+        yield site
+
+
+# The end of a module that has no shims
+
+
+def _inferred_end(graph: fx.Graph, path: str) -> fx.Node | None:
+    """The output of a module that has no node of its own; ``None`` if the graph skips it."""
+    index = index_of(graph)
+
+    def is_inside(node: fx.Node) -> bool:
+        ended = module_ended_by(node)
+        around = modules_round(node) if ended is None else [*modules_round(node), ended]
+        return any(nodes.is_within(each, path) for each in around)
+
+    work = [node for node in graph.nodes if node in index.names or node.target is shims.leave]
+    inside = [node for node in work if is_inside(node)]
+    if not inside:
+        return None
+    last = inside[-1]
+    if last.target is shims.leave and path not in modules_round(last):
+        return last  # a container, such as a ModuleList, ends with its last block
+    # A graph that has kept no module paths only shows which layers were inside the module.
+    stack = last.meta.get("nn_module_stack", {})
+    calls = [key for key, (each, _) in stack.items() if nodes.is_within(each, path)]
+    if last.op == "call_module":
+        calls = [key for key in calls if stack[key][0] != last.target]
+    if not calls or not _is_only_result(last, calls[0]):
+        raise HookError(
+            f"Module {path!r} has no node of its own in this graph, which does not show what it "
+            "returns. Name one of its nodes, or give the graph its module boundaries with "
+            "fxhooks.attach(gm, model)."
+        )
+    return last
+
+
+def _is_only_result(last: fx.Node, call: str) -> bool:
+    """Whether ``last`` is all that leaves a module's call, whose key in FX's stacks is ``call``."""
+    graph = last.graph
+    inside = {node for node in graph.nodes if call in node.meta.get("nn_module_stack", ())}
+    for node in inside - {last}:
+        users = {user for user in node.users if not nodes.is_plumbing(user)}
+        if node.op != "get_attr" and not inside.issuperset(users):
+            return False
+    if torch_private.is_made_by_stock_tracer(graph):
+        return True
+    # Quantization replaces a block's last operations by a node that does not say where it is from.
+    return all(
+        user.op == "output"
+        or nodes.is_plumbing(user)
+        or isinstance(user.target, nodes.NodeHook)
+        or not user.meta.keys().isdisjoint((nodes.NAME, "nn_module_stack"))
+        for user in last.users
+    )

@@ -1,0 +1,173 @@
+"""Sites: what a name stands for, in a form that holds in every graph of a model."""
+
+import dataclasses
+from collections import defaultdict
+
+from torch import fx
+
+from fxhooks import torch_private
+from fxhooks.errors import describe_path
+from fxhooks.graph.attention import Weights
+from fxhooks.graph.torchvision_names import node_names
+from fxhooks.runtime import nodes, shims
+from fxhooks.runtime.code.generator import provenance_of, provenance_or_blank
+from fxhooks.runtime.nodes import Place
+
+_INDEX = "_fxhooks_index"
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """One value of a model.
+
+    Attributes:
+        name: the name that resolves to it.
+        module: the path of the module whose output it is, if it is one.
+        call: which call of that module to take, in a graph that has no node at ``place``.
+        place: where the model's code computes it.
+        node: the name to look for in a graph that has no places, as those of other tracers.
+        inner: set if the value is not the node's result, but is computed while the node runs.
+        hidden: whether it lies in a checkpointed module, and so has no node in the model's graph.
+    """
+
+    name: str
+    module: str | None = None
+    call: int | None = None
+    place: Place | None = None
+    node: str | None = None
+    inner: Weights | None = None
+    hidden: bool = False
+
+    def locate(self, graph: fx.Graph) -> fx.Node | None:
+        """The node that computes this value; ``None`` if the graph takes a path without it."""
+        index = index_of(graph)
+        if self.place in index.by_place:
+            return index.by_place[self.place]
+        calls = index.calls.get(self.module or "", [])
+        if self.call is not None and -len(calls) <= self.call < len(calls):
+            return calls[self.call]
+        if self.inner is not None and self.inner.layer is not None and self.call is not None:
+            return index.first_leaf_round(self.inner.layer)
+        if self.node is not None and (self.place is None or not index.by_place):
+            return index.named(self.node)
+        return None
+
+    def kept_whole_in(self, graph: fx.Graph) -> str | None:
+        """Why the graph has no node for this value, if that is because it lies in a leaf."""
+        if self.locate(graph) is not None:
+            return None
+        if self.module is not None:
+            owner = self.module.rpartition(".")[0]
+        else:
+            owner = self.name.rpartition(".")[0] if self.place is None else self.place.module
+        return leaf_round(graph, owner)
+
+    def relative_to(self, path: str) -> "Site":
+        """The same site in a graph whose root is the module at ``path``."""
+
+        def shorten(full: str | None) -> str | None:
+            return None if full is None else f"{full}.".removeprefix(f"{path}.")[:-1]
+
+        place, inner = self.place, self.inner
+        if place is not None and nodes.is_within(place.module, path):
+            call = 0 if place.module == path else place.call
+            place = place._replace(module=shorten(place.module) or "", call=call)
+        if inner is not None:
+            inner = Weights(shorten(inner.layer))
+        return Site(self.name, shorten(self.module), self.call, place, shorten(self.node), inner)
+
+
+def leaf_round(graph: fx.Graph, path: str) -> str | None:
+    """In words, the leaf that is the module at ``path`` or holds it, and why that is a leaf."""
+    reasons, calls = provenance_or_blank(graph).leaves, index_of(graph).calls
+    for leaf in sorted(nodes.prefixes([path])):
+        if any(node.op == "call_module" for node in calls.get(leaf, ())) or leaf in reasons:
+            reason = reasons.get(leaf, "FX never looks into layers of this kind")
+            return f"{describe_path(leaf)} is a leaf, because {reason}"
+    return None
+
+
+class Index:
+    """The nodes of one graph, by all that a site may know of them."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.version = torch_private.graph_version(graph)
+        self.names = node_names(graph)
+        self.graph = graph
+        self.by_name = {name: node for node, name in self.names.items()}
+        self.by_place: dict[Place | None, fx.Node] = {
+            place: node for node in self.names if (place := _place_of(node)) is not None
+        }
+        self.calls: dict[str, list[fx.Node]] = defaultdict(list)
+        for node in graph.nodes:
+            if (path := module_ended_by(node)) is not None:
+                self.calls[path].append(node)
+        around = {path for node in self.names for path in modules_round(node)}
+        # The modules that have work in the graph, but no node for their output
+        self.dissolved = nodes.prefixes({*around, *self.calls}) - {"", *self.calls}
+        self._nodes = [*self.names, *(node for calls in self.calls.values() for node in calls)]
+        self._leaf_count = _leaf_count(graph)
+        # What the resolver has worked out: all the sites by name, and the matches of globs
+        self.sites: dict[str, Site] | None = None
+        self.matches: dict[str, list[Site]] = {}
+
+    def is_current(self) -> bool:
+        """Whether all edits since, such as those for node hooks, have left the names alone."""
+        version = torch_private.graph_version(self.graph)
+        if version != self.version:
+            if _leaf_count(self.graph) != self._leaf_count or torch_private.any_erased(self._nodes):
+                return False
+            self.version = version
+        return True
+
+    def named(self, name: str) -> fx.Node | None:
+        """The node to which torchvision, or else FX, gives this name."""
+        if name in self.by_name:
+            return self.by_name[name]
+        return next((node for node in self.graph.nodes if node.name == name), None)
+
+    def site_of(self, node: fx.Node, name: str) -> Site:
+        """The site of a node of this graph, under the given name."""
+        path, own = module_ended_by(node), self.names.get(node, node.name)
+        place = _place_of(node) if node in self.names else None
+        if path is None:
+            return Site(name, place=place, node=own)
+        calls = self.calls[path]
+        if node.target is shims.leave:
+            return Site(name, path, calls.index(node))
+        # A layer that is called once is that layer wherever another graph calls it from.
+        return Site(name, path, 0 if len(calls) == 1 else None, place, own)
+
+    def first_leaf_round(self, path: str) -> fx.Node | None:
+        above = (node for each in nodes.prefixes([path]) for node in self.calls.get(each, ()))
+        leaves = [node for node in above if node.op == "call_module"]
+        return min(leaves, default=None)  # nodes compare by their position
+
+
+def _leaf_count(graph: fx.Graph) -> int:
+    return len(graph.find_nodes(op="call_module", sort=False))
+
+
+def _place_of(node: fx.Node) -> Place | None:
+    return None if node.op == "placeholder" else node.meta.get(nodes.PLACE)
+
+
+def modules_round(node: fx.Node) -> list[str]:
+    return [str(path) for path, _ in node.meta.get("nn_module_stack", {}).values()]
+
+
+def module_ended_by(node: fx.Node) -> str | None:
+    """The path of the module whose output this node is."""
+    if node.op == "call_module":
+        return str(node.target)
+    return nodes.entered_path(node.all_input_nodes[0]) if node.target is shims.leave else None
+
+
+def index_of(graph: fx.Graph) -> Index:
+    """The index of a graph as it is now. A traced graph keeps it, to make adding hooks cheap."""
+    index: Index | None = vars(graph).get(_INDEX)
+    if index is None or not index.is_current():
+        index = Index(graph)
+        if provenance_of(graph) is not None:
+            vars(graph)[_INDEX] = index
+    return index

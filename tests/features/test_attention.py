@@ -1,0 +1,118 @@
+import threading
+
+import pytest
+import torch
+from support import assert_equal, module
+from torch import nn
+from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.utils import parametrizations
+
+import fxhooks
+from fxhooks.graph import attention
+
+fused = functional.scaled_dot_product_attention
+BLIND = torch.tensor([[True] * 5, [False] * 5, [True, False] * 2 + [True]])
+OPTIONS = {
+    "plain": {},
+    "causal": {"is_causal": True},
+    "scaled": {"scale": 0.1},
+    "mask with a blind row": {"attn_mask": BLIND},
+    "bias": {"attn_mask": torch.randn(2, 1, 3, 5).masked_fill(~BLIND, -torch.inf)},
+    "lazy mask": {"attn_mask": causal_lower_right(3, 5)},
+    "grouped": {"enable_gqa": True},
+    "dropout": {"dropout_p": 0.5},
+}
+
+
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_weights_output_and_gradients_are_the_kernels(options):
+    heads, seen = 2 if "enable_gqa" in options else 4, []
+    q = torch.randn(2, 4, 3, 8, requires_grad=True)
+    k, v = (torch.randn(2, heads, 5, 8, requires_grad=True) for _ in range(2))
+
+    def story():
+        torch.manual_seed(0)
+        out = fused(q, k, v, **options)
+        return out, torch.autograd.grad(out.square().sum(), (q, k, v))
+
+    with attention.watching(None, seen.append):
+        got = story()
+    torch.testing.assert_close(got, story(), atol=1e-4, rtol=1e-4)
+    identity = torch.eye(5).expand(2, heads, 5, 5)
+    assert_equal(seen, [fused(q, k, identity, **options | {"dropout_p": 0.0})])
+
+
+def test_half_precision_does_not_overflow():
+    q = torch.full((1, 1, 2, 64), 200.0, dtype=torch.float16)
+    assert_equal(attention.weights(q, q), torch.full((1, 1, 2, 2), 0.5, dtype=torch.float16))
+
+
+@pytest.mark.parametrize("need_weights", [True, False])
+@pytest.mark.parametrize(
+    "options", [{}, {"batch_first": True}, {"kdim": 6, "vdim": 6}, {"add_bias_kv": True}]
+)
+def test_multi_head_layer(options, need_weights):
+    layer, seen = nn.MultiheadAttention(8, 2, **options).eval(), []
+    q, kv = torch.randn(3, 3, 8), torch.randn(3, 3, options.get("kdim", 8))
+    padding = torch.tensor([[False, False, True]] * 3)
+    want = layer(q, kv, kv, padding, average_attn_weights=False)
+    with torch.no_grad(), attention.watching(layer, seen.append):
+        got = layer(q, kv, kv, padding, need_weights)
+    assert_equal((got[0], *seen), want)
+    assert (got[1] is not None) == need_weights
+
+
+def test_watchers_run_in_order_on_their_own_layer_and_thread():
+    first, second, seen = nn.MultiheadAttention(4, 2), nn.MultiheadAttention(4, 2), []
+    x = torch.randn(3, 1, 4)
+    parametrizations.weight_norm(second.out_proj)
+    with attention.watching(second, torch.zeros_like), attention.watching(second, seen.append):
+        first(x, x, x)
+        thread = threading.Thread(target=second, args=(x, x, x))
+        thread.start(), thread.join()
+        second(x, x, x)
+    assert_equal(seen, [torch.zeros(1, 2, 3, 3)])
+
+
+def test_replacement_of_the_wrong_shape():
+    x = torch.randn(1, 2, 3, 4)
+    refusal = pytest.raises(fxhooks.HookError, match=r"shape \[1, 2, 3, 3\] with \[3, 2\]")
+    with refusal, attention.watching(None, lambda _: torch.ones(3, 2)):
+        fused(x, x, x)
+
+
+def twice(self, x):
+    y = fused(x, x, x, is_causal=True)
+    return self.layer(*[fused(y, x, x)[0]] * 3, need_weights=False)[0]
+
+
+def attending():
+    block = module(twice, layer=nn.MultiheadAttention(4, 2, batch_first=True))
+    return nn.Sequential(block).eval(), torch.randn(1, 2, 3, 4)
+
+
+NAMES = ["0.attention_weights", "0.attention_weights_1", "0.layer.attention_weights"]
+
+
+def by_hand(model, x, changed=None):
+    """The three weights and the output, with the weights named ``changed`` transposed."""
+    maps, layer = {}, model[0].layer
+
+    def attend(name, q, k, v, mask=0):
+        maps[name] = (q @ k.mT / q.shape[-1] ** 0.5 + mask).softmax(-1)
+        return (maps[name].mT if name == changed else maps[name]) @ v
+
+    y = attend(NAMES[0], x, x, x, torch.full((3, 3), -torch.inf).triu(1))
+    y = functional.linear(attend(NAMES[1], y, x, x)[0], layer.in_proj_weight, layer.in_proj_bias)
+    heads = attend(NAMES[2], *y.unflatten(-1, (3, 2, 2)).permute(2, 0, 3, 1, 4))
+    return maps, layer.out_proj(heads.transpose(1, 2).flatten(2))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_split_at_weights(name):
+    model, x = attending()
+    head, tail = fxhooks.split(fxhooks.symbolic_trace(model), name)
+    weights, *rest = head(x)
+    maps, want = by_hand(model, x, name)
+    assert_equal((weights, tail(weights.mT, *rest)), (maps[name], want))

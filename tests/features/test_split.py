@@ -1,0 +1,209 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from support import Block, Net, assert_equal, data, module, seeded
+from torch import fx, nn
+from torch.nn import functional
+from torch.nn.utils import prune
+
+import fxhooks
+from fxhooks import split, symbolic_trace
+from fxhooks.graph import names
+
+
+def run(stages, *args, **kwargs):
+    values = stages[0](*args, **kwargs)
+    for stage in stages[1:]:
+        assert type(values) is tuple and all(map(torch.is_tensor, values))
+        values = stage(*values)
+    return values
+
+
+class Busy(nn.Module):
+    """Sizes, a list, a tuple, a mode, a flag and in-place writes are all alive somewhere."""
+
+    def __init__(self):
+        super().__init__()
+        self.block, self.act = Block(), nn.ReLU(inplace=True)
+        self.pair = module(lambda self, x: (x.sin(), x.cos(), None))
+        self.mix = module(lambda self, x, pair, scale: x * pair[0] + pair[1] * scale)
+
+    def forward(self, x, mask=None):
+        batch, width = x.shape
+        pair, skips = self.pair(x), [x.exp()]
+        with torch.no_grad():
+            frozen = x.tanh().mul(2)
+        out = self.act(self.block(x) - frozen)
+        skips.append(out * 2)
+        out = self.mix(out + 1, pair, batch)
+        out += skips.pop()
+        return {"out": (out + skips[0]).view(batch * width // 2, 2).to(x.dtype), "mask": mask}
+
+
+@pytest.mark.parametrize("examples", [None, (data(),)], ids=["no examples", "examples"])
+def test_split_anywhere(examples):
+    model = Busy()
+    traced = symbolic_trace(model, example_args=examples)
+    sites = [
+        site.name
+        for site in names.sites(traced.graph, traced)
+        if site.locate(traced.graph).meta.get("fxhooks_tensor") or site.module
+    ]
+    assert len(sites) > 15
+    for at in (*sites, sites):
+        x = data(5, 4)
+        assert_equal(run(split(traced, at), x), model(x))
+        assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("trace", [symbolic_trace, fx.symbolic_trace])
+def test_patch_gradients_and_weights(trace):
+    model, x = Net(), data()
+    stages = split(trace(model), ["blocks.1.add", "blocks.0"])
+    held = [id(weight) for stage in stages for weight in stage.parameters()]
+    assert sorted(held) == sorted(map(id, model.parameters()))
+    weights = list(model.parameters())
+    assert_equal(
+        torch.autograd.grad(run(stages, x).sum(), weights),
+        torch.autograd.grad(model(x).sum(), weights),
+    )
+    (value,) = stages[0](x)
+    with model.blocks[0].register_forward_hook(lambda _, args, out: -out):
+        want = model(x)
+    assert_equal(run(stages[1:], -value), want)
+
+
+def test_stage_leaves_its_inputs_alone():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.ELU(inplace=True), nn.Linear(4, 1)), data()
+    head, tail = split(symbolic_trace(model), "0")
+    values = head(x)
+    assert_equal([tail(*values), tail(*values)], [model(x)] * 2)
+    assert_equal(values, (model[0](x),))
+
+
+def test_sizes_follow_the_replaced_value():
+    def forward(self, x):
+        x = self.first(x)
+        size = x.size(0)
+        return self.second(x).view(size, 2, 2) + x.sum()
+
+    model, x = module(forward, first=nn.Linear(4, 4), second=nn.Linear(4, 4)), data()
+    head, tail = split(symbolic_trace(model), "second")
+    assert_equal(tail(*[each[:1] for each in head(x)]), model(x[:1]))
+
+
+def test_hooks_fire_once_or_warn():
+    model, calls = Net(), []
+    stages = split(symbolic_trace(model), "blocks.1.add")
+    for path in ("blocks.0", "blocks.1.act", "head"):
+        model.get_submodule(path).register_forward_hook(lambda *_, path=path: calls.append(path))
+    model.blocks[1].register_forward_pre_hook(lambda *_: calls.append("pre"))
+    run(stages, data())
+    assert calls == ["blocks.0", "pre", "blocks.1.act", "head"]
+    model.blocks[1].register_forward_hook(print)
+    with pytest.warns(fxhooks.UnreachableHookWarning, match="'blocks.1'"):
+        run(stages, data())
+
+
+def test_node_hooks_come_along():
+    traced, x = symbolic_trace(Net()), data()
+    for name in ("blocks.0.add", "blocks.1.add"):
+        fxhooks.register_node_hook(traced, name, lambda node, args, out: out * 3)
+    assert_equal(run(split(traced, "blocks.0.add"), x), traced(x))
+
+
+def test_pruned_weight_of_a_module_that_is_cut():
+    model, x = Net(), data()
+    prune.l1_unstructured(model.blocks[0], "gain", 0.5)
+    stages = split(symbolic_trace(model, hooked="inline"), "blocks.0.fc")
+    with torch.no_grad():
+        model.blocks[0].gain_orig.mul_(3)
+    assert_equal(run(stages, x), model(x))
+
+
+def test_results_of_leaves_cross():
+    def forward(self, x):
+        out, (hidden, _) = self.lstm(x)
+        maybe = self.maybe(x)
+        return self.use(self.fc(out) + hidden, maybe)
+
+    model = module(
+        forward,
+        lstm=nn.LSTM(4, 4),
+        fc=nn.Linear(4, 4),
+        maybe=module(lambda self, x: [None, 2, 0.5, x.shape, x][len(x) - 1]),
+        use=module(lambda self, x, maybe: x + len(str(type(maybe)))),
+    )
+    traced = symbolic_trace(model, leaf_modules=["maybe", "use"])
+    for at in ("lstm", "fc"):
+        for x in (data(length, 4) for length in range(1, 6)):
+            assert_equal(run(split(traced, at), x), model(x))
+    assert_equal(split(traced, "lstm")[0](x)[0], model.lstm(x)[0])
+
+
+def test_value_that_cannot_cross_is_named():
+    def forward(self, x):
+        text = self.describe(x)
+        return self.use(self.fc(x), text)
+
+    describe, use = module(lambda self, x: str(x)), module(lambda self, x, text: x * len(text))
+    model = module(forward, describe=describe, use=use, fc=nn.Linear(4, 4))
+    head, _ = split(symbolic_trace(model, leaf_modules=["describe", "use"]), "fc")
+    with pytest.raises(fxhooks.HookError, match="'describe' cannot cross.*it is a str"):
+        head(data())
+
+
+def test_write_through_a_view_is_refused():
+    def forward(self, x):
+        x = x * 1
+        row = x[0]
+        y = self.fc(x)
+        row.zero_()
+        return x + y
+
+    head, _ = split(symbolic_trace(module(forward, fc=nn.Linear(4, 4))), "fc")
+    with pytest.raises(fxhooks.HookError, match="shares memory"):
+        head(data())
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_stages_are_copied_and_saved(clone):
+    model, x = Net(), data()
+    assert_equal(run([clone(s) for s in split(symbolic_trace(model), "blocks.*")], x), model(x))
+
+
+def test_stages_are_of_the_present_mode():
+    def forward(self, x):
+        return functional.dropout(self.fc(x)) if self.training else self.fc(x)
+
+    model, x = module(forward, fc=nn.Linear(4, 4)), data()
+    traced = symbolic_trace(model)
+    stages = split(traced, "fc")
+    assert_equal(seeded(run, stages, x), seeded(model, x))
+    model.eval()
+    with pytest.raises(fxhooks.GuardError, match="training"):
+        run(stages, x)
+    traced(x)
+    assert_equal(run(split(traced, "fc"), x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("at", "error", "message"),
+    [
+        ([], ValueError, "at least one"),
+        (3, TypeError, "name or a list"),
+        (["stem", "stem"], ValueError, "one value"),
+        ("stm", ValueError, "nearest are 'stem'"),
+        ("output", fxhooks.HookError, "no value"),
+    ],
+)
+def test_bad_names(at, error, message):
+    with pytest.raises(error, match=message):
+        split(symbolic_trace(Net()), at)
+
+
+def test_model_that_is_not_traced():
+    with pytest.raises(TypeError, match="Trace it first"):
+        split(Net(), "stem")
