@@ -138,4 +138,5 @@ def test_private_name_still_exists(module, name):
     ],
 )
 def test_private_attribute_still_exists(constant):
-    assert hasattr(fx.symbolic_trace(nn.ReLU()), getattr(torch_private, constant))
+    owner = nn.modules.module if constant.startswith("GLOBAL") else fx.symbolic_trace(nn.ReLU())
+    assert hasattr(owner, getattr(torch_private, constant))

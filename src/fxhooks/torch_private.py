@@ -30,7 +30,9 @@ BACKWARD_PRE_HOOKS = "_backward_pre_hooks"
 BACKWARD_HOOKS = "_backward_hooks"
 IS_FULL_BACKWARD_HOOK = "_is_full_backward_hook"
 COMPILED_CALL = "_compiled_call_impl"
+CALL_IMPL = "_call_impl"
 MODULE_CALL = nn.Module._wrapped_call_impl
+MODULE_CALL_IMPL = nn.Module._call_impl
 
 MEMBER_TABLES = (PARAMETERS, BUFFERS, CHILDREN)
 MODULE_STATE = tuple(vars(nn.Module()))
@@ -41,15 +43,20 @@ HOOK_TABLES = {
     "backward pre-hook": BACKWARD_PRE_HOOKS,
     "backward hook": BACKWARD_HOOKS,
 }
-GLOBAL_HOOK_TABLES = {
-    kind: getattr(_module, f"_global{name}") for kind, name in HOOK_TABLES.items()
-}
-GLOBAL_PRE_HOOKS = _module._global_forward_pre_hooks
-GLOBAL_HOOKS = _module._global_forward_hooks
-GLOBAL_BACKWARD_PRE_HOOKS = _module._global_backward_pre_hooks
-GLOBAL_BACKWARD_HOOKS = _module._global_backward_hooks
-GLOBAL_HOOKS_WITH_KWARGS = _module._global_forward_hooks_with_kwargs
-GLOBAL_HOOKS_ALWAYS_CALLED = _module._global_forward_hooks_always_called
+CALL_HOOK_STATE = tuple(name for name in HOOK_STATE if "state_dict" not in name)
+
+# The tables of global hooks, by key. Code that clears them may put new ones in their place.
+GLOBAL_TABLES = vars(_module)
+GLOBAL_PRE_HOOKS = "_global_forward_pre_hooks"
+GLOBAL_HOOKS = "_global_forward_hooks"
+GLOBAL_BACKWARD_PRE_HOOKS = "_global_backward_pre_hooks"
+GLOBAL_BACKWARD_HOOKS = "_global_backward_hooks"
+GLOBAL_HOOKS_WITH_KWARGS = "_global_forward_hooks_with_kwargs"
+GLOBAL_HOOKS_ALWAYS_CALLED = "_global_forward_hooks_always_called"
+
+
+def global_hook_tables() -> dict[str, dict[int, Callable[..., object]]]:
+    return {kind: GLOBAL_TABLES[f"_global{name}"] for kind, name in HOOK_TABLES.items()}
 
 
 def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
@@ -68,8 +75,16 @@ def has_hooks(module: nn.Module) -> bool:
 
 def has_global_hooks() -> bool:
     return bool(
-        GLOBAL_HOOKS or GLOBAL_PRE_HOOKS or GLOBAL_BACKWARD_HOOKS or GLOBAL_BACKWARD_PRE_HOOKS
+        _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
     )
+
+
+def class_call(module: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    """Call a module as its class does, with its hooks."""
+    return type(module)._call_impl(module, *args, **kwargs)
 
 
 def is_watching_module_calls() -> bool:
@@ -147,9 +162,19 @@ def codegen_of(graph: fx.Graph) -> CodeGen:
     return graph._codegen
 
 
-def compile_forward(code: PythonCode) -> Callable[..., object]:
+def body_transformer(graph: fx.Graph) -> Callable[[list[str]], list[str]] | None:
+    return graph._codegen._body_transformer
+
+
+def replace_codegen(graph: fx.Graph, codegen: CodeGen) -> None:
+    """Set a graph's code generator, and keep what ``on_generate_code`` has registered."""
+    codegen._body_transformer = body_transformer(graph)
+    graph.set_codegen(codegen)
+
+
+def compile_forward(source: str, namespace: dict[str, object]) -> Callable[..., object]:
     """The function ``forward`` in generated code, with its source shown in tracebacks."""
-    return graph_module._forward_from_src(code.src, code.globals)
+    return graph_module._forward_from_src(source, namespace)
 
 
 def graph_version(graph: fx.Graph) -> tuple[int, int]:
@@ -168,6 +193,17 @@ def any_erased(nodes: Iterable[fx.Node]) -> bool:
 
 def is_erased(node: fx.Node) -> bool:
     return node._erased
+
+
+class WatchfulCodeGen(CodeGen):
+    """The stock code generator, with a step before it."""
+
+    def before_writing(self, graph: fx.Graph) -> None:
+        raise NotImplementedError
+
+    def _gen_python_code(self, nodes: Any, *args: Any, **options: Any) -> PythonCode:
+        self.before_writing(nodes.graph)
+        return super()._gen_python_code(nodes, *args, **options)
 
 
 class CustomCodeGen(CodeGen):
@@ -192,6 +228,16 @@ CODE = "_code"
 GRAPH_MODULE_STATE = frozenset(
     {*vars(fx.GraphModule(nn.Module(), fx.Graph())), COMPILED_CALL, "_in_spec", "_out_spec"}
 ) - frozenset(MODULE_STATE)
+
+
+class InnermostCall(nn.Module):
+    """The last base of a traced module: the model's own ``__call__`` and its like run round it."""
+
+    def _call_impl(self, /, *args: object, **kwargs: object) -> object:
+        view: Any = self
+        if has_hooks(self):
+            return view.fx_call_with_hooks(args, kwargs)
+        return MODULE_CALL_IMPL(self, *args, **kwargs)
 
 
 class ModuleView(fx.GraphModule):

@@ -8,7 +8,7 @@ from torch import fx, nn
 
 import fxhooks
 from fxhooks.runtime import nodes, shims
-from fxhooks.runtime.graphs import fallback_count
+from fxhooks.runtime.view.fallbacks import fallback_count
 
 
 class Block(nn.Module):

@@ -258,7 +258,7 @@ def test_call_override_runs_once_and_outside_the_hooks():
 def test_hookable_limits_the_shims_and_loses_no_hook():
     model = Net()
     traced = fxhooks.symbolic_trace(model, hookable="blocks")
-    assert traced.code.count("fxhooks_enter") == 1
+    assert traced.code.count("fxhooks_start") == 1
     assert_same(traced, model, data())
     model.blocks[0].register_forward_hook(lambda _, args, out: out * 0)
     with pytest.warns(fxhooks.EagerFallbackWarning, match="'blocks.0', which has no shims"):

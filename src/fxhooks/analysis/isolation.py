@@ -17,7 +17,7 @@ from fxhooks.errors import FxHooksError, describe_path
 from fxhooks.runtime.structures import storage_of
 from fxhooks.selection import first_lazy_path
 from fxhooks.state import Piece, piece_of, walk
-from fxhooks.torch_private import GLOBAL_HOOK_TABLES, buffer_table, hook_tables, parameter_table
+from fxhooks.torch_private import buffer_table, global_hook_tables, hook_tables, parameter_table
 
 # Enough for a cache of caches of layers, without following a back-reference into a whole program.
 _DEPTH = 8
@@ -76,8 +76,8 @@ def require_runnable(module: object, name: str) -> None:
 
 def _save_python_state(roots: Iterable[object], undo: ExitStack) -> list[torch.Tensor]:
     """Push onto ``undo`` what restores all but the tensors' contents, and return the tensors."""
-    pending = [*roots, *GLOBAL_HOOK_TABLES.values()]
-    closed = set(map(id, GLOBAL_HOOK_TABLES.values()))
+    pending = [*roots, *global_hook_tables().values()]
+    closed = set(map(id, global_hook_tables().values()))
     seen: dict[int, object] = {}
 
     def opens(value: object) -> bool:

@@ -20,7 +20,7 @@ from fxhooks.analysis.user_hooks import hook_label, watched_calls, wrapped_hooks
 from fxhooks.errors import EagerFallbackWarning
 from fxhooks.nesting import Args, Kwargs, tensors_by_place
 from fxhooks.runtime.assumptions.check import MODEL
-from fxhooks.runtime.graphs import FALLBACKS, Fallbacks
+from fxhooks.runtime.view.fallbacks import FALLBACKS, Fallbacks
 from fxhooks.torch_private import buffer_table, parameter_table
 
 START, END = "start", "end"
@@ -103,6 +103,7 @@ class _Observer:
     def __init__(self, model: nn.Module, side: nn.Module, camera: Camera, handles: ExitStack):
         self.model, self.side, self.camera, self.handles = model, side, camera, handles
         self.paths = _paths_in_model(model, side)
+        self.views = {vars(each)[MODEL]: each for each in self.paths if MODEL in vars(each)}
         # What a GraphModule keeps for itself, such as its graph, has no counterpart in the model.
         self.machinery = _BOOKKEEPING | {name for name in vars(side) if not hasattr(model, name)}
         self.seen = Run()
@@ -211,8 +212,10 @@ class _Observer:
     def _call_users_hook(
         self, hook: Callable[..., object], kind: str, module: nn.Module, *given: object
     ) -> object:
-        if module in self.paths:
+        # A hook that was registered on the model is given the model, and not its traced module.
+        owner = self.views.get(module, module)
+        if owner in self.paths:
             arguments, results = _hook_values(kind, given)
-            event = self._record(self.paths[module], hook_label(kind, hook), arguments)
+            event = self._record(self.paths[owner], hook_label(kind, hook), arguments)
             event.results.update(self.camera.snapshots(results))
         return hook(module, *given)

@@ -13,7 +13,7 @@ from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.code.generator import provenance_of
 from fxhooks.runtime.nodes import entered_path
 from fxhooks.runtime.shims import abandon
-from fxhooks.torch_private import GLOBAL_HOOK_TABLES, hook_tables
+from fxhooks.torch_private import global_hook_tables, hook_tables
 
 
 def hook_label(kind: str, hook: object) -> str:
@@ -31,7 +31,7 @@ def hook_labels(module: nn.Module) -> list[str]:
 @contextmanager
 def wrapped_hooks(modules: Iterable[nn.Module], wrapper: Callable[..., object]) -> Iterator[None]:
     """Call ``wrapper(hook, kind, module, ...)`` for these modules' hooks, and for global ones."""
-    tables = {id(table): (f"global {kind}", table) for kind, table in GLOBAL_HOOK_TABLES.items()}
+    tables = {id(table): (f"global {kind}", table) for kind, table in global_hook_tables().items()}
     for module in modules:
         tables |= {id(table): (kind, table) for kind, table in hook_tables(module).items()}
     hooks = [(kind, table, key, table[key]) for kind, table in tables.values() for key in table]

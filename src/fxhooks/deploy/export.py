@@ -12,7 +12,7 @@ from fxhooks.deploy.programs import Exporter, Program, Programs
 from fxhooks.errors import HookError, TraceError, describe_path
 from fxhooks.nesting import as_arguments
 from fxhooks.selection import Selector, first_lazy_path, flatten, select
-from fxhooks.torch_private import GLOBAL_HOOK_TABLES, hook_tables, is_weight_hook
+from fxhooks.torch_private import global_hook_tables, hook_tables, is_weight_hook
 
 
 def export(
@@ -77,7 +77,7 @@ def _check_initialized(model: nn.Module) -> None:
 
 
 def _check_no_hooks(model: nn.Module) -> None:
-    found = [f"a global {kind}" for kind, table in GLOBAL_HOOK_TABLES.items() if table]
+    found = [f"a global {kind}" for kind, table in global_hook_tables().items() if table]
     found += [
         f"a {kind} on {describe_path(path)}"
         for path, module in model.named_modules()

@@ -29,7 +29,8 @@ class Pruning:
         self.model = model
         self.copies: list[str] = []
         every = [node for graph in graphs for node in graph.nodes]
-        self._used = {str(node.target) for node in every if node.op in ("get_attr", "call_module")}
+        named = [node for node in every if node.op in ("get_attr", "call_module")]
+        self._used = {nodes.shim_path(node) or str(node.target) for node in named}
         self._above = nodes.prefixes(self._used)
         self._cut = _ended_by(every, shims.abandon)
         self._whole = _ended_by(every, shims.leave) - self._cut

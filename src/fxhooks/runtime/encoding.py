@@ -8,8 +8,10 @@ import contextlib
 import functools
 import importlib
 import inspect
+import pickle
 import sys
 import types
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -22,15 +24,25 @@ from fxhooks.errors import FxHooksError
 from fxhooks.runtime import nodes
 from fxhooks.runtime.assumptions import storage
 from fxhooks.runtime.code.signature import Convention
-from fxhooks.runtime.provenance import Provenance
+from fxhooks.runtime.provenance import Provenance, Recipe
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Loaded = TypeVar("Loaded")
 Saved = dict[str, Any]
 Steps = tuple[tuple[str, int], ...]
 
-_SAVED_META = (nodes.PLUMBING, nodes.NAME, nodes.TENSOR)
+_SAVED_META = (
+    nodes.PLUMBING,
+    nodes.NAME,
+    nodes.TENSOR,
+    nodes.SERIAL,
+    nodes.BRANCH,
+    nodes.HELD,
+    nodes.PART,
+    nodes.PLACE,
+    nodes.SOURCE,
+)
 
 
 class NodeReference:
@@ -121,6 +133,10 @@ def encode(graph: fx.Graph, known: Provenance) -> Saved:
         **storage.encode(known.assumptions),
         "convention": tuple(known.convention),
         "leaves": known.leaves,
+        "functions": known.functions,
+        "written": known.written,
+        "hidden": known.hidden,
+        "recipe": portable(known.recipe),
     }
 
 
@@ -142,7 +158,25 @@ def decode(saved: Saved, root: torch.nn.Module) -> tuple[fx.Graph, Provenance]:
     nodes.relink_node_hooks(graph)
     assumptions = storage.decode(saved)
     convention = Convention(*saved["convention"])
-    return graph, Provenance(assumptions, convention, saved["leaves"])
+    # Format 1 has none of these, so its graphs never trace again.
+    later = {
+        key: saved[key] for key in ("functions", "written", "hidden", "recipe") if key in saved
+    }
+    return graph, Provenance(assumptions, convention, saved["leaves"], **later)
+
+
+def portable(recipe: Recipe | None) -> Recipe | None:
+    """The recipe, unless an option cannot be saved, as a lambda in ``leaf_modules`` cannot."""
+    try:
+        pickle.dumps(recipe)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        warnings.warn(
+            f"The options of this trace cannot be saved ({error}), so the module will not trace "
+            "further graphs after loading. Select modules by path or by class.",
+            stacklevel=2,
+        )
+        return None
+    return recipe
 
 
 def _plain(value: object) -> Any:

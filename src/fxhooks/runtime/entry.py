@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from torch import fx, nn
 
 from fxhooks.errors import GuardError
-from fxhooks.nesting import leaves
 from fxhooks.runtime import retracing
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.check import FactCheck
@@ -21,12 +20,21 @@ class EntryCheck:
         self.assumptions = assumptions
         self.names = names
         self.arguments = [assumptions.arguments.get(name, patterns.ANYTHING) for name in names]
+        self._demands = list(enumerate(self.arguments))
         self.state = FactCheck(assumptions.facts, assumptions.variables)
-        # What answers the calls that fail the check. A plain GraphModule has nothing.
-        self.serve: Callable[[nn.Module, str, Values], object] | None = None
+        # A traced module has other ways to serve a call, and may want to see every one.
+        self.serve: Callable[[nn.Module, Values], object] | None = None
+        self.is_open = True
+
+    def admits(self, gm: nn.Module, values: Values) -> bool:
+        """Whether the ``forward`` that this check belongs to may run its own graph."""
+        return self.is_open and self.holds(gm, values)
 
     def holds(self, gm: nn.Module, values: Values) -> bool:
-        return self.broken_argument(values) is None and self.broken_fact(gm) is None
+        for index, pattern in self._demands:
+            if not pattern.matches(values[index], None):
+                return False
+        return self.broken_fact(gm) is None
 
     def broken_argument(self, values: Iterable[object]) -> str | None:
         for name, pattern, value in zip(self.names, self.arguments, values, strict=False):
@@ -42,14 +50,13 @@ class EntryCheck:
         return self.state.first_broken(gm)
 
     def divert(self, gm: fx.GraphModule, values: Values) -> object:
-        """Serve a call for which ``holds`` was false."""
-        proxy = next((each for _, each in leaves(values) if isinstance(each, fx.Proxy)), None)
-        if proxy is not None and self.broken_fact(gm) is None:
-            return retracing.replay(gm, gm.graph, self.assumptions, proxy.tracer, values)
-        cause = self.broken_fact(gm) or self.broken_argument(values) or "nothing changes"
-        if self.serve is None:
-            raise stale_graph(cause)
-        return self.serve(gm, cause, values)
+        """Serve a call that was not admitted."""
+        if self.serve is not None:
+            return self.serve(gm, values)
+        cause = self.broken_fact(gm)
+        if cause is None and retracing.has_proxies(values):
+            return retracing.replay(gm, gm.graph, self.assumptions, values)
+        raise stale_graph(cause or self.broken_argument(values) or "nothing changes")
 
     def require(self, gm: nn.Module, values: Iterable[object]) -> None:
         cause = self.broken_argument(values) or self.broken_fact(gm)
@@ -57,9 +64,9 @@ class EntryCheck:
             raise stale_graph(cause)
 
 
-def stale_graph(cause: str) -> GuardError:
+def stale_graph(cause: str, advice: str | None = None) -> GuardError:
+    advice = advice or "Trace the model again as it is now, with example inputs like these."
     return GuardError(
         f"This graph was traced on the assumption that {cause}. That does not hold, and the "
-        "model's own forward cannot stand in for the graph here. Trace the model again as it is "
-        "now, with example inputs like these."
+        f"model's own forward cannot stand in for the graph here. {advice}"
     )

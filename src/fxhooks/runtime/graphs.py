@@ -1,98 +1,435 @@
 """The graphs of one traced module, and the choice between them at each call."""
 
-import sys
-import traceback
+import functools
+import math
 import warnings
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Protocol, cast
 
+import torch
 from torch import fx, nn
 
-from fxhooks import torch_private
-from fxhooks.errors import EagerFallbackWarning
-from fxhooks.runtime.assumptions.check import MODEL
-from fxhooks.runtime.code.generator import provenance_or_blank
-from fxhooks.runtime.entry import EntryCheck, Values, stale_graph
+from fxhooks.errors import FxHooksError, TraceError, UnreachableHookWarning
+from fxhooks.runtime import guards, nodes, retracing, shims
+from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.code.compiled import CompiledGraph
+from fxhooks.runtime.code.exits import Stop
+from fxhooks.runtime.code.writer import Resumption
+from fxhooks.runtime.entry import Values, stale_graph
+from fxhooks.runtime.hooks.routes import Forward, routes_for
+from fxhooks.runtime.hooks.routing import Route
+from fxhooks.runtime.hooks.table import Hook, Request
+from fxhooks.runtime.provenance import Recipe
+from fxhooks.runtime.view.edits import Baseline
+from fxhooks.runtime.view.fallbacks import FALLBACKS, own_method, refuse_circle
+from fxhooks.runtime.view.growth import Growth, kind_of
+from fxhooks.runtime.view.lock import exclusively, may_trace
 
-# Keys in a traced module's __dict__
-GRAPHS = "_fxhooks_graphs"
-FALLBACKS = "_fxhooks_fallbacks"
+GRAPHS = "_fxhooks_graphs"  # a key in a traced module's __dict__
 
 
-class CompiledGraph:
-    """A graph with its generated ``forward``, and the entry check that this begins with."""
+class View(Protocol):
+    """What the set needs of the traced module that is being called. Replicas share one set."""
 
-    def __init__(self, graph: fx.Graph) -> None:
-        self.graph = graph
-        self.provenance = provenance_or_blank(graph)
-        self.code = graph.python_code("self")
-        self.forward = torch_private.compile_forward(self.code)
-        self.check = next(v for v in self.code.globals.values() if isinstance(v, EntryCheck))
-        self.inputs = graph.find_nodes(op="placeholder")
+    def viewed_model(self) -> nn.Module: ...
 
-    def unbind(self, values: Values) -> tuple[list[object], dict[str, object]]:
-        """The arguments of a call, from the value of each parameter."""
-        return self.provenance.convention.unbind(self.inputs, values)
+    def fx_adopt(self, graph: fx.Graph) -> fx.Graph: ...
+
+    def fx_child(self, path: str, call: int, hooks: list[Hook]) -> Forward | None: ...
+
+
+def _view(gm: nn.Module) -> View:
+    return cast(View, gm)
 
 
 class GraphSet:
-    """Serves the calls that the first graph's entry check has turned away."""
+    """The module's ``forward`` is the first graph's, and hands over every call that needs more.
 
-    def __init__(self, graphs: list[fx.Graph], edited: bool) -> None:
-        self.compile(graphs)
-        self.pristine = None if edited else self._sources()
+    Attributes:
+        first: the graphs that the module was made with. Users can reach and edit only these.
+        later: those that were traced on demand, continuations included.
+        hooks: the node hooks, which hold in all of them.
+        listeners: each is called with a new graph before that runs.
+        is_model: whether the graphs were made to compute what the model's own method does.
+    """
 
-    def compile(self, graphs: list[fx.Graph]) -> None:
-        self.compiled = [CompiledGraph(graph) for graph in graphs]
-        self.compiled[0].check.serve = self.serve
+    def __init__(self, recipe: Recipe | None, is_model: bool) -> None:
+        self.recipe, self.is_model = recipe, is_model
+        self.method = "forward" if recipe is None else getattr(recipe, "method", "forward")
+        self.first: list[CompiledGraph] = []
+        self.later: list[CompiledGraph] = []
+        self.code: list[fx.graph.PythonCode] = []  # of each of the first graphs
+        self.hooks: dict[Hook, None] = {}
+        self.requests: list[Request] = []
+        self.listeners: list[Callable[[fx.Graph], object]] = []
+        self.baseline = Baseline()
+        self._growth = None if recipe is None else Growth(recipe)
+        self._recent: list[CompiledGraph] = []  # the whole graphs, last used first
+        self._routes: dict[str, Route] | None = None
+        self._outdated: list[CompiledGraph] = []  # loaded, and so unable to carry on after a guard
+        # Calls that would stop for good in mid-graph, by graph and kind of input (None for all).
+        self._hopeless: dict[tuple[CompiledGraph, Hashable], tuple[str, str]] = {}
+
+    # The graphs
+
+    def compile(self, gm: nn.Module, graphs: list[fx.Graph]) -> None:
+        """Make these the first graphs."""
+        self.hide_hooks()
+        first = [CompiledGraph(each, "the first trace", self._carry_on) for each in graphs]
+        code = [each.write_forward() for each in first]
+        placed = _placed_hooks(self.first)
+        if self.first:  # someone may still hold the old `forward`
+            self.first[0].check.is_open = False
+        self.first, self.code = first, code
+        self.baseline.compare(graphs, [each.src for each in code])
+        self.later, self._recent, self._hopeless, self._routes = [], first, {}, None
+        self._outdated = [each for each in first if self._can_grow() and _has_lost_log(each)]
+        first[0].check.serve = self.serve
+        for each in first:
+            self._install_hooks(gm, each, is_needed=each is not first[0])
+        self._open_or_close(gm)
+        for hook in placed - _placed_hooks(first):
+            warnings.warn(
+                f"The node hook on {hook.site.name!r} no longer fires, since an edit has removed "
+                "its node. Register it again, on the node that replaces it.",
+                UnreachableHookWarning,
+                stacklevel=4,
+            )
 
     def graphs(self) -> list[fx.Graph]:
-        return [each.graph for each in self.compiled]
+        """The first graphs, with the node hooks in them as nodes."""
+        for each in self.first:
+            each.show_hooks()
+        return [each.graph for each in self.first]
 
-    def _sources(self) -> list[str]:
-        return [each.code.src for each in self.compiled]
+    def all_graphs(self) -> list[fx.Graph]:
+        """Every graph and continuation, for finding names in."""
+        return [each.graph for each in (*self.first, *self.later)]
+
+    def descriptions(self) -> list[tuple[fx.Graph, str]]:
+        """Each graph that can serve calls, with why it was traced."""
+        live = (each for each in (*self.first, *self.later) if each.root in self._recent)
+        return [(each.graph, each.reason) for each in live]
 
     def is_edited(self) -> bool:
-        return self.pristine != self._sources()
+        """Whether the graphs, node hooks aside, may differ from what the model does."""
+        return not self.is_model or self.baseline.is_changed
 
-    def serve(self, gm: nn.Module, cause: str, values: Values) -> object:
-        for each in self.compiled[1:]:
-            if each.check.holds(gm, values):
-                args, kwargs = each.unbind(values)
-                return each.forward(gm, *args, **kwargs)
-        if self.is_edited():
-            raise stale_graph(cause)
-        model = vars(gm)[MODEL]
-        vars(gm)[FALLBACKS].note(model, cause)
-        args, kwargs = self.compiled[0].unbind(values)
-        return model.forward(*args, **kwargs)
+    def mark_edited(self, gm: nn.Module, modules: set[str]) -> None:
+        """Take note that the graphs were edited by hand before they were copied or saved."""
+        self.baseline.mark_changed(modules)
+        self._outdated = []
+        self._open_or_close(gm)
 
+    def needs_hooks(self) -> bool:
+        return bool(self.requests) or any(not hook.optional for hook in self.hooks)
 
-class Fallbacks:
-    """Counts the calls that the model's own ``forward`` serves, and warns once of each cause."""
+    def _can_grow(self) -> bool:
+        has_recipe = self.recipe is not None and self.recipe.max_graphs > 1
+        return has_recipe and not self.baseline.is_changed
 
-    def __init__(self) -> None:
-        self.count = 0
-        self.causes: set[str] = set()
+    def _is_full(self) -> bool:
+        return self.recipe is None or len(self.descriptions()) >= self.recipe.max_graphs
 
-    def note(self, model: nn.Module, cause: str) -> None:
-        self.count += 1
-        if cause not in self.causes:
-            warnings.warn(
-                f"{type(model).__name__} was traced on the assumption that {cause}. That no "
-                "longer holds, so its own forward runs instead of the graph. Trace it again.",
-                EagerFallbackWarning,
-                stacklevel=_callers_level(),
+    def _can_fall_back(self) -> bool:
+        return not (self.is_edited() or self.needs_hooks())
+
+    def _open_or_close(self, gm: nn.Module) -> None:
+        """Let ``forward`` run its own graph, unless the set has to see every call."""
+        is_open = not (self.hooks or self._hopeless or self._outdated)
+        first = self.first[0]
+        if not is_open or first not in self._recent:
+            first.prepare(gm, with_hooks=bool(self.hooks))
+        first.check.is_open = is_open and first in self._recent
+
+    def _add(self, gm: nn.Module, compiled: CompiledGraph) -> CompiledGraph:
+        self._install_hooks(gm, compiled, is_needed=True)
+        self.later, self._routes = [*self.later, compiled], None
+        self.announce(compiled.graph)
+        return compiled
+
+    def announce(self, graph: fx.Graph) -> None:
+        for listener in list(self.listeners):
+            listener(graph)
+
+    # Serving a call
+
+    def serve(self, gm: nn.Module, values: Values) -> object:
+        """Answer a call that ``forward`` has not run its own graph for."""
+        chosen = self._choose(gm, values)
+        if chosen is not None and not (self._hopeless or self._outdated):
+            return self._run(gm, chosen, values, {})
+        if retracing.has_proxies(values):
+            return self._replay(gm, values)
+        if not may_trace():
+            if chosen is not None:
+                return self._run(gm, chosen, values, {})
+            return self._fall_back(gm, values, *self._under_compiler(gm, values))
+        if chosen is None or chosen in self._outdated:
+            found = exclusively(functools.partial(self._trace_for, gm, values))
+            if isinstance(found, str):
+                return self._fall_back(gm, values, self._cause(gm, values), found)
+            chosen = found
+        if self._hopeless and self._can_fall_back():
+            excuse = self._hopeless.get((chosen, None)) or self._hopeless.get(
+                (chosen, kind_of(values))
             )
-            self.causes.add(cause)
+            if excuse is not None:
+                return self._fall_back(gm, values, *excuse)
+        return self._run(gm, chosen, values, {})
+
+    def _choose(self, gm: nn.Module, values: Values) -> CompiledGraph | None:
+        recent = self._recent
+        for each in recent:
+            # An open check has just turned this call away, in `forward`.
+            if not (each.check.is_open and each is self.first[0]) and each.check.holds(gm, values):
+                if each is not recent[0] and not torch.compiler.is_compiling():
+                    self._recent = [each, *(other for other in self._recent if other is not each)]
+                return each
+        return None
+
+    def _run(
+        self, gm: nn.Module, compiled: CompiledGraph, values: Values, carried: Mapping
+    ) -> object:
+        if compiled.elsewhere and compiled.routes is None:
+            compiled.routes = self._make_routes(gm, compiled.elsewhere, ())
+        return compiled.run(gm, values, carried)
+
+    def _cause(self, gm: nn.Module, values: Values) -> str:
+        """What the first graph, or else the one that comes nearest, assumes in vain."""
+        for each in self.first:
+            if each.check.broken_fact(gm) is None and each.check.broken_argument(values):
+                return str(each.check.broken_argument(values))
+        return self.first[0].check.broken_fact(gm) or "nothing changes"
+
+    def _replay(self, gm: nn.Module, values: Values) -> object:
+        """Another tracer is calling, with proxies."""
+        for each in self.first:
+            if each.check.broken_fact(gm) is None:
+                each.show_hooks()
+                return retracing.replay(gm, each.graph, each.provenance.assumptions, values)
+        obstacle = "Trace the model again as it is now."
+        return self._fall_back(gm, values, self._cause(gm, values), obstacle)
+
+    def _under_compiler(self, gm: nn.Module, values: Values) -> tuple[str, str | None]:
+        """Nothing is traced there. That no graph fits is then no fault to warn of."""
+        if self._can_fall_back() and self._can_grow():
+            return "", None
+        advice = "Call the module once like this outside the compiler, or trace the model again."
+        return self._cause(gm, values), advice
+
+    def _fall_back(self, gm: nn.Module, values: Values, cause: str, obstacle: str | None) -> object:
+        if not self._can_fall_back():
+            raise stale_graph(cause, obstacle)
+        model = _view(gm).viewed_model()
+        if obstacle is not None:
+            if not torch.compiler.is_compiling():
+                refuse_circle(model)
+            vars(gm)[FALLBACKS].note(model, cause, obstacle)
+        args, kwargs = self.first[0].unbind(values)
+        return own_method(model, self.method)(*args, **kwargs)
+
+    def _obstacle(self) -> str | None:
+        """Why no further graph may be traced, as a sentence of a message."""
+        if self.baseline.is_changed:
+            return "An edit by hand belongs to one graph. Trace the model again, and repeat it."
+        if self.recipe is None:
+            return "Trace the model again as it is now, with example inputs like these."
+        if self._is_full():
+            return (
+                f"The module has max_graphs={self.recipe.max_graphs} graphs already. Raise that, "
+                "or keep the module that reads what varies whole, with leaf_modules=."
+            )
+        return None
+
+    def _trace_for(self, gm: nn.Module, values: Values) -> CompiledGraph | str:
+        """A graph for this call, or why there is none."""
+        found = self._choose(gm, values)  # another thread may have been quicker
+        if found is not None and found not in self._outdated:
+            return found
+        obstacle = self._obstacle() if found is None else None
+        if obstacle is not None or self._growth is None:
+            return str(obstacle)
+        model, cause = _view(gm).viewed_model(), self._cause(gm, values)
+        for each in self._recent:
+            self._growth.note_numbers(model, each.provenance.assumptions.facts)
+        reason = f"an earlier graph assumes that {cause}"
+        trace = functools.partial(
+            self._trace, gm, values, reason if found is None else found.reason
+        )
+        try:
+            new = self._growth.attempt(cause, kind_of(values), trace)
+        except TraceError as error:
+            result: CompiledGraph | str = found or f"Tracing it for this call failed. {error}"
+        else:
+            self._recent = [new, *(each for each in self._recent if each is not found)]
+            result = self._add(gm, new)
+        self._outdated = [each for each in self._outdated if each is not found]
+        self._open_or_close(gm)
+        return result
+
+    def _trace(self, gm: nn.Module, values: Values, reason: str) -> CompiledGraph:
+        assert self._growth is not None
+        view = _view(gm)
+        graph = self._growth.trace(view.viewed_model(), *self.first[0].unbind(values))
+        new = CompiledGraph(view.fx_adopt(graph), reason, self._carry_on)
+        if [node.target for node in new.inputs] != [node.target for node in self.first[0].inputs]:
+            raise TraceError("Its forward has other parameters now.")
+        broken = new.check.broken_argument(values) or new.check.broken_fact(gm)
+        if broken is not None:
+            raise TraceError(f"The new graph assumes that {broken}, which does not hold either.")
+        return new
+
+    # Carrying on after a guard or a hook has stopped a graph
+
+    def _carry_on(self, stopped: CompiledGraph, gm: nn.Module, stop: Stop) -> object:
+        if torch.compiler.is_compiling():
+            raise stop.give_up(stop.error)
+        branch = _branch_of(stop.point)
+        try:
+            following = self._continuation(stopped, gm, stop)
+            if following is None:
+                trace = functools.partial(self._trace_on, stopped, gm, stop)
+                following = exclusively(trace)
+            following.refuse_lost_hooks()
+        except BaseException as error:
+            stop.give_up(error)
+            raise
+        carried = {serial: value for serial, value in stop.values.items() if serial < branch}
+        return self._run(gm, following, stop.inputs, carried)
+
+    def _continuation(
+        self, stopped: CompiledGraph, gm: nn.Module, stop: Stop
+    ) -> CompiledGraph | None:
+        for each in stopped.continuations.get(stop.point, ()):
+            fits = each.fits.matches(stop.outcome(), _view(gm).viewed_model())
+            if fits and each.check.broken_fact(gm) is None:
+                return each
+        return None
+
+    def _trace_on(self, stopped: CompiledGraph, gm: nn.Module, stop: Stop) -> CompiledGraph:
+        found = self._continuation(stopped, gm, stop)
+        if found is not None:
+            return found
+        is_possible = self._can_grow() and stopped.provenance.replay is not None
+        if self._growth is None or not is_possible or not may_trace():
+            raise stop.error
+        cause, kind, obstacle = _assumption_in(stop), kind_of(stop.inputs), self._obstacle()
+        if obstacle is not None:
+            if not self._can_fall_back():
+                raise _with_reason(stop.error, obstacle)
+            # One last graph finishes this call. Later ones go to the model before anything runs.
+            self._hopeless[stopped.root, None] = cause, obstacle
+            self._open_or_close(gm)
+        trace = functools.partial(self._trace_continuation, stopped, gm, stop)
+        try:
+            new = self._growth.attempt(stop.point, kind, trace)
+        except TraceError as error:
+            obstacle = f"Tracing on from there failed. {error}"
+            self._hopeless[stopped.root, kind] = cause, obstacle
+            self._open_or_close(gm)
+            raise _with_reason(stop.error, obstacle) from error
+        if obstacle is not None:
+            self._install_hooks(gm, new, is_needed=True)
+            return new
+        others = stopped.continuations.get(stop.point, [])
+        stopped.continuations[stop.point] = [*others, self._add(gm, new)]
+        return new
+
+    def _trace_continuation(
+        self, stopped: CompiledGraph, gm: nn.Module, stop: Stop
+    ) -> CompiledGraph:
+        assert self.recipe is not None
+        view, branch = _view(gm), _branch_of(stop.point)
+        model = view.viewed_model()
+        stopped.hide_hooks()
+        graph = self.recipe.trace_on(model, stopped.graph, stop.point, cast(Mapping, stop.values))
+        order = list(view.fx_adopt(graph).nodes)
+        earlier = [
+            i for i, node in enumerate(order) if node.meta.get(nodes.SERIAL, branch) < branch
+        ]
+        given = {serial for serial in stop.values if serial < branch}
+        resumption = Resumption(max(earlier, default=-1) + 1, given, stop.point.meta[nodes.SERIAL])
+        reason = f"an earlier graph assumes that {_assumption_in(stop)}"
+        new = CompiledGraph(graph, reason, self._carry_on, stopped, resumption)
+        if stop.point.target is not guards.guard:
+            paths = {id(module): path for path, module in model.named_modules()}
+            new.fits = patterns.describe(stop.outcome(), lambda module: paths.get(id(module)))
+        new.prepare(gm, with_hooks=bool(self.hooks))
+        return new
+
+    # Node hooks
+
+    def add_hooks(self, gm: nn.Module, hooks: Iterable[Hook]) -> None:
+        hooks = list(hooks)
+        self.hooks = self.hooks | dict.fromkeys(hooks)
+        try:
+            for each in (*self.first, *self.later):
+                each.prepare(gm, with_hooks=True)
+                for hook in hooks:
+                    each.add_hook(hook)
+        except BaseException:
+            self.remove_hooks(gm, hooks)
+            raise
+        self._hooks_changed(gm)
+
+    def remove_hooks(self, gm: nn.Module, hooks: Iterable[Hook]) -> None:
+        gone = set(hooks)
+        self.hooks = {hook: None for hook in self.hooks if hook not in gone}
+        for each in (*self.first, *self.later):
+            each.remove_hooks(gone)
+        self._hooks_changed(gm)
+
+    def _hooks_changed(self, gm: nn.Module) -> None:
+        self._routes = None
+        if self.first:
+            self._open_or_close(gm)
+
+    def _install_hooks(self, gm: nn.Module, compiled: CompiledGraph, is_needed: bool) -> None:
+        if self.hooks or is_needed:
+            compiled.prepare(gm, with_hooks=bool(self.hooks))
+        for hook in self.hooks:
+            compiled.add_hook(hook)
+
+    def hide_hooks(self) -> None:
+        """Take the nodes that show the hooks out of the first graphs."""
+        for each in self.first:
+            each.hide_hooks()
+
+    def routes(self, gm: nn.Module) -> Mapping[str, Route]:
+        """The routes for the time that one of the model's methods runs."""
+        if self._routes is None:
+            self._routes = self._make_routes(gm, self.hooks, self.baseline.changed_modules)
+        return self._routes
+
+    def _make_routes(
+        self, gm: nn.Module, hooks: Iterable[Hook], edited: Iterable[str]
+    ) -> dict[str, Route]:
+        view = _view(gm)
+        return routes_for(view.viewed_model(), hooks, self.all_graphs(), edited, view.fx_child)
 
 
-def _callers_level() -> int:
-    """The ``stacklevel`` of the user's call, above the frames of fxhooks and PyTorch."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    packages = (str(frame.f_globals.get("__name__", "torch")).partition(".")[0] for frame in frames)
-    return next((i for i, name in enumerate(packages, 1) if name not in ("fxhooks", "torch")), 1)
+def _placed_hooks(graphs: list[CompiledGraph]) -> set[Hook]:
+    return {hook for each in graphs for at in each.active.values() for hook in at.hooks}
 
 
-def fallback_count(gm: nn.Module) -> int:
-    """How many calls of ``gm`` have run the model's own ``forward``."""
-    fallbacks = vars(gm).get(FALLBACKS)
-    return fallbacks.count if fallbacks else 0
+def _has_lost_log(compiled: CompiledGraph) -> bool:
+    has_guards = compiled.graph.find_nodes(op="call_function", target=guards.guard)
+    return bool(has_guards) and compiled.provenance.replay is None
+
+
+def _branch_of(point: fx.Node) -> float:
+    """The serial from which another graph may differ. After a shim, that is whatever comes next."""
+    if point.target is shims.enter or point.target is shims.leave:
+        return math.nextafter(point.meta.get(nodes.SERIAL, 0), math.inf)
+    return point.meta.get(nodes.BRANCH, 0)
+
+
+def _assumption_in(stop: Stop) -> str:
+    if stop.point.target is guards.guard:
+        return f"this guard holds: {str(stop.error).partition('. Trace ')[0]}"
+    return f"this does not happen: {str(stop.error).partition('. The graph ')[0]}"
+
+
+def _with_reason(error: FxHooksError, reason: str) -> FxHooksError:
+    return type(error)(f"{error} {reason}")

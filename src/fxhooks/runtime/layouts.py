@@ -8,11 +8,13 @@ from typing import Any
 
 from fxhooks.runtime.structures import is_same_constant, parts
 
+Layout = Any
+
 LIVE = "*"
 FIXED = "="
 
 
-def outline(value: Any, layout: Any) -> Any:
+def outline(value: Any, layout: Layout) -> Any:
     """What is fixed about ``value``, kept apart because a hook may change it in place."""
     if layout == LIVE:
         return LIVE, value is None
@@ -22,7 +24,7 @@ def outline(value: Any, layout: Any) -> Any:
     return type(value), outline_each(items, layout[0]), outline_each(attributes, layout[1])
 
 
-def outline_each(values: dict[Any, Any], layouts: Any) -> dict[Any, Any]:
+def outline_each(values: dict[Any, Any], layouts: Layout) -> dict[Any, Any]:
     """The outline of each value; with no layouts, all are live."""
     if layouts is None:
         layouts = (LIVE,) * len(values)

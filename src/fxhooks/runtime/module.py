@@ -1,61 +1,112 @@
 """The traced module: a GraphModule that is a second view of its model."""
 
+import contextlib
 import copy
+import functools
+import inspect
+import types
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import fx, nn
 from torch.fx.graph import PythonCode
+from torch.utils.hooks import RemovableHandle
 
 from fxhooks import torch_private
-from fxhooks.errors import HookError
-from fxhooks.runtime import encoding, nodes
-from fxhooks.runtime.assumptions.check import MODEL
-from fxhooks.runtime.assumptions.facts import Fact
+from fxhooks.errors import GuardError, HookError, TraceError
+from fxhooks.runtime import encoding, nodes, shims
+from fxhooks.runtime.assumptions.facts import MODEL, Fact
 from fxhooks.runtime.assumptions.patterns import MODULE, Absent, ModuleAt, Names, Parts, find_module
 from fxhooks.runtime.code.generator import HookCodeGen, load_graph, provenance_of, save_graph
 from fxhooks.runtime.copies import shallow_copy
-from fxhooks.runtime.graphs import FALLBACKS, GRAPHS, CompiledGraph, Fallbacks, GraphSet
+from fxhooks.runtime.graphs import GRAPHS, GraphSet
+from fxhooks.runtime.hooks import insertion, routing
+from fxhooks.runtime.hooks.table import Hook, Request
 from fxhooks.runtime.parametrizing import follow_class_change
-from fxhooks.runtime.provenance import Provenance
+from fxhooks.runtime.provenance import Provenance, Recipe
+from fxhooks.runtime.retracing import FurnishingCodeGen
+from fxhooks.runtime.view import classes, stand_ins
+from fxhooks.runtime.view.fallbacks import FALLBACKS, Fallbacks, own_method
+from fxhooks.runtime.view.lock import exclusively, may_trace
 from fxhooks.selection import join
-from fxhooks.torch_private import CODE, GRAPH, child_table
+from fxhooks.torch_private import CALL_HOOK_STATE, CODE, GRAPH, child_table
+
+# Keys in a traced module's __dict__
+_UNTRACED = "_fxhooks_untraced"  # why it has no graph yet
+_OWN_HOOKS = "_fxhooks_own_hooks"  # the keys of the hooks that were registered on it, not the model
+_CHILDREN = "_fxhooks_children"  # traced modules for the children that methods call directly
 
 _CONTAINER_METHODS = ("__getitem__", "__iter__", "__len__", "__contains__")
 
 
 class TracedModule(torch_private.ModuleView):
-    """Runs a graph on the children, weights, hooks and attributes of a model, which it shares.
+    """Runs graphs on the children, weights, hooks and attributes of a model, which it shares.
 
-    Its own methods have unusual names, since they would hide the model's children of those names.
+    It is an instance of the model's class. Its own methods have unusual names, since they would
+    hide the model's members of those names.
 
     Args:
         model: the model to view.
         graph: a graph whose targets are paths in ``model``, or several to choose from.
         edited: whether the graph computes something other than the model's ``forward``, which
             then cannot stand in for it.
+        recipe: how to trace further graphs. By default the graph's own, unless it is ``edited``.
+        untraced: with no graph, the error of tracing without examples. The first call is traced.
     """
 
+    fx_is_instance = True
+
+    def __init_subclass__(cls, **options: object) -> None:
+        """Keeps that of the model's class from running for the class of each traced module."""
+
     def __init__(
-        self, model: nn.Module, graph: fx.Graph | list[fx.Graph], edited: bool = False
+        self,
+        model: nn.Module,
+        graph: fx.Graph | list[fx.Graph],
+        edited: bool = False,
+        *,
+        recipe: Recipe | None = None,
+        untraced: TraceError | None = None,
     ) -> None:
-        super().__init__(nn.Module(), fx.Graph(), type(model).__name__)
-        # FX's wrapper of __call__ costs time, and drops the traceback of a GuardError.
-        del type(self).__call__
-        self._bind(model)
-        for name in _CONTAINER_METHODS:
-            if hasattr(type(model), name):
-                setattr(type(self), name, _forwarded(name))
+        fx.GraphModule.__init__(self, nn.Module(), fx.Graph(), type(model).__name__)
         graphs = graph if isinstance(graph, list) else [graph]
-        vars(self)[GRAPHS] = GraphSet([self._adopt(each, Provenance()) for each in graphs], edited)
-        self._publish()
+        if recipe is None and not edited:
+            recipe = (provenance_of(graphs[0]) or Provenance()).recipe
+        state = {GRAPHS: GraphSet(recipe, not edited), _OWN_HOOKS: set(), _CHILDREN: {}}
+        vars(self).update(state)
+        self._take_class(model)
+        self._bind(model)
+        if graphs:
+            self._compile(graphs)
+        else:
+            vars(self)[_UNTRACED] = str(untraced)
+            type(self).forward = _first_forward(type(model), self.graph_set().method)
+
+    def _take_class(self, model: nn.Module) -> None:
+        base, name = self._saved_class(), type(model).__name__
+        is_method = self.graph_set().method != "forward"
+        if self.fx_is_instance and not is_method:
+            # A class with __slots__ has another layout, which no object can change to.
+            with contextlib.suppress(TypeError):
+                object.__setattr__(self, "__class__", classes.derived_class(base, model))
+                return
+        # Calling a method fires none of the model's hooks, so such a module has tables of its own.
+        members: dict[str, object] = dict.fromkeys(CALL_HOOK_STATE if is_method else ())
+        members |= {each: _forwarded(each) for each in _CONTAINER_METHODS if hasattr(model, each)}
+        object.__setattr__(self, "__class__", classes.own_class(base, name, members))
 
     def _bind(self, model: nn.Module) -> None:
-        state = vars(self)
         # The properties below are what is read; these entries are for code that uses __dict__.
-        state.update({k: v for k, v in vars(model).items() if k in torch_private.MODULE_STATE})
-        state.update({MODEL: model, FALLBACKS: Fallbacks()})
+        shared = (name for name in torch_private.MODULE_STATE if not self._has_own(name))
+        vars(self).update({name: getattr(model, name) for name in shared})
+        vars(self).update({MODEL: model, FALLBACKS: Fallbacks(), _CHILDREN: {}})
+
+    def _has_own(self, name: str) -> bool:
+        """Whether an attribute belongs to the traced module, and not to the model."""
+        if name in CALL_HOOK_STATE:
+            return getattr(type(self), name) is None
+        return name in torch_private.GRAPH_MODULE_STATE or name in ("graph", "forward", "__class__")
 
     def viewed_model(self) -> nn.Module:
         return self.__dict__[MODEL]
@@ -73,72 +124,175 @@ class TracedModule(torch_private.ModuleView):
 
     def is_edited(self) -> bool:
         """Whether the graph may compute something other than the model's ``forward``."""
-        return self.graph_set().is_edited()
+        return self.graph_set().is_edited() or self.graph_set().needs_hooks()
 
-    def _shown(self) -> CompiledGraph:
-        """What ``graph`` and ``code`` refer to."""
-        return self.graph_set().compiled[0]
+    def fx_graphs(self) -> list[fx.Graph]:
+        """The graphs that the module was made with."""
+        if not self.graph_set().first:
+            raise TraceError(vars(self)[_UNTRACED])
+        return self.graph_set().graphs()
+
+    def fx_shown(self) -> int:
+        """Which of those ``graph`` and ``code`` refer to."""
+        return 0
 
     @property
     def graph(self) -> fx.Graph:
-        return self._shown().graph if GRAPHS in vars(self) else vars(self)[GRAPH]
+        if MODEL not in vars(self):  # GraphModule.__init__ is running
+            return vars(self)[GRAPH]
+        if self._model_has("graph") and classes.is_asked_by_model(self):
+            return self.viewed_model().graph  # type: ignore[return-value]
+        return self.fx_graphs()[self.fx_shown()]
 
     @graph.setter
     def graph(self, graph: fx.Graph) -> None:
-        if GRAPHS not in vars(self):  # GraphModule.__init__ is running
+        if MODEL not in vars(self):
             fx.GraphModule.graph.fset(self, graph)  # type: ignore[attr-defined]
             return
-        shown = self.graph
-        self._compile([graph if each is shown else each for each in self.graph_set().graphs()])
+        graphs = self.fx_graphs()
+        # A graph that a pass has built from the old one holds the node hooks as nodes already.
+        if graph not in graphs:
+            for node in list(graph.nodes):
+                is_hook = isinstance(node.target, nodes.NodeHook)
+                if is_hook and any(h.function is node.target.hook for h in self.graph_set().hooks):
+                    insertion.take_out(node)
+        graphs[self.fx_shown()] = graph
+        self._compile(graphs)
 
     @property
     def code(self) -> str:
-        return self._shown().code.src
+        if self._model_has("code") and classes.is_asked_by_model(self):
+            return self.viewed_model().code  # type: ignore[return-value]
+        self.fx_graphs()
+        return self.graph_set().code[self.fx_shown()].src
+
+    @property
+    def meta(self) -> dict[str, object]:
+        if self._model_has("meta") and classes.is_asked_by_model(self):
+            return self.viewed_model().meta  # type: ignore[return-value]
+        return vars(self)["meta"]
+
+    @meta.setter
+    def meta(self, meta: dict[str, object]) -> None:
+        vars(self)["meta"] = meta
+
+    def _model_has(self, name: str) -> bool:
+        return MODEL in vars(self) and hasattr(self.viewed_model(), name)
 
     def recompile(self) -> PythonCode:
-        if GRAPHS not in vars(self):
+        if MODEL not in vars(self):
             return super().recompile()
-        self._compile(self.graph_set().graphs())
-        return self._shown().code
+        self._compile(self.fx_graphs())
+        return self.graph_set().code[self.fx_shown()]
 
     def _compile(self, graphs: list[fx.Graph]) -> None:
-        pairs = zip(graphs, self.graph_set().compiled, strict=True)
-        self.graph_set().compile([self._adopt(graph, old.provenance) for graph, old in pairs])
-        self._publish()
+        graph_set = self.graph_set()
+        for graph, old in zip(graphs, graph_set.first, strict=False):
+            # A graph that a pass builds from scratch still rests on the old one's assumptions.
+            self.fx_adopt(graph, old.provenance)
+        graph_set.compile(self, [self.fx_adopt(graph) for graph in graphs])
+        code = graph_set.code[0]
+        vars(self).update({GRAPH: graphs[0], CODE: code.src})
+        type(self).forward = torch_private.compile_forward(code.src, code.globals)
 
-    def _adopt(self, graph: fx.Graph, default: Provenance) -> fx.Graph:
-        # A graph that a pass builds from scratch still rests on the old one's assumptions.
-        if provenance_of(graph) is None:
-            graph.set_codegen(HookCodeGen(default))
+    def fx_adopt(self, graph: fx.Graph, default: Provenance | None = None) -> fx.Graph:
+        """Make a graph one of this module's."""
         codegen = torch_private.codegen_of(graph)
-        if isinstance(codegen, HookCodeGen):
-            codegen.model = weakref.ref(self.viewed_model())
+        if not isinstance(codegen, HookCodeGen):
+            if type(codegen) not in (fx.CodeGen, FurnishingCodeGen):
+                raise _needs_strip(f"Code from {type(codegen).__name__}")
+            codegen = HookCodeGen(default or Provenance())
+            torch_private.replace_codegen(graph, codegen)
+        codegen.model, codegen.owner = weakref.ref(self.viewed_model()), weakref.ref(self)
+        nodes.use_stand_ins(graph)
         graph.owning_module = self
         return graph
 
-    def _publish(self) -> None:
-        """Put the first graph where FX looks for it."""
-        first = self.graph_set().compiled[0]
-        vars(self).update({GRAPH: first.graph, CODE: first.code.src})
-        type(self).forward = first.forward
+    def fx_first_call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        """Serve a call that may be the first, of a model that cannot be traced without examples."""
+        graph_set = self.graph_set()
+        if not graph_set.first and not may_trace():
+            if self.is_edited():
+                raise GuardError(
+                    f"This {type(self).__name__} is traced at its first call, which cannot be "
+                    "inside a compiler. Call it once outside, or trace it with example inputs."
+                )
+            return own_method(self.viewed_model(), graph_set.method)(*args, **kwargs)
+        if not graph_set.first:
+            exclusively(functools.partial(self._trace_first, args, kwargs))
+        return type(self).forward(self, *args, **kwargs)
+
+    def _trace_first(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        graph_set = self.graph_set()
+        if graph_set.first or graph_set.recipe is None:
+            self.fx_graphs()
+            return
+        graph = self.fx_adopt(graph_set.recipe.trace(self.viewed_model(), args, kwargs))
+        for request in graph_set.requests:
+            request.hooks[:] = request.resolve([graph], self)
+        waiting, graph_set.requests = graph_set.requests, []
+        graph_set.add_hooks(self, [hook for request in waiting for hook in request.hooks])
+        self._compile([graph])
+        graph_set.announce(graph)
+
+    # The model's methods, and its hooks
+
+    def fx_method(self, function: Callable[..., object]) -> Callable[..., object]:
+        """One of the model's methods, bound to this module."""
+        graph_set = self.graph_set()
+        if graph_set.hooks or graph_set.baseline.changed_modules:
+            function = self._routed(function)
+        return types.MethodType(function, self)
+
+    def _routed(self, function: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(function)
+        def run(*args: object, **kwargs: object) -> object:
+            routes = self.graph_set().routes(self)
+            return routing.routed(function, self, routes)(*args, **kwargs)
+
+        return run
+
+    def fx_child(self, path: str, call: int, hooks: list[Hook]) -> Callable[..., object] | None:
+        """Graphs with these node hooks, to run as the ``forward`` of the module at ``path``."""
+        recipe, module = self.graph_set().recipe, find_module(self, path)
+        if recipe is None or module is None:
+            return None
+        child = vars(self)[_CHILDREN].get((path, call))
+        if child is None or child.viewed_model() is not module:
+            child = TracedModule(module, [], recipe=recipe.for_child(path))
+            vars(self)[_CHILDREN][path, call] = child
+        child.graph_set().remove_hooks(child, child.graph_set().hooks)
+        child.graph_set().add_hooks(child, hooks)
+        return lambda *args, **kwargs: child.forward(*args, **kwargs)
+
+    def fx_call_with_hooks(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        """Call ``forward``, and give each of the root's hooks the object it was registered on."""
+        model, own = self.viewed_model(), self.__dict__[_OWN_HOOKS]
+        tables = torch_private.hook_tables(self).values()
+        receivers = {key: model for table in tables for key in table if key not in own}
+        return shims.call_with_hooks(self, self.forward, args, kwargs, receivers)
 
     # Attributes are the model's
 
     def __getattr__(self, name: str) -> Any:
         if MODEL not in self.__dict__ or name.startswith("__"):
-            return super().__getattr__(name)
+            return nn.Module.__getattr__(self, name)
+        if name == stand_ins.HOLDER:
+            return stand_ins.Holder(self.__dict__[MODEL])
         return getattr(self.__dict__[MODEL], name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "__class__":
             follow_class_change(self.viewed_model(), type(self), value)
-        if MODEL not in self.__dict__ or _is_own(name):
+        if name in ("graph", "meta") and MODEL in vars(self) and classes.is_asked_by_model(self):
+            setattr(self.viewed_model(), name, value)
+        elif MODEL not in self.__dict__ or self._has_own(name):
             object.__setattr__(self, name, value)
         else:
             setattr(self.viewed_model(), name, value)
 
     def __delattr__(self, name: str) -> None:
-        if _is_own(name):
+        if self._has_own(name):
             object.__delattr__(self, name)
         else:
             delattr(self.viewed_model(), name)
@@ -176,7 +330,8 @@ class TracedModule(torch_private.ModuleView):
     def delete_all_unused_submodules(self) -> None:
         whole = nodes.whole_modules(self.graph)
         whole |= {join(path.rpartition(".")[0], "parametrizations") for path in whole}
-        used = {str(n.target) for n in self.graph.nodes if n.op in ("get_attr", "call_module")}
+        named = (node for node in self.graph.nodes if node.op in ("get_attr", "call_module"))
+        used = {stand_ins.path_of(str(node.target)) for node in named}
         above = nodes.prefixes(used | whole)
         for path, _ in list(self.named_modules(remove_duplicate=False)):
             if path not in above and not any(nodes.is_within(path, each) for each in whole):
@@ -201,17 +356,52 @@ class TracedModule(torch_private.ModuleView):
             )
             return not (is_about_members and nodes.is_within(target, fact.path))
 
-        self.graph.set_codegen(HookCodeGen(self._shown().provenance.keeping(is_unaffected)))
-        self.graph_set().pristine = None
+        for each in self.graph_set().first:
+            codegen = HookCodeGen(each.provenance.keeping(is_unaffected))
+            torch_private.replace_codegen(each.graph, codegen)
+        self.graph_set().baseline.mark_changed(set())
         self.recompile()
 
     # Copying and saving
 
     def _restore(self, model: nn.Module, graphs: list[fx.Graph], extra: Mapping) -> None:
-        TracedModule.__init__(self, model, graphs[0], extra["edited"])
+        """Initialize a new object from what ``_extra_state`` gave. Subclasses override both."""
+        options = {"recipe": extra.get("recipe"), "untraced": extra.get("untraced")}
+        TracedModule.__init__(self, model, graphs, extra["edited"], **options)
 
     def _extra_state(self) -> dict[str, object]:
-        return {"edited": self.is_edited()}
+        graph_set = self.graph_set()
+        if graph_set.first:
+            return {"edited": not graph_set.is_model}
+        return {"edited": False, "recipe": graph_set.recipe, "untraced": vars(self)[_UNTRACED]}
+
+    def _additions(self) -> dict[str, object]:
+        """What users have added to any traced module. Format 1 has none of it."""
+        graph_set = self.graph_set()
+        return {
+            "edits": graph_set.baseline.changed_modules if graph_set.baseline.is_changed else None,
+            "node hooks": [tuple(vars(h).values()) for h in graph_set.hooks if not h.optional],
+            "requests": [request.resolve for request in graph_set.requests],
+            "own hooks": vars(self)[_OWN_HOOKS],
+            "tables": {name: vars(self)[name] for name in CALL_HOOK_STATE if self._has_own(name)},
+        }
+
+    def _rebuild(
+        self, model: nn.Module, graphs: list[fx.Graph], extra: Mapping, additions: Mapping | None
+    ) -> None:
+        self._restore(model, graphs, extra)
+        if additions is not None:
+            graph_set = self.graph_set()
+            if additions["edits"] is not None:
+                graph_set.mark_edited(self, additions["edits"])
+            graph_set.requests = [Request(resolve) for resolve in additions["requests"]]
+            if additions["node hooks"]:
+                graph_set.add_hooks(self, [Hook(*fields) for fields in additions["node hooks"]])
+            vars(self).update({_OWN_HOOKS: additions["own hooks"], **additions["tables"]})
+
+    def _bare_graphs(self) -> list[fx.Graph]:
+        self.graph_set().hide_hooks()
+        return [each.graph for each in self.graph_set().first]
 
     def _saved_class(self) -> type["TracedModule"]:
         """FX gives each instance a class of its own, and wrappers such as FSDP add to it."""
@@ -219,9 +409,9 @@ class TracedModule(torch_private.ModuleView):
 
     def _copy(self, copy_part: Callable, memo: dict[int, object]) -> "TracedModule":
         result = memo[id(self)] = encoding.new_module(encoding.FORMAT_VERSION, self._saved_class())
-        graphs = [nodes.copy_graph(graph) for graph in self.graph_set().graphs()]
-        extra = self._extra_state()
-        result._restore(copy_part(self.viewed_model()), graphs, extra)
+        graphs = [nodes.copy_graph(graph) for graph in self._bare_graphs()]
+        extra, additions = self._extra_state(), copy_part(self._additions())
+        result._rebuild(_usable(copy_part(self.viewed_model())), graphs, extra, additions)
         result.meta = copy_part(self.meta)
         return result
 
@@ -234,14 +424,22 @@ class TracedModule(torch_private.ModuleView):
     def __reduce__(self) -> tuple[object, ...]:
         state = {
             "model": self.viewed_model(),
-            "graphs": [save_graph(graph) for graph in self.graph_set().graphs()],
+            "graphs": [save_graph(graph) for graph in self._bare_graphs()],
+            "additions": self._additions(),
             **self._extra_state(),
         }
         return encoding.new_module, (encoding.FORMAT_VERSION, self._saved_class()), state
 
     def __setstate__(self, state: encoding.Saved) -> None:
-        model = state["model"]
-        self._restore(model, [load_graph(each, model) for each in state["graphs"]], state)
+        model = _usable(state["model"])
+        graphs = [load_graph(each, model) for each in state["graphs"]]
+        self._rebuild(model, graphs, state, state.get("additions"))
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return self.__reduce__()
+
+    def __reduce_package__(self, exporter: object) -> tuple[object, ...]:
+        raise _needs_strip("torch.package")
 
     def __prepare_scriptable__(self) -> nn.Module:
         raise _needs_strip("TorchScript")
@@ -250,14 +448,38 @@ class TracedModule(torch_private.ModuleView):
         raise _needs_strip("to_folder")
 
 
+def _usable(model: nn.Module) -> nn.Module:
+    """A model that holds its traced module is still empty when that is copied or loaded."""
+    if torch_private.CHILDREN not in vars(model):
+        vars(model).update(vars(nn.Module()))
+    return model
+
+
 def _needs_strip(tool: str) -> HookError:
     return HookError(
         f"{tool} cannot run the shims that keep hooks alive. Give it fxhooks.strip(module)."
     )
 
 
-def _is_own(name: str) -> bool:
-    return name in torch_private.GRAPH_MODULE_STATE or name in ("graph", "forward", "__class__")
+def _first_forward(cls: type, method: str) -> Callable[..., object]:
+    def forward(self: TracedModule, /, *args: object, **kwargs: object) -> object:
+        return self.fx_first_call(args, kwargs)
+
+    # `generate` and `Trainer` read the signature.
+    with contextlib.suppress(AttributeError, TypeError, ValueError):
+        vars(forward)["__signature__"] = inspect.signature(getattr(cls, method))
+    return forward
+
+
+def _noting_key(name: str) -> Callable[..., RemovableHandle]:
+    """A method that registers a hook, and notes that the hook is the traced module's own."""
+
+    def register(self: TracedModule, *args: object, **kwargs: object) -> RemovableHandle:
+        handle = getattr(super(TracedModule, self), name)(*args, **kwargs)
+        vars(self)[_OWN_HOOKS].add(handle.id)
+        return handle
+
+    return functools.wraps(getattr(nn.Module, name))(register)
 
 
 def _forwarded(name: str) -> Callable[..., object]:
@@ -279,3 +501,5 @@ def _shared(name: str) -> property:
 
 for _name in torch_private.MODULE_STATE:
     setattr(TracedModule, _name, _shared(_name))
+for _kind in ("forward", "forward_pre", "backward", "full_backward", "full_backward_pre"):
+    setattr(TracedModule, f"register_{_kind}_hook", _noting_key(f"register_{_kind}_hook"))

@@ -10,6 +10,7 @@ from torch import fx
 
 from fxhooks.errors import HookError
 from fxhooks.runtime import guards, modes, shims, structures
+from fxhooks.runtime.view import stand_ins
 
 # Keys of Node.meta
 PLUMBING = "fxhooks_plumbing"  # the node serves a shim or a guard; the model never wrote it
@@ -138,8 +139,37 @@ def entered_path(node: fx.Node) -> str | None:
     """The path of the module that this node enters, if it is an ``enter`` shim."""
     if node.target is not shims.enter:
         return None
-    module: Any = node.args[0]
-    return str(module.target if module.op == "get_attr" else node.args[3])
+    module = node.all_input_nodes[0]
+    return stand_ins.path_of(str(module.target)) if module.op == "get_attr" else str(node.args[3])
+
+
+def shim_path(node: fx.Node) -> str | None:
+    """The path of the module that this node hands to a shim, if it is such a ``get_attr``."""
+    if node.op != "get_attr":
+        return None
+    path = stand_ins.path_of(str(node.target))
+    is_entered = any(user.target is shims.enter and user.args[0] is node for user in node.users)
+    return path if is_entered or path != node.target else None
+
+
+def use_stand_ins(graph: fx.Graph) -> None:
+    """Have each shim take the stand-in of its module, where it takes the module itself."""
+    for node in graph.find_nodes(op="call_function", target=shims.enter):
+        module = node.args[0]
+        if module.op != "get_attr" or shim_path(module) != module.target:
+            continue
+        target = stand_ins.target_for(module.target)
+        if len(module.users) == 1 and module not in nodes_in(node.args[1:]):
+            module.target = target
+        else:
+            with graph.inserting_before(node):
+                node.update_arg(0, graph.create_node("get_attr", target))
+
+
+def innermost_module(node: fx.Node) -> str:
+    """The path of the module whose code made this node, where FX has noted it."""
+    stack = node.meta.get("nn_module_stack")
+    return str(next(reversed(stack.values()))[0]) if stack else ""
 
 
 def is_argument(node: fx.Node) -> bool:

@@ -5,10 +5,13 @@ from typing import Any
 
 from torch import fx, nn
 
+from fxhooks import torch_private
+from fxhooks.nesting import leaves
 from fxhooks.runtime import guards, nodes
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import Assumptions, describe_argument
 from fxhooks.runtime.structures import LITERALS
+from fxhooks.runtime.view import stand_ins
 from fxhooks.selection import join
 
 
@@ -48,10 +51,25 @@ def mark_wrapped(node: fx.Node) -> None:
         node.meta["is_wrapped"] = True
 
 
+def has_proxies(values: tuple[object, ...]) -> bool:
+    return any(isinstance(each, fx.Proxy) for _, each in leaves(values))
+
+
+class FurnishingCodeGen(torch_private.WatchfulCodeGen):
+    """Stock code, for a graph with stand-ins. Its GraphModules take hooks at the usual paths."""
+
+    def before_writing(self, graph: fx.Graph) -> None:
+        if graph.owning_module is not None:
+            stand_ins.furnish(graph.owning_module)
+
+
 def replay(
-    gm: nn.Module, graph: fx.Graph, assumptions: Assumptions, tracer: Any, values: tuple[Any, ...]
-) -> Any:
+    gm: nn.Module, graph: fx.Graph, assumptions: Assumptions, values: tuple[object, ...]
+) -> object:
     """Copy a graph, shims included, into the trace that has called it with proxies."""
+    tracer: Any = next(each.tracer for _, each in leaves(values) if isinstance(each, fx.Proxy))
+    if type(torch_private.codegen_of(tracer.graph)) is fx.CodeGen:
+        tracer.graph.set_codegen(FurnishingCodeGen())
     graph = nodes.copy_graph(graph)
     add_entry_guards(graph, assumptions)
     prefix = "" if gm is tracer.root else f"{tracer.path_of_module(gm)}."
@@ -64,6 +82,10 @@ def replay(
         args, kwargs = fx.map_arg((node.args, node.kwargs), env.__getitem__)
         if node.op == "output":
             return args[0]
+        if node.op == "get_attr" and node.target.rpartition(".")[2] == "training":
+            # Stock FX takes a mode as a constant. As a node, quantization would observe it.
+            env[node] = nodes.fetch(gm, node.target)
+            continue
         target = prefix + node.target if node.op in ("get_attr", "call_module") else node.target
         env[node] = tracer.create_proxy(node.op, target, args, kwargs)
         mark_wrapped(env[node].node)

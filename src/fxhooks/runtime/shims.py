@@ -3,8 +3,9 @@
 This module's path and these functions' signatures are part of the saved format.
 """
 
+import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torch.utils.hooks import BackwardHook
 from fxhooks import torch_private
 from fxhooks.errors import HookError, UnreachableHookWarning
 from fxhooks.runtime import layouts
+from fxhooks.runtime.layouts import Layout
+from fxhooks.runtime.view.stand_ins import StandIn
 from fxhooks.torch_private import (
     BACKWARD_HOOKS,
     BACKWARD_PRE_HOOKS,
@@ -23,6 +26,7 @@ from fxhooks.torch_private import (
     GLOBAL_HOOKS_ALWAYS_CALLED,
     GLOBAL_HOOKS_WITH_KWARGS,
     GLOBAL_PRE_HOOKS,
+    GLOBAL_TABLES,
     HOOKS,
     HOOKS_ALWAYS_CALLED,
     HOOKS_WITH_KWARGS,
@@ -30,13 +34,22 @@ from fxhooks.torch_private import (
     PRE_HOOKS_WITH_KWARGS,
 )
 
+Keywords = dict[str, object]
+
 
 class Call:
-    """One open call of a module. Index it for an argument, as the pre-hooks left it."""
+    """One open call of a module. Index it for an argument, as the pre-hooks left it.
+
+    Attributes:
+        change: what a hook has done that the graph cannot follow, if anything.
+        receivers: by a hook's key, the object to give that hook in place of the module.
+    """
 
     backward: BackwardHook | None = None
     legacy_backward: Sequence[object] = ()
     hooked = True
+    change: str | None = None
+    receivers: Mapping[int, nn.Module] | None = None
 
     def __init__(self, module: nn.Module, args: Any, kwargs: Any, path: str) -> None:
         self.module = module
@@ -49,10 +62,14 @@ class Call:
 
     def run_hook(self, key: int, hook: Callable[..., object], output: object) -> object:
         """Run one forward hook, and return the output as it leaves it."""
-        if key in getattr(self.module, HOOKS_WITH_KWARGS) or key in GLOBAL_HOOKS_WITH_KWARGS:
-            result = hook(self.module, self.args, self.kwargs, output)
+        module = self.module
+        wants_kwargs = key in getattr(module, HOOKS_WITH_KWARGS)
+        if self.receivers:
+            module = self.receivers.get(key, module)
+        if wants_kwargs or key in GLOBAL_TABLES[GLOBAL_HOOKS_WITH_KWARGS]:
+            result = hook(module, self.args, self.kwargs, output)
         else:
-            result = hook(self.module, self.args, output)
+            result = hook(module, self.args, output)
         return output if result is None else result
 
     def unwind(self, error: BaseException) -> None:
@@ -64,11 +81,9 @@ class Call:
         """Run the ``always_call`` hooks that have not fired, and end the call."""
         self.hooked = False
         module = self.module
-        for key, hook in (*GLOBAL_HOOKS.items(), *getattr(module, HOOKS).items()):
-            always = key in GLOBAL_HOOKS_ALWAYS_CALLED or key in getattr(
-                module, HOOKS_ALWAYS_CALLED
-            )
-            if not always or key in fired:
+        always = {*GLOBAL_TABLES[GLOBAL_HOOKS_ALWAYS_CALLED], *getattr(module, HOOKS_ALWAYS_CALLED)}
+        for key, hook in (*GLOBAL_TABLES[GLOBAL_HOOKS].items(), *getattr(module, HOOKS).items()):
+            if key not in always or key in fired:
                 continue
             try:
                 output = self.run_hook(key, hook, output)
@@ -82,38 +97,60 @@ class Call:
     def describe(self) -> str:
         return f"module {self.path!r}" if self.path else f"a {type(self.module).__name__}"
 
-    def refuse(self, kind: str, change: str | None) -> None:
-        if change:
-            raise HookError(
-                f"A {kind} on {self.describe()} {change}. The graph was recorded with that "
-                "fixed, and cannot follow. Register the hook before tracing, or keep "
-                "the module whole with leaf_modules=."
-            )
+    def note(self, kind: str, change: str | None) -> None:
+        if change and not self.change:
+            self.change = f"A {kind} on {self.describe()} {change}"
+
+    def refusal(self) -> HookError:
+        return HookError(
+            f"{self.change}. The graph was recorded with that fixed, and cannot follow. Register "
+            "the hook before tracing, or keep the module whole with leaf_modules=."
+        )
 
 
 @fx.has_side_effect
 def enter(
-    module: nn.Module, args: Any, kwargs: dict[str, object], path: str = "", layout: Any = None, /
+    module: nn.Module, args: Any, kwargs: Keywords, path: str = "", layout: Layout = None, /
 ) -> Call:
     """Run the pre-hooks of ``module`` and start its backward hooks."""
+    call = start(module, args, kwargs, path, layout)
+    if call.change:
+        call.fail(None, [])
+        raise call.refusal()
+    return call
+
+
+def start(
+    module: nn.Module,
+    args: Any,
+    kwargs: Keywords,
+    path: str = "",
+    layout: Layout = None,
+    receivers: Mapping[int, nn.Module] | None = None,
+) -> Call:
+    """``enter`` for generated code, which looks at ``change`` and may carry on in another graph."""
+    if type(module) is StandIn:
+        module = module.real_module()
     call = Call(module, args, dict(kwargs), path)
-    pre_hooks = getattr(module, PRE_HOOKS)
+    if receivers:
+        call.receivers = receivers
+    has_pre_hooks = getattr(module, PRE_HOOKS) or GLOBAL_TABLES[GLOBAL_PRE_HOOKS]
     if (
         getattr(module, BACKWARD_HOOKS)
         or getattr(module, BACKWARD_PRE_HOOKS)
-        or GLOBAL_BACKWARD_HOOKS
-        or GLOBAL_BACKWARD_PRE_HOOKS
+        or GLOBAL_TABLES[GLOBAL_BACKWARD_HOOKS]
+        or GLOBAL_TABLES[GLOBAL_BACKWARD_PRE_HOOKS]
     ):
-        before, full, call.legacy_backward = torch_private.backward_hooks(module)
+        before, full, call.legacy_backward = _backward_hooks(module, receivers)
         if before or full:
             call.backward = BackwardHook(module, full, before)
-    elif not (pre_hooks or GLOBAL_PRE_HOOKS):
+    elif not has_pre_hooks:
         # As in eager, a hook added during a call that began with none waits for the next call.
-        call.hooked = bool(getattr(module, HOOKS) or GLOBAL_HOOKS)
+        call.hooked = bool(getattr(module, HOOKS) or GLOBAL_TABLES[GLOBAL_HOOKS])
         return call
     try:
-        if pre_hooks or GLOBAL_PRE_HOOKS:
-            _run_pre_hooks(call, pre_hooks, layout)
+        if has_pre_hooks:
+            _run_pre_hooks(call, layout)
         if call.backward is not None:
             call.args = call.backward.setup_input_hook(call.args)
     except Exception:
@@ -122,12 +159,39 @@ def enter(
     return call
 
 
-def _run_pre_hooks(call: Call, hooks: dict[int, Callable[..., object]], layout: Any) -> None:
-    module = call.module
-    with_kwargs = getattr(module, PRE_HOOKS_WITH_KWARGS)
+def _backward_hooks(
+    module: nn.Module, receivers: Mapping[int, nn.Module] | None
+) -> Sequence[list[Callable[..., object]]]:
+    groups = torch_private.backward_hooks(module)
+    if not receivers:
+        return groups
+    tables = (
+        *getattr(module, BACKWARD_HOOKS).items(),
+        *getattr(module, BACKWARD_PRE_HOOKS).items(),
+    )
+    bound = {
+        id(hook): functools.partial(_call_with_receiver, hook, receivers[key])
+        for key, hook in tables
+        if key in receivers
+    }
+    return [[bound.get(id(hook), hook) for hook in group] for group in groups]
+
+
+def _call_with_receiver(
+    hook: Callable[..., object], receiver: nn.Module, module: nn.Module, *gradients: object
+) -> object:
+    return hook(receiver, *gradients)
+
+
+def _run_pre_hooks(call: Call, layout: Layout) -> None:
+    hooks, with_kwargs = (
+        getattr(call.module, PRE_HOOKS),
+        getattr(call.module, PRE_HOOKS_WITH_KWARGS),
+    )
     # Only a hook that is handed a container can change something without returning it.
     before = _outline_arguments(call.args, call.kwargs, layout) if layout or with_kwargs else None
-    for key, hook in (*GLOBAL_PRE_HOOKS.items(), *hooks.items()):
+    for key, hook in (*GLOBAL_TABLES[GLOBAL_PRE_HOOKS].items(), *hooks.items()):
+        module = call.receivers.get(key, call.module) if call.receivers else call.module
         if key in with_kwargs:
             result = hook(module, call.args, call.kwargs)
             if result is None:
@@ -145,14 +209,14 @@ def _run_pre_hooks(call: Call, hooks: dict[int, Callable[..., object]], layout: 
                 call.args = result if isinstance(result, tuple) else (result,)
     if before is not None:
         args, kwargs = before
-        call.refuse(
+        call.note(
             "forward pre-hook",
             layouts.change_in_any(args, dict(enumerate(call.args)), "args")
             or layouts.change_in_any(kwargs, call.kwargs, "kwargs"),
         )
 
 
-def _outline_arguments(args: Any, kwargs: dict[str, object], layout: Any) -> Any:
+def _outline_arguments(args: Any, kwargs: dict[str, object], layout: Layout) -> Any:
     return (
         layouts.outline_each(dict(enumerate(args)), layout and layout[0]),
         layouts.outline_each(kwargs, layout and layout[1]),
@@ -160,25 +224,51 @@ def _outline_arguments(args: Any, kwargs: dict[str, object], layout: Any) -> Any
 
 
 @fx.has_side_effect
-def leave(call: Call, output: Any, layout: Any = None, /) -> Any:
+def leave(call: Call, output: Any, layout: Layout = None, /) -> Any:
     """Run the forward hooks of the module that was entered, and end its backward hooks."""
+    output = finish(call, output, layout)
+    if call.change:
+        raise call.refusal()
+    return output
+
+
+def finish(call: Call, output: Any, layout: Layout = None) -> Any:
+    """``leave`` for generated code, which looks at ``change`` itself."""
+    call.change = None
     if not call.hooked:
         return output
     module = call.module
     before = None if layout is None else layouts.outline(output, layout)
     fired: list[int] = []
     try:
-        for key, hook in (*GLOBAL_HOOKS.items(), *getattr(module, HOOKS).items()):
+        for key, hook in (*GLOBAL_TABLES[GLOBAL_HOOKS].items(), *getattr(module, HOOKS).items()):
             fired.append(key)
             output = call.run_hook(key, hook, output)
         if before is not None:
-            call.refuse("forward hook", layouts.change(before, output, "the output"))
+            call.note("forward hook", layouts.change(before, output, "the output"))
         if call.backward is not None or call.legacy_backward:
             output = _end_backward_hooks(call, output)
     except Exception:
         call.fail(output, fired)
         raise
     return output
+
+
+def call_with_hooks(
+    module: nn.Module,
+    forward: Callable[..., object],
+    args: tuple[object, ...],
+    kwargs: Keywords,
+    receivers: Mapping[int, nn.Module] | None = None,
+) -> object:
+    """What calling ``module`` would do, with ``forward`` in the place of its own."""
+    call = start(module, args, kwargs, "", None, receivers)
+    try:
+        output = forward(*call.args, **call.kwargs)
+    except Exception as error:
+        call.unwind(error)
+        raise
+    return finish(call, output)
 
 
 def _end_backward_hooks(call: Call, output: Any) -> Any:

@@ -4,32 +4,43 @@ from collections.abc import Mapping
 
 from torch import fx, nn
 
-from fxhooks.runtime.graphs import CompiledGraph
+from fxhooks.errors import TraceError
 from fxhooks.runtime.module import TracedModule
+from fxhooks.runtime.provenance import Recipe
 
 
 class SwitchingModule(TracedModule):
     """Its first graph is for training, and its second for evaluation. ``graph`` follows the mode.
 
-    The graphs are not the model's ``forward``, which never stands in for them.
+    The graphs are not the model's ``forward``, which never stands in for them, and the module is
+    no instance of the model's class.
     """
 
-    def __init__(self, model: nn.Module, graphs: list[fx.Graph]) -> None:
-        super().__init__(model, graphs, edited=True)
+    fx_is_instance = False
+
+    def __init__(
+        self,
+        model: nn.Module,
+        graphs: list[fx.Graph],
+        recipe: Recipe | None = None,
+        untraced: TraceError | None = None,
+    ) -> None:
+        super().__init__(model, graphs, edited=True, recipe=recipe, untraced=untraced)
 
     @property
     def train_graph(self) -> fx.Graph:
-        return self.graph_set().compiled[0].graph
+        return self.fx_graphs()[0]
 
     @property
     def eval_graph(self) -> fx.Graph:
-        return self.graph_set().compiled[:2][-1].graph
+        return self.fx_graphs()[:2][-1]
 
-    def _shown(self) -> CompiledGraph:
-        compiled = self.graph_set().compiled
+    def fx_shown(self) -> int:
+        first = self.graph_set().first
+        order = list(range(len(first)))
         if not self.training:
-            compiled = [*compiled[1:], compiled[0]]
-        return next((each for each in compiled if not each.check.broken_fact(self)), compiled[0])
+            order = [*order[1:], 0]
+        return next((i for i in order if first[i].check.broken_fact(self) is None), order[0])
 
     def _restore(self, model: nn.Module, graphs: list[fx.Graph], extra: Mapping) -> None:
         SwitchingModule.__init__(self, model, graphs)

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import threading
 
 import torch
 from torch import fx, nn
@@ -11,6 +10,7 @@ from fxhooks import torch_private
 from fxhooks.errors import TraceError
 from fxhooks.runtime.assumptions import facts
 from fxhooks.runtime.provenance import Provenance
+from fxhooks.runtime.view import lock
 from fxhooks.selection import select
 from fxhooks.tracing.catching.builtins import Builtins
 from fxhooks.tracing.catching.functions import Functions, OperationMode
@@ -39,8 +39,6 @@ from fxhooks.tracing.values.decisions import Decisions
 from fxhooks.tracing.values.operands import Operands
 from fxhooks.tracing.values.proxies import Value
 from fxhooks.tracing.values.recorder import Recorder
-
-_LOCK = threading.RLock()
 
 
 class Trace:
@@ -94,7 +92,7 @@ class Trace:
     def record(self, concrete_args: Concrete) -> Provenance:
         """Fill the tracer's graph. Raises ``Untraceable`` if the root cannot be traced."""
         root = self.tree.root
-        with _LOCK:
+        with lock.tracing():
             if "__getattribute__" in vars(nn.Module):
                 raise TraceError("A model cannot be traced from inside another trace.")
             if facts.call_override(root) is not None:

@@ -7,10 +7,12 @@ from torch import nn
 
 from fxhooks.errors import GuardError, describe_path
 from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.assumptions.facts import MODEL as MODEL
 from fxhooks.runtime.assumptions.facts import Fact, GlobalFact
 from fxhooks.runtime.assumptions.snapshot import Snapshot
 
-MODEL = "_fxhooks_model"  # the key of the model in a traced module's __dict__
+# In a plain GraphModule's __dict__: its children, with the real modules in place of stand-ins
+ORIGINALS = "_fxhooks_originals"
 
 
 class FactCheck:
@@ -18,19 +20,19 @@ class FactCheck:
         self.facts = list(facts)
         self.variables = variables
         self.snapshot: Snapshot | None = None
-        self.last_broken: Fact | None = None
+        self.last_broken: tuple[Fact, str] | None = None
 
     def first_broken(self, gm: nn.Module) -> str | None:
         """The first fact that does not hold, in words."""
         model = gm.__dict__.get(MODEL)
-        root = gm if model is None else model
+        root = _originals(gm) if model is None else model
         # Dynamo must see each fact being read, to compile again when one changes.
         compiling, snapshot = torch.compiler.is_compiling(), self.snapshot
+        # While another graph serves the calls, the same fact fails at each of them.
+        if not compiling and self.last_broken and _is_broken(self.last_broken[0], root, model):
+            return self.last_broken[1]
         if not compiling and snapshot is not None and snapshot.holds(root, model):
             return None
-        # While another graph serves the calls, the same fact fails at each of them.
-        if not compiling and self.last_broken and _is_broken(self.last_broken, root, model):
-            return str(self.last_broken)
         facts = self.facts if model is not None else [f for f in self.facts if _is_copied(f, root)]
         for fact in facts:
             owner = patterns.find_module(root, fact.path)
@@ -38,7 +40,7 @@ class FactCheck:
                 return f"{describe_path(fact.path)} exists"
             if not fact.holds(owner, model):
                 if not compiling:
-                    self.last_broken = fact
+                    self.last_broken = fact, str(fact)
                 return str(fact)
         for variable in self.variables:
             if not variable.holds():
@@ -55,6 +57,13 @@ class FactCheck:
                 f"The graph assumes that {broken}, but a hook or a leaf changed that during the "
                 "call. Keep the module that reads it whole, with leaf_modules=."
             )
+
+
+def _originals(gm: nn.Module) -> nn.Module:
+    tree = gm.__dict__.get(ORIGINALS, gm)
+    if tree.training != gm.training:
+        tree.training = gm.training
+    return tree
 
 
 def _is_broken(fact: Fact, root: nn.Module, model: nn.Module | None) -> bool:

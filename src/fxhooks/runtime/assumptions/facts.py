@@ -13,6 +13,8 @@ from fxhooks.errors import describe_path
 from fxhooks.runtime.assumptions.patterns import ANYTHING, MISSING, AnyTensor, Names, Pattern
 from fxhooks.runtime.parametrizing import is_parametrized
 
+MODEL = "_fxhooks_model"  # the key of the model in a traced module's __dict__
+
 # Names of facts about a module itself, and not about one of its attributes
 UNHOOKED = "<hooks>"
 INSTANCE_OF = "<class>"
@@ -137,7 +139,7 @@ def lookup(owner: nn.Module, name: str) -> object:
     if isinstance(declared, property):
         return declared
     state = owner.__dict__
-    if name in state:
+    if name in state and not (name == "forward" and has_traced_forward(owner)):
         return getattr(owner, name)  # on Python 3.13, Dynamo misses changes seen through __dict__
     if declared is not MISSING:
         return declared
@@ -145,6 +147,12 @@ def lookup(owner: nn.Module, name: str) -> object:
         if name in state[table]:
             return state[table][name]
     return MISSING
+
+
+def has_traced_forward(model: nn.Module) -> bool:
+    """Whether ``model.forward = traced.forward`` has been done, which changes no result."""
+    view = getattr(model.__dict__.get("forward"), "__self__", None)
+    return isinstance(view, fx.GraphModule) and view.__dict__.get(MODEL) is model
 
 
 def declaring_class(cls: type, name: str) -> type:

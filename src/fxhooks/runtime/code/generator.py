@@ -11,10 +11,11 @@ from torch import fx, nn
 from fxhooks import torch_private
 from fxhooks.errors import UnreachableHookWarning
 from fxhooks.runtime import encoding
-from fxhooks.runtime.assumptions.check import MODEL
+from fxhooks.runtime.assumptions.check import MODEL, ORIGINALS
 from fxhooks.runtime.code.writer import write_forward
 from fxhooks.runtime.entry import EntryCheck
 from fxhooks.runtime.provenance import Provenance
+from fxhooks.runtime.view import stand_ins
 from fxhooks.torch_private import has_hooks
 
 
@@ -30,15 +31,22 @@ class HookCodeGen(torch_private.CustomCodeGen):
     def write(
         self, nodes: Iterable[fx.Node], transform: Callable[[list[str]], list[str]] | None
     ) -> tuple[str, dict[str, object]]:
-        nodes = list(nodes)
-        gm = nodes[0].graph.owning_module if nodes else None
+        gm = next((node.graph.owning_module for node in nodes), None)
         if gm is not None and self.owner is None:
             self.owner = weakref.ref(gm)
         if gm is not None and MODEL not in vars(gm):
+            self._show_hooks()
             make_savable(gm)
+            stand_ins.furnish(gm)
+            vars(gm)[ORIGINALS] = stand_ins.original_tree(gm)
             self._warn_of_root_hooks(gm, "a plain GraphModule that is built from its graph")
-        known = self.provenance
-        return write_forward(nodes, known.assumptions, known.convention, transform)
+        return write_forward(list(nodes), self.provenance, transform)
+
+    def _show_hooks(self) -> None:
+        """The graph may have been taken from its traced module before that had node hooks."""
+        view = None if self.owner is None else self.owner()
+        if view is not None and MODEL in vars(view):
+            view.fx_graphs()  # type: ignore[operator]
 
     def _warn_of_root_hooks(self, gm: fx.GraphModule | None, runner: str) -> None:
         model = None if self.model is None else self.model()
@@ -54,6 +62,7 @@ class HookCodeGen(torch_private.CustomCodeGen):
         """``Interpreter`` calls this instead of running the generated code."""
         gm = None if self.owner is None else self.owner()
         if gm is not None and not any(isinstance(each, fx.Proxy) for each in args):
+            self._show_hooks()
             names = [str(node.target) for node in gm.graph.find_nodes(op="placeholder")]
             plain = list(takewhile(lambda name: not name.startswith("*"), names))
             EntryCheck(self.provenance.assumptions, plain).require(gm, args)
@@ -73,6 +82,7 @@ def make_savable(gm: fx.GraphModule) -> None:
 
 def _reduce_plain(gm: fx.GraphModule) -> tuple[object, ...]:
     state = {k: v for k, v in vars(gm).items() if k not in torch_private.GRAPH_MODULE_STATE}
+    state.pop(ORIGINALS, None)
     return load_plain, (encoding.FORMAT_VERSION, type(gm).__name__, state, save_graph(gm.graph))
 
 

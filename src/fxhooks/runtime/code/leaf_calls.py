@@ -9,19 +9,18 @@ import torch
 from torch import nn
 
 from fxhooks import torch_private
-from fxhooks.runtime.shims import Call, leave
+from fxhooks.runtime.shims import Call, finish
 from fxhooks.torch_private import (
     BACKWARD_HOOKS,
     BACKWARD_PRE_HOOKS,
+    CALL_IMPL,
     COMPILED_CALL,
-    GLOBAL_BACKWARD_HOOKS,
-    GLOBAL_BACKWARD_PRE_HOOKS,
-    GLOBAL_HOOKS,
-    GLOBAL_PRE_HOOKS,
     HOOKS,
     HOOKS_ALWAYS_CALLED,
     MODULE_CALL,
+    MODULE_CALL_IMPL,
     PRE_HOOKS,
+    has_global_hooks,
 )
 
 
@@ -39,20 +38,20 @@ def _call_as_usual(module: nn.Module, x: object) -> object:
 def _call_directly(module: nn.Module, x: object) -> object:
     # A GraphModule's tables may not be those in its __dict__; its __call__ differs too.
     state = module.__dict__
+    cls = type(module)
     if (
-        type(module).__call__ is not MODULE_CALL
+        cls.__call__ is not MODULE_CALL
+        or getattr(cls, CALL_IMPL) is not MODULE_CALL_IMPL
         or state[PRE_HOOKS]
         or state[BACKWARD_HOOKS]
         or state[BACKWARD_PRE_HOOKS]
-        or GLOBAL_HOOKS
-        or GLOBAL_PRE_HOOKS
-        or GLOBAL_BACKWARD_HOOKS
-        or GLOBAL_BACKWARD_PRE_HOOKS
         or COMPILED_CALL in state
+        or CALL_IMPL in state
+        or has_global_hooks()
     ):
         return module(x)
     if not state[HOOKS]:
         return module.forward(x)
     if state[HOOKS_ALWAYS_CALLED]:
         return module(x)
-    return leave(Call(module, (x,), {}, ""), module.forward(x))
+    return finish(Call(module, (x,), {}, ""), module.forward(x))

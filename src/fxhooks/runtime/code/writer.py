@@ -1,156 +1,249 @@
-"""Writes the ``forward`` of a traced graph.
+"""Writes the Python function that runs a traced graph.
 
 Beyond what stock FX writes: the entry check, one ``try`` that ends open calls and modes, shims that
 make no call while their module has no hooks, and module lookups that skip ``__getattr__``.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
-from torch import fx
+from torch import fx, nn
 
 from fxhooks import torch_private
-from fxhooks.errors import GuardError
+from fxhooks.errors import TraceError
 from fxhooks.runtime import guards, modes, shims
 from fxhooks.runtime import nodes as special
-from fxhooks.runtime.assumptions.check import FactCheck
-from fxhooks.runtime.assumptions.facts import Assumptions, Fact, GlobalFact
+from fxhooks.runtime.assumptions.check import MODEL, FactCheck
+from fxhooks.runtime.assumptions.facts import Fact, GlobalFact
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.code import leaf_calls
+from fxhooks.runtime.code.exits import Exits, Miss, Serial, unwind
 from fxhooks.runtime.code.expressions import Expressions
-from fxhooks.runtime.code.signature import Convention
+from fxhooks.runtime.code.lifetimes import last_uses
 from fxhooks.runtime.entry import EntryCheck
+from fxhooks.runtime.provenance import Provenance
 from fxhooks.torch_private import CHILDREN
 
-_GLOBAL_HOOKS = tuple(torch_private.GLOBAL_HOOK_TABLES.values())
+Transform = Callable[[list[str]], list[str]] | None
+Source = tuple[str, dict[str, object]]  # the code of a function named `forward`, and its globals
 
 
-def write_forward(
-    nodes: list[fx.Node],
-    assumptions: Assumptions,
-    convention: Convention,
-    transform: Callable[[list[str]], list[str]] | None,
-) -> tuple[str, dict[str, object]]:
-    """The source of ``forward``, and its globals."""
-    writer = _Writer(nodes, assumptions)
-    body = writer.body()
-    if transform is not None:
-        body = "".join(transform([f"{line}\n" for line in body])).splitlines()
-    lines = [*writer.prologue(), *writer.protected(body or ["pass"])]
-    source = "\n    ".join([f"def forward({writer.parameters(convention)}):", *lines])
-    return f"{source}\n", writer.code.globals
+class Resumption(NamedTuple):
+    """Where a graph takes over from one that has stopped, and what it is given."""
+
+    start: int  # the position of its first node
+    given: Collection[Serial]
+    point: Serial  # the guard or shim at which the other graph has stopped
 
 
-def unwind(error: BaseException, *opened: shims.Call | modes.OpenMode | None) -> None:
-    for each in opened:
-        if each is not None:
-            each.unwind(error)
+def write_forward(order: list[fx.Node], known: Provenance, transform: Transform) -> Source:
+    """``forward`` as FX shows it: it takes the model's parameters, and checks that it applies."""
+    writer = _Writer(order, known, order[0].graph.owning_module if order else None, False)
+    code, inputs = writer.code, writer.inputs
+    check = EntryCheck(known.assumptions, [str(node.target) for node in inputs])
+    entry, values = code.reference(check, "entry"), code.value(tuple(inputs))
+    writer.exits.inputs = [code.variables[node] for node in inputs]
+    opening = [
+        f"if not {entry}.admits(self, {values}):",
+        f"    return {entry}.divert(self, {values})",
+    ]
+    return writer.function(writer.parameters(), opening, transform)
+
+
+def write_program(
+    order: list[fx.Node],
+    known: Provenance,
+    owner: nn.Module,
+    transform: Transform,
+    with_hooks: bool,
+    resumption: Resumption | None,
+) -> Source:
+    """The same as ``forward(self, inputs, hooked, carried)``, for a graph that is known to apply.
+
+    ``hooked`` holds node hooks by the position of their node, and ``carried`` the values that an
+    earlier graph has computed, by serial.
+    """
+    writer = _Writer(order, known, owner, with_hooks)
+    code, exits = writer.code, writer.exits
+    exits.inputs, exits.carried = code.fresh("inputs"), code.fresh("carried")
+    if resumption is None:
+        opening = [f"{code.value(tuple(writer.inputs))} = {exits.inputs}"]
+    else:
+        opening = []
+        writer.resume(resumption)
+    parameters = f"self, {exits.inputs}, {writer.hooked}, {exits.carried}"
+    return writer.function(parameters, opening, transform)
+
+
+def is_hookable(node: fx.Node) -> bool:
+    """Whether the code for this node looks for node hooks."""
+    if node.op == "output" or special.target_in(node, (modes.open_mode, modes.close_mode)):
+        return False
+    return node.target is shims.leave or not special.is_plumbing(node) or special.NAME in node.meta
 
 
 class _Writer:
-    def __init__(self, nodes: list[fx.Node], assumptions: Assumptions) -> None:
-        self.nodes = nodes
-        self.variables = assumptions.variables
-        self.code = Expressions(nodes)
-        self.inputs = [node for node in nodes if node.op == "placeholder"]
-        check = EntryCheck(assumptions, [str(node.target) for node in self.inputs])
-        self.entry = self.code.reference(check, "entry")
+    def __init__(
+        self, order: list[fx.Node], known: Provenance, owner: nn.Module | None, with_hooks: bool
+    ) -> None:
+        self.order = order
+        self.known = known
+        self.with_hooks = with_hooks
+        self.code = Expressions(order)
+        self.inputs = [node for node in order if node.op == "placeholder"]
+        self.exits = Exits(order, self.code.variables)
+        self.exits.last_use = last_uses(order)
         self.children, self.call = self.code.fresh("children"), self.code.fresh("call")
+        self.hooked = self.code.fresh("hooked")
         self.slots: list[str] = []  # a variable for each depth of open calls and modes
         self.open: dict[fx.Node, str] = {}
         self.parents: dict[str, str] = {}  # the variable of each module that is being run
         self.written: set[fx.Node] = set()
+        self.reopened: dict[fx.Node, bool] = {}  # by an earlier graph; True if it surely has a Call
+        self.restoring: list[str] = []
+        self.owner = owner
+        self.is_view = self.owner is not None and MODEL in vars(self.owner)
         self.settings: dict[str, list[Fact]] = defaultdict(list)
-        for fact in assumptions.facts:
-            if fact.is_setting:
+        for fact in known.assumptions.facts:
+            if fact.is_setting and (fact.path, fact.name) not in known.written:
                 self.settings[fact.path].append(fact)
 
-    def parameters(self, convention: Convention) -> str:
+    # The frame round the nodes
+
+    def parameters(self) -> str:
         written = ["self"]
         for node in self.inputs:
-            if node.target in convention.keyword_only and not any("*" in w[0] for w in written):
+            has_star = any(each.startswith("*") for each in written)
+            if node.target in self.known.convention.keyword_only and not has_star:
                 written.append("*")
             default = f"={self.code.value(node.args[0])}" if node.args else ""
             written.append(f"{node.target}{default}")
         return ", ".join(written)
 
-    def prologue(self) -> list[str]:
-        values = self.code.value(tuple(self.inputs))
-        return [
-            f"if not {self.entry}.holds(self, {values}):",
-            f"    return {self.entry}.divert(self, {values})",
+    def function(self, parameters: str, opening: list[str], transform: Transform) -> Source:
+        body = self._body()
+        if transform is not None:
+            body = "".join(transform([f"{line}\n" for line in body])).splitlines()
+        lines = [
+            *opening,
             f"{self.children} = self.{CHILDREN}",
             f"{self.call} = {self.code.reference(leaf_calls.caller)}()",
+            *([f"{' = '.join(self.slots)} = None"] if self.slots else []),
+            *self.restoring,
+            *self._protected(body or ["pass"]),
         ]
+        return "\n    ".join([f"def forward({parameters}):", *lines]) + "\n", self.code.globals
 
-    def protected(self, body: list[str]) -> list[str]:
-        if not self.slots:
+    def _protected(self, body: list[str]) -> list[str]:
+        code, handlers, ending = self.code, [], []
+        error = code.fresh("error")
+        if self.exits.open_at:
+            # The next graph runs after the handler, so that its errors are not chained to the Miss.
+            missed, exits = code.fresh("missed"), code.reference(self.exits, "exits")
+            handlers += [f"except {code.reference(Miss)} as {error}:"]
+            handlers += [f"    {missed} = {error}.args[0]"]
+            ending = [f"return {exits}.take(self, {missed}, {code.reference(locals)}())"]
+        if self.slots:
+            handlers += [
+                f"except {code.reference(BaseException)} as {error}:",
+                f"    {code.reference(unwind)}({error}, {', '.join(reversed(self.slots))})",
+                "    raise",
+            ]
+        if not handlers:
             return body
-        error = self.code.fresh("error")
-        return [
-            f"{' = '.join(self.slots)} = None",
-            "try:",
-            *[f"    {line}" for line in body],
-            f"except {self.code.reference(BaseException)} as {error}:",
-            f"    {self.code.reference(unwind)}({error}, {', '.join(reversed(self.slots))})",
-            "    raise",
-        ]
+        return ["try:", *[f"    {line}" for line in body], *handlers, *ending]
 
-    def body(self) -> list[str]:
-        dying = self._last_uses()
+    def _body(self) -> list[str]:
+        start, dying = self.exits.start, defaultdict(list)
+        for node, position in self.exits.last_use.items():
+            dying[position].append(self.code.variables[node])
         lines = []
-        for node in self.nodes:
-            if node.op == "placeholder" or node in self.written:
-                continue
-            lines += self._statements(node)
-            if node in dying and node.op != "output":
-                dead = " = ".join([self.code.variables[each] for each in dying[node]])
-                lines.append(f"{dead} = None")
+        for position, node in enumerate(self.order[start:], start):
+            if node not in self.written:
+                lines += self._statements(node, position)
+            if position in dying and node.op != "output":
+                lines.append(f"{' = '.join(dying[position])} = None")
         return lines
 
-    def _last_uses(self) -> dict[fx.Node, list[fx.Node]]:
-        """For each node, the values to free once it has run."""
-        dying: dict[fx.Node, list[fx.Node]] = defaultdict(list)
-        seen: set[fx.Node] = set()
-        for node in reversed(self.nodes):
-            if node.target is guards.keep:
-                continue
-            inputs = node.all_input_nodes
-            if node.target is shims.enter:
-                inputs = [each for each in inputs if each is not node.args[0]]
-                seen.add(node.args[0])  # type: ignore[arg-type]
-            elif node not in seen and node.op != "placeholder" and node.target is not guards.guard:
-                seen.add(node)
-                if not special.target_in(node, (modes.open_mode, modes.close_mode, shims.abandon)):
-                    dying[node].append(node)
-            for each in inputs:
-                if each not in seen:
-                    seen.add(each)
-                    if each.target is not shims.enter and each.target is not modes.open_mode:
-                        dying[node].append(each)
-        return dying
+    def _miss(self, condition: str, position: int) -> str:
+        self.exits.open_at[position] = list(self.open)
+        return f"if {condition}: raise {self.code.reference(Miss)}({position})"
 
-    def _statements(self, node: fx.Node) -> list[str]:
+    # Taking over in mid-graph
+
+    def resume(self, resumption: Resumption) -> None:
+        """Start at a later node, with the variables and open calls that the earlier ones left."""
+        self.exits.start = resumption.start
+        before, after = self.order[: resumption.start], self.order[resumption.start :]
+        closed = {node.args[0] for node in before if special.target_in(node, special.CLOSERS)}
+        for node in before:
+            if special.target_in(node, special.OPENERS) and node not in closed:
+                serial = node.meta.get(special.SERIAL)
+                if serial not in resumption.given:
+                    raise _not_kept(node)
+                self.reopened[node] = serial == resumption.point
+                self.restoring.append(f"{self._claim_slot(node)} = {self.exits.carried}[{serial}]")
+        missing = set(before) - set(self.open)
+        for node in after:
+            for each in self._inputs(node):
+                self._restore(each, missing, resumption.given)
+
+    def _inputs(self, node: fx.Node) -> list[fx.Node]:
+        if node.target is guards.keep:
+            return []
+        if special.is_argument(node) and self.reopened.get(node.all_input_nodes[0]) is False:
+            return special.nodes_in(special.given_argument(node))
+        return node.all_input_nodes
+
+    def _restore(self, node: fx.Node, missing: set[fx.Node], given: Collection[Serial]) -> None:
+        if node not in missing:
+            return
+        missing.remove(node)
+        serial = node.meta.get(special.SERIAL)
+        if serial in given:
+            expression = f"{self.exits.carried}[{serial}]"
+        elif _can_be_repeated(node):
+            for each in self._inputs(node):
+                self._restore(each, missing, given)
+            expression = self._expression(node)
+        else:
+            raise _not_kept(node)
+        self.restoring.append(f"{self.code.variables[node]} = {expression}")
+
+    # One node
+
+    def _statements(self, node: fx.Node, position: int) -> list[str]:
         code, target = self.code, node.target
         if node.op == "output":
             settings = [fact for facts in self.settings.values() for fact in facts]
-            return [*self._recheck(settings, self.variables), f"return {code.value(node.args[0])}"]
+            recheck = self._recheck(settings, self.known.assumptions.variables)
+            return [*recheck, f"return {code.value(node.args[0])}"]
         if target is shims.enter:
-            return self._enter(node)
+            return self._enter(node, position)
         if target is modes.open_mode:
             return [f"{self._claim_slot(node)} = {code.function_call(node)}"]
         if special.target_in(node, special.CLOSERS) and node.args[0] in self.open:
-            return self._close(node)
+            return self._close(node, position)
         if target is guards.keep:
             return []
-        if target is guards.guard and not node.kwargs:
-            condition, message = map(code.value, node.args)
-            return [f"if not {condition}: raise {code.reference(GuardError)}({message})"]
-        return [f"{code.variables[node]} = {self._expression(node)}"]
+        if target is guards.guard and not node.kwargs and isinstance(node.args[1], str):
+            return [self._miss(f"not {code.value(node.args[0])}", position)]
+        variable, hooks = code.variables[node], f"{self.hooked}[{position}]"
+        lines = [] if node.op == "placeholder" else [f"{variable} = {self._expression(node)}"]
+        if not (self.with_hooks and is_hookable(node)):
+            return lines
+        is_hooked = f"{position} in {self.hooked}"
+        if node.op in ("placeholder", "get_attr"):
+            return [*lines, f"if {is_hooked}: {variable} = {hooks}.after((), {variable})"]
+        run = f"{hooks}.run(self, {code.value(node.args)}, {code.value(node.kwargs)})"
+        return [f"{variable} = {run} if {is_hooked} else {self._expression(node)}"]
 
     def _expression(self, node: fx.Node) -> str:
         code, target = self.code, node.target
+        if special.is_argument(node) and self.reopened.get(node.all_input_nodes[0]) is False:
+            given, slot = code.value(special.given_argument(node)), code.value(node.args[0])
+            return f"{given} if {slot} is None else {code.function_call(node)}"
         if not isinstance(target, str):
             return code.function_call(node)
         if node.op == "call_module" and len(node.args) == 1 and not node.kwargs:
@@ -163,11 +256,11 @@ class _Writer:
         return self._attribute(node, target)
 
     def _attribute(self, node: fx.Node, target: str) -> str:
-        if any(user.target is shims.enter and user.args[0] is node for user in node.users):
-            return self._module(target)
+        entered = special.shim_path(node)
+        if entered is not None:
+            return self._module(entered if self.is_view else target)
         path, _, name = target.rpartition(".")
-        owner = node.graph.owning_module
-        if path and owner is not None and find_module(owner, path) is not None:
+        if path and self.owner is not None and find_module(self.owner, path) is not None:
             return self.code.attribute(self._module(path), name)
         written = "self"
         for each in target.split("."):
@@ -180,6 +273,8 @@ class _Writer:
             return f"{self.children}[{name!r}]"
         return f"{self.parents.get(above) or self._module(above)}.{CHILDREN}[{name!r}]"
 
+    # Shims
+
     def _claim_slot(self, node: fx.Node) -> str:
         slot = next((each for each in self.slots if each not in self.open.values()), None)
         if slot is None:
@@ -188,40 +283,53 @@ class _Writer:
         self.open[node] = self.code.variables[node] = slot
         return slot
 
-    def _enter(self, node: Any) -> list[str]:
-        code = self.code
-        slot, module, path = (
-            self._claim_slot(node),
-            code.value(node.args[0]),
-            special.entered_path(node),
-        )
-        self.parents[str(path)] = module
-        hooked = [f"{slot} = {code.function_call(node)}", *self._recheck(self.settings[str(path)])]
+    def _enter(self, node: fx.Node, position: int) -> list[str]:
+        code, slot = self.code, self._claim_slot(node)
+        module, path = code.value(node.args[0]), str(special.entered_path(node))
+        if self.is_view:  # elsewhere the layers are not the children of the module that is entered
+            self.parents[path] = module
+        tests = [f"{module}.{table}" for table in torch_private.HOOK_TABLES.values()]
+        tests.append(f"{code.reference(torch_private.has_global_hooks)}()")
+        start = code.reference(shims.start)
+        if self.with_hooks:
+            tests.append(f"{position} in {self.hooked}")
+            start = f"({self.hooked}[{position}].start if {tests[-1]} else {start})"
+        hooked = [
+            f"{slot} = {start}({code.listing(node.args)})",
+            self._miss(f"{slot}.change", position),
+            *self._recheck(self.settings[path]),
+        ]
         readers = [user for user in node.users if user.target not in special.CLOSERS]
         if not all(map(_reads_literal_argument, readers)):
             return hooked
         idle = []
         for reader in readers:
             key, variable = reader.args[1], code.variables[reader]
-            given = special.given_argument(reader)
-            hooked.append(
-                f"{variable} = {slot}.{'kwargs' if isinstance(key, str) else 'args'}[{key!r}]"
-            )
-            idle.append(f"{variable} = {code.value(given)}")
+            table = "kwargs" if isinstance(key, str) else "args"
+            hooked.append(f"{variable} = {slot}.{table}[{key!r}]")
+            idle.append(f"{variable} = {code.value(special.given_argument(reader))}")
         self.written.update(readers)
-        tables = [f"{module}.{table}" for table in torch_private.HOOK_TABLES.values()]
-        tables.append(f"{code.reference(any)}({code.reference(_GLOBAL_HOOKS, 'global_hooks')})")
-        lines = [f"if {' or '.join(tables)}:", f"    {'; '.join(hooked)}"]
+        lines = [f"if {' or '.join(tests)}:", *[f"    {line}" for line in hooked]]
         return [*lines, "else:", f"    {'; '.join(idle)}"] if idle else lines
 
-    def _close(self, node: Any) -> list[str]:
-        call = self.code.function_call(node)
-        slot = self.open.pop(node.args[0])
-        self.parents.pop(str(special.entered_path(node.args[0])), None)
+    def _close(self, node: fx.Node, position: int) -> list[str]:
+        code, opener = self.code, node.all_input_nodes[0]
+        slot, variable = self.open[opener], code.variables[node]
         if node.target is not shims.leave:
-            return [f"if {slot} is not None: {call}; {slot} = None"]
-        variable, output = self.code.variables[node], self.code.value(node.args[1])
-        return [f"{variable} = {output} if {slot} is None else {call}; {slot} = None"]
+            lines = [f"if {slot} is not None: {code.function_call(node)}; {slot} = None"]
+        else:
+            finish = code.reference(shims.finish)
+            if self.with_hooks:
+                is_hooked = f"{position} in {self.hooked}"
+                finish = f"({self.hooked}[{position}].finish if {is_hooked} else {finish})"
+            output, call = code.value(node.args[1]), f"{finish}({code.listing(node.args)})"
+            lines = [f"{variable} = {output} if {slot} is None else {call}"]
+            if len(node.args) > 2:  # the output has parts that the graph takes as fixed
+                lines.append(self._miss(f"{slot} is not None and {slot}.change", position))
+            lines.append(f"{slot} = None")
+        del self.open[opener]
+        self.parents.pop(str(special.entered_path(opener)), None)
+        return lines
 
     def _recheck(self, facts: list[Fact], variables: tuple[GlobalFact, ...] = ()) -> list[str]:
         """Check again what a hook or a leaf may have changed since the entry check."""
@@ -234,3 +342,14 @@ def _reads_literal_argument(node: Any) -> bool:
     if not special.is_argument(node) or not isinstance(node.args[1], int | str):
         return False
     return isinstance(node.args[0].args[1], tuple) and isinstance(node.args[0].args[2], dict)
+
+
+def _can_be_repeated(node: fx.Node) -> bool:
+    if node.op == "placeholder" or special.target_in(node, special.OPENERS):
+        return False
+    is_read = node.op == "get_attr" or node.meta.get(special.PART) or special.is_argument(node)
+    return is_read or isinstance(node.target, special.Constant) or special.SERIAL not in node.meta
+
+
+def _not_kept(node: fx.Node) -> TraceError:
+    return TraceError(f"The other path needs the value of node {node.name!r}, which is gone.")

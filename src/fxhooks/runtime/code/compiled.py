@@ -1,0 +1,204 @@
+"""One graph of a traced module, with the functions that run it."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import fx, nn
+from torch.fx.graph import PythonCode
+from torch.utils.checkpoint import checkpoint
+
+from fxhooks import torch_private
+from fxhooks.errors import HookError
+from fxhooks.runtime import shims
+from fxhooks.runtime.assumptions.patterns import ANYTHING, Pattern
+from fxhooks.runtime.code import writer
+from fxhooks.runtime.code.exits import Exits, Serial, Stop
+from fxhooks.runtime.code.generator import provenance_or_blank
+from fxhooks.runtime.entry import EntryCheck, Values
+from fxhooks.runtime.hooks import insertion, routing
+from fxhooks.runtime.hooks.table import AtNode, Hook
+
+Program = Callable[[nn.Module, Values, Mapping[int, object], Mapping[Serial, object]], object]
+CarryOn = Callable[["CompiledGraph", nn.Module, Stop], object]
+
+
+class CompiledGraph:
+    """A whole graph, or a continuation: one that takes over where ``parent`` has stopped.
+
+    Attributes:
+        reason: why it was traced.
+        continuations: for each guard or shim that has missed, the graphs that carry on from it.
+        fits: for a continuation after a shim, what the hooks must have made of the values there.
+        active: the node hooks, by the position of their node.
+        elsewhere: the node hooks that only unseen code can reach, as under a checkpoint.
+        lost: the node hooks whose sites the graph keeps whole, with the reason.
+    """
+
+    def __init__(
+        self,
+        graph: fx.Graph,
+        reason: str,
+        carry_on: CarryOn,
+        parent: "CompiledGraph | None" = None,
+        resumption: writer.Resumption | None = None,
+    ) -> None:
+        self.graph, self.reason = graph, reason
+        self.order = list(graph.nodes)
+        self.inputs = [node for node in self.order if node.op == "placeholder"]
+        self.provenance = known = provenance_or_blank(graph)
+        self.check = EntryCheck(known.assumptions, [str(node.target) for node in self.inputs])
+        if parent is not None:  # what the earlier graphs assumed is checked again at the end
+            self.provenance = known.adding(parent.provenance.assumptions.facts)
+        self.root: CompiledGraph = self if parent is None else parent.root
+        self.resumption = resumption
+        self.continuations: dict[fx.Node, list[CompiledGraph]] = {}
+        self.fits: Pattern = ANYTHING
+        self.active: dict[int, AtNode] = {}
+        self.elsewhere: list[Hook] = []
+        self.lost: dict[Hook, str] = {}
+        self.routes: Mapping[str, routing.Route] | None = None  # for `elsewhere`, made when needed
+        self._carry_on = functools.partial(carry_on, self)
+        self._programs: dict[bool, Program] = {}
+        self._shown: dict[Hook, fx.Node | None] = {}
+
+    # Code
+
+    def write_forward(self) -> PythonCode:
+        """The code that FX shows. Its entry check becomes this graph's."""
+        code = self.graph.python_code("self")
+        self.check = next(each for each in code.globals.values() if isinstance(each, EntryCheck))
+        self._connect(code.globals)
+        return code
+
+    def prepare(self, gm: nn.Module, with_hooks: bool) -> None:
+        """Compile what ``run`` needs. Code that looks for node hooks also serves without any."""
+        if with_hooks in self._programs or True in self._programs:
+            return
+        transform = torch_private.body_transformer(self.graph)
+        source, namespace = writer.write_program(
+            self.order, self.provenance, gm, transform, with_hooks, self.resumption
+        )
+        self._connect(namespace)
+        self._programs[with_hooks] = torch_private.compile_forward(source, namespace)
+
+    def _connect(self, namespace: Mapping[str, object]) -> None:
+        for each in namespace.values():
+            if isinstance(each, Exits):
+                each.carry_on = self._carry_on
+
+    def refuse_lost_hooks(self) -> None:
+        if self.lost:
+            hook, reason = next(iter(self.lost.items()))
+            raise HookError(
+                f"The node hook on {hook.site.name!r} cannot fire in this call: {reason}. Remove "
+                "the hook, or put a forward hook on the module that is kept whole."
+            )
+
+    def run(self, gm: nn.Module, inputs: Values, carried: Mapping[Serial, object]) -> object:
+        self.refuse_lost_hooks()
+        hooked: Mapping[int, object] = self.active
+        if self.routes:
+            hooked = {**self._checkpoints(self.routes), **hooked}
+        program = self._programs.get(bool(hooked)) or self._programs[True]
+        if self.routes or routing.is_active():
+            program = routing.routed(program, gm, self.routes or {})
+        return program(gm, inputs, hooked, carried)
+
+    def _checkpoints(self, routes: Mapping[str, routing.Route]) -> dict[int, object]:
+        calls = self.graph.find_nodes(op="call_function", target=checkpoint)
+        return {self._positions[node]: _RoutedCheckpoint(routes) for node in calls}
+
+    def unbind(self, values: Values) -> tuple[list[object], dict[str, object]]:
+        """The arguments of a call, from the value of each parameter."""
+        return self.provenance.convention.unbind(self.inputs, values)
+
+    # Node hooks
+
+    @functools.cached_property
+    def _positions(self) -> dict[fx.Node, int]:
+        return {node: position for position, node in enumerate(self.order)}
+
+    def add_hook(self, hook: Hook) -> None:
+        node = hook.site.locate(self.graph)
+        if node is not None:
+            self._set(node, (*self._hooks_on(node), hook))
+        elif self._is_under_checkpoint(hook):
+            self.elsewhere, self.routes = [*self.elsewhere, hook], None
+        elif not hook.optional and (reason := hook.site.kept_whole_in(self.graph)):
+            self.lost[hook] = reason
+
+    def remove_hooks(self, gone: set[Hook]) -> None:
+        for hook in gone:
+            self._hide(hook)
+            self.lost.pop(hook, None)
+        if not gone.isdisjoint(self.elsewhere):
+            self.elsewhere, self.routes = [h for h in self.elsewhere if h not in gone], None
+        for node in {at.node for at in self.active.values() if not gone.isdisjoint(at.hooks)}:
+            self._set(node, tuple(each for each in self._hooks_on(node) if each not in gone))
+
+    def _hooks_on(self, node: fx.Node) -> tuple[Hook, ...]:
+        if node not in self._positions:
+            raise HookError(
+                f"Node {node.name!r} was added to the graph after its code was generated. Call "
+                "recompile() before you hook it."
+            )
+        found = self.active.get(self._positions[node])
+        return found.hooks if found else ()
+
+    def _set(self, node: fx.Node, hooks: tuple[Hook, ...]) -> None:
+        active = dict(self.active)  # a call that is under way keeps the table that it began with
+        ends = [node.all_input_nodes[0], node] if node.target is shims.leave else [node]
+        for each in ends:
+            active[self._positions[each]] = AtNode(node, hooks)
+            if not hooks:
+                del active[self._positions[each]]
+        self.active = active
+
+    def _is_under_checkpoint(self, hook: Hook) -> bool:
+        hidden, site = self.provenance.hidden, hook.site
+        module = site.module or (site.inner and site.inner.layer)
+        if module:
+            return module in hidden or any(module == each.module for each in hidden.values())
+        return site.place in hidden.values()
+
+    def show_hooks(self) -> None:
+        """Put the node hooks into the graph as nodes, for code that reads or copies the graph."""
+        placed = [(hook, at.node) for at in self.active.values() for hook in at.hooks]
+        for hook, node in [*placed, *((hook, self.order[0]) for hook in self.elsewhere)]:
+            if hook in self._shown or hook.optional:
+                continue
+            if torch_private.is_erased(node):
+                self._shown[hook] = None
+            elif hook.site.inner or hook in self.elsewhere:
+                refusal = functools.partial(refuse_outside, hook.site.name)
+                self._shown[hook] = insertion.put_after(node, refusal)
+            else:
+                put = insertion.put_before if hook.before else insertion.put_after
+                self._shown[hook] = put(node, hook.function)
+
+    def hide_hooks(self) -> None:
+        for hook in list(self._shown):
+            self._hide(hook)
+
+    def _hide(self, hook: Hook) -> None:
+        node = self._shown.pop(hook, None)
+        if node is not None and not torch_private.is_erased(node):
+            insertion.take_out(node)
+
+
+class _RoutedCheckpoint:
+    """Runs a checkpoint whose function keeps its routes, for the backward pass to call it again."""
+
+    def __init__(self, routes: Mapping[str, routing.Route]) -> None:
+        self.routes = routes
+
+    def run(self, gm: nn.Module, args: tuple, kwargs: dict) -> object:
+        return checkpoint(routing.routed(args[0], gm, self.routes), *args[1:], **kwargs)
+
+
+def refuse_outside(name: str, node: fx.Node, args: Values, output: torch.Tensor) -> None:
+    raise HookError(
+        f"The hook on {name!r} is on a value that has no node, so only the traced module itself "
+        "can fire it. Remove the hook before you hand the graph to another tool."
+    )

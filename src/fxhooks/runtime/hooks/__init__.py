@@ -1,0 +1,1 @@
+"""Node hooks on a traced module."""
