@@ -85,6 +85,10 @@ def piece_of(value: Any) -> Piece[Any] | None:
     return None
 
 
+def piece_of_table(table: dict[str, Any]) -> Piece[structures.Parts]:
+    return Piece(lambda: (dict(table), {}), lambda s: structures.refill(table, *s), same_parts)
+
+
 def same_members(left: dict[Any, object], right: dict[Any, object]) -> bool:
     """Whether two tables hold the very same objects, under the same keys, in the same order."""
     if len(left) != len(right) or not all(map(is_, left.values(), right.values())):

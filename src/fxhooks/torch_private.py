@@ -4,6 +4,7 @@ import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -156,6 +157,15 @@ def set_fx_tracing(active: bool) -> bool:
 
 def is_dynamo_loaded() -> bool:
     return "torch._dynamo" in sys.modules
+
+
+def without_compiling() -> AbstractContextManager[object]:
+    """Run code that is under ``torch.compile`` as it is written."""
+    return torch.compiler.set_stance("force_eager")
+
+
+def saved_tensor_hooks_are_allowed() -> bool:
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()
 
 
 def codegen_of(graph: fx.Graph) -> CodeGen:

@@ -19,7 +19,15 @@ IN_PLACE_OPERATORS = {
     )
 }
 _AUGMENTED = tuple(IN_PLACE_OPERATORS)
-_WRITERS = (*_AUGMENTED, operator.setitem, operator.delitem, setattr, structures.refill)
+_WRITERS = (
+    *_AUGMENTED,
+    operator.setitem,
+    operator.delitem,
+    setattr,
+    delattr,
+    structures.refill,
+    structures.amend,
+)
 _RANDOM = ("rand", "dropout", "bernoulli", "multinomial", "normal", "poisson", "gumbel", "rrelu")
 # They change their arguments, or what autograd does with them, under names that do not say so.
 _HIDDEN_WRITERS = (

@@ -38,6 +38,21 @@ def has_type(value: Any, name: str) -> bool:
         return type(value).__name__ == name or (name == "tuple" and isinstance(value, tuple))
 
 
+def has_exact_type(value: Any, name: str) -> bool:
+    if torch.jit.is_scripting():
+        return True
+    else:
+        return type(value).__name__ == name
+
+
+def is_constant(value: Any, expected: Any) -> bool:
+    """``value == expected``, for a value that may be a tensor in another call."""
+    if torch.jit.is_scripting():
+        return not isinstance(value, torch.Tensor)
+    else:
+        return not isinstance(value, torch.Tensor) and bool(value == expected)
+
+
 @fx.has_side_effect
 def keep(value: Any) -> None:
     """A user for a node that only matters for its effect, so that it is not dead code."""

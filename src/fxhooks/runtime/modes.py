@@ -38,6 +38,11 @@ def open_mode(name: str, *args: Any, **kwargs: object) -> OpenMode:
         return OpenMode(
             torch_private.exit_inference_mode, torch_private.enter_inference_mode(*args)
         )
+    if name == "context_variable":
+        return OpenMode(args[0].reset, args[0].set(args[1]))
+    if name == "context":
+        args[0].__enter__()
+        return OpenMode(_leave, args[0])
     if name not in ("no_grad", "enable_grad", "set_grad_enabled"):
         context = CONTEXTS[name](*args, **kwargs)
         context.__enter__()

@@ -37,6 +37,7 @@ _PLUMBING_TARGETS = (
     guards.keep,
     structures.build,
     structures.refill,
+    structures.amend,
     structures.raw_item,
 )
 OPENERS = (shims.enter, modes.open_mode)
@@ -199,7 +200,8 @@ def whole_modules(graph: fx.Graph) -> set[str]:
         elif node.op == "get_attr" and any(
             user.target is not shims.enter or user.args[0] is not node for user in node.users
         ):
-            paths.add("" if node.target == ROOT_METHOD else node.target)
+            path, _, name = str(node.target).rpartition(".")
+            paths.add(path if name == ROOT_METHOD else node.target)
     return paths
 
 

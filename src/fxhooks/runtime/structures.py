@@ -5,12 +5,14 @@ its constructor: the graph already holds whatever ``__init__`` computed.
 """
 
 import contextlib
+import copy
 import enum
 import functools
 import operator
 import sys
 import types
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -104,6 +106,49 @@ def is_array(value: object) -> bool:
     return type(value).__module__ == "numpy" and hasattr(value, "tobytes")
 
 
+def is_numpy_scalar(value: object) -> bool:
+    return is_array(value) and type(value).__name__ != "ndarray"
+
+
+def copy_with(
+    replace: Callable[[torch.Tensor], torch.Tensor], value: Any, memo: dict[int, object]
+) -> Any:
+    """A deep copy with each tensor replaced. What cannot be taken apart is shared."""
+    if isinstance(value, ATOMS) or type(value) is torch.Size:
+        return value
+    if id(value) in memo:
+        return memo[id(value)]
+    if isinstance(value, torch.Tensor):
+        return memo.setdefault(id(value), replace(value))
+    if isinstance(value, set | deque) or is_array(value):
+        return memo.setdefault(id(value), copy.copy(value))
+    if storage_of(value) is None:
+        return value
+    if not isinstance(value, tuple):  # made first, since it may be among its own parts
+        memo[id(value)] = build(type(value), {}, {})
+    items, attributes = (
+        {key: copy_with(replace, each, memo) for key, each in group.items()}
+        for group in parts(value)
+    )
+    if isinstance(value, tuple):
+        return build(type(value), items, attributes)
+    _fill(memo[id(value)], storage_of(value), items, attributes)
+    return memo[id(value)]
+
+
+def enum_member(module: str, cls: str, name: str) -> object:
+    """A member of an enumeration that is written in C++, which pickle cannot always find."""
+    return getattr(getattr(sys.modules[module], cls), name)
+
+
+def forward_of(call: Any, reachable: object) -> object:
+    """Run whole a module that has been entered, on what its pre-hooks have left.
+
+    ``reachable`` only shows the graph which containers this may change.
+    """
+    return call.module.forward(*call.args, **call.kwargs)
+
+
 def attributes_of(value: Any) -> dict[str, Any]:
     return {**getattr(value, "__dict__", {}), **slot_values(value)}
 
@@ -153,6 +198,12 @@ def refill(value: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> Non
     _fill(value, storage, items, attributes)
 
 
+@fx.has_side_effect
+def amend(value: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> None:
+    """Set these parts in place, and keep the others. The items of a list are added at its end."""
+    _fill(value, storage_of(value) if type(value) is not list else list, items, attributes)
+
+
 def _fill(value: Any, storage: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> None:
     if storage is list:
         list.extend(value, items.values())
@@ -200,10 +251,10 @@ def augment(name: str, left: Any, right: Any) -> Any:
 
 def set_aside(value: torch.Tensor) -> torch.Tensor:
     """A copy of a tensor that is about to be overwritten, through which its gradient flows."""
-    copy = value.clone()
-    if copy.requires_grad:
-        value.copy_(copy)
-    return copy
+    kept = value.clone()
+    if kept.requires_grad:
+        value.copy_(kept)
+    return kept
 
 
 def cloned(value: torch.Tensor) -> torch.Tensor:

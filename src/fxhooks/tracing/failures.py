@@ -1,7 +1,11 @@
 """Why some code cannot be recorded as nodes."""
 
 import enum
+from types import CodeType
+from typing import NamedTuple
 
+from fxhooks.errors import TraceError
+from fxhooks.runtime.provenance import Attribute
 from fxhooks.tracing.cpython import frames
 
 
@@ -11,19 +15,35 @@ class Cause(enum.Enum):
     VARIES = enum.auto()  # it decides by something that differs between ordinary calls
     STATE = enum.auto()  # it changes Python state, or reads what changes
     EFFECT = enum.auto()  # it calls something that a graph would not repeat
+    SETTING = enum.auto()  # it changes how the code round it behaves
     FAILS_ON_EXAMPLES = enum.auto()
     RAISES = enum.auto()  # the code itself raises while it is traced
     UNSUPPORTED = enum.auto()
 
 
-class Untraceable(Exception):
-    """The running module did something that a graph cannot hold."""
+class Suspect(NamedTuple):
+    """A function that was running, and that might be kept whole in place of its module."""
+
+    code: CodeType
+    has_module: bool  # it was given the running module, so it may well call that module's layers
+
+
+class Untraceable(BaseException):
+    """The running module did something that a graph cannot hold. ``except Exception`` misses it."""
 
     def __init__(self, cause: Cause, reason: str, where: str | None = None) -> None:
         self.cause = cause
         self.path: str | None = None  # the module to blame
         self.raised: Exception | None = None  # the model's own exception
+        self.suspects: list[Suspect] = []  # innermost first
+        self.attribute: Attribute | None = None  # reading this live would avoid the failure
+        self.opaque: object = None  # so would recording the calls of this object
         super().__init__(f"{reason}, at {where or frames.here()}")
+
+    @property
+    def examples_may_help(self) -> bool:
+        is_confused = isinstance(self.raised, TypeError | AttributeError | LookupError)
+        return not self.path and (is_confused or self.cause is Cause.NO_EXAMPLES)
 
     def advice(self, has_examples: bool) -> str:
         if self.path:
@@ -40,3 +60,7 @@ class Untraceable(Exception):
         if not has_examples:
             fix += ", or pass example_args if it only depends on shapes, types or arguments"
         return fix
+
+
+class NeedsExamples(TraceError):
+    """The root may well trace with the arguments of its first call."""

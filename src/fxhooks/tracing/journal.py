@@ -32,6 +32,10 @@ class Journal:
         items.append(item)
         self._undo.append(items.pop)
 
+    def forget(self) -> None:
+        """Nothing so far will be taken back, so let go of the values that this would need."""
+        self._undo.clear()
+
     def mark(self) -> int:
         return len(self._undo)
 

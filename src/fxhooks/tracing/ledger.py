@@ -4,6 +4,8 @@ from collections.abc import Hashable
 
 from fxhooks.runtime.assumptions.facts import UNHOOKED, AmbientFact, Assumptions, Fact, GlobalFact
 from fxhooks.runtime.assumptions.patterns import Pattern
+from fxhooks.runtime.nodes import Place
+from fxhooks.runtime.provenance import Attribute
 from fxhooks.tracing.journal import Journal
 
 
@@ -15,6 +17,17 @@ class Ledger:
         self._variables: dict[Hashable, GlobalFact] = {}
         self._ambient: dict[Hashable, AmbientFact] = {}
         self.leaves: dict[str, str] = {}
+        self.functions: dict[str, str] = {}
+        self.written: dict[Attribute, bool] = {}
+        self.hidden: dict[str, Place] = {}
+
+    def start_again(self) -> None:
+        """Forget the assumptions of a prefix that has already run."""
+        for table in (self._arguments, self._facts, self._variables, self._ambient):
+            table.clear()
+
+    def has_assumed(self, attribute: Attribute) -> bool:
+        return (*attribute, None) in self._facts
 
     def assume_argument(self, name: str, pattern: Pattern) -> None:
         self._journal.set(self._arguments, name, pattern)
@@ -37,6 +50,15 @@ class Ledger:
 
     def note_leaf(self, path: str, reason: str) -> None:
         self._journal.set_default(self.leaves, path, reason)
+
+    def note_function(self, name: str, reason: str) -> None:
+        self._journal.set_default(self.functions, name, reason)
+
+    def note_write(self, attribute: Attribute) -> None:
+        self._journal.set_default(self.written, attribute, True)
+
+    def note_hidden(self, name: str, place: Place) -> None:
+        self._journal.set_default(self.hidden, name, place)
 
     def assumptions(self) -> Assumptions:
         return Assumptions(

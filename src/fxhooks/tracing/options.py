@@ -1,30 +1,34 @@
 """What a trace is asked to do."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from torch import nn
-
-from fxhooks.selection import Selector
+from torch import fx, nn
 
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
 AnyFunction = Callable[..., object]
+Concrete = Mapping[str, object] | Args | None
+Until = Callable[[fx.Node], bool]
 
 
 @dataclasses.dataclass
 class Options:
     example_args: Args | None = None
     example_kwargs: Kwargs | None = None
-    leaf_modules: Selector = ()
-    hooked: str = "leaf"
-    hookable: "Selector | None" = None
+    concrete_args: Concrete = None
+    leaves: frozenset[str] = frozenset()
+    hooked: frozenset[str] = frozenset()  # the modules that are leaves for their hooks
+    hookable: frozenset[str] | None = None
     auto_leaf: bool = True
     autowrap: tuple[AnyFunction, ...] = ()
+    method: str = "forward"
     optional_inputs: bool = False  # take a parameter that defaults to None as given, as FX does
     like_stock: bool = False  # keep every node that stock FX would have
     run_examples: bool = True  # if not, examples only give the structure of the arguments
     original: nn.Module | None = None  # the model, where a copy of it is traced
+    is_inside_a_call: bool = False  # so no effect may happen on the examples
+    until: Until | None = None  # the trace may end once this has accepted a node
 
     @property
     def has_examples(self) -> bool:

@@ -1,6 +1,7 @@
 """One trace from start to end: building its parts, patching, and putting everything back."""
 
 import contextlib
+import dataclasses
 import gc
 
 import torch
@@ -8,18 +9,20 @@ from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.errors import TraceError
-from fxhooks.runtime.assumptions import facts
 from fxhooks.runtime.provenance import Provenance
 from fxhooks.runtime.view import lock
-from fxhooks.selection import select
+from fxhooks.runtime.view.fallbacks import own_method
 from fxhooks.tracing.catching.builtins import Builtins
+from fxhooks.tracing.catching.context_variables import ContextVariables
 from fxhooks.tracing.catching.functions import Functions, OperationMode
 from fxhooks.tracing.catching.monitor import Monitor
 from fxhooks.tracing.catching.regions import Regions
 from fxhooks.tracing.catching.surroundings import Surroundings
 from fxhooks.tracing.cpython import frames
+from fxhooks.tracing.cpython.functions import FunctionIndex
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.examples.evaluation import Evaluator
+from fxhooks.tracing.examples.log import Log, sketch
 from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.examples.watcher import Watcher
 from fxhooks.tracing.journal import Journal
@@ -28,12 +31,16 @@ from fxhooks.tracing.modules.attempts import Attempts
 from fxhooks.tracing.modules.attributes import Attributes
 from fxhooks.tracing.modules.brackets import Brackets
 from fxhooks.tracing.modules.calls import Calls
-from fxhooks.tracing.modules.inputs import Concrete, Inputs
+from fxhooks.tracing.modules.inputs import Inputs
+from fxhooks.tracing.modules.whole_functions import WholeFunctions
+from fxhooks.tracing.modules.writes import Writes
 from fxhooks.tracing.options import Options
+from fxhooks.tracing.plan import Plan
 from fxhooks.tracing.session import Session
 from fxhooks.tracing.substitutes import Substitutes
 from fxhooks.tracing.tree import Tree
-from fxhooks.tracing.values.builder import GraphBuilder
+from fxhooks.tracing.values.branching import Branch, Branching, Missed
+from fxhooks.tracing.values.builder import Finished, GraphBuilder
 from fxhooks.tracing.values.containers import Containers
 from fxhooks.tracing.values.decisions import Decisions
 from fxhooks.tracing.values.operands import Operands
@@ -41,94 +48,151 @@ from fxhooks.tracing.values.proxies import Value
 from fxhooks.tracing.values.recorder import Recorder
 
 
+@dataclasses.dataclass(frozen=True)
+class Replay:
+    """All that is needed to make a trace, or to repeat one."""
+
+    options: Options
+    plan: Plan
+    answers: list[tuple[int, object]] | None = None
+    branches: tuple[Branch, ...] = ()
+
+
 class Trace:
-    """Builds the parts of a trace, each from those above it. No part knows this class."""
+    """Builds the parts of one pass, each from those above it. No part knows this class."""
 
-    def __init__(self, tracer: fx.Tracer, root: nn.Module, options: Options) -> None:
-        self.options = options
-        self.method = tracer.traced_func_name
-        self.chosen_leaves = set(map(id, select(root, options.leaf_modules).values()))
-        hookable = None
-        if options.hookable is not None:
-            hookable = set(map(id, select(root, options.hookable).values()))
-
+    def __init__(
+        self, tracer: fx.Tracer, root: nn.Module, replay: Replay, missed: Missed | None
+    ) -> None:
+        self.replay = replay
+        self.options = options = replay.options
+        plan = replay.plan
         self._stack = contextlib.ExitStack()
         self.patcher = patcher = Patcher(self._stack)
-        self.session = session = Session(patcher)
-        journal, local, substitutes = Journal(), frames.LocalCode(), Substitutes(session)
+        self.session = session = Session(root, patcher, FunctionIndex(), options.auto_leaf)
+        journal = Journal()
+        self.substitutes = substitutes = Substitutes(session)
         self.ledger = ledger = Ledger(journal)
         self.tree = tree = Tree(root, options.original)
+        self.chosen_leaves = tree.ids_at(options.leaves)
 
+        self.builder = builder = GraphBuilder(tracer, session, journal, options.until)
+        self.log = log = Log(lambda: builder.serial, replay.answers)
         self.watcher = watcher = Watcher(tree)
         shadows = Shadows(tree, watcher)
-        evaluator = Evaluator(session, shadows, watcher)
+        evaluator = Evaluator(session, shadows, watcher, log)
 
-        self.builder = builder = GraphBuilder(tracer, session, journal)
-        self.decisions = decisions = Decisions(builder, ledger)
-        self.operands = operands = Operands(
-            builder, decisions, shadows, watcher, substitutes, local
-        )
-        containers = Containers(builder, decisions, operands, shadows, watcher, local)
+        self.branching = branching = Branching(builder, log, shadows, replay.branches, missed)
+        branching.on_last_branch.append(ledger.start_again)
+        self.decisions = decisions = Decisions(builder, branching, ledger)
+        self.operands = operands = Operands(builder, decisions, shadows, watcher, substitutes)
+        containers = Containers(builder, decisions, operands, shadows, watcher)
         self.recorder = recorder = Recorder(
             tree, builder, decisions, operands, containers, evaluator, options.has_examples
         )
 
+        variables = ContextVariables(containers, options.has_examples)
+        recorder.before_unseen_code.append(variables.catch_up)
+        evaluator.context_variables = variables.examples
         self.regions = regions = Regions(builder, operands, containers, patcher)
         self.functions = functions = Functions(
             recorder, regions, substitutes, patcher, watcher, ledger, options.autowrap
         )
         builtins = Builtins(recorder, substitutes, ledger).by_name()
         surroundings = Surroundings(functions, builtins, patcher, watcher, ledger)
-        session.listener = Monitor(decisions, surroundings, watcher, ledger, local)
+        session.listener = Monitor(decisions, surroundings, watcher, ledger, variables)
 
-        self.attempts = Attempts(decisions, containers, watcher, journal, options.auto_leaf)
-        brackets = Brackets(builder, decisions, operands, containers)
-        self.calls = Calls(tracer, recorder, self.attempts, brackets, shadows, ledger, hookable)
-        self.attributes = Attributes(
-            recorder, self.calls, functions, surroundings, shadows, ledger, options
+        self.whole = whole = WholeFunctions(recorder, substitutes, patcher, ledger, plan)
+        self.attempts = attempts = Attempts(decisions, containers, whole, watcher)
+        self.calls = Calls(
+            tracer,
+            recorder,
+            attempts,
+            Brackets(recorder),
+            shadows,
+            ledger,
+            variables,
+            options.hookable,
         )
+        self.writes = writes = Writes(recorder, shadows, ledger, plan)
+        self.attributes = Attributes(recorder, writes, functions, surroundings, shadows, ledger)
         self.inputs = Inputs(builder, operands, shadows, ledger, options)
 
-    def record(self, concrete_args: Concrete) -> Provenance:
+    def record(self) -> Provenance:
         """Fill the tracer's graph. Raises ``Untraceable`` if the root cannot be traced."""
-        root = self.tree.root
+        root, options, plan = self.tree.root, self.options, self.replay.plan
+        given = options.example_args, options.example_kwargs, options.concrete_args
         with lock.tracing():
             if "__getattribute__" in vars(nn.Module):
                 raise TraceError("A model cannot be traced from inside another trace.")
-            if facts.call_override(root) is not None:
-                raise TraceError(
-                    f"Cannot trace {type(root).__name__}: it overrides __call__, and a traced root "
-                    "would skip that. Wrap it, as in nn.Sequential(model), and trace the wrapper."
-                )
-            args, kwargs = self.inputs.make(getattr(root, self.method), concrete_args)
-            with self._stack:
-                self._install()
-                frames.outermost(self.attempts.run, root, self._run_root, args, kwargs)
+            args, kwargs = self.inputs.make(own_method(root, options.method), options.concrete_args)
+            try:
+                with self._stack:
+                    self._install()
+                    frames.outermost(self.attempts.run, self._run_root, args, kwargs)
+            except Finished:
+                self.builder.end_early()
+            finally:
+                for attribute in self.writes.read_too_early:
+                    plan.written.setdefault(attribute, plan.start)
+        self.branching.check_all_were_reached()
         self.builder.finish(root)
-        return Provenance(self.ledger.assumptions(), self.inputs.convention, self.ledger.leaves)
+        # The log must not keep the examples or the model alive.
+        args_again, kwargs_again, concrete = sketch(given)
+        again = dataclasses.replace(
+            options,
+            example_args=args_again,
+            example_kwargs=kwargs_again,
+            concrete_args=concrete,
+            original=None,
+            until=None,
+        )
+        return Provenance(
+            self.ledger.assumptions(),
+            self.inputs.convention,
+            self.ledger.leaves,
+            self.ledger.functions,
+            frozenset(self.ledger.written),
+            self.ledger.hidden,
+            replay=Replay(again, plan, self.log.answers, self.replay.branches),
+        )
 
     def _install(self) -> None:
         stack = self._stack
         stack.callback(self.watcher.restore)
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         stack.callback(self.regions.close_all)
-        stack.callback(torch_private.set_fx_tracing, torch_private.set_fx_tracing(True))
+        stack.callback(
+            torch_private.set_fx_tracing,
+            torch_private.set_fx_tracing(not self.options.has_examples),
+        )
+        if not self.replay.plan.keeps_autograd and torch_private.saved_tensor_hooks_are_allowed():
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _refuse_to_unpack))
         if not self.options.has_examples and gc.isenabled():
             # Nodes make no garbage, and collections while they pile up are a fifth of the time.
             stack.callback(gc.enable)
             gc.disable()
         self.attributes.install(self.patcher)
-        self.calls.install(self.patcher)
+        self.calls.install(self.patcher, self.substitutes)
+        self.whole.install()
         self.functions.install()
         stack.enter_context(OperationMode(self.recorder))
         stack.callback(self.session.end)
         self.session.start()
 
     def _run_root(self, /, *args: object, **kwargs: object) -> None:
-        output = self.calls.forward_of(self.tree.root, self.method)(*args, **kwargs)
+        output = self.calls.forward_of(self.tree.root, self.options.method)(*args, **kwargs)
         self.decisions.settle()
         self.operands.flush()
         used: list[Value] = []
         result = self.operands.lower_output(output, used)
         self.builder.name_attributes(used)
         self.builder.add("output", "output", (result,))
+
+
+def _drop(saved: torch.Tensor) -> None:
+    """Example values need no backward pass, so what it would use can be freed at once."""
+
+
+def _refuse_to_unpack(saved: None) -> torch.Tensor:
+    raise RuntimeError("The example values have no autograd graph in this pass.")

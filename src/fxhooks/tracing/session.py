@@ -2,65 +2,145 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
-from types import FrameType
+import inspect
+import sys
+from collections.abc import Callable, Hashable, Iterable
+from types import CodeType, FrameType
 from typing import Concatenate, NoReturn, ParamSpec, Protocol, TypeVar
 
 from torch import nn
 
+from fxhooks.tracing.cpython import frames
+from fxhooks.tracing.cpython.frames import Origin, origin_of
+from fxhooks.tracing.cpython.functions import FunctionIndex
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase, Profiler
 from fxhooks.tracing.examples.watcher import Entry
-from fxhooks.tracing.failures import Cause, Untraceable
+from fxhooks.tracing.failures import Cause, Suspect, Untraceable
+
+_HALVES = ("__enter__", "__exit__")
+_WHOLE_DUNDERS = ("__init__", "__post_init__", "__call__")
 
 
 @dataclasses.dataclass
 class OpenCall:
     """One call of a module that is being traced through."""
 
+    module: nn.Module
     path: str
     stack: dict[str, tuple[str, type]]  # as in a node's nn_module_stack
-    watched: dict[int, Entry] = dataclasses.field(default_factory=dict)
+    count: int = 0  # how often the module has been called before
+    # It is the root, or a missed guard lay in it. Either way it cannot become a leaf.
+    has_started_for_real: bool = False
+    turns: dict[Hashable, int] = dataclasses.field(default_factory=dict)
+    # The state that it has reached, with the functions that were running then
+    watched: dict[int, tuple[Entry, list[Suspect]]] = dataclasses.field(default_factory=dict)
     containers: dict[int, object] = dataclasses.field(default_factory=dict)
     # Running functions with a `try` that recovers, and the offsets that it covers
     recovering: dict[FrameType, list[range]] = dataclasses.field(default_factory=dict)
     # Kept here as well as raised, since the model may swallow the exception.
     failure: Untraceable | None = None
     overriding: nn.Module | None = None  # the module whose own __call__ is running
-
-    def watch(self, entries: Iterable[Entry]) -> None:
-        self.watched.update({id(each): each for each in entries})
+    body: list[CodeType] = dataclasses.field(default_factory=list)  # forward, decorators first
 
 
 class Session(Profiler):
-    def __init__(self, patcher: Patcher) -> None:
+    def __init__(
+        self, root: nn.Module, patcher: Patcher, functions: FunctionIndex, auto_leaf: bool
+    ) -> None:
         super().__init__(patcher)
-        self.calls = [OpenCall("", {})]
+        self.functions = functions
+        self.auto_leaf = auto_leaf
+        self.calls = [OpenCall(root, "", {}, has_started_for_real=True)]
+        self.call = self.calls[0]
 
-    @property
-    def call(self) -> OpenCall:
-        return self.calls[-1]
+    def open(self, call: OpenCall) -> None:
+        self.calls.append(call)
+        self.call = call
+
+    def close(self) -> None:
+        self.calls.pop()
+        self.call = self.calls[-1]
 
     @property
     def in_root(self) -> bool:
         return len(self.calls) == 1
 
-    def flag(self, cause: Cause, reason: str, where: str | None = None) -> Untraceable:
+    @property
+    def can_keep_whole(self) -> bool:
+        """Whether the running module can still become a leaf."""
+        return not (self.call.has_started_for_real or self.is_over)
+
+    def has_a_helper_to_keep_whole(self) -> bool:
+        return self.auto_leaf and any(not each.has_module for each in self.suspects())
+
+    def is_in_library(self) -> bool:
+        """Whether one of PyTorch's functions in Python is running, and may be kept whole."""
+        is_torchs = origin_of(frames.running_frame().f_code.co_filename) is Origin.TORCH
+        found = self.suspects() if is_torchs and self.auto_leaf else []
+        return bool(found) and origin_of(found[0].code.co_filename) is Origin.TORCH
+
+    def suspects(self, running: Iterable[FrameType] | None = None) -> list[Suspect]:
+        """The running functions that could each be one node, innermost first.
+
+        A library counts from where it was entered. Half of a context manager never counts.
+        """
+        found: list[Suspect] = []
+        in_library = False
+        for frame in frames.of_this_call(sys._getframe(1)) if running is None else running:
+            code = frame.f_code
+            origin, name = origin_of(code.co_filename), code.co_name
+            if origin is Origin.FXHOOKS:
+                continue
+            if code in self.call.body:
+                break
+            if name in _HALVES or (in_library and origin <= Origin.TORCH):
+                found.clear()
+            in_library = origin <= Origin.TORCH and (in_library or not found)
+            is_special = name.startswith("__") and name not in _WHOLE_DUNDERS
+            is_generator = code.co_flags & inspect.CO_GENERATOR
+            if not (is_special or is_generator or self.functions.is_local(code)):
+                given = (frame.f_locals.get(each) for each in code.co_varnames[: code.co_argcount])
+                found.append(Suspect(code, any(each is self.call.module for each in given)))
+        return found
+
+    def watch(self, entries: Iterable[Entry]) -> None:
+        new = [each for each in entries if id(each) not in self.call.watched]
+        suspects = self.suspects() if new else []
+        self.call.watched.update({id(each): (each, suspects) for each in new})
+
+    def failure(self, cause: Cause, reason: str) -> Untraceable:
+        failure = Untraceable(cause, reason)
+        failure.suspects = self.suspects()
+        return failure
+
+    def blame(self, failure: Untraceable) -> Untraceable:
         """Mark the running module as untraceable, and let it carry on."""
-        failure = Untraceable(cause, reason, where)
         self.call.failure = self.call.failure or failure
         return failure
+
+    def flag(self, cause: Cause, reason: str) -> Untraceable:
+        return self.blame(self.failure(cause, reason))
 
     def fail(self, cause: Cause, reason: str) -> NoReturn:
         raise self.flag(cause, reason)
 
     def refuse_to_lose_a_handler(self) -> None:
         """An operation that raised in a graph would find no ``except`` to recover from it."""
-        for call in self.calls[1:]:  # the root cannot be a leaf, and stock FX loses it too
+        for call in self.calls:
             for running, spans in call.recovering.items():
                 if call.failure is None and any(running.f_lasti in span for span in spans):
-                    reason = "it catches the errors of a tensor operation"
-                    call.failure = Untraceable(Cause.UNSUPPORTED, reason)
+                    self._lose_handler(call, running)
+
+    def _lose_handler(self, call: OpenCall, running: FrameType) -> None:
+        inner, self.call = self.call, call
+        failure = Untraceable(Cause.UNSUPPORTED, "it catches the errors of a tensor operation")
+        failure.suspects = self.suspects(frames.of_this_call(running))
+        self.call = inner
+        # The root cannot be a leaf. It loses the handler, as it does in stock FX.
+        has_helper = self.auto_leaf and any(not each.has_module for each in failure.suspects)
+        if not call.has_started_for_real or (has_helper and call is inner):
+            call.failure = failure
 
 
 class _Part(Protocol):

@@ -1,11 +1,10 @@
 """``HookTracer``: the ``torch.fx.Tracer`` that keeps hooks alive."""
 
-import contextlib
 import dataclasses
 import math
 import weakref
 from collections.abc import Mapping
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -17,12 +16,18 @@ from fxhooks.graph import effects
 from fxhooks.nesting import as_arguments
 from fxhooks.runtime.code.generator import HookCodeGen, provenance_of
 from fxhooks.runtime.module import TracedModule
-from fxhooks.selection import Selector
+from fxhooks.runtime.provenance import Provenance
+from fxhooks.selection import Selector, select
+from fxhooks.tracing.examples.log import Diverged
 from fxhooks.tracing.examples.shadows import copy_in_mode
-from fxhooks.tracing.failures import Cause, Untraceable
-from fxhooks.tracing.modules.inputs import Concrete
-from fxhooks.tracing.options import AnyFunction, Args, Kwargs, Options
-from fxhooks.tracing.run import Trace
+from fxhooks.tracing.failures import Cause, NeedsExamples, Untraceable
+from fxhooks.tracing.modules.own_hooks import OwnHooks
+from fxhooks.tracing.options import AnyFunction, Args, Concrete, Kwargs, Options
+from fxhooks.tracing.plan import Plan
+from fxhooks.tracing.recipe import Recipe
+from fxhooks.tracing.run import Replay, Trace
+from fxhooks.tracing.values.branching import Missed
+from fxhooks.tracing.values.builder import MAX_NODES, TooLarge
 
 
 class Function(nn.Module):
@@ -33,8 +38,17 @@ class Function(nn.Module):
         self.forward = function
 
 
+def method_of(root: object) -> str | None:
+    """The name of the method, if this is one of a module's own."""
+    if not isinstance(root, MethodType) or not isinstance(root.__self__, nn.Module):
+        return None
+    return root.__name__ if getattr(root.__self__, root.__name__, None) == root else None
+
+
 def model_of(root: object) -> nn.Module:
     """The module to trace for what the user has passed."""
+    if method_of(root) is not None:
+        root = root.__self__  # type: ignore[attr-defined]
     if isinstance(root, TracedModule) and not root.is_edited():
         return root.viewed_model()
     if isinstance(root, fx.GraphModule) and provenance_of(root.graph) is not None:
@@ -69,6 +83,7 @@ class HookTracer(fx.Tracer):
         hooked: str = "leaf",
         hookable: "Selector | None" = None,
         auto_leaf: bool = True,
+        max_graphs: int = 32,
     ) -> None:
         super().__init__((), (), param_shapes_constant)  # type: ignore[arg-type]
         if hooked not in ("leaf", "inline"):
@@ -77,46 +92,106 @@ class HookTracer(fx.Tracer):
             raise TypeError(
                 f"example_kwargs must be a dict, not a {type(example_kwargs).__name__}."
             )
+        if type(max_graphs) is not int or max_graphs < 1:
+            raise ValueError(f"max_graphs must be a whole number from 1 up, not {max_graphs!r}.")
         public = [v for each in autowrap_modules for k, v in vars(each).items() if k[0] != "_"]
         functions = [each for each in public if callable(each) and not isinstance(each, type)]
         self._options = Options(
             None if example_args is None else as_arguments(example_args, "example_args"),
             None if example_kwargs is None else dict(example_kwargs),
-            leaf_modules,
-            hooked,
-            hookable,
-            auto_leaf,
-            (*functions, *autowrap_functions),
+            auto_leaf=auto_leaf,
+            autowrap=(*functions, *autowrap_functions),
         )
+        self._leaf_modules, self._hookable = leaf_modules, hookable
+        self._hooked, self._max_graphs = hooked, max_graphs
         self._trace: Trace | None = None
 
     def trace(self, root: nn.Module | AnyFunction, concrete_args: Concrete = None) -> fx.Graph:
         """The graph of ``root``, whose targets are paths in ``self.root``."""
-        self.root = model_of(root)
-        try:
-            return self._record(concrete_args, self._options)
-        except Untraceable as failure:
-            # Hooks do not run on the examples, so a model that needs them to fit fails there.
-            is_hooked = any(map(torch_private.has_hooks, self.root.modules()))
-            if is_hooked and failure.cause is Cause.FAILS_ON_EXAMPLES:
-                with contextlib.suppress(Untraceable):
-                    blind = dataclasses.replace(self._options, run_examples=False)
-                    return self._record(concrete_args, blind)
-            raise TraceError(
-                f"Cannot trace {describe_path(failure.path or '')} of {type(self.root).__name__}: "
-                f"{failure}. {failure.advice(self._options.has_examples)}."
-            ) from failure.__cause__
+        if not isinstance(concrete_args, Mapping | tuple | None):
+            raise TypeError(
+                f"concrete_args must be a dict by parameter name, not a "
+                f"{type(concrete_args).__name__}. Give example inputs as example_args=(...)."
+            )
+        model = self.root = model_of(root)
+        hooked, own = [], OwnHooks(model)
+        if self._hooked == "leaf":
+            hooked = [path for path, each in model.named_modules() if path and own.has_others(each)]
+        options = dataclasses.replace(
+            self._options,
+            concrete_args=concrete_args,
+            leaves=frozenset(select(model, self._leaf_modules)),
+            hooked=frozenset(hooked),
+            hookable=None if self._hookable is None else frozenset(select(model, self._hookable)),
+            method=method_of(root) or self.traced_func_name,
+        )
+        self.recipe = Recipe(
+            HookTracer,
+            options.method,
+            self._max_graphs,
+            options.leaves,
+            options.hooked,
+            options.hookable,
+            options.auto_leaf,
+            options.autowrap,
+            options.like_stock,
+        )
+        return self.trace_with(model, Replay(options, Plan()), self.recipe)
 
-    def _record(self, concrete_args: Concrete, options: Options) -> fx.Graph:
+    def trace_with(
+        self, model: nn.Module, replay: Replay, recipe: Recipe, missed: Missed | None = None
+    ) -> fx.Graph:
+        """Pass over the model until a pass learns nothing new. This is not for users."""
+        self.root, name, plan = model, type(model).__name__, replay.plan
+        while True:
+            learned = plan.size()
+            try:
+                known = self._pass(replay, missed)
+            except Untraceable as failure:
+                if plan.size() == learned:
+                    replay = self._after_failure(failure, replay)
+                continue
+            except Diverged:
+                raise TraceError(f"{name} did not take the same steps when run again.") from None
+            except TooLarge as error:
+                raise TraceError(
+                    f"Cannot trace {name}: it makes more than {MAX_NODES:,} nodes, at {error}. "
+                    "Keep the module that loops there whole, with leaf_modules=."
+                ) from None
+            if plan.size() == learned:
+                codegen = HookCodeGen(dataclasses.replace(known, recipe=recipe))
+                codegen.model = weakref.ref(model)
+                self.graph.set_codegen(codegen)
+                return self.graph
+
+    def _pass(self, replay: Replay, missed: Missed | None) -> Provenance:
         self.graph = fx.Graph()
-        self._trace = Trace(self, self.root, options)
+        self._trace = Trace(self, self.root, replay, missed)
         try:
-            codegen = HookCodeGen(self._trace.record(concrete_args))
+            return self._trace.record()
         finally:
             self._trace = None
-        codegen.model = weakref.ref(self.root)
-        self.graph.set_codegen(codegen)
-        return self.graph
+
+    def _after_failure(self, failure: Untraceable, replay: Replay) -> Replay:
+        """Another way to trace, if there is one."""
+        options = replay.options
+        if failure.cause is Cause.FAILS_ON_EXAMPLES:
+            self._first_failure = failure
+            if not replay.plan.keeps_autograd:
+                replay.plan.keeps_autograd = True
+                return replay
+            # Hooks do not run on the examples, so a model that needs them to fit fails there.
+            is_hooked = any(map(torch_private.has_hooks, self.root.modules()))
+            if is_hooked and options.run_examples and not replay.branches:
+                blind = dataclasses.replace(options, run_examples=False)
+                return dataclasses.replace(replay, options=blind)
+        if not options.run_examples:
+            failure = self._first_failure
+        may_help = failure.examples_may_help and not options.has_examples
+        raise (NeedsExamples if may_help else TraceError)(
+            f"Cannot trace {describe_path(failure.path or '')} of {type(self.root).__name__}: "
+            f"{failure}. {failure.advice(options.has_examples)}."
+        ) from failure.__cause__
 
     @property
     def _running(self) -> Trace:
@@ -141,9 +216,13 @@ class HookTracer(fx.Tracer):
             return "it is already traced by fxhooks"
         forward = vars(module).get("forward")
         is_own_method = trace and trace.tree.path_of(getattr(forward, "__self__", None)) == path
-        if forward is not None and not (self._options.like_stock and is_own_method):
+        if forward is not None and not (trace and trace.options.like_stock and is_own_method):
             return "it has a forward set on the instance"
-        if self._options.hooked == "leaf" and torch_private.has_hooks(module):
+        if (
+            path in trace.options.hooked
+            if trace
+            else self._hooked == "leaf" and torch_private.has_hooks(module)
+        ):
             return "it had hooks when it was traced"
         return None
 

@@ -1,11 +1,13 @@
 """Where each module and tensor of a model lives."""
 
 import functools
+from collections.abc import Iterable
 
 import torch
 from torch import nn
 
 from fxhooks.errors import TraceError, describe_path
+from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.selection import first_lazy_path, join
 from fxhooks.torch_private import buffer_table, child_table, parameter_table
 
@@ -39,6 +41,10 @@ class Tree:
 
     def path_of(self, module: object) -> str | None:
         return self.paths.get(id(module))
+
+    def ids_at(self, paths: Iterable[str]) -> set[int]:
+        """The modules at these paths, which may be second names."""
+        return {id(find_module(self.root, path)) for path in paths}
 
     @functools.cached_property
     def tensors(self) -> dict[int, tuple[str, str, torch.Tensor]]:

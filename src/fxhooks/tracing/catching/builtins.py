@@ -1,10 +1,11 @@
 """The built-in functions that ask what a value is, answered for a proxy as they are in eager."""
 
 import sys
+import typing
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from fxhooks.runtime.assumptions import facts, patterns
 from fxhooks.tracing.cpython.profile import Phase
@@ -12,6 +13,10 @@ from fxhooks.tracing.ledger import Ledger
 from fxhooks.tracing.substitutes import Substitutes
 from fxhooks.tracing.values.proxies import Value
 from fxhooks.tracing.values.recorder import Recorder
+
+
+def _tells_tensors_apart(cls: object) -> bool:
+    return isinstance(cls, type) and cls is not torch.Tensor and issubclass(cls, torch.Tensor)
 
 
 class Builtins:
@@ -41,7 +46,7 @@ class Builtins:
             else self.substitutes.original(classes)
         )
         if type(value) is Value:
-            return self.decisions.is_instance(value, classes)
+            return self._is_instance(value, classes)
         answer = isinstance(value, classes)
         path = self.tree.path_of(value)
         if path and classes not in (nn.Module, torch.Tensor, str, int, slice):
@@ -50,9 +55,27 @@ class Builtins:
             )
         return answer
 
+    def _is_instance(self, proxy: Value, classes: Any) -> bool:
+        listed = classes if type(classes) is tuple else typing.get_args(classes) or (classes,)
+        if fx.Proxy in listed and not self.recorder.has_examples:
+            return True  # with examples the model is told no, so that it does what eager does
+        # Subclasses such as nn.Parameter, and legacy classes that stand for a dtype
+        is_exact = any(_tells_tensors_apart(each) for each in listed)
+        known = proxy.fx_known
+        kind = self.decisions.class_of(proxy, is_exact and known.is_known and not known.identity)
+        if known.is_tensor and any(type(each) is type(torch.FloatTensor) for each in listed):
+            return self.decisions.answer(proxy, isinstance, classes)
+        return isinstance(known.value, classes) if known.identity else issubclass(kind, classes)
+
     def _hasattr(self, value: object, name: str) -> bool:
         if type(value) is Value:
-            return self.decisions.has_attribute(value, name)
+            known = value.fx_known
+            if known.is_mutable:
+                return self.decisions.answer(value, hasattr, name)
+            kind = self.decisions.class_of(value, False)
+            return self.decisions.log.ask(
+                lambda: hasattr(known.value if known.is_known else kind, name)
+            )
         return bool(self.session.run(Phase.TRACING, hasattr, value, name))
 
     def _type_patch(self) -> object:
@@ -78,9 +101,10 @@ class Builtins:
         if rest:
             return type(value, *rest)
         if type(value) is Value:
-            self.decisions.is_instance(value, torch.Tensor)
             known = value.fx_known
-            return type(known.value) if known.is_known else known.kind
+            if known.identity and known.is_known:
+                return type(known.value)
+            return self.decisions.class_of(value, known.is_known)
         path = self.tree.path_of(value)
         # The running module's own class is not assumed, since parametrize swaps it.
         if path and path != self.session.call.path:
@@ -90,13 +114,13 @@ class Builtins:
     def _callable(self, value: object) -> bool:
         if type(value) is not Value:
             return callable(value)
-        known = value.fx_known
-        self.decisions.is_instance(value, torch.Tensor)
-        return callable(known.value) if known.is_known else False
+        return "__call__" in dir(self.decisions.class_of(value, False))
 
     def _len(self, value: object) -> object:
         if isinstance(value, torch.Tensor):
             value = self.recorder.operands.lift(value)
-        if type(value) is Value and (value.fx_known.is_tensor or not value.fx_known.is_known):
+        if type(value) is Value and (
+            value.fx_known.is_tensor or value.fx_known.stateful or not value.fx_known.is_known
+        ):
             return self.recorder.function(len, value)  # a batch size should stay symbolic
         return self.session.run(Phase.TRACING, len, value)

@@ -165,21 +165,22 @@ class Functions:
     def cached(self, function: AnyFunction, /, *args: object, **kwargs: object) -> object:
         """Call a memoised function for real, so that its cache never holds a proxy."""
         if not _holds((args, kwargs), Value):
-            result = self.recorder.evaluator.evaluate("call_function", function, args, kwargs).value
-            if not _holds(result, torch.Tensor):
-                return result
+            outcome = self.recorder.evaluator.evaluate("call_function", function, args, kwargs)
+            if outcome is not None and not _holds(outcome.value, torch.Tensor):
+                return outcome.value
         return self._unseen(function, *args, **kwargs)
 
     def _query(self, query: AnyFunction, /, *args: object) -> object:
-        decisions = self.recorder.decisions
+        decisions, builder = self.recorder.decisions, self.recorder.builder
         args = tuple(decisions.fix(each) if isinstance(each, Value) else each for each in args)
         decisions.settle()
-        answer = query(*args)
-        known = Knowledge(answer, type(answer), volatile=isinstance(answer, bool))
-        if not self.regions.switches:  # until then, the answer is what it was at the entry check
+        answer = decisions.log.ask(lambda: query(*args))
+        known = Knowledge(answer, type(answer))
+        # Until then, the answer is what it was at the entry check.
+        if not (self.regions.switches or decisions.branching.has_branched):
             fact = AmbientFact(query.__name__, args, answer)
             known.assume = partial(self.ledger.assume_ambient, fact)
-        return decisions.present(self.recorder.builder.helper(query, *args), known)
+        return decisions.present(builder.proxy(builder.helper(query, *args), known))
 
     def _numpy_random(self, function: AnyFunction) -> AnyFunction:
         owner = getattr(function, "__self__", None)

@@ -1,5 +1,6 @@
 """What is done as each function of the model starts and ends, and at each call into C."""
 
+import contextvars
 import os
 import random
 import re
@@ -9,10 +10,11 @@ from types import BuiltinFunctionType, FrameType
 import torch
 
 from fxhooks.runtime.assumptions.facts import ENVIRONMENT, AmbientFact
+from fxhooks.tracing.catching.context_variables import ContextVariables
 from fxhooks.tracing.catching.functions import is_autograd_apply
 from fxhooks.tracing.catching.surroundings import Reach, Surroundings
 from fxhooks.tracing.cpython import bytecode
-from fxhooks.tracing.cpython.frames import LocalCode, Origin
+from fxhooks.tracing.cpython.frames import Origin
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.watcher import Watcher
 from fxhooks.tracing.failures import Cause
@@ -34,15 +36,19 @@ class Monitor:
         surroundings: Surroundings,
         watcher: Watcher,
         ledger: Ledger,
-        local: LocalCode,
+        variables: ContextVariables,
     ) -> None:
         self.session = decisions.session
         self.decisions = decisions
         self.surroundings = surroundings
         self.watcher = watcher
         self.ledger = ledger
-        self.local = local
+        self.variables = variables
+        self.functions = self.session.functions
         self._met: dict[int, Reach] = {}
+
+    def forget_unwound_frames(self) -> None:
+        pass
 
     def on_error(self, error: Exception) -> None:
         reason = f"the tracer could not follow it ({type(error).__name__}: {error})"
@@ -51,22 +57,22 @@ class Monitor:
     def on_call(self, frame: FrameType, origin: Origin, phase: Phase) -> None:
         code = frame.f_code
         if id(code) not in self._met:
-            self.local.note_inner_functions(code)
+            self.functions.meet(frame)
             self._met[id(code)] = Reach(code, origin)
             if origin >= Origin.TORCH:
                 self._met[id(code)] = self.surroundings.of_function(
-                    frame, origin, code in self.local
+                    frame, origin, self.functions.is_local(code)
                 )
         if origin is Origin.PYTHON:
             self._on_standard_library(frame, phase)
             return
         reached = [self._met[id(code)]]
-        if code.co_freevars and origin > Origin.TORCH and code not in self.local:
+        if code.co_freevars and origin > Origin.TORCH and not self.functions.is_local(code):
             reached.append(self.surroundings.of_closure(frame, origin))
         if phase is not Phase.TRACING:
             return
         for reach in reached:
-            self.session.call.watch(reach.entries)
+            self.session.watch(reach.entries)
             for fact in reach.variables:
                 self.ledger.assume_variable(fact)
         if origin > Origin.TORCH and (spans := bytecode.scan(code).recovering):
@@ -99,7 +105,7 @@ class Monitor:
             known = proxy.fx_known
             may_be_flag = known.kind is bool or (known.kind is None and known.foreign)
             if name in scan.against_none and known.uncertain:
-                self.decisions.require_present(proxy)
+                self._require_present(proxy)
             if name in scan.by_type and origin > Origin.TORCH:
                 self.session.flag(Cause.UNSUPPORTED, f"it tests the exact class of `{name}`")
             if name in scan.against_flags and may_be_flag:
@@ -109,12 +115,22 @@ class Monitor:
                 self.session.flag(Cause.UNSUPPORTED, f"it tests the identity of `{name}`")
         for left, right in scan.against_each_other:
             if left in proxies and right in proxies and _may_be_same(proxies[left], proxies[right]):
-                self.decisions.require_distinct(proxies[left], proxies[right], (left, right))
+                self._require_distinct(proxies[left], proxies[right], (left, right))
+
+    def _require_present(self, proxy: Value) -> None:
+        self.session.flag(
+            Cause.NO_EXAMPLES, "it tests for None a value that is not known without example inputs"
+        )
+
+    def _require_distinct(self, left: Value, right: Value, names: tuple[str, str]) -> None:
+        self.session.flag(Cause.UNSUPPORTED, "it tests whether `{}` is `{}`".format(*names))
 
     def on_builtin(self, frame: FrameType, builtin: BuiltinFunctionType, phase: Phase) -> None:
         owner, name = getattr(builtin, "__self__", None), builtin.__name__
         is_seeding = isinstance(owner, torch.Generator) and name in _SEEDERS
         reason = None
+        if isinstance(owner, contextvars.ContextVar) and name == "reset" and phase is Phase.TRACING:
+            self.variables.before_reset(owner)
         if is_seeding or isinstance(owner, random.Random):
             self.watcher.watch(owner, "a random generator")
             reason = "it uses a random generator in a way that a graph cannot repeat"

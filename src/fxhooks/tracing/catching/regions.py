@@ -129,5 +129,6 @@ class Regions:
 
     def _switch(self, target: AnyFunction, *args: object) -> fx.Node:
         node = self.builder.helper(target, *self.operands.lower(args, False, []))
+        self.builder.hold(node)
         self.builder.journal.append(self.switches, node)
         return node

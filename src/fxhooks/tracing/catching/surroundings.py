@@ -15,7 +15,7 @@ from fxhooks.runtime import structures
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import GlobalFact
 from fxhooks.tracing.catching.functions import Functions
-from fxhooks.tracing.cpython import bytecode, frames
+from fxhooks.tracing.cpython import bytecode
 from fxhooks.tracing.cpython.frames import Origin, origin_of, origin_of_class
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.examples.watcher import Entry, Watcher
@@ -73,7 +73,10 @@ class Surroundings:
             for name in scan.globals_written:
                 reach.entries.append(self.watcher.watch_variable(namespace, name))
             for name in () if is_local else scan.nonlocal_writes:
-                cells = frames.cells_of(code, name)
+                cells = [
+                    each.__closure__[code.co_freevars.index(name)]
+                    for each in self.functions.session.functions.with_code(code)
+                ]
                 reach.entries += [self.watcher.watch_cell(cell, name) for cell in cells]
         return reach
 
@@ -84,7 +87,14 @@ class Surroundings:
             value = variables.get(name)
             substitute = self.functions.substitute(value)
             if substitute is not value:
-                self.patcher.set_free_variable(frame, name, substitute)
+                self.patcher.set_free_variable(
+                    frame,
+                    self.functions.session.functions.closure_of(frame).__closure__[
+                        frame.f_code.co_freevars.index(name)
+                    ],
+                    name,
+                    substitute,
+                )
             elif isinstance(value, types.ModuleType):
                 self._visit(reach, {name: value}, {name}, set())
             elif name != "__class__" and not isinstance(value, (*structures.ATOMS, Value)):

@@ -29,6 +29,7 @@ class Scan:
     against_each_other: set[tuple[str, str]] = dataclasses.field(default_factory=set)
     by_type: set[str] = dataclasses.field(default_factory=set)  # `x.__class__ is ...`, `match x`
     recovering: list[range] = dataclasses.field(default_factory=list)  # offsets in a `try`
+    stored_in_handlers: set[str] = dataclasses.field(default_factory=set)  # names of attributes
     none_tests: list[range] = dataclasses.field(default_factory=list)
 
     @functools.cached_property

@@ -2,14 +2,13 @@
 
 import enum
 import functools
-import gc
 import linecache
 import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterable
-from types import CellType, CodeType, FrameType, FunctionType
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 
 import torch
 
@@ -48,23 +47,29 @@ def origin_of_class(cls: type) -> Origin:
     return origin_of(filename)
 
 
-class LocalCode:
-    """The code of functions that are made while the model runs, such as its lambdas."""
-
-    def __init__(self) -> None:
-        self._ids: set[int] = set()
-
-    def note_inner_functions(self, code: CodeType) -> None:
-        self._ids.update(id(each) for each in code.co_consts if isinstance(each, CodeType))
-
-    def __contains__(self, code: CodeType) -> bool:
-        return id(code) in self._ids
+def module_boundary(
+    body: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
+    """Run a module's code. This frame marks where that call starts."""
+    return body(*args, **kwargs)
 
 
-def cells_of(code: CodeType, name: str) -> list[CellType]:
-    """The cells of a free variable. A frame does not lead to its function, which holds them."""
-    owners = [each for each in gc.get_referrers(code) if isinstance(each, FunctionType)]
-    return [each.__closure__[code.co_freevars.index(name)] for each in owners if each.__closure__]
+def of_this_call(innermost: FrameType) -> Iterator[FrameType]:
+    """A frame and its callers, as far as the start of the module's call that it is in."""
+    frame: FrameType | None = innermost
+    while frame is not None and frame.f_code is not module_boundary.__code__:
+        yield frame
+        frame = frame.f_back
+
+
+def of_the_model() -> list[FrameType]:
+    """The frames of the running module's call that are not the tracer's own, innermost first."""
+    running = of_this_call(sys._getframe(1))
+    return [each for each in running if origin_of(each.f_code.co_filename) is not Origin.FXHOOKS]
+
+
+def is_the_models(frame: FrameType) -> bool:
+    return origin_of(frame.f_code.co_filename) > Origin.TORCH
 
 
 def outermost(function: Callable[..., object], *args: object) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fxhooks.runtime.assumptions.patterns import MISSING
-from fxhooks.tracing.cpython.frames import GENERATED, cells_of
+from fxhooks.tracing.cpython.frames import GENERATED
 
 _HANDLER = "<handler>"
 
@@ -29,14 +29,13 @@ class Patcher:
         self._names.append((namespace, name, namespace.get(name, MISSING), value))
         namespace[name] = value
 
-    def set_free_variable(self, frame: types.FrameType, name: str, value: object) -> None:
+    def set_free_variable(
+        self, frame: types.FrameType, cell: types.CellType, name: str, value: object
+    ) -> None:
         """Change what a running closure, and others that share the variable, see under ``name``."""
-        variables = frame.f_locals
-        for cell in cells_of(frame.f_code, name):
-            if cell.cell_contents is variables[name]:
-                self._stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
-                cell.cell_contents = value
-        variables[name] = value  # Python may write these back to the cells
+        self._stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
+        cell.cell_contents = value
+        frame.f_locals[name] = value  # Python may write these back to the cells
 
     def suspend(self) -> None:
         """Put back every name, so that a module that is being imported copies no patch."""

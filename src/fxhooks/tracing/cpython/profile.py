@@ -26,6 +26,8 @@ class Listener(Protocol):
 
     def on_builtin(self, frame: FrameType, builtin: BuiltinFunctionType, phase: Phase) -> None: ...
 
+    def forget_unwound_frames(self) -> None: ...
+
     def on_error(self, error: Exception) -> None: ...
 
 
@@ -81,6 +83,10 @@ class Profiler:
             return function(*args)
         finally:
             self.phase = previous
+
+    def forget_unwound_frames(self) -> None:
+        """Frames that an aborted call has unwound were never reported to have returned."""
+        self.listener.forget_unwound_frames()
 
     def _observe(self, frame: FrameType, event: str, arg: Any) -> None:
         phase = self.phase

@@ -1,24 +1,30 @@
 """Running one node on example values, so that the tracer knows its result."""
 
 import contextlib
-from collections.abc import Iterator
+import contextvars
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
-
-import torch
 
 from fxhooks import torch_private
 from fxhooks.tracing.cpython.profile import Phase
+from fxhooks.tracing.examples.log import Log, sketch
 from fxhooks.tracing.examples.sandbox import Findings
 from fxhooks.tracing.examples.shadows import Shadows
-from fxhooks.tracing.examples.watcher import Watcher
+from fxhooks.tracing.examples.watcher import CannotTry, Watcher
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.options import Args, Kwargs
 from fxhooks.tracing.session import Session
+
+Variables = dict[contextvars.ContextVar[Any], object]
 
 
 class Outcome(NamedTuple):
     value: object
     findings: Findings
+    containers: list[object]  # those that the code was given, as it has left them
+    error: str | None = None
+    exception: Exception | None = None
 
 
 def apply(op: str, target: Any, args: Args, kwargs: Kwargs) -> object:
@@ -28,32 +34,70 @@ def apply(op: str, target: Any, args: Args, kwargs: Kwargs) -> object:
 
 
 class Evaluator:
-    def __init__(self, session: Session, shadows: Shadows, watcher: Watcher) -> None:
+    def __init__(self, session: Session, shadows: Shadows, watcher: Watcher, log: Log) -> None:
         self.session = session
         self.shadows = shadows
         self.watcher = watcher
+        self.log = log
+        self.context_variables: Callable[[], Variables] = dict  # as the graph would have set them
 
     def evaluate(
-        self, op: str, target: object, args: Args, kwargs: Kwargs, unseen: bool = False
-    ) -> Outcome:
-        """Run an operation in the sandbox. Code that is ``unseen`` is also watched for writes."""
-        session, sandbox = self.session, self.shadows.sandbox()
+        self,
+        op: str,
+        target: object,
+        args: Args,
+        kwargs: Kwargs,
+        unseen: bool = False,
+        containers: list[object] | None = None,
+    ) -> Outcome | None:
+        """Run an operation in the sandbox; ``None`` if it cannot be tried without an effect.
+
+        Code that is ``unseen`` is also watched for writes.
+        """
+        work = partial(apply, op, target, args, kwargs)
+        outcome = self.log.ask(partial(self._run, work, unseen, containers or []), _for_the_log)
+        if outcome is not None and outcome.error is not None:
+            raise self.session.flag(Cause.FAILS_ON_EXAMPLES, outcome.error) from outcome.exception
+        return outcome
+
+    def _run(self, work: Callable[[], object], unseen: bool, given: list[object]) -> Outcome | None:
+        sandbox = self.shadows.sandbox()
         findings = sandbox.findings = Findings()
         try:
-            with sandbox, _as_in_eager() if unseen else contextlib.nullcontext():
+            with sandbox:
                 if unseen:
-                    session.switch(Phase.EVALUATING)
-                session.phase = Phase.EVALUATING  # an operation needs no profile function
+                    return Outcome(self._run_unseen(work), findings, given)
+                self.session.phase = Phase.EVALUATING  # an operation needs no profile function
                 try:
-                    return Outcome(apply(op, target, args, kwargs), findings)
+                    return Outcome(work(), findings, [])
                 finally:
-                    session.switch(Phase.PAUSED)
+                    self.session.phase = Phase.PAUSED
+        except CannotTry:
+            return None
         except Exception as error:
             reason = f"it raises {type(error).__name__} on the example inputs: {error}"
-            raise session.flag(Cause.FAILS_ON_EXAMPLES, reason) from error
+            return Outcome(None, findings, [], reason, error)
+
+    def _run_unseen(self, work: Callable[[], object]) -> object:
+        context = contextvars.copy_context()
+        for variable, value in self.context_variables().items():
+            context.run(variable.set, value)
+        try:
+            with _as_in_eager(), self.watcher.undoing_writes():
+                return context.run(self.session.run, Phase.EVALUATING, work)
         finally:
-            if unseen:
-                self.watcher.restore()
+            self.session.forget_unwound_frames()
+
+
+def _for_the_log(outcome: Outcome | None) -> Outcome | None:
+    if outcome is None:
+        return None
+    value, containers = outcome.value, outcome.containers
+    if containers:
+        value, containers = sketch((value, containers))
+    else:
+        value = sketch(value)
+    return Outcome(value, outcome.findings, containers, outcome.error)
 
 
 @contextlib.contextmanager
@@ -62,5 +106,5 @@ def _as_in_eager() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(torch_private.set_fx_tracing, torch_private.set_fx_tracing(False))
         if torch_private.is_dynamo_loaded():
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(torch_private.without_compiling())
         yield

@@ -1,14 +1,19 @@
 """Copies of a model's modules and tensors, for real code to run on."""
 
+from typing import TypeVar
+
 import torch
 from torch import nn
 
 from fxhooks import torch_private
+from fxhooks.runtime import structures
 from fxhooks.runtime.copies import shallow_copy
 from fxhooks.torch_private import CHILDREN, HOOK_STATE, MODULE_STATE, child_table
 from fxhooks.tracing.examples.sandbox import Sandbox
 from fxhooks.tracing.examples.watcher import Watcher
 from fxhooks.tracing.tree import Tree
+
+Copied = TypeVar("Copied")
 
 
 class Shadows:
@@ -35,16 +40,23 @@ class Shadows:
     def tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         """What stands in for a tensor: a protected alias of a weight, a clone of anything else."""
         if id(tensor) not in self._tensors:
-            with torch.inference_mode(False), torch.enable_grad():
-                if isinstance(tensor, nn.Parameter):
-                    self.sandbox().protect(tensor)
-                    result: torch.Tensor = nn.Parameter(tensor.data, tensor.requires_grad)
-                else:
-                    result = tensor.detach().clone()
-                    if tensor.requires_grad:  # a leaf of autograd could not be changed in place
-                        result = result.requires_grad_().clone()
-            self._tensors[id(tensor)] = tensor, result
+            self._tensors[id(tensor)] = tensor, self._stand_in(tensor)
         return self._tensors[id(tensor)][1]
+
+    def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, nn.Parameter):
+            self.sandbox().protect(tensor)
+            with torch.inference_mode(tensor.is_inference()):
+                return nn.Parameter(tensor.data, tensor.requires_grad)
+        with torch.inference_mode(False), torch.enable_grad():
+            result = tensor.detach().clone()
+            if tensor.requires_grad:  # a leaf of autograd could not be changed in place
+                result = result + result.new_zeros((), requires_grad=True)
+            return result
+
+    def private_copy(self, value: Copied) -> Copied:
+        """A copy of a value and of all in it, which real code may change."""
+        return structures.copy_with(self._stand_in, value, {})
 
     def existing(self, module: nn.Module) -> nn.Module | None:
         return self._modules.get(id(module))
@@ -67,10 +79,10 @@ class Shadows:
                 if name in HOOK_STATE and isinstance(value, dict):
                     state[name] = value.copy()
                 elif name not in MODULE_STATE:
-                    state[name] = self._attribute(value, name)
+                    state[name] = self.attribute(value, name)
         return self._modules[id(module)]
 
-    def _attribute(self, value: object, name: str) -> object:
+    def attribute(self, value: object, name: str) -> object:
         if isinstance(value, torch.Tensor):
             return self.tensor(value)
         value = self.watcher.private(value)

@@ -31,12 +31,18 @@ class ModuleAttribute(NamedTuple):
 Source = ModuleAttribute | fx.Node | Reached | None
 
 
+class CannotTry(BaseException):
+    """Running this code on example values would have an effect that cannot be undone."""
+
+
 class Entry:
     """A piece of state that is being watched."""
 
     def __init__(self, name: str, piece: Piece[Any]) -> None:
         self.name = name
         self.was_written = False
+        self.attribute: tuple[str, str] | None = None  # the module's attribute that leads to it
+        self.holder: object = None  # or else the global that does
         self._piece = piece
 
     def settle(self) -> bool:
@@ -84,6 +90,8 @@ class Watcher:
             found = list(state.walk(value, self._is_plain, depth))
             entries = [self._start(each, name) for each in found]
             self._reachable[id(value)] = found, [each for each in entries if each]
+        for entry in self._reachable[id(value)][1] if isinstance(source, ModuleAttribute) else ():
+            entry.attribute = source.path, source.name  # type: ignore[union-attr]
         return self._reachable[id(value)][1]
 
     def _is_plain(self, value: object) -> bool:
@@ -147,6 +155,13 @@ class Watcher:
         if id(owner) not in self.entries:
             self.entries[id(owner)] = Entry(name, Piece(read, write, state.same_members))
         return self.entries[id(owner)]
+
+    @contextlib.contextmanager
+    def undoing_writes(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.restore()
 
     def restore(self) -> None:
         for entry in self.entries.values():

@@ -1,15 +1,16 @@
 """Running a module's code on proxies, and taking back what it has recorded if that fails."""
 
+import contextvars
+import traceback
 from collections.abc import Callable
 
 import torch
-from torch import nn
 
 from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.cpython.frames import Origin
 from fxhooks.tracing.examples.watcher import Watcher
 from fxhooks.tracing.failures import Cause, Untraceable
-from fxhooks.tracing.journal import Journal
+from fxhooks.tracing.modules.whole_functions import WholeFunctions
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
 from fxhooks.tracing.session import OpenCall
 from fxhooks.tracing.values.containers import Containers
@@ -18,71 +19,112 @@ from fxhooks.tracing.values.decisions import Decisions
 
 class Attempts:
     def __init__(
-        self,
-        decisions: Decisions,
-        containers: Containers,
-        watcher: Watcher,
-        journal: Journal,
-        auto_leaf: bool,
+        self, decisions: Decisions, containers: Containers, whole: WholeFunctions, watcher: Watcher
     ) -> None:
         self.session = decisions.session
+        self.journal = decisions.builder.journal
         self.decisions = decisions
         self.containers = containers
+        self.whole = whole
         self.watcher = watcher
-        self.journal = journal
-        self.auto_leaf = auto_leaf
 
     def attempt(
-        self,
-        module: nn.Module,
-        body: AnyFunction,
-        args: Args,
-        kwargs: Kwargs,
-        open_call: Callable[[], OpenCall],
+        self, open_call: Callable[[], OpenCall], body: AnyFunction, args: Args, kwargs: Kwargs
     ) -> object:
-        """What ``body`` returns; or its failure, with all that it has recorded taken back."""
+        """What ``body`` returns; or its failure, with all that it has recorded taken back.
+
+        While a function can be blamed for the failure, it tries again with that one kept whole.
+        """
+        caller = self.session.call
+        while True:
+            mark = self.begin(args, kwargs)
+            call = open_call()
+            self.session.open(call)
+            try:
+                return self.run(body, args, kwargs)
+            except Untraceable as failure:
+                if call.has_started_for_real or not self.session.auto_leaf:
+                    caller.failure = failure
+                    raise
+                self.take_back(mark)
+                if not self.whole.blame_a_function(failure):
+                    return failure.with_traceback(None)
+            finally:
+                self.session.close()
+                caller.containers.update(call.containers)
+
+    def begin(self, args: Args, kwargs: Kwargs) -> int:
         mark, grad_mode = self.journal.mark(), torch.is_grad_enabled()
         self.journal.on_rollback(lambda: torch.set_grad_enabled(grad_mode))
         self.journal.on_rollback(self.containers.save([*args, *kwargs.values()]))
-        call, caller = open_call(), self.session.call
-        self.session.calls.append(call)
-        try:
-            return self.run(module, body, args, kwargs)
-        except Untraceable as failure:
-            if not self.auto_leaf:
-                caller.failure = failure
-                raise
-            self.decisions.tentative.clear()
-            self.journal.roll_back(mark)
-            return failure
-        finally:
-            self.session.calls.pop()
-            caller.containers.update(call.containers)
+        return mark
 
-    def run(self, module: nn.Module, body: AnyFunction, args: Args, kwargs: Kwargs) -> object:
+    def take_back(self, mark: int) -> None:
+        self.decisions.tentative.clear()
+        self.session.forget_unwound_frames()
+        self.journal.roll_back(mark)
+
+    def run(self, body: AnyFunction, args: Args, kwargs: Kwargs) -> object:
         """Call ``body`` for the call that is open. Any failure comes out as ``Untraceable``."""
-        call, cls = self.session.call, type(module)
-        call.watch([self.watcher.watch_namespace(module, "an attribute of the module")])
-        if frames.origin_of_class(cls) is Origin.USER:
-            call.watch([self.watcher.watch_namespace(cls, f"the class {cls.__name__}")])
-        result = None
+        call, cls = self.session.call, type(self.session.call.module)
+        entries = [self.watcher.watch_namespace(call.module, "an attribute of the module")]
+        if frames.origin_of_class(cls) > Origin.TORCH:
+            entries.append(self.watcher.watch_namespace(cls, f"the class {cls.__name__}"))
+        call.watched.update({id(each): (each, []) for each in entries})
+        result, context = None, contextvars.copy_context()
         try:
-            result = body(*args, **kwargs)
+            result = context.run(frames.module_boundary, body, args, kwargs)
             self.decisions.settle()
         except Untraceable as error:
             call.failure = call.failure or error
         except Exception as error:
             if call.failure is None:
-                reason = f"tracing it raises {type(error).__name__}: {error}"
-                call.failure = Untraceable(Cause.RAISES, reason, frames.raised_at(error))
-                call.failure.raised = error
+                call.failure = self._failure_for(error)
             call.failure.__cause__ = call.failure.__cause__ or error
-        written = [each for each in call.watched.values() if each.settle()]
-        if written and call.failure is None:
-            reason = f"it depends on {written[0].name}, which is Python state that forward changes"
-            call.failure = Untraceable(Cause.STATE, reason, frames.definition_of(module.forward))
-        if call.failure is not None:
-            if call.failure.path is None:
-                call.failure.path = call.path
-            raise call.failure
-        return result
+        self._refuse_changed_state(context)
+        if call.failure is None:
+            return result
+        if call.failure.path is None:
+            call.failure.path = call.path
+            if call.has_started_for_real:
+                self._learn(call.failure)
+        raise call.failure
+
+    def _failure_for(self, error: Exception) -> Untraceable:
+        reason = f"tracing it raises {type(error).__name__}: {error}"
+        failure = Untraceable(Cause.RAISES, reason, frames.raised_at(error))
+        failure.raised = error
+        running = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        failure.suspects = self.session.suspects(reversed(running))
+        return failure
+
+    def _refuse_changed_state(self, context: contextvars.Context) -> None:
+        call = self.session.call
+        watched = list(call.watched.values())
+        written = [index for index, (entry, _) in enumerate(watched) if entry.settle()]
+        # A leaf may have done the writing, and a repeated trace runs no leaves.
+        index = self.decisions.log.ask(lambda: written[0] if written else None)
+        where = frames.definition_of(getattr(type(call.module), "forward", None))
+        if call.failure is None and index is not None:
+            entry, suspects = watched[min(index, len(watched) - 1)]
+            reason = f"it depends on {entry.name}, which is Python state that forward changes"
+            call.failure = Untraceable(Cause.STATE, reason, where)
+            call.failure.suspects, call.failure.attribute = suspects, entry.attribute
+            call.failure.opaque = entry.holder
+        for variable, value in context.items():
+            if call.failure is None and value is not variable.get(context):
+                reason = f"it leaves the context variable {variable.name!r} changed"
+                call.failure = Untraceable(Cause.SETTING, reason, where)
+
+    def _learn(self, failure: Untraceable) -> None:
+        """Plan another pass, since this module cannot be taken back."""
+        plan = self.whole.plan
+        has_helper = any(not each.has_module for each in failure.suspects)
+        if has_helper and self.whole.blame_a_function(failure):
+            return
+        if failure.attribute is not None and failure.attribute not in plan.written:
+            plan.written[failure.attribute] = plan.start
+        elif failure.opaque is not None and id(failure.opaque) not in plan.opaque:
+            plan.opaque[id(failure.opaque)] = plan.start, failure.opaque
+        else:
+            self.whole.blame_a_function(failure)

@@ -1,7 +1,5 @@
 """What the model's code gets when it reads an attribute of a module, and what that assumes."""
 
-import inspect
-import types
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NoReturn
@@ -17,18 +15,16 @@ from fxhooks.torch_private import CHILDREN, HOOK_STATE, MEMBER_TABLES
 from fxhooks.tracing.catching.functions import CACHED, Functions, is_autograd_apply
 from fxhooks.tracing.catching.surroundings import Surroundings
 from fxhooks.tracing.cpython import bytecode, frames
-from fxhooks.tracing.cpython.frames import Origin
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.examples.watcher import ModuleAttribute
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.ledger import Ledger
-from fxhooks.tracing.modules.calls import Calls
-from fxhooks.tracing.options import Kwargs, Options
+from fxhooks.tracing.modules.writes import UNCHANGED, Writes
+from fxhooks.tracing.options import Kwargs
 from fxhooks.tracing.session import Session, paused
 from fxhooks.tracing.values.knowledge import UNKNOWN, Knowledge
-from fxhooks.tracing.values.proxies import Value
 from fxhooks.tracing.values.recorder import Recorder
 
 _ASK_PYTHON = object()  # the attribute is a method or a property, whose code is traced in turn
@@ -48,7 +44,7 @@ class _ReadOnlyTable(Kwargs):
 
 
 class Attributes:
-    """While tracing, reads become facts and nodes, and writes are refused.
+    """While tracing, reads become facts and nodes, and writes go to ``writes.py``.
 
     While evaluating, both go to the module's shadow. The model itself is never changed.
     """
@@ -56,12 +52,11 @@ class Attributes:
     def __init__(
         self,
         recorder: Recorder,
-        calls: Calls,
+        writes: Writes,
         functions: Functions,
         surroundings: Surroundings,
         shadows: Shadows,
         ledger: Ledger,
-        options: Options,
     ) -> None:
         self.session = recorder.session
         self.builder = recorder.builder
@@ -69,13 +64,11 @@ class Attributes:
         self.tree = shadows.tree
         self.watcher = shadows.watcher
         self.recorder = recorder
-        self.calls = calls
+        self.writes = writes
         self.functions = functions
         self.surroundings = surroundings
         self.shadows = shadows
         self.ledger = ledger
-        self.options = options
-        self._written: set[tuple[str, str]] = set()
         self._patterns: dict[int, tuple[object, patterns.Pattern]] = {}
         self._named: dict[int, bool] = {}
 
@@ -124,18 +117,14 @@ class Attributes:
     @paused
     def write(self, module: nn.Module, name: str, value: object = MISSING) -> None:
         path = self.tree.path_of(module)
-        if isinstance(value, Value) and value.fx_known.origin == (path, name):
-            return  # `self.steps += 1` has changed the tensor, and stores it where it was
-        is_literal = self.session.in_root and isinstance(value, structures.LITERALS)
-        if is_literal and path is not None and self._holds(path, name, value):
-            # As in `self.backbone.eval()`: while it has that value already, nothing happens.
-            self.ledger.assume(path, name, patterns.Equal(value))
-            return
-        self._written.add((str(path), name))
-        self.session.fail(
-            Cause.STATE,
-            f"it writes to `{name}` of a {type(module).__name__}, which is Python state",
-        )
+        if path is None:
+            reason = f"it writes to `{name}` of a {type(module).__name__} outside the model"
+            self.session.fail(Cause.STATE, reason)
+        setter = getattr(getattr(type(module), name, None), "fset", None)
+        if setter is not None and value is not MISSING:
+            self.session.run(Phase.TRACING, setter, module, value)
+        else:
+            self.writes.write(path, self.tree.modules[path], name, value)
 
     @paused
     def read(self, module: nn.Module, name: str) -> object:
@@ -151,18 +140,18 @@ class Attributes:
             self.session.fail(Cause.UNSUPPORTED, f"it reaches into `{name}` of a module")
         module = self.tree.modules[path]
         value: Any = facts.lookup(module, name)
-        if isinstance(value, nn.Module) and not self._has_been_written(path, module, name, value):
-            self._assume_child(path, name, value)
-            return value
         if name in MEMBER_TABLES:
             return self._table(path, name, value)
+        changed = self.writes.read(path, module, name, value)
+        if changed is MISSING:
+            raise _no_attribute(module, name)
+        if changed is not UNCHANGED:
+            return changed
+        if isinstance(value, nn.Module):
+            self._assume_child(path, name, value)
+            return value
         if isinstance(value, torch.Tensor) or _is_parametrized(value):
             return self._tensor(path, module, name, value)
-        if self._has_been_written(path, module, name, value):
-            self.session.fail(
-                Cause.STATE,
-                f"it reads `{name}` of a {type(module).__name__}, which forward writes to",
-            )
         if name == "training":
             return self._training(path, value)
         if value is MISSING:
@@ -171,19 +160,6 @@ class Attributes:
         if name not in vars(module) and (hasattr(value, "__get__") or callable(value)):
             return self._declared(path, module, name, value)
         return self._plain(path, name, value)
-
-    def _holds(self, path: str, name: str, value: object) -> bool:
-        module = self.tree.modules[path]
-        is_same = structures.is_same_constant(vars(module).get(name, MISSING), value)
-        return is_same and not self._has_been_written(path, module, name, vars(module)[name])
-
-    def _has_been_written(self, path: str, module: nn.Module, name: str, value: object) -> bool:
-        shadow = self.shadows.existing(module)
-        if shadow is not None:
-            now = facts.lookup(shadow, name)
-            if not isinstance(now, types.MethodType) and now is not self.watcher.private(value):
-                return True
-        return (path, name) in self._written
 
     def _assume_child(self, path: str, name: str, child: nn.Module) -> None:
         home = self.tree.path_of(child)
@@ -205,12 +181,13 @@ class Attributes:
         self.ledger.assume(path, name, patterns.TENSOR)
         node = self.operands.attribute(path, name)
         node.meta[nodes.PLUMBING] = False
+        self.builder.place(node, name)
         known = Knowledge(UNKNOWN, torch.Tensor, from_data=True, origin=(path, name))
         if _is_parametrized(stored):
             self.builder.droppable.discard(node)  # reading it calls modules, which may have hooks
-            known.value, _ = self.recorder.evaluator.evaluate(
-                "call_function", getattr, (module, name), {}, True
-            )
+            evaluate = self.recorder.evaluator.evaluate
+            outcome = evaluate("call_function", getattr, (module, name), {}, unseen=True)
+            known.value = UNKNOWN if outcome is None else outcome.value
             known.visible = True
             return self.builder.proxy(node, known)
         shadow = self.shadows.existing(module)
@@ -228,37 +205,25 @@ class Attributes:
 
     def _training(self, path: str, mode: bool) -> object:
         assume = partial(self.ledger.assume, path, "training", patterns.Equal(mode))
-        node = self.operands.attribute(path, "training")
-        return self.recorder.decisions.present(node, Knowledge(mode, bool, assume=assume))
+        node, known = (
+            self.operands.attribute(path, "training"),
+            Knowledge(mode, bool, assume=assume),
+        )
+        return self.recorder.decisions.present(self.builder.proxy(node, known))
 
     def _declared(self, path: str, module: nn.Module, name: str, value: Any) -> object:
         cls = facts.declaring_class(type(module), name)
         if cls is not nn.Module:
             self.ledger.assume(path, name, patterns.Declared(cls, value))
-            self.session.call.watch(self.watcher.watch_function(value))
+            self.session.functions.note(value)
+            self.session.watch(self.watcher.watch_function(value))
         if type(value) is CACHED:
             is_static = isinstance(vars(cls).get(name), staticmethod)
             bound = () if is_static else (module,)
             call = partial(self.functions.cached, value, *bound)
             return self.functions.substitutes.make(getattr(module, name), call)
-        if self._may_be_called_whole(path, cls, name):
-            call = partial(self.calls.method, module, name)
-            return self.functions.substitutes.make(getattr(module, name), call)
         is_apply = is_autograd_apply(value)
         return self.functions.substitute(value) if is_apply else _ASK_PYTHON
-
-    def _may_be_called_whole(self, path: str, cls: type, name: str) -> bool:
-        """Whether to blame a method's faults on the method, and not on the running module.
-
-        So it is for another module's method. The feature extractor does it for the module's own
-        too, to keep the nodes that torchvision names.
-        """
-        method, options = vars(cls).get(name), self.options
-        if not inspect.isfunction(method) or inspect.isgeneratorfunction(method):
-            return False
-        is_wanted = path != self.session.call.path or (options.like_stock and name != "forward")
-        is_users = frames.origin_of_class(cls) > Origin.TORCH
-        return bool(path) and options.auto_leaf and is_wanted and is_users
 
     def _plain(self, path: str, name: str, value: object) -> object:
         if isinstance(value, Iterator):
@@ -270,7 +235,7 @@ class Attributes:
         self.ledger.assume(path, name, self._patterns[id(value)][1])
         value = self.watcher.private(value)
         entries = self.watcher.watch(value, f"`self.{name}`", ModuleAttribute(path, name))
-        self.session.call.watch(entries)
+        self.session.watch(entries)
         if not isinstance(value, structures.ATOMS):
             cls = value if isinstance(value, type) else type(value)
             self.surroundings.assume_class(cls)

@@ -8,25 +8,21 @@ from torch import fx
 
 from fxhooks.runtime import guards, layouts, shims
 from fxhooks.runtime.layouts import LIVE
+from fxhooks.runtime.nodes import Constant
+from fxhooks.runtime.structures import forward_of
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
-from fxhooks.tracing.values.builder import GraphBuilder
-from fxhooks.tracing.values.containers import Containers
-from fxhooks.tracing.values.decisions import Decisions
-from fxhooks.tracing.values.operands import Operands
+from fxhooks.tracing.values.knowledge import Knowledge
+from fxhooks.tracing.values.proxies import Value
+from fxhooks.tracing.values.recorder import Recorder
 
 
 class Brackets:
-    def __init__(
-        self,
-        builder: GraphBuilder,
-        decisions: Decisions,
-        operands: Operands,
-        containers: Containers,
-    ) -> None:
-        self.builder = builder
-        self.decisions = decisions
-        self.operands = operands
-        self.containers = containers
+    def __init__(self, recorder: Recorder) -> None:
+        self.builder = recorder.builder
+        self.decisions = recorder.decisions
+        self.operands = recorder.operands
+        self.containers = recorder.containers
+        self.recorder = recorder
 
     def run(self, path: str, forward: AnyFunction, args: Args, kwargs: Kwargs) -> object:
         """Trace ``forward`` on what the pre-hooks will give it, and return what the hooks will."""
@@ -35,20 +31,25 @@ class Brackets:
         lowered = [operands.lower(each, True, []) for each in given.values()]
         shapes = [containers.layout(each) for each in given.values()]
         shared = [
-            (each, operands.bindings[id(each)].node, layouts.outline(each, containers.layout(each)))
+            (
+                each,
+                operands.bindings[id(each)].proxy,
+                layouts.outline(each, containers.layout(each)),
+            )
             for each in containers.mutable_in(given.values(), nested=False)
         ]
         count = len(args)
         layout = [(tuple(shapes[:count]), tuple(shapes[count:]))] if set(shapes) - {LIVE} else []
         keywords = dict(zip(kwargs, lowered[count:], strict=True))
-        call = helper(
-            shims.enter, operands.module(path), tuple(lowered[:count]), keywords, path, *layout
-        )
+        module = self.builder.helper_attribute(path)
+        call = helper(shims.enter, module, tuple(lowered[:count]), keywords, path, *layout)
+        if self.decisions.branching.is_here(at_shim=True):
+            return self._finish_whole(call, [*given.values()])
         inside = [
             containers.rebind(each, shape, partial(helper, operator.getitem, call, key))
             for (key, each), shape in zip(given.items(), shapes, strict=True)
         ]
-        received = [operands.bindings[id(each)].node for each, *_ in shared]
+        received = [operands.bindings[id(each)].proxy for each, *_ in shared]
 
         output = forward(*inside[:count], **dict(zip(kwargs, inside[count:], strict=True)))
 
@@ -56,12 +57,43 @@ class Brackets:
         operands.flush()
         result, shape = operands.lower(output, True, []), containers.layout(output)
         node = helper(shims.leave, call, result, *([] if shape == LIVE else [shape]))
+        self.builder.place(node, "<result>")
+        changed = self._take_over(node)
         for (container, outer, before), inner in zip(shared, received, strict=True):
             # The caller goes on with its own container, whatever a pre-hook gave the module.
             if layouts.change(before, container, ""):
-                self._require_same(path, inner, outer)
-            containers.rebind(container, containers.layout(container), outer)
+                self._require_same(path, inner.node, outer.node)
+            containers.rebind(container, containers.layout(container), outer.node)
+        if changed is not None:
+            return self.decisions.present(changed)
         return containers.rebind(output, containers.layout(output), node)
+
+    def _take_over(self, shim: fx.Node) -> Value | None:
+        """What a hook has made of the shim's value, in a call where it has changed a constant."""
+        if not self.decisions.branching.is_here(at_shim=True):
+            return None
+        known = Knowledge(visible=True, from_data=True, foreign=True, from_unseen=True)
+        proxy = self.builder.proxy(shim, known)
+        self.decisions.branching.arrive(at_shim=True)
+        return proxy
+
+    def _finish_whole(self, call: fx.Node, given: list[object]) -> object:
+        """A pre-hook has changed a constant, so the module runs whole on what the hook gave."""
+        entered = self._take_over(call)
+        path = self.builder.session.call.path
+        self.decisions.ledger.note_leaf(path, "a pre-hook changes a constant that it is given")
+        run = self.builder.proxy(self.builder.helper(Constant(forward_of)), Knowledge(forward_of))
+        output = self.recorder.record(
+            "call_method", "__call__", (run, entered, given), {}, unseen=True, name="forward"
+        )
+        shape = self.containers.layout(output)
+        result = self.operands.lower(output, True, [])
+        node = self.builder.helper(shims.leave, call, result, *([] if shape == LIVE else [shape]))
+        self.builder.place(node, "<result>")
+        changed = self._take_over(node)
+        if changed is not None:
+            return self.decisions.present(changed)
+        return self.containers.rebind(output, shape, node)
 
     def _require_same(self, path: str, inner: fx.Node, outer: fx.Node) -> None:
         self.builder.helper(

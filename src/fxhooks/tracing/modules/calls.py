@@ -1,7 +1,7 @@
 """Calls of modules: a node for a leaf, or the module's own nodes between two shims."""
 
-import contextvars
-from functools import cached_property, partial
+from functools import partial
+from types import CodeType, FunctionType
 from typing import Protocol
 
 from torch import nn
@@ -9,7 +9,8 @@ from torch import nn
 from fxhooks import torch_private
 from fxhooks.graph import effects
 from fxhooks.runtime.assumptions import facts
-from fxhooks.tracing.cpython.frames import Origin, origin_of
+from fxhooks.runtime.view.fallbacks import own_method
+from fxhooks.tracing.catching.context_variables import ContextVariables
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.shadows import Shadows
@@ -17,8 +18,10 @@ from fxhooks.tracing.failures import Cause, Untraceable
 from fxhooks.tracing.ledger import Ledger
 from fxhooks.tracing.modules.attempts import Attempts
 from fxhooks.tracing.modules.brackets import Brackets
+from fxhooks.tracing.modules.own_hooks import OwnHooks
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
 from fxhooks.tracing.session import OpenCall, paused
+from fxhooks.tracing.substitutes import Substitutes
 from fxhooks.tracing.values.recorder import Recorder
 
 
@@ -39,7 +42,8 @@ class Calls:
         brackets: Brackets,
         shadows: Shadows,
         ledger: Ledger,
-        hookable: set[int] | None,
+        variables: ContextVariables,
+        hookable: frozenset[str] | None,
     ) -> None:
         self.session = recorder.session
         self.tree = shadows.tree
@@ -49,15 +53,18 @@ class Calls:
         self.brackets = brackets
         self.shadows = shadows
         self.ledger = ledger
+        self.is_rehearsing = False  # what is recorded now will be taken back
         self.failures: dict[str, Untraceable] = {}
-        self._hookable = hookable
+        self._hookable = None if hookable is None else self.tree.ids_at(hookable)
         self._counts: dict[str, int] = {}
-        self._context = dict(contextvars.copy_context())
+        self.variables = variables
+        self.own_hooks = OwnHooks(self.tree.root)
 
-    def install(self, patcher: Patcher) -> None:
+    def install(self, patcher: Patcher, substitutes: Substitutes) -> None:
         overrides = {facts.call_override(each) for each in self.tree.modules.values()}
         for cls in (nn.Module, *filter(None, overrides)):
-            patcher.set_attribute(cls, "__call__", self._patched_call(cls))
+            patch = substitutes.note(self._patched_call(cls), vars(cls)["__call__"])
+            patcher.set_attribute(cls, "__call__", patch)
 
     def _patched_call(self, cls: type) -> AnyFunction:
         original, session = vars(cls)["__call__"], self.session
@@ -81,36 +88,21 @@ class Calls:
         for hook in getattr(module, torch_private.PRE_HOOKS).values():
             if torch_private.is_weight_hook(hook):
                 hook(module, args)
-        output = module.forward(*args, **kwargs)
-        with_kwargs = getattr(module, torch_private.HOOKS_WITH_KWARGS)
-        for key, hook in list(getattr(module, torch_private.HOOKS).items()):
-            if self._is_the_models_own(hook):
-                result = hook(module, args, *([kwargs] if key in with_kwargs else []), output)
-                output = output if result is None else result
-        return output
-
-    def _is_the_models_own(self, hook: AnyFunction) -> bool:
-        """Whether the library that defines the model uses this hook, as to collect its outputs."""
-        code = getattr(hook, "__code__", None)
-        if code is None or origin_of(code.co_filename) is not Origin.INSTALLED:
-            return False
-        return str(hook.__module__).partition(".")[0] in self._packages
-
-    @cached_property
-    def _packages(self) -> set[str]:
-        return {type(m).__module__.partition(".")[0] for m in self.tree.modules.values()}
+        return self.own_hooks.run(module, args, kwargs, module.forward(*args, **kwargs))
 
     @paused
     def _start(
         self, module: nn.Module, override: AnyFunction | None, args: Args, kwargs: Kwargs
     ) -> object:
         self.recorder.decisions.settle()
+        self.recorder.builder.stop_if_finished()
+        self.recorder.prepare_for_unseen_code()
+        if self.session.in_root and not self.is_rehearsing:
+            self.attempts.journal.forget()
         path = self.tree.path_of(module)
         if path is None:
             return self._call_outsider(module, args, kwargs)
         module = self.tree.modules[path]
-        if torch_private.has_hooks(module):
-            self._refuse_context_variables()
         forward = partial(self._bracket, module)
         if override is not None:
             forward = partial(self._run_override, override, module)
@@ -127,28 +119,20 @@ class Calls:
         return self.session.run(Phase.TRACING, module.forward, *args, **kwargs)
 
     def _call_whole(self, method: str, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
-        self._refuse_context_variables()
         return self.recorder.record("call_method", method, (module, *args), kwargs, unseen=True)
-
-    def _refuse_context_variables(self) -> None:
-        """Code that the graph calls would not find what the traced code has put there."""
-        for variable, value in contextvars.copy_context().items():
-            is_empty = value is None or (isinstance(value, dict | list) and not value)
-            if not is_empty and value is not self._context.get(variable):
-                reason = f"it sets the context variable {variable.name!r} around a hook or a leaf"
-                self.session.fail(Cause.STATE, reason)
 
     def _run_override(
         self, override: AnyFunction, module: nn.Module, /, *args: object, **kwargs: object
     ) -> object:
         self.session.call.overriding = module
+        self.session.call.body = _codes_of(override)
         return self.session.run(Phase.TRACING, override, module, *args, **kwargs)
 
     def _next_call(self, path: str, module: nn.Module) -> OpenCall:
         count = self._counts.get(path, 0)
         self.attempts.journal.set(self._counts, path, count + 1)
         key = f"{path}@{count}" if count else path
-        return OpenCall(path, {**self.session.call.stack, key: (path, type(module))})
+        return OpenCall(module, path, {**self.session.call.stack, key: (path, type(module))}, count)
 
     def leaf(
         self, module: nn.Module, path: str, args: Args, kwargs: Kwargs, reason: str | None
@@ -158,8 +142,6 @@ class Calls:
         if reason:
             self.ledger.note_leaf(path, reason)
         unseen = effects.layers_of(module) is None
-        if unseen:
-            self._refuse_context_variables()
         # The caller still runs, but the node is marked as the leaf's own.
         caller = self.session.call
         stack, caller.stack = caller.stack, self._next_call(path, module).stack
@@ -173,29 +155,19 @@ class Calls:
     ) -> object:
         """Record a module's own nodes. If that fails, take them back and make it a leaf."""
         open_call = partial(self._next_call, path, module)
-        result = self.attempts.attempt(module, forward, args, kwargs, open_call)
+        result = self.attempts.attempt(open_call, forward, args, kwargs)
         if not isinstance(result, Untraceable):
             return result
         self.failures[path] = result
         return self.leaf(module, path, args, kwargs, str(result))
 
-    def method(self, module: nn.Module, name: str, /, *args: object, **kwargs: object) -> object:
-        """The same for a method other than ``forward``, which becomes one node if it fails."""
-        self.recorder.decisions.settle()
-        body = partial(self.session.run, Phase.TRACING, getattr(module, name))
-        open_call = partial(OpenCall, self.session.call.path, self.session.call.stack)
-        result = self.attempts.attempt(module, body, args, kwargs, open_call)
-        if not isinstance(result, Untraceable):
-            return result
-        if result.raised is not None:  # the caller may be waiting for it
-            raise result.raised
-        reason = f"its method `{name}` is called whole, because {result}"
-        self.ledger.note_leaf(str(self.tree.path_of(module)), reason)
-        return self._call_whole(name, module, args, kwargs)
-
     def forward_of(self, module: nn.Module, name: str = "forward") -> AnyFunction:
         """The module's ``forward``, read as the model's code would, so that it is assumed."""
         forward = self.session.run(Phase.TRACING, getattr, module, name)
+        if facts.has_traced_forward(module) and name == "forward":
+            forward = own_method(module, name)
+        self.session.functions.note(forward)
+        self.session.call.body = _codes_of(forward)
         return partial(self.session.run, Phase.TRACING, forward)
 
     @paused
@@ -206,9 +178,32 @@ class Calls:
         overriding, call.overriding = call.overriding, None
         try:
             if self._hookable is None or id(module) in self._hookable:
-                return self.brackets.run(call.path, self.forward_of(module), args, kwargs)
+                output = self.brackets.run(call.path, self.forward_of(module), args, kwargs)
+                self._try_own_hooks(module, args, kwargs, output)
+                return output
             self.ledger.assume(call.path, facts.UNHOOKED, facts.Unhooked())
             self.ledger.assume_no_global_hooks()
             return self.forward_of(module)(*args, **kwargs)
         finally:
             call.overriding = overriding
+
+    def _try_own_hooks(self, module: nn.Module, args: Args, kwargs: Kwargs, output: object) -> None:
+        """Run them on the examples, to learn what they add to the context variable's container."""
+        if not self.variables.are_set():
+            return
+        hooked = self.shadows.existing(module) or module
+        if self.recorder.decisions.log.ask(lambda: self.own_hooks.has_any(hooked)):
+            given = self.recorder.containers.examples_for((args, kwargs, output), {})
+            self.recorder.evaluator.evaluate(
+                "call_function", self.own_hooks.run, (hooked, *given), {}, unseen=True
+            )
+
+
+def _codes_of(function: object) -> list[CodeType]:
+    """The code of a function's decorators, and last its own."""
+    codes = []
+    while function is not None and len(codes) < 100:
+        function = getattr(function, "func", None) or getattr(function, "__func__", function)
+        codes += [function.__code__] if isinstance(function, FunctionType) else []
+        function = getattr(function, "__wrapped__", None)
+    return codes

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from inspect import Parameter
 from typing import Any
@@ -17,16 +17,13 @@ from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.code.signature import Convention
 from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.ledger import Ledger
-from fxhooks.tracing.options import AnyFunction, Args, Kwargs, Options
+from fxhooks.tracing.options import AnyFunction, Args, Concrete, Kwargs, Options
 from fxhooks.tracing.values.builder import GraphBuilder
 from fxhooks.tracing.values.knowledge import UNKNOWN, Knowledge
 from fxhooks.tracing.values.operands import Operands
 from fxhooks.tracing.values.proxies import Value
 
 _STARS: dict[object, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
-
-
-Concrete = Mapping[str, object] | Args | None
 
 
 class Inputs:
@@ -42,6 +39,7 @@ class Inputs:
         self.operands = operands
         self.shadows = shadows
         self.ledger = ledger
+        self.log = operands.decisions.log
         self.options = options
         self.convention = Convention()
 
@@ -54,8 +52,9 @@ class Inputs:
             default = () if parameter.default is Parameter.empty else (parameter.default,)
             target = _STARS.get(parameter.kind, "") + name
             annotation = None if parameter.kind in _STARS else hints.get(name)
-            inputs.append(self.builder.add("placeholder", target, default, None, annotation))
+            inputs.append(self.builder.add("placeholder", target, default, annotation=annotation))
             self.builder.name(inputs[-1])
+            self.builder.place(inputs[-1], name)
         values = []
         for node, (name, (value, is_fixed)) in zip(inputs, given.items(), strict=True):
             adopted, pattern = self._adopt(value, lambda node=node: node, is_fixed)  # type: ignore[misc]
@@ -155,8 +154,8 @@ class Inputs:
             known = Knowledge(visible=True, from_data=True, foreign=True)
             return self.builder.proxy(make_node(), known), patterns.PRESENT
         if isinstance(value, torch.Tensor):
-            example = self.shadows.tensor(value) if self.options.run_examples else UNKNOWN
-            known = Knowledge(example, cls, visible=True, from_data=True)
+            example = self.shadows.private_copy(value) if self.options.run_examples else UNKNOWN
+            known = Knowledge(example, self.log.ask(lambda: cls), visible=True, from_data=True)
             return self.builder.proxy(make_node(), known), patterns.TENSOR
         if cls in (int, float) and not is_fixed:
             return self.builder.proxy(

@@ -12,34 +12,107 @@ from fxhooks.graph import effects
 from fxhooks.graph.torchvision_names import assign_names
 from fxhooks.runtime import guards, modes, nodes, structures
 from fxhooks.runtime.retracing import mark_wrapped
+from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.journal import Journal
+from fxhooks.tracing.options import Until
 from fxhooks.tracing.session import Session
 from fxhooks.tracing.values.knowledge import Knowledge
+from fxhooks.tracing.values.liveness import Liveness
 from fxhooks.tracing.values.proxies import Recording, Value
 
-_EFFECTS = (*nodes.OPENERS, *nodes.CLOSERS, guards.guard, structures.refill, modes.switch_grad)
+_EFFECTS = (
+    *nodes.OPENERS,
+    *nodes.CLOSERS,
+    guards.guard,
+    structures.refill,
+    structures.amend,
+    modes.switch_grad,
+)
+
+
+# A Llama of 126 layers has under 30,000 nodes. Code for far more takes minutes to compile.
+MAX_NODES = 1_000_000
+
+
+class TooLarge(BaseException):
+    """No leaf can help, so this passes every attempt."""
+
+
+class Finished(BaseException):
+    """The trace has all that was asked of it."""
 
 
 class GraphBuilder:
     recording: Recording  # set by the recorder, which is built on this
 
-    def __init__(self, tracer: fx.Tracer, session: Session, journal: Journal) -> None:
+    def __init__(
+        self, tracer: fx.Tracer, session: Session, journal: Journal, until: Until | None
+    ) -> None:
         self.tracer = tracer
         self.session = session
         self.journal = journal
+        self.serial = 0  # of the next node; nodes that are taken back keep theirs
+        self.liveness = Liveness(lambda: self.serial)
+        self._until = until
+        self._finished_at: int | None = None
+        self._has_all = False
+        self._held: list[Value] = []
         self.droppable: set[fx.Node] = set()  # they go in the end, unless something uses them
         # The module of each node that has a name, and that name if it is not the node's own
         self._named: dict[fx.Node, tuple[str, str | None]] = {}
 
     def add(
-        self, op: str, target: Any, args: Any = (), kwargs: Any = None, annotation: object = None
+        self,
+        op: str,
+        target: Any,
+        args: Any = (),
+        kwargs: Any = None,
+        name: str | None = None,
+        annotation: object = None,
     ) -> fx.Node:
-        node = self.tracer.create_node(op, target, args, kwargs or {}, type_expr=annotation)
+        if self.serial == MAX_NODES:
+            raise TooLarge(frames.here())
+        node = self.tracer.create_node(op, target, args, kwargs or {}, name, annotation)
+        node.meta[nodes.SERIAL] = self.serial
+        self.serial += 1
         if self.session.call.stack:
             node.meta["nn_module_stack"] = self.session.call.stack
         self.journal.on_rollback(partial(erase, node))
         return node
+
+    def place(self, node: fx.Node, operation: str) -> None:
+        """Note which operation of the model a node is, in terms that hold in every graph."""
+        call = self.session.call
+        running = frames.of_the_model()
+        chain: list[object] = [operation]
+        for frame in running:
+            code = frame.f_code
+            chain.append((code.co_name, (frame.f_lineno or 0) - code.co_firstlineno))
+            if call.body and code is call.body[-1]:  # its decorators may reach it in several ways
+                break
+        key = tuple(reversed(chain))
+        turn = call.turns.get(key, 0)
+        self.journal.set(call.turns, key, turn + 1)
+        node.meta[nodes.PLACE] = nodes.Place(call.path, call.count, key, turn)
+        if running:
+            source = next(filter(frames.is_the_models, running), running[0])
+            node.meta[nodes.SOURCE] = source.f_code.co_filename, source.f_lineno
+        if self._until is not None and not self._has_all and self._until(node):
+            self._has_all = True
+            self.journal.on_rollback(partial(setattr, self, "_has_all", False))
+
+    def stop_if_finished(self) -> None:
+        if self._has_all and not self.session.is_over:
+            self._finished_at = self._finished_at or self.serial
+            raise Finished
+
+    def end_early(self) -> None:
+        """Take out what the model's code has recorded while ``Finished`` went through it."""
+        for node in reversed(self.tracer.graph.nodes):
+            if node.meta[nodes.SERIAL] >= (self._finished_at or self.serial):
+                erase(node)
+        self.add("output", "output", (None,))
 
     def helper(self, target: Callable[..., object], *args: object) -> fx.Node:
         """A node that the model did not write. It is dropped if nothing comes to use it."""
@@ -60,7 +133,13 @@ class GraphBuilder:
         return node
 
     def proxy(self, node: fx.Node, known: Knowledge) -> Value:
-        return Value(node, self.tracer, self.recording, known)
+        proxy = Value(node, self.tracer, self.recording, known)
+        self.liveness.add(proxy)
+        return proxy
+
+    def hold(self, node: fx.Node) -> None:
+        """Keep a value for every later guard, though no proxy of the model's stands for it."""
+        self._held.append(self.proxy(node, Knowledge()))
 
     def node_of(self, proxy: Value) -> fx.Node:
         if torch_private.is_erased(proxy.node) or proxy.fx_recording is not self.recording:
@@ -72,6 +151,10 @@ class GraphBuilder:
         """Give a node one of the feature extractor's names, which also keeps it in the graph."""
         self.journal.set_default(self._named, node, (self.session.call.path, base))
 
+    def names_since(self, serial: int) -> list[tuple[fx.Node, str, str | None]]:
+        named = self._named.items()
+        return [(n, path, base) for n, (path, base) in named if n.meta[nodes.SERIAL] >= serial]
+
     def name_attributes(self, used: Iterable[Value]) -> None:
         for proxy in used:
             for node in proxy.fx_known.unnamed:
@@ -81,8 +164,10 @@ class GraphBuilder:
         """Drop unused helpers, and give a user to each node that only matters for its effect."""
         graph = self.tracer.graph
         needed: set[fx.Node] = set()
+        self.liveness.mark_held(graph)
         for node in reversed(graph.nodes):
-            if not node.users and node in self.droppable and node not in self._named:
+            is_wanted = node.users or node in self._named or nodes.HELD in node.meta
+            if not is_wanted and node in self.droppable:
                 graph.erase_node(node)
             elif node in needed or node.op == "output" or nodes.target_in(node, _EFFECTS):
                 needed.update(node.all_input_nodes)
@@ -90,7 +175,7 @@ class GraphBuilder:
                 needed.update(node.all_input_nodes)
                 with graph.inserting_after(node):
                     graph.call_function(guards.keep, (node,)).meta[nodes.PLUMBING] = True
-        assign_names((node, path, base) for node, (path, base) in self._named.items())
+        assign_names(self.names_since(0))
 
 
 def erase(node: fx.Node) -> None:

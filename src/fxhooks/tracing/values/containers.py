@@ -12,7 +12,6 @@ from torch import fx
 
 from fxhooks.runtime import structures
 from fxhooks.runtime.layouts import FIXED, LIVE
-from fxhooks.tracing.cpython.frames import LocalCode
 from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.examples.watcher import Watcher
 from fxhooks.tracing.values.builder import GraphBuilder
@@ -30,14 +29,13 @@ class Containers:
         operands: Operands,
         shadows: Shadows,
         watcher: Watcher,
-        local: LocalCode,
     ) -> None:
         self.builder = builder
         self.decisions = decisions
         self.operands = operands
         self.shadows = shadows
         self.watcher = watcher
-        self.local = local
+        self.is_local = builder.session.functions.is_local
 
     def is_structure(self, value: object) -> bool:
         """Whether this is a container or object that the traced code made."""
@@ -95,7 +93,7 @@ class Containers:
                 continue
             seen.add(id(value))
             if isinstance(value, types.FunctionType):
-                if nested and (value.__code__ in self.local):
+                if nested and self.is_local(value.__code__):
                     pending += _captured(value)
                 continue
             is_callable = isinstance(value, types.MethodType | functools.partial)
@@ -118,7 +116,7 @@ class Containers:
 
         return restore
 
-    def absorb(self, values: Iterable[object], copies: dict[int, object] | None) -> None:
+    def absorb(self, values: Iterable[object], copies: dict[int, object]) -> None:
         """Read the containers in ``values`` again, after unseen code has had them.
 
         ``copies`` holds, by a container's id, what that code made of it on example values.
@@ -126,27 +124,60 @@ class Containers:
         found = [
             each for each in self.mutable_in(values, True) if id(each) in self.operands.bindings
         ]
-        originals = {id(copies[id(each)]): each for each in found} if copies else {}
         for container in found:
-            node = self.operands.bindings[id(container)].node
-            before = structures.parts(container)
-            after = structures.parts(copies[id(container)]) if copies else before
-            if isinstance(container, list | dict):
-                size = self.builder.helper(len, node)
-                self.decisions.require(
-                    self.builder.helper(operator.eq, size, len(after[0])),
-                    f"a leaf leaves a {type(container).__name__} with {len(after[0])} items",
-                )
-            fresh: list[dict[Any, Any]] = [{}, {}]
-            for is_item, old, new, result in zip((True, False), before, after, fresh, strict=True):
-                for key, each in new.items():
-                    part = partial(self.operands.part, node, container, is_item, key)
-                    if id(each) in originals:
-                        result[key] = originals[id(each)]
-                    else:
-                        result[key] = self._reread(part, old.get(key), each if copies else UNKNOWN)
-            structures.refill(container, *fresh)
-            self.operands.set_binding(container, node)
+            self._absorb(container, found, copies)
+
+    def confirm(self, stored: object) -> None:
+        """Check a container that a module holds, since a hook may have added to it."""
+        self.operands.flush(only_stored=True)
+        if id(stored) in self.operands.bindings and isinstance(stored, list | dict):
+            if self.decisions.begin():
+                self.absorb([stored], self.paired(stored, self._real(stored)))
+            else:
+                self._require_length(stored, len(stored))
+
+    def _real(self, container: object) -> object:
+        return self.operands.bindings[id(container)].proxy.fx_known.value
+
+    def paired(self, container: object, example: object) -> dict[int, object]:
+        """By the id of each container in this one, what stands at the same place in ``example``."""
+        if type(example) is not type(container) or not self.is_structure(container):
+            return {}
+        pairs = {id(container): example}
+        for own, other in zip(structures.parts(container), structures.parts(example), strict=True):
+            for key in own.keys() & other.keys():
+                pairs |= self.paired(own[key], other[key])
+        return pairs
+
+    def _require_length(self, container: object, count: int) -> None:
+        size = self.builder.helper(len, self.operands.bindings[id(container)].node)
+        self.decisions.require(
+            self.builder.helper(operator.eq, size, count),
+            f"a leaf leaves a {type(container).__name__} with {count} items",
+        )
+
+    def _absorb(self, container: object, found: list[object], copies: dict[int, object]) -> None:
+        if self.decisions.begin():
+            copies.clear()
+            for each in found:
+                copies.update(self.paired(each, self._real(each)))
+        binding, is_known = self.operands.bindings[id(container)], id(container) in copies
+        originals = {id(copies[id(each)]): each for each in found if id(each) in copies}
+        node, before = binding.node, structures.parts(container)
+        after = structures.parts(copies[id(container)]) if is_known else before
+        self.operands.note_outdated(binding)
+        if isinstance(container, list | dict):
+            self._require_length(container, len(after[0]))
+        fresh: list[dict[Any, Any]] = [{}, {}]
+        for is_item, old, new, result in zip((True, False), before, after, fresh, strict=True):
+            for key, each in new.items():
+                part = partial(self.operands.part, node, container, is_item, key)
+                if id(each) in originals:
+                    result[key] = originals[id(each)]
+                else:
+                    result[key] = self._reread(part, old.get(key), each if is_known else UNKNOWN)
+        structures.refill(container, *fresh)
+        self.operands.set_binding(container, node)
 
     def _reread(self, make_node: Callable[[], fx.Node], old: object, example: object) -> object:
         if isinstance(old, torch.Tensor):
@@ -159,10 +190,11 @@ class Containers:
             return old
         else:
             known = Knowledge(from_data=isinstance(example, torch.Tensor), foreign=True)
+            known.from_unseen = not known.from_data
             example = old if example is UNKNOWN else example
         if example is not UNKNOWN:
             known.value, known.kind = example, type(example)
-        return self.decisions.present(make_node(), known)
+        return self.decisions.present(self.builder.proxy(make_node(), known))
 
     def examples_for(self, value: Any, copies: dict[int, object]) -> Any:
         """``value`` with example values for its proxies. Containers are copied, and noted by id."""
@@ -189,7 +221,7 @@ class Containers:
             return structures.bind(inner(value.__func__), inner(value.__self__))
         if cls is functools.partial:
             return structures.partial(inner(value.func), inner(value.args), inner(value.keywords))
-        if cls is types.FunctionType and value.__code__ in self.local:
+        if cls is types.FunctionType and self.is_local(value.__code__):
             return structures.closure(value, *map(inner, closure_of(value)))
         if cls in (list, dict) or self.is_structure(value):
             groups = ({inner(k): inner(v) for k, v in g.items()} for g in structures.parts(value))

@@ -1,7 +1,11 @@
-"""Giving Python the real value of a proxy, and guarding the path that it then takes."""
+"""Giving Python the real value of a proxy, and guarding the path that it then takes.
+
+Each decision starts with ``begin``, which is where a call that misses its guard carries on.
+"""
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +13,7 @@ from torch import fx
 
 from fxhooks import torch_private
 from fxhooks.errors import describe_path
-from fxhooks.runtime import guards, structures
+from fxhooks.runtime import guards, nodes, structures
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.profile import Phase
@@ -17,10 +21,14 @@ from fxhooks.tracing.failures import Cause, Untraceable
 from fxhooks.tracing.ledger import Ledger
 from fxhooks.tracing.options import Args
 from fxhooks.tracing.session import paused
-from fxhooks.tracing.values.builder import GraphBuilder
+from fxhooks.tracing.values.branching import Branching
+from fxhooks.tracing.values.builder import GraphBuilder, erase
 from fxhooks.tracing.values.knowledge import Knowledge
 from fxhooks.tracing.values.proxies import Value
 
+Obstacle = tuple[Cause, str]
+
+_DATA = Cause.DATA, "its Python code depends on the contents of a tensor"
 _NOT_KNOWN = (
     Cause.NO_EXAMPLES,
     "its Python code depends on a value that is not known without example inputs",
@@ -29,256 +37,293 @@ _VARIES = (
     Cause.VARIES,
     "its Python code depends on a size or a setting that varies from call to call",
 )
+_PINS_A_SIZE = Cause.VARIES, "it turns a size into a constant"
 _SINGLETONS = (torch.dtype, torch.layout)
 
 
 class _Tentative(NamedTuple):
     """A value was handed out, to something that may turn out not to depend on it."""
 
-    proxy: Value
-    frame: int
-    position: int | None  # the instruction that asked for an index
+    position: tuple[int, int] | None  # the frame and the instruction that asked for an index
     text: str | None  # or the text that was asked for
-    where: str
+    guard: fx.Node | None
+    failure: Untraceable | None
 
 
 class Decisions:
-    def __init__(self, builder: GraphBuilder, ledger: Ledger) -> None:
+    def __init__(self, builder: GraphBuilder, branching: Branching, ledger: Ledger) -> None:
         self.session = builder.session
         self.builder = builder
+        self.branching = branching
+        self.log = branching.log
         self.ledger = ledger
-        self._guarded: dict[tuple[fx.Node, str], bool] = {}
         self.tentative: list[_Tentative] = []
+        self._guards: dict[tuple[fx.Node, str], fx.Node] = {}
+        self._began = 0
 
-    def require(self, condition: fx.Node, what: str, where: str | None = None) -> None:
+    def begin(self) -> bool:
+        """Start a decision, and say whether the proxies have just been given new values."""
+        self._began = self.builder.serial
+        return not self.session.is_over and self.branching.arrive()
+
+    def require(self, condition: fx.Node, what: str) -> fx.Node:
         message = (
             f"In {describe_path(self.session.call.path)}, the graph only covers inputs for which "
-            f"{what}, at {where or frames.here()}. Trace with example inputs like these, or "
+            f"{what}, at {frames.here()}. Trace with example inputs like these, or "
             "keep the module whole with leaf_modules=."
         )
-        self.builder.helper(guards.guard, condition, message)
+        guard = self.builder.helper(guards.guard, condition, message)
+        guard.meta[nodes.BRANCH] = self._began
+        return guard
 
-    def _guard(
-        self, proxy: Value, what: str, test: Callable[[fx.Node], fx.Node], where: str | None = None
-    ) -> None:
-        if self.session.is_over or (proxy.node, what) in self._guarded:
-            return
-        node = self.builder.node_of(proxy)
-        self.builder.journal.set(self._guarded, (node, what), True)
-        self.require(test(node), what, where)
+    def guard(self, proxy: Value, what: str, test: Callable[[fx.Node], fx.Node]) -> fx.Node | None:
+        """Add a guard and return it, unless the graph has it already."""
+        self.builder.stop_if_finished()
+        earlier = self._guards.get((proxy.node, what))
+        if self.session.is_over or not (earlier is None or torch_private.is_erased(earlier)):
+            return None
+        guard = self.require(test(self.builder.node_of(proxy)), what)
+        if not proxy.fx_known.is_mutable:
+            self._guards[proxy.node, what] = guard
+        return guard
 
-    def present(self, node: fx.Node, known: Knowledge) -> object:
-        """A proxy for a node; or its value behind a guard, where no proxy can pass for it."""
-        proxy = self.builder.proxy(node, known)
+    def present(self, proxy: Value) -> object:
+        """The proxy; or its value behind a guard, where no proxy can pass for it."""
+        self.begin()
+        known = proxy.fx_known
         if known.value is None or isinstance(known.value, str):
             known.from_data = False
             return self.fix(proxy)
-        if known.kind is bool or known.kind in _SINGLETONS or known.uncertain:
-            frame = frames.running_frame()
-            scan = bytecode.scan(frame.f_code)
-            if known.uncertain and scan.tests_for_none_at(frame.f_lasti):
-                self.require_present(proxy)
-            is_tested = scan.tests_flags if known.kind is bool else scan.tests_objects
-            if is_tested and not known.uncertain:
+        if known.from_unseen and known.is_known:
+            self.guard_not_none(proxy)  # nothing would see a later `is None`
+            self.begin()
+        if known.kind is bool or known.kind in _SINGLETONS:
+            scan = bytecode.scan(frames.running_frame().f_code)
+            if scan.tests_flags if known.kind is bool else scan.tests_objects:
                 return self.fix(proxy)
         return proxy
 
-    def _obstacle(self, proxy: Value, structural: bool = False) -> tuple[Cause, str] | None:
+    def guard_not_none(self, proxy: Value) -> None:
+        helper = self.builder.helper
+        self.guard(
+            proxy,
+            "this value is not None",
+            lambda node: helper(guards.negation, helper(guards.is_none, node)),
+        )
+
+    def _obstacle(self, known: Knowledge, structural: bool = False) -> Obstacle | None:
         """Why the model may not decide anything by this value, or by its structure alone."""
-        known = proxy.fx_known
-        if known.from_data and not structural:
-            return Cause.DATA, "its Python code depends on the contents of a tensor"
+        by_data = known.from_data and not structural
         if not known.is_known:
-            return _NOT_KNOWN
-        # A guard would fail on ordinary calls. The root cannot be a leaf, so there it must do.
-        if known.volatile and not self.session.in_root and not self.session.is_over:
+            return _DATA if by_data and self.session.can_keep_whole else _NOT_KNOWN
+        # The guard would miss on ordinary calls, so keeping the code whole is cheaper.
+        if by_data and (self.session.can_keep_whole or self.session.has_a_helper_to_keep_whole()):
+            return _DATA
+        if (known.volatile or known.stateful) and self.session.can_keep_whole:
             return _VARIES
         return None
 
-    def _value(self, proxy: Value, structural: bool = False) -> Any:
-        obstacle = self._obstacle(proxy, structural)
-        if obstacle and not (self.session.is_over and proxy.fx_known.is_known):
+    def _ask(self, proxy: Value, question: Callable[[Any], Any], structural: bool = False) -> Any:
+        if obstacle := self._obstacle(proxy.fx_known, structural):
             self.session.fail(*obstacle)
-        return proxy.fx_known.value
+        return self.log.ask(lambda: question(proxy.fx_known.value))
 
-    @paused
-    def fix(self, proxy: Value, where: str | None = None) -> Any:
-        """The value itself. The graph is then only for calls on which it is the same."""
-        value, helper = self._value(proxy), self.builder.helper
-        if proxy.fx_known.assume is not None:
-            proxy.fx_known.assume()
-            return value
+    def _constant(self, proxy: Value) -> tuple[Any, fx.Node | None, Obstacle | None]:
+        """The value, with the guard that holds the graph to it, or what stands against that."""
+        known, helper = proxy.fx_known, self.builder.helper
+        if obstacle := self._obstacle(known):
+            return self.log.ask(lambda: known.value), None, obstacle
+        value = self.log.ask(lambda: known.value)
         expected = value.tolist() if isinstance(value, torch.Tensor) else value
         if not _is_plain(expected):
-            self.session.fail(
-                Cause.UNSUPPORTED,
-                f"its Python code depends on a {type(value).__name__} from the graph",
-            )
+            reason = f"its Python code depends on a {type(value).__name__} from the graph"
+            return value, None, (Cause.UNSUPPORTED, reason)
+        if known.from_data and not _is_discrete(expected):
+            return value, None, _DATA  # no two calls would pass the same guard
+        if known.kind is int and self.session.is_in_library():
+            return value, None, _PINS_A_SIZE
 
         def test(node: fx.Node) -> fx.Node:
+            if value is None:
+                return helper(guards.is_none, node)
             if isinstance(value, torch.Tensor):
                 node = self.builder.helper_method("tolist", node)
-            return (
-                helper(guards.is_none, node)
-                if value is None
-                else helper(operator.eq, node, expected)
-            )
+            elif known.from_unseen:  # it may be a tensor in another call
+                return helper(guards.is_constant, node, expected)
+            return helper(operator.eq, node, expected)
 
-        self._guard(proxy, f"this value is {expected!r}", test, where)
+        return value, self.guard(proxy, f"this value is {expected!r}", test), None
+
+    @paused
+    def fix(self, proxy: Value, /) -> Any:
+        """The value itself. The graph is then only for calls on which it is the same."""
+        self.begin()
+        known = proxy.fx_known
+        if known.assume is not None:
+            known.assume()
+            return known.value
+        value, _, obstacle = self._constant(proxy)
+        if obstacle and not (self.session.is_over and known.is_known):
+            self.session.fail(*obstacle)
         return value
 
     @paused
-    def truth(self, proxy: Value) -> bool:
+    def truth(self, proxy: Value, /) -> bool:
+        self.begin()
         known, helper = proxy.fx_known, self.builder.helper
         if known.assume is not None and known.kind is bool:
             return bool(self.fix(proxy))
-        if isinstance(known.value, tuple | list | dict):
-            return self.length(proxy) > 0
-        answer = bool(self._value(proxy))
+        answer: bool = self._ask(proxy, bool, isinstance(known.value, tuple | list | dict))
 
         def test(node: fx.Node) -> fx.Node:
             node = node if known.kind is bool else helper(bool, node)
             return node if answer else helper(guards.negation, node)
 
-        self._guard(proxy, f"this condition is {answer}", test)
+        self.guard(proxy, f"this condition is {answer}", test)
         return answer
 
     @paused
-    def length(self, proxy: Value) -> int:
+    def length(self, proxy: Value, /) -> int:
+        self.begin()
         known = proxy.fx_known
         if isinstance(known.value, torch.Size):  # a rank never follows data
             count = len(known.value)
         else:
-            count = len(self._value(proxy, structural=True))
+            count = self._ask(proxy, len, structural=known.kind is not range)
         self._guard_length(proxy, count)
         return count
 
     def _guard_length(self, proxy: Value, count: int) -> None:
         helper = self.builder.helper
-        self._guard(
+        self.guard(
             proxy, f"this length is {count}", lambda n: helper(operator.eq, helper(len, n), count)
         )
 
     @paused
-    def elements(self, proxy: Value) -> list[object]:
-        if isinstance(proxy.fx_known.value, dict):
+    def elements(self, proxy: Value, /) -> list[object]:
+        self.begin()
+        known = proxy.fx_known
+        if isinstance(known.value, dict):
             return self.keys(proxy)
+        if known.kind is range:
+            return list(self.fix(proxy))
         frame = frames.running_frame()
         count = bytecode.scan(frame.f_code).unpacks.get(frame.f_lasti)
-        if count is None or (proxy.fx_known.is_known and not proxy.fx_known.volatile):
+        if count is None or (known.is_known and self._obstacle(known, structural=True) is None):
             count = self.length(proxy)
         else:  # `a, b = value`: eager too would raise for any other length
             self._guard_length(proxy, count)
         return [proxy[index] for index in range(count)]
 
     @paused
-    def keys(self, proxy: Value) -> list[object]:
-        keys, helper = list(self._value(proxy, structural=True).keys()), self.builder.helper
-        self._guard(
+    def keys(self, proxy: Value, /) -> list[object]:
+        self.begin()
+        keys: list[object] = self._ask(proxy, lambda value: list(value.keys()), structural=True)
+        helper = self.builder.helper
+        self.guard(
             proxy, f"these keys are {keys}", lambda n: helper(operator.eq, helper(list, n), keys)
         )
-        return keys
+        return list(keys)
 
     @paused
-    def is_instance(self, proxy: Value, classes: Any) -> bool:
+    def class_of(self, proxy: Value, is_exact: bool) -> type:
+        """The class of a value. Unless ``is_exact``, any class of tensor does for another."""
+        self.begin()
         known = proxy.fx_known
-        if classes is fx.Proxy or (isinstance(classes, tuple) and fx.Proxy in classes):
-            return True
         if not known.is_known and (known.uncertain or known.kind is float):
-            self.session.fail(
-                Cause.NO_EXAMPLES, "it asks for a type that is not known without example inputs"
-            )
+            reason = "it asks for a type that is not known without example inputs"
+            self.session.fail(Cause.NO_EXAMPLES, reason)
         is_guess = known.kind is None or (not known.is_known and not known.is_tensor)
         kind = known.kind = known.kind or torch.Tensor
-        if proxy.node.op == "placeholder":
-            if not known.is_known:
-                self.ledger.assume_argument(str(proxy.node.target), patterns.TENSOR)
-        elif known.foreign or is_guess:
+        is_input = proxy.node.op == "placeholder" and not self.branching.has_branched
+        is_exact = is_exact and known.is_tensor
+        if is_input and (is_exact or not known.is_known):
+            pattern = patterns.OfType(kind) if is_exact else patterns.TENSOR
+            self.ledger.assume_argument(str(proxy.node.target), pattern)
+        elif not is_input and is_exact:
+            test = partial(self._has_class, guards.has_exact_type, kind.__name__)
+            self.guard(proxy, f"the class of this value is {kind.__name__}", test)
+        elif not is_input and (known.foreign or is_guess):
             name = "Tensor" if known.is_tensor else kind.__name__
-            test = lambda node: self.builder.helper(guards.has_type, node, name)  # noqa: E731
-            self._guard(proxy, f"this value is a {name}", test)
-        return isinstance(known.value, classes) if known.is_known else issubclass(kind, classes)
+            test = partial(self._has_class, guards.has_type, name)
+            self.guard(proxy, f"this value is a {name}", test)
+        return kind
+
+    def _has_class(self, test: Callable[..., bool], name: str, node: fx.Node) -> fx.Node:
+        return self.builder.helper(test, node, name)
 
     @paused
-    def has_attribute(self, proxy: Value, name: str) -> bool:
-        known = proxy.fx_known
-        self.is_instance(proxy, torch.Tensor)
-        return hasattr(known.value if known.is_known else known.kind, name)
+    def answer(self, proxy: Value, question: Callable[..., bool], *args: object) -> bool:
+        """What a function such as ``hasattr`` says of a value, behind a guard."""
+        self.begin()
+        answer: bool = self._ask(proxy, lambda value: question(value, *args), structural=True)
 
-    def require_present(self, proxy: Value) -> None:
-        """The model has asked whether this is ``None``, and a proxy never is."""
-        source = proxy.node
-        while source.op in ("call_function", "call_method") and source.all_input_nodes:
-            source = source.all_input_nodes[0]
-        if not (self.session.in_root and source.op == "placeholder"):  # the caller's own input
-            self.session.flag(
-                Cause.NO_EXAMPLES,
-                "it tests for None a value that is not known without example inputs",
-            )
-        helper = self.builder.helper
-        self._guard(
-            proxy,
-            "this value is not None",
-            lambda n: helper(guards.negation, helper(guards.is_none, n)),
-        )
+        def test(node: fx.Node) -> fx.Node:
+            node = self.builder.helper(question, node, *args)
+            return node if answer else self.builder.helper(guards.negation, node)
 
-    def require_distinct(self, left: Value, right: Value, names: tuple[str, str]) -> None:
-        """The model may have asked whether two proxies are one object, and been told no."""
-        values = left.fx_known.value, right.fx_known.value
-        if values[0] is values[1] or not (left.fx_known.is_known and right.fx_known.is_known):
-            self.session.flag(Cause.UNSUPPORTED, "it tests whether `{}` is `{}`".format(*names))
-        elif left.fx_known.is_tensor:
-            helper, what = self.builder.helper, "`{}` is not `{}`".format(*names)
-            self._guard(
-                left, what, lambda n: helper(guards.negation, helper(operator.is_, n, right.node))
-            )
+        shown = ", ".join(["this value", *map(str, args)])
+        self.guard(proxy, f"{question.__name__}({shown}) is {answer}", test)
+        return answer
 
     @paused
-    def index(self, proxy: Value) -> int:
+    def index(self, proxy: Value, /) -> int:
         """The value as an index. PyTorch's argument parser asks for it only to test the type."""
         frame = frames.running_frame()
-        self.tentative.append(_Tentative(proxy, id(frame), frame.f_lasti, None, frames.here()))
+        value, failure = self._hand_out(proxy, (id(frame), frame.f_lasti), None)
         if not proxy.fx_known.is_known:
-            raise Untraceable(*self._obstacle(proxy) or _NOT_KNOWN)
-        return proxy.fx_known.value
+            raise TypeError(str(failure))
+        return operator.index(value)
 
-    def text(self, proxy: Value, write: Callable[[object], str]) -> str:
+    def text(self, proxy: Value, write: Callable[[object], str], /) -> str:
         """The value in a string, which is harmless if that only becomes an assertion's message."""
-        known = proxy.fx_known
         if self.session.current_phase() is not Phase.TRACING:
             return f"Proxy({proxy.node.name})"
-        text = f"Proxy({proxy.node.name})"
-        if known.is_known and not known.from_data:
-            text = self.session.run(Phase.PAUSED, write, known.value)
         self.builder.name_attributes([proxy])  # stock FX makes the node to print its name
-        frame = id(frames.running_frame())
-        self.tentative.append(_Tentative(proxy, frame, None, text, frames.here()))
-        return text
+        self.session.run(Phase.PAUSED, self._hand_out, proxy, None, write)
+        return str(self.tentative[-1].text)
+
+    def _hand_out(
+        self, proxy: Value, position: tuple[int, int] | None, write: Callable[[object], str] | None
+    ) -> tuple[Any, Untraceable | None]:
+        """Guard at once, since another path would part here. ``settle`` may take that back."""
+        self.begin()
+        value, guard, obstacle = self._constant(proxy)
+        failure = self.session.failure(*obstacle) if obstacle else None
+        if failure and self.session.is_over:
+            failure = None
+        text = None
+        if write is not None:
+            text = f"Proxy({proxy.node.name})" if failure else write(value)
+        self.tentative.append(_Tentative(position, text, guard, failure))
+        return value, failure
 
     def settle(self, target: object = None, args: Args = ()) -> None:
-        """Guard what was handed out tentatively, unless the operation at hand accounts for it."""
+        """Stand by what was handed out, unless the operation at hand accounts for it."""
         if not self.tentative:
             return
         frame = frames.running_frame()
         is_check = target is torch_private.assert_true or target is torch_private.check_with
+        message = args[-1] if is_check and isinstance(args[-1], str) else ""
         pending, self.tentative = self.tentative, []
         for each in pending:
-            if each.text is None:
-                if target is None or (each.frame, each.position) != (id(frame), frame.f_lasti):
-                    self._confirm(each)
-            elif target is None:
-                self._confirm(each)
-            elif not (is_check and isinstance(args[-1], str) and each.text in args[-1]):
+            is_parsed = target is not None and each.position == (id(frame), frame.f_lasti)
+            if is_parsed or (each.text is not None and message and each.text in message):
+                if each.guard is not None:
+                    erase(each.guard)
+            elif each.text is not None and target is not None:
                 self.tentative.append(each)
-
-    def _confirm(self, each: _Tentative) -> None:
-        obstacle = self._obstacle(each.proxy)
-        if obstacle:
-            raise self.session.flag(*obstacle, each.where)
-        self.fix(each.proxy, each.where)
+            elif each.failure is not None:
+                raise self.session.blame(each.failure)
 
 
 def _is_plain(value: object) -> bool:
     if isinstance(value, tuple | list):
         return all(map(_is_plain, value))
-    return isinstance(value, structures.LITERALS)
+    return isinstance(value, (*structures.LITERALS, range)) or structures.is_numpy_scalar(value)
+
+
+def _is_discrete(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_discrete, value))
+    return isinstance(value, int | range | None) or hasattr(value, "__index__")

@@ -63,9 +63,11 @@ def before_running(operation: Operation) -> Knowledge:
         known.visible |= each.fx_known.visible
         known.from_data |= each.fx_known.from_data
         known.volatile |= each.fx_known.volatile
+        known.stateful |= each.fx_known.stateful
     first = operation.first
     if op == "call_module" or unseen:
         known.from_data = known.foreign = True
+        known.from_unseen = unseen
         known.visible |= op == "call_module"
         if op == "call_module" and returns_one_tensor(callee):
             known.kind = torch.Tensor
@@ -77,7 +79,7 @@ def before_running(operation: Operation) -> Knowledge:
     classes = tuple(each.fx_known.kind if isinstance(each, Value) else type(each) for each in args)
     known.kind = guess(op, callee, name, classes)
     if (name in _LOOKUPS or callee is getattr) and not first.is_tensor and known.kind is None:
-        known.foreign = first.foreign
+        known.foreign, known.from_unseen = first.foreign, first.from_unseen
         is_named = classes[1:2] == (str,) and (first.foreign or first.kind is torch.device)
         known.uncertain = first.uncertain or is_named
     if first.origin and (callee in IN_PLACE_OPERATORS or name.endswith("_")):
@@ -86,7 +88,7 @@ def before_running(operation: Operation) -> Knowledge:
 
 
 def learn(known: Knowledge, outcome: Outcome, unseen: bool) -> None:
-    known.value, findings = outcome
+    known.value, findings = outcome.value, outcome.findings
     known.kind, known.uncertain = type(known.value), False
     known.volatile |= findings.shaped_by_data
     known.from_data |= findings.drew_random
@@ -99,6 +101,8 @@ def tell_sizes_from_data(known: Knowledge, operation: Operation) -> None:
     name, inputs, first = operation.name, operation.inputs, operation.first
     if operation.op == "call_module":
         name, first = "", Knowledge()
+    if known.is_tensor or operation.unseen:
+        known.stateful = False
     if known.is_tensor:
         # A size that was computed from data makes a tensor whose shape follows data.
         known.volatile |= any(

@@ -8,7 +8,8 @@ import torch
 from torch import fx
 
 UNKNOWN = object()
-IMMUTABLE = (int, float, bool, complex, torch.Size, torch.dtype, torch.device)
+IMMUTABLE = (int, float, bool, complex, torch.Size, torch.dtype, torch.device, range)
+_UNCHANGING = (*IMMUTABLE, tuple, str, type(None))
 
 
 @dataclasses.dataclass
@@ -24,6 +25,8 @@ class Knowledge:
     visible: bool = False  # stock FX would have a proxy here, and not a constant
     from_data: bool = False  # it depends on what tensors hold
     volatile: bool = False  # it, or its size, varies between calls on inputs of one shape
+    stateful: bool = False  # it is, or is a size or a number from, an attribute that forward writes
+    from_unseen: bool = False  # it is, or is a part of, what unseen code gave: it may be None next
     foreign: bool = False  # it came from a hook, a leaf or the caller, who may change its type
     uncertain: bool = False  # it could be anything, None included
     has_read_data: bool = False  # the leaf that made it turned a tensor's contents into a number
@@ -41,8 +44,15 @@ class Knowledge:
     def is_tensor(self) -> bool:
         return self.kind is not None and issubclass(self.kind, torch.Tensor)
 
+    @property
+    def is_mutable(self) -> bool:
+        """Whether this is a container or an object, whose answer to a question may change."""
+        return self.is_known and not self.is_tensor and not isinstance(self.value, _UNCHANGING)
+
     def handed_on(self) -> "Knowledge":
         """The same value, after hooks have had the chance to replace it."""
         result = object.__new__(Knowledge)
-        result.__dict__.update(self.__dict__, foreign=True, assume=None, origin=None, owner=None)
+        result.__dict__.update(
+            self.__dict__, foreign=True, from_unseen=False, assume=None, origin=None, owner=None
+        )
         return result

@@ -16,10 +16,10 @@ from fxhooks.runtime.nodes import Constant
 from fxhooks.selection import join
 from fxhooks.state import same_parts
 from fxhooks.tracing.cpython import bytecode
-from fxhooks.tracing.cpython.frames import LocalCode
 from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.examples.watcher import ModuleAttribute, Watcher
 from fxhooks.tracing.failures import Cause
+from fxhooks.tracing.options import AnyFunction
 from fxhooks.tracing.substitutes import Substitutes
 from fxhooks.tracing.values.builder import GraphBuilder
 from fxhooks.tracing.values.decisions import Decisions
@@ -42,13 +42,39 @@ class Binding(NamedTuple):
     """A mutable container of the model's code, the node that is it, and what that holds."""
 
     container: object
-    node: fx.Node
+    proxy: Value  # it keeps the node's value for later guards
     parts: structures.Parts
+
+    @property
+    def node(self) -> fx.Node:
+        return self.proxy.node
 
 
 def closure_of(function: types.FunctionType) -> tuple[Any, ...]:
     cells = tuple(each.cell_contents for each in function.__closure__ or ())
     return cells, function.__defaults__, function.__kwdefaults__
+
+
+def _is_member_of_a_c_enum(value: object) -> bool:
+    members = getattr(type(value), "__members__", None)
+    is_python = isinstance(value, enum.Enum)
+    return not is_python and isinstance(members, dict) and getattr(value, "name", None) in members
+
+
+def _additions(
+    container: object, before: structures.Parts, now: structures.Parts
+) -> structures.Parts | None:
+    """The parts to set so that a container holds ``now``; ``None`` if that takes more."""
+    for old, new in zip(before, now, strict=True):
+        if list(new)[: len(old)] != list(old):
+            return None
+    items, attributes = (
+        {key: each for key, each in new.items() if key not in old or old[key] is not each}
+        for old, new in zip(before, now, strict=True)
+    )
+    if isinstance(container, list) and any(key in before[0] for key in items):
+        return None
+    return items, attributes
 
 
 class Operands:
@@ -65,7 +91,6 @@ class Operands:
         shadows: Shadows,
         watcher: Watcher,
         substitutes: Substitutes,
-        local: LocalCode,
     ) -> None:
         self.session = builder.session
         self.tree = watcher.tree
@@ -74,10 +99,10 @@ class Operands:
         self.shadows = shadows
         self.watcher = watcher
         self.substitutes = substitutes
-        self.local = local
         self.bindings: dict[int, Binding] = {}
         self.lifted: dict[int, Value] = {}  # the latest read of a tensor that was handed out bare
         self._made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each with a copy
+        self._stored: dict[int, object] = {}  # containers that a module's attribute now holds
         self._open: set[int] = set()
 
     def lower(self, value: Any, live: bool, inputs: list[Value]) -> Any:
@@ -131,8 +156,11 @@ class Operands:
         value = self.substitutes.original(value)
         if isinstance(value, nn.Module) and (path := self.tree.path_of(value)) is not None:
             return self.module(path)
-        if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
-            return value.item()
+        if structures.is_numpy_scalar(value):
+            return helper(Constant(value))
+        if _is_member_of_a_c_enum(value):
+            cls = type(value)
+            return helper(structures.enum_member, cls.__module__, cls.__name__, value.name)
         if id(value) in self.watcher.sources:
             return self.reach(value)
         if isinstance(value, _UNCHANGING + _DESCRIPTORS) or torch_private.is_operator(value):
@@ -176,7 +204,7 @@ class Operands:
 
     def _lower_function(self, function: types.FunctionType, inputs: list[Value]) -> fx.Node:
         helper = self.builder.helper
-        if function.__code__ not in self.local:
+        if not self.session.functions.is_local(function.__code__):
             return helper(Constant(function))
         if bytecode.scan(function.__code__).nonlocal_writes:
             self.session.fail(
@@ -192,12 +220,23 @@ class Operands:
     def _bind(self, container: object, inputs: list[Value]) -> fx.Node:
         helper, cls = self.builder.helper, type(container)
         now = structures.parts(container)
-        items, attributes = (self._lower_items(group, True, inputs) for group in now)
         binding = self.bindings.get(id(container))
+        changed = None if binding is None else _additions(container, binding.parts, now)
+        for group in now if changed is not None else ():
+            for each in group.values():  # containers in it may have changed, and are inputs too
+                if not isinstance(each, structures.ATOMS):
+                    self.lower(each, True, inputs)
+        items, attributes = (self._lower_items(group, True, inputs) for group in changed or now)
         if binding is not None:
             node = binding.node
-            if not same_parts(binding.parts, now):
-                helper(structures.refill, node, items, attributes)
+            if changed is None or any(changed):
+                self.note_outdated(binding, now)
+                helper(
+                    structures.refill if changed is None else structures.amend,
+                    node,
+                    items,
+                    attributes,
+                )
         elif cls is list or cls is dict:
             node = helper(cls, list(items.values()) if cls is list else items)
         else:
@@ -207,22 +246,41 @@ class Operands:
         return node
 
     def set_binding(self, container: object, node: fx.Node) -> None:
-        binding = Binding(container, node, structures.parts(container))
+        earlier = self.bindings.get(id(container))
+        is_same = earlier is not None and earlier.node is node
+        proxy = earlier.proxy if earlier and is_same else self.builder.proxy(node, Knowledge())
+        binding = Binding(container, proxy, structures.parts(container))
         self.builder.journal.set(self.bindings, id(container), binding)
         self.session.call.containers[id(container)] = container
 
-    def flush(self) -> None:
-        """Bring up to date each container that has passed through the running module."""
-        for container in list(self.session.call.containers.values()):
+    def note_outdated(self, binding: Binding, now: structures.Parts | None = None) -> None:
+        """Parts that have been replaced, or all of them, can no longer be read again."""
+        for before, after in zip(binding.parts, now or ({}, {}), strict=True):
+            for key, each in before.items():
+                if each is not after.get(key):
+                    held = each if isinstance(each, Value) else self.bindings.get(id(each))
+                    if held is not None:
+                        self.builder.liveness.note_stale(held.node)
+
+    def note_stored(self, value: object) -> None:
+        if id(value) in self.bindings:
+            self.builder.journal.set(self._stored, id(value), value)
+
+    def flush(self, only_stored: bool = False) -> None:
+        """Bring up to date each container that hooks and leaves can reach.
+
+        Those are the ones that a module holds, and that have passed through the running module.
+        """
+        passed = () if only_stored else self.session.call.containers.values()
+        for container in [*self._stored.values(), *passed]:
             binding = self.bindings.get(id(container))
             if binding and not same_parts(binding.parts, structures.parts(container)):
                 self.lower(container, True, [])
 
     def module(self, path: str) -> fx.Node:
-        graph = self.builder
-        if path:
-            return graph.helper_attribute(path)
-        return graph.helper(getattr, graph.helper_attribute(nodes.ROOT_METHOD), "__self__")
+        """A module as a value. FX has no node for the root, and passes adopt what a node names."""
+        method = self.builder.helper_attribute(join(path, nodes.ROOT_METHOD))
+        return self.builder.helper(getattr, method, "__self__")
 
     def attribute(self, path: str, name: str) -> fx.Node:
         if not path and (name in torch_private.GRAPH_MODULE_STATE or name in ("graph", "code")):
@@ -231,14 +289,14 @@ class Operands:
 
     def part(self, node: fx.Node, container: object, is_item: bool, key: object) -> fx.Node:
         """The node for one item or attribute of ``container``, whose own node is ``node``."""
-        if not is_item:
-            return self.builder.helper(getattr, node, key)
         storage = structures.storage_of(container)
         is_plain = (
             storage is None or getattr(type(container), "__getitem__", None) is storage.__getitem__
         )
-        target = operator.getitem if is_plain else structures.raw_item
-        return self.builder.helper(target, node, self.lower(key, False, []))
+        read: AnyFunction = operator.getitem if is_plain else structures.raw_item
+        part = self.builder.helper(read if is_item else getattr, node, self.lower(key, False, []))
+        part.meta[nodes.PART] = len(part.all_input_nodes) == 1
+        return part
 
     def reach(self, value: object) -> fx.Node:
         """The node for an object that was there before the trace."""

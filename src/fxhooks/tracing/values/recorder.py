@@ -2,6 +2,7 @@
 
 import copy
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from fxhooks.tracing.values.operands import Operands
 from fxhooks.tracing.values.proxies import Method, Value
 
 _IMMUTABLE = (*IMMUTABLE, tuple)
-_STATEMENTS = (operator.setitem, operator.delitem, setattr)
+_STATEMENTS = (operator.setitem, operator.delitem, setattr, delattr)
 
 
 class Recorder:
@@ -47,6 +48,7 @@ class Recorder:
         self.containers = containers
         self.evaluator = evaluator
         self.has_examples = has_examples
+        self.before_unseen_code: list[Callable[[], None]] = []
         builder.recording = self
 
     def function(self, target: AnyFunction, /, *args: object, **kwargs: object) -> Any:
@@ -58,7 +60,8 @@ class Recorder:
         if name in ("items", "values") and not known.is_tensor and isinstance(known.value, dict):
             pairs = [(key, owner[key]) for key in self.decisions.keys(owner)]
             return pairs if name == "items" else [value for _, value in pairs]
-        return self.record("call_method", name, (owner, *args), kwargs)
+        unseen = known.is_mutable and type(known.value) not in (list, dict, set)
+        return self.record("call_method", name, (owner, *args), kwargs, unseen=unseen)
 
     @paused
     def operator(self, target: AnyFunction, /, *operands: object) -> object:
@@ -77,7 +80,11 @@ class Recorder:
         known = owner.fx_known
         cls = type(known.value) if known.is_known else known.kind or torch.Tensor
         if (known.is_known or cls in IMMUTABLE) and not hasattr(cls, name):
-            getattr(known.value if known.is_known else cls, name)  # raises, as eager would
+            is_there = known.is_known and self.decisions.log.ask(lambda: hasattr(known.value, name))
+            if not is_there:
+                if known.is_mutable or known.foreign:
+                    self.decisions.answer(owner, hasattr, name)
+                raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
         # Methods of a tensor, but fields of what max() or sort() returns
         is_field = name in ("values", "indices") and not (known.is_known or known.is_tensor)
         if not is_field and callable(getattr(cls, name, None)):
@@ -110,7 +117,7 @@ class Recorder:
         if id(func) == id(torch.device) and not any(isinstance(each, Value) for each in args):
             return func(*args, **kwargs)
         if name.startswith("_set_"):
-            self.session.fail(Cause.EFFECT, f"it changes PyTorch's settings with {name}")
+            self.session.fail(Cause.SETTING, f"it changes PyTorch's settings with {name}")
         return self.record("call_function", func, args, kwargs)
 
     @paused
@@ -123,45 +130,62 @@ class Recorder:
         *,
         unseen: bool = False,
         run: bool = True,
+        live: bool = False,
+        name: str | None = None,
     ) -> object:
         """Add a node, and return what stands for its result.
 
         Args:
             unseen: the node runs code that the tracer does not see, and that may change anything.
             run: whether to run it on the example values.
+            live: whether it keeps the containers that it is given, as unseen code may.
+            name: a name for the node, if its target would not tell what it does.
         """
         if self.session.is_over:
             return _run_after_the_trace(op, target, args, kwargs)
         self.decisions.settle(target, args)
-        for call in self.session.calls if unseen else ():
-            for entry in call.watched.values():
-                entry.settle()  # a write that is undone later would still be missed by this code
+        if unseen:
+            self.prepare_for_unseen_code()
+            for call in self.session.calls:
+                for entry, _ in call.watched.values():
+                    entry.settle()  # this code would miss a write, even one that is undone later
         inputs: list[Value] = []
-        lowered = self.operands.lower(args, unseen, inputs)
-        keywords = {k: self.operands.lower(each, unseen, inputs) for k, each in kwargs.items()}
-        node = self.builder.add(op, target, lowered, keywords)
+        live = live or unseen
+        lowered = self.operands.lower(args, live, inputs)
+        keywords = {k: self.operands.lower(each, live, inputs) for k, each in kwargs.items()}
+        node = self.builder.add(op, target, lowered, keywords, name)
         callee = self.tree.modules[target] if op == "call_module" else target
-        name = str(args[1]) if target is getattr else effects.name_of(node)
+        name = name or (str(args[1]) if target is getattr else effects.name_of(node))
+        self.builder.place(node, name.rpartition(".")[2] if op == "call_module" else name)
         operation = inference.Operation(op, callee, name, args, inputs, unseen)
         known = inference.before_running(operation)
 
-        copies: dict[int, object] | None = None
+        copies: dict[int, object] = {}
+        has_examples = self.has_examples or self.decisions.branching.has_branched
         can_run = run and all(each.fx_known.is_known for each in inputs)
-        if can_run and (self.has_examples or not (unseen or op == "call_module")):
-            copies = {}
+        if can_run and (has_examples or not (unseen or op == "call_module")):
             real_args, real_kwargs = self.containers.examples_for((args, dict(kwargs)), copies)
-            outcome = self.evaluator.evaluate(op, callee, real_args, real_kwargs, unseen)
-            inference.learn(known, outcome, unseen)
+            given = list(copies.values()) if unseen else None
+            outcome = self.evaluator.evaluate(op, callee, real_args, real_kwargs, unseen, given)
+            copies = dict(zip(copies, outcome.containers if outcome else (), strict=False))
+            if outcome is not None:
+                inference.learn(known, outcome, unseen)
         inference.tell_sizes_from_data(known, operation)
         self._name(node, known, args, inputs)
         if known.is_tensor or known.kind is None:
             self.session.refuse_to_lose_a_handler()
+        is_nothing = known.value is None and not known.foreign and target is not getattr
+        is_statement = is_nothing or not run or target in _STATEMENTS
+        result = None if is_statement else self.builder.proxy(node, known)
         if unseen:
             self.containers.absorb([*args, *kwargs.values()], copies)
-        is_nothing = known.value is None and not known.foreign and target is not getattr
-        if is_nothing or not run or target in _STATEMENTS:
-            return None
-        return self.decisions.present(node, known)
+        return None if result is None else self.decisions.present(result)
+
+    def prepare_for_unseen_code(self) -> None:
+        """Before a hook or a leaf may run, record what it can see without being given it."""
+        self.operands.flush(only_stored=True)
+        for callback in self.before_unseen_code:
+            callback()
 
     def _name(self, node: fx.Node, known: Knowledge, args: Args, inputs: list[Value]) -> None:
         first = args[0].fx_known if args and isinstance(args[0], Value) else None

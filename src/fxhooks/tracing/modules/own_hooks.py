@@ -1,0 +1,34 @@
+"""Hooks that are part of the model: those that its own package installs, as to collect outputs."""
+
+from torch import nn
+
+from fxhooks import torch_private
+from fxhooks.tracing.cpython.frames import Origin, origin_of
+from fxhooks.tracing.options import AnyFunction, Args, Kwargs
+
+
+class OwnHooks:
+    def __init__(self, root: nn.Module) -> None:
+        self._packages = {type(each).__module__.partition(".")[0] for each in root.modules()}
+
+    def is_own(self, hook: AnyFunction) -> bool:
+        code = getattr(hook, "__code__", None)
+        if code is None or origin_of(code.co_filename) is not Origin.INSTALLED:
+            return False
+        return str(hook.__module__).partition(".")[0] in self._packages
+
+    def has_any(self, module: nn.Module) -> bool:
+        return any(map(self.is_own, getattr(module, torch_private.HOOKS).values()))
+
+    def has_others(self, module: nn.Module) -> bool:
+        tables = torch_private.hook_tables(module)
+        after = tables.pop("forward hook").values()
+        return any(tables.values()) or not all(map(self.is_own, after))
+
+    def run(self, module: nn.Module, args: Args, kwargs: Kwargs, output: object) -> object:
+        with_kwargs = getattr(module, torch_private.HOOKS_WITH_KWARGS)
+        for key, hook in list(getattr(module, torch_private.HOOKS).items()):
+            if self.is_own(hook):
+                result = hook(module, args, *([kwargs] if key in with_kwargs else []), output)
+                output = output if result is None else result
+        return output

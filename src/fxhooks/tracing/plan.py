@@ -1,0 +1,32 @@
+"""What earlier passes over a model have learned, for the next pass to do differently."""
+
+import dataclasses
+from types import FunctionType
+
+from fxhooks.runtime.provenance import Attribute
+
+
+@dataclasses.dataclass
+class Plan:
+    """Each lesson holds from some serial on, so that it never changes a prefix that has run."""
+
+    start: int = 0  # the serial from which new lessons hold
+    scheduled: frozenset[Attribute] = frozenset()  # numbers that change between calls
+    written: dict[Attribute, int] = dataclasses.field(default_factory=dict)  # read, then changed
+    # The root's functions to keep whole, with the reason
+    whole: dict[FunctionType, tuple[int, str]] = dataclasses.field(default_factory=dict)
+    # By id, what the root's own body calls or enters and the tracer does not understand
+    opaque: dict[int, tuple[int, object]] = dataclasses.field(default_factory=dict)
+    keeps_autograd: bool = False  # whether example values need a graph, as for a backward pass
+
+    def copy(self, start: int) -> "Plan":
+        return dataclasses.replace(
+            self,
+            start=start,
+            written=dict(self.written),
+            whole=dict(self.whole),
+            opaque=dict(self.opaque),
+        )
+
+    def size(self) -> int:
+        return len(self.written) + len(self.whole) + len(self.opaque) + self.keeps_autograd

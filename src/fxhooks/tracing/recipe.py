@@ -1,0 +1,112 @@
+"""How a traced module traces further graphs. Saved modules name this class by its path."""
+
+import dataclasses
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from torch import fx, nn
+
+from fxhooks.errors import TraceError
+from fxhooks.runtime import nodes, shims
+from fxhooks.runtime.code.generator import provenance_or_blank
+from fxhooks.runtime.provenance import Attribute
+from fxhooks.tracing.options import AnyFunction, Args, Options, Until
+from fxhooks.tracing.plan import Plan
+from fxhooks.tracing.run import Replay
+from fxhooks.tracing.values.branching import Branch, Missed
+
+
+class Tracing(Protocol):
+    def trace_with(
+        self, model: nn.Module, replay: Replay, recipe: "Recipe", missed: Missed | None = None
+    ) -> fx.Graph: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The user's options, with paths in place of selectors, and without the examples."""
+
+    make_tracer: Callable[[], Tracing]
+    method: str
+    max_graphs: int
+    leaves: frozenset[str]
+    hooked: frozenset[str]  # the modules that were leaves for their hooks at the first trace
+    hookable: frozenset[str] | None
+    auto_leaf: bool
+    autowrap: tuple[AnyFunction, ...]
+    like_stock: bool
+
+    def trace(
+        self,
+        model: nn.Module,
+        args: Args,
+        kwargs: Mapping[str, object],
+        live: frozenset[Attribute] = frozenset(),
+        until: Until | None = None,
+    ) -> fx.Graph:
+        options = Options(
+            example_args=tuple(args),
+            example_kwargs=dict(kwargs),
+            leaves=self.leaves,
+            hooked=self.hooked,
+            hookable=self.hookable,
+            auto_leaf=self.auto_leaf,
+            autowrap=self.autowrap,
+            method=self.method,
+            like_stock=self.like_stock,
+            is_inside_a_call=True,
+            until=until,
+        )
+        return self.make_tracer().trace_with(model, Replay(options, Plan(scheduled=live)), self)
+
+    def trace_on(
+        self,
+        model: nn.Module,
+        graph: fx.Graph,
+        point: fx.Node,
+        values: Mapping[int, object],
+        until: Until | None = None,
+    ) -> fx.Graph:
+        replay = provenance_or_blank(graph).replay
+        if nodes.target_in(point, (shims.enter, shims.leave)) and nodes.SERIAL in point.meta:
+            branch = Branch(point.meta[nodes.SERIAL] + 1, at_shim=True)
+        else:
+            branch = Branch(point.meta.get(nodes.BRANCH, -1), at_shim=False)
+        if not isinstance(replay, Replay) or branch.serial < 0:
+            raise TraceError(f"No other graph of {type(model).__name__} can start at this point.")
+        again = Replay(
+            dataclasses.replace(replay.options, is_inside_a_call=True, until=until),
+            replay.plan.copy(start=branch.serial),
+            replay.answers,
+            (*(each for each in replay.branches if each < branch), branch),
+        )
+        return self.make_tracer().trace_with(model, again, self, Missed(graph, values))
+
+    def for_child(self, path: str) -> "Recipe":
+        def inside(paths: frozenset[str]) -> frozenset[str]:
+            prefix = f"{path}." if path else ""
+            return frozenset(each[len(prefix) :] for each in paths if each.startswith(prefix))
+
+        return dataclasses.replace(
+            self,
+            method="forward",
+            leaves=inside(self.leaves),
+            hooked=inside(self.hooked),
+            hookable=None if self.hookable is None else inside(self.hookable),
+        )
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Recipe":
+        return self
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "autowrap": tuple(filter(_can_be_saved, self.autowrap))}
+
+
+def _can_be_saved(function: AnyFunction) -> bool:
+    """One that cannot is traced through after loading, which computes the same."""
+    try:
+        pickle.dumps(function)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
+    return True

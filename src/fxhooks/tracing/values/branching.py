@@ -1,0 +1,125 @@
+"""The points at which a repeated trace takes over the values of a call that has missed a guard."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxhooks.runtime import nodes, shims, structures
+from fxhooks.runtime.assumptions import facts
+from fxhooks.tracing.examples.log import Diverged, Log, sketch
+from fxhooks.tracing.examples.shadows import Shadows
+from fxhooks.tracing.values.builder import GraphBuilder
+from fxhooks.tracing.values.knowledge import UNKNOWN
+
+
+@dataclasses.dataclass(frozen=True)
+class Branch:
+    serial: int
+    at_shim: bool  # a hook changed a constant there; otherwise a guard missed
+
+    def __lt__(self, other: "Branch") -> bool:
+        return (self.serial, not self.at_shim) < (other.serial, not other.at_shim)
+
+
+@dataclasses.dataclass(frozen=True)
+class Missed:
+    """The call that waits for the rest of a graph."""
+
+    graph: fx.Graph
+    values: Mapping[int, object]  # by the serial of their nodes
+
+
+class Branching:
+    """``branches`` ends with the one that has just missed; the graph began at the others."""
+
+    def __init__(
+        self,
+        builder: GraphBuilder,
+        log: Log,
+        shadows: Shadows,
+        branches: tuple[Branch, ...],
+        missed: Missed | None,
+    ) -> None:
+        self.builder = builder
+        self.log = log
+        self.shadows = shadows
+        self.has_branched = False
+        self.on_last_branch: list[Callable[[], None]] = []
+        self._pending = list(branches)
+        self._missed = missed
+
+    def is_here(self, at_shim: bool) -> bool:
+        return bool(self._pending) and self._pending[0] == Branch(self.builder.serial, at_shim)
+
+    def arrive(self, at_shim: bool = False) -> bool:
+        """If a branch is here, give each live proxy its value in the missed call, and say so."""
+        if not self.is_here(at_shim):
+            return False
+        self._pending.pop(0)
+        if not self._pending:
+            self._compare_prefix()
+            self.log.is_replaying = False
+            for callback in self.on_last_branch:
+                callback()
+        self.has_branched = True
+        for call in self.builder.session.calls:
+            call.has_started_for_real = True
+        values = self.log.ask(self._real_values, sketch)
+        for proxy in self.builder.liveness.proxies():
+            known = proxy.fx_known
+            known.value = values.get(proxy.node.meta[nodes.SERIAL], UNKNOWN)
+            known.assume = None  # the entry check is long past
+            if known.is_known:
+                known.kind, known.uncertain = type(known.value), False
+        return True
+
+    def _real_values(self) -> dict[int, object]:
+        """Copies, since the trace goes on to run code on them."""
+        found = {}
+        for proxy in self.builder.liveness.proxies():
+            if (value := self._real_value(proxy.node)) is not UNKNOWN:
+                found[proxy.node.meta[nodes.SERIAL]] = value
+        return self.shadows.private_copy(found)
+
+    def _real_value(self, node: fx.Node) -> object:
+        assert self._missed is not None
+        values, serial = self._missed.values, node.meta[nodes.SERIAL]
+        if serial in values:
+            value = values[serial]
+            return _as_record(value) if isinstance(value, shims.Call) else value
+        if node.op == "get_attr":
+            path, _, name = str(node.target).rpartition(".")
+            value = facts.lookup(self.shadows.tree.modules[path], name)
+            return value if isinstance(value, (torch.Tensor, *structures.ATOMS)) else UNKNOWN
+        if isinstance(node.target, nodes.Constant):
+            return node.target.value
+        if not node.meta.get(nodes.PART):
+            return UNKNOWN
+        container = self._real_value(node.all_input_nodes[0])
+        read: Any = node.target
+        try:
+            return container if container is UNKNOWN else read(container, node.args[1])
+        except (LookupError, AttributeError):  # a part that is gone, and that only a log holds
+            return UNKNOWN
+
+    def _compare_prefix(self) -> None:
+        assert self._missed is not None
+        again = {node.meta[nodes.SERIAL]: node for node in self.builder.tracer.graph.nodes}
+        for node in self._missed.graph.nodes:
+            serial = node.meta.get(nodes.SERIAL, self.builder.serial)
+            if serial < self.builder.serial and nodes.PLACE in node.meta:
+                twin = again.get(serial)
+                if twin is None or twin.meta.get(nodes.PLACE) != node.meta[nodes.PLACE]:
+                    raise Diverged
+
+    def check_all_were_reached(self) -> None:
+        if self._pending:
+            raise Diverged
+
+
+def _as_record(call: shims.Call) -> SimpleNamespace:
+    return SimpleNamespace(module=call.module, args=call.args, kwargs=call.kwargs)
