@@ -82,9 +82,9 @@ class WholeFunctions:
             return self.session.run(Phase.TRACING, body, *args, **kwargs)
         self.ledger.note_function(function.__qualname__, reason)
         owner = self.recorder.tree.path_of(args[0]) if args else None
-        if owner and owner != self.session.call.path:
-            self.ledger.note_leaf(owner, f"its method `{name}` is called whole, because {reason}")
         is_method = owner is not None and getattr(type(args[0]), name, None) is function
+        if is_method and owner and owner != self.session.call.path:
+            self.ledger.note_leaf(owner, f"its method `{name}` is called whole, because {reason}")
         if is_method and not hasattr(torch.Tensor, name):
             return self.recorder.record("call_method", name, args, kwargs, unseen=True)
         builder = self.recorder.builder

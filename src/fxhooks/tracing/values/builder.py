@@ -84,7 +84,7 @@ class GraphBuilder:
     def place(self, node: fx.Node, operation: str) -> None:
         """Note which operation of the model a node is, in terms that hold in every graph."""
         call = self.session.call
-        running = frames.of_the_model()
+        running = [] if node.op == "placeholder" else frames.of_the_model()
         chain: list[object] = [operation]
         for frame in running:
             code = frame.f_code

@@ -289,12 +289,12 @@ class Operands:
 
     def part(self, node: fx.Node, container: object, is_item: bool, key: object) -> fx.Node:
         """The node for one item or attribute of ``container``, whose own node is ``node``."""
-        storage = structures.storage_of(container)
-        is_plain = (
-            storage is None or getattr(type(container), "__getitem__", None) is storage.__getitem__
-        )
-        read: AnyFunction = operator.getitem if is_plain else structures.raw_item
-        part = self.builder.helper(read if is_item else getattr, node, self.lower(key, False, []))
+        read: AnyFunction = getattr
+        if is_item:
+            stored = getattr(structures.storage_of(container), "__getitem__", None)
+            is_plain = stored in (None, getattr(type(container), "__getitem__", None))
+            read = operator.getitem if is_plain else structures.raw_item
+        part = self.builder.helper(read, node, self.lower(key, False, []))
         part.meta[nodes.PART] = len(part.all_input_nodes) == 1
         return part
 
