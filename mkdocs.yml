@@ -9,6 +9,7 @@ nav:
   - Start: index.md
   - How it works: how-it-works.md
   - What is traced, and the limits: tracing.md
+  - Find, patch and resume: values.md
   - Feature extraction: features.md
   - Recording: recording.md
   - Graphs, passes and engines: graphs.md

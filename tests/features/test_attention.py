@@ -1,3 +1,4 @@
+import copy
 import threading
 
 import pytest
@@ -116,3 +117,60 @@ def test_split_at_weights(name):
     weights, *rest = head(x)
     maps, want = by_hand(model, x, name)
     assert_equal((weights, tail(weights.mT, *rest)), (maps[name], want))
+
+
+@pytest.mark.parametrize("trace", [fxhooks.symbolic_trace, torch.fx.symbolic_trace])
+@pytest.mark.parametrize("name", NAMES)
+def test_node_hook_replaces_weights_while_it_is_there(name, trace):
+    model, x = attending()
+    traced = trace(model)
+    with fxhooks.register_node_hook(traced, name, lambda node, args, weights: weights.mT):
+        assert_equal(traced(x), by_hand(model, x, name)[1])
+    assert torch.equal(traced(x), model(x))
+
+
+@pytest.mark.parametrize("at", NAMES)
+@pytest.mark.parametrize("name", NAMES)
+def test_node_hook_on_weights_comes_along(name, at):
+    model, x = attending()
+    traced, (maps, want) = fxhooks.symbolic_trace(model), by_hand(model, x, name)
+    fxhooks.register_node_hook(traced, name, lambda node, args, weights: weights.mT)
+    head, tail = fxhooks.split(traced, at)
+    assert_equal(tail(*head(x)), want)
+    features = fxhooks.create_feature_extractor(traced, [at], output_key="out")(x)
+    assert_equal(features, {at: maps[at].mT if at == name else maps[at], "out": want})
+
+
+@pytest.mark.parametrize("clone", [lambda net: net, copy.deepcopy])
+def test_extractor_gives_weights_with_gradients(clone):
+    model, x = attending()
+    x.requires_grad_()
+    extractor = clone(fxhooks.create_feature_extractor(model, ["**.attention*"], output_key="out"))
+    features, (maps, out) = extractor(x), by_hand(model, x)
+    assert_equal(features, maps | {"out": out})
+    assert_equal(
+        torch.autograd.grad(features["out"].square().sum(), [features[name] for name in NAMES]),
+        torch.autograd.grad(out.square().sum(), list(maps.values())),
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
+def test_extractor_of_fused_weights_scripts():
+    model, x = attending()
+    scripted = torch.jit.script(fxhooks.create_feature_extractor(model, NAMES[:1]))
+    assert_equal(scripted(x), {NAMES[0]: by_hand(model, x)[0][NAMES[0]]})
+
+
+def test_layer_inside_a_transformer_encoder():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2)
+    nn.init.normal_(encoder.layers[1].self_attn.in_proj_weight)
+    model = module(lambda s, x, pad: s.encoder(x, src_key_padding_mask=pad), encoder=encoder).eval()
+    x, pad = torch.randn(2, 3, 8), torch.tensor([[False, False, True]] * 2)
+    hidden = encoder.layers[0](x, src_key_padding_mask=pad)
+    want = encoder.layers[1].self_attn(hidden, hidden, hidden, pad, average_attn_weights=False)[1]
+    traced, name = fxhooks.symbolic_trace(model), "encoder.layers.1.self_attn.attention_weights"
+    with torch.no_grad():
+        assert_equal(fxhooks.create_feature_extractor(model, [name])(x, pad), {name: want})
+        assert_equal(fxhooks.capture(traced, name)(x, pad)[1][name]["output"], want)
+    with pytest.raises(fxhooks.HookError, match="'encoder' is a leaf"):
+        fxhooks.split(traced, name)

@@ -124,11 +124,10 @@ def test_protected_feature_is_on_the_gradient_path_and_hooks_keep_their_aliasing
 
 
 def test_layer_that_is_made_in_place_later_is_noticed():
-    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), data()
     extractor = create_feature_extractor(model, ["0", "1"])
     model[1].inplace = True
-    with pytest.raises(fxhooks.GuardError, match="`inplace`"):
-        extractor(data())
+    assert_equal(extractor(x), {"0": model[0](x), "1": model(x)})
 
 
 def test_copies_follow_their_originals_without_keeping_them_alive():
@@ -221,8 +220,7 @@ def test_mixed_modes_at_creation():
     assert_equal(extractor(x), {"1": (x + 1) * 2})
     assert_equal(extractor.train()(x), {"1": x * 4})
     model[1].eval()
-    with pytest.raises(fxhooks.GuardError, match="training"):
-        extractor(x)
+    assert_equal(extractor(x), {"1": x * 2 + 1})
 
 
 def test_optional_input_may_be_given_or_not():
@@ -268,9 +266,11 @@ def test_nodes_that_torchvision_names_are_kept_round_a_method_that_cannot_be_tra
 
 
 def test_name_inside_a_leaf_says_why_it_is_one():
-    model = nn.Sequential(module(lambda self, x: self.fc(x) if x.any() else x, fc=nn.Linear(4, 4)))
+    model = nn.Sequential(
+        module(lambda self, x: self.fc(x) + 1 if x.any() else x, fc=nn.Linear(4, 4))
+    )
     with pytest.raises(ValueError, match="'0' is a leaf, because .*contents of a tensor"):
-        create_feature_extractor(model, ["0.fc"])
+        create_feature_extractor(model, ["0.add"])
 
 
 def test_tracer_kwargs_are_used_and_left_alone():

@@ -126,7 +126,7 @@ class Boundary:
             return False
         if source is cut.value and any(user.target is getattr for user in users):
             return False  # it may be a tensor, whose replacement must take effect
-        return self._contents(source, self._folding.resolve(source)) is None
+        return self._contents(self._folding.resolve(source)) is None
 
     def _hoist(self, node: fx.Node) -> None:
         del self._after[node]
@@ -149,7 +149,7 @@ class Boundary:
             checks = [user for user in value.users if user.target is carriers.require_container]
             if checks:
                 self._bring(self._parts_needed(value))
-            elif self._contents(value, self._folding.resolve(value)) is not None:
+            elif self._contents(self._folding.resolve(value)) is not None:
                 self._bring(value)
             else:
                 is_sure = self._is_tensor(value)
@@ -199,7 +199,7 @@ class Boundary:
         if isinstance(known, fx.Node) and _is_fixed(known) and not self._is_tensor(known):
             self._add(carriers.require_constant, node, name, known)
             return self._bring(known)
-        if (contents := self._contents(node, known)) is not None:
+        if (contents := self._contents(known)) is not None:
             if not isinstance(known, fx.Node):
                 return self._rebuild(node, contents)
             if known not in self._containers:
@@ -317,7 +317,8 @@ class Boundary:
         if node.op == "get_attr":
             path = str(node.target)
             return path not in self._written and not _is_hook_weight(self._model, path)
-        if _is_fixed(node) or nodes.target_in(node, _BUILDERS):
+        is_module = node.target is getattr and node.args[1] == "__self__"
+        if is_module or _is_fixed(node) or nodes.target_in(node, _BUILDERS):
             return True
         package = getattr(node.target, "__module__", None)
         is_arithmetic = package in ("_operator", "math") or nodes.target_in(
@@ -330,23 +331,30 @@ class Boundary:
             return node.meta.get(nodes.TENSOR) is False and self._can_repeat(node)
         return node in self._constants or _is_metadata(node) or self._can_repeat(node)
 
-    def _contents(self, node: fx.Node, known: Argument) -> _Contents | None:
+    def _contents(self, known: Argument) -> _Contents | None:
         if isinstance(known, tuple):
             return _Contents(type(known), dict(enumerate(known)), {})
         if not isinstance(known, fx.Node) or self._is_tensor(known):
             return None
         resolve, contents = self._folding.resolve, None
         if known.target is structures.build:
-            contents = _Contents(*resolve(known.args))
+            cls, items, attributes = resolve(known.args)
+            contents = _Contents(cls, dict(items), dict(attributes))
         elif known.target is list and isinstance(known.args[0], list | tuple):
             contents = _Contents(list, dict(enumerate(resolve(known.args[0]))), {})
         elif known.target is dict and isinstance(known.args[0], dict):
-            contents = _Contents(dict, resolve(known.args[0]), {})
+            contents = _Contents(dict, dict(resolve(known.args[0])), {})
         if contents is None:
             return self._unpacked_tuple(known)
-        for refill in self.head.find_nodes(op="call_function", target=structures.refill):
-            if refill not in self._after and resolve(refill.args[0]) is known:
-                contents = _Contents(contents.cls, *resolve(refill.args[1:]))
+        for node in self.head.nodes:
+            is_change = nodes.target_in(node, (structures.refill, structures.amend))
+            if is_change and node not in self._after and resolve(node.args[0]) is known:
+                items, attributes = resolve(node.args[1:])
+                if node.target is structures.amend and issubclass(contents.cls, list):
+                    items = dict(enumerate([*contents.items.values(), *items.values()]))
+                if node.target is structures.amend:
+                    items, attributes = contents.items | items, contents.attributes | attributes
+                contents = _Contents(contents.cls, dict(items), dict(attributes))
         return contents
 
     def _unpacked_tuple(self, node: fx.Node) -> _Contents | None:

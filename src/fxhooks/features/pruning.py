@@ -20,17 +20,22 @@ from fxhooks.torch_private import PRE_HOOKS, buffer_table, child_table, paramete
 class Pruning:
     """Real modules where the graphs run them whole; elsewhere copies with only what is used.
 
+    Args:
+        seen: all the paths that the model has been seen to use, if the others are to be kept.
+
     Attributes:
         root: the copy of the model.
         copies: the path of each module that is a copy.
     """
 
-    def __init__(self, model: nn.Module, graphs: list[fx.Graph]) -> None:
+    def __init__(
+        self, model: nn.Module, graphs: list[fx.Graph], seen: set[str] | None = None
+    ) -> None:
         self.model = model
+        self._seen = seen
         self.copies: list[str] = []
         every = [node for graph in graphs for node in graph.nodes]
-        named = [node for node in every if node.op in ("get_attr", "call_module")]
-        self._used = {nodes.shim_path(node) or str(node.target) for node in named}
+        self._used = used_paths(graphs)
         self._above = nodes.prefixes(self._used)
         self._cut = _ended_by(every, shims.abandon)
         self._whole = _ended_by(every, shims.leave) - self._cut
@@ -60,7 +65,7 @@ class Pruning:
         for name, child in child_table(module).items():
             if child is not None and (keeps_all or join(path, name) in self._above):
                 child_table(result)[name] = self._keep(join(path, name), child)
-            elif child is not None and not self._parametrizes_used(path, name, child):
+            elif child is not None and not self._may_be_needed(path, name, child):
                 del child_table(result)[name]
         # Pruning and weight norm compute a weight from others, in a pre-hook.
         if not (
@@ -68,13 +73,20 @@ class Pruning:
         ):
             for table in (parameter_table(result), buffer_table(result)):
                 for name in [k for k, v in table.items() if v is not None]:
-                    if join(path, name) not in self._used:
+                    if join(path, name) not in self._used and not self._is_unseen(path, name):
                         del table[name]
         return result
 
-    def _parametrizes_used(self, path: str, name: str, child: nn.Module) -> bool:
-        weights = child_table(child) if name == "parametrizations" else {}
-        return any(join(path, each) in self._used for each in weights)
+    def _may_be_needed(self, path: str, name: str, child: nn.Module) -> bool:
+        if name == "parametrizations":
+            return any(
+                join(path, each) in self._used or self._is_unseen(path, each)
+                for each in child_table(child)
+            )
+        return self._is_unseen(path, name)
+
+    def _is_unseen(self, path: str, name: str) -> bool:
+        return self._seen is not None and join(path, name) not in self._seen
 
     def _give_own_hooks(self) -> None:
         """The extractor's output is not the model's, so the model's root hooks are not its own."""
@@ -86,8 +98,8 @@ class Pruning:
             self.root.register_forward_pre_hook(hook)
         if not all(map(torch_private.is_weight_hook, hooks)):
             warnings.warn(
-                f"The hooks on the root of {type(self.model).__name__} do not fire in a feature "
-                "extractor. Register them on the extractor itself.",
+                f"The hooks on the root of {type(self.model).__name__} do not fire in an "
+                "extractor or a stage. Register them on that module itself.",
                 UnreachableHookWarning,
                 stacklevel=4,
             )
@@ -101,6 +113,11 @@ class Pruning:
             return True
         # It is either about what was cut away, or about the other mode.
         return fact.path not in self.copies and not fact.holds(owner, self.model)
+
+
+def used_paths(graphs: list[fx.Graph]) -> set[str]:
+    named = (n for graph in graphs for n in graph.nodes if n.op in ("get_attr", "call_module"))
+    return {nodes.shim_path(node) or str(node.target) for node in named}
 
 
 def _ended_by(every: list[fx.Node], shim: object) -> set[str]:

@@ -1,14 +1,20 @@
-"""What an extractor is asked for, and the nodes that answer it."""
+"""What an extractor is asked for, and the sites that answer it."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from torch import fx
+from torch import fx, nn
 
-from fxhooks.errors import UnknownNameError, suggest
-from fxhooks.graph.torchvision_names import known_names, matching_nodes
+from fxhooks.errors import UnknownNameError
+from fxhooks.graph import names, slices
+from fxhooks.graph.sites import Site, index_of
+from fxhooks.graph.torchvision_names import matching_nodes
 from fxhooks.runtime import shims
-from fxhooks.runtime.code.generator import provenance_or_blank
+from fxhooks.runtime.assumptions.patterns import find_module
+from fxhooks.selection import glob, join
+
+MODE_NAMES = {True: "train", False: "eval"}
 
 
 class Wanted(NamedTuple):
@@ -21,8 +27,8 @@ class Wanted(NamedTuple):
 
 class Request(NamedTuple):
     key: str
-    node: fx.Node
-    is_input: bool = False  # the arguments of this node are wanted, and not its value
+    site: Site | None  # None for the model's own output
+    is_input: bool = False  # the arguments of this module are wanted, and not its value
 
 
 def as_keys(names: object, argument: str) -> dict[str, str]:
@@ -40,51 +46,86 @@ def as_keys(names: object, argument: str) -> dict[str, str]:
 
 def make_wanted(outputs: dict[str, str], inputs: dict[str, str], output_key: object) -> Wanted:
     wanted = Wanted(outputs, inputs, None if output_key is None else str(output_key))
-    keys = [*outputs.values(), *inputs.values(), wanted.output_key]
+    _refuse_repeated([*outputs.values(), *inputs.values(), wanted.output_key])
+    return wanted
+
+
+def _refuse_repeated(keys: list[str | None]) -> None:
     repeated = next((key for key in keys if keys.count(key) > 1), None)
     if repeated is not None:
         raise ValueError(
             f"Two requests have the output key {repeated!r}, so one would be lost. Give each its "
             "own key, with a dict from name to key."
         )
-    return wanted
 
 
-def resolve(graph: fx.Graph, wanted: Wanted, mode: str) -> list[Request]:
-    """The requests, in the order in which their values are computed."""
-    requests = [Request(key, _find(graph, name, mode)[-1]) for name, key in wanted.outputs.items()]
-    for name, key in wanted.inputs.items():
-        requests.append(Request(key, _call_of(_find(graph, name, mode)[-1], name), is_input=True))
+def resolve(graph: fx.Graph, model: nn.Module, wanted: Wanted, training: bool) -> list[Request]:
+    """The requests of one mode, from a graph of that mode."""
+    requests = []
+    for is_input, keys in ((False, wanted.outputs), (True, wanted.inputs)):
+        for name, key in keys.items():
+            sites = _find(graph, model, name, training)
+            if len(sites) > 1 and key != name:
+                raise ValueError(
+                    f"{name!r} matches {len(sites)} values, which cannot all have the key {key!r}. "
+                    "Give the glob in a list, and each value has its own name as its key."
+                )
+            for site in sites:
+                if is_input:
+                    _require_call(site)
+                requests.append(Request(site.name if key == name else key, site, is_input))
     if wanted.output_key is not None:
-        requests.append(Request(wanted.output_key, graph.output_node()))
-    order = {node: index for index, node in enumerate(graph.nodes)}
-    return sorted(requests, key=lambda each: (order[each.node], not each.is_input))
+        requests.append(Request(wanted.output_key, None))
+    requests = list(dict.fromkeys(requests))  # globs may overlap
+    _refuse_repeated([each.key for each in requests])
+    return requests
 
 
-def _find(graph: fx.Graph, name: str, mode: str) -> list[fx.Node]:
-    found = matching_nodes(graph, name)
-    leaves = provenance_or_blank(graph).leaves
-    leaf = next((path for path in leaves if name.startswith(f"{path}.")), None)
-    if not found and leaf is not None:
-        raise UnknownNameError(
-            f"node: {name!r} is not present in model, in {mode} mode. Module {leaf!r} is a leaf, "
-            f"because {leaves[leaf]}. Ask for the leaf, or use ForwardHookManager inside it."
-        )
-    if not found:
-        raise UnknownNameError(
-            f"node: {name!r} is not present in model, in {mode} mode. "
-            f"{suggest(name, known_names(graph))} get_graph_node_names lists all names; where the "
-            "modes differ, give train_return_nodes and eval_return_nodes."
-        )
-    return found
-
-
-def _call_of(node: fx.Node, name: str) -> fx.Node:
-    if node.target is shims.leave and node.all_input_nodes[0].args[3] == name:
-        return node.all_input_nodes[0]
-    if node.op == "call_module" and name.count(".") == str(node.target).count("."):
-        return node
-    raise ValueError(
-        f"return_inputs takes modules that the model calls, and {name!r} is not one. For an "
-        "operation's input, put the node that computes it in return_nodes."
+def _find(graph: fx.Graph, model: nn.Module, name: str, training: bool) -> list[Site]:
+    if found := matching_nodes(graph, name):  # torchvision's reading comes first
+        return [_last_call(graph, index_of(graph).site_of(found[-1], name))]
+    if name in names.named_sites(graph, model):
+        return [names.named_sites(graph, model)[name]]
+    paths = [name] if name and find_module(model, name) is not None else []
+    if "*" in name:
+        try:
+            return [_last_call(graph, site) for site in names.resolve([graph], name, model)]
+        except UnknownNameError:
+            paths = [path for path, _ in model.named_modules() if glob(name).fullmatch(path)]
+    inside = [Site(path, _called_last(model, path), 0) for path in paths]
+    if inside := [site for site in inside if slices.holders(graph, model, str(site.module))]:
+        return inside
+    error = names.unknown_name(
+        graph,
+        name,
+        model,
+        f"node: {name!r} is not present in model, in {MODE_NAMES[training]} mode.",
     )
+    raise UnknownNameError(
+        f"{error} get_graph_node_names lists the names; where the modes differ, give "
+        "train_return_nodes and eval_return_nodes."
+    )
+
+
+def _last_call(graph: fx.Graph, site: Site) -> Site:
+    """A block that is called several times gives its last output, however long the loop is."""
+    node = site.locate(graph)
+    is_repeated = site.call and node is not None and node.target is shims.leave
+    return dataclasses.replace(site, call=-1) if is_repeated else site
+
+
+def _called_last(model: nn.Module, path: str) -> str:
+    """A container such as a ``ModuleList`` is never called. It stands for its last child."""
+    module = model.get_submodule(path)
+    children = [name for name, _ in module.named_children()]
+    if type(module).forward is nn.Module.forward and children:
+        return _called_last(model, join(path, children[-1]))
+    return path
+
+
+def _require_call(site: Site) -> None:
+    if site.module is None or site.module.count(".") != site.name.count("."):
+        raise ValueError(
+            f"return_inputs takes modules that the model calls, and {site.name!r} is not one. For "
+            "an operation's input, put the node that computes it in return_nodes."
+        )

@@ -9,7 +9,7 @@ from torch.fx.node import Argument
 from fxhooks import torch_private
 from fxhooks.errors import HookError
 from fxhooks.features.boundary import Boundary, Cut
-from fxhooks.features.extractor import FeatureExtractor, exempt_paths
+from fxhooks.features.extractor import FeatureExtractor, Layout
 from fxhooks.features.pruning import Pruning
 from fxhooks.graph import attention, names
 from fxhooks.graph.sites import Site, leaf_round
@@ -18,6 +18,8 @@ from fxhooks.runtime.assumptions.patterns import Equal
 from fxhooks.runtime.code.generator import HookCodeGen, make_savable, provenance_of
 from fxhooks.runtime.code.signature import Convention
 from fxhooks.runtime.entry import EntryCheck, stale_graph
+from fxhooks.runtime.hooks import insertion
+from fxhooks.runtime.hooks.table import Hook
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.provenance import Provenance
 from fxhooks.runtime.structures import LITERALS
@@ -56,6 +58,15 @@ def split(gm: fx.GraphModule, at: str | Sequence[str]) -> list[fx.GraphModule]:
     sites = [site for query in queries for site in names.resolve([source], query, gm)]
     graph, known = nodes.copy_graph(source), provenance_of(source) or Provenance()
     copies = dict(zip(source.nodes, graph.nodes, strict=True))
+    inner_hooks = []
+    for hook in gm.graph_set().hooks if isinstance(gm, TracedModule) else ():
+        node = hook.site.locate(source)
+        if hook.site.inner is not None or node is None:
+            inner_hooks.append(hook)
+        elif not hook.optional:  # as a node, it also fires at the end of a module that is cut
+            (insertion.put_before if hook.before else insertion.put_after)(
+                copies[node], hook.function
+            )
     cuts = _cuts(graph, {site: copies.get(site.locate(source)) for site in sites}, len(sites))
 
     graphs, written = [graph], {join(*each) for each in known.written}
@@ -64,7 +75,7 @@ def split(gm: fx.GraphModule, at: str | Sequence[str]) -> list[fx.GraphModule]:
         cuts = boundary.divide(cuts[0], cuts[1:])
         graphs.append(boundary.tail)
     if isinstance(gm, TracedModule):
-        return _traced_stages(gm, graphs, known)
+        return _traced_stages(gm, graphs, known, [h for h in inner_hooks if not h.optional])
     return [_plain_stage(gm, each) for each in graphs]
 
 
@@ -79,8 +90,10 @@ def _present_graph(gm: fx.GraphModule) -> fx.Graph:
                 "stages would not. Split the result of fxhooks.symbolic_trace instead."
             )
         return gm.graph
-    causes = []
-    for graph in (gm.graph, *gm.graph_set().graphs()):
+    causes, compiled = [], (*gm.graph_set().first, *gm.graph_set().later)
+    graphs = [gm.graph, *(each.graph for each in compiled if each.resumption is None)]
+    gm.graph_set().hide_hooks()
+    for graph in graphs:
         known = provenance_of(graph) or Provenance()
         causes.append(EntryCheck(known.assumptions, []).broken_fact(gm))
         if causes[-1] is None:
@@ -107,7 +120,7 @@ def _cuts(graph: fx.Graph, located: dict[Site, fx.Node | None], count: int) -> l
         raise ValueError("Two of the names at which to split stand for one value.")
     for site in [each for each in ends if each.inner is not None]:
         fused = ends[site]
-        weights, result = attention.expose(fused)
+        weights, result = attention.expose(fused, site.name)
         ends = {each: result if node is fused else node for each, node in ends.items()}
         ends[site] = weights
     cuts = [Cut(site.name, _after_hooks(node), _after_hooks(node)) for site, node in ends.items()]
@@ -132,16 +145,17 @@ def _constants(graph: fx.Graph, known: Provenance) -> dict[fx.Node, Argument]:
 
 
 def _traced_stages(
-    gm: TracedModule, graphs: list[fx.Graph], known: Provenance
+    gm: TracedModule, graphs: list[fx.Graph], known: Provenance, hooks: list[Hook]
 ) -> list[fx.GraphModule]:
-    model, exempt = gm.viewed_model(), exempt_paths(gm)
+    model = gm.viewed_model()
     known = dataclasses.replace(known, recipe=None, replay=None)
     stages: list[fx.GraphModule] = []
     for graph in graphs:
         pruning = Pruning(model, [graph])
         graph.set_codegen(HookCodeGen(known.keeping(pruning.still_applies)))
-        stage = FeatureExtractor(pruning.root, [graph], pruning.copies, exempt)
-        stage.fx_follow(model)
+        stage = FeatureExtractor(pruning.root, [graph], Layout.of(gm, model, pruning.copies, []))
+        stage.fx_follow(model, pruning.copies)
+        stage.fx_take_hooks(hooks)
         stages.append(stage)
         # Only the first stage takes the model's arguments.
         assumptions = dataclasses.replace(known.assumptions, arguments={})

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -93,7 +93,7 @@ def _steps(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[dict[str, Any],
     return given, rest
 
 
-def expose(node: fx.Node) -> tuple[fx.Node, fx.Node]:
+def expose(node: fx.Node, name: str) -> tuple[fx.Node, fx.Node]:
     """Put two steps in place of a fused call or a layer. Returns the weights and the result."""
     graph, result = node.graph, None
     if node.op == "call_module":
@@ -108,7 +108,14 @@ def expose(node: fx.Node) -> tuple[fx.Node, fx.Node]:
             layer, arguments = node.args[0], (node.args[1:], node.kwargs)
             first = graph.call_function(layer_weights, (layer, *arguments))
             second = graph.call_function(layer_output, (layer, first, *arguments))
-    first.meta.update({nodes.TENSOR: True, nodes.PLUMBING: True})
+    # The weights are now a node like any other, under their name.
+    meta = (result or node).meta
+    first.meta[nodes.TENSOR] = True
+    if nodes.NAME in meta:
+        first.meta[nodes.NAME] = meta[nodes.NAME][0], name
+    if (place := meta.get(nodes.PLACE)) is not None:
+        first.meta[nodes.PLACE] = place._replace(chain=(place.chain, NAME))
+    slices.number_before(node, [first])
     second.meta = node.meta
     node.replace_all_uses_with(second)
     graph.erase_node(node)
@@ -135,28 +142,36 @@ class Weights:
         return watching(None if self.layer is None else root.get_submodule(self.layer), visit)
 
 
+class _Watcher(NamedTuple):
+    layer: nn.Module | None
+    visit: Visit
+    last: bool
+
+
 @contextlib.contextmanager
-def watching(layer: nn.Module | None, visit: Visit) -> Iterator[None]:
+def watching(layer: nn.Module | None, visit: Visit, last: bool = False) -> Iterator[None]:
+    """Watchers come in the order in which they began, except for those that ask to be last."""
+    watcher = _Watcher(layer, visit, last)
     mode = torch_private.innermost_function_mode()
     earlier = mode.watchers if isinstance(mode, _Watch) else []
     # A layer is known by its weights, so a parametrized one must be the same at each read.
     is_computed = layer is not None and any(map(parametrize.is_parametrized, layer.modules()))
     with parametrize.cached() if is_computed else contextlib.nullcontext():
         if earlier:
-            earlier.append((layer, visit))
+            earlier.append(watcher)
             try:
                 yield
             finally:
                 earlier.pop()
         else:
-            with _Watch([(layer, visit)]):
+            with _Watch([watcher]):
                 yield
 
 
 class _Watch(TorchFunctionMode):
     """Catches attention. Under any such mode, PyTorch's layers also leave their fused paths."""
 
-    def __init__(self, watchers: list[tuple[nn.Module | None, Visit]]) -> None:
+    def __init__(self, watchers: list[_Watcher]) -> None:
         super().__init__()
         self.watchers = watchers
 
@@ -164,9 +179,14 @@ class _Watch(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> object:
         kwargs = kwargs or {}
-        if func in FUSED and (visits := [v for layer, v in self.watchers if layer is None]):
+        if func not in FUSED and func is not MULTI_HEAD:
+            return func(*args, **kwargs)
+        watchers = sorted(self.watchers, key=lambda each: each.last)
+        if func in FUSED and (visits := [each.visit for each in watchers if each.layer is None]):
             return _in_two_steps(visits, args, kwargs)
-        if func is MULTI_HEAD and (visits := [v for m, v in self.watchers if _is_call_of(m, args)]):
+        if func is MULTI_HEAD and (
+            visits := [w.visit for w in watchers if _is_call_of(w.layer, args)]
+        ):
             with _WithinLayer(visits, args[_HEADS]):
                 return redispatch_function(func, types, args, kwargs)
         return func(*args, **kwargs)

@@ -25,11 +25,20 @@ class Recipe(Protocol):
         args: tuple[object, ...],
         kwargs: Mapping[str, object],
         live: frozenset[Attribute] = frozenset(),
+        until: Callable[[fx.Node], bool] | None = None,
     ) -> fx.Graph:
-        """A graph for this call, which reads the numbers in ``live`` and does not assume them."""
+        """A graph for this call, which reads the numbers in ``live`` and does not assume them.
+
+        The trace may end early, with calls left open, once ``until`` has been true of a node.
+        """
 
     def trace_on(
-        self, model: nn.Module, graph: fx.Graph, point: fx.Node, values: Mapping[int, object]
+        self,
+        model: nn.Module,
+        graph: fx.Graph,
+        point: fx.Node,
+        values: Mapping[int, object],
+        until: Callable[[fx.Node], bool] | None = None,
     ) -> fx.Graph:
         """A graph that is ``graph`` up to the guard or shim that missed, and then fits this call.
 

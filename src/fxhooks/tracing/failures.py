@@ -5,7 +5,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from fxhooks.errors import TraceError
-from fxhooks.runtime.provenance import Attribute
+from fxhooks.runtime.provenance import Attribute, Recipe
 from fxhooks.tracing.cpython import frames
 
 
@@ -64,3 +64,5 @@ class Untraceable(BaseException):
 
 class NeedsExamples(TraceError):
     """The root may well trace with the arguments of its first call."""
+
+    recipe: Recipe | None = None  # how to trace that call

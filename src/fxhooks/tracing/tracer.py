@@ -293,4 +293,8 @@ def trace_like_stock(
     if training is None:
         return tracer.trace(model, concrete_args)
     tracer._options.original = model
-    return tracer.trace(copy_in_mode(model, training), concrete_args)
+    try:
+        return tracer.trace(copy_in_mode(model, training), concrete_args)
+    except NeedsExamples as error:
+        error.recipe = tracer.recipe
+        raise

@@ -111,7 +111,7 @@ class Branching:
         again = {node.meta[nodes.SERIAL]: node for node in self.builder.tracer.graph.nodes}
         for node in self._missed.graph.nodes:
             serial = node.meta.get(nodes.SERIAL, self.builder.serial)
-            if serial < self.builder.serial and nodes.PLACE in node.meta:
+            if type(serial) is int and serial < self.builder.serial and nodes.PLACE in node.meta:
                 twin = again.get(serial)
                 if twin is None or twin.meta.get(nodes.PLACE) != node.meta[nodes.PLACE]:
                     raise Diverged

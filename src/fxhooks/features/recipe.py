@@ -1,0 +1,145 @@
+"""How an extractor traces further graphs: its model is made whole, traced, and the graph cut."""
+
+import dataclasses
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+
+from torch import fx, nn
+
+from fxhooks.features import requests
+from fxhooks.features.outputs import cut
+from fxhooks.features.remainder import Remainder
+from fxhooks.features.requests import Request, Wanted
+from fxhooks.graph import slices
+from fxhooks.graph.sites import Site, module_ended_by
+from fxhooks.runtime import nodes, shims
+from fxhooks.runtime.assumptions.facts import Fact
+from fxhooks.runtime.assumptions.patterns import Equal, find_module
+from fxhooks.runtime.code.generator import HookCodeGen, provenance_or_blank
+from fxhooks.runtime.provenance import Attribute, Recipe
+from fxhooks.tracing.options import Until
+
+
+@dataclasses.dataclass
+class ExtractorRecipe:
+    """A ``Recipe`` for a pruned model, whose graphs return features.
+
+    Attributes:
+        whole: the recipe of the model before it was pruned.
+        wanted: the names that were asked for, in each mode.
+        found: their sites, in each mode that has had a graph.
+        follows_root: whether a graph is only for the root's mode in which it was traced.
+        deliver: is given the sites that need a node hook in a new graph.
+    """
+
+    whole: Recipe
+    remainder: Remainder
+    wanted: dict[bool, Wanted]
+    found: dict[bool, list[Request]]
+    follows_root: bool
+    deliver: "weakref.WeakMethod[Callable[[list[Site]], None]] | None" = None
+
+    @property
+    def max_graphs(self) -> int:
+        return self.whole.max_graphs
+
+    def trace(
+        self,
+        model: nn.Module,
+        args: tuple[object, ...],
+        kwargs: Mapping[str, object],
+        live: frozenset[Attribute] = frozenset(),
+        until: Until | None = None,
+    ) -> fx.Graph:
+        completed = self.remainder.completed(model)
+        graph = self.whole.trace(completed, args, kwargs, live, self._until(model))
+        return self._finish(graph, model, completed)
+
+    def trace_on(
+        self,
+        model: nn.Module,
+        graph: fx.Graph,
+        point: fx.Node,
+        values: Mapping[int, object],
+        until: Until | None = None,
+    ) -> fx.Graph:
+        completed = self.remainder.completed(model)
+        following = self.whole.trace_on(completed, graph, point, values, self._until(model))
+        return self._finish(following, model, completed, _open_at(point))
+
+    def for_child(self, path: str) -> Recipe:
+        return self.whole.for_child(path)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "deliver": None}
+
+    def _until(self, model: nn.Module) -> Until | None:
+        """Ends a trace at the last feature. What follows, such as a head, may not fit the input."""
+        if model.training not in self.found:
+            return None
+        return _HasAll([request.site for request in self.found[model.training]])
+
+    def _finish(
+        self,
+        graph: fx.Graph,
+        model: nn.Module,
+        completed: nn.Module,
+        resumed: Collection[object] = (),
+    ) -> fx.Graph:
+        mode = model.training
+        slices.close_what_is_open(graph)
+        if mode not in self.found:
+            self.found[mode] = requests.resolve(graph, completed, self.wanted[mode], mode)
+        hidden = cut(graph, completed, self.found[mode], resumed)
+        self.remainder.put_back(model, graph)
+        if self.deliver is not None and (deliver := self.deliver()) is not None:
+            deliver(hidden)
+
+        def is_about_pruned_model(fact: Fact) -> bool:
+            owner = find_module(model, fact.path)
+            return owner is not None and fact.holds(owner, model)
+
+        assume(graph, model, is_about_pruned_model, mode if self.follows_root else None)
+        return graph
+
+
+class _HasAll:
+    """Is shown each node of a trace, and says whether all the sites have come."""
+
+    def __init__(self, sites: list[Site | None]) -> None:
+        self._sites = self._pending = sites
+        self._graph: fx.Graph | None = None
+        self._calls: Counter[str | None] = Counter()
+
+    def __call__(self, node: fx.Node) -> bool:
+        if node.graph is not self._graph:  # the tracer has begun another pass
+            self._graph, self._pending, self._calls = node.graph, self._sites, Counter()
+        ended = module_ended_by(node)
+
+        def is_here(site: Site) -> bool:
+            if site.place is not None:
+                return site.place == node.meta.get(nodes.PLACE)
+            return ended is not None and (site.module, site.call) == (ended, self._calls[ended])
+
+        self._pending = [site for site in self._pending if site is None or not is_here(site)]
+        self._calls[ended] += 1
+        return not self._pending
+
+
+def _open_at(point: fx.Node) -> set[object]:
+    """The serials of the calls and modes that are open when a graph reaches ``point``."""
+    opened = [*slices.open_before(point), *([point] if point.target is shims.enter else [])]
+    return {node.meta[nodes.SERIAL] for node in opened if nodes.SERIAL in node.meta}
+
+
+def assume(
+    graph: fx.Graph, model: nn.Module, applies: Callable[[Fact], bool], mode: bool | None
+) -> None:
+    """Keep the assumptions of a cut graph that apply, and add those that its features rest on."""
+    facts = [] if mode is None else [Fact("", "training", Equal(mode))]
+    # Features are only protected from the layers that work in place now.
+    for path in dict.fromkeys(str(node.target) for node in graph.find_nodes(op="call_module")):
+        if vars(model.get_submodule(path)).get("inplace") is False:
+            facts.append(Fact(path, "inplace", Equal(False)))
+    graph.set_codegen(HookCodeGen(provenance_or_blank(graph).keeping(applies).adding(facts)))

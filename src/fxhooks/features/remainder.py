@@ -1,0 +1,252 @@
+"""What pruning has taken out of a model, in a form that is enough to trace that model again.
+
+The model's code still reaches for the parts that an extractor has dropped. They are kept as
+outlines, with shapes in place of weights, so that the weights themselves can be freed.
+"""
+
+import copy
+import dataclasses
+import pickle
+import types
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import fx, nn
+
+from fxhooks import torch_private
+from fxhooks.errors import TraceError
+from fxhooks.features.pruning import used_paths
+from fxhooks.runtime import nodes
+from fxhooks.runtime.assumptions.patterns import find_module
+from fxhooks.runtime.copies import shallow_copy
+from fxhooks.selection import join
+from fxhooks.torch_private import CHILDREN, MEMBER_TABLES
+
+Member = nn.Module | torch.Tensor
+
+
+class Home(NamedTuple):
+    """The device and dtype of a model's first weight, which tell whether it has been moved."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Home | None":
+        first = next((each for each in model.parameters() if each.is_floating_point()), None)
+        return None if first is None else cls(first.device, first.dtype)
+
+
+Move = dict[object, object]  # the new device and dtype, by the old
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorOutline:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    is_parameter: bool
+
+    def build(self, move: Move) -> torch.Tensor:
+        """A tensor of this shape, whose elements all share the memory of one."""
+        where = move.get(self.device, self.device), move.get(self.dtype, self.dtype)
+        with torch.inference_mode(False):
+            value = torch.zeros(()).to(*where).expand(self.shape)  # type: ignore[call-overload]
+            return nn.Parameter(value) if self.is_parameter else value
+
+
+@dataclasses.dataclass(frozen=True)
+class ModuleOutline:
+    cls: type[nn.Module]
+    state: dict[str, object]
+
+    def build(self, move: Move) -> nn.Module:
+        module = object.__new__(self.cls)
+        vars(module).update(vars(nn.Module()))
+        vars(module).update({name: _build(each, move) for name, each in self.state.items()})
+        return module
+
+
+def _outline(value: object, inside: frozenset[int] = frozenset()) -> object:
+    if isinstance(value, nn.Module) and not isinstance(value, torch.jit.ScriptModule):
+        if id(value) in inside:
+            return None
+        skipped = (*torch_private.HOOK_STATE, torch_private.COMPILED_CALL)
+        state = {name: each for name, each in vars(value).items() if name not in skipped}
+        inside |= {id(value)}
+        return ModuleOutline(type(value), {k: _outline(v, inside) for k, v in state.items()})
+    if isinstance(value, torch.Tensor) and type(value) in (torch.Tensor, nn.Parameter):
+        # Tables of indices and masks stay, as the model's code may look into them.
+        if not value.is_floating_point() or value.layout is not torch.strided:
+            return value
+        return TensorOutline(
+            tuple(value.shape), value.dtype, value.device, type(value) is nn.Parameter
+        )
+    if type(value) is list:
+        return [_outline(each, inside) for each in value]
+    if type(value) is dict:
+        return {key: _outline(each, inside) for key, each in value.items()}
+    return None if isinstance(value, weakref.ref) else value
+
+
+def _build(outline: object, move: Move) -> object:
+    if isinstance(outline, TensorOutline | ModuleOutline):
+        return outline.build(move)
+    if isinstance(outline, torch.Tensor) and outline.device in move:
+        return outline.to(move[outline.device])  # type: ignore[call-overload]
+    if type(outline) is list:
+        return [_build(each, move) for each in outline]
+    if type(outline) is dict:
+        return {key: _build(each, move) for key, each in outline.items()}
+    return outline
+
+
+@dataclasses.dataclass(frozen=True)
+class Dropped:
+    """A child or a weight that a pruned module has lost.
+
+    Attributes:
+        kept: the member itself, unless the model has been seen to use it for something else.
+        original: otherwise a weak reference to it.
+    """
+
+    outline: object
+    kept: Member | None
+    original: "weakref.ref[Member] | None" = None
+
+    def real(self) -> Member | None:
+        return self.kept if self.original is None else self.original()
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Dropped":
+        return Dropped(self.outline, copy.deepcopy(self.kept, memo))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        try:
+            pickle.dumps((self.outline, _outline(self.kept)))
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return Dropped, (None, None)  # an extractor is saved, whatever its model's head holds
+        return Dropped, (self.outline, self.kept)
+
+
+class Remainder:
+    """Knows how each pruned copy in ``root`` differs from its original in ``model``.
+
+    Args:
+        copies: the paths of the copies.
+        seen: the paths of all that the model has been seen to use.
+    """
+
+    def __init__(
+        self, model: nn.Module, root: nn.Module, copies: list[str], seen: set[str]
+    ) -> None:
+        self._home = Home.of(root)
+        # For each copy and each of its tables, all the original's names; None marks what it holds.
+        self._tables: dict[str, dict[str, dict[str, Dropped | None]]] = {}
+        for path in copies:
+            original, pruned = model.get_submodule(path), root.get_submodule(path)
+            self._tables[path] = {
+                table: {
+                    name: None
+                    if name in getattr(pruned, table)
+                    else _drop(each, join(path, name) in seen)
+                    for name, each in getattr(original, table).items()
+                }
+                for table in MEMBER_TABLES
+            }
+
+    def completed(self, root: nn.Module) -> nn.Module:
+        """A shallow copy of the pruned model, with stand-ins for all that it has lost."""
+        held = {id(each) for each in (*root.modules(), *root.parameters())}
+        return self._complete("", root, held, self._move(root))
+
+    def _complete(self, path: str, module: nn.Module, held: set[int], move: Move) -> nn.Module:
+        result = shallow_copy(module)
+        for name, value in vars(module).items():
+            if isinstance(value, types.MethodType) and type(value.__self__) is type(module):
+                vars(result)[name] = types.MethodType(value.__func__, result)
+        for table, names in self._tables[path].items():
+            own, stand_ins = getattr(result, table), {}
+            for name, dropped in names.items():
+                if dropped is not None and name not in own and dropped.outline is not None:
+                    stand_ins[name] = _stand_in(dropped, module.training, held, move)
+                elif (
+                    table == CHILDREN
+                    and join(path, name) in self._tables
+                    and own.get(name) is not None
+                ):
+                    own[name] = self._complete(join(path, name), own[name], held, move)
+            _insert(own, stand_ins, list(names))
+        return result
+
+    def _move(self, root: nn.Module) -> Move:
+        now = Home.of(root)
+        pairs = zip(self._home or (), now or (), strict=False)
+        return {old: new for old, new in pairs if old != new}
+
+    def put_back(self, root: nn.Module, graph: fx.Graph) -> None:
+        """Give the pruned model what a new graph needs of the members that it has lost."""
+        needed, move = list(self._needed(root, graph)), self._move(root)
+        lost = [join(path, name) for path, _, name, real in needed if real is None]
+        if lost:
+            raise TraceError(
+                f"This call needs {lost[0]!r}, which the extractor dropped and which no longer "
+                "exists. Keep the model, or create the extractor with example inputs like these."
+            )
+        before = set(map(id, root.parameters()))
+        for path, table, name, real in needed:
+            owner = root.get_submodule(path)
+            holder = nn.Module()  # so that a weight is moved as a module's is
+            getattr(holder, table)["member"] = real
+            holder.train(owner.training)
+            for target in move.values():
+                holder.to(target)  # type: ignore[call-overload]
+            member = getattr(holder, table)["member"]
+            _insert(getattr(owner, table), {name: member}, list(self._tables[path][table]))
+        new = [name for name, each in root.named_parameters() if id(each) not in before]
+        if new:
+            warnings.warn(
+                f"This call needs weights that the extractor had dropped, such as {new[0]!r}. It "
+                "holds them from now on, but an optimizer that was made earlier does not.",
+                stacklevel=2,
+            )
+
+    def _needed(
+        self, root: nn.Module, graph: fx.Graph
+    ) -> Iterator[tuple[str, str, str, Member | None]]:
+        whole = nodes.whole_modules(graph)
+        used = nodes.prefixes(used_paths([graph]))
+        for path, tables in self._tables.items():
+            owner = find_module(root, path)
+            for table, names in tables.items() if owner is not None else ():
+                for name, dropped in names.items():
+                    if dropped is None or name in getattr(owner, table):
+                        continue
+                    if join(path, name) in used or any(nodes.is_within(path, p) for p in whole):
+                        yield path, table, name, dropped.real()
+
+
+def _drop(member: Member, is_seen: bool) -> Dropped:
+    has_weights = isinstance(member, torch.Tensor) or any(True for _ in member.parameters())
+    if is_seen and has_weights:
+        return Dropped(_outline(member), None, weakref.ref(member))
+    return Dropped(_outline(member), member)
+
+
+def _stand_in(dropped: Dropped, training: bool, held: set[int], move: Move) -> object:
+    if id(dropped.real()) in held:  # it has a second name, under which it was kept
+        return dropped.real()
+    built = _build(dropped.outline, move)
+    if isinstance(dropped.outline, ModuleOutline) and isinstance(built, nn.Module):
+        for each in built.modules():
+            vars(each)["training"] = training
+    return built
+
+
+def _insert(table: dict[str, object], members: dict[str, object], order: list[str]) -> None:
+    """Add members where the original had them, since a ``Sequential`` runs them in that order."""
+    merged = table | members
+    table.clear()
+    table.update({name: merged[name] for name in order if name in merged} | merged)

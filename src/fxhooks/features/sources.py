@@ -1,0 +1,157 @@
+"""The graphs that an extractor is cut from: traced as torchvision would, or taken as they are."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import sys
+import warnings
+from typing import Any
+
+from torch import fx, nn
+
+from fxhooks import torch_private
+from fxhooks.errors import TraceError
+from fxhooks.features.requests import MODE_NAMES
+from fxhooks.graph.torchvision_names import node_names
+from fxhooks.runtime import nodes
+from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.code.generator import provenance_of, provenance_or_blank
+from fxhooks.runtime.hooks.table import Hook
+from fxhooks.runtime.module import TracedModule
+from fxhooks.runtime.provenance import Recipe
+from fxhooks.tracing.failures import NeedsExamples
+from fxhooks.tracing.modules.inputs import Concrete
+from fxhooks.tracing.tracer import model_of, trace_like_stock
+
+
+@dataclasses.dataclass
+class Source:
+    """A model, and graphs of it that the extractor may edit.
+
+    Attributes:
+        graphs: the graph of each mode, in which names are resolved.
+        plain: where those take optional inputs as given, graphs for the usual call without them.
+            It cannot wait to be traced, since a compiler may be the first to make it.
+        recipe: how to trace further graphs; ``None`` if they would lack an edit.
+        untraced: if there are no graphs, why the model needs examples.
+        hooks: the node hooks of the module that was given.
+    """
+
+    model: nn.Module
+    graphs: dict[bool, fx.Graph]
+    recipe: Recipe | None = None
+    untraced: TraceError | None = None
+    hooks: list[Hook] = dataclasses.field(default_factory=list)
+    plain: dict[bool, fx.Graph] = dataclasses.field(default_factory=dict)
+
+    def names(self, warn: bool) -> tuple[list[str], list[str]]:
+        train, evaluation = (
+            list(node_names(self.graphs[mode]).values()) if mode in self.graphs else []
+            for mode in (True, False)
+        )
+        if warn and train != evaluation and len(self.graphs) == 2:
+            warnings.warn(
+                f"The nodes of {type(self.model).__name__} in train mode are different from those "
+                "in eval mode. You may need train_return_nodes and eval_return_nodes.",
+                stacklevel=3,
+            )
+        return train, evaluation
+
+
+def _takes_optional_input(graph: fx.Graph) -> bool:
+    arguments = provenance_or_blank(graph).assumptions.arguments
+    optional = (node for node in graph.find_nodes(op="placeholder") if node.args == (None,))
+    return any(arguments[node.target] in (patterns.PRESENT, patterns.TENSOR) for node in optional)
+
+
+def source_of(
+    given: nn.Module,
+    tracer_kwargs: dict[str, Any] | None,
+    concrete_args: Concrete,
+    for_calls: bool,
+    **options: Any,
+) -> Source:
+    """The graphs of what the user has passed.
+
+    Args:
+        for_calls: whether they are to run, and not only to give names.
+        options: further arguments of the tracer.
+    """
+    if isinstance(given, TracedModule):
+        hooks = [hook for hook in given.graph_set().hooks if not hook.optional]
+        if given.graph_set().is_edited():
+            return _as_it_is(given, hooks)
+        model = given.viewed_model()
+    elif isinstance(given, fx.GraphModule) and provenance_of(given.graph) is not None:
+        graphs = {mode: nodes.copy_graph(given.graph) for mode in (True, False)}
+        return Source(_without_graph(given), graphs)
+    else:
+        model, hooks = model_of(given), []
+
+    options |= _with_defaults(tracer_kwargs or {})
+    has_examples = any(options[name] is not None for name in ("example_args", "example_kwargs"))
+    source, failures = Source(model, {}, hooks=hooks), {}
+    for mode in (True, False):
+        trace = functools.partial(
+            trace_like_stock, model, mode, concrete_args=concrete_args, **options
+        )
+        if not has_examples:
+            with contextlib.suppress(TraceError):  # it may not take all its optional inputs at once
+                source.graphs[mode] = trace(optional_inputs=True)
+        try:
+            if mode not in source.graphs:
+                source.graphs[mode] = trace(optional_inputs=False)
+            elif for_calls and _takes_optional_input(source.graphs[mode]):
+                source.plain[mode] = trace(optional_inputs=False)
+        except TraceError as error:
+            if mode not in source.graphs:
+                failures[mode] = error
+    failure = failures.get(model.training)
+    if isinstance(failure, NeedsExamples) and for_calls and options["max_graphs"] != 1:
+        return Source(model, {}, failure.recipe, failure, hooks)
+    if failure is not None:
+        raise failure
+    for mode, failure in failures.items():
+        warnings.warn(
+            f"{type(model).__name__} has no nodes in {MODE_NAMES[mode]} mode. {failure}",
+            stacklevel=3,
+        )
+    source.recipe = provenance_or_blank(source.graphs[model.training]).recipe
+    return source
+
+
+def _as_it_is(gm: TracedModule, hooks: list[Hook]) -> Source:
+    """An edited or transformed module, or another extractor."""
+    graph_set = gm.graph_set()
+    recipe = None if graph_set.baseline.is_changed else graph_set.recipe
+    if not graph_set.first:
+        try:
+            gm.fx_graphs()
+        except TraceError as untraced:
+            return Source(gm.viewed_model(), {}, recipe, untraced, hooks)
+    graph_set.hide_hooks()
+    first = [each.graph for each in graph_set.first]
+    graphs = {True: nodes.copy_graph(first[0]), False: nodes.copy_graph(first[:2][-1])}
+    return Source(gm.viewed_model(), graphs, recipe, None, hooks)
+
+
+def _without_graph(gm: fx.GraphModule) -> nn.Module:
+    """A bare module with the members and attributes of one that a pass has built."""
+    model = nn.Module()
+    state = {k: v for k, v in vars(gm).items() if k not in torch_private.GRAPH_MODULE_STATE}
+    vars(model).update(state)
+    return model
+
+
+def _with_defaults(tracer_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The tracer's arguments plus torchvision's own. The caller's dict is left as it is."""
+    options = {k: v for k, v in tracer_kwargs.items() if k != "hooked"}
+    modules, leaves = [math], []
+    if operators := sys.modules.get("torchvision.ops"):  # no model can use it unless it is loaded
+        modules.append(operators)
+        classes = (each for each in vars(operators).values() if isinstance(each, type))
+        leaves = [each for each in classes if issubclass(each, nn.Module)]
+    options["autowrap_modules"] = (*options.get("autowrap_modules", ()), *modules)
+    options["leaf_modules"] = [options.get("leaf_modules", ()), leaves]
+    return options
