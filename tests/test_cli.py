@@ -14,6 +14,7 @@ from fxhooks.commands.subject import prepare
 
 MODELS = """
 import itertools
+import random
 
 import torch
 from torch import nn
@@ -52,7 +53,7 @@ class Tokens(nn.Module):
 
 class Branches(nn.Module):
     def forward(self, x):
-        return x if x.sum() > 0 else -x
+        return x if random.random() < 2 else -x
 
 
 def unrepeatable():
@@ -305,6 +306,11 @@ def test_default_inputs_of_audio_and_video_models(run, family, sizes, expected):
 def test_summary_and_draw(run):
     status, out, _ = run("summary cli_models:blocks")
     assert status == 0 and "    0.1  BatchNorm1d" in out and "38 parameters" in out
+    out = run("summary cli_models:Tokens --where table --where neg --input 2x2:long")[1]
+    assert [line.split()[0] for line in out.splitlines()[2:4]] == ["table", "neg"]
+    assert "cli_models.py:" in out and "(root)" not in out
+    status, _, err = run("summary cli_models:Tokens --where tabel")
+    assert status == 2 and "The nearest are 'table'" in err
     assert run("draw cli_models:blocks -o model.dot --depth 1")[:2] == (0, "model.dot\n")
     picture = Path("model.dot").read_text()
     assert "0: Sequential" in picture and "BatchNorm1d" not in picture

@@ -14,7 +14,7 @@ from fxhooks.commands.check import check
 from fxhooks.commands.models import FORMS
 from fxhooks.commands.subject import Subject, prepare
 from fxhooks.deploy.locations import cmake_dir
-from fxhooks.errors import FxHooksError
+from fxhooks.errors import FxHooksError, UnknownNameError
 
 Result = tuple[int, str]
 
@@ -51,7 +51,10 @@ def _check(options: argparse.Namespace) -> Result:
 
 def _summary(options: argparse.Namespace) -> Result:
     subject = _subject(options)
-    return 0, str(summary(subject.model, subject.args, subject.kwargs))
+    try:
+        return 0, str(summary(subject.model, subject.args, subject.kwargs, where=options.where))
+    except UnknownNameError as error:
+        raise UsageError(f"--where: {error}") from error
 
 
 def _draw(options: argparse.Namespace) -> Result:
@@ -111,7 +114,13 @@ def _parser() -> argparse.ArgumentParser:
     checker.add_argument("--rtol", type=_at_least(0, float), help="relative tolerance")
     checker.add_argument("--atol", type=_at_least(0, float), help="absolute tolerance")
     checker.add_argument("--json", action="store_true", help="print both reports as JSON")
-    command("summary", _summary, "list modules with shapes, parameters, time and hooks", model)
+    lister = command("summary", _summary, "list values with their names, shapes and source", model)
+    lister.add_argument(
+        "--where",
+        action="append",
+        metavar="GLOB",
+        help="keep the rows whose name matches, such as 'layer1.**'; may be repeated",
+    )
     drawer = command("draw", _draw, "draw the traced graph", model)
     drawer.add_argument(
         "-o", "--output", default="model.svg", help="an .svg, .png or .dot file (%(default)s)"

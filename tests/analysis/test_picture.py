@@ -91,6 +91,13 @@ def test_a_module_that_only_returns_its_input_is_still_shown():
     assert edges(diagram) == {"input>0", "0>1", "1>output"}
 
 
+def test_a_layer_has_the_name_that_hooks_take():
+    model, shared = nn.Sequential(), nn.ReLU()
+    model.ln_1, model.ln_2, model.act, model.again = nn.Tanh(), nn.Tanh(), shared, shared
+    root = lay_out(fxhooks.symbolic_trace(model), None).parts[1]
+    assert tree(root.parts) == ["ln_1", "ln_2", "act", "act_1"]
+
+
 def test_hooks_and_leaves_are_marked(tmp_path):
     model = nn.Sequential(nn.Sequential(nn.ReLU()), Branches(), nn.Tanh())
     gm = fxhooks.symbolic_trace(model, example_args=(torch.ones(2),))

@@ -1,5 +1,6 @@
 """summary lists what a call runs."""
 
+import random
 import time
 
 import pytest
@@ -43,7 +44,7 @@ def test_modules_and_the_functions_between_them(make):
     square = [[3, 4]]
     assert [(r.name, r.type, r.depth, r.inputs, r.outputs, r.parameters) for r in found.rows] == [
         ("", "Net", 0, [[3, 4], [4]], [[6]], 38),
-        ("mul", "function", 1, [[3, 4], [4]], square, 0),
+        ("mul_", "function", 1, [[3, 4], [4]], square, 0),
         ("block", "Block", 1, square, square, 28),
         ("block.fc", "Linear", 2, square, square, 20),
         ("block.norm", "BatchNorm1d", 2, square, square, 8),
@@ -51,7 +52,7 @@ def test_modules_and_the_functions_between_them(make):
         ("block.add_1", "function", 2, square, square, 0),
         ("drop", "Dropout", 1, square, square, 0),
         ("head", "Linear", 1, square, [[3, 2]], 10),
-        ("T", "function", 1, [[3, 2]], [[2, 3]], 0),
+        ("getattr", "function", 1, [[3, 2]], [[2, 3]], 0),
         ("flatten", "function", 1, [[2, 3]], [[6]], 0),
     ]
     lines = str(found).splitlines()
@@ -61,7 +62,7 @@ def test_modules_and_the_functions_between_them(make):
 
 def test_a_stock_graph_shows_its_leaves_and_functions():
     found = fxhooks.summary(fx.symbolic_trace(nn.Sequential(Block())), torch.ones(3, 4))
-    assert [row.name for row in found.rows] == ["", "0.fc", "0.norm", "add", "add_1"]
+    assert [row.name for row in found.rows] == ["", "0.fc", "0.norm", "0.add", "0.add_1"]
 
 
 @pytest.mark.filterwarnings("error::fxhooks.UnreachableHookWarning")
@@ -78,13 +79,109 @@ def test_a_model_that_cannot_be_traced_with_a_module_that_runs_twice():
             self.fc = nn.Linear(1, 1)
 
         def forward(self, x):
-            for _ in range(int(x)):
-                x = self.fc(x)
+            for _ in range(int(x.numpy().sum() + random.random())):
+                x = self.fc(x).tanh()
             return x
 
+    with pytest.raises(fxhooks.TraceError):
+        fxhooks.symbolic_trace(Loops(), example_args=torch.tensor([2.0]))
     found = fxhooks.summary(Loops(), torch.tensor([2.0]))
-    assert [row.name for row in found.rows] == ["", "fc", "fc"]
+    assert [row.name for row in found.rows] == ["", "fc", "tanh", "fc", "tanh_1"]
+    assert all(row.source.endswith(": x = self.fc(x).tanh()") for row in found.rows[1:])
     assert found.parameters == 2
+
+
+class Attends(nn.Module):
+    """Has sizes among its values, a layer that runs twice, and a path that ends in a number."""
+
+    def __init__(self):
+        super().__init__()
+        self.ln_1, self.ln_2, self.act = nn.LayerNorm(4), nn.LayerNorm(2), nn.ReLU()
+
+    def forward(self, x):
+        x = self.act(self.ln_1(x))
+        width = x.size(-1) * 1 // 2
+        x = nn.functional.scaled_dot_product_attention(x, x, x[..., :width])
+        if self.training:
+            x = x.exp()
+        return self.act(self.ln_2(x)) * 3
+
+
+@pytest.mark.filterwarnings("ignore:.*is the path of a module")
+@pytest.mark.parametrize("traced_in_training", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_each_name_hooks_the_value_that_its_row_shows(traced_in_training, training):
+    model, x, calls = nn.Sequential(Attends()), torch.randn(5, 1, 3, 4), []
+    traced = fxhooks.symbolic_trace(model.train(traced_in_training), example_args=x)
+    model.train(training).register_forward_hook(lambda *_: calls.append(None))
+    rows = fxhooks.summary(traced, x, where="0.*").rows
+    assert len(calls) == 1
+    assert [row.name.removeprefix("0.") for row in rows] == [
+        *["ln_1", "act", "getitem", "attention_weights", "scaled_dot_product_attention"],
+        *["exp"] * training,
+        *["ln_2", "act_1", "mul_1"],
+    ]
+    for row in rows:
+        seen = []
+        with fxhooks.register_node_hook(traced, row.name, lambda n, a, out, s=seen: s.append(out)):
+            traced(x)
+        assert [list(each.shape) for each in seen] == row.outputs
+    assert rows[3].outputs == [[5, 1, 3, 3]]
+    assert [row.name for row in fxhooks.summary(model, x, where="0.*").rows] == [
+        r.name for r in rows
+    ]
+    assert not traced.graph_set().hooks and not traced.graph_set().listeners
+
+
+def test_the_rows_after_a_guard_that_misses():
+    class Signs(nn.Module):
+        def forward(self, x):
+            return x.exp() if x.sum() > 0 else x.cos()
+
+    traced = fxhooks.symbolic_trace(Signs(), example_args=torch.ones(2))
+    for _ in range(2):
+        assert [row.name for row in fxhooks.summary(traced, -torch.ones(2)).rows][-1] == "cos"
+    assert "cos" not in str(fxhooks.summary(traced, torch.ones(2)).rows[-1].name)
+
+
+@pytest.mark.parametrize("make", [lambda model: model, fxhooks.symbolic_trace])
+def test_a_row_has_its_line_of_source(make):
+    found = summarize(make(Net()))
+    sources = {row.name: row.source for row in found.rows}
+    line = Block.forward.__code__.co_firstlineno + 1
+    assert sources["block.fc"] == f"{__file__}:{line}: out = self.norm(self.fc(x))"
+    assert sources["block.add"] == f"{__file__}:{line + 1}: out += x"
+    assert "self.drop(" in sources["drop"] and sources[""] == ""
+    assert f"  test_summary.py:{line + 1}: out += x" in str(found)
+
+
+@pytest.mark.parametrize("make", [lambda model: model, fxhooks.symbolic_trace])
+def test_where_keeps_rows_by_name_glob_class_or_predicate(make):
+    model = make(Net())
+
+    def names(where):
+        found = fxhooks.summary(model, torch.ones(3, 4), {"gain": 2}, where=where)
+        assert found.parameters == 38
+        return [row.name for row in found.rows]
+
+    assert names("block.*") == ["block.fc", "block.norm", "block.add", "block.add_1"]
+    assert names(["**.add_1", nn.Linear, ""]) == ["", "block.fc", "block.add_1", "head"]
+    assert names(lambda path, module: path == "drop") == ["drop"]
+    with pytest.raises(ValueError, match=r"matches 'block\.ad'\. The nearest are 'block\.add'"):
+        names("block.ad")
+
+
+def test_node_hooks_are_listed_and_kept():
+    traced, seen = fxhooks.symbolic_trace(Net()), []
+
+    def look(node, args, output):
+        seen.append(output)
+
+    fxhooks.register_node_hook(traced, "block.add", look)
+    rows = summarize(traced).rows
+    assert {row.name: row.hooks for row in rows if row.hooks} == {"block.add": ["node hook 'look'"]}
+    traced(torch.ones(3, 4), gain=2)
+    assert len(seen) == 2
 
 
 def test_hooks_are_listed_and_run_once_and_their_work_is_not_a_row():
@@ -103,13 +200,19 @@ def test_hooks_are_listed_and_run_once_and_their_work_is_not_a_row():
 
 
 def test_time_goes_to_the_module_that_takes_it():
+    class Sleep(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            time.sleep(0.05)
+            return x.clone()
+
     class Slow(nn.Module):
         def forward(self, x):
-            time.sleep(0.05)
-            return x
+            return Sleep.apply(x)
 
-    root, quick, slow = fxhooks.summary(nn.Sequential(nn.Identity(), Slow()), torch.ones(1)).rows
-    assert slow.seconds >= 0.05
+    model = nn.Sequential(nn.Identity(), Slow())
+    root, quick, slow, function = fxhooks.summary(model, torch.ones(1)).rows
+    assert slow.seconds >= function.seconds >= 0.05
     assert root.seconds >= slow.seconds + quick.seconds
 
 

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import fx, nn
+from torch.nn.utils import prune
 
 import fxhooks
 from fxhooks.runtime import nodes, shims
@@ -63,7 +64,7 @@ def test_a_dropped_shim_is_named(model, x):
 
 
 def test_a_fallback_is_reported_every_time_and_its_warning_is_not_used_up(model, x):
-    traced = fxhooks.symbolic_trace(model)
+    traced = fxhooks.symbolic_trace(model, max_graphs=1)
     model[0].scale = 3
     for _ in range(2):
         report = fxhooks.validate(model, traced, x)
@@ -103,3 +104,31 @@ def test_a_transformers_model_with_its_cache():
     report = fxhooks.validate(model, other, ids)
     assert found(report)[0] == ("transformer.h.1.attn.c_attn", "output")
     assert found(report)[-1] == ("", "output") and ".keys differs" in report.mismatches[-1].detail
+
+
+def test_the_graph_that_serves_the_call_is_the_one_judged_and_it_is_kept(model, x):
+    prune.l1_unstructured(model[0].fc, "weight", 0.5)
+    traced = fxhooks.symbolic_trace(model)
+    model.eval()[0].scale = 3
+    assert fxhooks.assert_parity(model, traced, x).traced_calls == 9
+    assert len(fxhooks.explain(traced).graphs) == 2
+    with fxhooks.register_node_hook(traced, "0.mul", lambda node, args, output: output + 1):
+        assert found(fxhooks.validate(model, traced, x))[0] == ("0", "output")
+    assert torch.equal(traced(x), model(x)) and len(fxhooks.explain(traced).graphs) == 2
+
+
+@pytest.mark.parametrize(
+    "look",
+    [fxhooks.assert_parity, fxhooks.compare, lambda _, traced, x: fxhooks.summary(traced, x)],
+    ids=["validate", "compare", "summary"],
+)
+def test_watching_a_first_call_makes_no_leaves(look, x):
+    class NeedsExamples(nn.Sequential):
+        def forward(self, x):
+            return self[0](x) if x.dim() == 2 else x
+
+    model = NeedsExamples(Block()).eval()
+    traced = fxhooks.symbolic_trace(model)
+    look(model, traced, x)
+    assert not fxhooks.explain(traced).leaves
+    assert torch.equal(traced(x), model(x))

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from fxhooks.graph.torchvision_names import node_names
+from fxhooks.graph.names import sites
 from fxhooks.runtime import modes, nodes, shims, structures
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.code.generator import provenance_of
@@ -47,7 +47,8 @@ class _Builder:
         self.gm, self.depth = gm, depth
         provenance = provenance_of(gm.graph)
         self.leaves = provenance.leaves if provenance else {}
-        self.names = node_names(gm.graph)
+        named = [site for site in sites(gm.graph, gm) if site.inner is None]
+        self.names = {site.locate(gm.graph): site.name for site in named}
         self.has_shims = any(node.target is shims.enter for node in gm.graph.nodes)
         self.hooked_nodes = {
             node.target.subject
@@ -95,6 +96,7 @@ class _Builder:
     def _operation(self, node: fx.Node) -> Part:
         if node.op == "call_module":
             part = self._module_part(str(node.target), nn.Module)
+            part.name = self.names.get(node, part.name)  # a later call has a number
         elif node.op == "get_attr":
             part = Part("tensor", str(node.target))
         else:

@@ -14,6 +14,7 @@ from torch import nn
 
 from fxhooks.analysis.snapshots import Camera, identical, is_record
 from fxhooks.errors import FxHooksError, describe_path
+from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.structures import storage_of
 from fxhooks.selection import first_lazy_path
 from fxhooks.state import Piece, piece_of, walk
@@ -91,7 +92,9 @@ def _save_python_state(roots: Iterable[object], undo: ExitStack) -> list[torch.T
                 continue
             seen[id(value)] = value
             is_machinery = storage_of(value) is object and not is_record(value)
-            if isinstance(value, nn.Module):
+            if isinstance(value, TracedModule):  # the graphs that it traces meanwhile stay
+                pending.append(value.viewed_model())
+            elif isinstance(value, nn.Module):
                 closed.update(map(id, hook_tables(value).values()))
                 # A scripted module's members are not in its __dict__.
                 pending += [vars(value), *value.parameters(False), *value.buffers(False)]

@@ -1,19 +1,25 @@
-"""Watching one call of a model: its modules through hooks, its functions through a mode."""
+"""Timing one call of a model, and making a row of each call within it."""
 
+import linecache
+import os
+import sys
 import time
-from collections import Counter
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from fxhooks.analysis.snapshots import shape_of
 from fxhooks.analysis.user_hooks import hook_labels, unwatchable, watched_calls, wrapped_hooks
 from fxhooks.nesting import Args, Kwargs, tensors_in
 from fxhooks.torch_private import cuda_devices_in_use
+
+FUNCTION = "function"
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
 @dataclass
@@ -21,15 +27,16 @@ class Row:
     """One call of a module or a function.
 
     Attributes:
-        name: A module's path. A function is named after the module that calls it, as in
-            ``layer1.0.add``.
+        name: What node hooks and ``capture`` take: a module's path, or for a function a name such
+            as ``layer1.0.add``.
         type: The module's class, or ``"function"``.
         depth: How many calls of modules are open around it.
         inputs: The shapes of the tensors among its arguments.
         outputs: Those of the tensors that it returns.
         parameters: How many the module has, its children's included.
         seconds: The time that it took, its children's included.
-        hooks: The module's own hooks, each as its kind and name.
+        hooks: Its own hooks, each as its kind and name.
+        source: The line that makes the call, as ``file:line: text``; empty if that is not known.
     """
 
     name: str
@@ -40,112 +47,102 @@ class Row:
     parameters: int = 0
     seconds: float = 0.0
     hooks: list[str] = field(default_factory=list)
+    source: str = ""
 
 
-def profile(model: nn.Module, args: Args, kwargs: Kwargs) -> list[Row]:
-    paths = {module: path for path, module in model.named_modules()}
-    profiler = _Profiler({module: hook_labels(module) for module in paths})
-    skipped = unwatchable(model)
-    watched = {module: path for module, path in paths.items() if path not in skipped}
-    with (
-        wrapped_hooks(paths, profiler.call_users_hook),
-        watched_calls(watched, profiler.on_start, profiler.on_end),
-        profiler,
-    ):
-        model(*args, **kwargs)
-    return profiler.rows
+class Profiler:
+    """Sees modules through hooks. Others tell it of the functions between them.
 
+    Attributes:
+        modules: The module of each row that is a module's, by the row's id.
+        open_calls: The modules that are running, each with its row and the time of its start.
+        last_ended: The row of the module that returned last.
+        muted: Whether what runs now is a hook or the profiler's own work, and not the model.
+    """
 
-class _Profiler(TorchFunctionMode):
-    def __init__(self, hooks: dict[nn.Module, list[str]]) -> None:
-        super().__init__()
-        self.hooks = hooks
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
         self.rows: list[Row] = []
+        self.modules: dict[int, nn.Module] = {}
         self.open_calls: list[tuple[nn.Module, Row, float]] = []
-        self.names: Counter[str] = Counter()
+        self.last_ended: Row | None = None
         self.muted = False
-        self.overhead = 0.0
+        self._hooks = {module: hook_labels(module) for module in model.modules()}
+        self._overhead = 0.0
 
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Args = (),
-        kwargs: Kwargs | None = None,
-    ) -> object:
-        kwargs = kwargs or {}
-        if self.muted or not self.open_calls or _is_layer(self.open_calls[-1][0]):
-            return func(*args, **kwargs)
-        with self._bookkeeping() as started:
-            inputs = _shapes((args, kwargs))
-        result = func(*args, **kwargs)
-        with self._bookkeeping() as ended:
-            name = _function_name(func)
-            if outputs := _shapes(args[0] if name == "setitem" else result):
-                row = Row(self._unique(name), "function", len(self.open_calls), inputs, outputs)
-                row.seconds = ended - started
-                self.rows.append(row)
-        return result
+    def run(self, args: Args, kwargs: Kwargs) -> None:
+        paths = {module: path for path, module in self.model.named_modules()}
+        skipped = unwatchable(self.model)
+        watched = {module: path for module, path in paths.items() if path not in skipped}
+        with (
+            wrapped_hooks(paths, self._call_users_hook),
+            watched_calls(watched, self._on_start, self._on_end),
+        ):
+            self.model(*args, **kwargs)
 
-    def on_start(self, path: str, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
-        with self._bookkeeping() as now:
-            row = Row(path, type(module).__name__, len(self.open_calls), _shapes((args, kwargs)))
-            row.parameters = sum(parameter.numel() for parameter in module.parameters())
-            row.hooks = self.hooks[module]
-            self.rows.append(row)
-            self.open_calls.append((module, row, now))
-
-    def on_end(
-        self, path: str, module: nn.Module, args: Args, kwargs: Kwargs, output: object
-    ) -> None:
-        with self._bookkeeping() as now:
-            while self.open_calls:  # more than once if a call inside raised, and was caught
-                opened, row, started = self.open_calls.pop()
-                row.seconds = now - started
-                if opened is module:
-                    row.outputs = _shapes(output)
-                    break
-
-    def call_users_hook(self, hook: Callable[..., object], kind: str, *given: object) -> object:
-        """What a hook computes is not a part of the model."""
-        was_muted, self.muted = self.muted, True
-        try:
-            return hook(*given)
-        finally:
-            self.muted = was_muted
+    def add_function(self, name: str, inputs: list[list[int]], output: object) -> Row | None:
+        """A row for a function that has returned ``output``, if there is a tensor in that."""
+        outputs = shapes_in(output)
+        if not outputs:
+            return None
+        self.rows.append(Row(name, FUNCTION, len(self.open_calls), inputs, outputs))
+        return self.rows[-1]
 
     @contextmanager
-    def _bookkeeping(self) -> Iterator[float]:
+    def paused(self) -> Iterator[float]:
         """Gives the time on a clock that stands still while the profiler itself works."""
         for device in cuda_devices_in_use():
             torch.cuda.synchronize(device)
         entered = time.perf_counter()
         was_muted, self.muted = self.muted, True
         try:
-            yield entered - self.overhead
+            yield entered - self._overhead
         finally:
             self.muted = was_muted
-            self.overhead += time.perf_counter() - entered
+            self._overhead += time.perf_counter() - entered
 
-    def _unique(self, function: str) -> str:
-        name = f"{self.open_calls[-1][1].name}.{function}".removeprefix(".")
-        repeats = self.names[name]
-        self.names[name] += 1
-        return f"{name}_{repeats}" if repeats else name
+    def _on_start(self, path: str, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        with self.paused() as now:
+            row = Row(path, type(module).__name__, len(self.open_calls), shapes_in((args, kwargs)))
+            row.parameters = sum(parameter.numel() for parameter in module.parameters())
+            row.hooks, row.source = list(self._hooks[module]), calling_line()
+            self.rows.append(row)
+            self.modules[id(row)] = module
+            self.open_calls.append((module, row, now))
+
+    def _on_end(
+        self, _: str, module: nn.Module, args: Args, kwargs: Kwargs, output: object
+    ) -> None:
+        with self.paused() as now:
+            while self.open_calls:  # more than once if a call inside raised, and was caught
+                opened, row, started = self.open_calls.pop()
+                row.seconds = now - started
+                if opened is module:
+                    row.outputs, self.last_ended = shapes_in(output), row
+                    break
+
+    def _call_users_hook(self, hook: Callable[..., object], kind: str, *given: object) -> object:
+        was_muted, self.muted = self.muted, True
+        try:
+            return hook(*given)
+        finally:
+            self.muted = was_muted
 
 
-def _is_layer(module: nn.Module) -> bool:
-    """Whether the module's own row says it all, as for ``Linear``, which only calls ``linear``."""
-    defined_in = getattr(module.forward, "__module__", None) or ""
-    return defined_in.startswith("torch.nn.") and next(module.children(), None) is None
-
-
-def _function_name(func: object) -> str:
-    name = getattr(func, "__name__", type(func).__name__)
-    if name == "__get__":  # a property such as .T
-        name = getattr(getattr(func, "__self__", None), "__name__", name)
-    return name.strip("_")
-
-
-def _shapes(value: object) -> list[list[int]]:
+def shapes_in(value: object) -> list[list[int]]:
     return [shape_of(each) for each in tensors_in(value)]
+
+
+def describe_line(filename: str, line: int) -> str:
+    return f"{filename}:{line}: {linecache.getline(filename, line).strip()}".removesuffix(": ")
+
+
+def calling_line() -> str:
+    """The line of the model's own code that is running; empty if a graph's code is."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        filename = frame.f_code.co_filename
+        if frame.f_code is Profiler.run.__code__ or filename.startswith("<eval_with_key>"):
+            break
+        if not filename.startswith((_OWN_FOLDER, _TORCH_FOLDER)):
+            return describe_line(filename, line)
+    return ""

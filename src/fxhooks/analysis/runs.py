@@ -173,6 +173,7 @@ class _Observer:
         counters = {}
         for module, path in self.paths.items():
             if FALLBACKS in vars(module):
+                self.handles.callback(vars(module).update, {FALLBACKS: vars(module)[FALLBACKS]})
                 counters[path] = vars(module)[FALLBACKS] = Fallbacks()
         try:
             with warnings.catch_warnings():

@@ -1,18 +1,25 @@
 """A table of what one call of a model runs."""
 
+import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from torch import nn
+from torch import fx, nn
 
+from fxhooks.analysis.function_rows import CallRows, NodeRows
 from fxhooks.analysis.inputs import copy_inputs
 from fxhooks.analysis.isolation import preserved, require_runnable
-from fxhooks.analysis.profiler import Row, profile
+from fxhooks.analysis.profiler import Profiler, Row
 from fxhooks.analysis.tables import counted, html_table, path_label, text_table
-from fxhooks.nesting import as_arguments
+from fxhooks.errors import EagerFallbackWarning, FxHooksError, UnknownNameError, suggest
+from fxhooks.nesting import Args, Kwargs, as_arguments
+from fxhooks.selection import Predicate, Selector, flatten, glob, select
+from fxhooks.tracing.api import symbolic_trace
 
-_HEADER = ("Name", "Type", "Input", "Output", "Parameters", "Time (ms)", "Hooks")
+_HEADER = ("Name", "Type", "Input", "Output", "Parameters", "Time (ms)", "Hooks", "Source")
 _NUMBERS = ("Parameters", "Time (ms)")
+_Parts = list[str | type | Predicate]
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,39 +46,116 @@ class Summary:
         return f"{counted(self.parameters, 'parameter')}, {self.trainable:,} trainable"
 
     def _cells(self) -> list[tuple[str, ...]]:
+        top = min((row.depth for row in self.rows), default=0)
         return [
             (
-                "  " * row.depth + path_label(row.name),
+                "  " * (row.depth - top) + path_label(row.name),
                 row.type,
                 _shapes(row.inputs),
                 _shapes(row.outputs),
                 f"{row.parameters:,}" if row.parameters else "",
                 f"{row.seconds * 1000:.2f}",
                 ", ".join(row.hooks),
+                _short(row.source),
             )
             for row in self.rows
         ]
 
 
-def summary(model: nn.Module, args: object, kwargs: Mapping[str, object] | None = None) -> Summary:
+def summary(
+    model: nn.Module,
+    args: object,
+    kwargs: Mapping[str, object] | None = None,
+    *,
+    where: "Selector | None" = None,
+) -> Summary:
     """Run ``model`` once, and list its modules and the functions between them.
 
-    Each row has the shapes going in and out, the parameters, the time and the hooks present.
-    The model may be eager or traced. It is left as it was, as are the inputs and the random
+    Each row has the name that node hooks and ``capture`` take, the shapes going in and out, the
+    parameters, the time, the hooks present and the line of source. An eager model gets the names
+    that its trace would have. The model is left as it was, as are the inputs and the random
     generators; its hooks run once.
 
     Args:
-        model: Any module.
+        model: Any module, eager or traced. It need not be traceable.
         args: A tuple of positional arguments, or one tensor.
         kwargs: Keyword arguments.
+        where: The rows to keep. A name or a glob matches the names of all rows, as in
+            ``"layers.1.**"``; a class or a predicate selects modules.
+
+    Raises:
+        UnknownNameError: A name or a glob in ``where`` matches no row.
     """
     require_runnable(model, "model")
     inputs = as_arguments(args), dict(kwargs or {})
+    parts = None if where is None else flatten(where)
+    if isinstance(model, fx.GraphModule):
+        profiler = _profile(model, inputs, parts)
+    else:
+        profiler = _profile_trace(model, inputs, parts) or _profile(model, inputs, parts)
+    rows = profiler.rows if parts is None else _selected(model, profiler, parts)
+    total = sum(each.numel() for each in model.parameters())
+    trainable = sum(each.numel() for each in model.parameters() if each.requires_grad)
+    return Summary(rows, total, trainable)
+
+
+def _profile(model: nn.Module, inputs: tuple[Args, Kwargs], parts: _Parts | None) -> Profiler:
+    def is_wanted(name: str) -> bool:
+        return parts is None or any(_matches(part, name) for part in parts)
+
     with preserved(model, inputs):
         args, kwargs, _ = copy_inputs(*inputs)
-        rows = profile(model, args, kwargs)
-    sizes = [(each.numel(), each.requires_grad) for each in model.parameters()]
-    return Summary(rows, sum(size for size, _ in sizes), sum(size for size, on in sizes if on))
+        profiler = Profiler(model)
+        is_graph = isinstance(model, fx.GraphModule)
+        with NodeRows(profiler, is_wanted).hooked() if is_graph else CallRows(profiler):
+            profiler.run(args, kwargs)
+    return profiler
+
+
+def _profile_trace(
+    model: nn.Module, inputs: tuple[Args, Kwargs], parts: _Parts | None
+) -> Profiler | None:
+    """Profile a trace of an eager model; ``None`` if no trace can serve this call."""
+    args, kwargs = inputs
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", EagerFallbackWarning)
+        try:
+            traced = symbolic_trace(
+                model, example_args=args, example_kwargs=kwargs, hooked="inline"
+            )
+            return _profile(traced, inputs, parts)
+        except (FxHooksError, EagerFallbackWarning):
+            return None
+
+
+def _matches(part: str | type | Predicate, name: str) -> bool:
+    return isinstance(part, str) and (part == name or bool(name and glob(part).fullmatch(name)))
+
+
+def _selected(model: nn.Module, profiler: Profiler, parts: _Parts) -> list[Row]:
+    by_path = dict(model.named_modules(remove_duplicate=False))
+    chosen: set[int] = set()
+    for part in parts:
+        found = {id(row) for row in profiler.rows if _matches(part, row.name)}
+        if not isinstance(part, str) or part in by_path:  # all calls, under whichever name
+            modules = set(select(model, part).values())
+            if model in modules:
+                modules.add(profiler.model)
+            found.update(key for key, module in profiler.modules.items() if module in modules)
+        if isinstance(part, str) and not found:
+            known = dict.fromkeys(row.name for row in profiler.rows)
+            raise UnknownNameError(
+                f"Nothing that this call of {type(model).__name__} runs matches {part!r}. "
+                f"{suggest(part, known)}"
+            )
+        chosen |= found
+    return [row for row in profiler.rows if id(row) in chosen]
+
+
+def _short(source: str) -> str:
+    """A row's source without the file's folder."""
+    place, separator, text = source.partition(": ")
+    return os.path.basename(place) + separator + text
 
 
 def _shapes(shapes: list[list[int]]) -> str:

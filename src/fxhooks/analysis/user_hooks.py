@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from fxhooks.editing.node_hooks import graphs_of
 from fxhooks.runtime.assumptions.facts import UNHOOKED
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.code.generator import provenance_of
@@ -65,7 +66,8 @@ def unwatchable(root: nn.Module) -> dict[str, str]:
         if isinstance(module, torch.jit.ScriptModule):
             reasons[module] = "a scripted module takes no hooks"
         elif isinstance(module, fx.GraphModule):
-            reasons |= {find_module(module, path): why for path, why in _unreachable(module.graph)}
+            for graph in graphs_of(module):
+                reasons |= {find_module(module, path): why for path, why in _unreachable(graph)}
     return {path: reasons[module] for path, module in root.named_modules() if module in reasons}
 
 

@@ -9,19 +9,22 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import fx, nn
 
+from fxhooks.editing.node_hooks import add_hooks, graphs_of
 from fxhooks.errors import HookError, describe_path
 from fxhooks.nesting import Args, Kwargs, map_tensors, tensors_in
 from fxhooks.recording.aliases import Aliases
 from fxhooks.recording.manager import IoDict, unwrap_single
+from fxhooks.recording.node_queries import NodeQuery, on_new_graphs, sort_targets
 from fxhooks.recording.probes import Probed, differentiate, map_leaves, with_zero
 from fxhooks.recording.targets import can_be_called, require_hookable
 from fxhooks.recording.transforms import escaped_from_vmap, inside_transform, shed_finished
-from fxhooks.selection import Selector, select
+from fxhooks.selection import Selector
 
 # PyTorch numbers hooks from a counter that has no lock.
 _REGISTRATION = threading.RLock()
+_Target = nn.Module | str  # a node goes by its name
 
 
 def capture(
@@ -50,7 +53,8 @@ def capture(
     Args:
         model: An eager or a traced model.
         where: The modules to record: a path or glob, a class, a predicate of ``(path, module)``,
-            or a list of these.
+            or a list of these. On a traced model, a name or a glob that matches no module names
+            nodes, as ``summary`` lists them.
         fn: What to call, by default ``model``.
         grads: Add ``"grad_input"`` and ``"grad_output"``, the gradients of the scalar that ``fn``
             returns. No ``.grad`` is touched.
@@ -70,13 +74,13 @@ def capture(
             "stop=True ends the call before fn returns the scalar that grads=True needs. "
             "Leave one of them out."
         )
-    targets = select(model, where)
-    require_hookable(model, targets)
+    modules, queries = sort_targets(model, where)
+    require_hookable(model, modules)
     function = model if fn is None else fn
     running = threading.local()
 
     def run(*args: object, **kwargs: object) -> tuple[object, IoDict]:
-        recording = _Recording(targets, running, keep)
+        recording = _Recording(modules, queries, running, keep)
         call = partial(function, *args, **kwargs)
         with recording.hooked():
             if grads:
@@ -107,33 +111,58 @@ class _Recording:
 
     def __init__(
         self,
-        targets: dict[str, nn.Module],
+        modules: dict[str, nn.Module],
+        queries: list[NodeQuery],
         running: threading.local,
         keep: Callable[[torch.Tensor], object] | None,
     ) -> None:
-        self.targets = targets
+        self.targets: dict[str, _Target] = dict(modules)
+        self.modules, self.queries = set(modules.values()), queries
+        self.unresolved = set(queries)
         self.running = running
         self.keep = keep
-        self.awaited: set[nn.Module] = set()  # with stop=True, what has yet to run
+        self.awaited: set[_Target] = set()  # what has yet to run
+        self.stops = False
         self.zero: torch.Tensor | None = None
         self.aliases = Aliases()
-        self.open_calls: dict[nn.Module, list[_Call]] = defaultdict(list)
-        self.calls: dict[nn.Module, list[_Call]] = defaultdict(list)
+        self.open_calls: dict[_Target, list[_Call]] = defaultdict(list)
+        self.calls: dict[_Target, list[_Call]] = defaultdict(list)
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
-        with ExitStack() as undo:
+        undo = ExitStack()
+        try:
             undo.callback(setattr, self.running, "recording", self._current())
             self.running.recording = self
             with _REGISTRATION:
-                for module in set(self.targets.values()):
+                for module in self.modules:
                     undo.push(module.register_forward_pre_hook(self._on_start, with_kwargs=True))
                     undo.push(module.register_forward_hook(self._on_end))
+                for query in self.queries:
+                    if graphs_of(query.gm):
+                        self._hook_nodes(query, undo)
+                    else:
+                        undo.enter_context(
+                            on_new_graphs(query.gm, partial(self._hook_nodes, query, undo))
+                        )
+            # A glob takes in containers such as ModuleList, which are never called.
+            self.awaited.update(each for each in self.modules if can_be_called(each))
             yield
+        finally:
+            with _REGISTRATION:
+                undo.close()
+
+    def _hook_nodes(self, query: NodeQuery, undo: ExitStack, _: fx.Graph | None = None) -> None:
+        if query not in self.unresolved:
+            return
+        self.unresolved.remove(query)
+        hooks = query.hooks(self._on_node_start, self._on_node_end, skipping=self.targets)
+        undo.push(add_hooks(query.gm, hooks))
+        self.targets.update({name: name for name in query.names()})
+        self.awaited.update(query.names())
 
     def run_until_recorded(self, function: Callable[[], object]) -> None:
-        # A glob takes in containers such as ModuleList, which are never called.
-        self.awaited = set(filter(can_be_called, self.targets.values()))
+        self.stops = True
         try:
             function()
         except _Recorded as ending:
@@ -142,7 +171,7 @@ class _Recording:
 
     def run_with_gradients(self, function: Callable[[], object]) -> object:
         create_graph = torch.is_grad_enabled()
-        finished: dict[nn.Module, list[_Call]] = defaultdict(list)
+        finished: dict[_Target, list[_Call]] = defaultdict(list)
 
         def body(zero: torch.Tensor) -> list[torch.Tensor]:
             self.zero = zero
@@ -169,8 +198,8 @@ class _Recording:
     def io_dict(self) -> IoDict:
         self._settle()
         io_dict: IoDict = {}
-        for path, module in self.targets.items():
-            entries = [dict(call.values) for call in self.calls[module]]
+        for path, target in self.targets.items():
+            entries = [dict(call.values) for call in self.calls[target]]
             io_dict[path] = dict(entries[-1]) if entries else {}
             if len(entries) > 1:
                 io_dict[path]["calls"] = entries
@@ -178,14 +207,14 @@ class _Recording:
 
     def _settle(self) -> None:
         """Bring the recorded values out of the transforms that ``fn`` itself applied."""
-        for path, module in self.targets.items():
-            if escaped_from_vmap([call.values for call in self.calls[module]]):
+        for path, target in self.targets.items():
+            if escaped_from_vmap([call.values for call in self.calls[target]]):
                 raise HookError(
                     f"fn calls {describe_path(path)} under a torch.vmap of its own, from which "
                     "values cannot be taken. Apply vmap to the captured function instead: "
                     "torch.vmap(fxhooks.capture(model, where, fn=fn_of_one_sample))"
                 )
-            for call in self.calls[module]:
+            for call in self.calls[target]:
                 call.values = map_tensors(shed_finished, call.values)
 
     def _current(self) -> "_Recording | None":
@@ -195,29 +224,36 @@ class _Recording:
     def _stored(self, value: object) -> object:
         return map_tensors(self.keep or torch.clone, unwrap_single(value))
 
-    def _on_start(
-        self, module: nn.Module, args: Args, kwargs: Kwargs
-    ) -> tuple[Args, Kwargs] | None:
+    def _on_node_start(self, name: str, node: fx.Node, args: Args) -> Args | None:
+        replaced = self._on_start(name, args, {})
+        return None if replaced is None else replaced[0]
+
+    def _on_node_end(self, name: str, node: fx.Node, args: Args, output: object) -> object:
+        if not self.open_calls[name]:  # a value without arguments has no start
+            self._on_start(name, (), {})
+        return self._on_end(name, args, output)
+
+    def _on_start(self, target: _Target, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
         if self._current() is not self:
             return None
         call = _Call({"input": self._stored(args)})
         if kwargs:
             call.values["kwargs"] = self._stored(kwargs)
-        self.open_calls[module].append(call)
+        self.open_calls[target].append(call)
         if self.zero is None:
             return None
         call.inputs = [Probed(argument, self.zero, self.aliases) for argument in args]
         return tuple(argument.value for argument in call.inputs), kwargs
 
-    def _on_end(self, module: nn.Module, args: Args, output: object) -> object:
-        if self._current() is not self or not self.open_calls[module]:
+    def _on_end(self, target: _Target, args: Args, output: object) -> object:
+        if self._current() is not self or not self.open_calls[target]:
             return None
-        call = self.open_calls[module].pop()
+        call = self.open_calls[target].pop()
         call.values["output"] = self._stored(output)
-        self.calls[module].append(call)
-        if self.awaited == {module}:
+        self.calls[target].append(call)
+        self.awaited.discard(target)
+        if self.stops and not (self.awaited or self.unresolved):
             raise _Recorded(self)
-        self.awaited.discard(module)
         if self.zero is None:
             return None
         for argument in call.inputs:

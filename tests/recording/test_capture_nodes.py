@@ -1,0 +1,141 @@
+"""capture of the values between modules, against the same arithmetic written out."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import fx, nn
+from torch.testing import assert_close
+
+import fxhooks
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def forward(self, x):
+        y = self.fc(x)
+        y += x
+        if self.training:
+            y = y.cos()
+        return (y.tanh() + 0).mul_(2)
+
+
+class Attends(nn.Module):
+    def forward(self, x):
+        return nn.functional.scaled_dot_product_attention(x, x, x)
+
+
+@pytest.fixture
+def model():
+    return nn.Sequential(Block(), Block()).eval()
+
+
+@pytest.fixture
+def x():
+    return torch.randn(3, 4)
+
+
+@pytest.mark.parametrize("transform", [lambda run: run, torch.vmap], ids=["plain", "vmap"])
+def test_nodes_and_modules_with_copies_from_before_each_change(model, x, transform):
+    run = fxhooks.capture(fxhooks.symbolic_trace(model), ["*.add", "0.add", "0.tanh", "0.fc"])
+    result, io = transform(run)(x)
+    assert list(io) == ["0.fc", "0.add", "1.add", "0.tanh"]
+    y = model[0].fc(x)
+    assert_close(io["0.add"], {"input": (y, x), "output": y + x})
+    assert_close(io["0.tanh"], {"input": y + x, "output": (y + x).tanh()})
+    assert_close(result, model(x))
+
+
+@pytest.mark.parametrize("transform", [lambda run: run, torch.vmap], ids=["plain", "vmap"])
+def test_gradients_at_nodes(model, x, transform):
+    traced = fxhooks.symbolic_trace(model)
+    run = fxhooks.capture(traced, ["1.add", "input"], fn=lambda x: traced(x).sum(), grads=True)
+    io = transform(run)(x)[1]
+    slope = 2 * (1 - io["1.add"]["output"].tanh() ** 2)
+    assert_close(io["1.add"]["grad_output"], slope)
+    assert_close(io["1.add"]["grad_input"], (slope, slope))
+    assert_close(io["input"]["grad_output"], torch.func.grad(lambda x: model(x).sum())(x))
+
+
+def test_a_name_holds_in_a_graph_that_is_traced_later(model, x):
+    traced = fxhooks.symbolic_trace(model.train())
+    run = fxhooks.capture(traced, ["0.cos", "0.tanh"])
+    model.eval()
+    io = run(x)[1]
+    assert io["0.cos"] == {}
+    assert_close(io["0.tanh"]["output"] * 2, model[0](x))
+    assert not traced.graph_set().hooks
+
+
+def test_names_wait_for_a_module_that_is_traced_at_its_first_call(x):
+    class NeedsExamples(nn.Module):
+        def forward(self, x):
+            return x.exp().sin() if x.dim() == 2 else x
+
+    run = fxhooks.capture(fxhooks.symbolic_trace(NeedsExamples()), "ex*", stop=True)
+    for _ in range(2):
+        assert_close(run(x), (None, {"exp": {"input": x, "output": x.exp()}}))
+
+
+@pytest.mark.parametrize("transform", [lambda run: run, torch.vmap], ids=["plain", "vmap"])
+def test_attention_weights_with_stop_and_keep(transform):
+    model, later, x = nn.Sequential(Attends(), nn.Tanh()), [], torch.randn(2, 1, 1, 3, 4)
+    model[1].register_forward_pre_hook(lambda *_: later.append(None))
+    traced, name = fxhooks.symbolic_trace(model), "0.attention_weights"
+    io = transform(fxhooks.capture(traced, name, stop=True, keep=lambda t: t[..., -1, :]))(x)[1]
+    assert_close(io[name], {"input": (), "output": (x @ x.mT / 2).softmax(-1)[..., -1, :]})
+    assert not later
+    assert torch.equal(traced(x), model(x))
+
+
+def test_a_stock_graph_and_a_wrapper_round_a_traced_module(model, x):
+    stock, expected = fx.symbolic_trace(model), model[0].fc(x) + x
+    code = stock.code
+    assert_close(fxhooks.capture(stock, "0.add")(x)[1]["0.add"]["output"], expected)
+    assert stock.code == code
+    wrapper = nn.Sequential(fxhooks.symbolic_trace(model))
+    assert_close(fxhooks.capture(wrapper, "0.0.add")(x)[1]["0.0.add"]["output"], expected)
+
+
+def test_threads_get_their_own_nodes(model):
+    run = fxhooks.capture(fxhooks.symbolic_trace(model), "0.add")
+    batches = [torch.randn(size, 4) for size in range(1, 41)]
+    with ThreadPoolExecutor(4) as pool:
+        for batch, (_, io) in zip(batches, pool.map(run, batches), strict=True):
+            assert_close(io["0.add"]["output"], model[0].fc(batch) + batch)
+
+
+def test_a_path_wins_over_a_numbered_name_with_a_warning(x):
+    model = nn.Sequential()
+    model.ln_1, model.ln_2 = nn.Tanh(), nn.ReLU()
+    with pytest.warns(UserWarning, match="'ln_1' is the path of a module"):
+        run = fxhooks.capture(fxhooks.symbolic_trace(model), "ln_1")
+    assert_close(run(x)[1]["ln_1"]["output"], x.tanh())
+
+
+def test_unknown_names_say_what_to_do(model):
+    with pytest.raises(ValueError, match="trace the model with fxhooks.symbolic_trace"):
+        fxhooks.capture(model, "0.add")
+    with pytest.raises(ValueError, match=r"The nearest are '0\.add'"):
+        fxhooks.capture(fxhooks.symbolic_trace(model), "0.addd")
+    with pytest.raises(ValueError, match="module '0' is a leaf"):
+        fxhooks.capture(fxhooks.symbolic_trace(model, leaf_modules="0"), "0.add")
+
+
+@pytest.mark.parametrize("name", ["model.layers.0", "model.layers.0.add_1"])
+def test_each_step_of_generate_is_a_call(name):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=16, num_hidden_layers=1, eos_token_id=None, **sizes
+    )
+    model, ids, seen = transformers.LlamaForCausalLM(config).eval(), torch.randint(16, (1, 3)), []
+    traced, options = fxhooks.symbolic_trace(model, example_args=ids), {"max_new_tokens": 4}
+    with model.model.layers[0].register_forward_hook(lambda m, a, out: seen.append(out)):
+        expected = model.generate(ids, **options)
+    tokens, io = fxhooks.capture(traced, name, fn=traced.generate)(ids, **options)
+    assert torch.equal(tokens, expected) and len(seen) == 4
+    assert_close([call["output"] for call in io[name]["calls"]], seen)
