@@ -213,6 +213,8 @@ def _with_taps(graph: fx.Graph, features: list[_Feature], values: Argument) -> A
 
 def _number(added: Iterable[fx.Node], beside: fx.Node, feature: _Feature, first: int) -> None:
     """Give new nodes serials next to a neighbour's, the same in each graph that has that one."""
+    while nodes.SERIAL not in beside.meta and beside.op != "output":
+        beside = beside.next
     for step, node in enumerate(added, first):
         node.meta[nodes.PLUMBING] = True
         if nodes.SERIAL in beside.meta:
