@@ -133,6 +133,18 @@ def test_each_name_hooks_the_value_that_its_row_shows(traced_in_training, traini
     assert not traced.graph_set().hooks and not traced.graph_set().listeners
 
 
+def test_a_wrapper_shows_the_names_of_the_traced_module_in_it():
+    wrapper, x = nn.Sequential(fxhooks.symbolic_trace(Block())), torch.ones(3, 4)
+    names = [row.name for row in fxhooks.summary(wrapper, x).rows]
+    assert names == ["", "0", "0.fc", "0.norm", "0.add", "0.add_1"]
+    assert torch.equal(fxhooks.capture(wrapper, names[-1])(x)[1][names[-1]]["output"], wrapper(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_model_has_totals():
+    assert fxhooks.summary(torch.jit.script(nn.Linear(2, 2)), torch.ones(2)).parameters == 6
+
+
 def test_the_rows_after_a_guard_that_misses():
     class Signs(nn.Module):
         def forward(self, x):

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import cast
 
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
@@ -24,11 +23,16 @@ from fxhooks.selection import join
 
 
 class NodeRows:
-    """Watches a GraphModule through node hooks, so that each row has a name that a hook takes."""
+    """Watches a GraphModule through node hooks, so that each row has a name that a hook takes.
 
-    def __init__(self, profiler: Profiler, is_wanted: Callable[[str], bool]) -> None:
+    ``path`` is where the profiled model holds ``gm``.
+    """
+
+    def __init__(
+        self, profiler: Profiler, gm: fx.GraphModule, path: str, is_wanted: Callable[[str], bool]
+    ) -> None:
         self.profiler, self.is_wanted = profiler, is_wanted
-        self.gm = cast(fx.GraphModule, profiler.model)
+        self.gm, self.path = gm, path
         self.sites: dict[str, Site] = {}
         self.starts: dict[str, float] = {}
         self.labels: dict[str, list[str]] = defaultdict(list)
@@ -73,7 +77,11 @@ class NodeRows:
             return []
         if site.inner is not None:  # computing attention weights takes time and memory
             end = partial(self._on_end, site)
-            return [Hook(site, end, optional=True)] if self.is_wanted(site.name) else []
+            return (
+                [Hook(site, end, optional=True)]
+                if self.is_wanted(join(self.path, site.name))
+                else []
+            )
         if site.module is not None:
             return [Hook(site, partial(self._on_module_end, site), optional=True)] if node else []
         return [
@@ -87,7 +95,9 @@ class NodeRows:
 
     def _on_end(self, site: Site, node: fx.Node, args: Args, output: object) -> None:
         with self.profiler.paused() as now:
-            if row := self.profiler.add_function(site.name, shapes_in(args), output):
+            if row := self.profiler.add_function(
+                join(self.path, site.name), shapes_in(args), output
+            ):
                 row.seconds = now - self.starts.get(site.name, now)
                 row.hooks, row.source = self.labels[site.name], _source_of(node)
 
@@ -95,7 +105,7 @@ class NodeRows:
         """The module's own hooks have made its row. A second call has a name of its own."""
         row, self.profiler.last_ended = self.profiler.last_ended, None
         if row and self.profiler.modules[id(row)] is self.gm.get_submodule(str(site.module)):
-            row.name, row.source = site.name, _source_of(node)
+            row.name, row.source = join(self.path, site.name), _source_of(node)
             row.hooks += self.labels[site.name]
 
 

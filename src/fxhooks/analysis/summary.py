@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from torch import fx, nn
@@ -14,6 +15,7 @@ from fxhooks.analysis.profiler import Profiler, Row
 from fxhooks.analysis.tables import counted, html_table, path_label, text_table
 from fxhooks.errors import EagerFallbackWarning, FxHooksError, UnknownNameError, suggest
 from fxhooks.nesting import Args, Kwargs, as_arguments
+from fxhooks.runtime.module import TracedModule
 from fxhooks.selection import Predicate, Selector, flatten, glob, select
 from fxhooks.tracing.api import symbolic_trace
 
@@ -90,25 +92,34 @@ def summary(
     inputs = as_arguments(args), dict(kwargs or {})
     parts = None if where is None else flatten(where)
     if isinstance(model, fx.GraphModule):
-        profiler = _profile(model, inputs, parts)
+        profiler = _profile(model, inputs, {"": model}, parts)
     else:
-        profiler = _profile_trace(model, inputs, parts) or _profile(model, inputs, parts)
+        profiler = _profile_trace(model, inputs, parts) or _profile(model, inputs, {}, parts)
     rows = profiler.rows if parts is None else _selected(model, profiler, parts)
     total = sum(each.numel() for each in model.parameters())
     trainable = sum(each.numel() for each in model.parameters() if each.requires_grad)
     return Summary(rows, total, trainable)
 
 
-def _profile(model: nn.Module, inputs: tuple[Args, Kwargs], parts: _Parts | None) -> Profiler:
+def _profile(
+    model: nn.Module,
+    inputs: tuple[Args, Kwargs],
+    graphs: Mapping[str, fx.GraphModule],
+    parts: _Parts | None,
+) -> Profiler:
+    """Run the model. Its functions are the nodes of ``graphs``, or else PyTorch's calls."""
+
     def is_wanted(name: str) -> bool:
         return parts is None or any(_matches(part, name) for part in parts)
 
-    with preserved(model, inputs):
+    with preserved(model, inputs), ExitStack() as watchers:
         args, kwargs, _ = copy_inputs(*inputs)
         profiler = Profiler(model)
-        is_graph = isinstance(model, fx.GraphModule)
-        with NodeRows(profiler, is_wanted).hooked() if is_graph else CallRows(profiler):
-            profiler.run(args, kwargs)
+        for path, gm in graphs.items():
+            watchers.enter_context(NodeRows(profiler, gm, path, is_wanted).hooked())
+        if not graphs:
+            watchers.enter_context(CallRows(profiler))
+        profiler.run(args, kwargs)
     return profiler
 
 
@@ -117,13 +128,16 @@ def _profile_trace(
 ) -> Profiler | None:
     """Profile a trace of an eager model; ``None`` if no trace can serve this call."""
     args, kwargs = inputs
+    try:
+        traced = symbolic_trace(model, example_args=args, example_kwargs=kwargs, hooked="inline")
+    except Exception:  # if the fault is the call's, the model itself will say so
+        return None
+    # A traced module in a wrapper stays whole in the wrapper's trace, and has names of its own.
+    inside = {path: each for path, each in model.named_modules() if isinstance(each, TracedModule)}
     with warnings.catch_warnings():
         warnings.simplefilter("error", EagerFallbackWarning)
         try:
-            traced = symbolic_trace(
-                model, example_args=args, example_kwargs=kwargs, hooked="inline"
-            )
-            return _profile(traced, inputs, parts)
+            return _profile(traced, inputs, {"": traced, **inside}, parts)
         except (FxHooksError, EagerFallbackWarning):
             return None
 
