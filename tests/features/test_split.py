@@ -1,5 +1,6 @@
 import copy
 import pickle
+import types
 
 import pytest
 import torch
@@ -153,6 +154,32 @@ def test_value_that_cannot_cross_is_named():
     head, _ = split(symbolic_trace(model, leaf_modules=["describe", "use"]), "fc")
     with pytest.raises(fxhooks.HookError, match="'describe' cannot cross.*it is a str"):
         head(data())
+
+
+def test_object_that_the_caller_passes_is_refused_at_once():
+    def forward(self, x, state):
+        state.total = self.fc(x) + state.total
+        return x
+
+    model, state = module(forward, fc=nn.Linear(4, 4)), types.SimpleNamespace(total=data())
+    with pytest.raises(fxhooks.HookError, match="'state' cannot cross"):
+        split(symbolic_trace(model, example_args=(data(), state)), "fc")
+
+
+def test_object_that_the_model_builds_crosses_as_its_tensors():
+    def forward(self, x):
+        state = types.SimpleNamespace(seen=[x], steps="all")
+        return self.second(self.first(x, state), state), state.seen
+
+    def step(self, x, state):
+        state.seen.append(self.fc(x))
+        return sum(state.seen)
+
+    first, second = (module(step, fc=nn.Linear(4, 4)) for _ in range(2))
+    model, x = module(forward, first=first, second=second), data()
+    head, tail = split(symbolic_trace(model, example_args=(x,)), "first")
+    values = head(x)
+    assert_equal([tail(*values), tail(*values)], [model(x)] * 2)
 
 
 def test_write_through_a_view_is_refused():

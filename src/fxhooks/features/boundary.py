@@ -122,7 +122,9 @@ class Boundary:
 
     def _is_only_read(self, source: fx.Node, cut: Cut) -> bool:
         users = [user for user in source.users if user in self._after]
-        if source in self._after or self._is_tensor(source) or not all(map(_is_read, users)):
+        if source in self._after or self._is_tensor(source) or self._is_stored(source):
+            return False
+        if not all(map(_is_read, users)):
             return False
         if source is cut.value and any(user.target is getattr for user in users):
             return False  # it may be a tensor, whose replacement must take effect
@@ -196,7 +198,7 @@ class Boundary:
         if not isinstance(known, fx.Node | tuple) and known is not ...:
             self._add(carriers.require_constant, node, name, known)
             return known
-        if isinstance(known, fx.Node) and _is_fixed(known) and not self._is_tensor(known):
+        if isinstance(known, fx.Node) and self._is_stored(known) and not self._is_tensor(known):
             self._add(carriers.require_constant, node, name, known)
             return self._bring(known)
         if (contents := self._contents(known)) is not None:
@@ -207,6 +209,8 @@ class Boundary:
             return self._containers[known]
         if self._is_tensor(node) or (isinstance(known, fx.Node) and self._is_tensor(known)):
             return self._send(node)
+        if any(_uses_as_object(user, node) for user in node.users):
+            carriers.refuse(name, "it is an object that the graph does not build")
         placeholder = self._send(self._add(carriers.pack, node, name))
         unpacked = self.tail.call_function(carriers.unpack, (placeholder,))
         self._names[unpacked] = name
@@ -229,7 +233,9 @@ class Boundary:
             existing = (u for u in node.users if u.target is reader and u.args[1:] == (key,))
             read = next((u for u in existing if u not in self._after and cls is tuple), None)
             read = read or self._add(reader, node, key)
-            self._names.setdefault(read, f"{name}[{key!r}]")
+            self._names.setdefault(
+                read, f"{name}.{key}" if reader is getattr else f"{name}[{key!r}]"
+            )
             return self._carry(read, self._folding.resolve(read) if known is ... else known)
 
         reader = operator.getitem if cls in (tuple, list, dict) else structures.raw_item
@@ -307,18 +313,25 @@ class Boundary:
             return str(nodes.entered_path(node.all_input_nodes[0]))
         if node not in self._names and isinstance(known, fx.Node):
             node = known
-        return self._names.get(node, node.name)
+        calls = (user for user in node.users if user.target is shims.enter)
+        keywords = (k for call in calls for k, v in dict(call.args[2]).items() if v is node)  # type: ignore[arg-type]
+        # A container that the graph builds has no name, but for the keyword by which it is passed.
+        return self._names.get(node) or next(keywords, node.name)
 
     def _is_tensor(self, node: fx.Node) -> bool:
         return node.meta.get(nodes.TENSOR) is True
 
-    def _can_repeat(self, node: fx.Node) -> bool:
-        """Whether the tail can run this node again, and get the same value."""
+    def _is_stored(self, node: fx.Node) -> bool:
+        """Whether this is a constant, an attribute of the model, or a part of one."""
         if node.op == "get_attr":
             path = str(node.target)
             return path not in self._written and not _is_hook_weight(self._model, path)
-        is_module = node.target is getattr and node.args[1] == "__self__"
-        if is_module or _is_fixed(node) or nodes.target_in(node, _BUILDERS):
+        is_part = _is_read(node) and (node.meta.get(nodes.PART) or node.args[-1] == "__self__")
+        return _is_fixed(node) or bool(is_part and self._is_stored(node.all_input_nodes[0]))
+
+    def _can_repeat(self, node: fx.Node) -> bool:
+        """Whether the tail can run this node again, and get the same value."""
+        if self._is_stored(node) or nodes.target_in(node, _BUILDERS):
             return True
         package = getattr(node.target, "__module__", None)
         is_arithmetic = package in ("_operator", "math") or nodes.target_in(
@@ -337,8 +350,9 @@ class Boundary:
         if not isinstance(known, fx.Node) or self._is_tensor(known):
             return None
         resolve, contents = self._folding.resolve, None
-        if known.target is structures.build:
+        if known.target is structures.build and all(map(_is_fixed, nodes.nodes_in(known.args[0]))):
             cls, items, attributes = resolve(known.args)
+            cls = cls.target.value if isinstance(cls, fx.Node) else cls
             contents = _Contents(cls, dict(items), dict(attributes))
         elif known.target is list and isinstance(known.args[0], list | tuple):
             contents = _Contents(list, dict(enumerate(resolve(known.args[0]))), {})
@@ -383,6 +397,12 @@ def _is_hook_weight(model: nn.Module, path: str) -> bool:
     if owner is None or not isinstance(vars(owner).get(name), torch.Tensor):
         return False
     return any(map(torch_private.is_weight_hook, getattr(owner, torch_private.PRE_HOOKS).values()))
+
+
+def _uses_as_object(user: fx.Node, node: fx.Node) -> bool:
+    is_change = nodes.target_in(user, (structures.refill, structures.amend))
+    is_part = user.target is getattr and bool(user.meta.get(nodes.PART))
+    return (is_change or is_part) and user.args[0] is node
 
 
 def _is_fixed(node: fx.Node) -> bool:
