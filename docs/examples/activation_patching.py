@@ -52,7 +52,7 @@ for layer in range(layers):
         torch.testing.assert_close(effect[layer, 1], preference(model(corrupt)), atol=1e-3, rtol=0)
 
 low, high = preference(model(corrupt)), preference(model(clean))
-figure = Figure(figsize=(7, 4), layout="constrained")
+figure = Figure(figsize=(5.5, 4), layout="constrained")
 axes = figure.subplots()
 image = axes.imshow((effect - low) / (high - low), cmap="Blues", vmin=0, vmax=1, origin="lower")
 axes.set_xticks(range(positions), [tokenizer.decode(token) for token in clean[0]])

@@ -58,6 +58,16 @@ def test_every_listed_name_resolves_to_its_own_value():
         assert names.resolve([traced.graph], site.name, traced) == [site]
 
 
+def test_name_in_a_later_graph_wins_over_an_fx_name_in_the_first():
+    def forward(self, x):
+        return self.net(x) + 1 if self.training else self.net(x)
+
+    model = module(forward, net=Net())
+    first, later = (fxhooks.symbolic_trace(model.train(mode)).graph for mode in (False, True))
+    (site,) = names.resolve([first, later], "add", model)
+    assert site.locate(first) is None and site.locate(later).args[1] == 1
+
+
 def test_unknown_names():
     leaf = module(lambda self, x: x + 1 if x.any() else x)
     traced = fxhooks.symbolic_trace(module(lambda s, x: s.net(s.leaf(x)), leaf=leaf, net=Net()))

@@ -34,6 +34,9 @@ def resolve(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> list[Sit
     for graph in graphs:
         if found := _in_graph(graph, query, root):
             return found
+    for index in map(index_of, graphs):
+        if (node := index.named(query)) is not None:
+            return [index.site_of(node, query)]
     raise unknown_name(graphs[0], query, root, f"{type(root).__name__} has no node {query!r}.")
 
 
@@ -70,10 +73,7 @@ def _in_graph(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
         return list(index.matches[query])
     if query in index.dissolved and (end := _inferred_end(graph, query)) is not None:
         return [index.site_of(end, query)]
-    if query in table:
-        return [table[query]]
-    node = index.named(query)
-    return [] if node is None else [index.site_of(node, query)]
+    return [table[query]] if query in table else []
 
 
 def _matching(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
