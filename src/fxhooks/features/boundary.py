@@ -268,21 +268,16 @@ class Boundary:
 
     def _protect_inputs(self) -> dict[fx.Node, fx.Node]:
         """Let the tail write only to copies of its inputs, so that it can run on them again."""
-        in_tail, in_head = Memory(self.tail, self._model), Memory(self.head, self._model)
+        in_tail = Memory(self.tail, self._model)
         writers = {node: in_tail.written_by(node) for node in self.tail.nodes}
-        stored = [n for n in self.head.find_nodes(op="get_attr") if n not in self._after]
         start = next(node for node in self.tail.nodes if node.op != "placeholder")
         clones = {}
         for node, placeholder in self._sent.items():
             writing = [w for w, groups in writers.items() if in_tail.group(placeholder) in groups]
             if not writing:
                 continue
-            group = in_head.group(node)
-            others = [
-                n for n in (*self._sent, *stored) if n is not node and in_head.group(n) == group
-            ]
-            if others and any(effects.writes_for_sure(each, self._model) for each in writing):
-                self._add(carriers.require_apart, node, self._name(node), *others)
+            if any(effects.writes_for_sure(each, self._model) for each in writing):
+                self._require_apart(node)
             users = list(placeholder.users)
             with self.tail.inserting_before(start):
                 clones[placeholder] = self.tail.call_method("clone", (placeholder,))
@@ -290,6 +285,14 @@ class Boundary:
             for user in users:
                 user.replace_input_with(placeholder, clones[placeholder])
         return clones
+
+    def _require_apart(self, node: fx.Node) -> None:
+        memory = Memory(self.head, self._model)
+        stored = [n for n in self.head.find_nodes(op="get_attr") if n not in self._after]
+        others = [n for n in (*self._sent, *stored) if memory.group(n) == memory.group(node)]
+        others.remove(node)
+        if others:
+            self._add(carriers.require_apart, node, self._name(node), *others)
 
     def _close_head(self) -> None:
         self.head.output_node().args = (tuple(self._sent),)

@@ -148,12 +148,14 @@ def _traced_stages(
     gm: TracedModule, graphs: list[fx.Graph], known: Provenance, hooks: list[Hook]
 ) -> list[fx.GraphModule]:
     model = gm.viewed_model()
+    layout = Layout.of(gm, model, [], [])
     known = dataclasses.replace(known, recipe=None, replay=None)
     stages: list[fx.GraphModule] = []
     for graph in graphs:
         pruning = Pruning(model, [graph])
         graph.set_codegen(HookCodeGen(known.keeping(pruning.still_applies)))
-        stage = FeatureExtractor(pruning.root, [graph], Layout.of(gm, model, pruning.copies, []))
+        copies = [*layout.copies, *pruning.copies]
+        stage = FeatureExtractor(pruning.root, [graph], layout._replace(copies=copies))
         stage.fx_follow(model, pruning.copies)
         stage.fx_take_hooks(hooks)
         stages.append(stage)
