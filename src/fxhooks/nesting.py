@@ -13,6 +13,7 @@ Keys: TypeAlias = tuple[Hashable, ...]  # the way from a nest to one value in it
 Args: TypeAlias = tuple[object, ...]
 Kwargs: TypeAlias = dict[str, object]
 Nest = TypeVar("Nest")
+_NEVER_NESTS = frozenset({torch.Tensor, type(None), bool, int, float, str})
 
 
 def as_arguments(args: object, name: str = "args") -> Args:
@@ -29,6 +30,8 @@ def as_arguments(args: object, name: str = "args") -> Args:
 
 def children(value: object) -> dict[Any, object] | None:
     """What a tuple, list, mapping, dataclass or namespace holds, by key; otherwise ``None``."""
+    if type(value) in _NEVER_NESTS:  # the commonest values, spared the slower tests below
+        return None
     if isinstance(value, tuple | list):
         return dict(enumerate(value))
     if isinstance(value, Mapping):

@@ -19,7 +19,7 @@ from fxhooks.recording.manager import IoDict, unwrap_single
 from fxhooks.recording.node_queries import NodeQuery, on_new_graphs, sort_targets
 from fxhooks.recording.probes import Probed, differentiate, map_leaves, with_zero
 from fxhooks.recording.targets import can_be_called, require_hookable
-from fxhooks.recording.transforms import escaped_from_vmap, inside_transform, shed_finished
+from fxhooks.recording.transforms import escaped_from_vmap, inside_transform, layers, shed_finished
 from fxhooks.selection import Selector
 
 # PyTorch numbers hooks from a counter that has no lock.
@@ -123,6 +123,7 @@ class _Recording:
         self.keep = keep
         self.awaited: set[_Target] = set()  # what has yet to run
         self.stops = False
+        self.saw_transform = False
         self.zero: torch.Tensor | None = None
         self.aliases = Aliases()
         self.open_calls: dict[_Target, list[_Call]] = defaultdict(list)
@@ -207,6 +208,8 @@ class _Recording:
 
     def _settle(self) -> None:
         """Bring the recorded values out of the transforms that ``fn`` itself applied."""
+        if not self.saw_transform:
+            return
         for path, target in self.targets.items():
             if escaped_from_vmap([call.values for call in self.calls[target]]):
                 raise HookError(
@@ -222,7 +225,11 @@ class _Recording:
         return getattr(self.running, "recording", None)
 
     def _stored(self, value: object) -> object:
-        return map_tensors(self.keep or torch.clone, unwrap_single(value))
+        return map_tensors(self._stored_tensor, unwrap_single(value))
+
+    def _stored_tensor(self, tensor: torch.Tensor) -> object:
+        self.saw_transform = self.saw_transform or len(layers(tensor)) > 1
+        return tensor.clone() if self.keep is None else self.keep(tensor)
 
     def _on_node_start(self, name: str, node: fx.Node, args: Args) -> Args | None:
         replaced = self._on_start(name, args, {})
