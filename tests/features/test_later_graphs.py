@@ -9,7 +9,8 @@ import weakref
 import pytest
 import torch
 from support import Block, Net, assert_equal, data, module, seeded
-from torch import nn
+from torch import fx, nn
+from torch.fx.experimental.optimization import fuse
 from torch.utils.checkpoint import checkpoint
 
 import fxhooks
@@ -290,6 +291,22 @@ def test_edited_module():
     extractor = create_feature_extractor(traced, ["blocks.1"])
     for mode in (True, False):
         assert_equal(extractor.train(mode)(x), outputs(traced, ["blocks.1"], x))
+
+
+@pytest.mark.parametrize("clone", CLONES)
+@pytest.mark.parametrize(
+    "rebuild",
+    [fuse, lambda gm: fx.GraphModule(gm, copy.deepcopy(gm.graph))],
+    ids=["fuse", "GraphModule"],
+)
+def test_result_of_a_stock_pass(rebuild, clone):
+    blocks = [nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), nn.Tanh()) for _ in range(3)]
+    model, x = nn.Sequential(*blocks).eval(), data(1, 2, 3, 3)
+    rebuilt = rebuild(fxhooks.symbolic_trace(model))
+    extractor = create_feature_extractor(rebuilt, ["1"])
+    assert_equal(clone(extractor)(x), outputs(model, ["1"], x))
+    rebuilt.get_submodule("0").register_forward_hook(lambda module, args, output: -output)
+    assert_equal(extractor(x), {"1": model[1](-model[0][2](model[0][1](model[0][0](x))))})
 
 
 def test_node_hooks_of_a_traced_module_hold_in_later_graphs():

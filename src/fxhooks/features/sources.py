@@ -14,9 +14,11 @@ from fxhooks import torch_private
 from fxhooks.errors import TraceError
 from fxhooks.features.requests import MODE_NAMES
 from fxhooks.graph.torchvision_names import node_names
-from fxhooks.runtime import nodes
+from fxhooks.runtime import nodes, shims
 from fxhooks.runtime.assumptions import patterns
-from fxhooks.runtime.code.generator import provenance_of, provenance_or_blank
+from fxhooks.runtime.assumptions.facts import Fact
+from fxhooks.runtime.code.generator import HookCodeGen, provenance_of, provenance_or_blank
+from fxhooks.runtime.entry import EntryCheck
 from fxhooks.runtime.hooks.table import Hook
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.provenance import Recipe
@@ -83,9 +85,8 @@ def source_of(
         if given.graph_set().is_edited():
             return _as_it_is(given, hooks)
         model = given.viewed_model()
-    elif isinstance(given, fx.GraphModule) and provenance_of(given.graph) is not None:
-        graphs = {mode: nodes.copy_graph(given.graph) for mode in (True, False)}
-        return Source(_without_graph(given), graphs)
+    elif isinstance(given, fx.GraphModule) and _has_our_graph(given):
+        return _from_a_pass(given)
     else:
         model, hooks = model_of(given), []
 
@@ -136,12 +137,26 @@ def _as_it_is(gm: TracedModule, hooks: list[Hook]) -> Source:
     return Source(gm.viewed_model(), graphs, recipe, None, hooks)
 
 
-def _without_graph(gm: fx.GraphModule) -> nn.Module:
-    """A bare module with the members and attributes of one that a pass has built."""
-    model = nn.Module()
+def _has_our_graph(gm: fx.GraphModule) -> bool:
+    has_shims = gm.graph.find_nodes(op="call_function", target=shims.enter)
+    return bool(has_shims) or provenance_of(gm.graph) is not None
+
+
+def _from_a_pass(gm: fx.GraphModule) -> Source:
+    """A plain GraphModule that a pass has built from a traced one."""
+    model, known = nn.Module(), provenance_or_blank(gm.graph)
     state = {k: v for k, v in vars(gm).items() if k not in torch_private.GRAPH_MODULE_STATE}
     vars(model).update(state)
-    return model
+    EntryCheck(known.assumptions, []).require(gm, ())
+
+    def applies(fact: Fact) -> bool:  # the pass has kept only the members that the graph uses
+        owner = patterns.find_module(model, fact.path)
+        return owner is not None and fact.holds(owner, model)
+
+    graphs = {mode: nodes.copy_graph(gm.graph) for mode in (True, False)}
+    for graph in graphs.values():
+        graph.set_codegen(HookCodeGen(known.keeping(applies)))
+    return Source(model, graphs)
 
 
 def _with_defaults(tracer_kwargs: dict[str, Any]) -> dict[str, Any]:
