@@ -201,19 +201,50 @@ def test_stages_are_copied_and_saved(clone):
     assert_equal(run([clone(s) for s in split(symbolic_trace(model), "blocks.*")], x), model(x))
 
 
-def test_stages_are_of_the_present_mode():
+def noisy_tower():
     def forward(self, x):
         return functional.dropout(self.fc(x)) if self.training else self.fc(x)
 
-    model, x = module(forward, fc=nn.Linear(4, 4)), data()
+    return nn.Sequential(*(module(forward, fc=nn.Linear(4, 4)) for _ in range(3)))
+
+
+def test_each_stage_follows_its_own_mode():
+    model, x = noisy_tower(), data()
     traced = symbolic_trace(model)
-    stages = split(traced, "fc")
+    model[1].eval()
+    stages = split(traced, "1")
     assert_equal(seeded(run, stages, x), seeded(model, x))
+    for modes in ((True, True), (False, True), (True, False), (False, False)):
+        for stage, mode in zip(stages, modes, strict=True):
+            stage.train(mode)
+        assert_equal(seeded(run, stages, x), seeded(model, x))
+
+
+def test_with_examples_stages_have_the_modes_that_have_been_called():
+    model, x = noisy_tower(), data()
+    traced = symbolic_trace(model, example_args=(x,))
+    stages = split(traced, "1")
     model.eval()
     with pytest.raises(fxhooks.GuardError, match="training"):
         run(stages, x)
+    with pytest.raises(fxhooks.GuardError, match="Call the traced module once"):
+        split(traced, "1")
     traced(x)
-    assert_equal(run(split(traced, "fc"), x), model(x))
+    stages = split(traced, "1")
+    for mode in (False, True):
+        model.train(mode)
+        assert_equal(seeded(run, stages, x), seeded(model, x))
+
+
+def test_mode_in_which_other_values_cross_is_refused():
+    def forward(self, x):
+        skip = x.sin() if self.training else x.cos()
+        return self.fc(x) + skip
+
+    model = module(forward, fc=nn.Linear(4, 4))
+    head, _ = split(symbolic_trace(model), "fc")
+    with pytest.raises(fxhooks.GuardError, match="training"):
+        head.eval()(data())
 
 
 @pytest.mark.parametrize(

@@ -101,6 +101,10 @@ class Boundary:
             for each, value in zip(later, values, strict=True)
         ]
 
+    def origins(self) -> list[object]:
+        """What each result of the head is, in terms that hold in all graphs of the model."""
+        return [_origin(node) for node in self._sent]
+
     # Before anything crosses
 
     def _hoist_reads(self, cut: Cut) -> None:
@@ -355,7 +359,8 @@ class Boundary:
         resolve, contents = self._folding.resolve, None
         if known.target is structures.build and all(map(_is_fixed, nodes.nodes_in(known.args[0]))):
             cls, items, attributes = resolve(known.args)
-            cls = cls.target.value if isinstance(cls, fx.Node) else cls
+            if isinstance(cls, fx.Node) and isinstance(cls.target, nodes.Constant):
+                cls = cls.target.value
             contents = _Contents(cls, dict(items), dict(attributes))
         elif known.target is list and isinstance(known.args[0], list | tuple):
             contents = _Contents(list, dict(enumerate(resolve(known.args[0]))), {})
@@ -400,6 +405,18 @@ def _is_hook_weight(model: nn.Module, path: str) -> bool:
     if owner is None or not isinstance(vars(owner).get(name), torch.Tensor):
         return False
     return any(map(torch_private.is_weight_hook, getattr(owner, torch_private.PRE_HOOKS).values()))
+
+
+def _origin(node: fx.Node) -> object:
+    if node.op in ("placeholder", "get_attr") or node.target is shims.enter:
+        return nodes.entered_path(node) or node.target
+    if nodes.PLACE in node.meta:
+        return node.meta[nodes.PLACE]
+    # Plumbing reads or wraps its first input; a node hook passes on its last.
+    inputs = node.all_input_nodes
+    source = inputs[-1:] if isinstance(node.target, nodes.NodeHook) else inputs[:1]
+    key = node.args[1] if _is_read(node) and node.target is not len else None
+    return effects.name_of(node), key, [_origin(each) for each in source]
 
 
 def _uses_as_object(user: fx.Node, node: fx.Node) -> bool:

@@ -1,4 +1,4 @@
-"""The graphs that an extractor is cut from: traced as torchvision would, or taken as they are."""
+"""The graphs that extractors and stages are cut from: newly traced, or taken as they are."""
 
 import contextlib
 import dataclasses
@@ -11,19 +11,23 @@ from typing import Any
 from torch import fx, nn
 
 from fxhooks import torch_private
-from fxhooks.errors import TraceError
+from fxhooks.errors import HookError, TraceError
 from fxhooks.features.requests import MODE_NAMES
 from fxhooks.graph.torchvision_names import node_names
 from fxhooks.runtime import nodes, shims
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import Fact
 from fxhooks.runtime.code.generator import HookCodeGen, provenance_of, provenance_or_blank
-from fxhooks.runtime.entry import EntryCheck
+from fxhooks.runtime.entry import EntryCheck, stale_graph
 from fxhooks.runtime.hooks.table import Hook
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.provenance import Recipe
+from fxhooks.tracing.examples.shadows import copy_in_mode
 from fxhooks.tracing.failures import NeedsExamples
 from fxhooks.tracing.modules.inputs import Concrete
+from fxhooks.tracing.plan import Plan
+from fxhooks.tracing.recipe import Recipe as TracerRecipe
+from fxhooks.tracing.run import Replay
 from fxhooks.tracing.tracer import model_of, trace_like_stock
 
 
@@ -157,6 +161,67 @@ def _from_a_pass(gm: fx.GraphModule) -> Source:
     for graph in graphs.values():
         graph.set_codegen(HookCodeGen(known.keeping(applies)))
     return Source(model, graphs)
+
+
+def graphs_to_split(gm: fx.GraphModule) -> list[fx.Graph]:
+    """The graph that fits the model as it is now, and then the same for other modes."""
+    if not isinstance(gm, TracedModule):
+        codegen = type(torch_private.codegen_of(gm.graph))
+        if codegen.process_outputs is not fx.CodeGen.process_outputs:
+            raise HookError(
+                f"The graph of this {type(gm).__name__} flattens its inputs and outputs, which "
+                "stages would not. Split the result of fxhooks.symbolic_trace instead."
+            )
+        return [gm.graph]
+    shown, graph_set = gm.graph, gm.graph_set()
+    graph_set.hide_hooks()
+    whole = (each.graph for each in (*graph_set.first, *graph_set.later) if each.resumption is None)
+    graphs = list(dict.fromkeys([shown, *whole]))
+    if not graph_set.is_edited():
+        graphs += _in_other_modes(gm, graphs)
+
+    def broken(graph: fx.Graph, ignoring_modes: bool = False) -> str | None:
+        known = provenance_or_blank(graph).assumptions
+        known = known.keeping(lambda fact: not (ignoring_modes and fact.name == "training"))
+        return EntryCheck(known, []).broken_fact(gm)
+
+    present = next((graph for graph in graphs if broken(graph) is None), None)
+    if present is None:
+        advice = "Call the traced module once as the model is now, and then split it."
+        raise stale_graph(str(broken(shown)), advice)
+    arguments = provenance_or_blank(present).assumptions.arguments
+    alike = (g for g in graphs if provenance_or_blank(g).assumptions.arguments == arguments)
+    others = [g for g in alike if _modes(g) != _modes(present) and broken(g, True) is None]
+    return [present, *others]
+
+
+def _modes(graph: fx.Graph) -> list[Fact]:
+    return [
+        each for each in provenance_or_blank(graph).assumptions.facts if each.name == "training"
+    ]
+
+
+def _in_other_modes(gm: TracedModule, graphs: list[fx.Graph]) -> list[fx.Graph]:
+    """New graphs for the modes that have none, if the model was traced without examples."""
+    known, model = provenance_or_blank(graphs[0]), gm.viewed_model()
+    replay, recipe = known.replay, known.recipe
+    if not (isinstance(replay, Replay) and isinstance(recipe, TracerRecipe) and _modes(graphs[0])):
+        return []
+    if replay.options.has_examples or replay.options.concrete_args or recipe.max_graphs == 1:
+        return []
+    traced: list[fx.Graph] = []
+    for root in (model, copy_in_mode(model, True), copy_in_mode(model, False)):
+        if any(_fits_modes(graph, root) for graph in (*graphs, *traced)):
+            continue
+        options = dataclasses.replace(replay.options, original=model)
+        with contextlib.suppress(TraceError):
+            traced.append(recipe.make_tracer().trace_with(root, Replay(options, Plan()), recipe))
+    return traced
+
+
+def _fits_modes(graph: fx.Graph, model: nn.Module) -> bool:
+    owners = ((fact, patterns.find_module(model, fact.path)) for fact in _modes(graph))
+    return all(owner is not None and fact.holds(owner, model) for fact, owner in owners)
 
 
 def _with_defaults(tracer_kwargs: dict[str, Any]) -> dict[str, Any]:

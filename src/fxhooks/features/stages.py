@@ -1,23 +1,29 @@
 """``split``: a graph as stages, which run one after another."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import fx, nn
 from torch.fx.node import Argument
 
-from fxhooks import torch_private
 from fxhooks.errors import HookError
 from fxhooks.features.boundary import Boundary, Cut
 from fxhooks.features.extractor import FeatureExtractor, Layout
 from fxhooks.features.pruning import Pruning
+from fxhooks.features.sources import graphs_to_split
 from fxhooks.graph import attention, names
 from fxhooks.graph.sites import Site, leaf_round
 from fxhooks.runtime import nodes, retracing
 from fxhooks.runtime.assumptions.patterns import Equal
-from fxhooks.runtime.code.generator import HookCodeGen, make_savable, provenance_of
+from fxhooks.runtime.code.generator import (
+    HookCodeGen,
+    make_savable,
+    provenance_of,
+    provenance_or_blank,
+)
 from fxhooks.runtime.code.signature import Convention
-from fxhooks.runtime.entry import EntryCheck, stale_graph
 from fxhooks.runtime.hooks import insertion
 from fxhooks.runtime.hooks.table import Hook
 from fxhooks.runtime.module import TracedModule
@@ -35,7 +41,7 @@ def split(gm: fx.GraphModule, at: str | Sequence[str]) -> list[fx.GraphModule]:
 
     Args:
         gm: a GraphModule, which is left as it is. Of a traced module's graphs, the first that
-            fits the model's present mode and settings is cut.
+            fits the model as it is now is cut, and those that are the same but for their modes.
         at: the name of the value after which a stage ends; or a glob, or a list of these.
 
     Raises:
@@ -52,53 +58,52 @@ def split(gm: fx.GraphModule, at: str | Sequence[str]) -> list[fx.GraphModule]:
         raise TypeError(f"at must be a name or a list of names, not a {type(at).__name__}.")
     if len(at) == 0:
         raise ValueError("Give at least one name at which to split.")
-    model = gm.viewed_model() if isinstance(gm, TracedModule) else gm
-    source = _present_graph(gm)
+    source, *other_modes = graphs_to_split(gm)
     queries = [at] if isinstance(at, str) else at
     sites = [site for query in queries for site in names.resolve([source], query, gm)]
-    graph, known = nodes.copy_graph(source), provenance_of(source) or Provenance()
-    copies = dict(zip(source.nodes, graph.nodes, strict=True))
-    inner_hooks = []
-    for hook in gm.graph_set().hooks if isinstance(gm, TracedModule) else ():
-        node = hook.site.locate(source)
-        if hook.site.inner is not None or node is None:
-            inner_hooks.append(hook)
-        elif not hook.optional:  # as a node, it also fires at the end of a module that is cut
-            (insertion.put_before if hook.before else insertion.put_after)(
-                copies[node], hook.function
-            )
-    cuts = _cuts(graph, {site: copies.get(site.locate(source)) for site in sites}, len(sites))
-
-    graphs, written = [graph], {join(*each) for each in known.written}
-    while cuts:
-        boundary = Boundary(graphs[-1], model, _constants(graphs[-1], known), written)
-        cuts = boundary.divide(cuts[0], cuts[1:])
-        graphs.append(boundary.tail)
-    if isinstance(gm, TracedModule):
-        return _traced_stages(gm, graphs, known, [h for h in inner_hooks if not h.optional])
-    return [_plain_stage(gm, each) for each in graphs]
-
-
-def _present_graph(gm: fx.GraphModule) -> fx.Graph:
+    first = _divide(gm, source, sites)
     if not isinstance(gm, TracedModule):
-        if (
-            type(torch_private.codegen_of(gm.graph)).process_outputs
-            is not fx.CodeGen.process_outputs
-        ):
-            raise HookError(
-                f"The graph of this {type(gm).__name__} flattens its inputs and outputs, which "
-                "stages would not. Split the result of fxhooks.symbolic_trace instead."
-            )
-        return gm.graph
-    causes, compiled = [], (*gm.graph_set().first, *gm.graph_set().later)
-    graphs = [gm.graph, *(each.graph for each in compiled if each.resumption is None)]
-    gm.graph_set().hide_hooks()
-    for graph in graphs:
-        known = provenance_of(graph) or Provenance()
-        causes.append(EntryCheck(known.assumptions, []).broken_fact(gm))
-        if causes[-1] is None:
-            return graph
-    raise stale_graph(str(causes[0]))
+        return [_plain_stage(gm, graph) for graph in first.graphs]
+    versions = [first]
+    for graph in other_modes:
+        with contextlib.suppress(HookError):
+            versions.append(_divide(gm, graph, sites))
+    # A stage may be in another mode than the next, so each must pass on the same values in all.
+    return _traced_stages(gm, [each for each in versions if each.crossing == first.crossing])
+
+
+class _Version(NamedTuple):
+    """One graph as stages."""
+
+    graphs: list[fx.Graph]
+    known: Provenance
+    crossing: list[object]  # which values each stage returns
+    hooks: list[Hook]  # the node hooks that are not nodes of the graphs
+
+
+def _divide(gm: fx.GraphModule, source: fx.Graph, sites: list[Site]) -> _Version:
+    graph = nodes.copy_graph(source)
+    copies = dict(zip(source.nodes, graph.nodes, strict=True))
+    known = dataclasses.replace(provenance_or_blank(source), recipe=None, replay=None)
+    version = _Version([graph], known, [], [])
+    hooks = gm.graph_set().hooks if isinstance(gm, TracedModule) else ()
+    for hook in (each for each in hooks if not each.optional):
+        node = hook.site.locate(source)
+        if node is None or hook.site.inner is not None:
+            version.hooks.append(hook)
+        else:  # as a node, it also fires at the end of a module that is cut
+            put = insertion.put_before if hook.before else insertion.put_after
+            put(copies[node], hook.function)
+
+    cuts = _cuts(graph, {site: copies.get(site.locate(source)) for site in sites}, len(sites))
+    model = gm.viewed_model() if isinstance(gm, TracedModule) else gm
+    written = {join(*each) for each in known.written}
+    while cuts:
+        boundary = Boundary(graph, model, _constants(graph, known), written)
+        cuts, graph = boundary.divide(cuts[0], cuts[1:]), boundary.tail
+        version.graphs.append(graph)
+        version.crossing.append(boundary.origins())
+    return version
 
 
 def _cuts(graph: fx.Graph, located: dict[Site, fx.Node | None], count: int) -> list[Cut]:
@@ -144,24 +149,24 @@ def _constants(graph: fx.Graph, known: Provenance) -> dict[fx.Node, Argument]:
     return constants if provenance_of(graph) is not None else {}
 
 
-def _traced_stages(
-    gm: TracedModule, graphs: list[fx.Graph], known: Provenance, hooks: list[Hook]
-) -> list[fx.GraphModule]:
+def _traced_stages(gm: TracedModule, versions: list[_Version]) -> list[fx.GraphModule]:
     model = gm.viewed_model()
     layout = Layout.of(gm, model, [], [])
-    known = dataclasses.replace(known, recipe=None, replay=None)
     stages: list[fx.GraphModule] = []
-    for graph in graphs:
-        pruning = Pruning(model, [graph])
-        graph.set_codegen(HookCodeGen(known.keeping(pruning.still_applies)))
+    for number in range(len(versions[0].graphs)):
+        graphs = [version.graphs[number] for version in versions]
+        pruning = Pruning(model, graphs)
+        for graph, version in zip(graphs, versions, strict=True):
+            known = version.known.keeping(pruning.still_applies)
+            if number > 0:  # only the first stage takes the model's arguments
+                assumptions = dataclasses.replace(known.assumptions, arguments={})
+                known = dataclasses.replace(known, assumptions=assumptions, convention=Convention())
+            graph.set_codegen(HookCodeGen(known))
         copies = [*layout.copies, *pruning.copies]
-        stage = FeatureExtractor(pruning.root, [graph], layout._replace(copies=copies))
+        stage = FeatureExtractor(pruning.root, graphs, layout._replace(copies=copies))
         stage.fx_follow(model, pruning.copies)
-        stage.fx_take_hooks(hooks)
+        stage.fx_take_hooks(versions[0].hooks)
         stages.append(stage)
-        # Only the first stage takes the model's arguments.
-        assumptions = dataclasses.replace(known.assumptions, arguments={})
-        known = dataclasses.replace(known, assumptions=assumptions, convention=Convention())
     return stages
 
 
