@@ -1,6 +1,9 @@
 """Small models, and comparison with eager that does not rest on the project's own validator."""
 
+import contextlib
 import copy
+import inspect
+import sys
 
 import torch
 from torch import nn
@@ -90,3 +93,18 @@ def record(model, log=None):
             with_kwargs=True,
         )
     return log
+
+
+@contextlib.contextmanager
+def never_runs(*modules):
+    """Fail if the Python ``forward`` of one of these modules starts, eagerly or to be traced."""
+    watched = {inspect.unwrap(type(each).forward).__code__ for each in modules}
+    started, previous = [], sys.gettrace()
+    sys.settrace(
+        lambda frame, *_: started.append(frame.f_code) if frame.f_code in watched else None
+    )
+    try:
+        yield
+    finally:
+        sys.settrace(previous)
+    assert not started

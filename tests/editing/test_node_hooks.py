@@ -3,10 +3,11 @@ import pickle
 
 import pytest
 import torch
-from support import Net, assert_equal, assert_same, data
-from torch import fx
+from support import Net, assert_equal, assert_same, data, module, nested
+from torch import fx, nn
 
 import fxhooks
+from fxhooks import torch_private
 
 tracers = pytest.mark.parametrize("trace", [fx.symbolic_trace, fxhooks.symbolic_trace])
 
@@ -137,3 +138,127 @@ def test_both_graphs_of_torchvisions_extractor():
     extractor = extraction.create_feature_extractor(Net(), ["head"])
     fxhooks.register_node_hook(extractor, "head", zero)
     assert not any(extractor.train(mode)(data())["head"].any() for mode in (False, True))
+
+
+def test_adding_and_removing_compiles_nothing_after_the_first(monkeypatch):
+    model, x = Net(), data()
+    gm = fxhooks.symbolic_trace(model)
+    fxhooks.register_node_hook(gm, "stem", zero).remove()
+    monkeypatch.setattr(torch_private, "compile_forward", None)
+    for name in ("head", "blocks.1.add", "blocks"):
+        with fxhooks.register_node_hook(gm, name, zero):
+            assert gm(x).std(0).max() == 0
+        with fxhooks.register_node_pre_hook(gm, name, lambda node, args: None):
+            assert_same(gm, model, x)
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [
+        fxhooks.strip,
+        fx.symbolic_trace,
+        lambda gm: fx.Interpreter(gm).run,
+        lambda gm: fx.Transformer(gm).transform(),
+    ],
+)
+def test_tools_that_read_the_graph_get_the_hooks(tool):
+    gm = fxhooks.symbolic_trace(Net())
+    count = len(gm.graph.nodes)
+    with fxhooks.register_node_hook(gm, "head", lambda node, args, out: out * 0):
+        result = tool(gm)
+        assert not result(data()).any() and not gm(data()).any()
+    assert len(gm.graph.nodes) == count and gm(data()).any()
+
+
+def test_hook_fires_once_after_a_pass_has_rebuilt_the_graph():
+    model, x = Net(), data()
+    gm = fxhooks.symbolic_trace(model)
+    with fxhooks.register_node_hook(gm, "head", lambda node, args, out: out + 1):
+        gm.graph = copy.deepcopy(gm.graph)
+        assert_equal(gm(x), model(x) + 1)
+    assert_same(gm, model, x)
+
+
+def test_hook_whose_node_is_edited_away_is_warned_of():
+    gm = fxhooks.symbolic_trace(Net())
+    fxhooks.register_node_hook(gm, "head", zero)
+    (head,) = gm.graph.find_nodes(op="call_module", target="head")
+    head.replace_all_uses_with(head.args[0])
+    gm.graph.erase_node(head)
+    with pytest.warns(fxhooks.UnreachableHookWarning, match="'head'"):
+        gm.recompile()
+
+
+def test_hook_holds_in_a_graph_that_numbers_its_nodes_otherwise():
+    def forward(self, x, shift=None):
+        if shift is not None:
+            x = x + shift
+        return x + 100
+
+    model, x = module(forward), data()
+    gm = fxhooks.symbolic_trace(model)
+    with fxhooks.register_node_hook(gm, "add", lambda node, args, out: -out):
+        assert_equal(gm(x, x), -model(x, x))
+
+
+def test_hook_in_a_module_that_another_graph_keeps_whole_is_an_error():
+    def forward(self, x):
+        x = x + 1
+        return x * 2 if not self.training and x.sum() > 0 else x
+
+    model = nested(forward)
+    gm = fxhooks.symbolic_trace(model)
+    with fxhooks.register_node_hook(gm, "1.add", zero):
+        with pytest.raises(fxhooks.HookError, match="'1.add'.*leaf"):
+            gm.eval()(data())
+        assert not gm.train()(data()).any()
+    assert_same(gm.eval(), model, data())
+
+
+def test_hook_in_a_function_that_another_graph_keeps_whole_is_an_error():
+    def helper(x, careful):
+        x = x + 1
+        return x * 2 if careful and x.sum() > 0 else x
+
+    gm = fxhooks.symbolic_trace(nested(lambda self, x: helper(x, not self.training)))
+    with fxhooks.register_node_hook(gm, "1.add", zero), pytest.raises(fxhooks.HookError):
+        gm.eval()(data())
+
+
+@tracers
+def test_glob_and_name_that_is_no_string(trace):
+    gm, seen = trace(Net()), []
+    with fxhooks.register_node_hook(gm, "blocks.*.mul_1", lambda node, *_: seen.append(node.op)):
+        gm(data())
+    assert seen == ["call_function"] * 2
+    with pytest.raises(TypeError, match="Pass its name, 'x'"):
+        fxhooks.register_node_hook(gm, next(iter(gm.graph.nodes)), zero)
+
+
+@tracers
+@pytest.mark.parametrize("name", ["attention_weights", "attention.attention_weights"])
+def test_hooks_on_attention_weights(trace, name):
+    def forward(self, x):
+        x = nn.functional.scaled_dot_product_attention(x, x, x)
+        return self.attention(x, x, x, need_weights=False)[0]
+
+    model = module(forward, attention=nn.MultiheadAttention(4, 2, batch_first=True))
+    gm, x, seen = trace(model), data(2, 3, 4), []
+    looking = fxhooks.register_node_hook(gm, name, lambda node, args, out: seen.append(out))
+    with fxhooks.register_node_hook(gm, name, lambda node, args, out: out * 0):
+        assert not gm(x).any()
+    assert_same(gm, model, x)
+    looking.remove()
+    assert torch.equal(gm(x), model(x)) and len(seen) == 2
+    assert_equal(seen[0].sum(-1), torch.ones(seen[0].shape[:-1]))
+
+
+class Gained(nn.Module):
+    def forward(self, x, *, gain=2.0):
+        return x * gain
+
+
+def test_stripped_graph_with_a_keyword_only_parameter_and_a_hook_pickles():
+    gm = fxhooks.strip(fxhooks.symbolic_trace(Gained()))
+    fxhooks.register_node_hook(gm, "mul", zero)
+    assert not pickle.loads(pickle.dumps(gm))(data(), gain=2.0).any()
