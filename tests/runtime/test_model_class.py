@@ -10,7 +10,6 @@ import warnings
 from collections import OrderedDict
 
 import pytest
-import torch
 from support import Block, Net, assert_equal, assert_same, data, never_runs
 from torch import fx, nn
 from torch.package import PackageExporter
