@@ -5,6 +5,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -86,6 +87,19 @@ def has_global_hooks() -> bool:
 def class_call(module: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> object:
     """Call a module as its class does, with its hooks."""
     return type(module)._call_impl(module, *args, **kwargs)
+
+
+def recomputation_in(frame: FrameType) -> tuple[object, str] | None:
+    """If ``checkpoint`` runs its function from this frame, where it keeps it for later."""
+    if frame.f_globals.get("__name__") != "torch.utils.checkpoint":
+        return None
+    local = frame.f_locals
+    if "ctx" in local and "run_function" in local:
+        return local["ctx"], "run_function"
+    steps = getattr(local.get("gen"), "gi_frame", None)
+    if steps is not None and "new_frame" in steps.f_locals:
+        return steps.f_locals["new_frame"], "recompute_fn"
+    return None
 
 
 def is_watching_module_calls() -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import fx, nn
 from torch.fx.graph import PythonCode
-from torch.utils.checkpoint import checkpoint
 
 from fxhooks import torch_private
 from fxhooks.errors import HookError
@@ -97,17 +96,11 @@ class CompiledGraph:
 
     def run(self, gm: nn.Module, inputs: Values, carried: Mapping[Serial, object]) -> object:
         self.refuse_lost_hooks()
-        hooked: Mapping[int, object] = self.active
-        if self.routes:
-            hooked = {**self._checkpoints(self.routes), **hooked}
+        hooked = self.active
         program = self._programs.get(bool(hooked)) or self._programs[True]
         if self.routes or routing.is_active():
             program = routing.routed(program, gm, self.routes or {})
         return program(gm, inputs, hooked, carried)
-
-    def _checkpoints(self, routes: Mapping[str, routing.Route]) -> dict[int, object]:
-        calls = self.graph.find_nodes(op="call_function", target=checkpoint)
-        return {self._positions[node]: _RoutedCheckpoint(routes) for node in calls}
 
     def unbind(self, values: Values) -> tuple[list[object], dict[str, object]]:
         """The arguments of a call, from the value of each parameter."""
@@ -185,16 +178,6 @@ class CompiledGraph:
         node = self._shown.pop(hook, None)
         if node is not None and not torch_private.is_erased(node):
             insertion.take_out(node)
-
-
-class _RoutedCheckpoint:
-    """Runs a checkpoint whose function keeps its routes, for the backward pass to call it again."""
-
-    def __init__(self, routes: Mapping[str, routing.Route]) -> None:
-        self.routes = routes
-
-    def run(self, gm: nn.Module, args: tuple, kwargs: dict) -> object:
-        return checkpoint(routing.routed(args[0], gm, self.routes), *args[1:], **kwargs)
 
 
 def refuse_outside(name: str, node: fx.Node, args: Values, output: torch.Tensor) -> None:

@@ -1,6 +1,7 @@
 """The code generator of traced graphs, which carries what the graph assumes."""
 
 import copy
+import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
@@ -12,6 +13,7 @@ from fxhooks import torch_private
 from fxhooks.errors import UnreachableHookWarning
 from fxhooks.runtime import encoding
 from fxhooks.runtime.assumptions.check import MODEL, ORIGINALS
+from fxhooks.runtime.code.signature import Convention
 from fxhooks.runtime.code.writer import write_forward
 from fxhooks.runtime.entry import EntryCheck
 from fxhooks.runtime.provenance import Provenance
@@ -83,7 +85,13 @@ def make_savable(gm: fx.GraphModule) -> None:
 def _reduce_plain(gm: fx.GraphModule) -> tuple[object, ...]:
     state = {k: v for k, v in vars(gm).items() if k not in torch_private.GRAPH_MODULE_STATE}
     state.pop(ORIGINALS, None)
-    return load_plain, (encoding.FORMAT_VERSION, type(gm).__name__, state, save_graph(gm.graph))
+    known = provenance_of(gm.graph)
+    if known is None:  # only the code shows which parameters are keyword-only
+        parameters = inspect.signature(gm.forward).parameters.values()
+        keyword_only = (each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
+        known = Provenance(convention=Convention(tuple(keyword_only)))
+    saved = encoding.encode(gm.graph, known)
+    return load_plain, (encoding.FORMAT_VERSION, type(gm).__name__, state, saved)
 
 
 def load_plain(

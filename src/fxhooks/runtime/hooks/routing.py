@@ -5,11 +5,13 @@ That happens when a method such as ``forward_features`` runs on a traced module,
 sent to a function that fires the hooks.
 """
 
-import contextlib
+import copy
 import functools
+import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from types import FrameType
 from typing import ParamSpec, TypeVar
 
 from torch import nn
@@ -29,7 +31,7 @@ class Scope:
 
     def __init__(self, root: nn.Module, routes: Mapping[str, Route]) -> None:
         found = ((find_module(root, path), route) for path, route in routes.items())
-        self.source = routes
+        self.root, self.source = root, routes
         self.routes = {id(module): (module, route) for module, route in found if module is not None}
         self.calls: Counter[int] = Counter()
 
@@ -50,6 +52,7 @@ class _Switch:
         scope, key = _current.scope, id(self.module)
         if scope is None or key not in scope.routes:
             return call_unrouted(self.module, *args, **kwargs)
+        _route_recomputations(scope)
         scope.calls[key] += 1
         return scope.routes[key][1](self.module, scope.calls[key] - 1, args, kwargs)
 
@@ -77,8 +80,12 @@ def is_active() -> bool:
     return _current.scope is not None
 
 
-@contextlib.contextmanager
-def _entered(scope: Scope) -> Iterator[None]:
+def _run_in(
+    scope: Scope,
+    function: Callable[..., Result],
+    args: Iterable[object],
+    kwargs: Mapping[str, object],
+) -> Result:
     outer, switches = _current.scope, []
     try:
         with _lock:
@@ -89,7 +96,7 @@ def _entered(scope: Scope) -> Iterator[None]:
                 switch.users += 1
                 switches.append(switch)
         _current.scope = scope
-        yield
+        return function(*args, **kwargs)
     finally:
         _current.scope = outer
         with _lock:
@@ -99,6 +106,28 @@ def _entered(scope: Scope) -> Iterator[None]:
                     del vars(switch.module)[CALL_IMPL]
                     if switch.replaced is not None:
                         vars(switch.module)[CALL_IMPL] = switch.replaced
+
+
+class _Recomputation:
+    """What ``checkpoint`` runs in the backward pass, with the routes of the forward pass."""
+
+    def __init__(self, function: Callable[..., object], scope: Scope) -> None:
+        self.function, self.scope, self.calls = function, scope, scope.calls.copy()
+
+    def __call__(self, *args: object) -> object:
+        scope = copy.copy(self.scope)
+        scope.calls = self.calls.copy()
+        return _run_in(scope, self.function, args, {})
+
+
+def _route_recomputations(scope: Scope) -> None:
+    """Have each checkpoint that was opened within the scope fire the same hooks a second time."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not _run_in.__code__:
+        found = torch_private.recomputation_in(frame)
+        if found is not None and not isinstance(getattr(*found), _Recomputation):
+            setattr(*found, _Recomputation(getattr(*found), scope))
+        frame = frame.f_back
 
 
 def routed(
@@ -116,7 +145,6 @@ def routed(
                 _current.scope = outer
         if outer is not None and outer.source is routes:
             return function(*args, **kwargs)
-        with _entered(Scope(root, routes)):
-            return function(*args, **kwargs)
+        return _run_in(Scope(root, routes), function, args, kwargs)
 
     return run
