@@ -78,7 +78,7 @@ def test_pre_hook_on_a_module_replaces_its_input():
 
 def test_hook_is_never_skipped_by_a_fallback():
     model = Net()
-    gm = fxhooks.symbolic_trace(model)
+    gm = fxhooks.symbolic_trace(model, max_graphs=1)
     model.blocks[0].scale = 3
     with fxhooks.register_node_hook(gm, "head", zero), pytest.raises(fxhooks.GuardError):
         gm(data())

@@ -223,7 +223,7 @@ class Forked(nn.Module):
 
     def forward(self, x):
         kept = torch.rand(4)
-        early = self.norm(x)
+        early = self.norm(x) * 2
         early += 1
         if early.shape[0] > 3:
             return self.left(early) + kept
@@ -248,8 +248,6 @@ def test_what_came_before_a_guard_happens_once(rows):
         sum(each.sum() for each in outputs).backward()
         return log, outputs, [p.grad for p in net.parameters()], net.state_dict(), torch.rand(1)
 
-    model[1].norm.register_forward_hook(lambda m, args, out: out.clone())
-    twin[1].norm.register_forward_hook(lambda m, args, out: out.clone())
     assert_equal(story(traced), story(twin))
     assert count(traced) == 2
 

@@ -10,6 +10,7 @@ import warnings
 from collections import OrderedDict
 
 import pytest
+import torch
 from support import Block, Net, assert_equal, assert_same, data, never_runs
 from torch import fx, nn
 from torch.package import PackageExporter
@@ -214,6 +215,36 @@ def test_other_threads_and_copies_are_not_routed():
     traced = fxhooks.symbolic_trace(model)
     with fxhooks.register_node_hook(traced, "blocks.1.add", negate):
         assert_equal(traced.meanwhile(x), [model.blocks(x)] * 3)
+
+
+def test_a_hook_on_a_methods_own_operation_is_warned_of():
+    class Parted(Net):
+        def embed(self, x):
+            return self.stem(x) - 1
+
+        def forward(self, x):
+            return self.head(self.embed(x))
+
+    traced = fxhooks.symbolic_trace(Parted())
+    fxhooks.register_node_hook(traced, "sub", negate)
+    with pytest.warns(fxhooks.UnreachableHookWarning, match="'sub'.*`embed`"):
+        traced.embed(data())
+
+
+def test_a_method_that_checkpoints_a_hooked_child_has_eagers_gradient():
+    class Frugal(Net):
+        def features(self, x):
+            return checkpoint(self.blocks, self.stem(x), use_reentrant=False)
+
+    def gradient(net):
+        return torch.autograd.grad(net.features(x).sum(), model.stem.weight)
+
+    model, x = Frugal(), data()
+    with model.blocks[0].register_forward_hook(lambda m, args, out: out.exp()):
+        want = gradient(model)
+    traced = fxhooks.symbolic_trace(model)
+    fxhooks.register_node_hook(traced, "blocks.0.mul_1", lambda n, args, out: out.exp())
+    assert_equal(gradient(traced), want)
 
 
 def test_an_edit_in_a_child_that_a_method_calls_is_warned_of():

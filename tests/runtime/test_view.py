@@ -171,6 +171,25 @@ class Ramped(nn.Module):
         return x + ramp(x.shape[1])
 
 
+def doubled(function):
+    return functools.wraps(function)(lambda x: function(x) * 2)
+
+
+@doubled
+def flip_if_negative(x):
+    return -x if x.sum() < 0 else x
+
+
+class Flipping(nn.Module):
+    def forward(self, x):
+        return flip_if_negative(x) + 1
+
+
+def test_whole_function_under_a_decorator_is_saved():
+    model = nn.Sequential(Flipping())
+    assert_same(pickle.loads(pickle.dumps(fxhooks.symbolic_trace(model))), model, data())
+
+
 def test_cached_function_that_has_no_name_is_saved():
     model = Ramped()
     assert_same(pickle.loads(pickle.dumps(fxhooks.symbolic_trace(model))), model, data())

@@ -190,6 +190,9 @@ def _plain(value: object) -> Any:
 
 def _encode_target(target: Any) -> object:
     if isinstance(target, nodes.Constant) and isinstance(target.value, types.FunctionType):
+        hidden = _under_decorators(target.value)
+        if hidden is not None and hidden.name != target.value.__qualname__:
+            return nodes.Constant(hidden)
         return InnerFunction.of(target.value) or target
     if torch_private.is_operator(target):
         return ByName("torch", f"ops.{target}")
@@ -222,6 +225,8 @@ def _under_decorators(function: types.FunctionType) -> ByName | None:
 def _decode_target(target: object) -> Any:
     if isinstance(target, Memoised):
         return functools.lru_cache(**target.options)(_decode_target(target.function))
+    if isinstance(target, nodes.Constant) and isinstance(target.value, ByName):
+        return nodes.Constant(target.value.find())
     if isinstance(target, InnerFunction):
         return nodes.Constant(target.find())
     return target.find() if isinstance(target, ByName) else target

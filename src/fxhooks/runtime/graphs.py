@@ -23,7 +23,7 @@ from fxhooks.runtime.provenance import Recipe
 from fxhooks.runtime.view.edits import Baseline
 from fxhooks.runtime.view.fallbacks import FALLBACKS, own_method, refuse_circle
 from fxhooks.runtime.view.growth import Growth, kind_of
-from fxhooks.runtime.view.lock import exclusively, may_trace
+from fxhooks.runtime.view.lock import exclusively, held, may_trace
 
 GRAPHS = "_fxhooks_graphs"  # a key in a traced module's __dict__
 
@@ -64,7 +64,8 @@ class GraphSet:
         self.listeners: list[Callable[[fx.Graph], object]] = []
         self.baseline = Baseline()
         self._growth = None if recipe is None else Growth(recipe)
-        self._recent: list[CompiledGraph] = []  # the whole graphs, last used first
+        self._whole: list[CompiledGraph] = []  # those that a call can start in
+        self._last: CompiledGraph | None = None  # the one that served the last call
         self._routes: dict[str, Route] | None = None
         self._outdated: list[CompiledGraph] = []  # loaded, and so unable to carry on after a guard
         # Calls that would stop for good in mid-graph, by graph and kind of input (None for all).
@@ -80,9 +81,9 @@ class GraphSet:
         placed = _placed_hooks(self.first)
         if self.first:  # someone may still hold the old `forward`
             self.first[0].check.is_open = False
-        self.first, self.code = first, code
+        self.first, self.code, self._last = first, code, None
         self.baseline.compare(graphs, [each.src for each in code])
-        self.later, self._recent, self._hopeless, self._routes = [], first, {}, None
+        self.later, self._whole, self._hopeless, self._routes = [], first, {}, None
         self._outdated = [each for each in first if self._can_grow() and _has_lost_log(each)]
         first[0].check.serve = self.serve
         for each in first:
@@ -108,7 +109,7 @@ class GraphSet:
 
     def descriptions(self) -> list[tuple[fx.Graph, str]]:
         """Each graph that can serve calls, with why it was traced."""
-        live = (each for each in (*self.first, *self.later) if each.root in self._recent)
+        live = (each for each in (*self.first, *self.later) if each.root in self._whole)
         return [(each.graph, each.reason) for each in live]
 
     def is_edited(self) -> bool:
@@ -138,9 +139,9 @@ class GraphSet:
         """Let ``forward`` run its own graph, unless the set has to see every call."""
         is_open = not (self.hooks or self._hopeless or self._outdated)
         first = self.first[0]
-        if not is_open or first not in self._recent:
+        if not is_open or first not in self._whole:
             first.prepare(gm, with_hooks=bool(self.hooks))
-        first.check.is_open = is_open and first in self._recent
+        first.check.is_open = is_open and first in self._whole
 
     def _add(self, gm: nn.Module, compiled: CompiledGraph) -> CompiledGraph:
         self._install_hooks(gm, compiled, is_needed=True)
@@ -179,12 +180,15 @@ class GraphSet:
         return self._run(gm, chosen, values, {})
 
     def _choose(self, gm: nn.Module, values: Values) -> CompiledGraph | None:
-        recent = self._recent
-        for each in recent:
-            # An open check has just turned this call away, in `forward`.
-            if not (each.check.is_open and each is self.first[0]) and each.check.holds(gm, values):
-                if each is not recent[0] and not torch.compiler.is_compiling():
-                    self._recent = [each, *(other for other in self._recent if other is not each)]
+        """A graph that fits and fires every hook, other than one that ``forward`` has just tried."""
+        last, first = self._last, self.first[0]
+        tried = first if first.check.is_open else None
+        if last is not None and last is not tried and last.serves(gm, values):
+            return last
+        for each in self._whole:
+            if each is not tried and each is not last and each.serves(gm, values):
+                if not torch.compiler.is_compiling():
+                    self._last = each
                 return each
         return None
 
@@ -244,40 +248,48 @@ class GraphSet:
 
     def _trace_for(self, gm: nn.Module, values: Values) -> CompiledGraph | str:
         """A graph for this call, or why there is none."""
-        found = self._choose(gm, values)  # another thread may have been quicker
-        if found is not None and found not in self._outdated:
-            return found
-        obstacle = self._obstacle() if found is None else None
-        if obstacle is not None or self._growth is None:
-            return str(obstacle)
+        # Another thread may have been quicker, or the caller may hold a `forward` of earlier code.
+        fitting = [each for each in self._whole if each.check.holds(gm, values)]
+        found = min(fitting, key=lambda each: bool(each.lost), default=None)
+        if found is not None:
+            found.prepare(gm, with_hooks=bool(self.hooks))
+        replaced = found if found in self._outdated else None
+        is_good = found is not None and replaced is None and not found.lost
+        obstacle = None if replaced else self._obstacle()
+        if obstacle is not None or self._growth is None or is_good:
+            return found or str(obstacle)
         model, cause = _view(gm).viewed_model(), self._cause(gm, values)
-        for each in self._recent:
+        for each in self._whole:
             self._growth.note_numbers(model, each.provenance.assumptions.facts)
-        reason = f"an earlier graph assumes that {cause}"
-        trace = functools.partial(
-            self._trace, gm, values, reason if found is None else found.reason
-        )
+        reason = replaced.reason if replaced else f"an earlier graph assumes that {cause}"
+        # A graph that keeps a hooked place whole may cover this call, though another need not.
+        needed = list(found.lost) if found else []
+        trace = functools.partial(self._trace, gm, values, reason, needed)
         try:
-            new = self._growth.attempt(cause, kind_of(values), trace)
+            new = self._growth.attempt((cause, *needed), kind_of(values), trace)
         except TraceError as error:
             result: CompiledGraph | str = found or f"Tracing it for this call failed. {error}"
         else:
-            self._recent = [new, *(each for each in self._recent if each is not found)]
-            result = self._add(gm, new)
-        self._outdated = [each for each in self._outdated if each is not found]
+            result = self._last = self._add(gm, new)
+            self._whole = [*(each for each in self._whole if each is not replaced), new]
+        self._outdated = [each for each in self._outdated if each is not replaced]
         self._open_or_close(gm)
         return result
 
-    def _trace(self, gm: nn.Module, values: Values, reason: str) -> CompiledGraph:
+    def _trace(
+        self, gm: nn.Module, values: Values, reason: str, needed: list[Hook]
+    ) -> CompiledGraph:
         assert self._growth is not None
         view = _view(gm)
         graph = self._growth.trace(view.viewed_model(), *self.first[0].unbind(values))
         new = CompiledGraph(view.fx_adopt(graph), reason, self._carry_on)
-        if [node.target for node in new.inputs] != [node.target for node in self.first[0].inputs]:
+        if new.check.names != self.first[0].check.names:
             raise TraceError("Its forward has other parameters now.")
         broken = new.check.broken_argument(values) or new.check.broken_fact(gm)
         if broken is not None:
             raise TraceError(f"The new graph assumes that {broken}, which does not hold either.")
+        if any(map(new.why_kept_whole, needed)):
+            raise TraceError("The new graph keeps a hooked place whole too.")
         return new
 
     # Carrying on after a guard or a hook has stopped a graph
@@ -362,23 +374,25 @@ class GraphSet:
 
     def add_hooks(self, gm: nn.Module, hooks: Iterable[Hook]) -> None:
         hooks = list(hooks)
-        self.hooks = self.hooks | dict.fromkeys(hooks)
-        try:
-            for each in (*self.first, *self.later):
-                each.prepare(gm, with_hooks=True)
-                for hook in hooks:
-                    each.add_hook(hook)
-        except BaseException:
-            self.remove_hooks(gm, hooks)
-            raise
-        self._hooks_changed(gm)
+        with held():
+            self.hooks = self.hooks | dict.fromkeys(hooks)
+            try:
+                for each in (*self.first, *self.later):
+                    each.prepare(gm, with_hooks=True)
+                    for hook in hooks:
+                        each.add_hook(hook)
+            except BaseException:
+                self.remove_hooks(gm, hooks)
+                raise
+            self._hooks_changed(gm)
 
     def remove_hooks(self, gm: nn.Module, hooks: Iterable[Hook]) -> None:
         gone = set(hooks)
-        self.hooks = {hook: None for hook in self.hooks if hook not in gone}
-        for each in (*self.first, *self.later):
-            each.remove_hooks(gone)
-        self._hooks_changed(gm)
+        with held():
+            self.hooks = {hook: None for hook in self.hooks if hook not in gone}
+            for each in (*self.first, *self.later):
+                each.remove_hooks(gone)
+            self._hooks_changed(gm)
 
     def _hooks_changed(self, gm: nn.Module) -> None:
         self._routes = None

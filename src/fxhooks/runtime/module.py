@@ -22,6 +22,7 @@ from fxhooks.runtime.code.generator import HookCodeGen, load_graph, provenance_o
 from fxhooks.runtime.copies import shallow_copy
 from fxhooks.runtime.graphs import GRAPHS, GraphSet
 from fxhooks.runtime.hooks import insertion, routing
+from fxhooks.runtime.hooks.routes import warn_of_own_operations
 from fxhooks.runtime.hooks.table import Hook, Request
 from fxhooks.runtime.parametrizing import follow_class_change
 from fxhooks.runtime.provenance import Provenance, Recipe
@@ -248,6 +249,7 @@ class TracedModule(torch_private.ModuleView):
         @functools.wraps(function)
         def run(*args: object, **kwargs: object) -> object:
             routes = self.graph_set().routes(self)
+            warn_of_own_operations(function.__name__, self.graph_set().hooks)
             return routing.routed(function, self, routes)(*args, **kwargs)
 
         return run

@@ -9,11 +9,12 @@ from torch.fx.graph import PythonCode
 
 from fxhooks import torch_private
 from fxhooks.errors import HookError
-from fxhooks.runtime import shims
+from fxhooks.runtime import nodes, shims
 from fxhooks.runtime.assumptions.patterns import ANYTHING, Pattern
 from fxhooks.runtime.code import writer
 from fxhooks.runtime.code.exits import Exits, Serial, Stop
 from fxhooks.runtime.code.generator import provenance_or_blank
+from fxhooks.runtime.code.signature import parameters_of
 from fxhooks.runtime.entry import EntryCheck, Values
 from fxhooks.runtime.hooks import insertion, routing
 from fxhooks.runtime.hooks.table import AtNode, Hook
@@ -44,9 +45,9 @@ class CompiledGraph:
     ) -> None:
         self.graph, self.reason = graph, reason
         self.order = list(graph.nodes)
-        self.inputs = [node for node in self.order if node.op == "placeholder"]
+        self.parameters = parameters_of(graph.find_nodes(op="placeholder"))
         self.provenance = known = provenance_or_blank(graph)
-        self.check = EntryCheck(known.assumptions, [str(node.target) for node in self.inputs])
+        self.check = EntryCheck(known.assumptions, [each.name for each in self.parameters])
         if parent is not None:  # what the earlier graphs assumed is checked again at the end
             self.provenance = known.adding(parent.provenance.assumptions.facts)
         self.root: CompiledGraph = self if parent is None else parent.root
@@ -86,6 +87,9 @@ class CompiledGraph:
             if isinstance(each, Exits):
                 each.carry_on = self._carry_on
 
+    def serves(self, gm: nn.Module, values: Values) -> bool:
+        return not self.lost and self.check.holds(gm, values)
+
     def refuse_lost_hooks(self) -> None:
         if self.lost:
             hook, reason = next(iter(self.lost.items()))
@@ -104,7 +108,7 @@ class CompiledGraph:
 
     def unbind(self, values: Values) -> tuple[list[object], dict[str, object]]:
         """The arguments of a call, from the value of each parameter."""
-        return self.provenance.convention.unbind(self.inputs, values)
+        return self.provenance.convention.unbind(self.parameters, values)
 
     # Node hooks
 
@@ -118,7 +122,7 @@ class CompiledGraph:
             self._set(node, (*self._hooks_on(node), hook))
         elif self._is_under_checkpoint(hook):
             self.elsewhere, self.routes = [*self.elsewhere, hook], None
-        elif not hook.optional and (reason := hook.site.kept_whole_in(self.graph)):
+        elif not hook.optional and (reason := self.why_kept_whole(hook)):
             self.lost[hook] = reason
 
     def remove_hooks(self, gone: set[Hook]) -> None:
@@ -154,6 +158,18 @@ class CompiledGraph:
         if module:
             return module in hidden or any(module == each.module for each in hidden.values())
         return site.place in hidden.values()
+
+    def why_kept_whole(self, hook: Hook) -> str | None:
+        """If the site lies in a leaf or in a function that is one node, that in words."""
+        place = hook.site.place
+        if self.provenance.functions and place is not None and not hook.site.locate(self.graph):
+            for node in self.order:
+                name = nodes.function_round(place, node)
+                reasons = self.provenance.functions.items()
+                for function, reason in reasons if name else ():
+                    if function.rpartition(".")[2] == name:
+                        return f"`{function}` is kept whole, because {reason}"
+        return hook.site.kept_whole_in(self.graph)
 
     def show_hooks(self) -> None:
         """Put the node hooks into the graph as nodes, for code that reads or copies the graph."""

@@ -5,6 +5,16 @@ from typing import Any, NamedTuple
 from torch import fx
 
 
+class Parameter(NamedTuple):
+    name: str  # with its stars
+    default: tuple[object, ...]  # empty if it has none
+
+
+def parameters_of(placeholders: list[fx.Node]) -> list[Parameter]:
+    """Plain data, since Dynamo cannot look into a node."""
+    return [Parameter(str(node.target), node.args) for node in placeholders]
+
+
 class Convention(NamedTuple):
     """What placeholders cannot say about how a model is called."""
 
@@ -13,23 +23,20 @@ class Convention(NamedTuple):
     by_position: int = 0
 
     def unbind(
-        self, placeholders: list[fx.Node], values: tuple[Any, ...]
+        self, parameters: list[Parameter], values: tuple[Any, ...]
     ) -> tuple[list[object], dict[str, object]]:
         """Arguments for the model's own ``forward``, from the value of each parameter."""
-        pairs = [
-            (str(node.target), node, value)
-            for node, value in zip(placeholders, values, strict=True)
-        ]
+        pairs = [(*each, value) for each, value in zip(parameters, values, strict=True)]
         has_extras = any(name.count("*") == 1 and value for name, _, value in pairs)
         args: list[object] = []
         kwargs: dict[str, object] = {}
-        for index, (name, node, value) in enumerate(pairs):
+        for index, (name, default, value) in enumerate(pairs):
             if name.startswith("**"):
                 kwargs.update(value)
             elif name.startswith("*"):
                 args.extend(value)
             elif name not in self.keyword_only and (has_extras or index < self.by_position):
                 args.append(value)
-            elif not (node.args and node.args[0] is value):
+            elif not (default and default[0] is value):
                 kwargs[name] = value
         return args, kwargs

@@ -153,6 +153,21 @@ def _warn_of_edit(
     return route(module, earlier, args, kwargs)
 
 
+def warn_of_own_operations(method: str, hooks: Iterable[Hook]) -> None:
+    """A method that ``forward`` also calls runs as plain Python when it is called by itself."""
+    for hook in hooks:
+        place = hook.site.place
+        is_roots = place is not None and not (place.module or hook.site.module or hook.optional)
+        if place is not None and is_roots and method in nodes.functions_in(place)[1:]:
+            warnings.warn(
+                f"The node hook on {hook.site.name!r} does not fire here: `{method}` computes that "
+                "value itself, outside the graph. Call the traced module, trace that method, or "
+                "hook a node inside a child.",
+                UnreachableHookWarning,
+                stacklevel=3,
+            )
+
+
 def _warn(consequence: str) -> None:
     warnings.warn(
         f"{consequence} here: a method of the model calls that module directly, and not through "

@@ -41,6 +41,10 @@ def may_trace() -> bool:
     return not (torch.compiler.is_compiling() or _thread.is_tracing)
 
 
+def held() -> contextlib.AbstractContextManager[object]:
+    return _locks[-1]
+
+
 def exclusively(function: Callable[[], Result]) -> Result:
     """Run what may add a graph, out of the sight of Dynamo, which would compile the tracer."""
     if torch_private.is_dynamo_loaded():
