@@ -74,7 +74,7 @@ def test_generate_is_steered(llama, options):
         with never_runs(llama, llama.model.layers[0]):
             assert_equal(seeded(traced.generate, **prompt, **options), want)
     assert_equal(seeded(traced.generate, **prompt, **options), plain)
-    assert len(traced.graph_set().descriptions()) <= 6
+    assert len(fxhooks.explain(traced).graphs) <= 6
 
 
 def test_an_encoder_that_generate_calls_itself_is_steered(transformers):

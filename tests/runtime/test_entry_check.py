@@ -1,5 +1,6 @@
-"""A model that has changed since it was traced gives eager's result, with a warning."""
+"""The entry check notices what has changed. With one graph, the warning says what that is."""
 
+import functools
 import os
 import types
 import warnings
@@ -10,6 +11,8 @@ from support import Block, Net, assert_same, data, module
 from torch import fx, nn
 
 import fxhooks
+
+trace_once = functools.partial(fxhooks.symbolic_trace, max_graphs=1)
 
 
 class Other(Block):
@@ -31,7 +34,7 @@ class Other(Block):
 )
 def test_changed_model_falls_back_with_one_warning(change, cause):
     model = Net()
-    traced = fxhooks.symbolic_trace(model)
+    traced = trace_once(model)
     traced(data())
     change(model)
     with pytest.warns(fxhooks.EagerFallbackWarning, match=cause) as caught:
@@ -42,7 +45,7 @@ def test_changed_model_falls_back_with_one_warning(change, cause):
 
 def test_changes_that_the_graph_can_follow_need_no_fallback():
     model = Net()
-    traced = fxhooks.symbolic_trace(model)
+    traced = trace_once(model)
     traced.head = nn.Identity()
     traced.blocks[0] = Block()
     traced.blocks[1].gain = nn.Parameter(torch.ones(4))
@@ -81,7 +84,7 @@ def test_every_attribute_that_was_read_is_assumed(change):
         tables=[torch.ones(4)],
     )
     type(model).helper = lambda self: 1
-    traced = fxhooks.symbolic_trace(model)
+    traced = trace_once(model)
     model.tables[0] = torch.zeros(4)  # tensors are read at each call
     assert_same(traced, model, data())
     change(model)
@@ -95,7 +98,7 @@ GAIN = 2
 def test_global_variable_and_closure_are_assumed(monkeypatch):
     settings = {"shift": 1}
     model = module(lambda self, x: x * GAIN + settings["shift"])
-    traced = fxhooks.symbolic_trace(model)
+    traced = trace_once(model)
     assert_same(traced, model, data())
     settings["shift"] = 4
     with pytest.warns(fxhooks.EagerFallbackWarning, match="`settings`"):
@@ -117,7 +120,7 @@ def test_global_variable_and_closure_are_assumed(monkeypatch):
 )
 def test_branch_on_the_mode(forward):
     model = nn.Sequential(module(forward))
-    traced = fxhooks.symbolic_trace(model)
+    traced = trace_once(model)
     with pytest.warns(fxhooks.EagerFallbackWarning, match="`training` of module '0' is True"):
         assert_same(traced.eval(), model, data())
     with warnings.catch_warnings():
@@ -131,7 +134,7 @@ def test_other_flag_none_or_keyword_arguments():
         return getattr(x, mode)() + sum(rest) + sum(extra.values())
 
     model, x = module(forward), data()
-    traced = fxhooks.symbolic_trace(model)
+    traced = trace_once(model)
     assert_same(traced, model, x)
     for args, kwargs, name in [
         ((x, x), {}, "mask"),
@@ -145,16 +148,16 @@ def test_other_flag_none_or_keyword_arguments():
 
 def test_branch_on_grad_mode_in_the_root():
     model = module(lambda self, x: x * 2 if torch.is_grad_enabled() else x)
-    traced = fxhooks.symbolic_trace(model)
+    traced = trace_once(model)
     with torch.no_grad(), pytest.warns(fxhooks.EagerFallbackWarning, match="is_grad_enabled"):
         assert_same(traced, model, data())
 
 
 def test_edited_or_rebuilt_graph_raises_instead():
     model = Net()
-    edited = fxhooks.symbolic_trace(model)
+    edited = trace_once(model)
     rebuilt = fx.Transformer(edited).transform()
-    interpreted = fx.Interpreter(fxhooks.symbolic_trace(model)).run
+    interpreted = fx.Interpreter(trace_once(model)).run
     edited.graph.find_nodes(op="call_module", target="head")[0].target = "stem"
     edited.recompile()
     assert_same(rebuilt, model, data())
@@ -166,7 +169,7 @@ def test_edited_or_rebuilt_graph_raises_instead():
 
 def test_compiled_module_notices_a_change():
     model = Net()
-    compiled = torch.compile(fxhooks.symbolic_trace(model), backend="eager")
+    compiled = torch.compile(trace_once(model), backend="eager")
     assert_same(compiled, model, data())
     model.blocks[0].scale = 9
     with pytest.warns(fxhooks.EagerFallbackWarning):
@@ -190,7 +193,7 @@ def test_class_attribute_child_type_and_environment_are_assumed(monkeypatch):
         lambda: setattr(model, "act", nn.Tanh()),
         lambda: monkeypatch.setenv("FXHOOKS_TEST_FLAG", "on"),
     ):
-        traced = fxhooks.symbolic_trace(model)
+        traced = trace_once(model)
         assert_same(traced, model, data())
         change()
         with pytest.warns(fxhooks.EagerFallbackWarning):

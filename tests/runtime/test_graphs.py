@@ -19,7 +19,7 @@ clones = pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads
 
 
 def count(traced):
-    return len(traced.graph_set().descriptions())
+    return len(fxhooks.explain(traced).graphs)
 
 
 class Moody(nn.Module):
@@ -50,7 +50,7 @@ def test_each_mode_and_argument_is_traced_once():
         with never_runs(model, model.block):
             assert_equal(traced(x, **call), want)
     assert count(traced) == 6 and traced.graph is graph
-    assert "`mask` is None" in traced.graph_set().descriptions()[1][1]
+    assert "`mask` is None" in fxhooks.explain(traced).graphs[1].reason
 
 
 def test_past_max_graphs_the_model_runs_and_the_warning_says_what_varies():

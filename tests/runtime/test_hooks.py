@@ -134,8 +134,8 @@ def test_module_called_twice_and_under_two_names():
 
     for each in (eager, model):
         each.b = nn.Identity()
-    with pytest.warns(fxhooks.EagerFallbackWarning, match="`b` of the root module"):
-        assert_same(traced, eager, data())
+    assert_same(traced, eager, data())
+    assert "`b` of the root module" in fxhooks.explain(traced).graphs[1].reason
 
 
 def test_pre_hook_can_replace_one_of_two_equal_arguments():
@@ -167,12 +167,18 @@ class Pair:
         (lambda m: m.register_forward_hook(lambda _, a, o: setattr(o[1], "right", 1)), "right"),
     ],
 )
-def test_hook_that_changes_a_constant_is_refused(register, change):
+def test_hook_that_changes_a_constant_is_followed_or_refused(register, change):
     inner = module(lambda self, x, mask, k=0: (x if mask is None else x * mask, Pair(x)))
-    traced = fxhooks.symbolic_trace(module(lambda self, x: self.inner(x, None)[0], inner=inner))
+    model = module(lambda self, x: self.inner(x, None)[0], inner=inner)
+    traced, single = fxhooks.symbolic_trace(model), fxhooks.symbolic_trace(model, max_graphs=1)
     register(inner)
     with pytest.raises(fxhooks.HookError, match=f"'inner'.*{change}.*leaf_modules"):
-        traced(data())
+        single(data())
+    if change == "what args holds":  # the model cannot take that either
+        with pytest.raises(fxhooks.HookError, match="missing 1 required"):
+            traced(data())
+    else:
+        assert_same(traced, model, data())
 
 
 def test_pre_hook_that_changes_a_setting_is_not_missed():
@@ -251,8 +257,6 @@ def test_call_override_runs_once_and_outside_the_hooks():
         want, got = record(eager), record(traced)
         assert_same(traced, eager, data())
         assert_equal(got, want)
-    with pytest.raises(fxhooks.TraceError, match="__call__"):
-        fxhooks.symbolic_trace(Shifted())
 
 
 def test_hookable_limits_the_shims_and_loses_no_hook():

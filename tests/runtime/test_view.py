@@ -79,8 +79,8 @@ def test_copy_has_the_hooks_and_nothing_shared(clone):
     assert_equal(got, want)
     assert len(model._forward_hooks) == 1
     result.blocks[0].scale = eager.blocks[0].scale = 5
-    with pytest.warns(fxhooks.EagerFallbackWarning):
-        assert_same(result, eager, data())
+    assert_same(result, eager, data())
+    assert len(fxhooks.explain(result).graphs) == 2
 
 
 def test_shallow_copy_and_replica_keep_root_hooks():

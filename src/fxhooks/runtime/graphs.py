@@ -180,7 +180,7 @@ class GraphSet:
         return self._run(gm, chosen, values, {})
 
     def _choose(self, gm: nn.Module, values: Values) -> CompiledGraph | None:
-        """A graph that fits and fires every hook, other than one that ``forward`` has just tried."""
+        """A graph that fits and fires every hook, other than the one ``forward`` has tried."""
         last, first = self._last, self.first[0]
         tried = first if first.check.is_open else None
         if last is not None and last is not tried and last.serves(gm, values):

@@ -14,7 +14,7 @@ from torch import fx
 from fxhooks.errors import TraceError
 from fxhooks.runtime import structures
 from fxhooks.runtime.assumptions import patterns
-from fxhooks.runtime.code.signature import Convention
+from fxhooks.runtime.code.signature import Convention, parameters_of
 from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.ledger import Ledger
 from fxhooks.tracing.options import AnyFunction, Args, Concrete, Kwargs, Options
@@ -62,7 +62,7 @@ class Inputs:
                 self._refine(adopted, hints.get(name))
             self.ledger.assume_argument(str(node.target), pattern)
             values.append(adopted)
-        args, kwargs = self.convention.unbind(inputs, tuple(values))
+        args, kwargs = self.convention.unbind(parameters_of(inputs), tuple(values))
         return tuple(args), kwargs
 
     def _refine(self, proxy: Value, annotation: object) -> None:
