@@ -199,6 +199,18 @@ def test_feature_that_a_later_graph_keeps_whole():
         extractor(data())
 
 
+def guarded_sine(x, careful):
+    return x.sin() if not careful or x.any() else x
+
+
+def test_feature_in_a_function_that_a_later_graph_keeps_whole():
+    model = nn.Sequential(module(lambda self, x: guarded_sine(x, self.careful) + 1, careful=False))
+    extractor = create_feature_extractor(model, ["0.sin"])
+    model[0].careful = True
+    with pytest.raises(fxhooks.HookError, match="'0.sin'.*guarded_sine is kept whole"):
+        extractor(data())
+
+
 def test_edit_of_one_modes_graph_is_warned_of():
     extractor = create_feature_extractor(Net(), ["blocks.0.add"])
     node = extractor.graph.find_nodes(op="call_module", target="stem")[0]

@@ -90,7 +90,16 @@ def _find(graph: fx.Graph, model: nn.Module, number: int, request: Request) -> _
     tapped = _tapped(graph, model, request, site, node)
     if tapped is not None and tapped.holders:
         return _Feature(number, request, tapped.holders[-1], tapped=tapped)
-    if (reason := site.kept_whole_in(graph)) is not None:
+    reason = site.kept_whole_in(graph)
+    owner = "" if site.place is None else site.place.module
+    if (
+        reason is None
+        and owner
+        and owner not in index_of(graph).calls
+        and slices.holders(graph, model, owner)
+    ):
+        reason = f"module {owner!r} is called by code that is kept whole"
+    if reason is not None:
         raise HookError(
             f"The feature {site.name!r} has no node in the graph that this call needs, where "
             f"{reason}. Ask for a module's output instead."

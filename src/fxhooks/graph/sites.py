@@ -60,7 +60,7 @@ class Site:
             owner = self.module.rpartition(".")[0]
         else:
             owner = self.name.rpartition(".")[0] if self.place is None else self.place.module
-        return leaf_round(graph, owner)
+        return leaf_round(graph, owner) or _function_round(graph, self.place)
 
     def relative_to(self, path: str) -> "Site":
         """The same site in a graph whose root is the module at ``path``."""
@@ -75,6 +75,25 @@ class Site:
         if inner is not None:
             inner = Weights(shorten(inner.layer))
         return Site(self.name, shorten(self.module), self.call, place, shorten(self.node), inner)
+
+
+def _function_round(graph: fx.Graph, place: Place | None) -> str | None:
+    """In words, the function that is kept whole and that the way to ``place`` leads through."""
+    reasons = provenance_or_blank(graph).functions
+    if place is None or not reasons or not isinstance(place.chain, tuple):
+        return None
+    for other, node in index_of(graph).by_place.items():
+        if other is None or other[:2] != place[:2] or not isinstance(other.chain, tuple):
+            continue
+        # A chain is the lines that were running, outermost first, and then the operation.
+        depth = len(other.chain) - 1
+        is_inside = depth < len(place.chain) - 1 and place.chain[:depth] == other.chain[:depth]
+        if is_inside and node.op == "call_method":
+            called = place.chain[depth][0]
+            name = next((each for each in reasons if each.rpartition(".")[2] == called), None)
+            if name is not None:
+                return f"the function {name} is kept whole, because {reasons[name]}"
+    return None
 
 
 def leaf_round(graph: fx.Graph, path: str) -> str | None:
