@@ -12,6 +12,7 @@ nav:
   - Find, patch and resume: values.md
   - Feature extraction: features.md
   - Recording: recording.md
+  - Quantizing and comparing: quantizing.md
   - Graphs, passes and engines: graphs.md
   - Checking: checking.md
   - Looking: looking.md

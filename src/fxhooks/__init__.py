@@ -14,6 +14,7 @@ from fxhooks.deploy.locations import include_dir
 from fxhooks.editing.attaching import attach
 from fxhooks.editing.node_hooks import register_node_hook, register_node_pre_hook
 from fxhooks.editing.stripping import strip
+from fxhooks.editing.transforming import transform
 from fxhooks.errors import (
     EagerFallbackWarning,
     FxHooksError,
@@ -63,5 +64,6 @@ __all__ = [
     "strip",
     "summary",
     "symbolic_trace",
+    "transform",
     "validate",
 ]

@@ -12,10 +12,12 @@ import torch
 from torch import fx, nn
 from torch.fx import _symbolic_trace, graph_module
 from torch.fx.graph import CodeGen, PythonCode
+from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.nn.modules import module as _module
 from torch.nn.utils import prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 # What a module keeps in its __dict__
@@ -286,6 +288,54 @@ class ModuleView(fx.GraphModule):
 
     def _replicate_for_data_parallel(self) -> Any:
         return self.view_of(self.viewed_model()._replicate_for_data_parallel())
+
+
+# What transform needs
+
+STATE_DICT_HOOK_STATE = tuple(name for name in HOOK_STATE if "state_dict" in name)
+unflatten = _pytree.tree_unflatten
+
+
+def source_for_retracing() -> tuple[str, str]:
+    """Expressions for a ``forward``: true while stock FX traces, and its own code generator."""
+    return "torch.fx._symbolic_trace.CURRENT_PATCHER", "self.graph._codegen"
+
+
+def flatten_with_keys(value: object) -> tuple[list[tuple[Any, Any]], _pytree.TreeSpec]:
+    """Each leaf of a nest with the steps to it, as (is it an attribute?, key); and the nesting."""
+
+    def step(key: Any) -> tuple[bool, object]:
+        if isinstance(key, _pytree.GetAttrKey):
+            return True, key.name
+        return False, key.idx if isinstance(key, _pytree.SequenceKey) else key.key
+
+    found, spec = _pytree.tree_flatten_with_path(value)
+    return [(tuple(map(step, keys)), leaf) for keys, leaf in found], spec
+
+
+def copy_hooks(old: nn.Module, new: nn.Module, kind: str, keys: Iterable[int]) -> None:
+    """Register on ``new`` some hooks of one kind that ``old`` has, with their options."""
+    options = (PRE_HOOKS_WITH_KWARGS, HOOKS_WITH_KWARGS, HOOKS_ALWAYS_CALLED)
+    for key in keys:
+        for name in (HOOK_TABLES[kind], *options):
+            if key in getattr(old, name):
+                getattr(new, name)[key] = getattr(old, name)[key]
+    if HOOK_TABLES[kind] == BACKWARD_HOOKS:
+        new._is_full_backward_hook = old._is_full_backward_hook
+
+
+def flattening_of(graph: fx.Graph) -> tuple[list[str], _pytree.TreeSpec, _pytree.TreeSpec] | None:
+    """For an exported graph: its parameters' names, and how its arguments and result are nested."""
+    info = getattr(graph._codegen, "pytree_info", None)
+    if info is None or info.out_spec is None or info.in_spec.type is not tuple:
+        return None
+    is_exported = [child.type for child in info.in_spec.children()] == [tuple, dict]
+    return (info.orig_args, info.in_spec, info.out_spec) if is_exported else None
+
+
+def has_only_builtin_containers(spec: _pytree.TreeSpec) -> bool:
+    is_builtin = spec.is_leaf() or spec.type in (tuple, list, dict, immutable_list, immutable_dict)
+    return is_builtin and all(map(has_only_builtin_containers, spec.children()))
 
 
 # Operators

@@ -96,6 +96,17 @@ def test_torchvisions_extractor_in_both_modes():
         assert_equal(attached(x), {"blocks.0": first, "blocks.1.fc": model.blocks[1].fc(first)})
 
 
+def test_shape_that_stock_fx_reads_late_is_an_argument():
+    def forward(self, x):
+        shape = x.shape
+        return self.fold(self.block(x), shape)
+
+    model = module(forward, block=Block(), fold=module(lambda self, x, s: x.sin().reshape(s)))
+    attached = fxhooks.attach(fx.symbolic_trace(model), model)
+    model.fold.register_forward_pre_hook(lambda _, args: (args[0], args[1][::-1]))
+    assert_same(attached, model, data())
+
+
 def test_concrete_args():
     model = module(lambda self, x, flag: self.a(x) if flag else x, a=Block())
     attached = fxhooks.attach(fx.symbolic_trace(model, {"flag": True}), model)
@@ -127,3 +138,59 @@ def test_other_weights_and_root_hooks_are_not_dropped_silently():
     stock.register_forward_hook(print)
     with pytest.raises(fxhooks.HookError, match="root"):
         fxhooks.attach(stock, Net())
+
+
+def _exported(model, *args, **options):
+    return torch.export.export(model, args, **options).module()
+
+
+@pytest.mark.parametrize("make", [Net, awkward])
+@pytest.mark.parametrize("decompose", [False, True])
+def test_exported_program_gets_every_hook_back(make, decompose):
+    model = make()
+    eager, program = copy.deepcopy(model), torch.export.export(model, (data(),))
+    attached = fxhooks.attach(
+        (program.run_decompositions() if decompose else program).module(), model
+    )
+    want, got = record(eager), record(attached)
+    for each in (*eager.modules(), *attached.modules()):
+        each.register_forward_hook(lambda _, args, out: out + 1 if torch.is_tensor(out) else out)
+    assert_same(attached, eager, data())
+    assert_equal(
+        [(path, seen[-1]) for path, seen in got], [(path, seen[-1]) for path, seen in want]
+    )
+
+
+def test_exported_program_keeps_its_shapes_and_its_mode():
+    model = nn.Sequential(Block(), nn.Dropout()).eval()
+    program = _exported(model, data(), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    attached = fxhooks.attach(program, model)
+    model[0].register_forward_pre_hook(lambda _, args: args[0] * 2)
+    assert_same(attached, model, data(5, 4))
+    with pytest.raises((AssertionError, fxhooks.GuardError), match="Guard failed|of shape"):
+        attached(data(5, 3))
+    with pytest.raises(fxhooks.GuardError, match="`training`"):
+        attached.train()(data())
+    with pytest.raises(fxhooks.HookError, match="`training` of module '1' set to False"):
+        fxhooks.attach(program, model)
+
+
+def test_hooks_that_export_recorded_do_not_run_twice():
+    model = Net()
+    model.blocks[0].register_forward_hook(lambda _, args, out: out + 1)
+    model.blocks[1].fc.register_forward_pre_hook(lambda _, args: args[0] * 2)
+    program = _exported(model, data())
+    model.blocks[1].register_forward_hook(lambda _, args, out: out + 1)
+    with pytest.warns(fxhooks.UnreachableHookWarning, match="fire: 'blocks.0', 'blocks.1.fc'\\."):
+        attached = fxhooks.attach(program, model)
+    assert_same(attached, model, data())
+    model.register_forward_hook(lambda _, args, out: out + 1)
+    with pytest.raises(fxhooks.HookError, match="they would run twice"):
+        fxhooks.attach(_exported(model, data()), model)
+
+
+def test_exported_program_of_another_model():
+    with pytest.raises(fxhooks.HookError, match="a weight '.*', which this Block does not have"):
+        fxhooks.attach(_exported(Net(), data()), Block())
+    with pytest.warns(UserWarning, match="other weights"):
+        fxhooks.attach(_exported(Net(), data()), Net())

@@ -2,14 +2,17 @@
 
 import dataclasses
 import difflib
+import itertools
 import operator
 
-from torch import fx
+from torch import fx, nn
 
 from fxhooks import torch_private
+from fxhooks.editing import exported
+from fxhooks.editing.correspondence import IDLE
 from fxhooks.graph import effects
 from fxhooks.graph.folding import Folding
-from fxhooks.graph.torchvision_names import node_names
+from fxhooks.graph.torchvision_names import module_path_of, node_names
 from fxhooks.runtime import nodes, shims
 
 
@@ -60,6 +63,7 @@ class Alignment:
         }
         inputs = (each.find_nodes(op="placeholder") for each in (reference, graph))
         self.twins.update(zip(*inputs, strict=False))
+        self.twins[reference.output_node()] = graph.output_node()
         self.origins = {twin: node for node, twin in self.twins.items()}
         self.regions = self._regions(reference, set(expected))
 
@@ -82,10 +86,20 @@ class Alignment:
                     region.inside.append(node)
         return regions
 
-    def is_present(self, region: Region) -> bool:
-        return any(node in self.twins for node in region.inside)
+    def is_absent(self, region: Region) -> bool:
+        """Whether the graph leaves out this call altogether, as an extractor may."""
+        return bool(region.inside) and not any(node in self.twins for node in region.inside)
 
-    def inputs(self, region: Region) -> dict[fx.Node, fx.Node] | None:
+    def is_intact(self, region: Region, model: nn.Module) -> bool:
+        """Whether the graph does in this call just what the model does."""
+        inputs = self._inputs(region)
+        if inputs is None:
+            return False
+        # Stock FX records the hooks that were there, and they must not run twice.
+        is_hooked = torch_private.has_hooks(model.get_submodule(region.path))
+        return not (is_hooked and self._has_extra_nodes_at_edge(region, inputs))
+
+    def _inputs(self, region: Region) -> dict[fx.Node, fx.Node] | None:
         """For each value that the module reads from outside, the graph's own node for it.
 
         ``None`` unless the graph has all of the module's nodes, in one run, wired as in the model.
@@ -118,13 +132,13 @@ class Alignment:
             if nodes.NAME not in wanted.meta or wanted.op == "get_attr":
                 return True  # a weight, or what stock FX has folded into a constant
             return isinstance(given, fx.Node) and found.setdefault(wanted, given) is given
-        pairs = paired(wanted, given)
+        pairs = _paired(wanted, given)
         if pairs is None:
             is_nan = wanted != wanted
             return not isinstance(given, fx.Node) and bool(wanted == given or is_nan)
         return all(self._agree(*pair, inside, found) for pair in pairs)
 
-    def has_extra_nodes_at_edge(self, region: Region, inputs: dict[fx.Node, fx.Node]) -> bool:
+    def _has_extra_nodes_at_edge(self, region: Region, inputs: dict[fx.Node, fx.Node]) -> bool:
         """Whether nodes that the model's code does not have touch the module's edge."""
         assert region.leave is not None
         outputs = nodes.nodes_in(self.folding.resolve(region.leave.args[1]))
@@ -132,7 +146,63 @@ class Alignment:
         return any(is_operation(n) and n not in self.origins for n in (*inputs.values(), *users))
 
 
-def paired(left: object, right: object) -> list[tuple[object, object]] | None:
+def exported_origins(
+    graph: fx.Graph, reference: fx.Graph, model: nn.Module
+) -> dict[fx.Node, fx.Node]:
+    """For each node of an exported graph, the operation of the model that it is a part of.
+
+    Export notes on each node which modules were running, and which Python function it comes from.
+    """
+    leaves = {node.target for node in reference.find_nodes(op="call_module")}
+
+    def operation_of(node: fx.Node) -> tuple[str, tuple[str, str]]:
+        """What tells one operation from the next, and what to compare it by."""
+        for call, (path, _) in node.meta.get("nn_module_stack", {}).items():
+            if path in leaves:
+                return call, (path, "")
+        call, function = node.meta.get("torch_fn") or (node.name, effects.name_of(node))
+        return call, (module_path_of(node), _bare_name(function.rpartition(".")[2]))
+
+    runs = itertools.groupby(list(filter(exported.is_computation, graph.nodes)), operation_of)
+    found = [(token, list(run)) for (_, token), run in runs]
+    expected = [node for node in node_names(reference) if is_operation(node)]
+    tokens = [
+        (str(n.target), "")
+        if n.op == "call_module"
+        else (module_path_of(n), _bare_name(_token(n)[1]))
+        for n in expected
+    ]
+    matcher = difflib.SequenceMatcher(None, tokens, [token for token, _ in found], autojunk=False)
+    origins = {graph.output_node(): reference.output_node()}
+    for kind, start, end, first, last in matcher.get_opcodes():
+        if kind == "equal":
+            for node, (_, run) in zip(expected[start:end], found[first:last], strict=True):
+                origins.update(dict.fromkeys(run, node))
+            continue
+        # A function that is one node of the reference has become many, in the same module.
+        whole = [
+            n for n in expected[start:end] if n.op != "call_module" and effects.is_opaque(n, model)
+        ]
+        for (path, _), run in found[first:last]:
+            owners = [node for node in whole if module_path_of(node) == path]
+            if len(owners) == 1:
+                origins.update(dict.fromkeys(run, owners[0]))
+    called = {token[0] for token, _ in found}
+    for node in reference.find_nodes(op="call_module"):
+        node.meta[IDLE] = node.target not in called and len(node.all_input_nodes) == 1
+    parameters = {node.target: node for node in reference.find_nodes(op="placeholder")}
+    for node in graph.find_nodes(op="placeholder"):
+        if node.target in parameters:
+            origins[node] = parameters[node.target]
+    return origins
+
+
+def _bare_name(name: str) -> str:
+    name = name.strip("_")
+    return {"truediv": "div", "rsub": "sub", "rdiv": "div", "rpow": "pow"}.get(name, name)
+
+
+def _paired(left: object, right: object) -> list[tuple[object, object]] | None:
     """The parts of two literals of one shape, side by side; ``None`` if they are not that."""
     if isinstance(left, slice) and isinstance(right, slice):
         bounds = operator.attrgetter("start", "stop", "step")

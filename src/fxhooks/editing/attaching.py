@@ -7,25 +7,34 @@ import torch
 from torch import fx, nn
 
 from fxhooks import torch_private
-from fxhooks.editing.alignment import Alignment
-from fxhooks.editing.shim_insertion import ShimInserter
+from fxhooks.editing import exported, module_edges
+from fxhooks.editing.alignment import Alignment, exported_origins
+from fxhooks.editing.correspondence import Correspondence
+from fxhooks.editing.plain_code import PlainCodeGen
+from fxhooks.editing.shim_restoration import Restoration, restore_shims
 from fxhooks.editing.stripping import without_shims
 from fxhooks.errors import HookError, TraceError, UnreachableHookWarning
-from fxhooks.runtime import nodes
+from fxhooks.runtime import guards, nodes
 from fxhooks.runtime.assumptions import patterns
-from fxhooks.runtime.assumptions.facts import Fact
+from fxhooks.runtime.assumptions.facts import Fact, lookup
 from fxhooks.runtime.code.generator import HookCodeGen, provenance_or_blank
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.provenance import Provenance
 from fxhooks.runtime.switching import SwitchingModule
 from fxhooks.tracing.tracer import trace_like_stock
 
+_OTHER_WEIGHTS = (
+    "The graph has other weights than this {}, as after fusion or training a copy. The result "
+    "uses the model's."
+)
+
 
 def attach(gm: fx.GraphModule, model: nn.Module) -> fx.GraphModule:
     """A new module that computes ``gm``'s graph on ``model``'s modules, and fires their hooks.
 
     Args:
-        gm: a trace of ``model`` by stock FX or by torchvision's feature extractor.
+        gm: a trace of ``model`` by stock FX or by torchvision's feature extractor, or the
+            ``module()`` of its exported program.
         model: the model, which the result shares its children, weights and hooks with.
 
     Warns:
@@ -37,15 +46,19 @@ def attach(gm: fx.GraphModule, model: nn.Module) -> fx.GraphModule:
             f"{type(gm).__name__} and a {type(model).__name__}."
         )
     is_view = isinstance(gm, TracedModule) and gm.viewed_model() is model
-    if torch_private.has_hooks(gm) and not is_view:
+    hooks = [hook for table in torch_private.hook_tables(gm).values() for hook in table.values()]
+    if not is_view and not all(map(exported.is_own_hook, hooks)):
         raise HookError(
             f"The hooks on the root of this {type(gm).__name__} would not reach the new module. "
             "Remove them, and register them on the result of attach."
         )
     lost: dict[str, None] = {}
-    if isinstance(getattr(gm, "train_graph", None), fx.Graph):  # an extractor
+    result: fx.GraphModule
+    if exported.is_flattened(gm.graph):
+        result = TracedModule(model, _attach_exported(gm, model, lost), edited=True)
+    elif isinstance(getattr(gm, "train_graph", None), fx.Graph):  # an extractor
         graphs = {True: nodes.fetch(gm, "train_graph"), False: nodes.fetch(gm, "eval_graph")}
-        result: fx.GraphModule = SwitchingModule(
+        result = SwitchingModule(
             model, [_attach(gm, graph, model, mode, lost) for mode, graph in graphs.items()]
         )
     else:
@@ -67,22 +80,123 @@ def _attach(
     leaves = [str(node.target) for node in source.find_nodes(op="call_module")]
     for path in leaves:
         _compare_layers(path, gm.get_submodule(path), model)
-    if any(map(nodes.entered_path, source.nodes)):
-        source = without_shims(source)
-    alignment = _align(gm, source, model, mode, leaves)
-    inserter = ShimInserter(gm, model, source, alignment)
-    graph = inserter.build()
-    dissolved = {
-        path for node in source.nodes for path, _ in node.meta.get("nn_module_stack", {}).values()
+    if type(torch_private.codegen_of(source)) not in (fx.CodeGen, HookCodeGen, PlainCodeGen):
+        raise HookError(
+            f"This {type(gm).__name__} flattens its inputs, as after nested concrete_args, so it "
+            "cannot be matched with the model. Use fxhooks.symbolic_trace."
+        )
+    graph = without_shims(source)
+    alignment = _align(graph, model, mode, leaves)
+    absent = {region.enter for region in alignment.regions if alignment.is_absent(region)}
+    changed = {
+        region.path
+        for region in alignment.regions
+        if region.enter not in absent and not alignment.is_intact(region, model)
     }
-    unseen = dissolved - {region.path for region in alignment.regions} - {"", *leaves}
-    lost.update(dict.fromkeys([*inserter.lost, *sorted(unseen)]))
-    # What the model's own trace assumes, stock FX has assumed without saying so.
-    assumed = provenance_or_blank(alignment.reference).assumptions
+    # Stock FX records `x.shape` where it is first used, so its position tells nothing.
+    origins = {new: old for new, old in alignment.origins.items() if new.target is not getattr}
+    match = Correspondence(alignment.reference, model, graph, gm, origins)
+    restoration = restore_shims(match, changed, absent)
+    return _finish(gm, model, match, restoration, mode, lost)
+
+
+def _attach_exported(gm: fx.GraphModule, model: nn.Module, lost: dict[str, None]) -> fx.Graph:
+    graph = exported.unflattened(gm.graph)
+    _compare_exported(gm, model)
+    args, kwargs = exported.example_inputs(gm.graph)
+    try:
+        reference = trace_like_stock(
+            model, None, False, None, example_args=args, example_kwargs=kwargs
+        )
+    except TraceError as error:
+        raise HookError(f"Cannot find the modules of the model in this graph. {error}") from error
+    recorded = exported.modules_with_recorded_hooks(graph, model)
+    if "" in recorded:
+        raise HookError(
+            f"The hooks on the root of {type(model).__name__} ran when it was exported, so the "
+            "graph holds their work, and they would run twice. Remove them, or export without them."
+        )
+    origins = exported_origins(graph, reference, model)
+    for call in reference.find_nodes(op="call_module"):
+        module_edges.add_shims(call)
+    match = Correspondence(reference, model, graph, gm, origins)
+    return _finish(gm, model, match, restore_shims(match, recorded), model.training, lost)
+
+
+def _finish(
+    gm: fx.GraphModule,
+    model: nn.Module,
+    match: Correspondence,
+    restoration: Restoration,
+    mode: bool | None,
+    lost: dict[str, None],
+) -> fx.Graph:
+    """Make the graph one for the model, and add the modules that have no shims to ``lost``."""
+    graph = restoration.graph
+    for node in restoration.copies.values():
+        if node.op in ("get_attr", "call_module") and not _is_member(model, str(node.target)):
+            _hold_in_graph(node, nodes.fetch(gm, str(node.target)))
+    reachable = {"", *map(nodes.entered_path, graph.nodes)}
+    leaves = [str(node.target) for node in graph.find_nodes(op="call_module")]
+    for node in match.graph.nodes:
+        origin = match.origins.get(node, node)
+        for path in (*_open_modules(origin), *_open_modules(node)):
+            if path not in reachable and not any(nodes.is_within(path, each) for each in leaves):
+                lost[path] = None
+    # What the model's own trace assumes, the other tracer has assumed without saying so.
+    assumed = provenance_or_blank(match.reference).assumptions
     known = Provenance(dataclasses.replace(assumed, arguments={}))
     facts = [] if mode is None else [Fact("", "training", patterns.Equal(mode))]
     graph.set_codegen(HookCodeGen(known.adding(facts)))
     return graph
+
+
+def _open_modules(node: fx.Node) -> list[str]:
+    return [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+
+
+def _is_member(model: nn.Module, target: str) -> bool:
+    path, _, name = target.rpartition(".")
+    owner = patterns.find_module(model, path)
+    if owner is None or name.startswith("_tensor_constant"):  # stock FX leaves those on the model
+        return False
+    return lookup(owner, name) is not patterns.MISSING
+
+
+def _hold_in_graph(node: fx.Node, value: object) -> None:
+    """Replace a node that names something that a tracer has made, such as a constant tensor."""
+    graph = node.graph
+    with graph.inserting_before(node):
+        new = graph.call_function(nodes.Constant(value))
+        if node.op == "call_module":  # the check of an exported program's inputs
+            new = graph.call_method("forward", (new, *node.args))
+            graph.call_function(guards.keep, (new,))
+    node.replace_all_uses_with(new)
+    graph.erase_node(node)
+
+
+def _compare_exported(gm: fx.GraphModule, model: nn.Module) -> None:
+    """Raise unless the model has the program's weights and mode, and warn of other values."""
+    name = type(model).__name__
+    own, weights = model.state_dict(), gm.state_dict()
+    for key, value in weights.items():
+        if not _is_member(model, key) or (key in own and own[key].shape != value.shape):
+            raise HookError(
+                f"The graph has a weight {key!r}, which this {name} does not have. Pass the model "
+                "that was exported. If a pass has changed the weights, as quantization does, run "
+                "that pass with fxhooks.transform."
+            )
+    if not all(torch.equal(v.to(own[k]), own[k]) for k, v in weights.items() if k in own):
+        warnings.warn(_OTHER_WEIGHTS.format(name), stacklevel=4)
+    for node, is_training in exported.mode_flags(gm.graph).items():
+        path = (_open_modules(node) or [""])[-1]
+        layer = patterns.find_module(model, path)
+        follows_mode = isinstance(layer, nn.Dropout) or getattr(layer, "track_running_stats", False)
+        if layer is not None and follows_mode and layer.training != is_training:
+            raise HookError(
+                f"The graph was exported with `training` of module {path!r} set to {is_training}, "
+                f"and cannot change that. Put the {name} in the same mode first."
+            )
 
 
 def _compare_layers(path: str, layer: nn.Module, model: nn.Module) -> None:
@@ -101,22 +215,11 @@ def _compare_layers(path: str, layer: nn.Module, model: nn.Module) -> None:
         )
     tensors = [(v, own_weights[k]) for k, v in weights.items() if isinstance(v, torch.Tensor)]
     if not all(torch.equal(left.to(right), right) for left, right in tensors):
-        warnings.warn(
-            f"The graph has other weights than this {name}, as after fusion or training a copy. "
-            "The result uses the model's.",
-            stacklevel=4,
-        )
+        warnings.warn(_OTHER_WEIGHTS.format(name), stacklevel=4)
 
 
-def _align(
-    gm: fx.GraphModule, source: fx.Graph, model: nn.Module, mode: bool | None, leaves: list[str]
-) -> Alignment:
+def _align(source: fx.Graph, model: nn.Module, mode: bool | None, leaves: list[str]) -> Alignment:
     """Stock FX does not note the mode or the optional inputs that it traced with, so try each."""
-    if type(torch_private.codegen_of(source)) not in (fx.CodeGen, HookCodeGen):
-        raise HookError(
-            f"This {type(gm).__name__} flattens its inputs, as after torch.export or nested "
-            "concrete_args, so it cannot be matched with the model. Use fxhooks.symbolic_trace."
-        )
     functions = [node.target for node in source.nodes if node.meta.get("is_wrapped")]
     found, failure = [], None
     for training in (None, not model.training) if mode is None else (mode,):

@@ -2,18 +2,20 @@
 
 import keyword
 import operator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import fx, nn
 
 from fxhooks import torch_private
-from fxhooks.errors import HookError, describe_path
-from fxhooks.graph.effects import is_augmented_assignment
+from fxhooks.editing import module_values
+from fxhooks.editing.plain_code import PlainCodeGen
+from fxhooks.errors import GuardError, HookError, describe_path
+from fxhooks.graph import effects
 from fxhooks.graph.folding import Folding
-from fxhooks.runtime import guards, nodes, retracing, structures
-from fxhooks.runtime.code.generator import make_savable, provenance_of
-from fxhooks.runtime.code.signature import Convention
+from fxhooks.runtime import guards, modes, nodes, retracing, structures
+from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.code.generator import make_savable, provenance_of, provenance_or_blank
 from fxhooks.runtime.entry import EntryCheck
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.nodes import Constant
@@ -22,59 +24,117 @@ from fxhooks.runtime.nodes import Constant
 def strip(gm: fx.GraphModule) -> fx.GraphModule:
     """A new, plain GraphModule with no shims, which shares the layers and weights that it uses.
 
-    Hooks on those layers still fire. Assumptions on arguments and modes become guard nodes.
+    Hooks on those layers still fire. Assumptions on arguments and modes become guard nodes. Of
+    several graphs, it has the first that fits the model's present mode and attributes.
 
     Raises:
         HookError: a module that would be dissolved has a hook.
-        GuardError: the model has changed since it was traced.
+        GuardError: none of the module's graphs fits the model as that is now.
     """
     if not isinstance(gm, fx.GraphModule):
         raise TypeError(f"Cannot strip a {type(gm).__name__}: it is not a GraphModule.")
-    _refuse_live_hooks(gm)
-    known = provenance_of(gm.graph)
-    graph = without_shims(gm.graph)
+    source = _fitting_graph(gm)
+    _refuse_live_hooks(gm, source)
+    known = provenance_of(source)
+    graph = without_shims(source)
     if known is not None:
-        EntryCheck(known.assumptions, []).require(gm, ())
         retracing.add_entry_guards(graph, known.assumptions)
-        graph.set_codegen(
-            _KeywordCodeGen(known.convention) if known.convention.keyword_only else fx.CodeGen()
-        )
+        keyword_only, needs_copy = known.convention.keyword_only, _has_unseen_code(graph, gm)
+        is_stock = not (keyword_only or needs_copy)
+        graph.set_codegen(fx.CodeGen() if is_stock else PlainCodeGen(keyword_only, needs_copy))
     else:
-        graph.set_codegen(torch_private.codegen_of(gm.graph))
-    constants = _store_constants(graph)
+        graph.set_codegen(torch_private.codegen_of(source))
+    model = gm.viewed_model() if isinstance(gm, TracedModule) else gm
+    return plain_module(graph, model, type(gm).__name__)
+
+
+def whole_graphs(gm: TracedModule, with_hooks: bool) -> Iterator[fx.Graph]:
+    """A copy of each graph that a call can start in, ``gm.graph`` first."""
+    shown, graph_set = gm.graph, gm.graph_set()
+    whole = [each for each in (*graph_set.first, *graph_set.later) if each.resumption is None]
+    for each in sorted(whole, key=lambda each: each.graph is not shown):
+        if with_hooks:
+            each.show_hooks()
+        else:
+            each.hide_hooks()
+        graph = nodes.copy_graph(each.graph)
+        each.hide_hooks()
+        yield graph
+
+
+def _fitting_graph(gm: fx.GraphModule) -> fx.Graph:
+    causes = []
+    for graph in whole_graphs(gm, with_hooks=True) if isinstance(gm, TracedModule) else [gm.graph]:
+        cause = EntryCheck(provenance_or_blank(graph).assumptions, []).broken_fact(gm)
+        if cause is None:
+            return graph
+        causes.append(cause)
+    raise no_graph_fits("strip", gm, causes[0])
+
+
+def no_graph_fits(verb: str, gm: fx.GraphModule, cause: str) -> GuardError:
+    advice = "Put that back, or trace the model again as it is now"
+    if isinstance(gm, TracedModule) and not gm.graph_set().is_edited():
+        advice = "Call it once as it is now, which traces a graph for that"
+    return GuardError(
+        f"Cannot {verb} {type(gm).__name__}: its graph assumes that {cause}, which no longer "
+        f"holds. {advice}."
+    )
+
+
+def plain_module(
+    graph: fx.Graph,
+    model: nn.Module,
+    name: str,
+    copy_members: Callable[[dict[str, object]], dict[str, object]] = dict,
+) -> fx.GraphModule:
+    """A GraphModule for a graph that has no shims, with the members of ``model`` that it names."""
+    own = module_values.give_own_modules(graph, model)
+    constants = _store_constants(graph, model)
     _suit_stock_code(graph)
     nodes.relink_node_hooks(graph)
-    result = fx.GraphModule(_attributes(gm, graph, constants), graph, type(gm).__name__)
+    members = copy_members(_attributes(model, graph, own, constants))
+    result = fx.GraphModule(members | constants, graph, name)
     for path, module in result.named_modules():
         if type(module) is nn.Module or module is result:
-            module.training = getattr(nodes.fetch(gm, path), "training", gm.training)
-    if isinstance(gm, TracedModule):  # such as the `out_channels` that a detector reads
-        for name, value in vars(gm.viewed_model()).items():
-            if isinstance(value, int | float | str) and not hasattr(result, name):
-                setattr(result, name, value)
+            module.training = getattr(patterns.find_module(model, path), "training", model.training)
+    for key, value in vars(model).items():  # such as the `out_channels` that a detector reads
+        if isinstance(value, int | float | str) and not hasattr(result, key):
+            setattr(result, key, value)
+    if nodes.ROOT_METHOD in members:  # the graph writes to the root's attributes
+        delattr(result, nodes.ROOT_METHOD)
+        for key in members.keys() & _root_state(graph):
+            if key in torch_private.buffer_table(model):
+                result.register_buffer(key, None)
+            setattr(result, key, members[key])
     for path in [*constants, *dict(result.named_buffers())]:
-        _match_persistence(gm, result, path)
+        _match_persistence(model, result, path)
     if any(isinstance(node.target, nodes.NodeHook | Constant) for node in graph.nodes):
         make_savable(result)
     return result
 
 
-class _KeywordCodeGen(fx.CodeGen):
-    """Stock code, with the ``*`` that keyword-only parameters need."""
-
-    def __init__(self, convention: Convention) -> None:
-        super().__init__()
-        self.first = convention.keyword_only[0]
-
-    def gen_fn_def(self, free_vars: list[str], *args: Any, **kwargs: Any) -> str:
-        names = [each.replace(":", " ").split()[0] for each in free_vars]
-        if self.first in names and not any(name.count("*") == 1 for name in names):
-            free_vars.insert(names.index(self.first), "*")
-        return super().gen_fn_def(free_vars, *args, **kwargs)
+def _root_state(graph: fx.Graph) -> set[str]:
+    """The names of the root's attributes that the graph reads or writes through the root itself."""
+    methods = graph.find_nodes(op="get_attr", target=nodes.ROOT_METHOD)
+    roots = [root for method in methods for root in method.users]
+    return {str(user.args[1]) for root in roots for user in root.users}
 
 
-def _refuse_live_hooks(gm: fx.GraphModule) -> None:
-    entered = filter(None, map(nodes.entered_path, gm.graph.nodes))
+def _has_unseen_code(graph: fx.Graph, gm: nn.Module) -> bool:
+    """Whether another tracer would go into a leaf, or would run a node once and lose it."""
+    tracer = fx.Tracer()
+    for node in graph.nodes:
+        if node.op == "call_module":
+            if not tracer.is_leaf_module(gm.get_submodule(node.target), node.target):
+                return True
+        elif nodes.target_in(node, (setattr, modes.open_mode)) or effects.is_opaque(node, gm):
+            return True
+    return False
+
+
+def _refuse_live_hooks(gm: fx.GraphModule, graph: fx.Graph) -> None:
+    entered = filter(None, map(nodes.entered_path, graph.nodes))
     dissolved = ["", *dict.fromkeys(entered)]
     hooked = [path for path in dissolved if torch_private.has_hooks(gm.get_submodule(path))]
     if hooked:
@@ -107,15 +167,17 @@ def without_shims(source: fx.Graph) -> fx.Graph:
     return graph
 
 
-def _store_constants(graph: fx.Graph) -> dict[str, object]:
+def _store_constants(graph: fx.Graph, model: nn.Module) -> dict[str, object]:
     """Make constants attributes, as stock FX has them, so that they pickle and script."""
     constants: dict[str, object] = {}
     for node in list(graph.nodes):
         if isinstance(node.target, Constant) and not isinstance(node.target.value, nn.Module):
             name = f"_constant{len(constants)}"
+            while hasattr(model, name):
+                name += "_"
             constants[name] = node.target.value
             with graph.inserting_before(node):
-                node.replace_all_uses_with(graph.create_node("get_attr", name))
+                node.replace_all_uses_with(graph.create_node("get_attr", name), propagate_meta=True)
             graph.erase_node(node)
     return constants
 
@@ -124,7 +186,7 @@ def _suit_stock_code(graph: fx.Graph) -> None:
     """Rewrite what stock code generation would get wrong."""
     order = {node: index for index, node in enumerate(graph.nodes)}
     for node in list(graph.nodes):
-        if is_augmented_assignment(node) and not node.meta.get(nodes.TENSOR):
+        if effects.is_augmented_assignment(node) and not node.meta.get(nodes.TENSOR):
             # Stock FX writes `a += b`. If `a` is a number, its later users then get the sum.
             left = node.args[0]
             if not isinstance(left, fx.Node) or any(order[u] > order[node] for u in left.users):
@@ -143,6 +205,12 @@ def _suit_stock_code(graph: fx.Graph) -> None:
 
 
 def _refuse_unwritable(path: str) -> None:
+    first = path.partition(".")[0]
+    if first in ("graph", "code", "meta"):
+        raise HookError(
+            f"Cannot make a plain GraphModule of a model that has a member named {first!r}: FX "
+            "uses that name itself. Rename it, or wrap the model, as in nn.Sequential(model)."
+        )
     if any(keyword.iskeyword(name) or set(name) & set('"\\') for name in path.split(".")):
         raise HookError(
             f"Cannot strip: stock FX cannot write code for the name {path!r}. Rename that module."
@@ -150,26 +218,44 @@ def _refuse_unwritable(path: str) -> None:
 
 
 def _attributes(
-    gm: fx.GraphModule, graph: fx.Graph, constants: dict[str, object]
+    model: nn.Module, graph: fx.Graph, own: dict[str, nn.Module], constants: dict[str, object]
 ) -> dict[str, object]:
-    """The value at each path that the graph names."""
-    targets = [str(n.target) for n in graph.nodes if n.op in ("get_attr", "call_module")]
-    for target in targets:
-        owner, _, name = target.rpartition(".")
-        if nn.utils.parametrize.is_parametrized(nodes.fetch(gm, owner), name):
+    """The value at each path that the graph names, except for the constants."""
+    found: dict[str, object] = {
+        name: getattr(model, name) for name in _root_state(graph) if hasattr(model, name)
+    }
+    for node in graph.nodes:
+        if node.op not in ("get_attr", "call_module") or node.target in constants:
+            continue
+        first, _, rest = node.target.partition(".")
+        owner, _, name = node.target.rpartition(".")
+        if node.target in own:
+            found[node.target] = own[node.target]
+        elif isinstance(own.get(first), module_values.WholeModule):
+            found[node.target] = _value_now(nodes.fetch(own[first], rest.rpartition(".")[0]), name)
+        elif node.target == nodes.ROOT_METHOD:
+            found[node.target] = None  # the new root has a method of its own
+        elif nn.utils.parametrize.is_parametrized(nodes.fetch(model, owner), name):
             raise HookError(
-                f"Stripping would freeze the parametrization of {target!r}. Remove it first, or "
-                f"trace with leaf_modules={owner!r}."
+                f"Stripping would freeze the parametrization of {node.target!r}. Remove it first, "
+                f"or trace with leaf_modules={owner!r}."
             )
-    return {each: nodes.fetch(gm, each) for each in targets if each not in constants} | constants
+        else:
+            found[node.target] = _value_now(nodes.fetch(model, owner), name)
+    return found
 
 
-def _match_persistence(gm: fx.GraphModule, result: fx.GraphModule, path: str) -> None:
+def _value_now(owner: object, name: str) -> object:
+    return getattr(owner, name, None)  # the graph may be about to write it for the first time
+
+
+def _match_persistence(gm: nn.Module, result: fx.GraphModule, path: str) -> None:
     """FX makes a persistent buffer of every tensor; keep those out that the model does not save."""
     owner, _, name = path.rpartition(".")
     holder, value = result.get_submodule(owner), nodes.fetch(result, path)
     is_made_by_fx = holder is result or type(holder) is nn.Module
     is_buffer = isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter)
-    if is_made_by_fx and is_buffer and holder is not nodes.fetch(gm, owner):
-        persistent = torch_private.is_saved_buffer(nodes.fetch(gm, owner), name)
+    original = patterns.find_module(gm, owner)
+    if is_made_by_fx and is_buffer and original is not None and holder is not original:
+        persistent = torch_private.is_saved_buffer(original, name)
         holder.register_buffer(name, value, persistent=persistent)

@@ -1,0 +1,114 @@
+"""Giving the result of a pass the hooks of the module that it was made from."""
+
+import dataclasses
+
+from torch import fx, nn
+
+from fxhooks import torch_private
+from fxhooks.editing import node_hooks
+from fxhooks.editing.correspondence import Correspondence
+from fxhooks.editing.module_values import WholeModule
+from fxhooks.editing.shim_restoration import Restoration
+from fxhooks.errors import describe_path
+from fxhooks.graph.sites import index_of, module_ended_by
+from fxhooks.runtime import nodes, shims
+from fxhooks.runtime.assumptions.patterns import find_module
+from fxhooks.runtime.hooks.table import Hook
+from fxhooks.runtime.module import TracedModule
+
+
+class HookTransfer:
+    """A hook has a place in the result if it would see there the values that it saw before.
+
+    Attributes:
+        fused: the paths of layers that are still called, but whose output is not the model's.
+        homeless: in words, each hook that has no place.
+    """
+
+    def __init__(self, match: Correspondence, restoration: Restoration) -> None:
+        self._match, self._restoration = match, restoration
+        self._was_entered = set(map(nodes.entered_path, match.reference.nodes))
+        self._was_whole = nodes.whole_modules(match.reference)
+        self._entered = set(map(nodes.entered_path, restoration.graph.nodes))
+        self._whole = nodes.whole_modules(restoration.graph) & self._was_whole
+        self._rewired: set[str] = set()  # layers whose input is not the model's
+        self.fused: set[str] = set()
+        self.homeless: list[str] = []
+        for call in match.reference.find_nodes(op="call_module"):
+            if any(new.target == call.target for new in match.made_from.get(call, ())):
+                inputs = [each for each in match.inputs_of(call) if each.op != "get_attr"]
+                if not all(each in match.values for each in inputs):
+                    self._rewired.add(call.target)
+                if call not in match.values:
+                    self.fused.add(call.target)
+
+    def copy_module_hooks(self, old: TracedModule, new: nn.Module) -> None:
+        paths: dict[nn.Module, list[str]] = {}
+        for path, module in old.named_modules(remove_duplicate=False):
+            if torch_private.has_hooks(module):
+                paths.setdefault(module, []).append(path)
+        wholes = [each for each in new.children() if isinstance(each, WholeModule)]
+        for module, names in paths.items():
+            called = [path for path in names if self._was_called(path)]
+            in_wholes = [_inside(whole, path) for whole in wholes for path in names]
+            for kind, table in torch_private.hook_tables(module).items():
+                keys = [key for key in table if not torch_private.is_weight_hook(table[key])]
+                places = [find_module(new, path) for path in called if self._has_place(path, kind)]
+                if len(places) < len(called) or None in places:
+                    self.homeless += [
+                        f"{kind} {_name_of(table[key])} on {describe_path(called[0])}"
+                        for key in keys
+                    ]
+                    continue
+                for place in (*places, *in_wholes):
+                    if place is not None:
+                        torch_private.copy_hooks(module, place, kind, keys)
+
+    def _was_called(self, path: str) -> bool:
+        is_in_leaf = any(nodes.is_within(path, each) for each in self._was_whole)
+        return not path or path in self._was_entered or is_in_leaf
+
+    def _has_place(self, path: str, kind: str) -> bool:
+        if path in self._rewired or (path in self.fused and kind != "forward pre-hook"):
+            return False
+        if path in self._was_entered:
+            return path in self._entered
+        return not path or any(nodes.is_within(path, each) for each in self._whole)
+
+    def copy_node_hooks(self, hooks: dict[Hook, fx.Node | None], new: TracedModule) -> None:
+        """``hooks`` has the node of the reference for each hook, if it is on that graph's path."""
+        moved = []
+        for hook, before in hooks.items():
+            node = None if before is None else self._node_for(hook, before)
+            if node is None:
+                self.homeless.append(f"node hook {_name_of(hook.function)} on {hook.site.name!r}")
+            else:
+                site = index_of(new.graph).site_of(node, hook.site.name)
+                site = dataclasses.replace(site, inner=hook.site.inner)  # type: ignore[arg-type]
+                moved.append(dataclasses.replace(hook, site=site))
+        if moved:
+            node_hooks.add_hooks(new, moved)
+
+    def _node_for(self, hook: Hook, before: fx.Node) -> fx.Node | None:
+        ends = [user for user in before.users if module_ended_by(user) == before.target]
+        if ends and ends[0].target is shims.leave:
+            before = ends[0]  # the layer is not called any more, and has shims instead
+        node = self._restoration.node_for(before)
+        if hook.before and before.op == "call_module":
+            calls = [new for new in self._match.made_from[before] if new.target == before.target]
+            return None if before.target in self._rewired else self._restoration.copies[calls[0]]
+        if node is not None and (hook.before or hook.site.inner is not None):
+            # These depend on the operation itself, and not only on its value.
+            return node if node.target == before.target else None
+        return node
+
+
+def _inside(whole: WholeModule, path: str) -> nn.Module | None:
+    """The copy of the module at ``path`` that a function calls which is kept whole."""
+    if path == whole.path or not nodes.is_within(path, whole.path):
+        return None
+    return find_module(whole.module, path.removeprefix(whole.path).lstrip("."))
+
+
+def _name_of(hook: object) -> str:
+    return str(getattr(hook, "__name__", type(hook).__name__))

@@ -1,0 +1,127 @@
+"""The module that a pass is given: a plain copy of a traced module, with no shims and no hooks."""
+
+import copy
+import dataclasses
+from collections import OrderedDict
+
+import torch
+from torch import fx, nn
+
+from fxhooks import torch_private
+from fxhooks.editing import module_edges, stripping
+from fxhooks.editing.plain_code import PlainCodeGen, is_mode, write_out_augmented_assignments
+from fxhooks.errors import HookError
+from fxhooks.runtime import nodes, shims
+from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.assumptions.facts import Fact
+from fxhooks.runtime.code.generator import provenance_or_blank
+from fxhooks.runtime.provenance import Provenance
+
+# In Node.meta["custom"], which FX's Transformer and torch.export both copy to the nodes they make
+ORIGIN = "fxhooks_origin"
+_HOOKED = "had hooks"
+
+
+@dataclasses.dataclass
+class Reference:
+    """A traced graph with its shims, whose leaves are those that a pass should see."""
+
+    graph: fx.Graph
+    known: Provenance
+
+
+def is_mode_fact(fact: Fact) -> bool:
+    return fact.name == "training" and isinstance(fact.pattern, patterns.Equal)
+
+
+def reference_for(graph: fx.Graph, model: nn.Module) -> Reference:
+    """Open the leaves that only their hooks kept whole, and make leaves of what must be."""
+    known = provenance_or_blank(graph)
+    leaves = dict(known.leaves)
+    for call in graph.find_nodes(op="call_module"):
+        if _HOOKED in known.leaves.get(call.target, ""):
+            inner = module_edges.open_leaf(call, model, getattr(known.recipe, "leaves", ()))
+            if inner is not None:
+                known = known.adding(inner.assumptions.facts)
+                leaves.pop(call.target, None)
+                leaves.update(inner.leaves)
+    branching = {fact.path for fact in known.assumptions.facts if is_mode_fact(fact)}
+    whole: dict[str, bool] = {}
+    for enter in graph.find_nodes(op="call_function", target=shims.enter):
+        if torch_private.is_erased(enter):
+            continue
+        path = str(nodes.entered_path(enter))
+        module = model.get_submodule(path)
+        reason = None
+        if path in branching and not list(module.parameters()):
+            reason = "it branches on its mode"
+        elif _computes_weights(module):
+            reason = "it computes a weight at each call"
+        if reason is not None:
+            whole[path] = module_edges.make_leaf(enter) and whole.get(path, True)
+            if whole[path]:
+                leaves[path] = reason
+    made = [path for path, worked in whole.items() if worked]
+    known = known.keeping(lambda fact: not any(nodes.is_within(fact.path, p) for p in made))
+    return Reference(graph, dataclasses.replace(known, leaves=leaves))
+
+
+def _computes_weights(module: nn.Module) -> bool:
+    hooks = getattr(module, torch_private.PRE_HOOKS).values()
+    is_parametrized = nn.utils.parametrize.is_parametrized(module)
+    return is_parametrized or any(map(torch_private.is_weight_hook, hooks))
+
+
+def private_copy(reference: Reference, model: nn.Module, name: str) -> fx.GraphModule:
+    """A GraphModule that shares nothing with the model. Each node names its origin."""
+    if _computes_weights(model):
+        raise HookError(
+            f"Cannot transform {name}: its root module computes a weight at each call, as after "
+            "pruning. Make that permanent first, or wrap the model, as in nn.Sequential(model)."
+        )
+    graph = stripping.without_shims(reference.graph)
+    for node in list(graph.nodes):
+        node.meta["custom"] = {**node.meta.get("custom", {}), ORIGIN: node.name}
+        if is_mode(node):  # quantization would take it for a tensor
+            module_edges.replace_by(node, nodes.fetch(model, node.target))
+    write_out_augmented_assignments(graph, model)
+    graph.set_codegen(PlainCodeGen(reference.known.convention.keyword_only, copies_nodes=True))
+    memo = _memo_without_hooks(model)
+    return stripping.plain_module(graph, model, name, lambda each: copy.deepcopy(each, memo))
+
+
+def _memo_without_hooks(model: nn.Module) -> dict[int, object]:
+    """Tells ``deepcopy`` to leave out all hooks but those by which PyTorch computes weights."""
+    memo: dict[int, object] = {}
+    for module in model.modules():
+        for name in torch_private.CALL_HOOK_STATE:
+            table = getattr(module, name)
+            if not isinstance(table, dict):
+                continue
+            weight_hooks = {k: v for k, v in table.items() if torch_private.is_weight_hook(v)}
+            memo[id(table)] = OrderedDict(copy.deepcopy(weight_hooks))
+        for value in vars(module).values():  # such a weight is a result, which deepcopy refuses
+            if isinstance(value, torch.Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+    return memo
+
+
+def origins_in(graph: fx.Graph, reference: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """For each node of a pass's result that still shows it, the node that it was made from."""
+    by_name = {node.name: node for node in reference.nodes}
+    origins = {graph.output_node(): reference.output_node()}
+    parameters = {node.target: node for node in reference.find_nodes(op="placeholder")}
+    for node in graph.nodes:
+        origin = by_name.get(node.meta.get("custom", {}).get(ORIGIN))
+        if node.op == "placeholder":
+            origin = parameters.get(node.target)
+        if origin is not None and node.op != "output":
+            origins[node] = origin
+    # A pass that drops each node's meta still calls the layers by their paths.
+    taken = set(origins.values())
+    for path in {node.target for node in graph.find_nodes(op="call_module")}:
+        new = graph.find_nodes(op="call_module", target=path)
+        old = reference.find_nodes(op="call_module", target=path)
+        if len(new) == len(old) and taken.isdisjoint(old) and origins.keys().isdisjoint(new):
+            origins.update(zip(new, old, strict=True))
+    return origins
