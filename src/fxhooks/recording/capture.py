@@ -117,8 +117,8 @@ class _Recording:
         keep: Callable[[torch.Tensor], object] | None,
     ) -> None:
         self.targets: dict[str, _Target] = dict(modules)
-        self.modules, self.queries = set(modules.values()), queries
-        self.unresolved = set(queries)
+        self.modules = set(modules.values())
+        self.unresolved = list(queries)
         self.running = running
         self.keep = keep
         self.awaited: set[_Target] = set()  # what has yet to run
@@ -139,13 +139,11 @@ class _Recording:
                 for module in self.modules:
                     undo.push(module.register_forward_pre_hook(self._on_start, with_kwargs=True))
                     undo.push(module.register_forward_hook(self._on_end))
-                for query in self.queries:
-                    if graphs_of(query.gm):
-                        self._hook_nodes(query, undo)
+                for gm in dict.fromkeys(query.gm for query in self.unresolved):
+                    if graphs_of(gm):
+                        self._hook_nodes(gm, undo)
                     else:
-                        undo.enter_context(
-                            on_new_graphs(query.gm, partial(self._hook_nodes, query, undo))
-                        )
+                        undo.enter_context(on_new_graphs(gm, partial(self._hook_nodes, gm, undo)))
             # A glob takes in containers such as ModuleList, which are never called.
             self.awaited.update(each for each in self.modules if can_be_called(each))
             yield
@@ -153,14 +151,15 @@ class _Recording:
             with _REGISTRATION:
                 undo.close()
 
-    def _hook_nodes(self, query: NodeQuery, undo: ExitStack, _: fx.Graph | None = None) -> None:
-        if query not in self.unresolved:
-            return
-        self.unresolved.remove(query)
-        hooks = query.hooks(self._on_node_start, self._on_node_end, skipping=self.targets)
-        undo.push(add_hooks(query.gm, hooks))
-        self.targets.update({name: name for name in query.names()})
-        self.awaited.update(query.names())
+    def _hook_nodes(self, gm: fx.GraphModule, undo: ExitStack, _: fx.Graph | None = None) -> None:
+        """All at once, since another tracer's graph is compiled again for each addition."""
+        hooks = []
+        for query in [each for each in self.unresolved if each.gm is gm]:
+            self.unresolved.remove(query)
+            hooks += query.hooks(self._on_node_start, self._on_node_end, skipping=self.targets)
+            self.targets.update({name: name for name in query.names()})
+            self.awaited.update(query.names())
+        undo.push(add_hooks(gm, hooks))
 
     def run_until_recorded(self, function: Callable[[], object]) -> None:
         self.stops = True
