@@ -189,6 +189,14 @@ def test_hooks_that_export_recorded_do_not_run_twice():
         fxhooks.attach(_exported(model, data()), model)
 
 
+def test_residual_that_export_takes_from_inside_a_module():
+    norm = module(lambda self, x: x.to(torch.float32).sin())
+    model = module(lambda self, x: self.norm(x) + x, norm=norm)
+    attached = fxhooks.attach(_exported(model, data()), model)
+    norm.register_forward_pre_hook(lambda _, args: args[0] * 2)
+    assert_same(attached, model, data())
+
+
 def test_exported_program_of_another_model():
     with pytest.raises(fxhooks.HookError, match="a weight '.*', which this Block does not have"):
         fxhooks.attach(_exported(Net(), data()), Block())

@@ -277,6 +277,7 @@ def test_modules_that_a_pass_has_mixed_lose_their_hooks():
     first.register_forward_hook(print)
     with pytest.warns(fxhooks.UnreachableHookWarning, match="'0.0'"):
         result = fxhooks.transform(traced, swap)
+    assert result.lost_modules == {"0.0", "0.1"}
     assert_equal(seen_at(result, "0", x), [x, x.exp().cos().sin().abs()])
 
 
@@ -448,6 +449,30 @@ def test_augmented_assignment_that_others_can_see_stays():
     result = transformed(model, lambda net: given.extend(node.target for node in net.graph.nodes))
     assert given.count(operator.iadd) == given.count(operator.add) == 1
     assert_same(result, model, data())
+
+
+def test_edit_inside_a_module_that_branches_on_its_mode_is_kept():
+    model = nn.Sequential(module(lambda self, x: x.sin() if self.training else x))
+    traced, x = fxhooks.symbolic_trace(model), data()
+    traced.graph.find_nodes(op="call_method", target="sin")[0].target = "cos"
+    traced.recompile()
+    assert_equal(fxhooks.transform(traced, fx.symbolic_trace)(x), x.cos())
+
+
+def test_pass_that_rebuilds_a_deep_graph_without_its_meta():
+    def rebuild(net):
+        graph = fx.Graph()
+        graph.output(graph.graph_copy(net.graph, {}))
+        for node in graph.nodes:
+            node.meta.clear()
+        return fx.GraphModule(net, graph)
+
+    blocks = nn.Sequential(*(module(lambda self, x: x + x.sin() * 0.01) for _ in range(400)))
+    model, x = nn.Sequential(Block(), nn.Sequential(blocks, nn.Linear(4, 4))), data()
+    result = transformed(model, rebuild)
+    assert_same(result, model, x)
+    for path in ("1.0.7", "1.1"):
+        assert_equal(seen_at(result, path, x), seen_at(model, path, x))
 
 
 def test_extractor_and_guards():

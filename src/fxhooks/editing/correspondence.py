@@ -129,20 +129,19 @@ class Correspondence:
     def _match(self, old: list[fx.Node], new: list[fx.Node]) -> None:
         """Pair the nodes that the two graphs have at one position."""
         real = [node for node in new if not self._is_new_conversion(node)]
+        # Pair from the end what has kept its name, as `dropout` has in `quantized.dropout`.
+        while len(old) > 1 and len(real) > 1 and self._is_namesake(old[-1], real[-1]):
+            start = new.index(real.pop())
+            self.places[new[start]] = old[-1]
+            self._locate(old[-1], new[start:])
+            old, new = old[:-1], new[:start]
         if not real:
             return
         last, end = real[-1], new.index(real[-1]) + 1
         survivor = old[0] if old[0] in self.made_from else None
         gone = [node for node in old if node is not survivor]
         is_replaced = last not in self.origins
-        is_namesake = dataflow.operation_name(last, self.root) == dataflow.operation_name(
-            old[-1], self.model
-        )
-        if is_replaced and is_namesake and len(old) > 1 and len(real) > 1:
-            # As `quantized.dropout` is for `dropout`. The nodes before the two make a pair too.
-            self._match(old[:-1], new[: end - 1])
-            old, new, end = old[-1:], new[end - 1 :], 1
-        elif survivor is not None and self._is_unchanged(survivor):
+        if survivor is not None and self._is_unchanged(survivor):
             own = self._exit_of(survivor)
             if own is None or own not in new:
                 return
@@ -162,6 +161,10 @@ class Correspondence:
         if self._before.is_funnel(old) and self._after.is_funnel(new[:end]):
             self.places.update({node: old[-1] for node in new[:end] if node not in self.origins})
             self._locate(old[-1], new[end - 1 :])
+
+    def _is_namesake(self, old: fx.Node, new: fx.Node) -> bool:
+        name = dataflow.operation_name(old, self.model)
+        return new not in self.origins and name == dataflow.operation_name(new, self.root)
 
     def _match_deletion(self, survivor: fx.Node, gone: list[fx.Node], new: list[fx.Node]) -> None:
         """The nodes after one that is as it was are gone, and nothing has taken their place."""

@@ -30,6 +30,17 @@ def reads_size(node: fx.Node) -> bool:
     return is_call and effects.name_of(node).partition(".")[0] in _SIZE_READERS
 
 
+def returns_its_input(node: fx.Node) -> bool:
+    """Whether a node of an exported graph gives the very tensor that it takes."""
+    name = effects.name_of(node).partition(".")[0]
+    if name not in ("to", "type_as", "contiguous") or not hasattr(node.target, "overloadpacket"):
+        return False
+    given, result = node.all_input_nodes[0].meta.get("val"), node.meta.get("val")
+    if given is None or result is None:
+        return False
+    return (given.dtype, given.device) == (result.dtype, result.device)
+
+
 def is_observer(node: fx.Node, root: nn.Module) -> bool:
     """Whether a node calls an observer or a fake quantizer, of ``torch.ao`` or of torchao."""
     if node.op != "call_module":

@@ -22,6 +22,7 @@ class HookTransfer:
 
     Attributes:
         fused: the paths of layers that are still called, but whose output is not the model's.
+        lost: the paths of modules that the result neither calls nor has shims for.
         homeless: in words, each hook that has no place.
     """
 
@@ -33,6 +34,7 @@ class HookTransfer:
         self._whole = nodes.whole_modules(restoration.graph) & self._was_whole
         self._rewired: set[str] = set()  # layers whose input is not the model's
         self.fused: set[str] = set()
+        self.lost = set(filter(None, self._was_entered - self._entered - self._whole))
         self.homeless: list[str] = []
         for call in match.reference.find_nodes(op="call_module"):
             if any(new.target == call.target for new in match.made_from.get(call, ())):

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections import OrderedDict
+from collections.abc import Collection
 
 import torch
 from torch import fx, nn
@@ -34,8 +35,12 @@ def is_mode_fact(fact: Fact) -> bool:
     return fact.name == "training" and isinstance(fact.pattern, patterns.Equal)
 
 
-def reference_for(graph: fx.Graph, model: nn.Module) -> Reference:
-    """Open the leaves that only their hooks kept whole, and make leaves of what must be."""
+def reference_for(graph: fx.Graph, model: nn.Module, edited: Collection[str]) -> Reference:
+    """Open the leaves that only their hooks kept whole, and make leaves of what must be.
+
+    Args:
+        edited: the paths of modules whose nodes differ from what their own ``forward`` does.
+    """
     known = provenance_or_blank(graph)
     leaves = dict(known.leaves)
     for call in graph.find_nodes(op="call_module"):
@@ -52,6 +57,8 @@ def reference_for(graph: fx.Graph, model: nn.Module) -> Reference:
             continue
         path = str(nodes.entered_path(enter))
         module = model.get_submodule(path)
+        if type(module) is nn.Module or any(nodes.is_within(each, path) for each in edited):
+            continue
         reason = None
         if path in branching and not list(module.parameters()):
             reason = "it branches on its mode"

@@ -63,6 +63,17 @@ def _enclosing_calls(reference: fx.Graph) -> dict[fx.Node, Calls]:
     return found
 
 
+def _places_served(match: Correspondence) -> dict[fx.Node, list[fx.Node]]:
+    """For each node of the pass's result, those of the reference whose work it does or feeds."""
+    found: dict[fx.Node, list[fx.Node]] = {}
+    for node in reversed(match.graph.nodes):
+        if node in match.places:
+            found[node] = [match.places[node]]
+        else:
+            found[node] = list(dict.fromkeys(place for user in node.users for place in found[user]))
+    return found
+
+
 class Restoration:
     """One attempt at the new graph. It is right if ``failed`` is empty.
 
@@ -88,6 +99,7 @@ class Restoration:
         self._waiting = deque(match.reference.nodes)
         self._open: Calls = frozenset()
         self._added: dict[fx.Node, fx.Node] = {}  # copies of the reference's shims and plumbing
+        self._places = _places_served(match)
         self._names = {node.name for node in match.graph.nodes}
         for node in match.graph.nodes:
             if node not in self.copies and not self._can_wait(node):
@@ -138,28 +150,25 @@ class Restoration:
         while following not in self._match.places:
             following = following.next
         place = self._match.places[following]
-        if place in self._places_of(node):
+        if place in self._places[node]:
             self._add_plumbing(self._order[place])
-
-    def _places_of(self, node: fx.Node) -> list[fx.Node]:
-        """The nodes of the reference whose work this node does, or prepares."""
-        if node in self._match.places:
-            return [self._match.places[node]]
-        found = (place for user in node.users for place in self._places_of(user))
-        return list(dict.fromkeys(found))
 
     def _copy(self, node: fx.Node) -> None:
         for each in node.all_input_nodes:
             if each not in self.copies:
                 self._copy(each)
-        places = self._places_of(node)
+        places = self._places[node]
         given = nodes.nodes_in((node.args, node.kwargs))
-        wanted: dict[fx.Node, list[fx.Node]] = defaultdict(list)
-        for place in places:
-            self._collect_inputs(place, wanted, set())
+        wanted = self._inputs_of(places) if given else {}
+        for each in node.all_input_nodes:
+            # Export goes on with the result of `x.to(x.dtype)` where the model goes on with `x`.
+            if each not in wanted and dataflow.returns_its_input(each):
+                wanted[each] = wanted.get(each.all_input_nodes[0], [])
         inputs = {
             each: iter(
-                self._read(node, places, each, wanted[self._first_read(each)], given.count(each))
+                self._read(
+                    node, places, each, wanted.get(self._first_read(each), []), given.count(each)
+                )
             )
             for each in node.all_input_nodes
         }
@@ -195,19 +204,22 @@ class Restoration:
         is_attribute = node.op == "get_attr" and node not in self._match.origins
         return self._match.attributes[node.target] if is_attribute else node
 
-    def _collect_inputs(
-        self, place: fx.Node, wanted: dict[fx.Node, list[fx.Node]], seen: set[fx.Node]
-    ) -> None:
-        """For each value that the work at ``place`` takes in: how the reference reads it."""
-        for each in nodes.nodes_in((place.args, place.kwargs)):
-            source = self._match.source(each)
-            if not isinstance(source, fx.Node):
-                continue
-            if source in self._match.values:
-                wanted[self._match.values[source]].append(each)
-            elif source not in self._match.made_from and source not in seen:
-                seen.add(source)
-                self._collect_inputs(source, wanted, seen)
+    def _inputs_of(self, places: list[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
+        """For each value that the work at these places takes in: how the reference reads it."""
+        wanted: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+        pending, seen = deque(places), set(places)
+        while pending:
+            place = pending.popleft()
+            for each in nodes.nodes_in((place.args, place.kwargs)):
+                source = self._match.source(each)
+                if not isinstance(source, fx.Node):
+                    continue
+                if source in self._match.values:
+                    wanted[self._match.values[source]].append(each)
+                elif source not in self._match.made_from and source not in seen:
+                    seen.add(source)  # its work has gone into the same node
+                    pending.append(source)
+        return wanted
 
     def _read(
         self, user: fx.Node, places: list[fx.Node], node: fx.Node, wanted: list[fx.Node], count: int
@@ -323,10 +335,10 @@ class Restoration:
     def _translate_node(self, node: fx.Node) -> fx.Node:
         """The new graph's node for one of the reference."""
         node = self._folding.resolve(node)
+        while node in self._match.skipped:
+            node = self._folding.resolve(self._match.skipped[node])
         if node in self._added:
             return self._added[node]
-        if node in self._match.skipped:
-            return self._translate_node(self._match.skipped[node])
         # The next attempt will be without a call that has failed, so that must not fail others.
         if node.target is shims.leave and node.args[0] in self.failed:
             return cast(fx.Node, self._translate(node.args[1]))

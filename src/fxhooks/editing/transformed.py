@@ -20,10 +20,12 @@ class Transformed(nn.Module):
 
     Attributes:
         fused_layers: the paths of layers that now do the work of those after them too.
+        lost_modules: the paths of modules that had shims or were called, and are neither now.
         is_exported: whether the graph has been through ``torch.export``, which fixes its mode.
     """
 
     fused_layers: frozenset[str] = frozenset()
+    lost_modules: frozenset[str] = frozenset()
     is_exported = False
 
     def __init__(self, gm: fx.GraphModule) -> None:

@@ -96,6 +96,7 @@ def transform(gm: fx.GraphModule, fn: Pass) -> fx.GraphModule:
     transfer = HookTransfer(match, restoration)
     transfer.copy_module_hooks(gm, root)
     root.fused_layers = frozenset(transfer.fused).union(getattr(model, "fused_layers", ()))
+    root.lost_modules = frozenset(transfer.lost).union(getattr(model, "lost_modules", ()))
     new = TracedModule(root, restoration.graph, edited=True)
     new.meta = result.meta
     transfer.copy_node_hooks(node_hooks, new)
@@ -111,9 +112,9 @@ def transform(gm: fx.GraphModule, fn: Pass) -> fx.GraphModule:
 
 def _fitting_reference(gm: TracedModule) -> Reference:
     """The first of the module's graphs that is right for its model in the mode that it is in."""
-    causes = []
+    causes, edited = [], gm.graph_set().baseline.changed_modules
     for graph in stripping.whole_graphs(gm, with_hooks=False):
-        reference = private_copy.reference_for(graph, gm.viewed_model())
+        reference = private_copy.reference_for(graph, gm.viewed_model(), edited)
         cause = EntryCheck(reference.known.assumptions, []).broken_fact(gm)
         if cause is None:
             return reference
