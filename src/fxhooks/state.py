@@ -1,6 +1,7 @@
 """Saving, comparing and restoring Python state: one object at a time, and a walk over many."""
 
 import random
+import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from operator import eq, is_
@@ -49,12 +50,13 @@ def walk(root: object, opens: Callable[[object], bool], depth: int) -> Iterator[
     while pending:
         reached, left = pending.popleft()
         yield reached
-        inside = structures.contents(reached.value) if left and opens(reached.value) else None
+        inside = structures.contents(reached.value) if left > 0 and opens(reached.value) else None
         for is_item, group in zip((True, False), inside or (), strict=False):
             for key, child in group.items():
                 if id(child) not in seen and not isinstance(child, _STATELESS):
                     seen.add(id(child))
-                    pending.append((Reached(child, reached.value, key, is_item), left - 1))
+                    cost = type(child) not in (tuple, list, dict)
+                    pending.append((Reached(child, reached.value, key, is_item), left - cost))
 
 
 _STATELESS = (*structures.ATOMS, *structures.CODE)
@@ -76,6 +78,10 @@ def piece_of(value: Any) -> Piece[Any] | None:
             return Piece(lambda: bits.state, lambda s: setattr(bits, "state", s), _same_text)
     if structures.is_array(value) and value.ndim:
         return Piece(value.copy, lambda saved: value.__setitem__(..., saved), _same_bytes)
+    if isinstance(value, threading.local):
+        return piece_of_table(vars(value))
+    if isinstance(value, bytearray):
+        return Piece(value.copy, lambda saved: value.__setitem__(slice(None), saved), eq)
     if isinstance(value, set | deque):
         return Piece(lambda: dict(enumerate(value)), lambda s: _refill(value, s), same_members)
     if structures.storage_of(value):

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import fx, nn
@@ -19,6 +19,8 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 # What a module keeps in its __dict__
 
@@ -178,6 +180,24 @@ def is_dynamo_loaded() -> bool:
 def without_compiling() -> AbstractContextManager[object]:
     """Run code that is under ``torch.compile`` as it is written."""
     return torch.compiler.set_stance("force_eager")
+
+
+def constant_for_dynamo(function: Function) -> Function:
+    """Have Dynamo call a function while it compiles, and keep the result. This does not load it."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def function_mode_count() -> int:
+    return torch._C._len_torch_function_stack()
+
+
+def overrides_the_call(module: nn.Module) -> bool:
+    """Whether a module's class has its own version of the method that runs the hooks."""
+    return any(
+        getattr(type(module), name) is not getattr(nn.Module, name)
+        for name in ("_call_impl", "_wrapped_call_impl")
+    )
 
 
 def saved_tensor_hooks_are_allowed() -> bool:

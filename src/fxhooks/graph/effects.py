@@ -11,6 +11,10 @@ from torch import fx, nn
 from fxhooks import torch_private
 from fxhooks.runtime import guards, nodes, shims, structures
 
+# Keys of Node.meta, for what the run on examples has shown
+SEEN_TO_SHARE = "fxhooks_shares"  # its value shared memory with an input
+SEEN_TO_WRITE = "fxhooks_writes"  # the positions of the arguments that it changed
+
 IN_PLACE_OPERATORS = {
     getattr(operator, f"i{name.rstrip('_')}"): getattr(operator, name)
     for name in (
@@ -102,8 +106,13 @@ def _passes_input(layer: nn.Module) -> bool:
 def is_library_function(target: Any) -> bool:
     """Whether a function follows PyTorch's or Python's conventions on side effects."""
     package = str(getattr(target, "__module__", None) or "torch").partition(".")[0]
-    known = package in ("torch", "einops", "math", "_operator", "builtins", "fxhooks")
-    return known and getattr(target, "__name__", "") not in ("checkpoint", "print", "manual_seed")
+    known = package in ("torch", "einops", "math", "numpy", "_operator", "builtins", "fxhooks")
+    return known and getattr(target, "__name__", "") not in (
+        "checkpoint",
+        "print",
+        "manual_seed",
+        "next",
+    )
 
 
 def is_opaque(node: fx.Node, root: nn.Module) -> bool:
@@ -121,8 +130,9 @@ def written_by(node: fx.Node, root: nn.Module) -> list[fx.Node]:
         return []
     if is_opaque(node, root):
         return node.all_input_nodes
+    seen = [node.args[index] for index in node.meta.get(SEEN_TO_WRITE, ())]
     name = name_of(node).partition(".")[0]
-    written: list[Any] = [node.kwargs.get("out")]
+    written: list[Any] = [node.kwargs.get("out"), seen]
     if node.op == "call_module":
         layers = _reached_by_input(root.get_submodule(name_of(node)))
         if any(getattr(layer, "inplace", False) for layer in layers):
@@ -162,12 +172,16 @@ def is_random(node: fx.Node) -> bool:
 
 def must_run(node: fx.Node) -> bool:
     """Whether this node checks something, or switches something on or off."""
-    checks = (guards.guard, torch_private.assert_true, torch_private.check_with)
+    checks = (guards.guard, guards.check, torch_private.assert_true, torch_private.check_with)
     return nodes.target_in(node, checks) or name_of(node) in ("switch_grad", "manual_seed")
 
 
 def shared_with(node: fx.Node, root: nn.Module) -> list[fx.Node]:
     """The inputs whose memory the node's value may share."""
+    if node.meta.get(SEEN_TO_SHARE) or str(getattr(node.target, "__module__", "")).startswith(
+        "einops"
+    ):
+        return node.all_input_nodes
     if node.op == "call_module":
         layers = layers_of(root.get_submodule(name_of(node))) or []
         return node.all_input_nodes if all(map(_passes_input, layers)) else []

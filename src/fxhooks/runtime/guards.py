@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxhooks import torch_private
 from fxhooks.errors import GuardError
 
 
@@ -51,6 +52,18 @@ def is_constant(value: Any, expected: Any) -> bool:
         return not isinstance(value, torch.Tensor)
     else:
         return not isinstance(value, torch.Tensor) and bool(value == expected)
+
+
+def are_distinct(values: list[Any]) -> bool:
+    if torch.jit.is_scripting():
+        return True
+    else:
+        return torch.compiler.is_compiling() or len(set(map(id, values))) == len(values)
+
+
+def check(error_type: type[Exception], condition: bool, message: str) -> None:
+    """``torch._check``, whose message is a function that a graph cannot hold."""
+    torch_private.check_with(error_type, condition, lambda: message)
 
 
 @fx.has_side_effect

@@ -15,15 +15,19 @@ CONTEXTS: dict[str, Any] = {
     "set_grad_enabled": torch.set_grad_enabled,
     "inference_mode": torch.inference_mode,
     "autocast": torch.autocast,
+    "device": torch.cuda.device,
+    "StreamContext": torch.cuda.StreamContext,
+    "record_function": torch.profiler.record_function,
 }
 
 
 class OpenMode:
     """An open context. Dynamo cannot follow a bare ``__enter__``, hence the functions."""
 
-    def __init__(self, close: Any, state: Any) -> None:
+    def __init__(self, close: Any, state: Any, entered: object = None) -> None:
         self.close = close
         self.state = state
+        self.entered = entered  # what `with ... as` gives
 
     def unwind(self, error: BaseException) -> None:
         """End the mode because its body raised."""
@@ -41,8 +45,7 @@ def open_mode(name: str, *args: Any, **kwargs: object) -> OpenMode:
     if name == "context_variable":
         return OpenMode(args[0].reset, args[0].set(args[1]))
     if name == "context":
-        args[0].__enter__()
-        return OpenMode(_leave, args[0])
+        return OpenMode(_leave, args[0], args[0].__enter__())
     if name not in ("no_grad", "enable_grad", "set_grad_enabled"):
         context = CONTEXTS[name](*args, **kwargs)
         context.__enter__()

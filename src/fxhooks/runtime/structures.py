@@ -4,15 +4,20 @@ Unlike ``nesting``, this sees the raw contents of any object written in Python, 
 its constructor: the graph already holds whatever ``__init__`` computed.
 """
 
+import array
 import contextlib
+import contextvars
 import copy
 import enum
 import functools
+import math
 import operator
+import pathlib
 import sys
+import threading
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -39,6 +44,10 @@ LITERALS = (
 ATOMS = (*LITERALS, bytes, range, frozenset, enum.Enum)
 CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
 _STORAGES = (OrderedDict, dict, list, tuple, types.SimpleNamespace)
+# Their objects are services or values, and not data that is worth looking into.
+_SERVICES = ("logging", "os", "typing", "re", "importlib", "_frozen_importlib", "dataclasses")
+_NOT_DATA = (pathlib.PurePath, threading.Thread, threading.local)
+_MUTABLE_IN_C = (set, deque, bytearray, memoryview, array.array, types.MappingProxyType, Iterator)
 _BUILT_IN = ("builtins", "collections", "types")
 _NEVER_OPENED = (
     *ATOMS,
@@ -63,8 +72,7 @@ def storage_of(value: Any) -> Any:
 
 
 def _is_plain_class(cls: type) -> bool:
-    # The standard library's objects, such as loggers and locks, are services and not data.
-    if str(cls.__module__).partition(".")[0] in sys.stdlib_module_names:
+    if str(cls.__module__).partition(".")[0] in _SERVICES or issubclass(cls, _NOT_DATA):
         return False
     return all(
         ("__dict__" in vars(base) or "__slots__" in vars(base) or base.__base__ is not object)
@@ -106,23 +114,47 @@ def is_array(value: object) -> bool:
     return type(value).__module__ == "numpy" and hasattr(value, "tobytes")
 
 
+def is_value(value: object) -> bool:
+    """Whether this is an object that only ``==`` can tell from another, as a path or a date is."""
+    cls = type(value)
+    if cls.__eq__ is object.__eq__ or callable(value) or cls.__module__ in ("builtins", "os"):
+        return False
+    if isinstance(value, (torch.Tensor, fx.Proxy, *_MUTABLE_IN_C)) or is_array(value):
+        return False
+    return storage_of(value) is None and cls.__module__ != "weakref"
+
+
+def current_value(variable: contextvars.ContextVar[object]) -> object:
+    try:
+        return variable.get()
+    except LookupError:
+        return None
+
+
+def global_variable(module: str, name: str | None = None) -> object:
+    """A Python module or one of its variables, found by name so that a saved graph holds no copy."""
+    return sys.modules[module] if name is None else getattr(sys.modules[module], name)
+
+
+def context_from(generator: Callable[..., Iterator[object]], args: Any, kwargs: Any) -> object:
+    return contextlib.contextmanager(generator)(*args, **kwargs)
+
+
 def is_numpy_scalar(value: object) -> bool:
     return is_array(value) and type(value).__name__ != "ndarray"
 
 
-def copy_with(
-    replace: Callable[[torch.Tensor], torch.Tensor], value: Any, memo: dict[int, object]
-) -> Any:
-    """A deep copy with each tensor replaced. What cannot be taken apart is shared."""
+def copy_with(replace: Callable[[Any], object], value: Any, memo: dict[int, object]) -> Any:
+    """A deep copy with each tensor and iterator replaced. What cannot be taken apart is shared."""
     if isinstance(value, ATOMS) or type(value) is torch.Size:
         return value
     if id(value) in memo:
         return memo[id(value)]
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor | Iterator):
         return memo.setdefault(id(value), replace(value))
     if isinstance(value, set | deque) or is_array(value):
         return memo.setdefault(id(value), copy.copy(value))
-    if storage_of(value) is None:
+    if storage_of(value) is None or hasattr(value, "__del__"):
         return value
     if not isinstance(value, tuple):  # made first, since it may be among its own parts
         memo[id(value)] = build(type(value), {}, {})
@@ -270,11 +302,14 @@ def bind(function: Any, owner: Any) -> Any:
 
 
 def is_same_constant(left: Any, right: Any) -> bool:
-    """Equality that tells ``1`` from ``True``, holds for NaN, and never compares tensors."""
+    """Equality that tells ``1`` from ``True`` and ``-0.0`` from ``0.0``,
+    holds for NaN, and never compares tensors."""
     if type(left) is not type(right):
         return False
     if isinstance(left, tuple):
         return len(left) == len(right) and all(map(is_same_constant, left, right))
+    if type(left) is float and left == 0:
+        return right == 0 and math.copysign(1, left) == math.copysign(1, right)
     if isinstance(left, (*ATOMS, slice)):
         return bool(left == right or (left != left and right != right))
-    return left is right
+    return left is right or (is_value(left) and bool(left == right))

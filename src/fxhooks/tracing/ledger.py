@@ -2,7 +2,14 @@
 
 from collections.abc import Hashable
 
-from fxhooks.runtime.assumptions.facts import UNHOOKED, AmbientFact, Assumptions, Fact, GlobalFact
+from fxhooks.runtime.assumptions.facts import (
+    UNHOOKED,
+    AmbientFact,
+    Assumptions,
+    Fact,
+    GlobalFact,
+    ResultOf,
+)
 from fxhooks.runtime.assumptions.patterns import Pattern
 from fxhooks.runtime.nodes import Place
 from fxhooks.runtime.provenance import Attribute
@@ -38,9 +45,12 @@ class Ledger:
             self._journal.set(self._facts, (path, name, variant), Fact(path, name, pattern))
 
     def assume_variable(self, fact: GlobalFact) -> None:
-        is_closure = type(fact.namespace) is dict and "__name__" not in fact.namespace
-        owner = fact.namespace[fact.name] if is_closure else fact.namespace
-        self._journal.set_default(self._variables, (id(owner), fact.name), fact)
+        subject = getattr(fact.namespace, "subject", fact.namespace)
+        if isinstance(fact.namespace, ResultOf):
+            owner: Hashable = id(subject), repr(fact.namespace[1:3])
+        else:
+            owner = id(subject)
+        self._journal.set_default(self._variables, (owner, fact.name, type(fact.pattern)), fact)
 
     def assume_ambient(self, fact: AmbientFact) -> None:
         self._journal.set_default(self._ambient, (fact.query, fact.args), fact)

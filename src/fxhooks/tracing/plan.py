@@ -17,6 +17,8 @@ class Plan:
     whole: dict[FunctionType, tuple[int, str]] = dataclasses.field(default_factory=dict)
     # By id, what the root's own body calls or enters and the tracer does not understand
     opaque: dict[int, tuple[int, object]] = dataclasses.field(default_factory=dict)
+    pins_numbers: bool = False  # whether `int(size)` in the root gives a constant
+    allows_effects: bool = False  # whether code may write files and the like, run on examples
     keeps_autograd: bool = False  # whether example values need a graph, as for a backward pass
 
     def copy(self, start: int) -> "Plan":
@@ -29,4 +31,5 @@ class Plan:
         )
 
     def size(self) -> int:
-        return len(self.written) + len(self.whole) + len(self.opaque) + self.keeps_autograd
+        switches = self.pins_numbers, self.allows_effects, self.keeps_autograd
+        return len(self.written) + len(self.whole) + len(self.opaque) + sum(switches)

@@ -4,6 +4,8 @@ Most of PyTorch needs no rule: an operation on a proxy reaches the recorder by i
 """
 
 import enum
+import logging
+import sys
 import warnings
 from typing import Any, NamedTuple
 
@@ -17,7 +19,9 @@ from fxhooks import torch_private
 class Treatment(enum.Enum):
     NODE = enum.auto()  # one node
     NODE_ON_PROXIES = enum.auto()  # one node if it is given a proxy, as under torch.fx.wrap
+    NUMBER = enum.auto()  # one node if it is given symbolic numbers, so that they stay symbolic
     UNSEEN = enum.auto()  # one node, which may change whatever it is given
+    CHECKPOINT = enum.auto()  # the same, with names for what the modules in it do
     STATEMENT = enum.auto()  # one node, which only matters for its effect and is not tried
     QUERY = enum.auto()  # it asks for a setting of PyTorch, which is assumed or read live
     CHECK = enum.auto()  # an assertion whose message is a function
@@ -39,13 +43,31 @@ def rules() -> tuple[Rule, ...]:
         Rule(Treatment.NODE_ON_PROXIES, (torch.zeros, torch.ones, torch.empty, torch.rand)),
         Rule(Treatment.NODE_ON_PROXIES, (torch.randn, torch.finfo, torch.iinfo)),
         Rule(Treatment.NODE_ON_PROXIES, (torch.broadcast_shapes,)),
-        Rule(Treatment.UNSEEN, (checkpoint,)),
+        Rule(Treatment.NODE_ON_PROXIES, (torch.from_numpy, torch.autograd.Variable, torch.Tensor)),
+        Rule(Treatment.NODE_ON_PROXIES, (torch.FloatTensor, torch.LongTensor, torch.BoolTensor)),
+        Rule(Treatment.NODE_ON_PROXIES, (torch.DoubleTensor, torch.IntTensor, torch.ByteTensor)),
+        Rule(Treatment.NODE_ON_PROXIES, (torch.nn.Parameter, torch.normal, torch.randint)),
+        Rule(Treatment.NUMBER, (int, float, range, min, max, torch.Size)),
+        Rule(Treatment.NUMBER, _numpy_functions()),
+        Rule(Treatment.UNSEEN, (torch.cond,)),
+        Rule(Treatment.CHECKPOINT, (checkpoint,)),
         Rule(Treatment.STATEMENT, (print, warnings.warn, torch.manual_seed)),
+        Rule(Treatment.STATEMENT, (logging.debug, logging.info, logging.warning, logging.error)),
         Rule(Treatment.QUERY, (torch.is_grad_enabled, torch.is_inference_mode_enabled)),
         Rule(Treatment.QUERY, (torch.is_autocast_enabled, torch.get_autocast_dtype)),
-        Rule(Treatment.QUERY, (torch.get_default_dtype,)),
+        Rule(Treatment.QUERY, (torch.get_default_dtype, torch.is_autocast_cpu_enabled)),
+        Rule(Treatment.QUERY, (torch.get_autocast_cpu_dtype, torch.get_autocast_gpu_dtype)),
         Rule(Treatment.CHECK, (torch_private.check_with,)),
         Rule(Treatment.AXES, (einops.parse_shape,)),
         Rule(Treatment.REGION, (torch.no_grad, torch.enable_grad, torch.set_grad_enabled)),
         Rule(Treatment.REGION, (torch.inference_mode, torch.autocast)),
+        Rule(Treatment.REGION, (torch.cuda.device, torch.cuda.StreamContext)),
+        Rule(Treatment.REGION, (torch.profiler.record_function,)),
     )
+
+
+def _numpy_functions() -> tuple[object, ...]:
+    """Those that take a number or a shape. Its ufuncs, such as ``sqrt``, get the same treatment."""
+    numpy = sys.modules.get("numpy")
+    names = ("prod", "sum", "max", "min", "round", "clip") if numpy else ()
+    return tuple(getattr(numpy, name) for name in names)

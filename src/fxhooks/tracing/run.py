@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import gc
+import os
+from functools import partial
 
 import torch
 from torch import fx, nn
@@ -18,6 +20,7 @@ from fxhooks.tracing.catching.functions import Functions, OperationMode
 from fxhooks.tracing.catching.monitor import Monitor
 from fxhooks.tracing.catching.regions import Regions
 from fxhooks.tracing.catching.surroundings import Surroundings
+from fxhooks.tracing.catching.variables import Variables
 from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.cpython.functions import FunctionIndex
 from fxhooks.tracing.cpython.patching import Patcher
@@ -31,11 +34,13 @@ from fxhooks.tracing.modules.attempts import Attempts
 from fxhooks.tracing.modules.attributes import Attributes
 from fxhooks.tracing.modules.brackets import Brackets
 from fxhooks.tracing.modules.calls import Calls
+from fxhooks.tracing.modules.checkpoints import Checkpoints
 from fxhooks.tracing.modules.inputs import Inputs
 from fxhooks.tracing.modules.whole_functions import WholeFunctions
 from fxhooks.tracing.modules.writes import Writes
-from fxhooks.tracing.options import Options
+from fxhooks.tracing.options import Args, Kwargs, Options
 from fxhooks.tracing.plan import Plan
+from fxhooks.tracing.rules import Treatment
 from fxhooks.tracing.session import Session
 from fxhooks.tracing.substitutes import Substitutes
 from fxhooks.tracing.tree import Tree
@@ -43,6 +48,7 @@ from fxhooks.tracing.values.branching import Branch, Branching, Missed
 from fxhooks.tracing.values.builder import Finished, GraphBuilder
 from fxhooks.tracing.values.containers import Containers
 from fxhooks.tracing.values.decisions import Decisions
+from fxhooks.tracing.values.identity import Identity
 from fxhooks.tracing.values.operands import Operands
 from fxhooks.tracing.values.proxies import Value
 from fxhooks.tracing.values.recorder import Recorder
@@ -65,10 +71,10 @@ class Trace:
         self, tracer: fx.Tracer, root: nn.Module, replay: Replay, missed: Missed | None
     ) -> None:
         self.replay = replay
+        self._has_stopped_the_collector = False
         self.options = options = replay.options
         plan = replay.plan
-        self._stack = contextlib.ExitStack()
-        self.patcher = patcher = Patcher(self._stack)
+        self.patcher = patcher = Patcher()
         self.session = session = Session(root, patcher, FunctionIndex(), options.auto_leaf)
         journal = Journal()
         self.substitutes = substitutes = Substitutes(session)
@@ -80,15 +86,16 @@ class Trace:
         self.log = log = Log(lambda: builder.serial, replay.answers)
         self.watcher = watcher = Watcher(tree)
         shadows = Shadows(tree, watcher)
-        evaluator = Evaluator(session, shadows, watcher, log)
+        self.evaluator = evaluator = Evaluator(session, shadows, watcher, log)
 
         self.branching = branching = Branching(builder, log, shadows, replay.branches, missed)
         branching.on_last_branch.append(ledger.start_again)
         self.decisions = decisions = Decisions(builder, branching, ledger)
         self.operands = operands = Operands(builder, decisions, shadows, watcher, substitutes)
         containers = Containers(builder, decisions, operands, shadows, watcher)
+        identity = Identity(decisions)
         self.recorder = recorder = Recorder(
-            tree, builder, decisions, operands, containers, evaluator, options.has_examples
+            tree, builder, identity, operands, containers, evaluator, options.has_examples
         )
 
         variables = ContextVariables(containers, options.has_examples)
@@ -96,11 +103,13 @@ class Trace:
         evaluator.context_variables = variables.examples
         self.regions = regions = Regions(builder, operands, containers, patcher)
         self.functions = functions = Functions(
-            recorder, regions, substitutes, patcher, watcher, ledger, options.autowrap
+            recorder, regions, substitutes, patcher, watcher, ledger, plan, options.autowrap
         )
         builtins = Builtins(recorder, substitutes, ledger).by_name()
-        surroundings = Surroundings(functions, builtins, patcher, watcher, ledger)
-        session.listener = Monitor(decisions, surroundings, watcher, ledger, variables)
+        outside = Variables(session, substitutes, watcher, ledger, plan)
+        surroundings = Surroundings(functions, outside, builtins, patcher)
+        allows_effects = plan.allows_effects and not options.is_inside_a_call
+        session.listener = Monitor(identity, surroundings, regions, variables, allows_effects)
 
         self.whole = whole = WholeFunctions(recorder, substitutes, patcher, ledger, plan)
         self.attempts = attempts = Attempts(decisions, containers, whole, watcher)
@@ -114,6 +123,7 @@ class Trace:
             variables,
             options.hookable,
         )
+        functions.handlers[Treatment.CHECKPOINT] = Checkpoints(self.calls).record
         self.writes = writes = Writes(recorder, shadows, ledger, plan)
         self.attributes = Attributes(recorder, writes, functions, surroundings, shadows, ledger)
         self.inputs = Inputs(builder, operands, shadows, ledger, options)
@@ -122,19 +132,14 @@ class Trace:
         """Fill the tracer's graph. Raises ``Untraceable`` if the root cannot be traced."""
         root, options, plan = self.tree.root, self.options, self.replay.plan
         given = options.example_args, options.example_kwargs, options.concrete_args
-        with lock.tracing():
-            if "__getattribute__" in vars(nn.Module):
-                raise TraceError("A model cannot be traced from inside another trace.")
-            args, kwargs = self.inputs.make(own_method(root, options.method), options.concrete_args)
-            try:
-                with self._stack:
-                    self._install()
-                    frames.outermost(self.attempts.run, self._run_root, args, kwargs)
-            except Finished:
-                self.builder.end_early()
-            finally:
-                for attribute in self.writes.read_too_early:
-                    plan.written.setdefault(attribute, plan.start)
+        try:
+            self.session.interrupts.hold_during(self._run_alone)
+        except Finished:
+            self.builder.end_early()
+        finally:
+            for attribute in self.writes.read_too_early:
+                plan.written.setdefault(attribute, plan.start)
+        self.inputs.finish()
         self.branching.check_all_were_reached()
         self.builder.finish(root)
         # The log must not keep the examples or the model alive.
@@ -157,9 +162,31 @@ class Trace:
             replay=Replay(again, plan, self.log.answers, self.replay.branches),
         )
 
-    def _install(self) -> None:
-        stack = self._stack
-        stack.callback(self.watcher.restore)
+    def _run_alone(self) -> None:
+        with lock.tracing():
+            if _running:
+                raise TraceError("A model cannot be traced from inside another trace.")
+            method = own_method(self.tree.root, self.options.method)
+            args, kwargs = self.inputs.make(method, self.options.concrete_args)
+            self.session.in_place_of_any_other(partial(self._run_patched, args, kwargs))
+
+    def _run_patched(self, args: Args, kwargs: Kwargs) -> None:
+        with contextlib.ExitStack() as stack:
+            _running.append(self)
+            stack.callback(_running.clear)
+            stack.callback(self.put_back)
+            self._install(stack)
+            frames.outermost(self.attempts.run, self._run_root, args, kwargs)
+
+    def put_back(self) -> None:
+        """Undo all that other threads can see."""
+        self.session.forget_unwound_frames()
+        self.patcher.undo()
+        self.watcher.restore()
+        if self._has_stopped_the_collector:
+            gc.enable()
+
+    def _install(self, stack: contextlib.ExitStack) -> None:
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         stack.callback(self.regions.close_all)
         stack.callback(
@@ -170,15 +197,13 @@ class Trace:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _refuse_to_unpack))
         if not self.options.has_examples and gc.isenabled():
             # Nodes make no garbage, and collections while they pile up are a fifth of the time.
-            stack.callback(gc.enable)
+            self._has_stopped_the_collector = True
             gc.disable()
         self.attributes.install(self.patcher)
         self.calls.install(self.patcher, self.substitutes)
         self.whole.install()
         self.functions.install()
         stack.enter_context(OperationMode(self.recorder))
-        stack.callback(self.session.end)
-        self.session.start()
 
     def _run_root(self, /, *args: object, **kwargs: object) -> None:
         output = self.calls.forward_of(self.tree.root, self.options.method)(*args, **kwargs)
@@ -188,6 +213,19 @@ class Trace:
         result = self.operands.lower_output(output, used)
         self.builder.name_attributes(used)
         self.builder.add("output", "output", (result,))
+
+
+_running: list[Trace] = []
+
+
+def _after_fork() -> None:
+    """The thread that was tracing does not exist in the child, and would never put things back."""
+    if _running and not _running[0].session.is_this_threads():
+        _running.pop().put_back()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _drop(saved: torch.Tensor) -> None:

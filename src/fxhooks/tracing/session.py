@@ -10,7 +10,7 @@ from typing import Concatenate, NoReturn, ParamSpec, Protocol, TypeVar
 
 from torch import nn
 
-from fxhooks.tracing.cpython import frames
+from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.tracing.cpython.functions import FunctionIndex
 from fxhooks.tracing.cpython.patching import Patcher
@@ -40,6 +40,7 @@ class OpenCall:
     recovering: dict[FrameType, list[range]] = dataclasses.field(default_factory=dict)
     # Kept here as well as raised, since the model may swallow the exception.
     failure: Untraceable | None = None
+    has_symbolic_numbers: bool = False  # a conversion such as `int(size)` has become a node
     overriding: nn.Module | None = None  # the module whose own __call__ is running
     body: list[CodeType] = dataclasses.field(default_factory=list)  # forward, decorators first
 
@@ -51,6 +52,7 @@ class Session(Profiler):
         super().__init__(patcher)
         self.functions = functions
         self.auto_leaf = auto_leaf
+        self.paths_that_pin_numbers: set[str] = set()
         self.calls = [OpenCall(root, "", {}, has_started_for_real=True)]
         self.call = self.calls[0]
 
@@ -131,6 +133,20 @@ class Session(Profiler):
             for running, spans in call.recovering.items():
                 if call.failure is None and any(running.f_lasti in span for span in spans):
                     self._lose_handler(call, running)
+
+    def refuse_to_lose_a_cleanup(self) -> None:
+        """After an error, a graph would not run the nodes of a ``finally`` or an ``__exit__``."""
+        running = frames.of_the_model()
+        for index, frame in enumerate(running):
+            code = frame.f_code
+            if origin_of(code.co_filename) <= Origin.TORCH:
+                continue
+            if code.co_name == "__exit__" or frame.f_lineno in bytecode.scan(code).cleanup_lines:
+                failure = Untraceable(Cause.UNSUPPORTED, "it has work to do even after an error")
+                failure.suspects = self.suspects(running[index:])
+                has_helper = any(not each.has_module for each in failure.suspects)
+                if self.can_keep_whole or (has_helper and self.auto_leaf):
+                    self.blame(failure)
 
     def _lose_handler(self, call: OpenCall, running: FrameType) -> None:
         inner, self.call = self.call, call

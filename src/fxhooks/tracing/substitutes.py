@@ -1,8 +1,11 @@
 """Functions that stand in for others while the model is traced."""
 
 import functools
-from typing import TypeVar
+import sys
+from types import FunctionType
+from typing import Any, TypeVar
 
+from fxhooks.runtime.assumptions.facts import ORIGINAL
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.options import AnyFunction
 from fxhooks.tracing.session import Session
@@ -24,6 +27,8 @@ class Substitutes:
 
     def note(self, substitute: Substitute, original: object) -> Substitute:
         self._originals[id(substitute)] = substitute, original
+        if isinstance(substitute, FunctionType):
+            setattr(substitute, ORIGINAL, original)
         return substitute
 
     def make(
@@ -43,7 +48,39 @@ class Substitutes:
 
         if not isinstance(original, type):
             functools.update_wrapper(substitute, original)
-        for name in ("cache_clear", "cache_info", "__self__", "__func__"):
+        for name in ("cache_parameters", "cache_clear", "cache_info", "__self__", "__func__"):
             if hasattr(original, name):
                 setattr(substitute, name, getattr(original, name))
+        if type(original).__name__ == "ufunc":
+            for name in ("reduce", "accumulate", "reduceat", "outer", "at", "nin", "nout"):
+                setattr(substitute, name, getattr(original, name))
         return self.note(substitute, original)
+
+    def make_class(self, original: type, handler: AnyFunction) -> type:
+        """The same for a class. It still does as a class, for the other threads that see it."""
+        call = self.make(original, handler)
+
+        class Meta(type):
+            def __call__(cls, *args: Any, **kwargs: object) -> object:
+                if original is type and len(args) == 3 and "__module__" not in args[2]:
+                    home = sys._getframe(1).f_globals.get("__name__")  # or it would be this one
+                    args = (*args[:2], {**args[2], "__module__": home})
+                return call(*args, **kwargs)
+
+            def __instancecheck__(cls, value: object) -> bool:
+                return isinstance(value, original)
+
+            def __subclasscheck__(cls, other: type) -> bool:
+                return issubclass(other, original)
+
+            def __getattr__(cls, name: str) -> object:
+                return getattr(original, name)
+
+            def __eq__(cls, other: object) -> bool:
+                return other is cls or other is original
+
+            def __hash__(cls) -> int:
+                return hash(original)
+
+        bases = (type,) if original is type else ()
+        return self.note(Meta(original.__name__, bases, {ORIGINAL: original}), original)

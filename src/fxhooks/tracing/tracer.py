@@ -169,6 +169,11 @@ class HookTracer(fx.Tracer):
         self._trace = Trace(self, self.root, replay, missed)
         try:
             return self._trace.record()
+        except Untraceable as failure:
+            # The root needs to know the result of code that was not tried, for its effects.
+            is_blind = self._trace.evaluator.has_skipped and failure.cause is Cause.NO_EXAMPLES
+            replay.plan.allows_effects |= is_blind and not replay.options.is_inside_a_call
+            raise
         finally:
             self._trace = None
 
@@ -214,6 +219,10 @@ class HookTracer(fx.Tracer):
             return "it is compiled by TorchScript"
         if isinstance(module, fx.GraphModule) and provenance_of(module.graph) is not None:
             return "it is already traced by fxhooks"
+        if torch_private.COMPILED_CALL in vars(module):
+            return "its compile method has been called"
+        if torch_private.overrides_the_call(module):
+            return "its class runs hooks in a way of its own"
         forward = vars(module).get("forward")
         is_own_method = trace and trace.tree.path_of(getattr(forward, "__self__", None)) == path
         if forward is not None and not (trace and trace.options.like_stock and is_own_method):

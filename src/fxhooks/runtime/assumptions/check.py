@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from fxhooks import torch_private
 from fxhooks.errors import GuardError, describe_path
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import MODEL as MODEL
@@ -13,17 +14,23 @@ from fxhooks.runtime.assumptions.snapshot import Snapshot
 
 # In a plain GraphModule's __dict__: its children, with the real modules in place of stand-ins
 ORIGINALS = "_fxhooks_originals"
+_NO_MODEL = nn.Module()
 
 
 class FactCheck:
     def __init__(self, facts: Iterable[Fact], variables: tuple[GlobalFact, ...] = ()) -> None:
         self.facts = list(facts)
-        self.variables = variables
+        self.variables = tuple(each for each in variables if not each.is_steady)
+        self.steady = tuple(each for each in variables if each.is_steady)
+        self.steady_snapshot: Snapshot | None = None
         self.snapshot: Snapshot | None = None
         self.last_broken: tuple[Fact, str] | None = None
 
     def first_broken(self, gm: nn.Module) -> str | None:
         """The first fact that does not hold, in words."""
+        return self._first_broken(gm) or (_first_unsteady(self) if self.steady else None)
+
+    def _first_broken(self, gm: nn.Module) -> str | None:
         model = gm.__dict__.get(MODEL)
         root = _originals(gm) if model is None else model
         # Dynamo must see each fact being read, to compile again when one changes.
@@ -51,12 +58,23 @@ class FactCheck:
 
     def confirm(self, gm: nn.Module) -> None:
         """Raise if code that the graph cannot see, such as a hook, has broken a fact."""
-        broken = self.first_broken(gm)
+        broken = self._first_broken(gm)
         if broken is not None:
             raise GuardError(
                 f"The graph assumes that {broken}, but a hook or a leaf changed that during the "
                 "call. Keep the module that reads it whole, with leaf_modules=."
             )
+
+
+@torch_private.constant_for_dynamo
+def _first_unsteady(check: FactCheck) -> str | None:
+    if check.steady_snapshot is not None and check.steady_snapshot.holds(_NO_MODEL, None):
+        return None
+    for variable in check.steady:
+        if not variable.holds():
+            return str(variable)
+    check.steady_snapshot = Snapshot(_NO_MODEL, [], check.steady)
+    return None
 
 
 def _originals(gm: nn.Module) -> nn.Module:

@@ -3,6 +3,8 @@
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
+from types import CodeType
 from typing import NamedTuple
 
 import torch
@@ -14,6 +16,9 @@ from fxhooks.runtime.assumptions.patterns import ANYTHING, MISSING, AnyTensor, N
 from fxhooks.runtime.parametrizing import is_parametrized
 
 MODEL = "_fxhooks_model"  # the key of the model in a traced module's __dict__
+
+ORIGINAL = "_fxhooks_original"  # on what the tracer puts in place of a function or a module
+GENERATED = "<fxhooks>"  # the file name of code that it puts in place of a function's
 
 # Names of facts about a module itself, and not about one of its attributes
 UNHOOKED = "<hooks>"
@@ -74,18 +79,61 @@ class Fact(NamedTuple):
         return f"`{self.name}` of {owner} is {self.pattern}"
 
 
+class AttributesOf(NamedTuple):
+    """An object as a namespace, such as a closure's cell."""
+
+    subject: object
+    label: str
+
+    def get(self, name: str, default: object = None) -> object:
+        return getattr(self.subject, name, default)
+
+
+class ResultOf(NamedTuple):
+    """A call as a namespace, for a function that only looks something up."""
+
+    subject: Callable[..., object]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    label: str
+
+    def get(self, name: str, default: object = None) -> object:
+        return self.subject(*self.args, **self.kwargs)
+
+
+Namespace = Mapping[str, object] | AttributesOf | ResultOf
+
+
 class GlobalFact(NamedTuple):
     """A variable outside the model fits ``pattern``. It means nothing in another process."""
 
-    namespace: Mapping[str, object]
+    namespace: Namespace
     name: str
     pattern: Pattern
+    # Code, and what belongs to a library: checked on entry only, and by Dynamo only as it compiles
+    is_steady: bool = False
+
+    def reader(self) -> Callable[[], object]:
+        """A function in C, so that many can be called in bulk."""
+        namespace = self.namespace
+        if isinstance(namespace, ResultOf):
+            return partial(namespace.subject, *namespace.args, **namespace.kwargs)
+        if isinstance(namespace, AttributesOf):
+            return partial(getattr, namespace.subject, self.name, MISSING)
+        return partial(namespace.get, self.name, MISSING)
 
     def holds(self) -> bool:
-        return self.pattern.matches(self.namespace.get(self.name, MISSING), None)
+        value = self.namespace.get(self.name, MISSING)
+        if self.pattern.matches(value, None):
+            return True
+        # A trace in another thread may have put something else there for now.
+        if isinstance(value, CodeType):
+            return value.co_filename == GENERATED
+        return self.pattern.matches(getattr(value, ORIGINAL, value), None)
 
     def __str__(self) -> str:
-        return f"the variable `{self.name}` is {self.pattern}"
+        label = getattr(self.namespace, "label", self.name)
+        return f"the {'code of' if self.name == '__code__' else 'variable'} `{label}` is {self.pattern}"
 
 
 class AmbientFact(NamedTuple):
@@ -126,7 +174,13 @@ class Assumptions:
             for name, pattern in self.arguments.items()
             if pattern != ANYTHING
         ]
-        return [*arguments, *map(str, (*self.facts, *self.ambient, *self.variables))]
+        own = [each for each in self.variables if not each.is_steady]
+        words = [*arguments, *map(str, (*self.facts, *self.ambient, *own))]
+        if others := len(self.variables) - len(own):
+            words.append(
+                f"{others} functions, classes and settings outside the model are unchanged"
+            )
+        return words
 
 
 def describe_argument(name: str, pattern: Pattern) -> str:

@@ -6,6 +6,7 @@ or a loaded model as it does for the original. ``str(pattern)`` reads after the 
 
 import hashlib
 import types
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +14,11 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxhooks.runtime.structures import ATOMS, CODE, contents, is_array, is_same_constant
+from fxhooks.runtime.structures import ATOMS, CODE, contents, is_array, is_same_constant, is_value
 from fxhooks.torch_private import MEMBER_TABLES, child_table, has_hooks, is_operator
 
 MISSING = object()
-MAX_DEPTH = 8
+MAX_DEPTH = 8  # objects inside objects; lists, tuples and dicts do not count
 
 
 class Pattern:
@@ -40,7 +41,7 @@ class Anything(Pattern):
 @dataclass(frozen=True)
 class Present(Pattern):
     def matches(self, value: object, root: nn.Module | None) -> bool:
-        return value is not None and not isinstance(value, fx.Proxy)
+        return value is not None and value is not MISSING and not isinstance(value, fx.Proxy)
 
     def __str__(self) -> str:
         return "not None"
@@ -210,17 +211,40 @@ class Parts(Pattern):
         return f"[{inside}]" if self.cls is list else f"({inside})"
 
 
+@dataclass(frozen=True)
+class Entries(Pattern):
+    """A dict, by some of its keys. The others may come and go."""
+
+    items: tuple[tuple[Hashable, Pattern], ...]
+    is_setting = True
+
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        if not isinstance(value, dict):
+            return False
+        return all(inner.matches(value.get(key, MISSING), root) for key, inner in self.items)
+
+    def __str__(self) -> str:
+        return "{" + "".join(f"{key!r}: {inner}, " for key, inner in self.items[:8]) + "...}"
+
+
 ANYTHING, PRESENT, ABSENT, TENSOR, MODULE = Anything(), Present(), Absent(), AnyTensor(), ModuleAt()
 
 
-def describe(value: object, path_of: Callable[[nn.Module], str | None]) -> Pattern:
-    """The pattern that only values equal to this one match, whatever their tensors hold."""
+def describe(
+    value: object,
+    path_of: Callable[[nn.Module], str | None],
+    is_irrelevant: Callable[[object], bool] | None = None,
+) -> Pattern:
+    """The pattern that only values equal to this one match, whatever their tensors hold.
+
+    A dict whose keys are all modules or classes is a registry. Its irrelevant keys are left out.
+    """
     opened: set[int] = set()
 
     def visit(value: object, depth: int) -> Pattern:
         if value is MISSING:
             return ABSENT
-        if isinstance(value, (*ATOMS, slice)):
+        if isinstance(value, (*ATOMS, slice)) or is_value(value):
             return Equal(value)
         if isinstance(value, torch.Tensor):
             return TENSOR
@@ -235,13 +259,23 @@ def describe(value: object, path_of: Callable[[nn.Module], str | None]) -> Patte
         inside = contents(value)
         if inside is None or id(value) in opened or depth >= MAX_DEPTH:
             return OfType(type(value))
-        if type(value) not in (tuple, list, dict):  # objects may point at each other
+        if type(value) is not tuple:  # objects may point at each other
             opened.add(id(value))
-        items = tuple((_key(key), visit(each, depth + 1)) for key, each in inside[0].items())
-        attributes = tuple((name, visit(each, depth + 1)) for name, each in inside[1].items())
+        depth += type(value) not in (tuple, list, dict)
+        if is_irrelevant and isinstance(value, dict) and _is_registry(value):
+            kept = [(k, each) for k, each in inside[0].items() if not is_irrelevant(k)]
+            return Entries(tuple((key, visit(each, depth)) for key, each in kept))
+        items = tuple((_key(key), visit(each, depth)) for key, each in inside[0].items())
+        attributes = tuple((name, visit(each, depth)) for name, each in inside[1].items())
+        if type(value) in (list, dict):  # one that is held twice is described twice
+            opened.discard(id(value))
         return Parts(type(value), items, attributes)
 
     return visit(value, 0)
+
+
+def _is_registry(table: dict[object, object]) -> bool:
+    return bool(table) and all(isinstance(key, type | nn.Module | weakref.ref) for key in table)
 
 
 def is_bare(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """A quick proof that nothing has moved since a model's facts were last checked in full."""
 
 from collections import deque
+from functools import partial
 from itertools import chain, repeat
 from operator import is_
 from typing import Any
@@ -35,6 +36,7 @@ class Snapshot:
         self, root: nn.Module, facts: list[Fact], variables: tuple[GlobalFact, ...]
     ) -> None:
         self.root = root
+        self._has_model = bool(facts)
         self.unpinned: list[tuple[Fact, nn.Module]] = []
         self.unpinned_variables: list[GlobalFact] = []
         self._owners: dict[str, nn.Module] = {"": root}
@@ -42,6 +44,7 @@ class Snapshot:
         self._declared: dict[tuple[type, str], Any] = {}
         self._sequences: dict[int, list[Any]] = {}
         self._tensor_tables: list[dict[str, Any]] = []
+        self._readers: list[Any] = []
         self._tensor_names: list[str] = []
         self._hook_tables: list[Any] = []
         for fact in facts:
@@ -49,12 +52,15 @@ class Snapshot:
             if not self._pin_fact(fact, owner):
                 self.unpinned.append((fact, owner))
         for variable in variables:
-            namespace = variable.namespace
-            value = namespace.get(variable.name)
-            if type(namespace) is dict and self._pin_contents(value, variable.pattern):
-                self._pin_slot(namespace, variable.name)
-            else:
+            read = variable.reader()
+            is_stable = read() is read()  # a property may make a new object each time
+            if not (is_stable and self._pin_contents(read(), variable.pattern)):
                 self.unpinned_variables.append(variable)
+            elif type(variable.namespace) is dict:
+                self._pin_slot(variable.namespace, variable.name)
+            else:
+                self._readers.append(read)
+        self._read = [read() for read in self._readers]
 
         self._tables = [table for table, _ in self._slots.values()]
         self._keys = [key for _, key in self._slots.values()]
@@ -87,6 +93,7 @@ class Snapshot:
             and all(map(is_, chain.from_iterable(self._views), self._elements))
             and not any(map(is_, tensors, repeat(None)))
             and not any(self._hook_tables)
+            and all(map(is_, map(partial.__call__, self._readers), self._read))
         )
 
     def _owner(self, path: str) -> nn.Module:
@@ -133,11 +140,15 @@ class Snapshot:
         return self._pin_contents(value, fact.pattern)
 
     def _pin_contents(self, value: Any, pattern: patterns.Pattern) -> bool:
-        if isinstance(pattern, patterns.ModuleAt) and pattern.path is not None:
+        if isinstance(pattern, patterns.ModuleAt) and pattern.path is not None and self._has_model:
             is_there = patterns.find_module(self.root, pattern.path) is value
             return is_there and self._owner(pattern.path) is value
         if isinstance(pattern, patterns.Members):
             self._sequences[id(value)] = [value]
+        if isinstance(pattern, patterns.Entries):
+            for key, _ in pattern.items:
+                self._pin_slot(value, key)
+            return all(self._pin_contents(value.get(key), each) for key, each in pattern.items)
         if not isinstance(pattern, patterns.Parts):
             return not isinstance(pattern, patterns.AnyTensor | patterns.Array)
         items, attributes = contents(value) or ({}, {})

@@ -24,6 +24,7 @@ _CLASSES: dict[str, type[Pattern]] = {
     "members": patterns.Members,
     "names": patterns.Names,
     "parts": patterns.Parts,
+    "entries": patterns.Entries,
     "unhooked": facts.Unhooked,
     "call": facts.CalledAs,
 }
@@ -51,6 +52,8 @@ def _encode(pattern: Pattern) -> Saved:
     tag, fields = _TAGS[type(pattern)], list(vars(pattern).values())
     if tag == "declared":  # looked up again on loading: properties and wrappers do not pickle
         return tag, fields[0]
+    if tag == "entries":
+        return tag, tuple((key, _encode(each)) for key, each in fields[0])
     if tag in ("identical", "type", "parts"):
         name = str(getattr(fields[0], "__qualname__", ""))
         groups = (tuple((key, _encode(each)) for key, each in group) for group in fields[1:])
@@ -62,6 +65,8 @@ def _decode(saved: Saved, name: str) -> Pattern:
     tag, *fields = saved
     if tag == "declared":
         fields.append(getattr(fields[0], name, None))
+    if tag == "entries":
+        fields = [tuple((key, _decode(each, name)) for key, each in fields[0])]
     if tag == "parts":
         fields[1:] = [tuple((k, _decode(each, name)) for k, each in group) for group in fields[1:]]
     return _CLASSES[tag](*fields)

@@ -1,6 +1,5 @@
 """The built-in functions that ask what a value is, answered for a proxy as they are in eager."""
 
-import sys
 import typing
 from typing import Any
 
@@ -9,8 +8,12 @@ from torch import fx, nn
 
 from fxhooks.runtime.assumptions import facts, patterns
 from fxhooks.tracing.cpython.profile import Phase
+from fxhooks.tracing.examples.watcher import CannotTry
+from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.ledger import Ledger
+from fxhooks.tracing.options import AnyFunction
 from fxhooks.tracing.substitutes import Substitutes
+from fxhooks.tracing.tables import LargeTable
 from fxhooks.tracing.values.proxies import Value
 from fxhooks.tracing.values.recorder import Recorder
 
@@ -36,7 +39,10 @@ class Builtins:
             "hasattr": patch(hasattr, self._hasattr),
             "callable": patch(callable, self._callable),
             "len": patch(len, self._len),
-            "type": self._type_patch(),
+            "type": self.substitutes.make_class(type, self._type),
+            "getattr": patch(getattr, self._getattr),
+            "id": patch(id, self._id),
+            "next": self.substitutes.note(self._next(), next),
         }
 
     def _isinstance(self, value: object, classes: Any) -> bool:
@@ -47,7 +53,7 @@ class Builtins:
         )
         if type(value) is Value:
             return self._is_instance(value, classes)
-        answer = isinstance(value, classes)
+        answer = isinstance(self.substitutes.original(value), classes)
         path = self.tree.path_of(value)
         if path and classes not in (nn.Module, torch.Tensor, str, int, slice):
             self.ledger.assume(
@@ -78,24 +84,38 @@ class Builtins:
             )
         return bool(self.session.run(Phase.TRACING, hasattr, value, name))
 
-    def _type_patch(self) -> object:
-        """A stand-in for ``type`` that answers for proxies, and is still usable as a class."""
-        call = self.substitutes.make(type, self._type)
+    def _getattr(self, value: object, name: str, *default: object) -> object:
+        if type(value) is Value and default and not self._hasattr(value, name):
+            return default[0]
+        return self.session.run(Phase.TRACING, getattr, value, name, *default)
 
-        class Meta(type):
-            def __call__(cls, *args: Any, **kwargs: object) -> object:
-                if len(args) == 3 and "__module__" not in args[2]:  # or it would be this module
-                    home = sys._getframe(1).f_globals.get("__name__")
-                    args = (*args[:2], {**args[2], "__module__": home})
-                return call(*args, **kwargs)
+    def _id(self, value: object) -> int:
+        if type(value) is Value:
+            self.session.fail(Cause.UNSUPPORTED, "it asks for the id of a computed value")
+        return id(value)
 
-            def __instancecheck__(cls, value: object) -> bool:
-                return isinstance(value, type)
+    def _next(self) -> AnyFunction:
+        session, watcher = self.session, self.recorder.operands.watcher
 
-            def __subclasscheck__(cls, other: type) -> bool:
-                return issubclass(other, type)
+        def substitute(iterator: Any, /, *default: object) -> object:
+            phase = session.current_phase()
+            if phase is Phase.TRACING and type(iterator) is Value:
+                return self.recorder.record(
+                    "call_function", next, (iterator, *default), {}, unseen=True
+                )
+            if phase is not Phase.PAUSED and id(iterator) in watcher.sources:
+                if phase is Phase.TRACING:
+                    session.run(
+                        Phase.PAUSED,
+                        session.fail,
+                        Cause.STATE,
+                        "it advances an iterator that it has not made",
+                    )
+                if not session.quietly(watcher.is_a_copy, iterator):
+                    raise CannotTry
+            return next(iterator, *default)
 
-        return self.substitutes.note(Meta("type", (type,), {}), type)
+        return substitute
 
     def _type(self, value: object, *rest: Any) -> object:
         if rest:
@@ -109,7 +129,7 @@ class Builtins:
         # The running module's own class is not assumed, since parametrize swaps it.
         if path and path != self.session.call.path:
             self.ledger.assume(path, facts.CLASS, patterns.OfType(type(value)))
-        return type(value)
+        return dict if type(value) is LargeTable else type(self.substitutes.original(value))
 
     def _callable(self, value: object) -> bool:
         if type(value) is not Value:

@@ -2,6 +2,7 @@
 
 import builtins
 import functools
+import logging
 import re
 import sys
 import types
@@ -14,22 +15,28 @@ from torch.overrides import TorchFunctionMode
 
 from fxhooks import nesting, torch_private
 from fxhooks.graph import effects
-from fxhooks.runtime import shims
-from fxhooks.runtime.assumptions.facts import AmbientFact
+from fxhooks.runtime import guards, shims, structures
+from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.assumptions.facts import AmbientFact, GlobalFact, ResultOf
+from fxhooks.tracing.catching import views
 from fxhooks.tracing.catching.regions import Regions
 from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
+from fxhooks.tracing.examples import evaluation
 from fxhooks.tracing.examples.watcher import Watcher
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.ledger import Ledger
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
+from fxhooks.tracing.plan import Plan
 from fxhooks.tracing.rules import Treatment, rules
 from fxhooks.tracing.substitutes import Substitutes
 from fxhooks.tracing.values.knowledge import Knowledge
 from fxhooks.tracing.values.proxies import Value
 from fxhooks.tracing.values.recorder import Recorder
 
+_ONLY_ON_PROXIES = (Treatment.NODE_ON_PROXIES, Treatment.NUMBER)
+_NUMBERS = (int, float, bool, torch.Size)
 CACHED = type(functools.cache(len))
 
 
@@ -58,6 +65,7 @@ class Functions:
         patcher: Patcher,
         watcher: Watcher,
         ledger: Ledger,
+        plan: Plan,
         autowrap: tuple[AnyFunction, ...],
     ) -> None:
         self.session = recorder.session
@@ -67,11 +75,15 @@ class Functions:
         self.patcher = patcher
         self.watcher = watcher
         self.ledger = ledger
+        self.plan = plan
+        self.names = {"apply"}  # of the functions that are caught by name
+        self._stand_ins: dict[int, type] = {}
         self._treatments = dict.fromkeys(map(id, autowrap), Treatment.NODE_ON_PROXIES)
         self._made: dict[int, tuple[object, object]] = {}
-        self._handlers: dict[Treatment, AnyFunction] = {
+        self.handlers: dict[Treatment, AnyFunction] = {
             Treatment.NODE: recorder.function,
             Treatment.NODE_ON_PROXIES: self._node_on_proxies,
+            Treatment.NUMBER: self._number,
             Treatment.UNSEEN: self._unseen,
             Treatment.STATEMENT: self._statement,
             Treatment.QUERY: self._query,
@@ -84,13 +96,15 @@ class Functions:
             for target in targets:
                 if treatment is Treatment.REGION:
                     self.regions.catch(target)
-                elif (
-                    isinstance(target, types.FunctionType)
-                    and treatment is not Treatment.NODE_ON_PROXIES
-                ):
+                elif isinstance(target, types.FunctionType) and treatment not in _ONLY_ON_PROXIES:
                     self.patcher.redirect(target, partial(self._treat, treatment, target))
                 else:
                     self._treatments[id(target)] = treatment
+                    if treatment is not Treatment.NUMBER and not isinstance(target, type):
+                        self.names.add(target.__name__)
+        for _, opaque in self.plan.opaque.values():
+            if isinstance(opaque, type) and hasattr(opaque, "__exit__"):
+                self.regions.catch_unknown(opaque)
         apply = vars(torch.autograd.Function)["apply"]
         substitute = self.substitutes.make(
             lambda cls, /, *args, **kwargs: apply.__get__(None, cls)(*args, **kwargs), self._apply
@@ -108,27 +122,100 @@ class Functions:
 
     def substitute(self, value: object) -> object:
         """A substitute for ``value`` if it is a function to catch; otherwise ``value`` itself."""
-        if not callable(value) or value in self.substitutes or isinstance(value, nn.Module | Value):
+        if value in self.substitutes or isinstance(value, nn.Module | Value):
+            return value
+        if not (
+            callable(value) or isinstance(value, logging.Logger) or id(value) in self.plan.opaque
+        ):
             return value
         if id(value) not in self._made:  # one for each, so that `is` still works
             self._made[id(value)] = value, self._make_substitute(value)
         return self._made[id(value)][1]
 
     def _make_substitute(self, function: Any) -> object:
+        if isinstance(function, logging.Logger):
+            return self._service(function, is_silenced=True)
+        is_bound = isinstance(function, types.BuiltinFunctionType | types.MethodType)
+        if isinstance(function, type) and hasattr(function, "__exit__"):
+            return function
+        if id(function) in self.plan.opaque or (
+            is_bound and id(function.__self__) in self.plan.opaque
+        ):
+            return self._service(function, is_silenced=False)
+        if isinstance(function, type):
+            return function
         if id(function) in self._treatments:
             return self._treat(self._treatments[id(function)], function, function)
+        if type(function).__name__ == "ufunc":
+            return self._treat(Treatment.NUMBER, function, function)
         if _is_numpy_random(function):
             return self._numpy_random(function)
         if type(function) is CACHED:
             return self.substitutes.make(function, partial(self.cached, function))
         if isinstance(function, torch.jit.ScriptFunction):
-            return self._treat(Treatment.UNSEEN, function, function)
+            return self.substitutes.make(function, partial(self._unseen, function))
         if is_autograd_apply(function):
             return self.substitutes.make(function, partial(self._apply, function.__self__))
         return function
 
+    def stand_in(self, cls: type) -> type | None:
+        """The substitute for a class that has a rule. It is only for code that calls the class."""
+        if id(cls) in self._treatments and id(cls) not in self._stand_ins:
+            handler = partial(self.handlers[self._treatments[id(cls)]], cls)
+            self._stand_ins[id(cls)] = self.substitutes.make_class(cls, handler)
+        return self._stand_ins.get(id(cls))
+
+    def _service(self, service: object, is_silenced: bool) -> object:
+        since = self.plan.opaque.get(id(service), (0, None))[0]
+
+        def record(op: str, target: Any, /, *args: object, **kwargs: object) -> object:
+            if self.recorder.builder.serial < since:  # in a prefix that has run, it was not a node
+                return self.session.run(Phase.TRACING, evaluation.apply, op, target, args, kwargs)
+            if id(service) not in self.watcher.sources:
+                self.watcher.note_source(service, None)
+            is_statement = (
+                is_silenced and op == "call_method" and not target.startswith(("is", "get"))
+            )
+            result = self.recorder.record(
+                op,
+                target,
+                args,
+                kwargs,
+                unseen=not is_statement,
+                run=not is_statement,
+                is_named=False,
+            )
+            if isinstance(result, Value):
+                result.fx_known.from_data = result.fx_known.stateful = not is_silenced
+            return result
+
+        return self.substitutes.note(
+            views.service_view(service, self.session, record, is_silenced), service
+        )
+
+    def _number(self, function: AnyFunction, /, *args: object, **kwargs: object) -> object:
+        given, call = [each for _, each in nesting.leaves(args)], self.session.call
+        proxies = [each.fx_known for each in given if isinstance(each, Value)]
+        takes_tensors = function is int or function is float or function is range
+        are_numbers = all(isinstance(each, (Value, *_NUMBERS)) for each in given) and all(
+            takes_tensors or known.kind in _NUMBERS or structures.is_numpy_scalar(known.value)
+            for known in proxies
+        )
+        is_pinned = (
+            self.plan.pins_numbers
+            if self.session.in_root
+            else call.path in self.session.paths_that_pin_numbers
+        )
+        if not proxies or kwargs or is_pinned or not are_numbers:
+            return self.session.run(Phase.TRACING, function, *args, **kwargs)
+        call.has_symbolic_numbers = True
+        result = self.recorder.record("call_function", function, args, {}, is_named=False)
+        if isinstance(result, Value) and function is not min and function is not max:
+            result.fx_known.visible = False  # as a constant is, so that later names do not shift
+        return result
+
     def _treat(self, treatment: Treatment, target: object, original: AnyFunction) -> AnyFunction:
-        handler = partial(self._handlers[treatment], target)
+        handler = partial(self.handlers[treatment], target)
         return self.substitutes.make(original, handler, silenced=treatment is Treatment.STATEMENT)
 
     def _node_on_proxies(self, function: AnyFunction, /, *args: object, **kwargs: object) -> object:
@@ -151,7 +238,7 @@ class Functions:
             check(error_type, cond, message)
             return
         text = str(message() if callable(message) else message or f"{frames.here()} failed.")
-        self._statement(check, error_type, cond, text)
+        self._statement(guards.check, error_type, cond, text)
 
     def _axes(self, parse_shape: AnyFunction, x: object, pattern: str) -> dict[str, Value]:
         # A real dict, so that it can be spread into keyword arguments.
@@ -167,6 +254,10 @@ class Functions:
         if not _holds((args, kwargs), Value):
             outcome = self.recorder.evaluator.evaluate("call_function", function, args, kwargs)
             if outcome is not None and not _holds(outcome.value, torch.Tensor):
+                if not _holds(args, nn.Module):  # the cache may be cleared, and then say otherwise
+                    call = ResultOf(function, args, kwargs, f"{function.__name__}()")
+                    pattern = patterns.describe(outcome.value, self.recorder.tree.path_of)
+                    self.ledger.assume_variable(GlobalFact(call, "", pattern, True))
                 return outcome.value
         return self._unseen(function, *args, **kwargs)
 
@@ -180,7 +271,7 @@ class Functions:
         if not (self.regions.switches or decisions.branching.has_branched):
             fact = AmbientFact(query.__name__, args, answer)
             known.assume = partial(self.ledger.assume_ambient, fact)
-        return decisions.present(builder.proxy(builder.helper(query, *args), known))
+        return self.recorder.present(builder.proxy(builder.helper(query, *args), known))
 
     def _numpy_random(self, function: AnyFunction) -> AnyFunction:
         owner = getattr(function, "__self__", None)
@@ -191,7 +282,9 @@ class Functions:
                 generator = owner or sys.modules["numpy.random"].random.__self__
                 self.session.run(Phase.PAUSED, self.watcher.watch, generator, "NumPy's generator")
             if phase is Phase.TRACING:
-                self.session.fail(Cause.EFFECT, "it draws random numbers from NumPy")
+                failure = self.session.flag(Cause.EFFECT, "it draws random numbers from NumPy")
+                failure.opaque = function
+                raise failure
             return function(*args, **kwargs)
 
         vars(substitute)["__self__"] = owner

@@ -1,153 +1,173 @@
 """What is done as each function of the model starts and ends, and at each call into C."""
 
+import contextlib
 import contextvars
+import inspect
 import os
 import random
-import re
-import time
-from types import BuiltinFunctionType, FrameType
+import sys
+from types import BuiltinFunctionType, FrameType, ModuleType
 
 import torch
 
-from fxhooks.runtime.assumptions.facts import ENVIRONMENT, AmbientFact
+from fxhooks.runtime import structures
+from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.assumptions.facts import ENVIRONMENT, AmbientFact, GlobalFact, ResultOf
+from fxhooks.tracing.catching import purity
 from fxhooks.tracing.catching.context_variables import ContextVariables
 from fxhooks.tracing.catching.functions import is_autograd_apply
-from fxhooks.tracing.catching.surroundings import Reach, Surroundings
-from fxhooks.tracing.cpython import bytecode
+from fxhooks.tracing.catching.purity import Call
+from fxhooks.tracing.catching.regions import Regions
+from fxhooks.tracing.catching.surroundings import Globals, Surroundings
+from fxhooks.tracing.catching.variables import Reach
+from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.frames import Origin
 from fxhooks.tracing.cpython.profile import Phase
-from fxhooks.tracing.examples.watcher import Watcher
+from fxhooks.tracing.examples.watcher import CannotTry
 from fxhooks.tracing.failures import Cause
-from fxhooks.tracing.ledger import Ledger
-from fxhooks.tracing.values.decisions import Decisions
-from fxhooks.tracing.values.proxies import Value
+from fxhooks.tracing.values.identity import Identity
 
-_CLOCKS = {id(each) for name, each in vars(time).items() if re.match("time|perf|mono|proc", name)}
-_SETTERS = re.compile(r"(?!.*torch_function)(_?set_|.*_push_)")
-_SEEDERS = ("manual_seed", "seed", "set_state", "set_offset")
 _READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
-_CLASS_OF_SELF = frozenset(("type", "__class__"))
+_ALL_OFFSETS = [range(sys.maxsize)]
+# They do nothing themselves, so the code that they run is traced like any other.
+_TRANSPARENT = (contextlib.nullcontext, contextlib.ExitStack, contextlib.closing)
 
 
 class Monitor:
     def __init__(
         self,
-        decisions: Decisions,
+        identity: Identity,
         surroundings: Surroundings,
-        watcher: Watcher,
-        ledger: Ledger,
-        variables: ContextVariables,
+        regions: Regions,
+        context_variables: ContextVariables,
+        allows_effects: bool,
     ) -> None:
-        self.session = decisions.session
-        self.decisions = decisions
+        self.session = surroundings.session
+        self.variables = surroundings.variables
+        self.watcher = surroundings.watcher
+        self.ledger = self.variables.ledger
+        self.identity = identity
         self.surroundings = surroundings
-        self.watcher = watcher
-        self.ledger = ledger
-        self.variables = variables
-        self.functions = self.session.functions
-        self._met: dict[int, Reach] = {}
+        self.regions = regions
+        self.context_variables = context_variables
+        self._allows_effects = allows_effects
+        self._met: dict[int, tuple[object, Globals]] = {}
 
     def forget_unwound_frames(self) -> None:
-        pass
+        self.surroundings.forget_unwound_frames()
 
     def on_error(self, error: Exception) -> None:
         reason = f"the tracer could not follow it ({type(error).__name__}: {error})"
         self.session.flag(Cause.UNSUPPORTED, reason)
 
     def on_call(self, frame: FrameType, origin: Origin, phase: Phase) -> None:
-        code = frame.f_code
+        code, functions = frame.f_code, self.session.functions
         if id(code) not in self._met:
-            self.functions.meet(frame)
-            self._met[id(code)] = Reach(code, origin)
+            functions.meet(frame)
+            self.watcher.note_code(code)
+            self._met[id(code)] = code, Globals(Reach())
             if origin >= Origin.TORCH:
-                self._met[id(code)] = self.surroundings.of_function(
-                    frame, origin, self.functions.is_local(code)
-                )
-        if origin is Origin.PYTHON:
-            self._on_standard_library(frame, phase)
-            return
-        reached = [self._met[id(code)]]
-        if code.co_freevars and origin > Origin.TORCH and not self.functions.is_local(code):
-            reached.append(self.surroundings.of_closure(frame, origin))
+                self._met[id(code)] = code, self.surroundings.of_function(frame, origin)
+        found = self._met[id(code)][1]
+        if origin > Origin.TORCH:
+            self.surroundings.on_start(frame, found, phase)
+            self.variables.use(found.reach, phase)
+            if code.co_freevars and not functions.is_local(code):
+                self.variables.use(self.surroundings.of_closure(frame, origin), phase)
         if phase is not Phase.TRACING:
             return
-        for reach in reached:
-            self.session.watch(reach.entries)
-            for fact in reach.variables:
-                self.ledger.assume_variable(fact)
-        if origin > Origin.TORCH and (spans := bytecode.scan(code).recovering):
-            self.session.call.recovering[frame] = spans
-        if origin is Origin.USER and not _CLASS_OF_SELF.isdisjoint(code.co_names):
-            owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-            self.surroundings.assume_class(type(owner), code.co_names)
-        self._check_locals(frame, origin)
-
-    def on_return(self, frame: FrameType) -> None:
-        self.session.call.recovering.pop(frame, None)
-        reach = self._met.get(id(frame.f_code))
-        if reach is not None and reach.origin >= Origin.TORCH:
-            self._check_locals(frame, reach.origin)
-
-    def _on_standard_library(self, frame: FrameType, phase: Phase) -> None:
-        if frame.f_code.co_name == "dispatch" and frame.f_locals.get("cls") is Value:
-            self.session.flag(Cause.UNSUPPORTED, "it dispatches on the class of a value")
-        elif frame.f_code is _READ_ENVIRONMENT and phase is Phase.TRACING:
+        if code is _READ_ENVIRONMENT:
             key = frame.f_locals["key"]
             self.ledger.assume_ambient(AmbientFact(ENVIRONMENT, (key,), os.environ.get(key)))
+        elif code.co_name in ("__enter__", "__exit__") and code.co_argcount and frame.f_back:
+            self._on_context(frame, frame.f_back, origin)
+        if origin > Origin.TORCH and (spans := bytecode.scan(code).recovering):
+            self.session.call.recovering[frame] = spans
+        if origin >= Origin.TORCH:
+            self.identity.check_locals(frame)
 
-    def _check_locals(self, frame: FrameType, origin: Origin) -> None:
-        """Catch ``is``, ``__class__`` and ``match``, which proxies cannot answer rightly."""
-        scan = bytecode.scan(frame.f_code)
-        if not scan.tests_locals:
+    def on_return(self, frame: FrameType, result: object, phase: Phase) -> None:
+        self.surroundings.on_end(frame)
+        if phase is not Phase.TRACING:
             return
-        proxies = {name: each for name, each in frame.f_locals.items() if type(each) is Value}
-        for name, proxy in proxies.items():
-            known = proxy.fx_known
-            may_be_flag = known.kind is bool or (known.kind is None and known.foreign)
-            if name in scan.against_none and known.uncertain:
-                self._require_present(proxy)
-            if name in scan.by_type and origin > Origin.TORCH:
-                self.session.flag(Cause.UNSUPPORTED, f"it tests the exact class of `{name}`")
-            if name in scan.against_flags and may_be_flag:
-                reason = f"it tests `{name}` with `is True` or `is False`"
-                self.session.flag(Cause.UNSUPPORTED, reason)
-            if name in scan.against_objects and known.kind in (torch.dtype, torch.layout):
-                self.session.flag(Cause.UNSUPPORTED, f"it tests the identity of `{name}`")
-        for left, right in scan.against_each_other:
-            if left in proxies and right in proxies and _may_be_same(proxies[left], proxies[right]):
-                self._require_distinct(proxies[left], proxies[right], (left, right))
+        # A generator under contextmanager waits inside its `try` while the block runs.
+        if not frame.f_code.co_flags & inspect.CO_GENERATOR or not _is_at_a_yield(frame):
+            self.session.call.recovering.pop(frame, None)
+        if frames.origin_of(frame.f_code.co_filename) >= Origin.TORCH:
+            self.identity.check_locals(frame)
+            self.identity.check_returned(result, frame.f_back)
 
-    def _require_present(self, proxy: Value) -> None:
-        self.session.flag(
-            Cause.NO_EXAMPLES, "it tests for None a value that is not known without example inputs"
-        )
-
-    def _require_distinct(self, left: Value, right: Value, names: tuple[str, str]) -> None:
-        self.session.flag(Cause.UNSUPPORTED, "it tests whether `{}` is `{}`".format(*names))
+    def _on_context(self, frame: FrameType, caller: FrameType, origin: Origin) -> None:
+        context = frame.f_locals[frame.f_code.co_varnames[0]]
+        if isinstance(context, _TRANSPARENT) or self.regions.understands(context):
+            return
+        generator = getattr(context, "gen", None)
+        if inspect.isgenerator(generator):
+            origin = frames.origin_of(generator.gi_code.co_filename)
+        leave = getattr(type(context).__exit__, "__code__", None)
+        may_swallow = generator is None and leave and bytecode.scan(leave).may_return_true
+        if may_swallow and (origin > Origin.TORCH or isinstance(context, contextlib.suppress)):
+            if frame.f_code.co_name == "__enter__":
+                self.session.call.recovering[caller] = _ALL_OFFSETS
+            elif not bytecode.scan(caller.f_code).recovering:
+                self.session.call.recovering.pop(caller, None)
+            return
+        is_by_model = frames.is_the_models(caller) or caller.f_code.co_name == "enter_context"
+        if (
+            is_by_model
+            and origin in (Origin.PYTHON, Origin.TORCH)
+            and frame.f_code.co_name == "__enter__"
+        ):
+            name = getattr(generator, "__name__", type(context).__name__)
+            failure = self.session.flag(Cause.EFFECT, f"it enters the context manager {name}")
+            failure.opaque = type(context)
+            raise failure
 
     def on_builtin(self, frame: FrameType, builtin: BuiltinFunctionType, phase: Phase) -> None:
-        owner, name = getattr(builtin, "__self__", None), builtin.__name__
-        is_seeding = isinstance(owner, torch.Generator) and name in _SEEDERS
-        reason = None
-        if isinstance(owner, contextvars.ContextVar) and name == "reset" and phase is Phase.TRACING:
-            self.variables.before_reset(owner)
-        if is_seeding or isinstance(owner, random.Random):
+        owner = builtin.__self__
+        self.identity.is_in_isinstance = builtin.__name__ in ("isinstance", "_abc_instancecheck")
+        self.watcher.note_builtin(builtin)
+        if isinstance(owner, random.Random | torch.Generator):
             self.watcher.watch(owner, "a random generator")
-            reason = "it uses a random generator in a way that a graph cannot repeat"
-        elif id(builtin) in _CLOCKS or name in ("urandom", "input"):
-            reason = None if frame.f_globals.get("__name__") == "logging" else f"it calls {name}()"
-        elif is_autograd_apply(builtin):
-            reason = "it calls an autograd Function through an alias that the tracer cannot reach"
-        elif name == "clear" and id(owner) in self.watcher.entries:
-            self.watcher.entries[id(owner)].was_written = True
-        elif str(builtin.__module__).startswith("torch") and _SETTERS.match(name):
-            reason = f"it changes PyTorch's settings with {name}"
-        if reason and phase is Phase.TRACING:
-            self.session.flag(Cause.EFFECT, reason)
+        kind = purity.classify(builtin)
+        if phase is Phase.EVALUATING:
+            is_reading = builtin.__name__ == "open" and not frames.is_the_models(frame)
+            if kind is Call.IRREVERSIBLE and not (self._allows_effects or is_reading):
+                raise CannotTry
+        elif isinstance(owner, contextvars.ContextVar):
+            self._on_context_variable(owner, builtin.__name__)
+        elif kind is Call.GETTER:
+            self._assume_setting(builtin)
+        elif kind is Call.SETTER:
+            reason = f"it changes PyTorch's settings with {builtin.__name__}"
+            self.session.fail(Cause.SETTING, reason)
+        elif kind is not Call.PURE or is_autograd_apply(builtin):
+            reason = f"it calls {builtin.__name__}(), which may not do the same at each call"
+            failure = self.session.flag(Cause.EFFECT, reason)
+            failure.opaque = builtin if isinstance(owner, ModuleType | None) else owner
+            raise failure
+
+    def _on_context_variable(self, variable: contextvars.ContextVar[object], method: str) -> None:
+        if method == "reset":
+            self.context_variables.before_reset(variable)
+        elif method == "get" and self.context_variables.is_from_outside(variable):
+            namespace = ResultOf(structures.current_value, (variable,), {}, variable.name)
+            reach = Reach()
+            self.variables.add(reach, namespace, variable.name, Origin.USER, None)
+            self.variables.use(reach, Phase.TRACING)
+
+    def _assume_setting(self, getter: BuiltinFunctionType) -> None:
+        try:
+            answer = getter()
+        except Exception:  # it needs arguments, which the profile function is not told
+            return
+        if isinstance(answer, structures.ATOMS):
+            if self.regions.switches and any(w in getter.__name__ for w in ("grad", "autocast")):
+                self.session.fail(Cause.VARIES, f"it asks {getter.__name__}() inside a region")
+            namespace = ResultOf(getter, (), {}, f"{getter.__name__}()")
+            fact = GlobalFact(namespace, getter.__name__, patterns.Equal(answer), True)
+            self.ledger.assume_variable(fact)
 
 
-def _may_be_same(left: Value, right: Value) -> bool:
-    is_foreign = left.fx_known.foreign or right.fx_known.foreign
-    is_passed_on = left.fx_known.is_known and left.fx_known.value is right.fx_known.value
-    is_input = left.node.op == right.node.op == "placeholder"
-    return left is not right and (is_foreign or is_passed_on or is_input)
+def _is_at_a_yield(frame: FrameType) -> bool:
+    return bytecode.scan(frame.f_code).step_at(frame.f_lasti).name in ("YIELD_VALUE", "NOP")

@@ -10,13 +10,15 @@ import torch
 from torch import fx
 
 from fxhooks import torch_private
-from fxhooks.runtime import modes
+from fxhooks.runtime import modes, structures
+from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.options import AnyFunction, Args
 from fxhooks.tracing.values.builder import GraphBuilder, erase
 from fxhooks.tracing.values.containers import Containers
+from fxhooks.tracing.values.knowledge import Knowledge
 from fxhooks.tracing.values.operands import Operands
 from fxhooks.tracing.values.proxies import Value
 
@@ -36,6 +38,8 @@ class Regions:
         self.patcher = patcher
         self.switches: list[fx.Node] = []  # the nodes that have changed a setting so far
         self._arguments: dict[int, tuple[Context, Args]] = {}
+        self._classes: list[type] = []
+        self._unknown: dict[int, fx.Node] = {}
         self._unentered: dict[int, fx.Node] = {}
         self._open: list[tuple[Context, fx.Node]] = []
 
@@ -46,12 +50,56 @@ class Regions:
             handler = partial(self._from_function, name)
             self.patcher.redirect(target, lambda original: self._while_tracing(original, handler))
             return
+        self._classes.append(target)
         handlers: dict[str, AnyFunction] = {"__enter__": self._enter, "__exit__": self._exit}
         if target not in (torch.no_grad, torch.enable_grad):
             handlers["__init__"] = self._initialise
         for method, each in handlers.items():
             patch = self._while_tracing(getattr(target, method), partial(each, name))
             self.patcher.set_attribute(target, method, patch)
+
+    def understands(self, context: object) -> bool:
+        generator = getattr(getattr(context, "gen", None), "gi_code", None)
+        is_ours = generator is not None and origin_of(generator.co_filename) is Origin.FXHOOKS
+        return is_ours or isinstance(context, tuple(self._classes))
+
+    def catch_unknown(self, cls: Any) -> None:
+        """The root's own body cannot be kept whole, so there any context is a pair of nodes.
+
+        It is not entered while tracing, since what it does is not known.
+        """
+        for method, handler in (
+            ("__enter__", self._enter_unknown),
+            ("__exit__", self._exit_unknown),
+        ):
+            self.patcher.set_attribute(
+                cls, method, self._while_tracing(getattr(cls, method), handler)
+            )
+
+    def _enter_unknown(self, original: AnyFunction, context: Any) -> object:
+        generator = getattr(getattr(context, "gen", None), "gi_code", None)
+        is_traced = generator is not None and origin_of(generator.co_filename) not in (
+            Origin.PYTHON,
+            Origin.TORCH,
+        )
+        if is_traced or self.session.can_keep_whole:
+            return self.session.run(Phase.TRACING, original, context)
+        if generator is None:
+            made = self.operands.lower(context, True, [])
+        else:
+            given = self.operands.lower((context.func, context.args, dict(context.kwds)), True, [])
+            made = self.builder.helper(structures.context_from, *given)
+        opened = self._unknown[id(context)] = self.builder.helper(modes.open_mode, "context", made)
+        self.builder.hold(opened)
+        self.builder.journal.append(self.switches, opened)
+        entered = self.builder.helper(getattr, opened, "entered")
+        return self.builder.proxy(entered, Knowledge(foreign=True, uncertain=True))
+
+    def _exit_unknown(self, original: AnyFunction, context: Context, *error: object) -> object:
+        if id(context) not in self._unknown:
+            return self.session.run(Phase.TRACING, original, context, *error)
+        self.builder.helper(modes.close_mode, self._unknown.pop(id(context)))
+        return None
 
     def close_all(self) -> None:
         while self._open:
@@ -103,6 +151,8 @@ class Regions:
     def _enter(self, name: str, original: AnyFunction, context: Context) -> object:
         if id(context) in self._arguments:
             given = self._arguments[id(context)][1]
+        elif name in ("device", "StreamContext", "record_function"):
+            self.session.fail(Cause.UNSUPPORTED, f"it enters a {name} that it has not made")
         elif name == "autocast":
             given = torch_private.autocast_arguments(context)
         else:
@@ -115,8 +165,9 @@ class Regions:
     def _open_node(
         self, context: Context, name: str, args: Args, kwargs: dict[str, object]
     ) -> None:
+        keywords = self.operands.lower(kwargs, False, [])
         node = self._switch(modes.open_mode, name, *args)
-        node.kwargs = self.operands.lower(kwargs, False, [])
+        node.kwargs = keywords
         self._open.append((context, node))
 
     def _exit(self, name: str, original: AnyFunction, context: Context, *error: object) -> object:

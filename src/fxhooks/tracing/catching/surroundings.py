@@ -1,158 +1,175 @@
 """What each function of the model reaches outside the model: globals, closures and classes.
 
-Those names are patched if they hold a function to catch, and otherwise watched and assumed.
+A name that holds something to catch is patched. What it holds is watched for writes, and assumed.
 """
 
 import dataclasses
-import enum
 import sys
 import types
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
-import torch
-
-from fxhooks.runtime import structures
-from fxhooks.runtime.assumptions import patterns
-from fxhooks.runtime.assumptions.facts import GlobalFact
+from fxhooks.runtime.assumptions.facts import AttributesOf
+from fxhooks.runtime.assumptions.patterns import MISSING
+from fxhooks.tracing.catching import views
 from fxhooks.tracing.catching.functions import Functions
-from fxhooks.tracing.cpython import bytecode
-from fxhooks.tracing.cpython.frames import Origin, origin_of, origin_of_class
+from fxhooks.tracing.catching.variables import Reach, Variables
+from fxhooks.tracing.cpython import bytecode, frames
+from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.tracing.cpython.patching import Patcher
-from fxhooks.tracing.examples.watcher import Entry, Watcher
-from fxhooks.tracing.ledger import Ledger
-from fxhooks.tracing.values.proxies import Value
-
-_GLOBAL_DEPTH = 4
+from fxhooks.tracing.cpython.profile import Phase
+from fxhooks.tracing.examples.watcher import ModuleVariable
 
 
 @dataclasses.dataclass
-class Reach:
-    """What one function reaches."""
+class Globals:
+    """What was found when a function first ran."""
 
-    code: types.CodeType
-    origin: Origin
-    entries: list[Entry] = dataclasses.field(default_factory=list)
-    variables: list[GlobalFact] = dataclasses.field(default_factory=list)
+    reach: Reach
+    # Names of classes such as `int`. Each has a stand-in only while a function runs that just calls it.
+    classes: dict[str, type] = dataclasses.field(default_factory=dict)
 
 
 class Surroundings:
     def __init__(
         self,
         functions: Functions,
+        variables: Variables,
         builtins: Mapping[str, object],
         patcher: Patcher,
-        watcher: Watcher,
-        ledger: Ledger,
     ) -> None:
+        self.session = functions.session
+        self.substitutes = functions.substitutes
+        self.watcher = variables.watcher
         self.functions = functions
+        self.variables = variables
         self.builtins = builtins
         self.patcher = patcher
-        self.watcher = watcher
-        self.ledger = ledger
-        self._classes: dict[type, list[GlobalFact]] = {}
+        self._views: dict[int, types.ModuleType] = {}
+        self._read: dict[tuple[int, str], tuple[object, Reach]] = {}
+        self._closures: dict[types.FunctionType, Reach] = {}
+        self._swapped: list[tuple[types.FrameType, dict[str, object], str, object]] = []
 
-    def of_function(self, frame: types.FrameType, origin: Origin, is_local: bool) -> Reach:
-        """Called once for each function, when it first runs."""
+    def substitute(self, value: object) -> object:
+        if not isinstance(value, types.ModuleType) or value in self.substitutes:
+            return self.functions.substitute(value)
+        if id(value) not in self._views:
+            view = views.module_view(value, self.session, self._read_from, self._before_write)
+            self._views[id(value)] = self.substitutes.note(view, value)
+        return self._views[id(value)]
+
+    def of_function(self, frame: types.FrameType, origin: Origin) -> Globals:
         code, namespace = frame.f_code, frame.f_globals
-        reach, scan, home = Reach(code, origin), bytecode.scan(code), str(namespace.get("__name__"))
+        found, scan, home = Globals(Reach()), bytecode.scan(code), str(namespace.get("__name__"))
         if home.startswith(("torch.fx", "torch.overrides")):
-            return reach
-        # PyTorch's own functions ask for a type to decide whether to look for overrides.
-        asks_type = origin > Origin.TORCH or "pytree" in home
-        for name in scan.globals_read & frame.f_builtins.keys() - namespace.keys():
-            original = frame.f_builtins[name]
-            substitute = self.builtins.get(name) or self.functions.substitute(original)
-            if substitute is not original and (asks_type or name != "type"):
+            return found
+        is_models = origin > Origin.TORCH
+        calls_a_rule = not self.functions.names.isdisjoint(code.co_names)
+        for name in sorted(scan.globals_read):
+            current = namespace.get(name, frame.f_builtins.get(name))
+            value = self.substitutes.original(current)
+            substitute = value
+            if is_models or calls_a_rule or not isinstance(value, types.ModuleType):
+                substitute = self.substitute(value)
+            # PyTorch's own functions ask for a type to decide whether to look for overrides.
+            if value is frame.f_builtins.get(name) and name in self.builtins:
+                is_wanted = is_models or name not in ("type", "id") or "pytree" in home
+                substitute = self.builtins[name] if is_wanted else value
+            if is_models and isinstance(value, type) and self.functions.stand_in(value):
+                found.classes[name] = value
+            elif substitute is not value and substitute is not current:
                 self.patcher.set_name(namespace, name, substitute)
-        seen: set[int] = set()
-        self._visit(reach, namespace, scan.globals_read, seen)
-        for name in scan.imports:
+            if is_models and name in namespace and value is not frame.f_builtins.get(name):
+                self.variables.add(found.reach, namespace, name, origin, code)
+        for name in scan.imports:  # no view can come between, so the module itself is patched
             for module in filter(None, map(sys.modules.get, (name, name.partition(".")[0]))):
-                self._visit(reach, vars(module), set(code.co_names), seen)
-        if origin > Origin.TORCH:
+                self._patch_imported(found.reach, module, code, set())
+        if is_models:
+            self.variables.add_method(found.reach, frame)
             for name in scan.globals_written:
-                reach.entries.append(self.watcher.watch_variable(namespace, name))
-            for name in () if is_local else scan.nonlocal_writes:
-                cells = [
-                    each.__closure__[code.co_freevars.index(name)]
-                    for each in self.functions.session.functions.with_code(code)
-                ]
-                reach.entries += [self.watcher.watch_cell(cell, name) for cell in cells]
-        return reach
+                found.reach.entries.append(self.watcher.watch_variable(namespace, name))
+        return found
+
+    def _patch_imported(
+        self, reach: Reach, module: types.ModuleType, code: types.CodeType, seen: set[int]
+    ) -> None:
+        namespace = vars(module)
+        seen.add(id(module))
+        for name in sorted(namespace.keys() & set(code.co_names)):
+            value = self.substitutes.original(namespace[name])
+            if isinstance(value, types.ModuleType):
+                if id(value) not in seen:
+                    self._patch_imported(reach, value, code, seen)
+                continue
+            if (substitute := self.functions.substitute(value)) is not value:
+                self.patcher.set_name(namespace, name, substitute)
+            if (origin := frames.origin_of_module(module)) > Origin.TORCH:
+                self.variables.add(reach, namespace, name, origin, code)
+                if name in bytecode.scan(code).stored:
+                    reach.entries.append(self.watcher.watch_variable(namespace, name))
 
     def of_closure(self, frame: types.FrameType, origin: Origin) -> Reach:
         """Called at each call, since functions that share their code have cells of their own."""
-        reach, variables = Reach(frame.f_code, origin), frame.f_locals
-        for name in frame.f_code.co_freevars:
-            value = variables.get(name)
-            substitute = self.functions.substitute(value)
-            if substitute is not value:
-                self.patcher.set_free_variable(
-                    frame,
-                    self.functions.session.functions.closure_of(frame).__closure__[
-                        frame.f_code.co_freevars.index(name)
-                    ],
-                    name,
-                    substitute,
-                )
-            elif isinstance(value, types.ModuleType):
-                self._visit(reach, {name: value}, {name}, set())
-            elif name != "__class__" and not isinstance(value, (*structures.ATOMS, Value)):
-                self._watch(reach, origin, {name: value}, name)
+        code, function = frame.f_code, self.session.functions.closure_of(frame)
+        if function is None or function in self._closures:
+            return Reach() if function is None else self._closures[function]
+        reach = self._closures[function] = Reach()
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            value = self.substitutes.original(frame.f_locals.get(name, MISSING))
+            if name == "__class__" or value is MISSING:
+                continue
+            self.variables.add(reach, AttributesOf(cell, name), "cell_contents", origin, code)
+            if name in bytecode.scan(code).nonlocal_writes:
+                reach.entries.append(self.watcher.watch_cell(cell, name))
+            elif (substitute := self.substitute(value)) is not value:
+                self.patcher.set_free_variable(frame, cell, name, substitute)
         return reach
 
-    def _visit(
-        self, reach: Reach, namespace: dict[str, object], names: set[str], seen: set[int]
-    ) -> None:
-        """Patch or watch what the function may reach through ``names``, also inside modules."""
-        home = origin_of(str(namespace.get("__file__") or reach.code.co_filename))
-        origin = min(reach.origin, home)
-        is_builtin = namespace.get("__name__") in sys.builtin_module_names
-        for name in names & namespace.keys():
-            value = namespace[name]
-            if isinstance(value, types.ModuleType):
-                if id(value) not in seen:
-                    seen.add(id(value))
-                    self._visit(reach, vars(value), set(reach.code.co_names), seen)
-            elif (substitute := self.functions.substitute(value)) is not value:
-                self.patcher.set_name(namespace, name, substitute)
-            elif value in self.functions.substitutes or is_builtin or name.startswith("__"):
-                continue
-            elif origin > Origin.TORCH:
-                self._watch(reach, origin, namespace, name)
+    def _read_from(
+        self, module: types.ModuleType, name: str, frame: types.FrameType, phase: Phase
+    ) -> object:
+        value = self.substitutes.original(getattr(module, name))
+        is_models = origin_of(frame.f_code.co_filename) > Origin.TORCH
+        if is_models:
+            known = self._read.get((id(module), name))
+            if known is None or known[0] is not value:
+                known = self._read[id(module), name] = value, Reach()
+                namespace = vars(module) if name in vars(module) else AttributesOf(module, name)
+                origin, source = frames.origin_of_module(module), ModuleVariable(module, name)
+                self.variables.add(known[1], namespace, name, origin, frame.f_code, source)
+            self.variables.use(known[1], phase)
+        if isinstance(value, types.ModuleType):
+            return self.substitute(value)
+        if bytecode.scan(frame.f_code).is_callee(frame.f_lasti):
+            stand_in = isinstance(value, type) and is_models and self.functions.stand_in(value)
+            return stand_in or self.substitute(value)
+        return self.substitute(value) if is_models and phase is Phase.TRACING else value
 
-    def _watch(self, reach: Reach, origin: Origin, namespace: dict[str, object], name: str) -> None:
-        value, watcher = namespace[name], self.watcher
-        if isinstance(value, type) and origin_of_class(value) is Origin.USER:
-            reach.entries.append(watcher.watch_namespace(value, f"the class {value.__name__}"))
-            for key in set(reach.code.co_names) & vars(value).keys():
-                reach.entries += watcher.watch(vars(value)[key], f"`{name}.{key}`")
-            reach.variables += self._class_facts(value, reach.code.co_names)
-        reach.entries += watcher.watch_function(value)
-        if isinstance(value, structures.CODE):
-            return
-        reach.entries += watcher.watch(value, f"`{name}`", depth=_GLOBAL_DEPTH)
-        if origin is not Origin.USER:
-            return
-        pattern: patterns.Pattern = patterns.Identical(value)
-        if not (isinstance(value, torch.Tensor) or id(value) in watcher.modules):
-            pattern = patterns.describe(value, watcher.tree.path_of)
-        reach.variables.append(GlobalFact(namespace, name, pattern))
+    def _before_write(self, module: types.ModuleType, name: str) -> None:
+        self.session.watch([self.watcher.watch_variable(vars(module), name)])
 
-    def assume_class(self, cls: type, names: Collection[str] | None = None) -> None:
-        for fact in self._class_facts(cls, names):
-            self.ledger.assume_variable(fact)
+    def on_start(self, frame: types.FrameType, found: Globals, phase: Phase) -> None:
+        namespace, as_values = frame.f_globals, bytecode.scan(frame.f_code).globals_as_values
+        for name, cls in found.classes.items():
+            is_safe = phase is Phase.TRACING and name not in as_values
+            wanted, current = (
+                self.functions.stand_in(cls) if is_safe else cls,
+                namespace.get(name, cls),
+            )
+            if wanted is not current and self.substitutes.original(current) is cls:
+                self._swapped.append((frame, namespace, name, namespace.get(name, MISSING)))
+                namespace[name] = wanted
 
-    def _class_facts(self, cls: type, names: Collection[str] | None) -> list[GlobalFact]:
-        """The settings that one of the user's classes holds, or those of them in ``names``."""
-        for base in cls.__mro__[:-1]:
-            if base not in self._classes:
-                is_users = origin_of_class(base) is Origin.USER and not issubclass(base, enum.Enum)
-                namespace: Mapping[str, object] = vars(base) if is_users else {}
-                self._classes[base] = [
-                    GlobalFact(namespace, name, patterns.describe(value, self.watcher.tree.path_of))
-                    for name, value in namespace.items()
-                    if name[0] != "_" and isinstance(value, (*structures.ATOMS, tuple, list, dict))
-                ]
-        facts = (fact for base in cls.__mro__[:-1] for fact in self._classes[base])
-        return [fact for fact in facts if names is None or fact.name in names]
+    def on_end(self, frame: types.FrameType) -> None:
+        while self._swapped and self._swapped[-1][0] is frame:
+            self._swap_back()
+
+    def forget_unwound_frames(self) -> None:
+        running = set(frames.all_running()) if self._swapped else set()
+        while self._swapped and self._swapped[-1][0] not in running:
+            self._swap_back()
+
+    def _swap_back(self) -> None:
+        _, namespace, name, previous = self._swapped.pop()
+        namespace[name] = previous
+        if previous is MISSING:
+            del namespace[name]

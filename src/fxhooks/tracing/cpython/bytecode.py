@@ -1,82 +1,81 @@
 """What a function does that no proxy can notice, read from its bytecode."""
 
+import bisect
 import dataclasses
-import dis
+import enum
 import functools
 import itertools
-import re
+from collections import defaultdict
 from types import CodeType
 
-_SKIPPED = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP", "NOT_TAKEN")
-_LOCALS = ("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD_FAST")
-_OPERATION_ERRORS = re.compile("^Exception$|(Runtime|Index|LinAlg|OutOfMemory)Error$")
-_COMPARISONS = ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
+from fxhooks.tracing.cpython import instructions
+from fxhooks.tracing.cpython.instructions import Step
+
+_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX", "CALL_METHOD")
+_COPIES = ("COPY", "DUP_TOP")
+
+
+class Test(enum.Flag):
+    """How Python looks at a value without asking it."""
+
+    NOTHING = 0
+    NONE = enum.auto()  # `x is None`
+    FLAG = enum.auto()  # `x is True`
+    OBJECT = enum.auto()  # `x is y`
+    STRUCTURE = enum.auto()  # `match x: case [a, b]`
 
 
 @dataclasses.dataclass
 class Scan:
+    steps: list[Step]
+    offsets: list[int]
     globals_read: set[str] = dataclasses.field(default_factory=set)
     globals_written: set[str] = dataclasses.field(default_factory=set)
+    # Globals that are used otherwise than by calling them, or as the class in isinstance()
+    globals_as_values: set[str] = dataclasses.field(default_factory=set)
     nonlocal_writes: set[str] = dataclasses.field(default_factory=set)
     imports: set[str] = dataclasses.field(default_factory=set)
-    unpacks: dict[int, int] = dataclasses.field(default_factory=dict)  # offset: length
-    tests_flags: bool = False  # `... is True`
-    tests_objects: bool = False  # `... is torch.float32`
-    # Local variables, by how they are tested
-    against_none: set[str] = dataclasses.field(default_factory=set)
-    against_flags: set[str] = dataclasses.field(default_factory=set)
-    against_objects: set[str] = dataclasses.field(default_factory=set)
-    against_each_other: set[tuple[str, str]] = dataclasses.field(default_factory=set)
-    by_type: set[str] = dataclasses.field(default_factory=set)  # `x.__class__ is ...`, `match x`
+    stored: set[object] = dataclasses.field(default_factory=set)  # attributes and constant keys
+    stores_anywhere: bool = False  # it assigns to an item whose key is computed
+    callees: set[int] = dataclasses.field(default_factory=set)  # indices of steps
+    results_tested: dict[int, Test] = dataclasses.field(default_factory=dict)  # by step
+    locals_tested: dict[str, Test] = dataclasses.field(default_factory=dict)
+    tests: Test = Test.NOTHING  # all that it makes
+    matches_classes: bool = False
+    may_return_true: bool = False
     recovering: list[range] = dataclasses.field(default_factory=list)  # offsets in a `try`
-    stored_in_handlers: set[str] = dataclasses.field(default_factory=set)  # names of attributes
-    none_tests: list[range] = dataclasses.field(default_factory=list)
-
-    @functools.cached_property
-    def tests_locals(self) -> bool:
-        return bool(
-            self.against_none
-            or self.against_flags
-            or self.against_objects
-            or self.against_each_other
-            or self.by_type
-        )
+    cleanup_lines: set[int] = dataclasses.field(default_factory=set)  # those in a `finally`
 
     @property
     def needs_identity(self) -> bool:
-        return self.tests_objects or "id" in self.globals_read
+        return Test.OBJECT in self.tests or "id" in self.globals_read
 
-    def tests_for_none_at(self, offset: int) -> bool:
-        """Whether the result of the instruction at ``offset`` is at once compared with None."""
-        return any(offset in each for each in self.none_tests)
+    def _index(self, offset: int) -> int:
+        return max(bisect.bisect_right(self.offsets, offset) - 1, 0)
 
+    def step_at(self, offset: int) -> Step:
+        return self.steps[self._index(offset)]
 
-@dataclasses.dataclass
-class _Step:
-    name: str
-    value: object
-    offset: int
+    def is_callee(self, offset: int) -> bool:
+        """Whether the instruction at ``offset`` loads something only to call it."""
+        return self._index(offset) in self.callees
 
-    @property
-    def local(self) -> str | None:
-        return str(self.value) if self.name == "LOCAL" else None
+    def unpacks(self, offset: int) -> int | None:
+        step = self.step_at(offset)
+        return int(str(step.value)) if step.name == "UNPACK_SEQUENCE" else None
 
-
-def _steps(code: CodeType) -> list[_Step]:
-    """The instructions, with the differences between Python versions evened out."""
-    steps = []
-    for each in dis.get_instructions(code):
-        name, value = each.opname, each.argval
-        if name.startswith(_LOCALS):
-            names = value if isinstance(value, tuple) else (value,)
-            steps += [
-                _Step("LOCAL", local, each.offset) for local in names[name.startswith("STORE") :]
-            ]
-        elif name.startswith("POP_JUMP") and name.endswith("NONE"):
-            steps += [_Step("LOAD_CONST", None, each.offset), _Step("IS_OP", 0, each.offset)]
-        elif name not in _SKIPPED:
-            steps.append(_Step(name, value, each.offset))
-    return steps
+    def tests_on_result(self, offset: int) -> Test:
+        """The tests that await the instruction's result, at once or in a variable."""
+        if not self.tests:
+            return Test.NOTHING
+        index = self._index(offset)
+        found = self.results_tested.get(index, Test.NOTHING)
+        for step in self.steps[index + 1 :]:
+            if step.name == "STORE":
+                found |= self.locals_tested.get(str(step.value), Test.NOTHING)
+            elif step.name not in (*_COPIES, "NOP", "UNPACK_SEQUENCE", "UNPACK_EX"):
+                break
+        return found
 
 
 def scan(code: CodeType) -> Scan:
@@ -85,76 +84,109 @@ def scan(code: CodeType) -> Scan:
 
 @functools.lru_cache(maxsize=4096)
 def _scan(_: int, code: CodeType) -> Scan:
-    found, steps = Scan(), _steps(code)
-    for index, step in enumerate(steps):
-        if step.name == "LOAD_GLOBAL":
-            found.globals_read.add(str(step.value))
-        elif step.name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-            found.globals_written.add(str(step.value))
-        elif step.name == "STORE_DEREF" and step.value in code.co_freevars:
-            found.nonlocal_writes.add(str(step.value))
-        elif step.name == "IMPORT_NAME":
-            found.imports.add(str(step.value))
-        elif step.name == "UNPACK_SEQUENCE":
-            found.unpacks[step.offset] = int(str(step.value))
-        elif step.name == "IS_OP":
-            _note_identity_test(found, steps, index)
-        elif step.name in ("MATCH_CLASS", "MATCH_SEQUENCE", "MATCH_MAPPING"):
-            found.by_type.update(
-                filter(None, (each.local for each in steps[max(index - 6, 0) : index]))
-            )
-        if step.local and _is_compared_by_type(steps, index):
-            found.by_type.add(step.local)
-    found.recovering = [
-        span for span, handler in _try_blocks(code, steps) if _recovers(steps, handler)
-    ]
+    steps = instructions.steps_of(code)
+    found = Scan(steps, [step.offset for step in steps])
+    _note_names(found, code)
+    _note_calls(found)
+    _note_tests(found)
+    _note_handlers(found, code)
     return found
 
 
-def _try_blocks(code: CodeType, steps: list[_Step]) -> list[tuple[range, int]]:
-    """The offsets that each handler covers, and where it starts."""
-    entries = getattr(dis.Bytecode(code), "exception_entries", None)
-    if entries is not None:
-        return [(range(each.start, each.end), each.target) for each in entries]
-    starts = [(each.offset, int(str(each.value))) for each in steps if each.name == "SETUP_FINALLY"]
-    return [(range(start, handler), handler) for start, handler in starts]  # Python 3.10
+def _note_names(found: Scan, code: CodeType) -> None:
+    for before, step in zip([found.steps[0], *found.steps], found.steps, strict=False):
+        name = str(step.value)
+        if step.name == "LOAD_GLOBAL":
+            found.globals_read.add(name)
+        elif step.name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+            found.globals_written.add(name)
+            found.stored.add(name)
+        elif step.name == "STORE" and name in code.co_freevars:
+            found.nonlocal_writes.add(name)
+        elif step.name == "IMPORT_NAME":
+            found.imports.add(name)
+        elif step.name in ("STORE_ATTR", "DELETE_ATTR"):
+            found.stored.add(name)
+        elif step.name in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"):
+            if before.name == "LOAD_CONST" and isinstance(before.value, str):
+                found.stored.add(before.value)
+            else:
+                found.stores_anywhere = True
+        elif step.name == "MATCH_CLASS":
+            found.matches_classes = True
+        elif step.name in ("RETURN_VALUE", "RETURN_CONST"):
+            returned = before if step.name == "RETURN_VALUE" else step
+            found.may_return_true |= "CONST" not in returned.name or bool(returned.value)
 
 
-def _recovers(steps: list[_Step], handler: int) -> bool:
-    """Whether a handler catches what a tensor operation raises, and carries on."""
-    body = [each for each in steps if each.offset >= handler and each.name != "PUSH_EXC_INFO"]
-    caught = itertools.takewhile(lambda each: "EXC_MATCH" not in each.name, body[:8])
-    is_typed = any("EXC_MATCH" in each.name for each in body[:8])
-    is_relevant = is_typed and any(_OPERATION_ERRORS.search(str(each.value)) for each in caught)
-    ends = (each.name for each in body if each.name in ("POP_EXCEPT", "RAISE_VARARGS", "RERAISE"))
-    return (is_relevant or body[0].name == "POP_TOP") and next(ends, None) == "POP_EXCEPT"
+def _note_calls(found: Scan) -> None:
+    steps, harmless = found.steps, set()
+    for index, step in enumerate(steps):
+        if step.name in _CALLS:
+            callee = instructions.callee_of(steps, index)
+            found.callees.add(callee)
+            given = range(callee + 1, index)
+            is_union = any(steps[each].name in ("BINARY_OP", "BINARY_OR") for each in given)
+            if steps[callee].value == "isinstance" and not is_union:
+                harmless.update(given)
+    for index, step in enumerate(steps):
+        if step.name == "LOAD_GLOBAL" and index not in found.callees and index not in harmless:
+            found.globals_as_values.add(str(step.value))
 
 
-def _note_identity_test(found: Scan, steps: list[_Step], index: int) -> None:
-    right, start = steps[index - 1], index - 1
-    while steps[start].name == "LOAD_ATTR":
-        start -= 1
-    left = steps[start - 1]
-    if right.name == "LOAD_CONST" and right.value is None:
-        found.none_tests.append(range(left.offset, right.offset))
-        found.against_none.update(filter(None, [left.local]))
-    elif right.name == "LOAD_CONST":
-        found.tests_flags = True
-        found.against_flags.update(filter(None, [left.local]))
-    else:
-        found.tests_objects = True
-        found.against_objects.update(filter(None, [left.local, right.local]))
-        if left.local and right.local:
-            found.against_each_other.add((left.local, right.local))
+def _note_tests(found: Scan) -> None:
+    steps = found.steps
+    by_step: dict[int, Test] = defaultdict(lambda: Test.NOTHING)
+    for index, step in enumerate(steps):
+        if step.name == "IS_OP":
+            right = instructions.producer(steps, index, step.depth + 1)
+            left = instructions.producer(steps, right, step.depth)
+            constants = [steps[i].value for i in (left, right) if steps[i].name == "LOAD_CONST"]
+            test = Test.OBJECT if not constants else Test.NONE if None in constants else Test.FLAG
+            operands = [left, right]
+        elif step.name in ("MATCH_SEQUENCE", "MATCH_MAPPING"):
+            test, operands = Test.STRUCTURE, [instructions.producer(steps, index, step.depth - 1)]
+        else:
+            continue
+        found.tests |= test
+        for operand in operands:
+            by_step[_original(steps, operand)] |= test
+    found.results_tested = dict(by_step)
+    tested = found.locals_tested
+    for index, test in by_step.items():
+        if steps[index].name in ("LOCAL", "STORE"):
+            name = str(steps[index].value)
+            tested[name] = tested.get(name, Test.NOTHING) | test
+    for source, store in reversed(list(itertools.pairwise(steps))):
+        if source.name == "LOCAL" and store.name == "STORE" and store.value in tested:  # `y = x`
+            name = str(source.value)
+            tested[name] = tested.get(name, Test.NOTHING) | tested[str(store.value)]
 
 
-def _is_compared_by_type(steps: list[_Step], index: int) -> bool:
-    following = steps[index + 1 : index + 8]
-    if not following or following[0].value != "__class__":
-        return False
-    for step in following[1:]:
-        if step.name in _COMPARISONS:
-            return True
-        if not step.name.startswith(("LOAD_", "BUILD_TUPLE", "BUILD_LIST")):
-            break
-    return False
+def _original(steps: list[Step], index: int) -> int:
+    """A ``match`` tests copies of its subject, each after the jumps of the cases before it."""
+    depth = steps[index].depth
+    if steps[index].name in _COPIES:
+        depth -= 1
+    elif steps[index].name not in ("POP_TOP", "RETURN_VALUE") and steps[index].target is None:
+        return index
+    copies = [i for i in range(1, index + 1) if steps[i].name in _COPIES]
+    subjects = [
+        i - 1 for i in copies if steps[i - 1].depth == depth and steps[i - 1].target is None
+    ]
+    return next((i for i in reversed(subjects) if steps[i].name != "POP_TOP"), index)
+
+
+def _note_handlers(found: Scan, code: CodeType) -> None:
+    steps = found.steps
+    for span, handlers in instructions.handlers_of(code, steps):
+        for handler in handlers:
+            body = instructions.reachable(steps, handler)
+            names = [steps[index].name for index in body]
+            if "WITH_EXCEPT_START" in names:
+                continue
+            if any(steps[i].name == "POP_EXCEPT" and steps[i + 1].name != "RERAISE" for i in body):
+                found.recovering.append(span)
+            elif "RERAISE" in names and not any("EXC_MATCH" in name for name in names):
+                works = ("STORE_ATTR", "STORE_SUBSCR", "BINARY_OP", *_CALLS)
+                found.cleanup_lines.update(steps[i].line for i in body if steps[i].name in works)

@@ -8,11 +8,12 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
+from types import FrameType, ModuleType
 
 import torch
 
 from fxhooks import errors
+from fxhooks.runtime.assumptions.facts import GENERATED
 
 
 class Origin(enum.IntEnum):
@@ -23,7 +24,6 @@ class Origin(enum.IntEnum):
     USER = enum.auto()
 
 
-GENERATED = "<fxhooks>"
 _OURS = os.path.dirname(errors.__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
@@ -41,10 +41,25 @@ def origin_of(filename: str) -> Origin:
 
 
 def origin_of_class(cls: type) -> Origin:
-    filename = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    if filename is None:
-        return Origin.PYTHON if cls.__module__ in sys.stdlib_module_names else Origin.USER
+    return _origin_by_name(str(cls.__module__), sys.modules.get(cls.__module__))
+
+
+def origin_of_module(module: ModuleType) -> Origin:
+    return _origin_by_name(module.__name__, module)
+
+
+def _origin_by_name(name: str, module: ModuleType | None) -> Origin:
+    package = name.partition(".")[0]
+    if package == "torch":
+        return Origin.TORCH
+    filename = getattr(module, "__dict__", {}).get("__file__")
+    if filename is None or (package in sys.stdlib_module_names and "lib-dynload" in filename):
+        return Origin.PYTHON if package in sys.stdlib_module_names else Origin.USER
     return origin_of(filename)
+
+
+def all_running() -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
 
 
 def module_boundary(

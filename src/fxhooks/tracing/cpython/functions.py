@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, MethodType
 
 
 class FunctionIndex:
@@ -16,12 +16,15 @@ class FunctionIndex:
 
     def note(self, value: object) -> None:
         """Remember a function that the model may call, and those that it decorates."""
-        function = getattr(value, "__func__", value)
+        is_bound = type(value) in (MethodType, staticmethod, classmethod)
+        function = getattr(value, "__func__", None) if is_bound else value
         while isinstance(function, FunctionType):
             known = self._functions.setdefault(id(function.__code__), [])
             if function in known:
                 return
             known.append(function)
+            for _, held in _captured(function, function.__code__):  # a decorator's, without wraps
+                self.note(held)
             function = vars(function).get("__wrapped__")
 
     def meet(self, frame: FrameType) -> None:
@@ -31,6 +34,9 @@ class FunctionIndex:
         self.note(frame.f_globals.get(code.co_name))
         for cls in classes_of_first_argument(frame):
             self.note(vars(cls).get(code.co_name))
+
+    def noted(self, code: CodeType) -> list[FunctionType]:
+        return self._functions.get(id(code), [])
 
     def with_code(self, code: CodeType) -> list[FunctionType]:
         return self._functions.get(id(code)) or self._search(code)
@@ -63,7 +69,7 @@ def classes_of_first_argument(frame: FrameType) -> tuple[type, ...]:
 
 
 def _captured(function: FunctionType, code: CodeType) -> Iterator[tuple[str, object]]:
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=False):
         try:
             yield name, cell.cell_contents
         except ValueError:  # it has no value yet

@@ -6,17 +6,20 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from fxhooks.runtime.assumptions.facts import GENERATED
 from fxhooks.runtime.assumptions.patterns import MISSING
-from fxhooks.tracing.cpython.frames import GENERATED
 
 _HANDLER = "<handler>"
 
 
 class Patcher:
-    def __init__(self, stack: contextlib.ExitStack) -> None:
-        self._stack = stack
+    def __init__(self) -> None:
+        stack = self._stack = contextlib.ExitStack()
         self._names: list[tuple[dict[str, object], str, object, object]] = []
         stack.callback(self.suspend)
+
+    def undo(self) -> None:
+        self._stack.close()
 
     def set_attribute(self, cls: type, name: str, value: object) -> None:
         if name in vars(cls):
@@ -65,7 +68,9 @@ class Patcher:
             function.__closure__,
         )
         original.__kwdefaults__ = function.__kwdefaults__
-        handler = make_handler(original)
+        # The collector cannot see into code, so a cycle through its constants would never be freed.
+        handler = [make_handler(original)]
+        self._stack.callback(handler.__setitem__, 0, original)
         trampoline = _trampoline(len(code.co_freevars))
         constants = tuple(handler if each == _HANDLER else each for each in trampoline.co_consts)
         self._stack.callback(setattr, function, "__code__", code)
@@ -85,7 +90,7 @@ def _trampoline(cell_count: int) -> types.CodeType:
         f"def outer({cells}):\n"
         "    def trampoline(*args, **kwargs):\n"
         f"        handler, _ = {_HANDLER!r}, [{cells}]\n"
-        "        return handler(*args, **kwargs)\n"
+        "        return handler[0](*args, **kwargs)\n"
         "    return trampoline\n"
     )
     namespace: dict[str, Any] = {}

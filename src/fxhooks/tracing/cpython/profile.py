@@ -3,11 +3,13 @@
 import enum
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from types import BuiltinFunctionType, FrameType
 from typing import Any, Protocol, TypeVar
 
 from fxhooks.tracing.cpython.frames import Origin, origin_of
+from fxhooks.tracing.cpython.interrupts import Interrupts
 from fxhooks.tracing.cpython.patching import Patcher
 
 Result = TypeVar("Result")
@@ -22,7 +24,7 @@ class Phase(enum.Enum):
 class Listener(Protocol):
     def on_call(self, frame: FrameType, origin: Origin, phase: Phase) -> None: ...
 
-    def on_return(self, frame: FrameType) -> None: ...
+    def on_return(self, frame: FrameType, result: object, phase: Phase) -> None: ...
 
     def on_builtin(self, frame: FrameType, builtin: BuiltinFunctionType, phase: Phase) -> None: ...
 
@@ -32,7 +34,7 @@ class Listener(Protocol):
 
 
 class Profiler:
-    """Holds the interpreter's profile function from ``start`` to ``end``, but not while paused."""
+    """Holds the interpreter's profile function during a trace, but not while paused."""
 
     listener: Listener
 
@@ -42,19 +44,30 @@ class Profiler:
         self._patcher = patcher
         self._thread = threading.get_ident()
         self._import: tuple[FrameType, Phase] | None = None
-        self._previous: Any = None
+        self.interrupts = Interrupts(Profiler.run.__code__)
 
-    def start(self) -> None:
-        self._previous = sys.getprofile()
+    def in_place_of_any_other(self, function: Callable[[], Result]) -> Result:
+        """Both changes are made in this one frame, so a profiler in Python sees balanced events."""
+        previous: Any = sys.getprofile()
         sys.setprofile(None)
+        try:
+            return function()
+        finally:
+            self.phase, self.is_over = Phase.PAUSED, True
+            sys.setprofile(None)
+            if hasattr(previous, "enable"):  # cProfile is not a function that can be set
+                previous.enable()
+            elif callable(previous):
+                sys.setprofile(previous)
+            elif previous is not None:
+                warnings.warn(
+                    "Tracing has stopped a profiler in C from recording Python's calls, and cannot "
+                    "start that again. Call the traced module once before profiling it.",
+                    stacklevel=2,
+                )
 
-    def end(self) -> None:
-        self.switch(Phase.PAUSED)
-        self.is_over = True
-        if hasattr(self._previous, "enable"):  # cProfile is not a function that can be set
-            self._previous.enable()
-        else:
-            sys.setprofile(self._previous)
+    def is_this_threads(self) -> bool:
+        return threading.get_ident() == self._thread
 
     def current_phase(self) -> Phase:
         """The phase as the calling thread must see it."""
@@ -95,21 +108,26 @@ class Profiler:
                 self._patcher.resume()
                 self.phase, self._import = self._import[1], None
             return
-        if event == "c_return" or (origin := origin_of(frame.f_code.co_filename)) is Origin.FXHOOKS:
+        if (
+            event in ("c_return", "c_exception")
+            or (origin := origin_of(frame.f_code.co_filename)) is Origin.FXHOOKS
+        ):
             return
         self.phase = Phase.PAUSED
         try:
             if event == "c_call":
                 self.listener.on_builtin(frame, arg, phase)
-            elif event == "return" and phase is Phase.TRACING:
-                self.listener.on_return(frame)
+            elif event == "return":
+                self.listener.on_return(frame, arg, phase)
             elif event == "call" and frame.f_code.co_name == "_find_and_load":
                 # What a module does on import is no part of forward, and must copy no patch.
                 self._patcher.suspend()
                 self._import = frame, phase
             elif event == "call":
+                if self.interrupts.is_pending and origin > Origin.TORCH:
+                    self.interrupts.deliver()
                 self.listener.on_call(frame, origin, phase)
-        except Exception as error:  # raising would switch the profile function off
+        except Exception as error:  # only a failure of the trace may abort the model's call
             self.listener.on_error(error)
         finally:
             if self._import is None:

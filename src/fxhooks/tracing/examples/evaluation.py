@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
 from fxhooks import torch_private
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.log import Log, sketch
-from fxhooks.tracing.examples.sandbox import Findings
+from fxhooks.tracing.examples.sandbox import Findings, address_of
 from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.examples.watcher import CannotTry, Watcher
 from fxhooks.tracing.failures import Cause
@@ -39,6 +41,7 @@ class Evaluator:
         self.shadows = shadows
         self.watcher = watcher
         self.log = log
+        self.has_skipped = False
         self.context_variables: Callable[[], Variables] = dict  # as the graph would have set them
 
     def evaluate(
@@ -55,28 +58,42 @@ class Evaluator:
         Code that is ``unseen`` is also watched for writes.
         """
         work = partial(apply, op, target, args, kwargs)
-        outcome = self.log.ask(partial(self._run, work, unseen, containers or []), _for_the_log)
+        outcome = self.log.ask(
+            partial(self._run, work, args, unseen, containers or []), _for_the_log
+        )
         if outcome is not None and outcome.error is not None:
             raise self.session.flag(Cause.FAILS_ON_EXAMPLES, outcome.error) from outcome.exception
         return outcome
 
-    def _run(self, work: Callable[[], object], unseen: bool, given: list[object]) -> Outcome | None:
+    def _run(
+        self, work: Callable[[], object], args: Args, unseen: bool, given: list[object]
+    ) -> Outcome | None:
         sandbox = self.shadows.sandbox()
         findings = sandbox.findings = Findings()
+        tensors = {i: each for i, each in enumerate(args) if isinstance(each, torch.Tensor)}
+        versions = {i: _version_of(each) for i, each in tensors.items()}
         try:
             with sandbox:
                 if unseen:
                     return Outcome(self._run_unseen(work), findings, given)
                 self.session.phase = Phase.EVALUATING  # an operation needs no profile function
                 try:
-                    return Outcome(work(), findings, [])
+                    value = work()
                 finally:
                     self.session.phase = Phase.PAUSED
         except CannotTry:
+            self.has_skipped = True
             return None
         except Exception as error:
             reason = f"it raises {type(error).__name__} on the example inputs: {error}"
             return Outcome(None, findings, [], reason, error)
+        findings.changed_inputs = tuple(
+            i for i in tensors if _version_of(tensors[i]) != versions[i]
+        )
+        results = value if isinstance(value, tuple | list) else (value,)
+        given_at = set(map(address_of, tensors.values())) - {0}
+        findings.shares_an_input = any(address_of(each) in given_at for each in results)
+        return Outcome(value, findings, [])
 
     def _run_unseen(self, work: Callable[[], object]) -> object:
         context = contextvars.copy_context()
@@ -87,6 +104,10 @@ class Evaluator:
                 return context.run(self.session.run, Phase.EVALUATING, work)
         finally:
             self.session.forget_unwound_frames()
+
+
+def _version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else torch_private.mutation_count(tensor)
 
 
 def _for_the_log(outcome: Outcome | None) -> Outcome | None:

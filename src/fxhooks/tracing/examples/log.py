@@ -50,7 +50,9 @@ def sketch(value: Answer) -> Answer:
     return structures.copy_with(_blank, value, {})
 
 
-def _blank(tensor: torch.Tensor) -> torch.Tensor:
+def _blank(tensor: object) -> object:
+    if not isinstance(tensor, torch.Tensor):
+        return tensor
     cls = type(tensor)
     if cls not in _BLANKS:
         with torch.inference_mode(False):

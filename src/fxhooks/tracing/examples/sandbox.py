@@ -11,7 +11,7 @@ from fxhooks.tracing.options import Args, Kwargs
 _RATES = ("p", "dropout", "dropout_p", "train")
 
 
-def _address(tensor: Any) -> int:
+def address_of(tensor: Any) -> int:
     try:
         return int(tensor.untyped_storage().data_ptr())
     except (AttributeError, RuntimeError):  # not a tensor, or one with no plain storage
@@ -25,6 +25,8 @@ class Findings:
     drew_random: bool = False
     read_data: bool = False
     shaped_by_data: bool = False
+    shares_an_input: bool = False
+    changed_inputs: tuple[int, ...] = ()
 
 
 class Sandbox(torch_private.DispatchMode):
@@ -40,7 +42,7 @@ class Sandbox(torch_private.DispatchMode):
         self.findings = Findings()
 
     def protect(self, tensor: torch.Tensor) -> None:
-        self._protected.add(_address(tensor) or -1)
+        self._protected.add(address_of(tensor) or -1)
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: Any = (), kwargs: Kwargs | None = None
@@ -60,11 +62,11 @@ class Sandbox(torch_private.DispatchMode):
             for declared, value in named
             if declared.alias_info is not None and declared.alias_info.is_write
             for each in (value if isinstance(value, list) else [value])
-            if _address(each) in self._protected
+            if address_of(each) in self._protected
         ]
         if written and torch.Tag.inplace_view not in tags:
             return self._on_copies(func, args, kwargs, written)
-        is_off = any(
+        is_off = "bernoulli" not in func.__name__ and any(
             declared.name in _RATES and value in (0, False)
             for declared, value in named
             if isinstance(value, int | float)
@@ -96,6 +98,9 @@ class Sandbox(torch_private.DispatchMode):
         if any(each.name == "generator" for schema in schemas for each in schema.arguments):
             if device not in self._generators:
                 self._generators[device] = torch.Generator(device)
+            if any(isinstance(each, torch.Generator) for each in args):
+                own = self._generators[device]
+                return func(*(own if isinstance(a, torch.Generator) else a for a in args), **kwargs)
             return func.overloadpacket(*args, **{**kwargs, "generator": self._generators[device]})
         devices = [] if device.type == "cpu" else [device]
         with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):

@@ -23,7 +23,7 @@ class Shadows:
         self.tree = tree
         self.watcher = watcher
         self._sandbox: Sandbox | None = None
-        self._protected_count = 0
+        watcher.on_tensor = lambda tensor: self.sandbox().protect(tensor)
         self._modules: dict[int, nn.Module] = {}
         self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -32,9 +32,6 @@ class Shadows:
             self._sandbox = Sandbox()
             for *_, tensor in self.tree.tensors.values():
                 self._sandbox.protect(tensor)
-        for tensor in self.watcher.tensors[self._protected_count :]:
-            self._sandbox.protect(tensor)
-        self._protected_count = len(self.watcher.tensors)
         return self._sandbox
 
     def tensor(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -51,12 +48,19 @@ class Shadows:
         with torch.inference_mode(False), torch.enable_grad():
             result = tensor.detach().clone()
             if tensor.requires_grad:  # a leaf of autograd could not be changed in place
-                result = result + result.new_zeros((), requires_grad=True)
+                result = result.requires_grad_().clone()
             return result
 
-    def private_copy(self, value: Copied) -> Copied:
+    def private_copy(self, value: Copied, memo: dict[int, object] | None = None) -> Copied:
         """A copy of a value and of all in it, which real code may change."""
-        return structures.copy_with(self._stand_in, value, {})
+        return structures.copy_with(self._copy_of, value, {} if memo is None else memo)
+
+    def _copy_of(self, value: object) -> object:
+        return (
+            self._stand_in(value)
+            if isinstance(value, torch.Tensor)
+            else self.watcher.private(value)
+        )
 
     def existing(self, module: nn.Module) -> nn.Module | None:
         return self._modules.get(id(module))

@@ -1,11 +1,17 @@
 """Noticing writes to Python state that was there before the trace, and undoing them."""
 
 import contextlib
+import contextvars
 import copy
+import io
+import logging
+import pathlib
 import random
+import threading
 import types
+import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +22,28 @@ from fxhooks.runtime import structures
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.patterns import MISSING
 from fxhooks.state import Piece, Reached
+from fxhooks.tracing.cpython import bytecode
 from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.tracing.tree import Tree
 
+_SEEN_IN_USE = (
+    set,
+    random.Random,
+    property,
+    slice,
+    types.MappingProxyType,
+    weakref.ref,
+    pathlib.PurePath,
+    types.UnionType,
+    types.CodeType,
+    type(threading.Lock()),
+    type(threading.RLock()),
+    contextvars.ContextVar,
+    types.EllipsisType,
+    torch.Tensor,
+    *structures.ATOMS,
+)
+_PACKAGES_SEEN_IN_USE = ("torch", "numpy", "typing", "os", "re", "dataclasses")
 _COPIED = (list, dict, set, deque, OrderedDict, defaultdict)
 
 
@@ -27,35 +52,82 @@ class ModuleAttribute(NamedTuple):
     name: str
 
 
+class ModuleVariable(NamedTuple):
+    module: types.ModuleType
+    name: str
+
+
 # How a graph can reach an object: from a module, an input, or another object; or only as a constant
-Source = ModuleAttribute | fx.Node | Reached | None
+Source = ModuleAttribute | ModuleVariable | fx.Node | Reached | None
 
 
 class CannotTry(BaseException):
     """Running this code on example values would have an effect that cannot be undone."""
 
 
+class _Untouchable(Iterator[object]):
+    """Stands for an iterator that cannot be copied, which example values must not advance."""
+
+    def __next__(self) -> object:
+        raise CannotTry
+
+
+class Writers:
+    """What the code that has run could have assigned to, to tell its writes from other threads'."""
+
+    def __init__(self) -> None:
+        self.is_alone = threading.active_count() == 1
+        self.anything = False
+        self.names: set[object] = set()
+
+    def could_have_changed(self, keys: list[object]) -> bool:
+        if self.anything or (self.is_alone and threading.active_count() == 1):
+            return True
+        return not keys or any(type(key) is not str or key in self.names for key in keys)
+
+
 class Entry:
     """A piece of state that is being watched."""
 
-    def __init__(self, name: str, piece: Piece[Any]) -> None:
+    def __init__(self, name: str, piece: Piece[Any], writers: Writers | None = None) -> None:
         self.name = name
         self.was_written = False
         self.attribute: tuple[str, str] | None = None  # the module's attribute that leads to it
         self.holder: object = None  # or else the global that does
+        self.writers = writers
         self._piece = piece
 
     def settle(self) -> bool:
         """Undo any change, and say whether there has ever been one."""
         piece = self._piece
-        if piece.has_changed():
-            if piece.same is state.same_parts and not self.was_written:
-                before, now = piece.saved[1], piece.read()[1]
-                changed = [key for key in now if now[key] is not before.get(key, MISSING)]
-                self.name = f"`{changed[0]}` in {self.name}" if changed else self.name
-            self.was_written = True
-            piece.restore()
+        if not piece.has_changed():
+            return self.was_written
+        if piece.same is state.same_parts:
+            items, attributes = map(_changed_keys, piece.saved, piece.read())
+            if self.writers and not self.writers.could_have_changed([*items, *attributes]):
+                piece.saved = piece.read()
+                return self.was_written
+            if attributes and not self.was_written:
+                self.name = f"`{attributes[0]}` in {self.name}"
+        self.was_written = True
+        piece.restore()
         return self.was_written
+
+
+def _changed_keys(before: dict[object, object], now: dict[object, object]) -> list[object]:
+    return [key for key in before | now if now.get(key, MISSING) is not before.get(key, MISSING)]
+
+
+def _is_opaque(value: object) -> bool:
+    """Whether the state of an object can change, and be read, with no call that would be seen."""
+    if isinstance(value, io.IOBase | logging.Logger):
+        return False
+    if isinstance(value, Iterator):
+        return True
+    if structures.contents(value) is not None or callable(value) or structures.is_value(value):
+        return False
+    package = str(type(value).__module__).partition(".")[0]
+    return not isinstance(value, _SEEN_IN_USE) and package not in _PACKAGES_SEEN_IN_USE
 
 
 class Watcher:
@@ -63,17 +135,19 @@ class Watcher:
         self.tree = tree
         self.sources: dict[int, Source] = {}  # of all that was there before the trace, by id
         self.entries: dict[Hashable, Entry] = {}
-        self.tensors: list[torch.Tensor] = []
+        self.on_tensor: Callable[[torch.Tensor], None] = id  # type: ignore[assignment]
+        self._writers = Writers()
         self.modules: set[int] = set()  # the ids of modules outside the model
         self._reachable: dict[int, tuple[list[Reached], list[Entry]]] = {}
         self._copies: dict[int, tuple[object, object]] = {}
 
     def private(self, value: object) -> object:
         """The trace's own copy of a container, so that other threads never see a write to it."""
-        if type(value) not in _COPIED and not isinstance(value, Iterator):
+        is_iterator = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+        if type(value) not in _COPIED and not is_iterator:
             return value
         if id(value) not in self._copies:
-            self._copies[id(value)] = value, value
+            self._copies[id(value)] = value, _Untouchable()
             with contextlib.suppress(TypeError):  # generators cannot be copied
                 self._copies[id(value)] = value, copy.copy(value)
         return self._copies[id(value)][1]
@@ -94,6 +168,40 @@ class Watcher:
             entry.attribute = source.path, source.name  # type: ignore[union-attr]
         return self._reachable[id(value)][1]
 
+    def note_source(self, value: object, source: Source) -> None:
+        self._reachable.setdefault(id(value), ([Reached(value)], []))
+        self.sources[id(value)] = source or self.sources.get(id(value))
+        if isinstance(value, types.MethodType | types.BuiltinFunctionType) and value.__self__:
+            self.sources.setdefault(id(value.__self__), Reached(value.__self__, value, "__self__"))
+
+    def note_code(self, code: types.CodeType) -> None:
+        if origin_of(code.co_filename) is not Origin.TORCH:
+            self._writers.names |= bytecode.scan(code).stored
+            self._writers.anything |= bytecode.scan(code).stores_anywhere
+
+    def note_builtin(self, builtin: types.BuiltinFunctionType) -> None:
+        name, entry = builtin.__name__, self.entries.get(id(builtin.__self__))
+        self._writers.anything |= name in ("setattr", "delattr", "setitem", "delitem", "vars")
+        if entry is not None and name not in ("get", "items", "keys", "values", "copy"):
+            entry.writers = None
+            entry.was_written |= name == "clear"  # it may only look unchanged, being empty now
+
+    def objects_in(self, value: object) -> list[object]:
+        return [each.value for each in self._reachable.get(id(value), ([], []))[0]]
+
+    def is_understood(self, value: object) -> bool:
+        return not any(map(_is_opaque, self._in_containers(value)))
+
+    def holds_an_iterator(self, value: object) -> bool:
+        return any(isinstance(each, Iterator) for each in self._in_containers(value))
+
+    def _in_containers(self, value: object) -> list[object]:
+        found = state.walk(value, lambda each: type(each) in (tuple, list, dict), 1)
+        return [each.value for each in found]
+
+    def is_a_copy(self, value: object) -> bool:
+        return any(value is each for _, each in self._copies.values())
+
     def _is_plain(self, value: object) -> bool:
         if not isinstance(value, nn.Module):
             return True
@@ -103,14 +211,14 @@ class Watcher:
         value = reached.value
         self.sources.setdefault(id(value), reached)
         if isinstance(value, torch.Tensor):
-            self.tensors.append(value)
+            self.on_tensor(value)
         elif isinstance(value, nn.Module):
             if self._is_plain(value):
                 return self.watch_namespace(value, name)
             self.modules.update(map(id, value.modules()))
             return None
         if id(value) not in self.entries and (piece := state.piece_of(value)):
-            self.entries[id(value)] = Entry(name, piece)
+            self.entries[id(value)] = Entry(name, piece, self._writers)
         # The monitor sees who draws from Python's generator, so a mere mention is no fault.
         return None if isinstance(value, random.Random) else self.entries.get(id(value))
 
@@ -118,7 +226,7 @@ class Watcher:
         """Watch the attributes and the default arguments of one of the user's functions."""
         if not isinstance(function, types.FunctionType):
             return []
-        if origin_of(function.__code__.co_filename) is not Origin.USER:
+        if origin_of(function.__code__.co_filename) <= Origin.TORCH:
             return []
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         name = f"the function `{function.__name__}`"

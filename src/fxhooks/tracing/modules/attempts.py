@@ -47,11 +47,20 @@ class Attempts:
                     caller.failure = failure
                     raise
                 self.take_back(mark)
-                if not self.whole.blame_a_function(failure):
+                if not (self._pin_numbers(failure) or self.whole.blame_a_function(failure)):
                     return failure.with_traceback(None)
             finally:
                 self.session.close()
                 caller.containers.update(call.containers)
+
+    def _pin_numbers(self, failure: Untraceable) -> bool:
+        """Code that a symbolic number has confused may do with a constant; say if that is new."""
+        call, pinned = self.session.call, self.session.paths_that_pin_numbers
+        is_confused = failure.cause in (Cause.RAISES, Cause.UNSUPPORTED, Cause.FAILS_ON_EXAMPLES)
+        if not (is_confused and call.has_symbolic_numbers) or call.path in pinned:
+            return False
+        pinned.add(call.path)
+        return True
 
     def begin(self, args: Args, kwargs: Kwargs) -> int:
         mark, grad_mode = self.journal.mark(), torch.is_grad_enabled()
@@ -119,6 +128,9 @@ class Attempts:
     def _learn(self, failure: Untraceable) -> None:
         """Plan another pass, since this module cannot be taken back."""
         plan = self.whole.plan
+        if self.session.in_root and not plan.start and self._pin_numbers(failure):
+            plan.pins_numbers = True
+            return
         has_helper = any(not each.has_module for each in failure.suspects)
         if has_helper and self.whole.blame_a_function(failure):
             return

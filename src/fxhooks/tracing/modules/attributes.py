@@ -1,8 +1,11 @@
 """What the model's code gets when it reads an attribute of a module, and what that assumes."""
 
-from collections.abc import Iterator
+import functools
+import sys
+import types
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,6 +17,7 @@ from fxhooks.selection import join
 from fxhooks.torch_private import CHILDREN, HOOK_STATE, MEMBER_TABLES
 from fxhooks.tracing.catching.functions import CACHED, Functions, is_autograd_apply
 from fxhooks.tracing.catching.surroundings import Surroundings
+from fxhooks.tracing.catching.variables import Reach
 from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
@@ -22,25 +26,14 @@ from fxhooks.tracing.examples.watcher import ModuleAttribute
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.ledger import Ledger
 from fxhooks.tracing.modules.writes import UNCHANGED, Writes
-from fxhooks.tracing.options import Kwargs
-from fxhooks.tracing.session import Session, paused
+from fxhooks.tracing.session import paused
+from fxhooks.tracing.tables import LargeTable, MemberTable
 from fxhooks.tracing.values.knowledge import UNKNOWN, Knowledge
+from fxhooks.tracing.values.proxies import Value
 from fxhooks.tracing.values.recorder import Recorder
 
+_LARGE = 64  # entries of a dict
 _ASK_PYTHON = object()  # the attribute is a method or a property, whose code is traced in turn
-
-
-class _ReadOnlyTable(Kwargs):
-    """A module's table of members. A write counts even if ``functional_call`` undoes it."""
-
-    def __init__(self, table: Kwargs, session: Session, name: str) -> None:
-        super().__init__(table)
-        self.session, self.name = session, name
-
-    def _refuse(self, *_: object, **__: object) -> NoReturn:
-        self.session.fail(Cause.STATE, f"it changes the {self.name.strip('_')} of a module")
-
-    __setitem__ = __delitem__ = pop = popitem = clear = update = setdefault = _refuse
 
 
 class Attributes:
@@ -69,7 +62,7 @@ class Attributes:
         self.surroundings = surroundings
         self.shadows = shadows
         self.ledger = ledger
-        self._patterns: dict[int, tuple[object, patterns.Pattern]] = {}
+        self._described: dict[int, tuple[object, object, patterns.Pattern | None, Reach]] = {}
         self._named: dict[int, bool] = {}
 
     def install(self, patcher: Patcher) -> None:
@@ -77,7 +70,10 @@ class Attributes:
         get, fall_back = object.__getattribute__, nn.Module.__getattr__
 
         def getattribute(module: nn.Module, name: str) -> object:
-            if session.phase is Phase.PAUSED or name == "__class__":
+            if session.phase is Phase.PAUSED:
+                return get(module, name)
+            if name == "__class__":
+                self._on_class_read(module, sys._getframe(1))
                 return get(module, name)
             phase = session.current_phase()
             if phase is Phase.PAUSED or not shadows.is_real(module):
@@ -99,6 +95,16 @@ class Attributes:
         patcher.set_attribute(nn.Module, "__getattr__", getattr_)
         self._patch_writer(patcher, "__setattr__")
         self._patch_writer(patcher, "__delattr__")
+
+    def _on_class_read(self, module: nn.Module, frame: types.FrameType) -> None:
+        if self.session.current_phase() is Phase.TRACING and "__class__" in frame.f_code.co_names:
+            self.session.quietly(self._assume_class, module)
+
+    def _assume_class(self, module: nn.Module) -> None:
+        path = self.tree.path_of(module)
+        # The running module's own class is not assumed, since parametrize swaps it.
+        if path and path != self.session.call.path:
+            self.ledger.assume(path, facts.CLASS, patterns.OfType(type(module)))
 
     def _patch_writer(self, patcher: Patcher, method: str) -> None:
         original = getattr(nn.Module, method)
@@ -165,6 +171,8 @@ class Attributes:
         home = self.tree.path_of(child)
         if home is None:
             self.watcher.watch(child, f"`self.{name}`", ModuleAttribute(path, name))
+        if bytecode.scan(frames.running_frame().f_code).matches_classes:
+            self._assume_class(child)
         # A second name for a module must still lead to it, as the graph uses the first.
         is_alias = home is not None and home != join(path, name)
         self.ledger.assume(path, name, patterns.ModuleAt(home) if is_alias else patterns.MODULE)
@@ -175,7 +183,7 @@ class Attributes:
         for key in present if name == CHILDREN else ():
             if self.tree.path_of(table[key]) != join(path, key):
                 self._assume_child(path, key, table[key])
-        return _ReadOnlyTable(table, self.session, name)
+        return MemberTable(table, self.session, name)
 
     def _tensor(self, path: str, module: nn.Module, name: str, stored: Any) -> object:
         self.ledger.assume(path, name, patterns.TENSOR)
@@ -209,7 +217,7 @@ class Attributes:
             self.operands.attribute(path, "training"),
             Knowledge(mode, bool, assume=assume),
         )
-        return self.recorder.decisions.present(self.builder.proxy(node, known))
+        return self.recorder.present(self.builder.proxy(node, known))
 
     def _declared(self, path: str, module: nn.Module, name: str, value: Any) -> object:
         cls = facts.declaring_class(type(module), name)
@@ -226,20 +234,58 @@ class Attributes:
         return self.functions.substitute(value) if is_apply else _ASK_PYTHON
 
     def _plain(self, path: str, name: str, value: object) -> object:
-        if isinstance(value, Iterator):
-            self.session.fail(
-                Cause.STATE, f"it uses the iterator `self.{name}`, which is Python state"
-            )
-        if id(value) not in self._patterns:
-            self._patterns[id(value)] = value, patterns.describe(value, self.tree.path_of)
-        self.ledger.assume(path, name, self._patterns[id(value)][1])
-        value = self.watcher.private(value)
-        entries = self.watcher.watch(value, f"`self.{name}`", ModuleAttribute(path, name))
-        self.session.watch(entries)
-        if not isinstance(value, structures.ATOMS):
-            cls = value if isinstance(value, type) else type(value)
-            self.surroundings.assume_class(cls)
-        return self.functions.substitute(value)
+        if id(value) not in self._described:
+            self._described[id(value)] = self._describe(path, name, value)
+        _, given, pattern, reach = self._described[id(value)]
+        if pattern is None:
+            reason = f"it uses `self.{name}`, a {type(value).__name__} whose state is out of sight"
+            failure = self.session.flag(Cause.STATE, reason)
+            failure.attribute = path, name
+            raise failure
+        self.ledger.assume(path, name, pattern)
+        self.session.watch(self.watcher.watch(given, f"`self.{name}`", ModuleAttribute(path, name)))
+        self.surroundings.variables.use(reach, Phase.TRACING)
+        return self.surroundings.substitute(given)
+
+    def _describe(
+        self, path: str, name: str, value: object
+    ) -> tuple[object, object, patterns.Pattern | None, Reach]:
+        """The value, what the model gets for it, its pattern, and the classes that it leads to."""
+        reach, variables = Reach(), self.surroundings.variables
+        if isinstance(value, structures.ATOMS):
+            return value, value, patterns.Equal(value), reach
+        if not self.watcher.is_understood(value):
+            return value, value, None, reach
+        if type(value) is dict and len(value) > _LARGE:
+            return value, self._large_table(path, name, value), patterns.OfType(dict), reach
+        given = self.watcher.private(value)
+        self.watcher.watch(given, f"`self.{name}`", ModuleAttribute(path, name))
+        self.session.functions.note(value)
+        if isinstance(value, type):
+            variables.add_class(reach, value, None)
+        variables.add_classes_in(reach, given)
+        return value, given, patterns.describe(value, self.tree.path_of), reach
+
+    def _large_table(self, path: str, name: str, value: dict[Any, object]) -> LargeTable:
+        def assume(key: object) -> None:
+            key = self.recorder.decisions.fix(key) if isinstance(key, Value) else key
+            inner = patterns.describe(value.get(key, MISSING), self.tree.path_of)
+            self.ledger.assume(path, name, patterns.Entries(((key, inner),)), ("key", key))
+
+        @functools.cache
+        def whole() -> patterns.Pattern:
+            return patterns.describe(value, self.tree.path_of)
+
+        def while_tracing(action: Callable[..., None], *args: object) -> None:
+            if self.session.current_phase() is Phase.TRACING:
+                self.session.run(Phase.PAUSED, action, *args)
+
+        table = LargeTable(value)
+        table.on_key = partial(while_tracing, assume)
+        table.on_all = partial(
+            while_tracing, lambda: self.ledger.assume(path, name, whole(), "all")
+        )
+        return table
 
 
 def _is_parametrized(value: object) -> bool:

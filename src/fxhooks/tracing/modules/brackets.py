@@ -65,7 +65,7 @@ class Brackets:
                 self._require_same(path, inner.node, outer.node)
             containers.rebind(container, containers.layout(container), outer.node)
         if changed is not None:
-            return self.decisions.present(changed)
+            return self.recorder.present(changed)
         return containers.rebind(output, containers.layout(output), node)
 
     def _take_over(self, shim: fx.Node) -> Value | None:
@@ -92,7 +92,7 @@ class Brackets:
         self.builder.place(node, "<result>")
         changed = self._take_over(node)
         if changed is not None:
-            return self.decisions.present(changed)
+            return self.recorder.present(changed)
         return self.containers.rebind(output, shape, node)
 
     def _require_same(self, path: str, inner: fx.Node, outer: fx.Node) -> None:

@@ -53,6 +53,7 @@ class Calls:
         self.brackets = brackets
         self.shadows = shadows
         self.ledger = ledger
+        self.function_modes = torch_private.function_mode_count() + 1  # with the tracer's own
         self.is_rehearsing = False  # what is recorded now will be taken back
         self.failures: dict[str, Untraceable] = {}
         self._hookable = None if hookable is None else self.tree.ids_at(hookable)
@@ -106,7 +107,10 @@ class Calls:
         forward = partial(self._bracket, module)
         if override is not None:
             forward = partial(self._run_override, override, module)
-        return self.chooser.call_module(module, forward, args, kwargs)
+        if torch_private.function_mode_count() > self.function_modes:
+            self.session.fail(Cause.SETTING, "it calls a module under a torch function mode")
+        result = self.chooser.call_module(module, forward, args, kwargs)
+        return self.recorder.identity.deliver(result)
 
     def _call_outsider(self, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
         if self.shadows.is_real(module):

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import operator
 import typing
 from collections.abc import Callable
 from functools import partial
@@ -12,13 +13,13 @@ import torch
 from torch import fx
 
 from fxhooks.errors import TraceError
-from fxhooks.runtime import structures
+from fxhooks.runtime import guards, structures
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.code.signature import Convention, parameters_of
 from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.ledger import Ledger
 from fxhooks.tracing.options import AnyFunction, Args, Concrete, Kwargs, Options
-from fxhooks.tracing.values.builder import GraphBuilder
+from fxhooks.tracing.values.builder import GraphBuilder, erase
 from fxhooks.tracing.values.knowledge import UNKNOWN, Knowledge
 from fxhooks.tracing.values.operands import Operands
 from fxhooks.tracing.values.proxies import Value
@@ -42,6 +43,9 @@ class Inputs:
         self.log = operands.decisions.log
         self.options = options
         self.convention = Convention()
+        self._copies: dict[int, object] = {}
+        self._containers: dict[int, tuple[object, fx.Node, patterns.Pattern]] = {}
+        self._distinct: fx.Node | None = None
 
     def make(self, forward: AnyFunction, concrete: Concrete) -> tuple[Args, Kwargs]:
         """Add the placeholders, and return the arguments to call ``forward`` with."""
@@ -62,6 +66,8 @@ class Inputs:
                 self._refine(adopted, hints.get(name))
             self.ledger.assume_argument(str(node.target), pattern)
             values.append(adopted)
+        self._copies.clear()
+        self._require_distinct()
         args, kwargs = self.convention.unbind(parameters_of(inputs), tuple(values))
         return tuple(args), kwargs
 
@@ -154,13 +160,24 @@ class Inputs:
             known = Knowledge(visible=True, from_data=True, foreign=True)
             return self.builder.proxy(make_node(), known), patterns.PRESENT
         if isinstance(value, torch.Tensor):
-            example = self.shadows.private_copy(value) if self.options.run_examples else UNKNOWN
+            example = (
+                self.shadows.private_copy(value, self._copies)
+                if self.options.run_examples
+                else UNKNOWN
+            )
             known = Knowledge(example, self.log.ask(lambda: cls), visible=True, from_data=True)
             return self.builder.proxy(make_node(), known), patterns.TENSOR
         if cls in (int, float) and not is_fixed:
             return self.builder.proxy(
                 make_node(), Knowledge(value, cls, visible=True)
             ), patterns.OfType(cls)
+        if id(value) in self._containers:
+            adopted, first, pattern = self._containers[id(value)]
+            self._require(self.builder.helper(operator.is_, make_node(), first), "are one object")
+            return adopted, pattern
+        if structures.storage_of(value) is None and not self.shadows.watcher.is_understood(value):
+            known = Knowledge(self.shadows.watcher.private(value), cls, foreign=True, stateful=True)
+            return self.builder.proxy(make_node(), known), patterns.OfType(cls)
         if structures.storage_of(value) is None:
             if not isinstance(value, structures.ATOMS):
                 node = make_node()
@@ -178,11 +195,37 @@ class Inputs:
             for is_item, group in zip((True, False), structures.parts(value), strict=True)
         ]
         result = structures.build(cls, *({k: v[0] for k, v in group.items()} for group in groups))
+        described = (tuple((key, each[1]) for key, each in group.items()) for group in groups)
+        pattern = patterns.Parts(cls, *described)
         if not isinstance(value, tuple):
             self.operands.set_binding(result, node)
-        return result, patterns.Parts(
-            cls, *(tuple((k, v[1]) for k, v in g.items()) for g in groups)
+            self._containers[id(value)] = result, node, pattern
+        return result, pattern
+
+    def _require(self, condition: fx.Node, what: str) -> fx.Node:
+        message = f"The graph only covers calls in which two containers in the arguments {what}."
+        return self.builder.helper(
+            guards.guard, condition, f"{message} Trace with inputs like these."
         )
+
+    def _require_distinct(self) -> None:
+        """A change to one would otherwise be missed in the other."""
+        by_class: dict[type, list[fx.Node]] = {}
+        for container, node, _ in self._containers.values():
+            if not str(node.target).startswith("*"):
+                by_class.setdefault(type(container), []).append(node)
+        alike = [node for group in by_class.values() if len(group) > 1 for node in group]
+        if alike:
+            self._distinct = self._require(
+                self.builder.helper(guards.are_distinct, alike), "are apart"
+            )
+
+    def finish(self) -> None:
+        is_changed = any(
+            id(each) in self.operands.changed for each, *_ in self._containers.values()
+        )
+        if self._distinct is not None and not is_changed:
+            erase(self._distinct)
 
 
 def _annotations(forward: AnyFunction) -> Kwargs:

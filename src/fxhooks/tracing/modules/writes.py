@@ -11,7 +11,6 @@ from fxhooks.runtime import structures
 from fxhooks.runtime.assumptions import facts, patterns
 from fxhooks.runtime.assumptions.patterns import MISSING
 from fxhooks.runtime.provenance import Attribute
-from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.examples.log import sketch
 from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.failures import Cause
@@ -79,13 +78,8 @@ class Writes:
             module
         )
         is_structural = name != "training" and name in (*torch_private.MODULE_STATE, "forward")
-        # After an error, the graph would not run a `finally` that puts the old value back.
-        is_put_back = self.session.can_keep_whole and any(
-            name in bytecode.scan(frame.f_code).stored_in_handlers
-            for frame in frames.of_the_model()
-        )
         is_module_part = issubclass(kind or object, nn.Module | nn.Parameter)
-        if is_weight or is_member or is_structural or is_put_back or is_module_part:
+        if is_weight or is_member or is_structural or is_module_part:
             reason = f"it writes to `{name}` of a {type(module).__name__}, which is Python state"
             self.session.fail(Cause.STATE, reason)
 
@@ -156,7 +150,7 @@ class Writes:
         known = Knowledge(value, type(value), stateful=True, foreign=True, from_unseen=True)
         known.from_data = known.is_tensor
         known.origin = (path, name) if known.is_tensor else None
-        result = self.recorder.decisions.present(
+        result = self.recorder.present(
             self.builder.proxy(self.recorder.operands.attribute(path, name), known)
         )
         if isinstance(result, Value) and known.is_mutable:  # all reads must share one example

@@ -1,7 +1,8 @@
 """The graph under construction: adding nodes, and tidying up at the end."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -95,12 +96,23 @@ class GraphBuilder:
         turn = call.turns.get(key, 0)
         self.journal.set(call.turns, key, turn + 1)
         node.meta[nodes.PLACE] = nodes.Place(call.path, call.count, key, turn)
-        if running:
-            source = next(filter(frames.is_the_models, running), running[0])
+        # The end of a module has no line of its own, so it gets that of the call.
+        lines = running or ([] if node.op == "placeholder" else frames.all_running())
+        source = next(filter(frames.is_the_models, lines), running[0] if running else None)
+        if source is not None:
             node.meta[nodes.SOURCE] = source.f_code.co_filename, source.f_lineno
         if self._until is not None and not self._has_all and self._until(node):
             self._has_all = True
             self.journal.on_rollback(partial(setattr, self, "_has_all", False))
+
+    @contextlib.contextmanager
+    def never_finishing(self) -> Iterator[None]:
+        """For nodes that will be taken back."""
+        until, had_all, self._until, self._has_all = self._until, self._has_all, None, False
+        try:
+            yield
+        finally:
+            self._until, self._has_all = until, had_all
 
     def stop_if_finished(self) -> None:
         if self._has_all and not self.session.is_over:

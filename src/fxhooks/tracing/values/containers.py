@@ -41,6 +41,8 @@ class Containers:
         """Whether this is a container or object that the traced code made."""
         if type(value) in LITERAL_TYPES or type(value) in (Value, Method):
             return False
+        if value in self.operands.substitutes:
+            return False
         is_new = type(value) is tuple or id(value) not in self.watcher.sources
         return is_new and structures.storage_of(value) is not None
 
@@ -203,6 +205,8 @@ class Containers:
             return value
         if cls is Value:
             return value.fx_known.value
+        if value in self.operands.substitutes and not isinstance(value, types.FunctionType):
+            value = self.operands.substitutes.original(value)
         if id(value) in copies:
             return copies[id(value)]
 

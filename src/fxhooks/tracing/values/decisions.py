@@ -38,7 +38,6 @@ _VARIES = (
     "its Python code depends on a size or a setting that varies from call to call",
 )
 _PINS_A_SIZE = Cause.VARIES, "it turns a size into a constant"
-_SINGLETONS = (torch.dtype, torch.layout)
 
 
 class _Tentative(NamedTuple):
@@ -96,20 +95,17 @@ class Decisions:
             return self.fix(proxy)
         if known.from_unseen and known.is_known:
             self.guard_not_none(proxy)  # nothing would see a later `is None`
-            self.begin()
-        if known.kind is bool or known.kind in _SINGLETONS:
-            scan = bytecode.scan(frames.running_frame().f_code)
-            if scan.tests_flags if known.kind is bool else scan.tests_objects:
-                return self.fix(proxy)
         return proxy
 
-    def guard_not_none(self, proxy: Value) -> None:
+    def guard_not_none(self, proxy: Value, can_carry_on: bool = True) -> None:
         helper = self.builder.helper
-        self.guard(
+        guard = self.guard(
             proxy,
             "this value is not None",
             lambda node: helper(guards.negation, helper(guards.is_none, node)),
         )
+        if guard is not None and not can_carry_on:  # the model already holds the proxy
+            del guard.meta[nodes.BRANCH]
 
     def _obstacle(self, known: Knowledge, structural: bool = False) -> Obstacle | None:
         """Why the model may not decide anything by this value, or by its structure alone."""
@@ -208,7 +204,7 @@ class Decisions:
         if known.kind is range:
             return list(self.fix(proxy))
         frame = frames.running_frame()
-        count = bytecode.scan(frame.f_code).unpacks.get(frame.f_lasti)
+        count = bytecode.scan(frame.f_code).unpacks(frame.f_lasti)
         if count is None or (known.is_known and self._obstacle(known, structural=True) is None):
             count = self.length(proxy)
         else:  # `a, b = value`: eager too would raise for any other length
@@ -256,15 +252,22 @@ class Decisions:
     def answer(self, proxy: Value, question: Callable[..., bool], *args: object) -> bool:
         """What a function such as ``hasattr`` says of a value, behind a guard."""
         self.begin()
-        answer: bool = self._ask(proxy, lambda value: question(value, *args), structural=True)
+        real = [each.fx_known.value if isinstance(each, Value) else each for each in args]
+        answer: bool = self._ask(proxy, lambda value: question(value, *real), structural=True)
 
         def test(node: fx.Node) -> fx.Node:
-            node = self.builder.helper(question, node, *args)
+            given = [self._operand(each) for each in args]
+            node = self.builder.helper(question, node, *given)
             return node if answer else self.builder.helper(guards.negation, node)
 
-        shown = ", ".join(["this value", *map(str, args)])
-        self.guard(proxy, f"{question.__name__}({shown}) is {answer}", test)
+        shown = [each.node.name if isinstance(each, Value) else str(each) for each in args]
+        self.guard(proxy, f"{question.__name__}(this value, {', '.join(shown)}) is {answer}", test)
         return answer
+
+    def _operand(self, value: object) -> object:
+        if isinstance(value, Value):
+            return self.builder.node_of(value)
+        return value if isinstance(value, str) else self.builder.helper(nodes.Constant(value))
 
     @paused
     def index(self, proxy: Value, /) -> int:
@@ -303,7 +306,7 @@ class Decisions:
         if not self.tentative:
             return
         frame = frames.running_frame()
-        is_check = target is torch_private.assert_true or target is torch_private.check_with
+        is_check = target is torch_private.assert_true or target is guards.check
         message = args[-1] if is_check and isinstance(args[-1], str) else ""
         pending, self.tentative = self.tentative, []
         for each in pending:

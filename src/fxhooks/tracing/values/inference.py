@@ -105,12 +105,13 @@ def tell_sizes_from_data(known: Knowledge, operation: Operation) -> None:
         known.stateful = False
     if known.is_tensor:
         # A size that was computed from data makes a tensor whose shape follows data.
-        known.volatile |= any(
+        is_arithmetic = getattr(operation.callee, "__module__", None) == "_operator"
+        known.volatile |= (name == "getitem" or not is_arithmetic) and any(
             each.fx_known.from_data and each.fx_known.kind is int for each in inputs
         )
         if name.endswith("_") or name == "setitem" or name[1:] in ("add", "sub", "mul"):
             first.from_data |= known.from_data
-    elif name in SIZES:
+    elif name in SIZES and first.kind is not range:
         known.from_data = known.from_data and not first.is_tensor and first.kind is not None
     elif name in PROPERTIES:
         known.from_data = known.volatile = False
@@ -124,6 +125,14 @@ def tell_sizes_from_data(known: Knowledge, operation: Operation) -> None:
 
 def guess(op: str, target: object, name: str, args: tuple[type | None, ...]) -> type | None:
     """The class of an operation's result. ``args`` holds the class of each argument, if known."""
+    if target is int or target is float or target is range or target is torch.Size:
+        return target  # type: ignore[return-value]
+    if target is min or target is max:
+        return _guess_arithmetic("add", args)
+    if type(target).__name__ == "ufunc" or str(getattr(target, "__module__", "")).startswith(
+        "numpy"
+    ):
+        return None
     if name == "size" and len(args) > 1:
         return int
     if name in SIZES or name in PROPERTIES:

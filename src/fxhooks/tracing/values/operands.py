@@ -2,7 +2,9 @@
 
 import enum
 import functools
+import logging
 import operator
+import sys
 import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -17,7 +19,7 @@ from fxhooks.selection import join
 from fxhooks.state import same_parts
 from fxhooks.tracing.cpython import bytecode
 from fxhooks.tracing.examples.shadows import Shadows
-from fxhooks.tracing.examples.watcher import ModuleAttribute, Watcher
+from fxhooks.tracing.examples.watcher import ModuleAttribute, ModuleVariable, Watcher
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.options import AnyFunction
 from fxhooks.tracing.substitutes import Substitutes
@@ -53,6 +55,16 @@ class Binding(NamedTuple):
 def closure_of(function: types.FunctionType) -> tuple[Any, ...]:
     cells = tuple(each.cell_contents for each in function.__closure__ or ())
     return cells, function.__defaults__, function.__kwdefaults__
+
+
+def _home_of(value: object) -> tuple[str, ...] | None:
+    """The name of something that a process has only one of, and that must not be saved by value."""
+    if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
+        return (value.__name__,)
+    for module, name in (("random", "_inst"), ("numpy.random.mtrand", "_rand")):
+        if value is getattr(sys.modules.get(module), name, module):
+            return module, name
+    return None
 
 
 def _is_member_of_a_c_enum(value: object) -> bool:
@@ -103,6 +115,7 @@ class Operands:
         self.lifted: dict[int, Value] = {}  # the latest read of a tensor that was handed out bare
         self._made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each with a copy
         self._stored: dict[int, object] = {}  # containers that a module's attribute now holds
+        self.changed: set[int] = set()  # the containers that the graph changes
         self._open: set[int] = set()
 
     def lower(self, value: Any, live: bool, inputs: list[Value]) -> Any:
@@ -161,8 +174,12 @@ class Operands:
         if _is_member_of_a_c_enum(value):
             cls = type(value)
             return helper(structures.enum_member, cls.__module__, cls.__name__, value.name)
+        if home := _home_of(value):
+            return helper(structures.global_variable, *home)
         if id(value) in self.watcher.sources:
             return self.reach(value)
+        if structures.is_value(value) or isinstance(value, logging.Logger):
+            return helper(Constant(value))
         if isinstance(value, _UNCHANGING + _DESCRIPTORS) or torch_private.is_operator(value):
             return helper(Constant(value))
         if isinstance(value, Method):
@@ -231,6 +248,7 @@ class Operands:
             node = binding.node
             if changed is None or any(changed):
                 self.note_outdated(binding, now)
+                self.changed.add(id(container))
                 helper(
                     structures.refill if changed is None else structures.amend,
                     node,
@@ -303,6 +321,8 @@ class Operands:
         source = self.watcher.sources[id(value)]
         if isinstance(source, ModuleAttribute):
             return self.attribute(*source)
+        if isinstance(source, ModuleVariable):
+            return self.builder.helper(getattr, self.lower(source.module, True, []), source.name)
         if isinstance(source, fx.Node):
             return source
         if source is None or isinstance(source.key, enum.Enum):

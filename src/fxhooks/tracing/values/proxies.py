@@ -2,7 +2,9 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -31,6 +33,7 @@ class Recording(Protocol):
 
     @property
     def decisions(self) -> Deciding: ...
+    def class_for(self, proxy: "Value", frame: FrameType, /) -> type: ...
     def function(self, target: AnyFunction, /, *args: object) -> object: ...
     def operator(self, target: AnyFunction, /, *operands: object) -> object: ...
     def method(self, name: str, owner: "Value", /, *args: object, **kwargs: object) -> object: ...
@@ -66,6 +69,10 @@ class Value(fx.Proxy):
         fx.node.map_aggregate(given, found.append)
         proxy = next(each for each in found if isinstance(each, Value))
         return proxy.fx_recording.torch_function(func, args, kwargs or {})
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.fx_recording.class_for(self, sys._getframe(1))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and not (
@@ -131,6 +138,11 @@ class Value(fx.Proxy):
     def __repr__(self) -> str:
         return self.fx_recording.decisions.text(self, repr)
 
+    def __pow__(self, other: object, modulus: object = None) -> object:
+        if modulus is None:
+            return self.fx_recording.operator(operator.pow, self, other)
+        return self.fx_recording.function(pow, self, other, modulus)
+
     def __round__(self, *digits: object) -> object:
         return self.fx_recording.function(round, self, *digits)
 
@@ -160,7 +172,8 @@ def _define(name: str, function: AnyFunction, reflected: bool = False) -> None:
         operands = (*others, self) if reflected else (self, *others)
         return self.fx_recording.operator(function, *operands)
 
-    setattr(Value, f"__{name}__", method)
+    if name != "pow":
+        setattr(Value, f"__{name}__", method)
 
 
 for _in_place, _plain in IN_PLACE_OPERATORS.items():

@@ -20,7 +20,7 @@ from fxhooks.tracing.tree import Tree
 from fxhooks.tracing.values import inference
 from fxhooks.tracing.values.builder import GraphBuilder
 from fxhooks.tracing.values.containers import Containers
-from fxhooks.tracing.values.decisions import Decisions
+from fxhooks.tracing.values.identity import Identity
 from fxhooks.tracing.values.knowledge import IMMUTABLE, Knowledge
 from fxhooks.tracing.values.operands import Operands
 from fxhooks.tracing.values.proxies import Method, Value
@@ -34,7 +34,7 @@ class Recorder:
         self,
         tree: Tree,
         builder: GraphBuilder,
-        decisions: Decisions,
+        identity: Identity,
         operands: Operands,
         containers: Containers,
         evaluator: Evaluator,
@@ -43,7 +43,9 @@ class Recorder:
         self.session = builder.session
         self.tree = tree
         self.builder = builder
-        self.decisions = decisions
+        self.decisions = identity.decisions
+        self.identity = identity
+        self.class_for = identity.class_for
         self.operands = operands
         self.containers = containers
         self.evaluator = evaluator
@@ -132,6 +134,7 @@ class Recorder:
         run: bool = True,
         live: bool = False,
         name: str | None = None,
+        is_named: bool = True,
     ) -> object:
         """Add a node, and return what stands for its result.
 
@@ -140,9 +143,11 @@ class Recorder:
             run: whether to run it on the example values.
             live: whether it keeps the containers that it is given, as unseen code may.
             name: a name for the node, if its target would not tell what it does.
+            is_named: whether it may have one of the feature extractor's names.
         """
         if self.session.is_over:
             return _run_after_the_trace(op, target, args, kwargs)
+        self.session.interrupts.deliver()
         self.decisions.settle(target, args)
         if unseen:
             self.prepare_for_unseen_code()
@@ -170,16 +175,27 @@ class Recorder:
             copies = dict(zip(copies, outcome.containers if outcome else (), strict=False))
             if outcome is not None:
                 inference.learn(known, outcome, unseen)
+                if outcome.findings.shares_an_input:
+                    node.meta[effects.SEEN_TO_SHARE] = True
+                if outcome.findings.changed_inputs:
+                    node.meta[effects.SEEN_TO_WRITE] = outcome.findings.changed_inputs
         inference.tell_sizes_from_data(known, operation)
-        self._name(node, known, args, inputs)
-        if known.is_tensor or known.kind is None:
+        if is_named:
+            self._name(node, known, args, inputs)
+        if target is not getattr:
+            self.session.refuse_to_lose_a_cleanup()
+        if known.is_tensor or known.kind is None or unseen or known.from_data:
             self.session.refuse_to_lose_a_handler()
         is_nothing = known.value is None and not known.foreign and target is not getattr
         is_statement = is_nothing or not run or target in _STATEMENTS
         result = None if is_statement else self.builder.proxy(node, known)
         if unseen:
             self.containers.absorb([*args, *kwargs.values()], copies)
-        return None if result is None else self.decisions.present(result)
+        return None if result is None else self.present(result)
+
+    def present(self, proxy: Value) -> object:
+        """What the model's code gets for a new value."""
+        return self.identity.deliver(self.decisions.present(proxy))
 
     def prepare_for_unseen_code(self) -> None:
         """Before a hook or a leaf may run, record what it can see without being given it."""

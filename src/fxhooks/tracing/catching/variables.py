@@ -1,0 +1,196 @@
+"""What is assumed and watched of one variable outside the model: a global, a cell, a class's."""
+
+import dataclasses
+import enum
+import types
+import weakref
+from collections.abc import Collection
+
+import torch
+from torch import nn
+
+from fxhooks.runtime import structures
+from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.assumptions.facts import AttributesOf, GlobalFact, Namespace
+from fxhooks.runtime.assumptions.patterns import MISSING, Identical, Pattern
+from fxhooks.tracing.cpython import bytecode
+from fxhooks.tracing.cpython.frames import Origin, origin_of, origin_of_class
+from fxhooks.tracing.cpython.functions import classes_of_first_argument
+from fxhooks.tracing.cpython.profile import Phase
+from fxhooks.tracing.examples.watcher import CannotTry, Entry, Source, Watcher
+from fxhooks.tracing.failures import Cause
+from fxhooks.tracing.ledger import Ledger
+from fxhooks.tracing.plan import Plan
+from fxhooks.tracing.session import Session
+from fxhooks.tracing.substitutes import Substitutes
+
+_GLOBAL_DEPTH = 4
+
+
+@dataclasses.dataclass
+class Reach:
+    """What some code reaches through its variables."""
+
+    entries: list[Entry] = dataclasses.field(default_factory=list)
+    facts: list[GlobalFact] = dataclasses.field(default_factory=list)
+    not_understood: list[tuple[str, object]] = dataclasses.field(default_factory=list)
+
+
+class Variables:
+    def __init__(
+        self,
+        session: Session,
+        substitutes: Substitutes,
+        watcher: Watcher,
+        ledger: Ledger,
+        plan: Plan,
+    ) -> None:
+        self.session = session
+        self.substitutes = substitutes
+        self.watcher = watcher
+        self.ledger = ledger
+        self.plan = plan
+        self._classes: dict[type, Reach] = {}
+        self._namespaces: dict[type, Namespace] = {}
+        self._patterns: dict[int, tuple[object, Pattern]] = {}
+
+    def use(self, reach: Reach, phase: Phase) -> None:
+        """The code that reaches these is about to run."""
+        for name, value in reach.not_understood:
+            if phase is Phase.EVALUATING and self.watcher.holds_an_iterator(value):
+                raise CannotTry
+            if phase is Phase.TRACING and id(value) not in self.plan.opaque:
+                reason = f"it uses {name}, a {type(value).__name__} whose state is out of sight"
+                failure = self.session.flag(Cause.STATE, reason)
+                failure.opaque = value
+                raise failure
+        if phase is Phase.TRACING:
+            self.session.watch(reach.entries)
+            for fact in reach.facts:
+                self.ledger.assume_variable(fact)
+
+    def add(
+        self,
+        reach: Reach,
+        namespace: Namespace,
+        name: str,
+        origin: Origin,
+        code: types.CodeType | None,
+        source: Source = None,
+    ) -> None:
+        """Note in ``reach`` a variable that ``code`` reads. ``origin`` is whose variable it is."""
+        value = self.substitutes.original(namespace.get(name, MISSING))
+        label = f"`{getattr(namespace, 'label', name)}`"
+        self.session.functions.note(value)
+
+        def assume(pattern: Pattern, is_code: bool = False) -> None:
+            is_own = origin is Origin.USER and not isinstance(namespace, AttributesOf)
+            reach.facts.append(GlobalFact(namespace, name, pattern, is_code or not is_own))
+
+        if isinstance(value, structures.ATOMS) or structures.is_value(value):
+            assume(patterns.Equal(value))
+        elif isinstance(value, structures.CODE) or (callable(value) and origin <= Origin.TORCH):
+            assume(Identical(value), is_code=True)
+            self._add_code(reach, value, source, code)
+        elif origin <= Origin.TORCH:  # a library's own state, such as sys.stdout, is its own affair
+            self.watcher.note_source(value, source)
+        elif id(value) in self.plan.opaque:
+            assume(Identical(value))
+            self.watcher.watch(value, label, source, _GLOBAL_DEPTH)
+        else:
+            entries = self.watcher.watch(value, label, source, _GLOBAL_DEPTH)
+            for entry in entries:
+                entry.holder = value
+            reach.entries += entries
+            if not self.watcher.is_understood(value):
+                reach.not_understood.append((label, value))
+            assume(Identical(value), is_code=callable(value))
+            if not (isinstance(value, torch.Tensor) or id(value) in self.watcher.modules):
+                assume(self._describe(value))
+                self.add_classes_in(reach, value)
+
+    def _describe(self, value: object) -> Pattern:
+        if id(value) not in self._patterns:
+            pattern = patterns.describe(value, self.watcher.tree.path_of, self._is_about_others)
+            self._patterns[id(value)] = value, pattern
+        return self._patterns[id(value)][1]
+
+    def _is_about_others(self, key: object) -> bool:
+        """A registry by module or class grows with each model that is built, to no effect here."""
+        subject = key() if isinstance(key, weakref.ref) else key
+        if isinstance(subject, type) and issubclass(subject, nn.Module):
+            return not any(isinstance(each, subject) for each in self.watcher.tree.modules.values())
+        return isinstance(subject, nn.Module | None) and self.watcher.tree.path_of(subject) is None
+
+    def _add_code(
+        self, reach: Reach, value: object, source: Source, code: types.CodeType | None
+    ) -> None:
+        if isinstance(value, type):
+            self.add_class(reach, value, code.co_names if code else ())
+        elif isinstance(value, types.FunctionType):
+            reach.entries += self.watcher.watch_function(value)
+        elif not isinstance(value, types.ModuleType):  # such as random.randint, with its generator
+            self.watcher.note_source(value, source)
+
+    def add_classes_in(self, reach: Reach, value: object) -> None:
+        """An object that lacks an attribute gives that of its class."""
+        for cls in {type(each) for each in self.watcher.objects_in(value)}:
+            self.add_class(reach, cls, None)
+
+    def add_class(self, reach: Reach, cls: type, names: Collection[str] | None) -> None:
+        """Note the attributes of a class and its bases: these, or else all but its methods."""
+        for base in cls.__mro__[:-1]:
+            origin = origin_of_class(base)
+            if origin <= Origin.TORCH or issubclass(base, enum.Enum):
+                continue
+            found = self._classes.get(base) if names is None else None
+            if found is None:
+                found = Reach([self.watcher.watch_namespace(base, f"the class {base.__name__}")])
+                if names is None:
+                    self._classes[base] = found
+                self._add_attributes(found, base, origin, names)
+            reach.entries += found.entries
+            reach.facts += found.facts
+
+    def _namespace_of(self, cls: type) -> Namespace:
+        """Each ``vars(cls)`` is a new object, and facts are told apart by their namespace."""
+        return self._namespaces.setdefault(cls, vars(cls))
+
+    def _add_attributes(
+        self, reach: Reach, cls: type, origin: Origin, names: Collection[str] | None
+    ) -> None:
+        for name, value in list(vars(cls).items()):
+            if name.startswith(("__", "_abc_")) or (names is not None and name not in names):
+                continue
+            if isinstance(value, type):
+                reach.facts.append(
+                    GlobalFact(self._namespace_of(cls), name, Identical(value), True)
+                )
+                if value.__qualname__.startswith(f"{cls.__qualname__}."):
+                    self.add_class(reach, value, names)
+            elif not hasattr(type(value), "__get__"):
+                self.add(reach, self._namespace_of(cls), name, origin, None)
+            elif names is not None:
+                reach.facts.append(
+                    GlobalFact(self._namespace_of(cls), name, Identical(value), True)
+                )
+
+    def add_method(self, reach: Reach, frame: types.FrameType) -> None:
+        """Note where the running function is declared, since it may be patched or reloaded there."""
+        code = frame.f_code
+        classes = [c for c in classes_of_first_argument(frame) if origin_of_class(c) > Origin.TORCH]
+        if any(code.co_name in vars(cls) for cls in classes):
+            for cls in classes:
+                declared = self.substitutes.original(vars(cls).get(code.co_name, MISSING))
+                reach.facts.append(
+                    GlobalFact(self._namespace_of(cls), code.co_name, Identical(declared), True)
+                )
+        reads_its_class = not {"type", "__class__"}.isdisjoint(code.co_names)
+        if classes and (reads_its_class or isinstance(frame.f_locals[code.co_varnames[0]], type)):
+            self.add_class(reach, classes[0], code.co_names)
+        for function in self.session.functions.noted(code)[:1]:
+            reach.facts.append(
+                GlobalFact(AttributesOf(function, code.co_name), "__code__", Identical(code), True)
+            )
+            if bytecode.scan(code).stored and origin_of(code.co_filename) > Origin.TORCH:
+                reach.entries += self.watcher.watch_function(function)

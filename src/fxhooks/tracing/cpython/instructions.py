@@ -1,0 +1,118 @@
+"""A function's instructions, with the differences between Python versions evened out."""
+
+import dataclasses
+import dis
+import sys
+from types import CodeType
+
+_PREFIXES = ("EXTENDED_ARG", "PRECALL", "KW_NAMES")
+_SKIPPED = ("PUSH_NULL", "NOP", "NOT_TAKEN", "TO_BOOL", "RESUME")
+_ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
+_GOTOS = ("JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+
+
+@dataclasses.dataclass
+class Step:
+    name: str  # an opname; or LOCAL or STORE, for any read or write of a local variable
+    value: object
+    offset: int
+    depth: int  # of the stack after it
+    line: int
+    target: int | None = None  # where it may jump to
+
+    @property
+    def falls_through(self) -> bool:
+        return self.name not in _ENDS and self.name not in _GOTOS
+
+
+def steps_of(code: CodeType) -> list[Step]:
+    steps: list[Step] = []
+    depth, start = 0, None
+    depths_at_targets: dict[int, int] = {}
+    lines, line = dict(dis.findlinestarts(code)), code.co_firstlineno
+    for each in dis.get_instructions(code):
+        name, value, line = each.opname, each.argval, lines.get(each.offset) or line
+        before = depths_at_targets.get(each.offset, depth)
+        depth = before + dis.stack_effect(each.opcode, each.arg, jump=False)
+        start = each.offset if start is None else start
+        target = value if each.opcode in _JUMPS else None
+        if target is not None:
+            depths_at_targets[target] = before + dis.stack_effect(each.opcode, each.arg, jump=True)
+        if name in _PREFIXES:
+            continue
+        if "_FAST" in name or name in ("LOAD_DEREF", "STORE_DEREF"):
+            steps += _variable_steps(name, value, start, before, line)
+        elif name.startswith("POP_JUMP") and name.endswith("NONE"):
+            steps.append(Step("LOAD_CONST", None, start, before + 1, line))
+            steps.append(Step("IS_OP", 0, start, before, line))
+            steps.append(Step("POP_JUMP", None, start, depth, line, target))
+        else:
+            steps.append(
+                Step("NOP" if name in _SKIPPED else name, value, start, depth, line, target)
+            )
+        start = None
+    return steps
+
+
+def _variable_steps(name: str, value: object, offset: int, depth: int, line: int) -> list[Step]:
+    """From Python 3.13, one instruction may read or write two variables."""
+    actions = [word for word in name.split("_") if word in ("LOAD", "STORE", "DELETE")]
+    steps = []
+    for action, local in zip(
+        actions, value if isinstance(value, tuple) else (value,), strict=False
+    ):
+        depth += {"LOAD": 1, "STORE": -1}.get(action, 0)
+        steps.append(Step("LOCAL" if action == "LOAD" else action, local, offset, depth, line))
+    return steps
+
+
+def producer(steps: list[Step], before: int, depth: int) -> int:
+    """The index of the last step before another that leaves a value at this depth of the stack."""
+    for index in range(before - 1, 0, -1):
+        step = steps[index]
+        if step.depth <= depth and step.target is None and step.name != "NOP":
+            return index
+    return 0
+
+
+def callee_of(steps: list[Step], call: int) -> int:
+    """The index of the step that loads what a call calls."""
+    takes_two_slots = sys.version_info >= (3, 11) or steps[call].name == "CALL_METHOD"
+    return producer(steps, call, steps[call].depth + takes_two_slots)
+
+
+def handlers_of(code: CodeType, steps: list[Step]) -> list[tuple[range, list[int]]]:
+    """Each span of offsets in a ``try`` or ``with``, and the handlers that its errors pass."""
+    entries = getattr(dis.Bytecode(code), "exception_entries", None)
+    if entries is None:  # Python 3.10
+        blocks = [each for each in steps if each.name == "SETUP_FINALLY"]
+        return [(range(b.offset, b.target or 0), [b.target or 0]) for b in blocks]
+    found = []
+    for entry in entries:
+        chain = [entry.target]
+        while outer := [e.target for e in entries if e.start <= chain[-1] < e.end]:
+            if outer[0] in chain:
+                break
+            chain.append(outer[0])
+        found.append((range(entry.start, entry.end), chain))
+    return found
+
+
+def reachable(steps: list[Step], offset: int) -> list[int]:
+    """The indices of a handler's steps, as far as each point where it lets go of the error."""
+    first_at: dict[int, int] = {}
+    for index, step in enumerate(steps):
+        first_at.setdefault(step.offset, index)
+    pending, seen = [first_at.get(offset, len(steps))], set()
+    while pending:
+        index = pending.pop()
+        if index in seen or index >= len(steps):
+            continue
+        seen.add(index)
+        step = steps[index]
+        if step.falls_through and step.name != "POP_EXCEPT":
+            pending.append(index + 1)
+        if step.target is not None and not step.name.startswith("SETUP_"):
+            pending.append(first_at.get(step.target, len(steps)))
+    return sorted(seen)
