@@ -93,6 +93,8 @@ class Session(Profiler):
             code = frame.f_code
             origin, name = origin_of(code.co_filename), code.co_name
             if origin is Origin.FXHOOKS:
+                if in_library:  # the tracer has called that library, and not the model
+                    found.clear()
                 continue
             if code in self.call.body:
                 break

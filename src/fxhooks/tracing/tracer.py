@@ -270,7 +270,8 @@ class HookTracer(fx.Tracer):
         name: str | None = None,
         type_expr: object = None,
     ) -> fx.Node:
-        if self.record_stack_traces or self.check_mutable_operations:
+        is_plain = kind != "call_function" or target not in (list, dict, getattr)
+        if self.record_stack_traces or (self.check_mutable_operations and is_plain):
             return super().create_node(kind, target, args, kwargs, name, type_expr)
         # Graph.create_node searches its arguments for SymInts, which is most of its cost.
         if name is None and isinstance(target, str) and target.islower():

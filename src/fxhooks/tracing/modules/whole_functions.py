@@ -35,6 +35,7 @@ class WholeFunctions:
         self.ledger = ledger
         self.plan = plan
         self._reasons: dict[tuple[str, FunctionType], str] = {}  # by the path of the caller
+        self._bodies: set[FunctionType] = set()  # copies, which run where one is not kept whole
         self._caught: set[FunctionType] = set()
 
     def install(self) -> None:
@@ -50,6 +51,8 @@ class WholeFunctions:
             if call.has_started_for_real and has_module and failure.cause in _DECISIONS:
                 return False
             for function in self.session.functions.with_code(code):
+                if function in self._bodies:
+                    continue
                 if call.has_started_for_real and function not in self.plan.whole:
                     self.plan.whole[function] = self.plan.start, str(failure)
                     return True
@@ -62,10 +65,11 @@ class WholeFunctions:
     def _catch(self, function: FunctionType) -> None:
         if function not in self._caught:
             self._caught.add(function)
-            self.patcher.redirect(
-                function,
-                lambda body: self.substitutes.make(body, partial(self._call, function, body)),
-            )
+            self.patcher.redirect(function, partial(self._substitute, function))
+
+    def _substitute(self, function: FunctionType, body: FunctionType) -> object:
+        self._bodies.add(body)
+        return self.substitutes.make(body, partial(self._call, function, body))
 
     def _reason(self, function: FunctionType) -> str | None:
         call = self.session.call
