@@ -98,8 +98,8 @@ class Trace:
             tree, builder, identity, operands, containers, evaluator, options.has_examples
         )
 
-        variables = ContextVariables(containers, options.has_examples)
-        recorder.before_unseen_code.append(variables.catch_up)
+        variables = ContextVariables(containers)
+        recorder.before_unseen_code.append(variables.require)
         evaluator.context_variables = variables.examples
         self.regions = regions = Regions(builder, operands, containers, patcher)
         self.functions = functions = Functions(

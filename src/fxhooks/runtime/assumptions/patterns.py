@@ -221,7 +221,7 @@ class Entries(Pattern):
     def matches(self, value: object, root: nn.Module | None) -> bool:
         if not isinstance(value, dict):
             return False
-        return all(inner.matches(value.get(key, MISSING), root) for key, inner in self.items)
+        return all(inner.matches(dict.get(value, key, MISSING), root) for key, inner in self.items)
 
     def __str__(self) -> str:
         return "{" + "".join(f"{key!r}: {inner}, " for key, inner in self.items[:8]) + "...}"
@@ -237,7 +237,8 @@ def describe(
 ) -> Pattern:
     """The pattern that only values equal to this one match, whatever their tensors hold.
 
-    A dict whose keys are all modules or classes is a registry. Its irrelevant keys are left out.
+    With ``is_irrelevant``, a dict that holds no plain settings is taken for a registry, which grows
+    with each model that is built. Its irrelevant keys, and those that come later, are left out.
     """
     opened: set[int] = set()
 
@@ -275,7 +276,9 @@ def describe(
 
 
 def _is_registry(table: dict[object, object]) -> bool:
-    return bool(table) and all(isinstance(key, type | nn.Module | weakref.ref) for key in table)
+    is_by_object = all(isinstance(key, type | nn.Module | weakref.ref) for key in table)
+    holds_settings = any(isinstance(each, int | float | str) for each in dict.values(table))
+    return bool(table) and (is_by_object or not holds_settings)
 
 
 def is_bare(module: nn.Module) -> bool:

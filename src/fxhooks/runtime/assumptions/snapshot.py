@@ -148,7 +148,9 @@ class Snapshot:
         if isinstance(pattern, patterns.Entries):
             for key, _ in pattern.items:
                 self._pin_slot(value, key)
-            return all(self._pin_contents(value.get(key), each) for key, each in pattern.items)
+            return all(
+                self._pin_contents(dict.get(value, key), each) for key, each in pattern.items
+            )
         if not isinstance(pattern, patterns.Parts):
             return not isinstance(pattern, patterns.AnyTensor | patterns.Array)
         items, attributes = contents(value) or ({}, {})

@@ -1,19 +1,19 @@
 """Context variables that the model sets round a call, for a hook or a leaf to find.
 
-The graph sets them too, and afterwards reads again the containers that they held.
+The graph sets them too, and afterwards reads again the containers that they held. If only traced
+code has run in between, it needs none of that, and the nodes are taken out again.
 """
 
 import contextvars
-from typing import Any, NamedTuple
-
-from torch import fx
+import dataclasses
+from typing import Any
 
 from fxhooks.runtime import modes, structures
-from fxhooks.runtime.nodes import Constant
 from fxhooks.state import same_parts
 from fxhooks.tracing.examples.evaluation import Variables
 from fxhooks.tracing.examples.log import sketch
-from fxhooks.tracing.failures import Cause
+from fxhooks.tracing.failures import Cause, Untraceable
+from fxhooks.tracing.values.builder import erase
 from fxhooks.tracing.values.containers import Containers
 from fxhooks.tracing.values.knowledge import UNKNOWN, Knowledge
 from fxhooks.tracing.values.proxies import Value
@@ -21,18 +21,22 @@ from fxhooks.tracing.values.proxies import Value
 Variable = contextvars.ContextVar[Any]
 
 
-class _Setting(NamedTuple):
+@dataclasses.dataclass
+class _Setting:
     variable: Variable
     value: object
-    opened: fx.Node
-    proxy: Value | None  # for a container: its example is what hooks and leaves change
+    opened: Value | None = None  # None if the graph cannot make the value
+    container: Value | None = None  # its example is what hooks and leaves change
+    branches: int = 0  # how many the trace had passed when it was set
+    is_needed: bool = False
 
 
 class ContextVariables:
-    def __init__(self, containers: Containers, has_examples: bool) -> None:
+    def __init__(self, containers: Containers) -> None:
         self.builder = containers.builder
+        self.session = containers.builder.session
+        self.decisions = containers.decisions
         self.containers = containers
-        self.has_examples = has_examples
         self._outside = dict(contextvars.copy_context())
         self._open: list[_Setting] = []
 
@@ -43,50 +47,87 @@ class ContextVariables:
         return variable.get(UNKNOWN) is self._outside.get(variable, UNKNOWN)
 
     def examples(self) -> Variables:
-        return {s.variable: s.proxy.fx_known.value if s.proxy else s.value for s in self._open}
+        return {
+            each.variable: each.container.fx_known.value
+            if each.container is not None
+            else each.value
+            for each in self._open
+        }
 
     def catch_up(self) -> None:
-        """Record what the model has set since, before code that the tracer does not see runs."""
+        """Record what the model has set since, before a module is called."""
         in_graph = self._outside | {each.variable: each.value for each in self._open}
-        for variable, value in contextvars.copy_context().items():
-            if value is not in_graph.get(variable) and not (
-                _is_empty(value) and _is_empty(in_graph.get(variable))
+        for variable, value in sorted(contextvars.copy_context().items(), key=lambda i: i[0].name):
+            before = in_graph.get(variable)
+            if value is not before and not (
+                _is_empty(value) and self.decisions.log.ask(lambda: _is_empty(before))  # noqa: B023
             ):
                 self._set(variable, value)
 
+    def require(self) -> None:
+        """A hook, or code that the tracer does not see, is about to run."""
+        self.catch_up()
+        for each in self._open:
+            if each.opened is None or self._was_left_out(each):
+                reason = (
+                    f"it sets the context variable {each.variable.name!r} round a hook or a leaf"
+                )
+                self.session.fail(Cause.SETTING, reason)
+            each.is_needed = True
+
+    def _was_left_out(self, setting: _Setting) -> bool:
+        """Whether the graph that has run up to a branch here did without this setting."""
+        has_branched = self.decisions.branching.count > setting.branches
+        return has_branched and not (
+            setting.opened is not None and setting.opened.fx_known.is_known
+        )
+
     def _set(self, variable: Variable, value: object) -> None:
-        builder, proxy = self.builder, None
-        given = self.containers.operands.lower(value, True, [])
-        if isinstance(given, fx.Node):
-            proxy = builder.proxy(given, Knowledge(self.containers.examples_for(value, {})))
-        subject = builder.helper(Constant(variable))
+        builder, lower = self.builder, self.containers.operands.lower
+        setting = _Setting(variable, value, branches=self.decisions.branching.count)
+        builder.journal.append(self._open, setting)
+        failure = self.session.call.failure
+        try:
+            subject, given = lower((variable, value), True, [])
+        except Untraceable:
+            self.session.call.failure = failure
+            return
         opened = builder.helper(modes.open_mode, "context_variable", subject, given)
-        builder.hold(opened)
-        before = list(self._open)
-        builder.journal.on_rollback(lambda: self._open.__setitem__(slice(None), before))
-        self._open.append(_Setting(variable, value, opened, proxy))
+        setting.opened = builder.proxy(opened, Knowledge())
+        if id(value) in self.containers.operands.bindings:
+            setting.container = builder.proxy(
+                given, Knowledge(self.containers.examples_for(value, {}))
+            )
 
     def before_reset(self, variable: Variable) -> None:
         value = variable.get(UNKNOWN)
-        if not any(each.variable is variable and each.value is value for each in self._open):
+        found = [each for each in self._open if each.variable is variable and each.value is value]
+        if not found:
             return
-        setting, containers = self._open[-1], self.containers
-        bindings = containers.operands.bindings
-        is_changed = any(
-            id(each) not in bindings
-            or not same_parts(bindings[id(each)].parts, structures.parts(each))
-            for each in containers.mutable_in([value], nested=True)
+        setting, before = found[-1], list(self._open)
+        self._open[:] = [each for each in before if each is not setting]
+        self.builder.journal.on_rollback(lambda: self._open.__setitem__(slice(None), before))
+        if setting.opened is None:
+            return
+        has_branched = self.decisions.branching.count > setting.branches
+        if self._was_left_out(setting) or not (setting.is_needed or has_branched):
+            erase(setting.opened.node)
+            return
+        if self._has_changed(value):
+            reason = f"it changes the context variable {variable.name!r} round a hook or a leaf"
+            self.session.fail(Cause.SETTING, reason)
+        self.builder.helper(modes.close_mode, setting.opened.node)
+        if setting.container is not None:
+            known = setting.container.fx_known
+            example = self.decisions.log.ask(lambda: known.value, sketch)
+            self.containers.absorb([value], self.containers.paired(value, example))
+
+    def _has_changed(self, value: object) -> bool:
+        bindings = self.containers.operands.bindings
+        return not all(
+            id(each) in bindings and same_parts(bindings[id(each)].parts, structures.parts(each))
+            for each in self.containers.mutable_in([value], nested=True)
         )
-        if is_changed or setting.value is not value:
-            reason = f"it changes the context variable {variable.name!r} around a hook or a leaf"
-            self.builder.session.fail(Cause.SETTING, reason)
-        self._open.pop()
-        self.builder.journal.on_rollback(lambda: self._open.append(setting))
-        self.builder.helper(modes.close_mode, setting.opened)
-        if setting.proxy is not None:
-            known = setting.proxy.fx_known
-            example = containers.decisions.log.ask(lambda: known.value, sketch)
-            containers.absorb([value], containers.paired(value, example))
 
 
 def _is_empty(value: object) -> bool:

@@ -1,7 +1,9 @@
 """What is assumed and watched of one variable outside the model: a global, a cell, a class's."""
 
+import contextvars
 import dataclasses
 import enum
+import sys
 import types
 import weakref
 from collections.abc import Collection
@@ -17,7 +19,7 @@ from fxhooks.tracing.cpython import bytecode
 from fxhooks.tracing.cpython.frames import Origin, origin_of, origin_of_class
 from fxhooks.tracing.cpython.functions import classes_of_first_argument
 from fxhooks.tracing.cpython.profile import Phase
-from fxhooks.tracing.examples.watcher import CannotTry, Entry, Source, Watcher
+from fxhooks.tracing.examples.watcher import CannotTry, Entry, ModuleVariable, Source, Watcher
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.ledger import Ledger
 from fxhooks.tracing.plan import Plan
@@ -99,6 +101,12 @@ class Variables:
             self.watcher.watch(value, label, source, _GLOBAL_DEPTH)
         else:
             entries = self.watcher.watch(value, label, source, _GLOBAL_DEPTH)
+            home = (
+                sys.modules.get(str(namespace.get("__name__"))) if type(namespace) is dict else None
+            )
+            held = self.watcher.objects_in(value)
+            if home and any(isinstance(each, contextvars.ContextVar) for each in held):
+                self.watcher.note_source(value, ModuleVariable(home, name))  # it cannot be saved
             for entry in entries:
                 entry.holder = value
             reach.entries += entries
@@ -106,21 +114,24 @@ class Variables:
                 reach.not_understood.append((label, value))
             assume(Identical(value), is_code=callable(value))
             if not (isinstance(value, torch.Tensor) or id(value) in self.watcher.modules):
-                assume(self._describe(value))
+                assume(self._describe(value, origin))
                 self.add_classes_in(reach, value)
 
-    def _describe(self, value: object) -> Pattern:
+    def _describe(self, value: object, origin: Origin) -> Pattern:
         if id(value) not in self._patterns:
-            pattern = patterns.describe(value, self.watcher.tree.path_of, self._is_about_others)
+            is_irrelevant = self._is_about_others if origin is Origin.INSTALLED else None
+            pattern = patterns.describe(value, self.watcher.tree.path_of, is_irrelevant)
             self._patterns[id(value)] = value, pattern
         return self._patterns[id(value)][1]
 
     def _is_about_others(self, key: object) -> bool:
-        """A registry by module or class grows with each model that is built, to no effect here."""
+        """Whether a key of a library's registry is a module or a class of some other model."""
         subject = key() if isinstance(key, weakref.ref) else key
         if isinstance(subject, type) and issubclass(subject, nn.Module):
             return not any(isinstance(each, subject) for each in self.watcher.tree.modules.values())
-        return isinstance(subject, nn.Module | None) and self.watcher.tree.path_of(subject) is None
+        return (subject is None or isinstance(subject, nn.Module)) and self.watcher.tree.path_of(
+            subject
+        ) is None
 
     def _add_code(
         self, reach: Reach, value: object, source: Source, code: types.CodeType | None

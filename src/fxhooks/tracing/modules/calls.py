@@ -97,7 +97,12 @@ class Calls:
     ) -> object:
         self.recorder.decisions.settle()
         self.recorder.builder.stop_if_finished()
-        self.recorder.prepare_for_unseen_code()
+        self.recorder.operands.flush(only_stored=True)
+        self.variables.catch_up()
+        if self.variables.are_set():
+            hooked = self.shadows.existing(module) or module
+            if self.recorder.decisions.log.ask(lambda: torch_private.has_hooks(hooked)):
+                self.variables.require()
         if self.session.in_root and not self.is_rehearsing:
             self.attempts.journal.forget()
         path = self.tree.path_of(module)
@@ -129,7 +134,7 @@ class Calls:
         self, override: AnyFunction, module: nn.Module, /, *args: object, **kwargs: object
     ) -> object:
         self.session.call.overriding = module
-        self.session.call.body = _codes_of(override)
+        self.session.call.body = codes_of(override)
         return self.session.run(Phase.TRACING, override, module, *args, **kwargs)
 
     def _next_call(self, path: str, module: nn.Module) -> OpenCall:
@@ -167,11 +172,11 @@ class Calls:
 
     def forward_of(self, module: nn.Module, name: str = "forward") -> AnyFunction:
         """The module's ``forward``, read as the model's code would, so that it is assumed."""
-        forward = self.session.run(Phase.TRACING, getattr, module, name)
-        if facts.has_traced_forward(module) and name == "forward":
+        forward = self.session.run(Phase.TRACING, getattr, module, name.partition(".")[0])
+        if "." in name or (facts.has_traced_forward(module) and name == "forward"):
             forward = own_method(module, name)
         self.session.functions.note(forward)
-        self.session.call.body = _codes_of(forward)
+        self.session.call.body = codes_of(forward)
         return partial(self.session.run, Phase.TRACING, forward)
 
     @paused
@@ -203,7 +208,7 @@ class Calls:
             )
 
 
-def _codes_of(function: object) -> list[CodeType]:
+def codes_of(function: object) -> list[CodeType]:
     """The code of a function's decorators, and last its own."""
     codes = []
     while function is not None and len(codes) < 100:

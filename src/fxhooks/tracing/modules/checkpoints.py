@@ -7,7 +7,7 @@ from fxhooks.graph.torchvision_names import assign_names
 from fxhooks.runtime import nodes
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.failures import Untraceable
-from fxhooks.tracing.modules.calls import Calls
+from fxhooks.tracing.modules.calls import Calls, codes_of
 from fxhooks.tracing.options import AnyFunction
 
 _OWN_OPTIONS = (
@@ -51,6 +51,8 @@ class Checkpoints:
                 node for node in self.builder.tracer.graph.nodes if node.meta[nodes.SERIAL] >= start
             ]
             entered = set(map(nodes.entered_path, made))
+            if call.path and codes_of(function)[-1:] == body[-1:]:  # its own forward, undecorated
+                entered.add(call.path)
             return {
                 node.meta[nodes.NAME][1]: node.meta[nodes.PLACE]
                 for node, *_ in named

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxhooks.runtime import nodes, shims, structures
+from fxhooks.runtime import modes, nodes, shims, structures
 from fxhooks.runtime.assumptions import facts
 from fxhooks.tracing.examples.log import Diverged, Log, sketch
 from fxhooks.tracing.examples.shadows import Shadows
@@ -47,10 +47,14 @@ class Branching:
         self.builder = builder
         self.log = log
         self.shadows = shadows
-        self.has_branched = False
+        self.count = 0  # of the branches that have been passed
         self.on_last_branch: list[Callable[[], None]] = []
         self._pending = list(branches)
         self._missed = missed
+
+    @property
+    def has_branched(self) -> bool:
+        return self.count > 0
 
     def is_here(self, at_shim: bool) -> bool:
         return bool(self._pending) and self._pending[0] == Branch(self.builder.serial, at_shim)
@@ -65,7 +69,7 @@ class Branching:
             self.log.is_replaying = False
             for callback in self.on_last_branch:
                 callback()
-        self.has_branched = True
+        self.count += 1
         for call in self.builder.session.calls:
             call.has_started_for_real = True
         values = self.log.ask(self._real_values, sketch)
@@ -90,6 +94,8 @@ class Branching:
         values, serial = self._missed.values, node.meta[nodes.SERIAL]
         if serial in values:
             value = values[serial]
+            if isinstance(value, modes.OpenMode):
+                return True
             return _as_record(value) if isinstance(value, shims.Call) else value
         if node.op == "get_attr":
             path, _, name = str(node.target).rpartition(".")

@@ -1,5 +1,6 @@
 """Turning the model's Python values into the arguments of nodes."""
 
+import contextvars
 import enum
 import functools
 import logging
@@ -178,7 +179,7 @@ class Operands:
             return helper(structures.global_variable, *home)
         if id(value) in self.watcher.sources:
             return self.reach(value)
-        if structures.is_value(value) or isinstance(value, logging.Logger):
+        if structures.is_value(value) or isinstance(value, logging.Logger | contextvars.ContextVar):
             return helper(Constant(value))
         if isinstance(value, _UNCHANGING + _DESCRIPTORS) or torch_private.is_operator(value):
             return helper(Constant(value))

@@ -150,7 +150,9 @@ class Recorder:
         self.session.interrupts.deliver()
         self.decisions.settle(target, args)
         if unseen:
-            self.prepare_for_unseen_code()
+            self.operands.flush(only_stored=True)
+            for callback in self.before_unseen_code:
+                callback()
             for call in self.session.calls:
                 for entry, _ in call.watched.values():
                     entry.settle()  # this code would miss a write, even one that is undone later
@@ -196,12 +198,6 @@ class Recorder:
     def present(self, proxy: Value) -> object:
         """What the model's code gets for a new value."""
         return self.identity.deliver(self.decisions.present(proxy))
-
-    def prepare_for_unseen_code(self) -> None:
-        """Before a hook or a leaf may run, record what it can see without being given it."""
-        self.operands.flush(only_stored=True)
-        for callback in self.before_unseen_code:
-            callback()
 
     def _name(self, node: fx.Node, known: Knowledge, args: Args, inputs: list[Value]) -> None:
         first = args[0].fx_known if args and isinstance(args[0], Value) else None
