@@ -321,6 +321,20 @@ def test_result_of_a_stock_pass(rebuild, clone):
     assert_equal(extractor(x), {"1": model[1](-model[0][2](model[0][1](model[0][0](x))))})
 
 
+def test_transformed_module():
+    def forward(self, x):
+        return self.last(self.norm(self.convolve(self.first(x))))
+
+    first, convolve = (nn.Sequential(nn.Conv2d(2, 2, 1)) for _ in range(2))
+    model = module(forward, first=first, convolve=convolve, norm=nn.BatchNorm2d(2), last=nn.Tanh())
+    fused, x = fxhooks.transform(fxhooks.symbolic_trace(model.eval()), fuse), data(1, 2, 3, 3)
+    extractor = create_feature_extractor(fused, ["first", "last"])
+    assert_equal(extractor(x), outputs(model, ["first", "last"], x))
+    for use in (create_feature_extractor, fxhooks.split):
+        with pytest.raises(fxhooks.HookError, match="fused or replaced"):
+            use(fused, ["norm"])
+
+
 def test_node_hooks_of_a_traced_module_hold_in_later_graphs():
     traced, x = fxhooks.symbolic_trace(nn.Sequential(Noisy(), Noisy())), data()
     fxhooks.register_node_hook(traced, "0.add_1", lambda node, args, out: -out)

@@ -1,4 +1,5 @@
 import copy
+import gc
 import pickle
 import types
 
@@ -106,6 +107,30 @@ def test_hooks_fire_once_or_warn():
     model.blocks[1].register_forward_hook(print)
     with pytest.warns(fxhooks.UnreachableHookWarning, match="'blocks.1'"):
         run(stages, data())
+
+
+def test_hook_on_the_root_warns():
+    model = Net()
+    stages = split(symbolic_trace(model), "stem")
+    model.register_forward_pre_hook(print)
+    with pytest.warns(fxhooks.UnreachableHookWarning, match="root"):
+        run(stages, data())
+
+
+def test_state_that_one_stage_assigns_reaches_the_other():
+    def forward(self, x):
+        out = self.second(self.first(x + self.mean))
+        self.mean = out.detach().mean(0)
+        return out
+
+    model = module(forward, first=nn.Linear(4, 4), second=nn.Linear(4, 4), mean=torch.zeros(4))
+    twin, stages = copy.deepcopy(model), split(symbolic_trace(model), "first")
+    assert [len(list(stage.parameters())) for stage in stages] == [2, 2]
+    for x in (data(), data()):
+        assert_equal((run(stages, x), model.mean), (twin(x), twin.mean))
+    del model
+    gc.collect()
+    assert_equal([run(stages, x), run(stages, x)], [twin(x), twin(x)])
 
 
 def test_node_hooks_come_along():

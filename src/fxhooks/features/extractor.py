@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
+from fxhooks import torch_private
 from fxhooks.editing.stripping import strip
 from fxhooks.errors import TraceError, UnreachableHookWarning
 from fxhooks.features.follower import Follower
+from fxhooks.features.pruning import warn_of_root_hooks
 from fxhooks.features.recipe import ExtractorRecipe
 from fxhooks.features.taps import Delivery
 from fxhooks.graph import names
@@ -27,6 +29,7 @@ from fxhooks.torch_private import MODULE_CALL, child_table
 from fxhooks.tracing.examples.shadows import copy_in_mode
 
 _LAYOUT = "_fxhooks_layout"
+_STAGE = "_fxhooks_stage"
 _FOLLOWERS = "_fxhooks_followers"
 
 
@@ -89,18 +92,37 @@ class FeatureExtractor(SwitchingModule):
     def fx_follow(self, model: nn.Module, copies: list[str]) -> None:
         """Let what is assigned on ``model`` reach the modules that are copies of its own."""
         root = self.viewed_model()
-        vars(self)[_FOLLOWERS] = [
-            Follower(model.get_submodule(path), root.get_submodule(path)) for path in copies
-        ]
+        vars(self)[_FOLLOWERS] = {
+            path: Follower(model.get_submodule(path), root.get_submodule(path)) for path in copies
+        }
+
+    def fx_be_stage(self, model: nn.Module) -> None:
+        """Where stages assign attributes, the model must live on, to pass them to the others."""
+        is_shared = any(each.provenance.written for each in self.graph_set().first)
+        vars(self)[_STAGE] = model if is_shared else None
 
     def _catch_up(self) -> None:
-        for follower in vars(self).get(_FOLLOWERS, ()):
+        for follower in vars(self).get(_FOLLOWERS, {}).values():
             follower.catch_up()
 
+    def _hand_back(self) -> None:
+        followers = vars(self).get(_FOLLOWERS, {})
+        for each in (*self.graph_set().first, *self.graph_set().later):
+            for path, name in each.provenance.written:
+                if path in followers:
+                    followers[path].hand_back(name)
+
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        if nn.Module.__call__ is MODULE_CALL and not torch.compiler.is_compiling():  # not tracing
-            self._catch_up()
-        return nn.Module.__call__(self, *args, **kwargs)
+        if nn.Module.__call__ is not MODULE_CALL or torch.compiler.is_compiling():  # being traced
+            return nn.Module.__call__(self, *args, **kwargs)
+        self._catch_up()
+        model = vars(self)[_FOLLOWERS][""].original() if _STAGE in vars(self) else None
+        if model is not None and torch_private.has_hooks(model):
+            warn_of_root_hooks(model)
+        try:
+            return nn.Module.__call__(self, *args, **kwargs)
+        finally:
+            self._hand_back()
 
     # Node hooks
 

@@ -6,6 +6,8 @@ from torch import nn
 
 from fxhooks.torch_private import CHILDREN, COMPILED_CALL, MEMBER_TABLES, MODULE_STATE
 
+_ABSENT = object()
+
 
 class Follower:
     """Hands on to a copy what has been assigned on its original: its mode, settings and members.
@@ -17,6 +19,19 @@ class Follower:
         self._original = weakref.ref(original)
         self._copy = copy
         self._seen = [_ids(table) for table in _tables(original)]
+
+    def original(self) -> nn.Module | None:
+        return self._original()
+
+    def hand_back(self, name: str) -> None:
+        """Repeat on the original an assignment that a graph has made on the copy."""
+        original, value = self._original(), getattr(self._copy, name, _ABSENT)
+        if original is None or getattr(original, name, _ABSENT) is value:
+            return
+        if value is _ABSENT:
+            delattr(original, name)
+        else:
+            setattr(original, name, value)
 
     def catch_up(self) -> None:
         original = self._original()

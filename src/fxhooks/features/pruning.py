@@ -39,7 +39,7 @@ class Pruning:
         self._above = nodes.prefixes(self._used)
         self._cut = _ended_by(every, shims.abandon)
         self._whole = _ended_by(every, shims.leave) - self._cut
-        self._whole.update(*map(nodes.whole_modules, graphs))
+        self._whole.update(*map(whole_paths, graphs))
         self.root = self._copy("", model)
         self._give_own_hooks()
 
@@ -91,18 +91,9 @@ class Pruning:
     def _give_own_hooks(self) -> None:
         """The extractor's output is not the model's, so the model's root hooks are not its own."""
         vars(self.root).update(torch_private.fresh_hook_state())
-        hooks = [
-            h for table in torch_private.hook_tables(self.model).values() for h in table.values()
-        ]
-        for hook in filter(torch_private.is_weight_hook, hooks):
+        for hook in filter(torch_private.is_weight_hook, getattr(self.model, PRE_HOOKS).values()):
             self.root.register_forward_pre_hook(hook)
-        if not all(map(torch_private.is_weight_hook, hooks)):
-            warnings.warn(
-                f"The hooks on the root of {type(self.model).__name__} do not fire in an "
-                "extractor or a stage. Register them on that module itself.",
-                UnreachableHookWarning,
-                stacklevel=4,
-            )
+        warn_of_root_hooks(self.model)
 
     def still_applies(self, fact: Fact) -> bool:
         """Whether an assumption on the model can be checked on what is left of it."""
@@ -115,9 +106,53 @@ class Pruning:
         return fact.path not in self.copies and not fact.holds(owner, self.model)
 
 
+def warn_of_root_hooks(model: nn.Module) -> None:
+    hooks = (each for table in torch_private.hook_tables(model).values() for each in table.values())
+    if not all(map(torch_private.is_weight_hook, hooks)):
+        warnings.warn(
+            f"The hooks on the root of {type(model).__name__} do not fire in an extractor or a "
+            "stage. Register them on that module itself.",
+            UnreachableHookWarning,
+            stacklevel=3,
+        )
+
+
 def used_paths(graphs: list[fx.Graph]) -> set[str]:
     named = (n for graph in graphs for n in graph.nodes if n.op in ("get_attr", "call_module"))
-    return {nodes.shim_path(node) or str(node.target) for node in named}
+    written = (each for graph in graphs for each in written_attributes(graph))
+    used = {nodes.shim_path(node) or str(node.target) for node in named}
+    return used | {join(path, name) for path, name in written}
+
+
+def written_attributes(graph: fx.Graph) -> set[tuple[str, str]]:
+    """The module's path and the name of each attribute that the graph assigns or deletes."""
+    writes = (node for node in graph.nodes if nodes.target_in(node, (setattr, delattr)))
+    pairs = ((_module_in(node.args[0]), node.args[1]) for node in writes)
+    return {(path, name) for path, name in pairs if path is not None and isinstance(name, str)}
+
+
+def whole_paths(graph: fx.Graph) -> set[str]:
+    """What the graph runs or hands on as it is. To assign to a module needs none of its members."""
+    handed_on: dict[str | None, bool] = {}
+    for node in graph.find_nodes(op="call_function", target=getattr):
+        path, others = _module_in(node), (u for u in node.users if not _assigns_to(u, node))
+        handed_on[path] = handed_on.get(path, False) or any(True for _ in others)
+    direct = {str(node.target) for node in graph.find_nodes(op="call_module")}
+    return {
+        path for path in nodes.whole_modules(graph) if path in direct or handed_on.get(path, True)
+    }
+
+
+def _assigns_to(user: fx.Node, module: fx.Node) -> bool:
+    return nodes.target_in(user, (setattr, delattr)) and user.args[0] is module
+
+
+def _module_in(value: object) -> str | None:
+    """The path of the module that a node gives. A graph reaches it through one of its methods."""
+    if not (isinstance(value, fx.Node) and value.target is getattr and value.args[1] == "__self__"):
+        return None
+    path, _, name = str(value.all_input_nodes[0].target).rpartition(".")
+    return path if name == nodes.ROOT_METHOD else None
 
 
 def _ended_by(every: list[fx.Node], shim: object) -> set[str]:

@@ -18,7 +18,7 @@ from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.errors import TraceError
-from fxhooks.features.pruning import used_paths
+from fxhooks.features.pruning import used_paths, whole_paths
 from fxhooks.runtime import nodes
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.copies import shallow_copy
@@ -216,7 +216,7 @@ class Remainder:
     def _needed(
         self, root: nn.Module, graph: fx.Graph
     ) -> Iterator[tuple[str, str, str, Member | None]]:
-        whole = nodes.whole_modules(graph)
+        whole = whole_paths(graph)
         used = nodes.prefixes(used_paths([graph]))
         for path, tables in self._tables.items():
             owner = find_module(root, path)

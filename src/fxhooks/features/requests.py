@@ -82,6 +82,7 @@ def resolve(graph: fx.Graph, model: nn.Module, wanted: Wanted, training: bool) -
 
 
 def _find(graph: fx.Graph, model: nn.Module, name: str, training: bool) -> list[Site]:
+    names.refuse_lost(model, name)
     if found := matching_nodes(graph, name):  # torchvision's reading comes first
         return [_last_call(graph, index_of(graph).site_of(found[-1], name))]
     if name in names.named_sites(graph, model):

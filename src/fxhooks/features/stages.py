@@ -11,7 +11,7 @@ from torch.fx.node import Argument
 from fxhooks.errors import HookError
 from fxhooks.features.boundary import Boundary, Cut
 from fxhooks.features.extractor import FeatureExtractor, Layout
-from fxhooks.features.pruning import Pruning
+from fxhooks.features.pruning import Pruning, written_attributes
 from fxhooks.features.sources import graphs_to_split
 from fxhooks.graph import attention, names
 from fxhooks.graph.sites import Site, leaf_round
@@ -161,10 +161,12 @@ def _traced_stages(gm: TracedModule, versions: list[_Version]) -> list[fx.GraphM
             if number > 0:  # only the first stage takes the model's arguments
                 assumptions = dataclasses.replace(known.assumptions, arguments={})
                 known = dataclasses.replace(known, assumptions=assumptions, convention=Convention())
+            known = dataclasses.replace(known, written=frozenset(written_attributes(graph)))
             graph.set_codegen(HookCodeGen(known))
         copies = [*layout.copies, *pruning.copies]
         stage = FeatureExtractor(pruning.root, graphs, layout._replace(copies=copies))
         stage.fx_follow(model, pruning.copies)
+        stage.fx_be_stage(model)
         stage.fx_take_hooks(versions[0].hooks)
         stages.append(stage)
     return stages

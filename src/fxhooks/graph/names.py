@@ -31,6 +31,7 @@ def resolve(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> list[Sit
     """
     if not isinstance(query, str):
         raise TypeError(f"A node is named by a string, not by a {type(query).__name__}.")
+    refuse_lost(root, query)
     for graph in graphs:
         if found := _in_graph(graph, query, root):
             return found
@@ -38,6 +39,18 @@ def resolve(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> list[Sit
         if (node := index.named(query)) is not None:
             return [index.site_of(node, query)]
     raise unknown_name(graphs[0], query, root, f"{type(root).__name__} has no node {query!r}.")
+
+
+def refuse_lost(root: nn.Module, path: str) -> None:
+    if path in _lost_modules(root):
+        raise HookError(
+            f"Module {path!r} has no output in this graph: a pass has fused or replaced it. Name "
+            "a module round it, or one of the nodes."
+        )
+
+
+def _lost_modules(root: nn.Module) -> frozenset[str]:
+    return getattr(root, "lost_modules", frozenset())  # which ``transform`` sets
 
 
 def sites(graph: fx.Graph, root: nn.Module) -> list[Site]:
@@ -82,7 +95,7 @@ def _matching(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
     modules = {site.name: site for site in found if site.module == site.name}
     # A container is left out, since it has no output of its own.
     dissolved = index.dissolved & {path for node in index.names for path in modules_round(node)}
-    for path in filter(pattern.fullmatch, dissolved):
+    for path in filter(pattern.fullmatch, dissolved - _lost_modules(root)):
         if (end := _inferred_end(graph, path)) is not None:
             modules[path] = index.site_of(end, path)
     if dissolved.isdisjoint(modules):
