@@ -14,7 +14,6 @@ from torch.ao.quantization import quantize_fx
 from torch.fx.experimental.optimization import fuse, remove_dropout
 from torch.nn import functional
 from torch.nn.utils import prune
-from torchvision import models
 
 import fxhooks
 
@@ -119,6 +118,7 @@ def test_mobilenet_is_quantized_once():
     def count(gm):
         return len(gm.graph.find_nodes(op="call_function", target=torch.quantize_per_tensor))
 
+    models = pytest.importorskip("torchvision.models")
     model = models.mobilenet_v2(width_mult=0.1, num_classes=3).eval()
     result = transformed(model, quantize)
     assert count(result) == count(quantize(copy.deepcopy(model))) == 1
