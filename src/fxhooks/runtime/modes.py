@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.nn.attention import sdpa_kernel
 
 from fxhooks import torch_private
 
@@ -18,6 +19,7 @@ CONTEXTS: dict[str, Any] = {
     "device": torch.cuda.device,
     "StreamContext": torch.cuda.StreamContext,
     "record_function": torch.profiler.record_function,
+    "sdpa_kernel": sdpa_kernel,
 }
 
 

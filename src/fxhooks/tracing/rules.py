@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import einops
 import torch
+from torch.nn.attention import sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from fxhooks import torch_private
@@ -62,7 +63,7 @@ def rules() -> tuple[Rule, ...]:
         Rule(Treatment.REGION, (torch.no_grad, torch.enable_grad, torch.set_grad_enabled)),
         Rule(Treatment.REGION, (torch.inference_mode, torch.autocast)),
         Rule(Treatment.REGION, (torch.cuda.device, torch.cuda.StreamContext)),
-        Rule(Treatment.REGION, (torch.profiler.record_function,)),
+        Rule(Treatment.REGION, (torch.profiler.record_function, sdpa_kernel)),
     )
 
 
