@@ -180,6 +180,24 @@ def test_saved_extractor_is_small_whatever_its_head_holds():
     assert file.tell() < 50_000
 
 
+TOTAL = torch.zeros(())
+
+
+def test_state_changes_as_in_the_model():
+    def forward(self, x):
+        self.steps += 1
+        TOTAL.add_(1)
+        return self.fc(x) * self.steps
+
+    model, x = module(forward, steps=0, fc=nn.Linear(4, 4)), data()
+    extractor = create_feature_extractor(model, ["mul"])
+    TOTAL.zero_()
+    for _ in range(2):
+        model.steps = 0
+        assert_equal((extractor(x), model.steps), ({"mul": model.fc(x)}, 1))
+    assert TOTAL == 2
+
+
 def test_max_graphs():
     model = nn.Sequential(Noisy(), Noisy())
     extractor = create_feature_extractor(model, ["1"], max_graphs=2)

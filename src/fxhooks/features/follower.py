@@ -32,6 +32,7 @@ class Follower:
             delattr(original, name)
         else:
             setattr(original, name, value)
+        self.catch_up()  # or a later assignment of the old value would not count as a change
 
     def catch_up(self) -> None:
         original = self._original()

@@ -4,8 +4,9 @@ from torch import fx, nn
 
 from fxhooks.graph import effects
 from fxhooks.graph.folding import Folding
+from fxhooks.runtime.nodes import Constant
 
-# A group goes by one of its members: a node, or the path of a weight that nodes fetch.
+# A group goes by one of its members: a node, the path of a weight, or the id of a constant.
 Group = object
 
 
@@ -16,14 +17,18 @@ class Memory:
         self._parent: dict[Group, Group] = {}
         self._writes: dict[fx.Node, list[fx.Node]] = {}
         self._model, self._folding = model, Folding(graph)
+        outside = list(graph.find_nodes(op="placeholder"))
         for node in graph.nodes:
             if node.op == "get_attr":
                 self._join(node, node.target)
+                outside.append(node)
+            elif isinstance(node.target, Constant) and not callable(node.target.value):
+                self._join(node, id(node.target.value))
+                outside.append(node)
             elif node.op not in ("placeholder", "output"):
                 self._writes[node] = effects.written_by(node, model)
                 for other in effects.shared_with(node, model):
                     self._join(node, other)
-        outside = (node for node in graph.nodes if node.op in ("placeholder", "get_attr"))
         self.lasting = set(map(self.group, outside))  # what outlives a call
 
     def group(self, node: Group) -> Group:
