@@ -88,6 +88,11 @@ def has_global_hooks() -> bool:
     )
 
 
+def has_usual_call(cls: type[nn.Module]) -> bool:
+    """Whether calling such a module only runs its hooks and its ``forward``."""
+    return cls.__call__ is nn.Module.__call__ and cls._call_impl is MODULE_CALL_IMPL
+
+
 def class_call(module: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> object:
     """Call a module as its class does, with its hooks."""
     return type(module)._call_impl(module, *args, **kwargs)
@@ -104,6 +109,12 @@ def recomputation_in(frame: FrameType) -> tuple[object, str] | None:
     if steps is not None and "new_frame" in steps.f_locals:
         return steps.f_locals["new_frame"], "recompute_fn"
     return None
+
+
+def is_recording_operations() -> bool:
+    """Whether ``torch.jit.trace`` or ``make_fx`` is running in this thread."""
+    proxy_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return bool(torch._C._get_tracing_state()) or proxy_mode is not None
 
 
 def is_watching_module_calls() -> bool:

@@ -11,7 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support import Block, Net, assert_equal, assert_same, data, module, never_runs, seeded
-from torch import nn
+from torch import fx, nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.functional import dropout
 
 import fxhooks
 
@@ -161,6 +163,35 @@ def test_nothing_is_traced_inside_dynamo():
         torch.compiler.reset()
         assert_equal(torch.compile(traced, backend="eager", fullgraph=True)(x), -model(x))
     assert_same(torch.compile(traced, backend="eager", fullgraph=True), model, x)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda gm, x: torch.export.export(gm, (x,)).module(),
+        lambda gm, x: torch.jit.trace(gm, x),
+        lambda gm, x: make_fx(gm)(x),
+    ],
+)
+def test_other_recorders_get_the_present_mode_and_see_no_trace(record):
+    model = Moody()
+    traced = fxhooks.symbolic_trace(model).eval()
+    assert_same(record(traced, data()), model, data())
+    assert count(traced) == 1
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [lambda self, x: x + 1 if self.training else x, lambda self, x: dropout(x, 0.5, self.training)],
+)
+def test_stock_fx_takes_the_present_mode_and_notices_another(forward):
+    model = nn.Sequential(module(forward))
+    traced = fxhooks.symbolic_trace(model).eval()
+    traced(data())
+    stock = fx.symbolic_trace(traced)
+    assert_same(stock, model, data())
+    with pytest.raises(fxhooks.GuardError, match="training"):
+        stock.train()(data())
 
 
 def test_a_traced_child_does_not_trace_inside_a_trace():
@@ -331,6 +362,23 @@ def test_a_guard_under_compile_gives_eagers_result():
     compiled = torch.compile(fxhooks.symbolic_trace(model, example_args=data()), backend="eager")
     for rows in (3, 2, 3, 2):
         assert_same(compiled, model, data(rows, 4))
+
+
+def test_a_compiler_follows_the_graphs_that_are_there():
+    model, x = Unrolled(), data(2, 4)
+    traced = fxhooks.symbolic_trace(model, example_args=data())
+    fxhooks.register_node_hook(traced, "sub", negate)
+    traced(x)
+    torch.compiler.reset()
+    assert_equal(torch.compile(traced, backend="eager", fullgraph=True)(x), -model(x))
+    assert_equal(torch.export.export(traced, (x,)).module()(x), -model(x))
+
+
+def test_a_model_that_calls_itself():
+    model = module(lambda self, x, depth=2: self(x + 1, depth - 1) if depth else x)
+    traced = fxhooks.symbolic_trace(model, example_args=data())
+    for depth in (2, 3, 0):
+        assert_same(traced, model, data(), depth)
 
 
 class Flagged(nn.Module):

@@ -108,6 +108,7 @@ def test_the_roots_own_call_runs_round_the_graph(name):
     want = model(x, 3)
     with never_runs(model):
         assert_equal(traced(x, 3), want)
+    assert_equal(torch.export.export(traced, (x,)).module()(x), model(x))
 
 
 def test_a_leafs_own_call_impl_runs():
@@ -199,6 +200,19 @@ def test_hooks_in_a_child_and_below_it_all_fire():
         fxhooks.register_node_hook(traced, name, lambda *_, name=name: seen.append(name))
     assert_equal(traced.features(x), model.features(x))
     assert seen == names
+
+
+@pytest.mark.parametrize(("name", "path"), [("stem", "stem"), ("blocks.1.mul_1", "blocks.1")])
+def test_a_compiled_method_fires_node_hooks(name, path):
+    model, x = Student(), data()
+    traced = fxhooks.symbolic_trace(model)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: traced.both(x), backend="eager")
+    assert_equal(compiled(x), model.both(x))
+    with model.get_submodule(path).register_forward_hook(negate):
+        want = model.both(x)
+    with fxhooks.register_node_hook(traced, name, negate):
+        assert_equal(compiled(x), want)
 
 
 def test_other_threads_and_copies_are_not_routed():

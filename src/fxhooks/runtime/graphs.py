@@ -1,7 +1,6 @@
 """The graphs of one traced module, and the choice between them at each call."""
 
 import functools
-import math
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Protocol, cast
@@ -10,7 +9,7 @@ import torch
 from torch import fx, nn
 
 from fxhooks.errors import FxHooksError, TraceError, UnreachableHookWarning
-from fxhooks.runtime import guards, nodes, retracing, shims
+from fxhooks.runtime import guards, nodes, retracing
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.code.compiled import CompiledGraph
 from fxhooks.runtime.code.exits import Stop
@@ -35,7 +34,7 @@ class View(Protocol):
 
     def fx_adopt(self, graph: fx.Graph) -> fx.Graph: ...
 
-    def fx_child(self, path: str, call: int, hooks: list[Hook]) -> Forward | None: ...
+    def fx_child(self, purpose: str, path: str, call: int, hooks: list[Hook]) -> Forward | None: ...
 
 
 def _view(gm: nn.Module) -> View:
@@ -122,6 +121,13 @@ class GraphSet:
         self._outdated = []
         self._open_or_close(gm)
 
+    def is_simple(self, gm: nn.Module) -> bool:
+        """Whether the first graph is all that a call is known to need now."""
+        first = self.first[0] if self.first else None
+        if first is None or first.continuations or first.elsewhere:
+            return False
+        return first.check.broken_fact(gm) is None
+
     def needs_hooks(self) -> bool:
         return bool(self.requests) or any(not hook.optional for hook in self.hooks)
 
@@ -196,7 +202,7 @@ class GraphSet:
         self, gm: nn.Module, compiled: CompiledGraph, values: Values, carried: Mapping
     ) -> object:
         if compiled.elsewhere and compiled.routes is None:
-            compiled.routes = self._make_routes(gm, compiled.elsewhere, ())
+            compiled.routes = self._make_routes(gm, "checkpoints", compiled.elsewhere, ())
         return compiled.run(gm, values, carried)
 
     def _cause(self, gm: nn.Module, values: Values) -> str:
@@ -208,11 +214,11 @@ class GraphSet:
 
     def _replay(self, gm: nn.Module, values: Values) -> object:
         """Another tracer is calling, with proxies."""
-        for each in self.first:
+        for each in (*self.first, *self._whole):
             if each.check.broken_fact(gm) is None:
                 each.show_hooks()
                 return retracing.replay(gm, each.graph, each.provenance.assumptions, values)
-        obstacle = "Trace the model again as it is now."
+        obstacle = "Call the module once as it is now, before another tracer does."
         return self._fall_back(gm, values, self._cause(gm, values), obstacle)
 
     def _under_compiler(self, gm: nn.Module, values: Values) -> tuple[str, str | None]:
@@ -295,11 +301,11 @@ class GraphSet:
     # Carrying on after a guard or a hook has stopped a graph
 
     def _carry_on(self, stopped: CompiledGraph, gm: nn.Module, stop: Stop) -> object:
-        if torch.compiler.is_compiling():
-            raise stop.give_up(stop.error)
-        branch = _branch_of(stop.point)
+        branch = stop.point.branch
         try:
             following = self._continuation(stopped, gm, stop)
+            if following is None and not may_trace():
+                raise stop.error()
             if following is None:
                 trace = functools.partial(self._trace_on, stopped, gm, stop)
                 following = exclusively(trace)
@@ -313,7 +319,7 @@ class GraphSet:
     def _continuation(
         self, stopped: CompiledGraph, gm: nn.Module, stop: Stop
     ) -> CompiledGraph | None:
-        for each in stopped.continuations.get(stop.point, ()):
+        for each in stopped.continuations.get(stop.point.position, ()):
             fits = each.fits.matches(stop.outcome(), _view(gm).viewed_model())
             if fits and each.check.broken_fact(gm) is None:
                 return each
@@ -324,47 +330,49 @@ class GraphSet:
         if found is not None:
             return found
         is_possible = self._can_grow() and stopped.provenance.replay is not None
-        if self._growth is None or not is_possible or not may_trace():
-            raise stop.error
+        if self._growth is None or not is_possible:
+            raise stop.error()
         cause, kind, obstacle = _assumption_in(stop), kind_of(stop.inputs), self._obstacle()
         if obstacle is not None:
             if not self._can_fall_back():
-                raise _with_reason(stop.error, obstacle)
+                raise _with_reason(stop.error(), obstacle)
             # One last graph finishes this call. Later ones go to the model before anything runs.
             self._hopeless[stopped.root, None] = cause, obstacle
             self._open_or_close(gm)
         trace = functools.partial(self._trace_continuation, stopped, gm, stop)
         try:
-            new = self._growth.attempt(stop.point, kind, trace)
+            new = self._growth.attempt(stop.point.node, kind, trace)
         except TraceError as error:
             obstacle = f"Tracing on from there failed. {error}"
             self._hopeless[stopped.root, kind] = cause, obstacle
             self._open_or_close(gm)
-            raise _with_reason(stop.error, obstacle) from error
+            raise _with_reason(stop.error(), obstacle) from error
         if obstacle is not None:
             self._install_hooks(gm, new, is_needed=True)
             return new
-        others = stopped.continuations.get(stop.point, [])
-        stopped.continuations[stop.point] = [*others, self._add(gm, new)]
+        others = stopped.continuations.get(stop.point.position, [])
+        stopped.continuations[stop.point.position] = [*others, self._add(gm, new)]
         return new
 
     def _trace_continuation(
         self, stopped: CompiledGraph, gm: nn.Module, stop: Stop
     ) -> CompiledGraph:
         assert self.recipe is not None
-        view, branch = _view(gm), _branch_of(stop.point)
+        view, branch = _view(gm), stop.point.branch
         model = view.viewed_model()
         stopped.hide_hooks()
-        graph = self.recipe.trace_on(model, stopped.graph, stop.point, cast(Mapping, stop.values))
+        graph = self.recipe.trace_on(
+            model, stopped.graph, stop.point.node, cast(Mapping, stop.values)
+        )
         order = list(view.fx_adopt(graph).nodes)
         earlier = [
             i for i, node in enumerate(order) if node.meta.get(nodes.SERIAL, branch) < branch
         ]
         given = {serial for serial in stop.values if serial < branch}
-        resumption = Resumption(max(earlier, default=-1) + 1, given, stop.point.meta[nodes.SERIAL])
+        resumption = Resumption(max(earlier, default=-1) + 1, given, stop.point.serial)
         reason = f"an earlier graph assumes that {_assumption_in(stop)}"
         new = CompiledGraph(graph, reason, self._carry_on, stopped, resumption)
-        if stop.point.target is not guards.guard:
+        if stop.call is not None:
             paths = {id(module): path for path, module in model.named_modules()}
             new.fits = patterns.describe(stop.outcome(), lambda module: paths.get(id(module)))
         new.prepare(gm, with_hooks=bool(self.hooks))
@@ -406,21 +414,26 @@ class GraphSet:
             compiled.add_hook(hook)
 
     def hide_hooks(self) -> None:
-        """Take the nodes that show the hooks out of the first graphs."""
-        for each in self.first:
+        """Take the nodes that show the hooks out of the graphs."""
+        for each in (*self.first, *self.later):
             each.hide_hooks()
 
     def routes(self, gm: nn.Module) -> Mapping[str, Route]:
         """The routes for the time that one of the model's methods runs."""
         if self._routes is None:
-            self._routes = self._make_routes(gm, self.hooks, self.baseline.changed_modules)
+            self._routes = self._make_routes(
+                gm, "methods", self.hooks, self.baseline.changed_modules
+            )
         return self._routes
 
     def _make_routes(
-        self, gm: nn.Module, hooks: Iterable[Hook], edited: Iterable[str]
+        self, gm: nn.Module, purpose: str, hooks: Iterable[Hook], edited: Iterable[str]
     ) -> dict[str, Route]:
         view = _view(gm)
-        return routes_for(view.viewed_model(), hooks, self.all_graphs(), edited, view.fx_child)
+        model, children = view.viewed_model(), functools.partial(view.fx_child, purpose)
+        return exclusively(
+            functools.partial(routes_for, model, hooks, self.all_graphs(), edited, children)
+        )
 
 
 def _placed_hooks(graphs: list[CompiledGraph]) -> set[Hook]:
@@ -432,17 +445,10 @@ def _has_lost_log(compiled: CompiledGraph) -> bool:
     return bool(has_guards) and compiled.provenance.replay is None
 
 
-def _branch_of(point: fx.Node) -> float:
-    """The serial from which another graph may differ. After a shim, that is whatever comes next."""
-    if point.target is shims.enter or point.target is shims.leave:
-        return math.nextafter(point.meta.get(nodes.SERIAL, 0), math.inf)
-    return point.meta.get(nodes.BRANCH, 0)
-
-
 def _assumption_in(stop: Stop) -> str:
-    if stop.point.target is guards.guard:
-        return f"this guard holds: {str(stop.error).partition('. Trace ')[0]}"
-    return f"this does not happen: {str(stop.error).partition('. The graph ')[0]}"
+    if stop.call is None:
+        return f"this guard holds: {str(stop.error()).partition('. Trace ')[0]}"
+    return f"this does not happen: {str(stop.error()).partition('. The graph ')[0]}"
 
 
 def _with_reason(error: FxHooksError, reason: str) -> FxHooksError:

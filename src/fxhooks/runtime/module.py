@@ -4,11 +4,11 @@ import contextlib
 import copy
 import functools
 import inspect
-import types
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import fx, nn
 from torch.fx.graph import PythonCode
 from torch.utils.hooks import RemovableHandle
@@ -143,6 +143,9 @@ class TracedModule(torch_private.ModuleView):
             return vars(self)[GRAPH]
         if self._model_has("graph") and classes.is_asked_by_model(self):
             return self.viewed_model().graph  # type: ignore[return-value]
+        # torch.export interprets this graph, and so would miss the others and the own __call__.
+        if torch.compiler.is_exporting() and not self._is_one_graph():
+            return _call_positionally(self)
         return self.fx_graphs()[self.fx_shown()]
 
     @graph.setter
@@ -176,6 +179,12 @@ class TracedModule(torch_private.ModuleView):
     @meta.setter
     def meta(self, meta: dict[str, object]) -> None:
         vars(self)["meta"] = meta
+
+    def _is_one_graph(self) -> bool:
+        cls = type(self.viewed_model())
+        if not isinstance(self, cls) or isinstance(self.viewed_model(), fx.GraphModule):
+            return not self.fx_is_instance or self.graph_set().is_simple(self)
+        return self.graph_set().is_simple(self) and torch_private.has_usual_call(cls)
 
     def _model_has(self, name: str) -> bool:
         return MODEL in vars(self) and hasattr(self.viewed_model(), name)
@@ -242,29 +251,25 @@ class TracedModule(torch_private.ModuleView):
         """One of the model's methods, bound to this module."""
         graph_set = self.graph_set()
         if graph_set.hooks or graph_set.baseline.changed_modules:
-            function = self._routed(function)
-        return types.MethodType(function, self)
+            function = _routed(function)
+        return function.__get__(self)
 
-    def _routed(self, function: Callable[..., object]) -> Callable[..., object]:
-        @functools.wraps(function)
-        def run(*args: object, **kwargs: object) -> object:
-            routes = self.graph_set().routes(self)
-            warn_of_own_operations(function.__name__, self.graph_set().hooks)
-            return routing.routed(function, self, routes)(*args, **kwargs)
-
-        return run
-
-    def fx_child(self, path: str, call: int, hooks: list[Hook]) -> Callable[..., object] | None:
+    def fx_child(
+        self, purpose: str, path: str, call: int, hooks: list[Hook]
+    ) -> Callable[..., object] | None:
         """Graphs with these node hooks, to run as the ``forward`` of the module at ``path``."""
         recipe, module = self.graph_set().recipe, find_module(self, path)
         if recipe is None or module is None:
             return None
-        child = vars(self)[_CHILDREN].get((path, call))
+        child = vars(self)[_CHILDREN].get((purpose, path, call))
         if child is None or child.viewed_model() is not module:
             child = TracedModule(module, [], recipe=recipe.for_child(path))
-            vars(self)[_CHILDREN][path, call] = child
-        child.graph_set().remove_hooks(child, child.graph_set().hooks)
-        child.graph_set().add_hooks(child, hooks)
+            vars(self)[_CHILDREN][purpose, path, call] = child
+        graph_set = child.graph_set()
+        # Another thread may be running the child, so its hooks stay if they can.
+        if list(map(vars, graph_set.hooks)) != list(map(vars, hooks)):
+            graph_set.remove_hooks(child, graph_set.hooks)
+            graph_set.add_hooks(child, hooks)
         return lambda *args, **kwargs: child.forward(*args, **kwargs)
 
     def fx_call_with_hooks(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
@@ -471,6 +476,22 @@ def _first_forward(cls: type, method: str) -> Callable[..., object]:
     with contextlib.suppress(AttributeError, TypeError, ValueError):
         vars(forward)["__signature__"] = inspect.signature(getattr(cls, method))
     return forward
+
+
+def _routed(method: Callable[..., object]) -> Callable[..., object]:
+    def run(self: TracedModule, /, *args: object, **kwargs: object) -> object:
+        graph_set = self.graph_set()
+        warn_of_own_operations(method.__name__, graph_set.hooks)
+        return routing.run(self, graph_set.routes(self), method, (self, *args), kwargs)
+
+    return functools.wraps(method)(run)
+
+
+def _call_positionally(gm: nn.Module) -> fx.Graph:
+    """A graph that only calls ``gm``."""
+    graph = fx.Graph()
+    graph.output(graph.call_function(lambda args: gm(*args), (graph.placeholder("*args"),)))
+    return graph
 
 
 def _noting_key(name: str) -> Callable[..., RemovableHandle]:

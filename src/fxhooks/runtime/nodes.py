@@ -157,7 +157,7 @@ def use_stand_ins(graph: fx.Graph) -> None:
     """Have each shim take the stand-in of its module, where it takes the module itself."""
     for node in graph.find_nodes(op="call_function", target=shims.enter):
         module = node.args[0]
-        if module.op != "get_attr" or shim_path(module) != module.target:
+        if module.op != "get_attr" or not module.target or shim_path(module) != module.target:
             continue
         target = stand_ins.target_for(module.target)
         if len(module.users) == 1 and module not in nodes_in(node.args[1:]):

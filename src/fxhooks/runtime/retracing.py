@@ -1,5 +1,6 @@
 """Handing a graph to code that knows nothing of the entry check, such as another tracer."""
 
+import dataclasses
 import operator
 from typing import Any
 
@@ -9,7 +10,7 @@ from fxhooks import torch_private
 from fxhooks.nesting import leaves
 from fxhooks.runtime import guards, nodes
 from fxhooks.runtime.assumptions import patterns
-from fxhooks.runtime.assumptions.facts import Assumptions, describe_argument
+from fxhooks.runtime.assumptions.facts import Assumptions, Fact, describe_argument
 from fxhooks.runtime.structures import LITERALS
 from fxhooks.runtime.view import stand_ins
 from fxhooks.selection import join
@@ -63,6 +64,10 @@ class FurnishingCodeGen(torch_private.WatchfulCodeGen):
             stand_ins.furnish(graph.owning_module)
 
 
+def _is_mode(node: fx.Node) -> bool:
+    return str(node.target).rpartition(".")[2] == "training"
+
+
 def replay(
     gm: nn.Module, graph: fx.Graph, assumptions: Assumptions, values: tuple[object, ...]
 ) -> object:
@@ -71,7 +76,14 @@ def replay(
     if type(torch_private.codegen_of(tracer.graph)) is fx.CodeGen:
         tracer.graph.set_codegen(FurnishingCodeGen())
     graph = nodes.copy_graph(graph)
-    add_entry_guards(graph, assumptions)
+    # Stock FX takes a mode as a constant, and quantization would observe one that is a node.
+    modes = [node for node in graph.find_nodes(op="get_attr") if _is_mode(node)]
+    current = {node: nodes.fetch(gm, node.target) for node in modes}
+    fixed = [
+        Fact(n.target.rpartition(".")[0], "training", patterns.Equal(v)) for n, v in current.items()
+    ]
+    facts = tuple(dict.fromkeys([*fixed, *(f for f in assumptions.facts if f.name == "training")]))
+    add_entry_guards(graph, dataclasses.replace(assumptions, facts=facts))
     prefix = "" if gm is tracer.root else f"{tracer.path_of_module(gm)}."
     arguments = iter(values)
     env: dict[fx.Node, Any] = {}
@@ -82,9 +94,8 @@ def replay(
         args, kwargs = fx.map_arg((node.args, node.kwargs), env.__getitem__)
         if node.op == "output":
             return args[0]
-        if node.op == "get_attr" and node.target.rpartition(".")[2] == "training":
-            # Stock FX takes a mode as a constant. As a node, quantization would observe it.
-            env[node] = nodes.fetch(gm, node.target)
+        if node in current:
+            env[node] = current[node]
             continue
         target = prefix + node.target if node.op in ("get_attr", "call_module") else node.target
         env[node] = tracer.create_proxy(node.op, target, args, kwargs)

@@ -28,7 +28,7 @@ class CompiledGraph:
 
     Attributes:
         reason: why it was traced.
-        continuations: for each guard or shim that has missed, the graphs that carry on from it.
+        continuations: by the position of a guard or shim that has missed, those that carry on.
         fits: for a continuation after a shim, what the hooks must have made of the values there.
         active: the node hooks, by the position of their node.
         elsewhere: the node hooks that only unseen code can reach, as under a checkpoint.
@@ -52,7 +52,7 @@ class CompiledGraph:
             self.provenance = known.adding(parent.provenance.assumptions.facts)
         self.root: CompiledGraph = self if parent is None else parent.root
         self.resumption = resumption
-        self.continuations: dict[fx.Node, list[CompiledGraph]] = {}
+        self.continuations: dict[int, list[CompiledGraph]] = {}
         self.fits: Pattern = ANYTHING
         self.active: dict[int, AtNode] = {}
         self.elsewhere: list[Hook] = []
@@ -103,7 +103,7 @@ class CompiledGraph:
         hooked = self.active
         program = self._programs.get(bool(hooked)) or self._programs[True]
         if self.routes or routing.is_active():
-            program = routing.routed(program, gm, self.routes or {})
+            return routing.run(gm, self.routes or {}, program, (gm, inputs, hooked, carried), {})
         return program(gm, inputs, hooked, carried)
 
     def unbind(self, values: Values) -> tuple[list[object], dict[str, object]]:

@@ -2,12 +2,13 @@
 cannot follow."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 
 from torch import fx, nn
 
 from fxhooks.errors import FxHooksError, GuardError
-from fxhooks.runtime import modes, nodes, shims
+from fxhooks.runtime import guards, modes, nodes, shims
 from fxhooks.runtime.entry import Values
 
 Opened = shims.Call | modes.OpenMode | None
@@ -24,20 +25,45 @@ def unwind(error: BaseException, *opened: Opened) -> None:
             each.unwind(error)
 
 
+class Point:
+    """A guard or shim at which code may stop. It is plain data, which Dynamo can follow.
+
+    Attributes:
+        branch: the serial from which another graph may differ.
+        message: for a guard, that of its error.
+        slots: the variables of the open calls and modes, innermost first.
+        held: the serial and the variable of each value that is there at this point.
+    """
+
+    def __init__(self, node: fx.Node, position: int, slots: list[str]) -> None:
+        self.node, self.position, self.slots = node, position, slots
+        self.serial: Serial = node.meta.get(nodes.SERIAL, -1)
+        self.is_leave = node.target is shims.leave
+        self.message = str(node.args[1]) if node.target is guards.guard else None
+        after_shim = math.nextafter(self.serial, math.inf)
+        self.branch: Serial = node.meta.get(nodes.BRANCH, -1) if self.message else after_shim
+        self.held: list[tuple[Serial, str]] = []
+
+
 @dataclasses.dataclass
 class Stop:
     """A run that has stopped at ``point``, with its module calls and modes still open."""
 
-    point: fx.Node
+    point: Point
     inputs: Values
     values: dict[Serial, object]
-    opened: list[Opened]  # innermost first
-    error: FxHooksError  # for the user, if no other graph can take over
+    opened: list[Opened]
+    call: shims.Call | None  # at a shim, the call whose hooks have changed something
+
+    def error(self) -> FxHooksError:
+        """For the user, if no other graph can take over."""
+        return GuardError(self.point.message) if self.call is None else self.call.refusal()
 
     def outcome(self) -> object:
         """What the hooks have made of the values at a shim. At a guard, nothing."""
-        value = self.values.get(self.point.meta.get(nodes.SERIAL, -1))
-        return (value.args, value.kwargs) if isinstance(value, shims.Call) else value
+        if self.call is None or self.point.is_leave:
+            return self.values.get(self.point.serial)
+        return self.call.args, self.call.kwargs
 
     def give_up(self, error: BaseException) -> BaseException:
         unwind(error, *self.opened)
@@ -55,43 +81,35 @@ class Exits:
         self.order = order
         self.variables = variables
         self.last_use: dict[fx.Node, int] = {}
-        self.open_at: dict[int, list[fx.Node]] = {}
+        self.points: dict[int, Point] = {}
         self.inputs: list[str] | str = []  # a variable for each, or one for all
         self.carried = ""  # the variable that holds what earlier graphs of this call computed
         self.start = 0
         self.carry_on: Callable[[nn.Module, Stop], object] | None = None
-        self._held: dict[int, list[tuple[Serial, str]]] = {}
+        self._alive: list[fx.Node] = []
+        self._scanned = 0
 
-    def take(self, gm: nn.Module, position: int, frame: Mapping[str, object]) -> object:
-        stop = self._stop(position, frame)
-        if self.carry_on is None:
-            raise stop.give_up(stop.error)
-        return self.carry_on(gm, stop)
+    def add(self, position: int, opened: list[fx.Node]) -> None:
+        """Note the next point, with the nodes whose calls and modes are open there."""
+        node = self.order[position]
+        point = Point(node, position, [self.variables[each] for each in reversed(opened)])
+        new = self.order[max(self.start, self._scanned) : position]
+        alive = (each for each in (*self._alive, *new) if self.last_use[each] >= position)
+        self._alive, self._scanned = list(alive), position
+        held = [*self._alive, *opened, *([node] if point.is_leave else [])]
+        numbered = (each for each in held if nodes.SERIAL in each.meta)
+        point.held = [(each.meta[nodes.SERIAL], self.variables[each]) for each in numbered]
+        self.points[position] = point
 
-    def _stop(self, position: int, frame: Mapping) -> Stop:
-        point = self.order[position]
-        opened = [frame[self.variables[node]] for node in reversed(self.open_at[position])]
-        if point.target is shims.enter or point.target is shims.leave:
-            error: FxHooksError = opened[0].refusal()
-        else:
-            error = GuardError(point.args[1])
-        if point.target is shims.leave:
-            opened.pop(0)
-        if position not in self._held:
-            self._held[position] = self._find_held(position)
-        values = dict(frame.get(self.carried, ()))
-        for serial, variable in self._held[position]:
+    def take(self, gm: nn.Module, position: int, frame: Mapping) -> object:
+        point, names = self.points[position], self.inputs
+        opened = [frame[slot] for slot in point.slots]
+        values = dict(frame[self.carried]) if self.carried else {}
+        for serial, variable in point.held:
             values[serial] = frame[variable]
-        names = self.inputs
-        inputs = frame[names] if isinstance(names, str) else tuple(frame[each] for each in names)
-        return Stop(point, inputs, values, opened, error)
-
-    def _find_held(self, position: int) -> list[tuple[Serial, str]]:
-        held = [
-            node for node in self.order[self.start : position] if self.last_use[node] >= position
-        ]
-        held += self.open_at[position]
-        if self.order[position].target is shims.leave:
-            held.append(self.order[position])
-        numbered = (node for node in held if nodes.SERIAL in node.meta)
-        return [(node.meta[nodes.SERIAL], self.variables[node]) for node in numbered]
+        inputs = frame[names] if isinstance(names, str) else tuple([frame[each] for each in names])
+        call = None if point.message is not None else opened[0]
+        stop = Stop(point, inputs, values, opened[1:] if point.is_leave else opened, call)
+        if self.carry_on is None:
+            raise stop.give_up(stop.error())
+        return self.carry_on(gm, stop)

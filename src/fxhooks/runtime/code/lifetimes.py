@@ -1,6 +1,7 @@
 """How long generated code keeps each value."""
 
 import bisect
+from collections import defaultdict
 
 from torch import fx
 
@@ -16,9 +17,9 @@ def last_uses(order: list[fx.Node]) -> dict[fx.Node, int]:
     A value that the model's code still held at a guard is kept until then, as eager's frames keep
     it: the graph that takes over if the guard fails may need it.
     """
-    last: dict[fx.Node, int] = {}
-    for position, node in enumerate(order):
-        last[node] = position
+    positions = {node: position for position, node in enumerate(order)}
+    last = dict(positions)
+    for node, position in positions.items():
         if node.target is not guards.keep:
             for each in node.all_input_nodes:
                 last[each] = position
@@ -31,8 +32,12 @@ def last_uses(order: list[fx.Node]) -> dict[fx.Node, int]:
     for node, position in last.items():
         if nodes.target_in(node, _NO_VALUE):
             last[node] = NEVER_STORED
-        elif node.op == "placeholder" or nodes.shim_path(node) is not None:
-            last[node] = len(order)  # the caller or the model holds it anyway
+        elif node.op == "placeholder":
+            last[node] = len(order)  # the caller holds it anyway
+        elif nodes.shim_path(node) is not None:  # its children are looked up through it
+            calls = [user for user in node.users if user.target is shims.enter]
+            ends = [positions[end] for call in calls for end in call.users if _closes(end)]
+            last[node] = max(position, *ends) if ends and len(ends) >= len(calls) else len(order)
         elif decisions:
             # Another graph computes the condition again, so what that uses counts as held.
             used_by = order[position].meta.get(nodes.SERIAL, -1)
@@ -40,3 +45,29 @@ def last_uses(order: list[fx.Node]) -> dict[fx.Node, int]:
             if count:
                 last[node] = max(position, decisions[count - 1][1])
     return last
+
+
+def _closes(node: fx.Node) -> bool:
+    return nodes.target_in(node, nodes.CLOSERS)
+
+
+def share_variables(
+    order: list[fx.Node], start: int, last: dict[fx.Node, int], variables: dict[fx.Node, str]
+) -> None:
+    """From ``start`` on, give each node a variable that an earlier one has finished with.
+
+    Python is slower in a function with many variables, and ``locals()`` reads every one.
+    """
+    free: list[str] = []
+    ending: dict[int, list[str]] = defaultdict(list)
+    placed: set[fx.Node] = set()
+    for position, node in enumerate(order[start:], start):
+        # The code of an `enter` shim also sets the nodes that take its arguments.
+        readers = filter(nodes.is_argument, node.users) if node.target is shims.enter else ()
+        for each in (node, *readers):
+            if each not in placed and each.op != "placeholder" and last[each] != NEVER_STORED:
+                placed.add(each)
+                if free:
+                    variables[each] = free.pop()
+                ending[last[each]].append(variables[each])
+        free += ending.pop(position, ())

@@ -20,7 +20,7 @@ from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.code import leaf_calls
 from fxhooks.runtime.code.exits import Exits, Miss, Serial, unwind
 from fxhooks.runtime.code.expressions import Expressions
-from fxhooks.runtime.code.lifetimes import last_uses
+from fxhooks.runtime.code.lifetimes import last_uses, share_variables
 from fxhooks.runtime.entry import EntryCheck
 from fxhooks.runtime.provenance import Provenance
 from fxhooks.torch_private import CHILDREN
@@ -67,6 +67,9 @@ def write_program(
     writer = _Writer(order, known, owner, with_hooks)
     code, exits = writer.code, writer.exits
     exits.inputs, exits.carried = code.fresh("inputs"), code.fresh("carried")
+    start = 0 if resumption is None else resumption.start
+    if transform is None:  # its lines may name the variables of nodes
+        share_variables(order, start, exits.last_use, code.variables)
     if resumption is None:
         opening = [f"{code.value(tuple(writer.inputs))} = {exits.inputs}"]
     else:
@@ -138,7 +141,7 @@ class _Writer:
     def _protected(self, body: list[str]) -> list[str]:
         code, handlers, ending = self.code, [], []
         error = code.fresh("error")
-        if self.exits.open_at:
+        if self.exits.points:
             # The next graph runs after the handler, so that its errors are not chained to the Miss.
             missed, exits = code.fresh("missed"), code.reference(self.exits, "exits")
             handlers += [f"except {code.reference(Miss)} as {error}:"]
@@ -167,7 +170,7 @@ class _Writer:
         return lines
 
     def _miss(self, condition: str, position: int) -> str:
-        self.exits.open_at[position] = list(self.open)
+        self.exits.add(position, list(self.open))
         return f"if {condition}: raise {self.code.reference(Miss)}({position})"
 
     # Taking over in mid-graph
@@ -236,7 +239,8 @@ class _Writer:
         is_hooked = f"{position} in {self.hooked}"
         if node.op in ("placeholder", "get_attr"):
             return [*lines, f"if {is_hooked}: {variable} = {hooks}.after((), {variable})"]
-        run = f"{hooks}.run(self, {code.value(node.args)}, {code.value(node.kwargs)})"
+        keywords = f", {code.value(node.kwargs)}" if node.kwargs else ""
+        run = f"{hooks}(self, {code.value(node.args)}{keywords})"
         return [f"{variable} = {run} if {is_hooked} else {self._expression(node)}"]
 
     def _expression(self, node: fx.Node) -> str:
@@ -257,6 +261,8 @@ class _Writer:
 
     def _attribute(self, node: fx.Node, target: str) -> str:
         entered = special.shim_path(node)
+        if entered == "":  # the model calls itself
+            return f"self.{special.ROOT_METHOD}.__self__"
         if entered is not None:
             return self._module(entered if self.is_view else target)
         path, _, name = target.rpartition(".")

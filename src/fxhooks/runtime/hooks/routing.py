@@ -12,17 +12,17 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
-from typing import ParamSpec, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
 from fxhooks import torch_private
 from fxhooks.runtime.assumptions.patterns import find_module
+from fxhooks.runtime.view.lock import uncompiled
 from fxhooks.torch_private import CALL_IMPL
 
 # It is given the module, the number of its earlier calls, and the arguments of this one.
 Route = Callable[[nn.Module, int, tuple[object, ...], dict[str, object]], object]
-Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
@@ -130,21 +130,22 @@ def _route_recomputations(scope: Scope) -> None:
         frame = frame.f_back
 
 
-def routed(
-    function: Callable[Parameters, Result], root: nn.Module, routes: Mapping[str, Route]
-) -> Callable[Parameters, Result]:
-    """``function``, running with these routes in place of those that hold now."""
-
-    def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        outer = _current.scope
-        if not routes:
-            _current.scope = None
-            try:
-                return function(*args, **kwargs)
-            finally:
-                _current.scope = outer
-        if outer is not None and outer.source is routes:
+def run(
+    root: nn.Module,
+    routes: Mapping[str, Route],
+    function: Callable[..., Result],
+    args: Iterable[object],
+    kwargs: Mapping[str, object],
+) -> Result:
+    """Call ``function`` with these routes in place of those that hold now."""
+    outer = _current.scope
+    if not routes:
+        _current.scope = None
+        try:
             return function(*args, **kwargs)
-        return _run_in(Scope(root, routes), function, args, kwargs)
-
-    return run
+        finally:
+            _current.scope = outer
+    if outer is not None and outer.source is routes:
+        return function(*args, **kwargs)
+    # Dynamo would go straight into the modules, past their switches.
+    return uncompiled(_run_in, Scope(root, routes), function, args, kwargs)

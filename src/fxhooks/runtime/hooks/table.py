@@ -113,12 +113,14 @@ class AtNode:
             output = function(*args, **kwargs)
         return self.after(args, output)
 
-    def run(self, gm: nn.Module, args: Arguments, kwargs: Mapping[str, object]) -> object:
+    def __call__(
+        self, gm: nn.Module, args: Arguments, kwargs: Mapping[str, object] | None = None
+    ) -> object:
         function = self.target
         if isinstance(function, str):
             is_method = self.op == "call_method"
             function = _method(function) if is_method else find_module(gm, function)
-        return self.around(gm, function, args, kwargs)
+        return self.around(gm, function, args, kwargs or {})
 
     # A module that is traced through has its hooks round its shims.
 

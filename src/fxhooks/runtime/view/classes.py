@@ -38,7 +38,8 @@ class Member:
         if isinstance(declared, property):
             return declared.__get__(view)
         found = getattr(model, self.name)
-        if isinstance(found, types.MethodType) and found.__self__ is model:
+        is_method = isinstance(found, types.MethodType) and found.__self__ is model
+        if is_method and isinstance(found.__func__, types.FunctionType):
             return view.fx_method(found.__func__)
         return found
 

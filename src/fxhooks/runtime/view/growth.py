@@ -27,7 +27,7 @@ def kind_of(inputs: object) -> Hashable:
 def _kind_of_leaf(value: object) -> Hashable:
     if isinstance(value, torch.Tensor):
         return value.dtype, None if value.is_nested else tuple(value.shape)
-    return value if isinstance(value, int | str) else type(value)
+    return value if isinstance(value, int | str) else type(value).__qualname__
 
 
 class Growth:

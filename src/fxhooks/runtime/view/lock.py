@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -37,17 +37,33 @@ def tracing() -> Iterator[None]:
 
 
 def may_trace() -> bool:
-    """False inside a compiler, and inside a trace that runs a traced module on its examples."""
-    return not (torch.compiler.is_compiling() or _thread.is_tracing)
+    """False inside a compiler or another tracer, which would record the run on examples too."""
+    if torch.compiler.is_compiling() or _thread.is_tracing:
+        return False
+    return not torch_private.is_recording_operations()
 
 
 def held() -> contextlib.AbstractContextManager[object]:
     return _locks[-1]
 
 
+def _call(function: Callable[..., Result], *args: object) -> Result:
+    return function(*args)
+
+
+_hidden_call: list[Callable[..., Any]] = []  # made when Dynamo is there, to avoid importing it
+
+
+def uncompiled(function: Callable[..., Result], *args: object) -> Result:
+    """Call ``function`` out of the sight of Dynamo."""
+    if not torch_private.is_dynamo_loaded():
+        return function(*args)
+    if not _hidden_call:
+        _hidden_call.append(torch.compiler.disable(_call))
+    return _hidden_call[0](function, *args)
+
+
 def exclusively(function: Callable[[], Result]) -> Result:
-    """Run what may add a graph, out of the sight of Dynamo, which would compile the tracer."""
-    if torch_private.is_dynamo_loaded():
-        function = torch.compiler.disable(function)
+    """Run what may add a graph. Dynamo must not compile the tracer."""
     with _locks[-1]:
-        return function()
+        return uncompiled(function)
