@@ -120,3 +120,25 @@ def test_root_hook_that_a_pass_leaves_behind_is_warned_of():
     for run in (transform, lambda gm: fx.Interpreter(gm).run(data())):
         with pytest.warns(fxhooks.UnreachableHookWarning, match="root"):
             run(traced)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("leaves", [(), "blocks.1"])
+def test_a_pass_that_swaps_layers_never_reaches_the_model(leaves):
+    quantization = pytest.importorskip("torch.ao.quantization.quantize_fx")
+    mapping = torch.ao.quantization.get_default_qat_qconfig_mapping(torch.backends.quantized.engine)
+    model = Net()
+    modules, traced = list(model.modules()), fxhooks.symbolic_trace(model, leaf_modules=leaves)
+    prepared = quantization.prepare_qat_fx(traced, mapping, (data(),))
+    assert type(prepared.get_submodule("blocks.0.fc")) is not nn.Linear
+    assert list(model.modules()) == modules
+
+
+def test_a_dissolved_block_takes_hooks_and_refuses_to_be_called():
+    model, seen = Net(), []
+    result = transform(fxhooks.symbolic_trace(model))
+    result.blocks.register_forward_hook(lambda module, *_: seen.append(module))
+    result(data())
+    assert seen == [model.blocks] and result.blocks is not model.blocks
+    with pytest.raises(fxhooks.HookError, match="cannot be called"):
+        result.blocks(data())

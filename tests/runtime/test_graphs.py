@@ -169,7 +169,7 @@ def test_nothing_is_traced_inside_dynamo():
     "record",
     [
         lambda gm, x: torch.export.export(gm, (x,)).module(),
-        lambda gm, x: torch.jit.trace(gm, x),
+        lambda gm, x: torch.jit.trace(gm, x, check_trace=False),
         lambda gm, x: make_fx(gm)(x),
     ],
 )

@@ -10,7 +10,7 @@ from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.runtime import nodes
-from fxhooks.runtime.copies import shallow_copy
+from fxhooks.runtime.copies import with_own_containers
 from fxhooks.selection import join
 
 _ATTRIBUTE_ACCESS = (getattr, setattr, delattr)
@@ -25,19 +25,6 @@ class WholeModule(nn.Module):
 
     def forward(self) -> nn.Module:
         return self.module
-
-
-def with_own_containers(module: nn.Module) -> nn.Module:
-    """A module like this one, whose children can be replaced without changing this one.
-
-    The weights and the tables of hooks are shared, and so are the layers that have no children.
-    """
-    result = shallow_copy(module)
-    children = torch_private.child_table(result)
-    for name, child in children.items():
-        if child is not None and torch_private.child_table(child):
-            children[name] = with_own_containers(child)
-    return result
 
 
 def give_own_modules(graph: fx.Graph, model: nn.Module) -> dict[str, nn.Module]:

@@ -14,10 +14,10 @@ from torch import fx, nn
 from torch.fx.node import Argument
 
 from fxhooks import torch_private
-from fxhooks.editing.module_values import with_own_containers
 from fxhooks.graph import effects
 from fxhooks.graph.memory import Memory
 from fxhooks.runtime import guards, nodes, retracing
+from fxhooks.runtime.copies import with_own_containers
 
 
 class PlainCodeGen(fx.CodeGen):

@@ -15,3 +15,16 @@ def shallow_copy(module: nn.Module) -> nn.Module:
             state[name] = state[name].copy()
     object.__getattribute__(result, "__dict__").update(state)
     return result
+
+
+def with_own_containers(module: nn.Module) -> nn.Module:
+    """A module like this one, whose children can be replaced without changing this one.
+
+    The weights and the tables of hooks are shared, and so are the layers that have no children.
+    """
+    result = shallow_copy(module)
+    children = torch_private.child_table(result)
+    for name, child in children.items():
+        if child is not None and torch_private.child_table(child):
+            children[name] = with_own_containers(child)
+    return result

@@ -304,8 +304,6 @@ class GraphSet:
         branch = stop.point.branch
         try:
             following = self._continuation(stopped, gm, stop)
-            if following is None and not may_trace():
-                raise stop.error()
             if following is None:
                 trace = functools.partial(self._trace_on, stopped, gm, stop)
                 following = exclusively(trace)
@@ -330,7 +328,7 @@ class GraphSet:
         if found is not None:
             return found
         is_possible = self._can_grow() and stopped.provenance.replay is not None
-        if self._growth is None or not is_possible:
+        if self._growth is None or not is_possible or not may_trace():
             raise stop.error()
         cause, kind, obstacle = _assumption_in(stop), kind_of(stop.inputs), self._obstacle()
         if obstacle is not None:

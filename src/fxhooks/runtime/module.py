@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import types
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -251,8 +252,8 @@ class TracedModule(torch_private.ModuleView):
         """One of the model's methods, bound to this module."""
         graph_set = self.graph_set()
         if graph_set.hooks or graph_set.baseline.changed_modules:
-            function = _routed(function)
-        return function.__get__(self)
+            return types.MethodType(_routed(function), self)
+        return function.__get__(self)  # the one way to bind that Dynamo can follow
 
     def fx_child(
         self, purpose: str, path: str, call: int, hooks: list[Hook]

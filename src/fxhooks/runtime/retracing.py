@@ -11,9 +11,12 @@ from fxhooks.nesting import leaves
 from fxhooks.runtime import guards, nodes
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import Assumptions, Fact, describe_argument
+from fxhooks.runtime.copies import with_own_containers
 from fxhooks.runtime.structures import LITERALS
 from fxhooks.runtime.view import stand_ins
 from fxhooks.selection import join
+
+_SHIELDED = "_fxhooks_shielded"
 
 
 def add_entry_guards(graph: fx.Graph, assumptions: Assumptions) -> None:
@@ -62,6 +65,21 @@ class FurnishingCodeGen(torch_private.WatchfulCodeGen):
     def before_writing(self, graph: fx.Graph) -> None:
         if graph.owning_module is not None:
             stand_ins.furnish(graph.owning_module)
+            _shield_leaves(graph.owning_module, graph)
+
+
+def _shield_leaves(gm: nn.Module, graph: fx.Graph) -> None:
+    """Copy the leaves that stock FX would have dissolved, since a pass may swap layers in them."""
+    for node in graph.find_nodes(op="call_module"):
+        above, _, name = node.target.rpartition(".")
+        owner, leaf = patterns.find_module(gm, above), patterns.find_module(gm, node.target)
+        is_husk = owner is gm or type(owner) in (nn.Module, stand_ins.StandIn)
+        has_children = leaf is not None and torch_private.child_table(leaf)
+        if not (is_husk and has_children) or isinstance(leaf, fx.GraphModule):
+            continue
+        if _SHIELDED not in vars(leaf) and not fx.Tracer().is_leaf_module(leaf, node.target):
+            copy = torch_private.child_table(owner)[name] = with_own_containers(leaf)
+            vars(copy)[_SHIELDED] = True
 
 
 def _is_mode(node: fx.Node) -> bool:

@@ -59,7 +59,8 @@ class Expressions:
         if id(value) not in self._global_names:
             name = self.fresh(hint or _global_name(value))
             self._global_names[id(value)] = name
-            self.globals[name] = value
+            if getattr(builtins, name, self) is not value:  # Dynamo minds a hidden builtin
+                self.globals[name] = value
         return self._global_names[id(value)]
 
     def value(self, value: Any) -> str:

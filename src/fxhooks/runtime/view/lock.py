@@ -13,6 +13,9 @@ from fxhooks import torch_private
 Result = TypeVar("Result")
 
 
+_REASON = "fxhooks cannot trace a graph or route node hooks inside Dynamo"
+
+
 class _Thread(threading.local):
     is_tracing = False
 
@@ -59,11 +62,15 @@ def uncompiled(function: Callable[..., Result], *args: object) -> Result:
     if not torch_private.is_dynamo_loaded():
         return function(*args)
     if not _hidden_call:
-        _hidden_call.append(torch.compiler.disable(_call))
+        _hidden_call.append(torch.compiler.disable(_call, reason=_REASON))
     return _hidden_call[0](function, *args)
+
+
+def _call_locked(function: Callable[[], Result]) -> Result:
+    with held():
+        return function()
 
 
 def exclusively(function: Callable[[], Result]) -> Result:
     """Run what may add a graph. Dynamo must not compile the tracer."""
-    with _locks[-1]:
-        return uncompiled(function)
+    return uncompiled(_call_locked, function)
