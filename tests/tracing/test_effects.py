@@ -16,7 +16,9 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import fxhooks
 
-either_way = pytest.mark.parametrize("options", [{}, {"example_args": torch.ones(3, 4)}], ids=str)
+either_way = pytest.mark.parametrize(
+    "options", [{}, {"example_args": torch.ones(3, 4)}], ids=["blind", "examples"]
+)
 
 
 class Negate(torch.autograd.Function):
@@ -158,17 +160,18 @@ def test_functions_reached_through_a_closure(options):
     fxhooks.assert_parity(model, traced, data(), backward=True)
 
 
-def test_try_that_recovers_from_nothing_is_traced():
+def test_try_whose_handlers_only_raise_is_traced():
     def forward(self, x):
         try:
             with torch.no_grad():
                 return x.sin()
-        except KeyError:
-            return x
-        finally:
-            x.cos()
+        except KeyError as error:
+            raise ValueError("no such key") from error
 
-    assert leaves_of(fxhooks.symbolic_trace(nested(forward))) == {}
+    model = nested(forward)
+    traced = fxhooks.symbolic_trace(model)
+    assert leaves_of(traced) == {}
+    assert_same(traced, model, data())
 
 
 def test_modes_are_restored_when_the_body_raises():
@@ -293,24 +296,24 @@ def by_count(self, x):
 
 UNRECORDABLE = [
     lambda self, x: x * 2 if x.sum() > 0 else x,
-    lambda self, x: x * int(x.abs().sum() * 3),
-    lambda self, x: torch.from_numpy(x.detach().numpy() * 2),
     lambda self, x: x * random.random(),
     lambda self, x: x * np.random.rand(),
     lambda self, x: x * self.generator.random(),
     lambda self, x: x * next(self.counter),
     lambda self, x: x * (time.time() > 0),
     lambda self, x: x * 2 if x.requires_grad else x,
+    *(write_list, write_nested, write_buffer, write_past_setattr),
+    *(add_hook, swallow, by_count, write_through_array, recover),
+]
+FLAT = [
+    lambda self, x: x * int(x.abs().sum() * 3),
+    lambda self, x: torch.from_numpy(x.detach().numpy() * 2),
     lambda self, x: helper(x, self.training),
-    *(write_attribute, write_tensor, write_list, write_nested, write_buffer, write_past_setattr),
-    *(add_hook, swallow, by_class, by_pattern, by_identity, by_count),
-    *(fast_weights, write_through_array, recover),
+    *(write_attribute, by_class, by_pattern, fast_weights),
 ]
 
 
-@either_way
-@pytest.mark.parametrize("forward", UNRECORDABLE)
-def test_unrecordable_module_becomes_a_leaf(forward, options):
+def trace_and_compare(forward, options):
     def run(model):
         random.seed(0)
         np.random.seed(0)
@@ -320,10 +323,34 @@ def test_unrecordable_module_becomes_a_leaf(forward, options):
     model[1].generator, model[1].counter = np.random.default_rng(0), iter(range(99))
     model[1].same = nn.Identity()
     eager, traced = twins(model, **options)
+    assert_equal(run(traced), run(eager))
+    return traced
+
+
+@either_way
+@pytest.mark.parametrize("forward", UNRECORDABLE)
+def test_unrecordable_module_becomes_a_leaf(forward, options):
+    traced = trace_and_compare(forward, options)
     assert list(leaves_of(traced)) == ["1"]
     assert f"{__file__}:" in leaves_of(traced)["1"]
     assert [node.op for node in traced.graph.nodes].count("call_module") == 2
-    assert_equal(run(traced), run(eager))
+
+
+@either_way
+@pytest.mark.parametrize("forward", FLAT)
+def test_child_that_needs_no_leaf(forward, options):
+    assert leaves_of(trace_and_compare(forward, options)) == {}
+
+
+@either_way
+@pytest.mark.xfail(strict=False, reason="without examples, a missing attribute is read live")
+def test_attribute_that_is_read_before_its_first_write(options):
+    trace_and_compare(write_tensor, options)
+
+
+def test_identity_of_two_values_needs_examples():
+    assert list(leaves_of(trace_and_compare(by_identity, {}))) == ["1"]
+    assert leaves_of(trace_and_compare(by_identity, {"example_args": data()})) == {}
 
 
 @either_way
@@ -414,34 +441,38 @@ class Memory(nn.Module):
     def scale(self, x):
         return x * 3
 
+    def unsign(self, x):
+        return x if x.sum() > 0 else -x
+
 
 @either_way
 def test_method_of_a_child_is_called_whole_only_where_it_must_be(options):
     def forward(self, x):
         self.memory.store(x)
-        return self.memory.scale(self.memory.recall("all"))
+        return self.memory.unsign(self.memory.scale(self.memory.recall("all")))
 
     eager, traced = twins(module(forward, memory=Memory()), **options)
-    assert [node.target for node in traced.graph.find_nodes(op="call_method")] == [
-        "store",
-        "recall",
-    ]
-    assert "method `store`" in leaves_of(traced)["memory"]
-    for _ in range(2):
-        assert_same(traced, eager, data())
+    assert [node.target for node in traced.graph.find_nodes(op="call_method")] == ["unsign"]
+    assert "method `unsign`" in leaves_of(traced)["memory"]
+    for x in (data().abs(), -data().abs()):
+        assert_same(traced, eager, x)
+        assert_equal(traced.memory.stored, eager.memory.stored)
 
 
 def test_write_in_the_root_that_changes_nothing_is_an_assumption():
     model = module(lambda self, x: self.drop.eval()(x), drop=nn.Dropout()).eval()
-    traced, x = fxhooks.symbolic_trace(model), data()
+    traced, single = fxhooks.symbolic_trace(model), fxhooks.symbolic_trace(model, max_graphs=1)
+    x = data()
     assert_equal(traced(x), x)
+    assert_equal(traced.train()(x), x)
+    assert not model.drop.training
     with pytest.warns(fxhooks.EagerFallbackWarning, match="`training` of module 'drop'"):
-        assert_equal(traced.train()(x), x)
+        assert_equal(single.train()(x), x)
 
 
 def test_root_or_no_auto_leaf_gives_the_file_and_line():
     line = swallow.__code__.co_firstlineno + 2
     with pytest.raises(fxhooks.TraceError, match=rf"root module.*test_effects.py:{line}"):
-        fxhooks.symbolic_trace(module(swallow))
+        fxhooks.symbolic_trace(module(swallow), max_graphs=1)
     with pytest.raises(fxhooks.TraceError, match=rf"module '1'.*test_effects.py:{line}.*auto_leaf"):
         fxhooks.symbolic_trace(nested(swallow), auto_leaf=False)

@@ -42,7 +42,7 @@ def test_sizes_that_only_flow_stay_symbolic():
         (lambda self, x: x * 2 if x.shape[0] > 2 else x, data(9, 4), data(1, 4)),
         (lambda self, x: sum(x[i] for i in range(x.size(0))), data(3, 7), data(2, 4)),
         (lambda self, x: sum(row * 2 for row in x), data(3, 7), data(4, 4)),
-        (lambda self, x: x * int(x.shape[1] ** 0.5), data(9, 4), data(3, 9)),
+        (lambda self, x: x * [1, 2, 3, 4][int(x.shape[1] ** 0.5)], data(9, 4), data(3, 9)),
         (lambda self, x: x * {"3": 2}.get(f"{x.shape[0]}", 5), data(3, 1), data(2, 4)),
         (lambda self, x: x * len(list(x.shape)), data(1, 1), data(4)),
         (lambda self, x: x * 2 if x.dtype is torch.float32 else x, data(2), data().double()),
@@ -54,8 +54,13 @@ def test_guard_covers_exactly_the_path_taken(forward, same, other):
     traced = fxhooks.symbolic_trace(model, example_args=data())
     assert leaves_of(traced) == {} and fxhooks.explain(traced).guards
     assert_same(traced, model, same)
+    assert len(fxhooks.explain(traced).graphs) == 1
+    assert_same(traced, model, other)
+    assert len(fxhooks.explain(traced).graphs) == 2
+
+    single = fxhooks.symbolic_trace(model, example_args=data(), max_graphs=1)
     with pytest.raises(fxhooks.GuardError, match=r"module '0'.*test_inputs.py:\d+"):
-        traced(other)
+        single(other)
 
     blind = fxhooks.symbolic_trace(model)
     assert list(leaves_of(blind)) == ["0"]
@@ -103,8 +108,11 @@ def test_concrete_args():
     model = module(lambda self, x, flag, n: x * sum(range(n)) if flag else x)
     traced = fxhooks.symbolic_trace(model, {"flag": True, "n": 3})
     assert_same(traced, model, data(), True, 3)
+    assert_same(traced, model, data(), True, 4)
+    assert_same(traced, model, data(), False, 4)
+    single = fxhooks.symbolic_trace(model, {"flag": True, "n": 3}, max_graphs=1)
     with pytest.warns(fxhooks.EagerFallbackWarning, match="`n` is 3"):
-        assert_same(traced, model, data(), True, 4)
+        assert_same(single, model, data(), True, 4)
 
 
 def test_input_list_changed_in_place():
