@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import fx, nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fxhooks
 
@@ -139,3 +140,20 @@ def test_each_step_of_generate_is_a_call(name):
     tokens, io = fxhooks.capture(traced, name, fn=traced.generate)(ids, **options)
     assert torch.equal(tokens, expected) and len(seen) == 4
     assert_close([call["output"] for call in io[name]["calls"]], seen)
+
+
+def test_a_node_that_summary_lists_under_a_checkpoint(model, x):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[1], self[0](x), use_reentrant=False)
+
+    traced = fxhooks.symbolic_trace(Checkpointed(*model), example_args=x)
+    names = [row.name for row in fxhooks.summary(traced, x, where="1.*").rows]
+    assert names == ["1.fc", "1.add", "1.tanh", "1.add_1", "1.mul_"]
+    entry = fxhooks.capture(traced, "1.add", fn=lambda x: traced(x).sum(), grads=True)(x)[1][
+        "1.add"
+    ]
+    hidden = model[0](x)
+    assert "calls" not in entry
+    assert_close(entry["output"], model[1].fc(hidden) + hidden)
+    assert_close(entry["grad_output"], 2 * (1 - entry["output"].tanh() ** 2))
