@@ -14,7 +14,6 @@ from fxhooks.commands.subject import prepare
 
 MODELS = """
 import itertools
-import random
 
 import torch
 from torch import nn
@@ -53,7 +52,7 @@ class Tokens(nn.Module):
 
 class Branches(nn.Module):
     def forward(self, x):
-        return x if random.random() < 2 else -x
+        return x if "e" in str(x) else -x
 
 
 def unrepeatable():

@@ -1,6 +1,5 @@
 """summary lists what a call runs."""
 
-import random
 import time
 
 import pytest
@@ -79,13 +78,13 @@ def test_a_model_that_cannot_be_traced_with_a_module_that_runs_twice():
             self.fc = nn.Linear(1, 1)
 
         def forward(self, x):
-            for _ in range(int(x.numpy().sum() + random.random())):
+            for _ in range(str(x).count("2")):
                 x = self.fc(x).tanh()
             return x
 
     with pytest.raises(fxhooks.TraceError):
-        fxhooks.symbolic_trace(Loops(), example_args=torch.tensor([2.0]))
-    found = fxhooks.summary(Loops(), torch.tensor([2.0]))
+        fxhooks.symbolic_trace(Loops(), example_args=torch.tensor([22.0]))
+    found = fxhooks.summary(Loops(), torch.tensor([22.0]))
     assert [row.name for row in found.rows] == ["", "fc", "tanh", "fc", "tanh_1"]
     assert all(row.source.endswith(": x = self.fc(x).tanh()") for row in found.rows[1:])
     assert found.parameters == 2
@@ -163,6 +162,7 @@ def test_a_row_has_its_line_of_source(make):
     line = Block.forward.__code__.co_firstlineno + 1
     assert sources["block.fc"] == f"{__file__}:{line}: out = self.norm(self.fc(x))"
     assert sources["block.add"] == f"{__file__}:{line + 1}: out += x"
+    assert "self.block(" in sources["block"]
     assert "self.drop(" in sources["drop"] and sources[""] == ""
     assert f"  test_summary.py:{line + 1}: out += x" in str(found)
 
