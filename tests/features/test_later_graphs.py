@@ -246,6 +246,7 @@ def test_replicas_trace_and_run_on_their_own_weights(monkeypatch):
     model, x = Tower().eval(), data()
     extractor = create_feature_extractor(model, ["blocks.2"], example_args=(x,))
     model.blocks[0].train()
+    model.blocks[2] = Noisy()
     for replica, whole in zip(replicate(extractor, [0, 1]), replicate(model, [0, 1]), strict=True):
         assert_equal(seeded(replica, x), seeded(outputs, whole, ["blocks.2"], x))
 

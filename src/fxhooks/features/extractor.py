@@ -102,8 +102,9 @@ class FeatureExtractor(SwitchingModule):
         vars(self)[_STAGE] = model if is_shared else None
 
     def _catch_up(self) -> None:
-        for follower in vars(self).get(_FOLLOWERS, {}).values():
-            follower.catch_up()
+        if nn.Module.__call__ is MODULE_CALL and not torch.compiler.is_compiling():  # not tracing
+            for follower in vars(self).get(_FOLLOWERS, {}).values():
+                follower.catch_up()
 
     def _hand_back(self) -> None:
         followers = vars(self).get(_FOLLOWERS, {})
@@ -174,6 +175,7 @@ class FeatureExtractor(SwitchingModule):
         prefix: str = "",
         remove_duplicate: bool = True,
     ) -> Iterator[tuple[str, nn.Module]]:
+        self._catch_up()
         modules = list(nn.Module.named_modules(self, memo, prefix, remove_duplicate))
         paths = [path[len(prefix) :].lstrip(".") for path, _ in modules]
         ranks = _Ranks(vars(self).get(_LAYOUT), paths)
@@ -183,6 +185,7 @@ class FeatureExtractor(SwitchingModule):
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Parameter]]:
+        self._catch_up()
         weights = list(nn.Module.named_parameters(self, prefix, recurse, remove_duplicate))
         paths = [path[len(prefix) :].lstrip(".") for path, _ in weights]
         ranks = _Ranks(vars(self).get(_LAYOUT), paths)
@@ -195,6 +198,10 @@ class FeatureExtractor(SwitchingModule):
         return (weights[index] for index in sorted(range(len(weights)), key=key))
 
     # Copying and saving
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._catch_up()
+        return super().state_dict(*args, **kwargs)
 
     def _extra_state(self) -> dict[str, object]:
         self._catch_up()

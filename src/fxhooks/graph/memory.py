@@ -4,7 +4,7 @@ from torch import fx, nn
 
 from fxhooks.graph import effects
 from fxhooks.graph.folding import Folding
-from fxhooks.runtime.nodes import Constant
+from fxhooks.runtime.nodes import TENSOR, Constant
 
 # A group goes by one of its members: a node, the path of a weight, or the id of a constant.
 Group = object
@@ -27,9 +27,16 @@ class Memory:
                 outside.append(node)
             elif node.op not in ("placeholder", "output"):
                 self._writes[node] = effects.written_by(node, model)
-                for other in effects.shared_with(node, model):
+                for other in self._shared_with(node):
                     self._join(node, other)
         self.lasting = set(map(self.group, outside))  # what outlives a call
+
+    def _shared_with(self, node: fx.Node) -> list[fx.Node]:
+        shared, written = effects.shared_with(node, self._model), self._writes[node]
+        if written and node.meta.get(TENSOR) and effects.writes_for_sure(node, self._model):
+            shared = [each for each in shared if each in written] or shared  # as in ``a += b``
+        # A size has no memory. Else it would tie together all the views that are made with it.
+        return [each for each in shared if each.meta.get(TENSOR) is not False]
 
     def group(self, node: Group) -> Group:
         while node in self._parent:
