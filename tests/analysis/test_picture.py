@@ -91,6 +91,24 @@ def test_a_module_that_only_returns_its_input_is_still_shown():
     assert edges(diagram) == {"input>0", "0>1", "1>output"}
 
 
+def absolute(x):
+    return x if x.sum() > 0 else -x
+
+
+def test_a_function_that_is_kept_whole_has_its_reason():
+    class Pools(nn.Module):
+        def pool(self, x):
+            return x if x.mean() > 0 else -x
+
+        def forward(self, x):
+            return self.pool(absolute(x)).relu()
+
+    gm = fxhooks.symbolic_trace(nn.Sequential(Pools()))
+    function, method, plain = lay_out(gm, None).parts[1].parts[0].parts
+    assert "x.sum()" in function.leaf_reason and "x.mean()" in method.leaf_reason
+    assert not plain.leaf_reason
+
+
 def test_a_layer_has_the_name_that_hooks_take():
     model, shared = nn.Sequential(), nn.ReLU()
     model.ln_1, model.ln_2, model.act, model.again = nn.Tanh(), nn.Tanh(), shared, shared

@@ -47,6 +47,7 @@ class _Builder:
         self.gm, self.depth = gm, depth
         provenance = provenance_of(gm.graph)
         self.leaves = provenance.leaves if provenance else {}
+        self.functions = provenance.functions if provenance else {}
         named = [site for site in sites(gm.graph, gm) if site.inner is None]
         self.names = {site.locate(gm.graph): site.name for site in named}
         self.has_shims = any(node.target is shims.enter for node in gm.graph.nodes)
@@ -101,9 +102,23 @@ class _Builder:
             part = Part("tensor", str(node.target))
         else:
             part = Part("function", self.names.get(node, node.name))
+            part.leaf_reason = self._why_whole(node)
         part.hooks += self._node_hooks(node)
         part.modes = list(self.modes)
         return part
+
+    def _why_whole(self, node: fx.Node) -> str:
+        """The reason, if this node calls a function or a module's method that was kept whole."""
+        owner = node.args[0] if node.op == "call_method" else None
+        if not isinstance(owner, fx.Node):
+            return ""
+        if isinstance(owner.target, nodes.Constant):
+            return self.functions.get(getattr(owner.target.value, "__qualname__", ""), "")
+        if owner.target is not getattr or owner.args[1] != "__self__":
+            return ""
+        path = str(owner.all_input_nodes[0].target).removesuffix(nodes.ROOT_METHOD).rstrip(".")
+        method = getattr(type(find_module(self.gm, path)), str(node.target), None)
+        return self.functions.get(getattr(method, "__qualname__", ""), "")
 
     def _node_hooks(self, node: fx.Node) -> list[str]:
         return ["node hook"] if node.name in self.hooked_nodes else []

@@ -26,7 +26,7 @@ _HOOKED_STYLE = {"fillcolor": "#ffedd5", "color": "#ea580c", "penwidth": "2"}
 def draw(gm: fx.GraphModule, path: str | os.PathLike[str], *, depth: int | None = None) -> Path:
     """Draw ``gm``'s graph with its modules as nested boxes, and return the file's path.
 
-    Modules and nodes that have hooks are orange, and leaves have a double border.
+    Modules and nodes that have hooks are orange, and what is kept whole has a double border.
 
     Args:
         gm: Any GraphModule.
@@ -102,7 +102,7 @@ def _style(part: Part) -> dict[str, str]:
     title = f"{part.name}: {part.type}" if part.name and part.type else part.name or part.type
     marks = [*part.hooks, *part.modes]
     if part.leaf_reason:
-        marks.insert(0, "leaf")
+        marks.insert(0, "leaf" if part.role == "module" else "kept whole")
     # A box states its whole style, or it would inherit that of a hooked box around it.
     style = dict(_BOX_STYLE, penwidth="1") if part.parts else dict(_NODE_STYLES[part.role])
     # A box's label is narrow, to stay clear of the edges that enter it.
