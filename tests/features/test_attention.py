@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
 
 import fxhooks
 from fxhooks.graph import attention
@@ -159,6 +160,25 @@ def test_extractor_of_fused_weights_scripts():
     model, x = attending()
     scripted = torch.jit.script(fxhooks.create_feature_extractor(model, NAMES[:1]))
     assert_equal(scripted(x), {NAMES[0]: by_hand(model, x)[0][NAMES[0]]})
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_weights_inside_a_checkpointed_block(name):
+    def forward(self, x):
+        return checkpoint(getattr(self, "0"), x, use_reentrant=False)
+
+    plain, x = attending()
+    model, (maps, want) = (
+        module(forward, **{"0": plain[0]}),
+        by_hand(plain, x.requires_grad_(), name),
+    )
+    traced = fxhooks.symbolic_trace(model)
+    with fxhooks.register_node_hook(traced, name, lambda node, args, weights: weights.mT):
+        got = traced(x)
+        assert_equal(*((out, torch.autograd.grad(out.square().sum(), x)) for out in (got, want)))
+    features = fxhooks.create_feature_extractor(model, [name], output_key="out")(x)
+    assert_equal(features, {name: maps[name], "out": plain(x)})
+    features["out"].sum().backward()
 
 
 def test_layer_inside_a_transformer_encoder():

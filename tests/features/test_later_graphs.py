@@ -225,7 +225,7 @@ def test_feature_in_a_function_that_a_later_graph_keeps_whole():
     model = nn.Sequential(module(lambda self, x: guarded_sine(x, self.careful) + 1, careful=False))
     extractor = create_feature_extractor(model, ["0.sin"])
     model[0].careful = True
-    with pytest.raises(fxhooks.HookError, match="'0.sin'.*guarded_sine is kept whole"):
+    with pytest.raises(fxhooks.HookError, match="'0.sin'.*guarded_sine` is kept whole"):
         extractor(data())
 
 

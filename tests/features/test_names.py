@@ -2,9 +2,10 @@ import collections
 
 import pytest
 import torch
-from support import Net, module
+from support import Block, Net, module
 from torch import fx, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import fxhooks
 from fxhooks.graph import names
@@ -66,6 +67,28 @@ def test_name_in_a_later_graph_wins_over_an_fx_name_in_the_first():
     first, later = (fxhooks.symbolic_trace(model.train(mode)).graph for mode in (False, True))
     (site,) = names.resolve([first, later], "add", model)
     assert site.locate(first) is None and site.locate(later).args[1] == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*(path of a module|torchvision's name)")
+def test_names_mean_the_same_inside_a_checkpointed_block():
+    def forward(self, x):
+        return checkpoint(self.block, x, use_reentrant=False) if self.saves else self.block(x)
+
+    def inner(self, x):
+        return self.ln_2(self.net(self.ln_1(x)) + 1)
+
+    block, x = module(inner, ln_1=nn.Tanh(), ln_2=nn.Sigmoid(), net=Block()), torch.randn(3, 4)
+    queries = ["block.ln_1", "block.ln_2", "block.ln", "block.net", "block.add", "block"]
+
+    def values(saves):
+        model, seen = module(forward, block=block, saves=saves), []
+        traced = fxhooks.symbolic_trace(model)
+        for query in (*queries, "block.*"):
+            with fxhooks.register_node_hook(traced, query, lambda n, a, out: seen.append(out)):
+                traced(x)
+        return seen, fxhooks.create_feature_extractor(model, queries)(x)
+
+    torch.testing.assert_close(values(True), values(False))
 
 
 def test_unknown_names():

@@ -12,7 +12,7 @@ from fxhooks.editing import exported
 from fxhooks.editing.correspondence import IDLE
 from fxhooks.graph import effects
 from fxhooks.graph.folding import Folding
-from fxhooks.graph.torchvision_names import module_path_of, node_names
+from fxhooks.graph.torchvision_names import node_names
 from fxhooks.runtime import nodes, shims
 
 
@@ -161,7 +161,7 @@ def exported_origins(
             if path in leaves:
                 return call, (path, "")
         call, function = node.meta.get("torch_fn") or (node.name, effects.name_of(node))
-        return call, (module_path_of(node), _bare_name(function.rpartition(".")[2]))
+        return call, (nodes.innermost_module(node), _bare_name(function.rpartition(".")[2]))
 
     runs = itertools.groupby(list(filter(exported.is_computation, graph.nodes)), operation_of)
     found = [(token, list(run)) for (_, token), run in runs]
@@ -169,7 +169,7 @@ def exported_origins(
     tokens = [
         (str(n.target), "")
         if n.op == "call_module"
-        else (module_path_of(n), _bare_name(_token(n)[1]))
+        else (nodes.innermost_module(n), _bare_name(_token(n)[1]))
         for n in expected
     ]
     matcher = difflib.SequenceMatcher(None, tokens, [token for token, _ in found], autojunk=False)
@@ -184,7 +184,7 @@ def exported_origins(
             n for n in expected[start:end] if n.op != "call_module" and effects.is_opaque(n, model)
         ]
         for (path, _), run in found[first:last]:
-            owners = [node for node in whole if module_path_of(node) == path]
+            owners = [node for node in whole if nodes.innermost_module(node) == path]
             if len(owners) == 1:
                 origins.update(dict.fromkeys(run, owners[0]))
     called = {token[0] for token, _ in found}

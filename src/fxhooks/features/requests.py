@@ -85,6 +85,8 @@ def _find(graph: fx.Graph, model: nn.Module, name: str, training: bool) -> list[
     names.refuse_lost(model, name)
     if found := matching_nodes(graph, name):  # torchvision's reading comes first
         return [_last_call(graph, index_of(graph).site_of(found[-1], name))]
+    if (site := names.hidden_site(graph, model, name)) is not None:
+        return [site]
     if name in names.named_sites(graph, model):
         return [names.named_sites(graph, model)[name]]
     paths = [name] if name and find_module(model, name) is not None else []

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from torch import fx, nn
@@ -12,10 +13,11 @@ from fxhooks.errors import HookError, UnknownNameError, suggest
 from fxhooks.graph import attention
 from fxhooks.graph.attention import Weights
 from fxhooks.graph.sites import Index, Site, index_of, leaf_round, module_ended_by, modules_round
-from fxhooks.graph.torchvision_names import module_path_of, without_number
+from fxhooks.graph.torchvision_names import without_number
 from fxhooks.runtime import nodes, shims
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.code.generator import provenance_or_blank
+from fxhooks.runtime.nodes import Place
 from fxhooks.selection import glob, join
 
 
@@ -38,6 +40,8 @@ def resolve(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> list[Sit
     for index in map(index_of, graphs):
         if (node := index.named(query)) is not None:
             return [index.site_of(node, query)]
+        if (site := hidden_site(index.graph, root, query)) is not None:
+            return [site]
     raise unknown_name(graphs[0], query, root, f"{type(root).__name__} has no node {query!r}.")
 
 
@@ -155,7 +159,7 @@ def _weights_site(holder: Site, name: str, inner: Weights) -> Site:
 def _attention_in(node: fx.Node, root: nn.Module) -> Iterator[tuple[str, Weights]]:
     """The attention that a node computes, each with the path of the module that it belongs to."""
     if nodes.target_in(node, (*attention.FUSED, attention.MULTI_HEAD)):
-        yield module_path_of(node), Weights()
+        yield nodes.innermost_module(node), Weights()
     elif node.op == "call_module":
         yield from _attention_layers(root, str(node.target))
 
@@ -168,14 +172,46 @@ def _attention_layers(root: nn.Module, path: str) -> Iterator[tuple[str, Weights
 
 
 def _hidden_sites(graph: fx.Graph, root: nn.Module, taken: set[str]) -> Iterator[Site]:
-    """The operations inside checkpointed modules, of which the graph has only names and places."""
-    for name, place in provenance_or_blank(graph).hidden.items():
-        is_module = find_module(root, name) is not None
-        site = Site(name, name if is_module else None, 0 if is_module else None, place, hidden=True)
+    """The values inside checkpointed modules, of which the graph has only names and places."""
+    hidden = provenance_or_blank(graph).hidden
+    layers = {name: _layer_called(root, name, place) for name, place in hidden.items()}
+    counts = Counter(layers.values())
+    taken.update(hidden, filter(None, counts))
+    last_inside = {
+        path: name for name, place in hidden.items() for path in nodes.prefixes([place.module])
+    }
+    blocks = {place.module for place in hidden.values()} - set(index_of(graph).calls)
+    for name, place in hidden.items():
+        layer, site = layers[name], Site(name, place=place, hidden=True)
+        if layer is not None and counts[layer] == 1:
+            site = Site(layer, layer, 0, place, hidden=True)
+        elif counts[name] == 1:  # a module's path hides torchvision's name
+            site = Site(_free_name(name, taken), place=place, hidden=True)
         owner, _, operation = without_number(name).rpartition(".")
         if operation in (attention.FUSED[0].__name__, attention.MULTI_HEAD.__name__):
             yield _weights_site(site, _free_name(join(owner, attention.NAME), taken), Weights())
+        for owner, inner in _attention_layers(root, layer) if layer is not None else ():
+            yield _weights_site(site, _free_name(join(owner, attention.NAME), taken), inner)
         yield site
+        for path in sorted(blocks & nodes.prefixes([place.module]), reverse=True):
+            if last_inside[path] == name:
+                yield Site(path, path, 0, hidden=True)
+
+
+def _layer_called(root: nn.Module, name: str, place: Place) -> str | None:
+    """The path of the layer that a hidden operation calls, if it is such a call."""
+    if not isinstance(place.chain, tuple):
+        return None
+    path = join(name.rpartition(".")[0], str(place.chain[-1]))
+    return None if find_module(root, path) is None else path
+
+
+def hidden_site(graph: fx.Graph, root: nn.Module, name: str) -> Site | None:
+    """The value in a checkpointed module to which torchvision would give this name."""
+    place = provenance_or_blank(graph).hidden.get(name)
+    found = (each for each in sites(graph, root) if each.place == place and each.inner is None)
+    site = None if place is None else next(found, None)
+    return site and dataclasses.replace(site, name=name)
 
 
 # The end of a module that has no shims

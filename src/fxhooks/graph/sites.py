@@ -80,19 +80,11 @@ class Site:
 def _function_round(graph: fx.Graph, place: Place | None) -> str | None:
     """In words, the function that is kept whole and that the way to ``place`` leads through."""
     reasons = provenance_or_blank(graph).functions
-    if place is None or not reasons or not isinstance(place.chain, tuple):
-        return None
-    for other, node in index_of(graph).by_place.items():
-        if other is None or other[:2] != place[:2] or not isinstance(other.chain, tuple):
-            continue
-        # A chain is the lines that were running, outermost first, and then the operation.
-        depth = len(other.chain) - 1
-        is_inside = depth < len(place.chain) - 1 and place.chain[:depth] == other.chain[:depth]
-        if is_inside and node.op == "call_method":
-            called = place.chain[depth][0]
-            name = next((each for each in reasons if each.rpartition(".")[2] == called), None)
-            if name is not None:
-                return f"the function {name} is kept whole, because {reasons[name]}"
+    for node in graph.nodes if reasons else ():
+        called = None if place is None else nodes.function_round(place, node)
+        for name, reason in reasons.items() if called else ():
+            if name.rpartition(".")[2] == called:
+                return f"`{name}` is kept whole, because {reason}"
     return None
 
 

@@ -52,12 +52,6 @@ def assign_names(entries: Iterable[Entry]) -> None:
         node.meta[nodes.NAME] = index, name
 
 
-def module_path_of(node: fx.Node) -> str:
-    """The path of the module whose code made this node, where FX has noted it."""
-    stack = node.meta.get("nn_module_stack")
-    return str(next(reversed(stack.values()))[0]) if stack else ""
-
-
 def node_names(graph: fx.Graph) -> dict[fx.Node, str]:
     """The feature extractor's name for each node that has one, in torchvision's order."""
     recorded = sorted(
@@ -67,7 +61,7 @@ def node_names(graph: fx.Graph) -> dict[fx.Node, str]:
     if recorded:
         return {node: name for (_, name), node in recorded}
     return _count_names(
-        (node, module_path_of(node), None) for node in graph.nodes if _would_be_named(node)
+        (node, nodes.innermost_module(node), None) for node in graph.nodes if _would_be_named(node)
     )
 
 
@@ -106,8 +100,3 @@ def matching_nodes(graph: fx.Graph, query: str) -> list[fx.Node]:
             stacklevel=2,
         )
     return found or calls[-1:]
-
-
-def known_names(graph: fx.Graph) -> list[str]:
-    """Every name that ``matching_nodes`` accepts, for suggestions."""
-    return sorted(nodes.prefixes(node_names(graph).values()))

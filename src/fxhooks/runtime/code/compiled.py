@@ -155,8 +155,8 @@ class CompiledGraph:
     def _is_under_checkpoint(self, hook: Hook) -> bool:
         hidden, site = self.provenance.hidden, hook.site
         module = site.module or (site.inner and site.inner.layer)
-        if module:
-            return module in hidden or any(module == each.module for each in hidden.values())
+        if module and (module in hidden or any(module == each.module for each in hidden.values())):
+            return True
         return site.place in hidden.values()
 
     def why_kept_whole(self, hook: Hook) -> str | None:
