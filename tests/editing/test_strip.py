@@ -12,6 +12,7 @@ from torch.ao.quantization import (
     quantize_fx,
 )
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fxhooks
 
@@ -118,7 +119,7 @@ def _by_sign(self, x):
 
 
 def _pool(x):
-    return x * float(x.detach().numpy().std())
+    return x * torch.tensor(x.detach().numpy().std())
 
 
 def _quantized(net, prepare=quantize_fx.prepare_fx, mapping=get_default_qconfig_mapping):
@@ -168,6 +169,9 @@ def _running(self, x):
 PASSES = {
     "strip": fxhooks.strip,
     "strip, retrace": lambda traced: fx.symbolic_trace(copy.deepcopy(fxhooks.strip(traced))),
+    "strip, pickle": lambda traced: pickle.loads(
+        pickle.dumps(copy.deepcopy(fxhooks.strip(traced)))
+    ),
     "transform": lambda traced: fxhooks.transform(traced, fx.symbolic_trace),
 }
 
@@ -190,14 +194,19 @@ def _noise(owner, x):
 fx.wrap("_noise")
 
 
-def _noisy(self, x):
-    return self.block(x) + _noise(self, x)
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block, self.fc = Block(), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.block(x) + _noise(self, x)
 
 
 @pytest.mark.parametrize("run", PASSES.values(), ids=PASSES)
-@pytest.mark.parametrize("make", [module, nested])
+@pytest.mark.parametrize("make", [Noisy, lambda: nn.Sequential(Noisy())])
 def test_function_that_is_given_a_module_has_its_weights_and_its_mode(make, run):
-    model = make(_noisy, block=Block(), fc=nn.Linear(4, 4))
+    model = make()
     eager = copy.deepcopy(model)
     result = run(fxhooks.symbolic_trace(model, example_args=data()))
     assert "_noise" in result.code
@@ -207,14 +216,17 @@ def test_function_that_is_given_a_module_has_its_weights_and_its_mode(make, run)
 
 
 @pytest.mark.parametrize("run", PASSES.values(), ids=PASSES)
-def test_region_without_gradients_stays(run):
+def test_regions_and_switches_of_gradients_stay(run):
     def forward(self, x):
-        with torch.no_grad():
+        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
             y = self.fc(x)
-        return y, self.fc(x)
+        torch.set_grad_enabled(False)
+        z = self.fc(x)
+        torch.set_grad_enabled(True)
+        return y, z, self.fc(x)
 
     result = run(fxhooks.symbolic_trace(nested(forward, fc=nn.Linear(4, 4))))
-    assert [each.requires_grad for each in result(data())] == [False, True]
+    assert [each.requires_grad for each in result(data())] == [False, False, True]
 
 
 def test_takes_the_graph_that_fits_the_mode():

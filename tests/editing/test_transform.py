@@ -14,6 +14,7 @@ from torch.ao.quantization import quantize_fx
 from torch.fx.experimental.optimization import fuse, remove_dropout
 from torch.nn import functional
 from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 
 import fxhooks
 
@@ -473,6 +474,21 @@ def test_pass_that_rebuilds_a_deep_graph_without_its_meta():
     assert_same(result, model, x)
     for path in ("1.0.7", "1.1"):
         assert_equal(seen_at(result, path, x), seen_at(model, path, x))
+
+
+def test_hooks_fire_in_checkpointed_modules_and_beside_writes():
+    def forward(self, x):
+        self.last = self.a(x)
+        return checkpoint(self.b, self.last, use_reentrant=False)
+
+    model = module(forward, a=Block(), b=Block())
+    traced = fxhooks.symbolic_trace(model, example_args=data())
+    for each in (model.a, model.b):
+        each.register_forward_hook(lambda _, args, out: out * 2)
+    result = fxhooks.transform(fxhooks.transform(traced, fx.symbolic_trace), fx.symbolic_trace)
+    for each in (model, result):
+        each.b.fc.register_forward_hook(lambda _, args, out: out + 1)
+    assert_same(result, model, data())
 
 
 def test_extractor_and_guards():

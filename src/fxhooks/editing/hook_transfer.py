@@ -30,6 +30,7 @@ class HookTransfer:
         self._match, self._restoration = match, restoration
         self._was_entered = set(map(nodes.entered_path, match.reference.nodes))
         self._was_whole = nodes.whole_modules(match.reference)
+        self._was_leaf = {node.target for node in match.reference.find_nodes(op="call_module")}
         self._entered = set(map(nodes.entered_path, restoration.graph.nodes))
         self._whole = nodes.whole_modules(restoration.graph) & self._was_whole
         self._rewired: set[str] = set()  # layers whose input is not the model's
@@ -51,8 +52,9 @@ class HookTransfer:
                 paths.setdefault(module, []).append(path)
         wholes = [each for each in new.children() if isinstance(each, WholeModule)]
         for module, names in paths.items():
-            called = [path for path in names if self._was_called(path)]
-            in_wholes = [_inside(whole, path) for whole in wholes for path in names]
+            in_wholes = [whole.find(path) for whole in wholes for path in names]
+            has_copy = any(each is not None for each in in_wholes)
+            called = [path for path in names if self._was_called(path, has_copy)]
             for kind, table in torch_private.hook_tables(module).items():
                 keys = [key for key in table if not torch_private.is_weight_hook(table[key])]
                 places = [find_module(new, path) for path in called if self._has_place(path, kind)]
@@ -66,8 +68,10 @@ class HookTransfer:
                     if place is not None:
                         torch_private.copy_hooks(module, place, kind, keys)
 
-    def _was_called(self, path: str) -> bool:
-        is_in_leaf = any(nodes.is_within(path, each) for each in self._was_whole)
+    def _was_called(self, path: str, has_copy: bool) -> bool:
+        """Whether the graph fired the module's hooks, other than by a function with a copy."""
+        around = self._was_leaf if has_copy else self._was_whole
+        is_in_leaf = any(nodes.is_within(path, each) for each in around)
         return not path or path in self._was_entered or is_in_leaf
 
     def _has_place(self, path: str, kind: str) -> bool:
@@ -103,13 +107,6 @@ class HookTransfer:
             # These depend on the operation itself, and not only on its value.
             return node if node.target == before.target else None
         return node
-
-
-def _inside(whole: WholeModule, path: str) -> nn.Module | None:
-    """The copy of the module at ``path`` that a function calls which is kept whole."""
-    if path == whole.path or not nodes.is_within(path, whole.path):
-        return None
-    return find_module(whole.module, path.removeprefix(whole.path).lstrip("."))
 
 
 def _name_of(hook: object) -> str:

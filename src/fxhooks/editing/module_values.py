@@ -10,6 +10,7 @@ from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.runtime import nodes
+from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.copies import with_own_containers
 from fxhooks.selection import join
 
@@ -25,6 +26,12 @@ class WholeModule(nn.Module):
 
     def forward(self) -> nn.Module:
         return self.module
+
+    def find(self, path: str) -> nn.Module | None:
+        """The copy in here of the model's module at ``path``."""
+        if not nodes.is_within(path, self.path):
+            return None
+        return find_module(self.module, path.removeprefix(self.path).lstrip("."))
 
 
 def give_own_modules(graph: fx.Graph, model: nn.Module) -> dict[str, nn.Module]:
@@ -45,7 +52,7 @@ def give_own_modules(graph: fx.Graph, model: nn.Module) -> dict[str, nn.Module]:
             wholes[path] = name
             members[name] = WholeModule(with_own_containers(model.get_submodule(path)), path)
         if outer is None and not path:
-            _read_through_root(graph, values[0], {user.args[1] for user, _ in uses})
+            _read_through_root(graph, {user.args[1] for user, _ in uses})
             continue
         for value in values:
             with graph.inserting_before(value):
@@ -89,17 +96,13 @@ def _read_from_wholes(graph: fx.Graph, model: nn.Module, wholes: dict[str, str])
             node.target = _moved(node.target, path, wholes[path])
 
 
-def _read_through_root(graph: fx.Graph, root: fx.Node, names: set[object]) -> None:
+def _read_through_root(graph: fx.Graph, names: set[object]) -> None:
     """A pass makes a new root, while the writes still go to the old one. So must the reads."""
-    first = next(node for node in graph.nodes if node.op != "placeholder")
-    for node in (root.all_input_nodes[0], root):
-        if node is first:
-            first = first.next
-        else:
-            first.prepend(node)
     for node in graph.find_nodes(op="get_attr"):
         if node.target in names:
             with graph.inserting_before(node):
+                method = graph.create_node("get_attr", nodes.ROOT_METHOD)
+                root = graph.call_function(getattr, (method, "__self__"))
                 new = graph.call_function(getattr, (root, node.target))
             node.replace_all_uses_with(new, propagate_meta=True)
             graph.erase_node(node)

@@ -16,11 +16,15 @@ from torch.fx.node import Argument
 from fxhooks import torch_private
 from fxhooks.graph import effects
 from fxhooks.graph.memory import Memory
-from fxhooks.runtime import guards, nodes, retracing
+from fxhooks.nesting import leaves
+from fxhooks.runtime import guards, nodes, retracing, structures
+from fxhooks.runtime.code.generator import make_savable
 from fxhooks.runtime.copies import with_own_containers
 
+_STORABLE = (torch.Tensor, *structures.LITERALS)  # what stock FX takes as a constant
 
-class PlainCodeGen(fx.CodeGen):
+
+class PlainCodeGen(torch_private.WatchfulCodeGen):
     """Stock code, with two additions.
 
     Args:
@@ -32,6 +36,11 @@ class PlainCodeGen(fx.CodeGen):
         super().__init__()
         self.keyword_only = keyword_only
         self.copies_nodes = copies_nodes
+
+    def before_writing(self, graph: fx.Graph) -> None:
+        gm = graph.owning_module
+        if gm is not None and has_untraceable_nodes(graph, gm):  # stock FX loads by tracing again
+            make_savable(gm)
 
     def gen_fn_def(self, free_vars: list[str], *args: Any, **kwargs: Any) -> str:
         names = [each.replace(":", " ").split()[0] for each in free_vars]
@@ -64,11 +73,27 @@ class PlainCodeGen(fx.CodeGen):
         constant = _constant_nodes(graph, gm)
         values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
         for node in graph.nodes:
-            if node in constant:
+            if node.op in ("placeholder", "output"):
+                continue
+            if node in constant and constant.issuperset(node.all_input_nodes):
                 values[node] = _evaluate(node, gm, values)
-            elif node.op not in ("placeholder", "output"):
-                values[node] = _record(node, gm, tracer, values)
+                if all(isinstance(each, _STORABLE) for _, each in leaves(values[node])):
+                    continue
+            constant.discard(node)
+            values[node] = _record(node, gm, tracer, values)
         return _with_values(graph.output_node().args[0], values.__getitem__)
+
+
+def has_untraceable_nodes(graph: fx.Graph, gm: nn.Module) -> bool:
+    """Whether stock FX, tracing the graph's code, would go into a node or run it once for all."""
+    for node in graph.nodes:
+        if node.op not in ("call_function", "call_method"):
+            continue
+        is_check = nodes.target_in(node, (guards.guard, guards.keep, torch_private.assert_true))
+        has_effect = node.is_impure() or nodes.target_in(node, (setattr, delattr))
+        if (has_effect and not is_check) or effects.is_opaque(node, gm):
+            return True
+    return False
 
 
 def _detach_leaves(gm: fx.GraphModule, tracer: fx.Tracer) -> None:
@@ -98,7 +123,8 @@ def _constant_nodes(graph: fx.Graph, gm: nn.Module) -> set[fx.Node]:
             value = nodes.fetch(gm, node.target)
             is_buffer = isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter)
             is_exposed = any(nodes.is_within(node.target, each) for each in whole - {node.target})
-            is_constant = is_mode(node) or (is_buffer and not is_exposed)
+            is_fixed = is_buffer or isinstance(value, int | float)
+            is_constant = is_mode(node) or (is_fixed and not is_exposed)
         elif node.op in ("call_function", "call_method"):
             has_effect = node.is_impure() or effects.is_random(node) or effects.is_opaque(node, gm)
             is_pure = node.target is guards.guard or not has_effect

@@ -9,11 +9,11 @@ from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.editing import module_values
-from fxhooks.editing.plain_code import PlainCodeGen
+from fxhooks.editing.plain_code import PlainCodeGen, has_untraceable_nodes
 from fxhooks.errors import GuardError, HookError, describe_path
 from fxhooks.graph import effects
 from fxhooks.graph.folding import Folding
-from fxhooks.runtime import guards, modes, nodes, retracing, structures
+from fxhooks.runtime import guards, nodes, retracing, structures
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.code.generator import make_savable, provenance_of, provenance_or_blank
 from fxhooks.runtime.entry import EntryCheck
@@ -122,15 +122,10 @@ def _root_state(graph: fx.Graph) -> set[str]:
 
 
 def _has_unseen_code(graph: fx.Graph, gm: nn.Module) -> bool:
-    """Whether another tracer would go into a leaf, or would run a node once and lose it."""
-    tracer = fx.Tracer()
-    for node in graph.nodes:
-        if node.op == "call_module":
-            if not tracer.is_leaf_module(gm.get_submodule(node.target), node.target):
-                return True
-        elif nodes.target_in(node, (setattr, modes.open_mode)) or effects.is_opaque(node, gm):
-            return True
-    return False
+    """Whether another tracer would go into a leaf or a function, or would lose a node."""
+    tracer, paths = fx.Tracer(), [node.target for node in graph.find_nodes(op="call_module")]
+    has_leaves = not all(tracer.is_leaf_module(gm.get_submodule(path), path) for path in paths)
+    return has_leaves or has_untraceable_nodes(graph, gm)
 
 
 def _refuse_live_hooks(gm: fx.GraphModule, graph: fx.Graph) -> None:
@@ -259,3 +254,10 @@ def _match_persistence(gm: nn.Module, result: fx.GraphModule, path: str) -> None
     if is_made_by_fx and is_buffer and original is not None and holder is not original:
         persistent = torch_private.is_saved_buffer(original, name)
         holder.register_buffer(name, value, persistent=persistent)
+
+
+class _KeywordCodeGen(PlainCodeGen):
+    """What files of format 1 name in place of ``PlainCodeGen``."""
+
+    def __setstate__(self, state: dict[str, str]) -> None:
+        vars(self).update({"keyword_only": (state.get("first"),), "copies_nodes": False} | state)

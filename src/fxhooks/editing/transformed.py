@@ -11,6 +11,7 @@ from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.editing import exported
+from fxhooks.editing.module_values import WholeModule
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.torch_private import child_table
 
@@ -50,11 +51,10 @@ class Transformed(nn.Module):
         FX leaves its containers in training mode, and without the attributes that hooks may read.
         """
         for path in paths:
-            module: nn.Module = self
-            for name in path.split("."):
-                if child_table(module).get(name) is None:
-                    child_table(module)[name] = nn.Module()
-                module = child_table(module)[name]
+            self._add_missing(path, nn.Module())
+        for whole in [each for each in self.children() if isinstance(each, WholeModule)]:
+            for path, module in whole.module.named_modules(prefix=whole.path):
+                self._add_missing(path, module)
         for path, module in self.named_modules():
             if type(module) is not nn.Module and module is not self:
                 continue
@@ -68,6 +68,12 @@ class Transformed(nn.Module):
                 is_internal = name.startswith("_") or name in torch_private.GRAPH_MODULE_STATE
                 if is_plain and not is_internal and not hasattr(module, name):
                     vars(module)[name] = value
+
+    def _add_missing(self, path: str, module: nn.Module) -> None:
+        if find_module(self, path) is None:
+            above, _, name = path.rpartition(".")
+            self._add_missing(above, nn.Module())
+            child_table(self.get_submodule(above))[name] = module
 
 
 def take_over_state(new: nn.Module, old: nn.Module) -> None:
