@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from support import Block, Net, assert_same, data, module
+from support import Block, Net, assert_equal, assert_same, data, module
 from torch import fx, nn
 
 import fxhooks
@@ -144,6 +144,34 @@ def test_other_flag_none_or_keyword_arguments():
     ]:
         with pytest.warns(fxhooks.EagerFallbackWarning, match=f"argument `{name}`"):
             assert_same(traced, model, *args, **kwargs)
+
+
+class Record:
+    def __init__(self):
+        self.rows, self.options, self.open = [data(), data()], {"gain": "low"}, True
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda r: r.rows.append(data()),
+        lambda r: r.rows.__setitem__(1, None),
+        lambda r: r.options.update(gain="high"),
+        lambda r: r.options.update(other=None),
+        lambda r: setattr(r, "open", 1),
+        lambda r: setattr(r, "extra", None),
+        lambda r: setattr(r, "__class__", type("Other", (Record,), {})),
+    ],
+)
+def test_a_change_deep_in_a_large_argument_is_noticed(change):
+    model = module(lambda self, records: sum(each.rows[0] for each in records))
+    traced = trace_once(model, example_args=([Record() for _ in range(3)],))
+    records = [Record() for _ in range(3)]
+    for _ in range(2):
+        assert_equal(traced(records), model(records))
+    change(records[2])
+    with pytest.warns(fxhooks.EagerFallbackWarning, match="`records`"):
+        traced(records)
 
 
 def test_branch_on_grad_mode_in_the_root():

@@ -15,7 +15,7 @@ from fxhooks.runtime.code.compiled import CompiledGraph
 from fxhooks.runtime.code.exits import Stop
 from fxhooks.runtime.code.writer import Resumption
 from fxhooks.runtime.entry import Values, stale_graph
-from fxhooks.runtime.hooks.routes import Forward, routes_for
+from fxhooks.runtime.hooks.routes import Forward, ends_of_calls, routes_for
 from fxhooks.runtime.hooks.routing import Route
 from fxhooks.runtime.hooks.table import Hook, Request
 from fxhooks.runtime.provenance import Recipe
@@ -66,6 +66,7 @@ class GraphSet:
         self._whole: list[CompiledGraph] = []  # those that a call can start in
         self._last: CompiledGraph | None = None  # the one that served the last call
         self._routes: dict[str, Route] | None = None
+        self._ends = functools.cache(ends_of_calls)
         self._outdated: list[CompiledGraph] = []  # loaded, and so unable to carry on after a guard
         # Calls that would stop for good in mid-graph, by graph and kind of input (None for all).
         self._hopeless: dict[tuple[CompiledGraph, Hashable], tuple[str, str]] = {}
@@ -81,6 +82,7 @@ class GraphSet:
         if self.first:  # someone may still hold the old `forward`
             self.first[0].check.is_open = False
         self.first, self.code, self._last = first, code, None
+        self._ends.cache_clear()
         self.baseline.compare(graphs, [each.src for each in code])
         self.later, self._whole, self._hopeless, self._routes = [], first, {}, None
         self._outdated = [each for each in first if self._can_grow() and _has_lost_log(each)]
@@ -430,7 +432,9 @@ class GraphSet:
         view = _view(gm)
         model, children = view.viewed_model(), functools.partial(view.fx_child, purpose)
         return exclusively(
-            functools.partial(routes_for, model, hooks, self.all_graphs(), edited, children)
+            functools.partial(
+                routes_for, model, hooks, self.all_graphs(), edited, children, self._ends
+            )
         )
 
 

@@ -37,6 +37,7 @@ from fxhooks.torch_private import CALL_HOOK_STATE, CODE, GRAPH, child_table
 # Keys in a traced module's __dict__
 _UNTRACED = "_fxhooks_untraced"  # why it has no graph yet
 _OWN_HOOKS = "_fxhooks_own_hooks"  # the keys of the hooks that were registered on it, not the model
+_WRAPPERS = "_fxhooks_wrappers"  # the model's methods as they run while there are node hooks
 _CHILDREN = "_fxhooks_children"  # traced modules for the children that methods call directly
 
 _CONTAINER_METHODS = ("__getitem__", "__iter__", "__len__", "__contains__")
@@ -75,7 +76,7 @@ class TracedModule(torch_private.ModuleView):
         graphs = graph if isinstance(graph, list) else [graph]
         if recipe is None and not edited:
             recipe = (provenance_of(graphs[0]) or Provenance()).recipe
-        state = {GRAPHS: GraphSet(recipe, not edited), _OWN_HOOKS: set(), _CHILDREN: {}}
+        state = {GRAPHS: GraphSet(recipe, not edited), _OWN_HOOKS: set(), _WRAPPERS: {}}
         vars(self).update(state)
         self._take_class(model)
         self._bind(model)
@@ -252,7 +253,10 @@ class TracedModule(torch_private.ModuleView):
         """One of the model's methods, bound to this module."""
         graph_set = self.graph_set()
         if graph_set.hooks or graph_set.baseline.changed_modules:
-            return types.MethodType(_routed(function), self)
+            wrappers = self.__dict__[_WRAPPERS]
+            if function not in wrappers:
+                wrappers[function] = _routed(function)
+            return types.MethodType(wrappers[function], self)
         return function.__get__(self)  # the one way to bind that Dynamo can follow
 
     def fx_child(

@@ -16,16 +16,19 @@ import pathlib
 import sys
 import threading
 import types
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import fx, nn
+from torch.compiler import is_dynamo_compiling
 
 from fxhooks.nesting import make_tuple, map_tensors
 from fxhooks.torch_private import is_operator
 
+Answer = TypeVar("Answer")
 Parts = tuple[dict[Any, Any], dict[str, Any]]
 
 LITERALS = (
@@ -61,14 +64,41 @@ _NEVER_OPENED = (
 )
 
 
+def _by_class(answer: Callable[[type], Answer]) -> Callable[[type], Answer]:
+    """Remember a function's answer for each class, without keeping the class alive."""
+    answers: dict[int, tuple[weakref.ref[type], Answer]] = {}
+
+    @functools.wraps(answer)
+    def remembered(cls: type) -> Answer:
+        if is_dynamo_compiling():
+            return answer(cls)
+        key = id(cls)
+        if key not in answers:
+            answers[key] = weakref.ref(cls, lambda _: answers.pop(key, None)), answer(cls)
+        return answers[key][1]
+
+    return remembered
+
+
 def storage_of(value: Any) -> Any:
     """The built-in class that holds the contents of ``value``; ``None`` if out of reach."""
-    if isinstance(value, _NEVER_OPENED) or is_operator(value):
+    storage = _storage_of_class(type(value))
+    return None if storage is object and is_operator(value) else storage
+
+
+@_by_class
+def _storage_of_class(cls: type) -> type | None:
+    if issubclass(cls, _NEVER_OPENED):
         return None
     for storage in _STORAGES:
-        if isinstance(value, storage):
+        if issubclass(cls, storage):
             return storage
-    return object if _is_plain_class(type(value)) else None
+    return object if _is_plain_class(cls) else None
+
+
+@_by_class
+def _has_slots(cls: type) -> bool:
+    return bool(slots(cls))
 
 
 def _is_plain_class(cls: type) -> bool:
@@ -88,7 +118,7 @@ def parts(value: Any) -> Parts:
         return dict(enumerate(value)), {}
     if cls is dict:
         return dict(value), {}
-    storage = storage_of(value)
+    storage = _storage_of_class(cls)
     items = {}
     if storage is list or storage is tuple:
         items = dict(enumerate(storage.__iter__(value)))
@@ -182,7 +212,8 @@ def forward_of(call: Any, reachable: object) -> object:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    return {**getattr(value, "__dict__", {}), **slot_values(value)}
+    own = dict(getattr(value, "__dict__", ()))
+    return own | slot_values(value) if _has_slots(type(value)) else own
 
 
 def slot_values(value: Any) -> dict[str, Any]:
@@ -209,7 +240,7 @@ def build(cls: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> Any:
     """A new ``cls`` with these parts."""
     if issubclass(cls, tuple):
         return make_tuple(cls, list(items.values()))
-    storage: Any = next((each for each in _STORAGES if issubclass(cls, each)), object)
+    storage: Any = _storage_of_class(cls) or object
     value = (dict if storage is OrderedDict else storage).__new__(cls)  # Dynamo knows this one
     _fill(value, storage, items, attributes)
     return value
@@ -233,7 +264,7 @@ def refill(value: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> Non
 @fx.has_side_effect
 def amend(value: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> None:
     """Set these parts in place, and keep the others. The items of a list are added at its end."""
-    _fill(value, storage_of(value) if type(value) is not list else list, items, attributes)
+    _fill(value, storage_of(value) if items else None, items, attributes)
 
 
 def _fill(value: Any, storage: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> None:

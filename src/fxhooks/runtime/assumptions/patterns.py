@@ -88,7 +88,7 @@ class Equal(Pattern):
     is_setting = True
 
     def matches(self, value: object, root: nn.Module | None) -> bool:
-        return is_same_constant(self.value, value)
+        return value is self.value or is_same_constant(self.value, value)
 
     def __str__(self) -> str:
         return repr(self.value)
@@ -195,12 +195,15 @@ class Parts(Pattern):
         items, attributes = contents(value) or ({}, {})
         if len(attributes) != len(self.attributes):
             return False
-        if [_key(key) for key in items] != [key for key, _ in self.items]:
+        if len(items) != len(self.items):
             return False
-        for (_, inner), item in zip(self.items, items.values(), strict=True):
-            if not inner.matches(item, root):
+        for (expected, inner), (key, item) in zip(self.items, items.items(), strict=True):
+            if (key is not expected and _key(key) != expected) or not inner.matches(item, root):
                 return False
-        return all(p.matches(attributes.get(name, MISSING), root) for name, p in self.attributes)
+        for name, inner in self.attributes:
+            if not inner.matches(attributes.get(name, MISSING), root):
+                return False
+        return True
 
     def __str__(self) -> str:
         if self.cls not in (list, tuple, dict) or len(self.items) > 8:

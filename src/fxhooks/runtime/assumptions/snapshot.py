@@ -1,9 +1,11 @@
 """A quick proof that nothing has moved since a model's facts were last checked in full."""
 
-from collections import deque
+from collections import OrderedDict, deque
+from collections.abc import Container, Mapping, Sized
 from functools import partial
 from itertools import chain, repeat
-from operator import is_
+from operator import getitem, is_
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -16,13 +18,17 @@ from fxhooks.runtime.assumptions.facts import (
     CLASS,
     INSTANCE_OF,
     UNHOOKED,
+    AttributesOf,
     Fact,
     GlobalFact,
     lookup,
 )
 from fxhooks.runtime.assumptions.patterns import MISSING
-from fxhooks.runtime.structures import contents
+from fxhooks.runtime.structures import contents, slots
 from fxhooks.torch_private import CHILDREN, MEMBER_TABLES
+
+# What a module holds that changes no call while it has no hooks
+_IDLE_STATE = frozenset(torch_private.HOOK_STATE) - set(torch_private.HOOK_TABLES.values())
 
 
 class Snapshot:
@@ -45,6 +51,11 @@ class Snapshot:
         self._sequences: dict[int, list[Any]] = {}
         self._tensor_tables: list[dict[str, Any]] = []
         self._readers: list[Any] = []
+        self._subjects: list[object] = []
+        self._names: list[str] = []
+        self._classes: list[Mapping[str, object]] = []  # the namespace of each
+        self._members: list[str] = []
+        self._sized: dict[int, Sized] = {}
         self._tensor_names: list[str] = []
         self._hook_tables: list[Any] = []
         for fact in facts:
@@ -58,17 +69,28 @@ class Snapshot:
                 self.unpinned_variables.append(variable)
             elif type(variable.namespace) is dict:
                 self._pin_slot(variable.namespace, variable.name)
+            elif type(variable.namespace) is MappingProxyType and read() is not MISSING:
+                self._classes.append(variable.namespace)
+                self._members.append(variable.name)
+            elif isinstance(variable.namespace, AttributesOf):
+                self._subjects.append(variable.namespace.subject)
+                self._names.append(variable.name)
             else:
                 self._readers.append(read)
         self._read = [read() for read in self._readers]
+        self._defined = list(map(getitem, self._classes, self._members))
+        self._attributes = list(map(getattr, self._subjects, self._names, repeat(MISSING)))
 
         self._tables = [table for table, _ in self._slots.values()]
         self._keys = [key for _, key in self._slots.values()]
         self._values = list(map(dict.get, self._tables, self._keys, repeat(MISSING)))
         self._modules = list(self._owners.values())
         self._types = list(map(type, self._modules))
-        self._views = list(chain.from_iterable(self._sequences.values()))
-        self._lengths = list(map(len, self._views))
+        views = list(chain.from_iterable(self._sequences.values()))
+        # Most are empty, as the hook tables of a module are, and need no iterator.
+        self._views = [view for view in views if len(view)]
+        self._containers = [*views, *self._sized.values()]
+        self._lengths = list(map(len, self._containers))
         self._elements = list(chain.from_iterable(self._views))
 
     def holds(self, root: nn.Module, model: nn.Module | None) -> bool:
@@ -87,12 +109,19 @@ class Snapshot:
             now = getattr(cls, name, MISSING)
             if now is not declared and now != declared:
                 return False
+        try:
+            if not all(map(is_, map(getitem, self._classes, self._members), self._defined)):
+                return False
+        except KeyError:
+            return False
         tensors = map(dict.get, self._tensor_tables, self._tensor_names)
+        attributes = map(getattr, self._subjects, self._names, repeat(MISSING))
         return (
-            list(map(len, self._views)) == self._lengths
+            list(map(len, self._containers)) == self._lengths
             and all(map(is_, chain.from_iterable(self._views), self._elements))
             and not any(map(is_, tensors, repeat(None)))
             and not any(self._hook_tables)
+            and all(map(is_, attributes, self._attributes))
             and all(map(is_, map(partial.__call__, self._readers), self._read))
         )
 
@@ -154,18 +183,28 @@ class Snapshot:
         if not isinstance(pattern, patterns.Parts):
             return not isinstance(pattern, patterns.AnyTensor | patterns.Array)
         items, attributes = contents(value) or ({}, {})
+        ignored = _IDLE_STATE if isinstance(value, nn.Module) else ()
         inner = [
             *zip(items.values(), (each for _, each in pattern.items), strict=True),
-            *((attributes[name], each) for name, each in pattern.attributes),
+            *((attributes[name], each) for name, each in pattern.attributes if name not in ignored),
         ]
         if not all(self._pin_contents(*each) for each in inner):
             return False
-        views: list[Any] = []
         if isinstance(value, dict):
-            views += [dict.keys(value), dict.values(value)]
+            self._pin_dict(value)
+            if len(items) > 1:  # their order may matter
+                self._sequences[id(value)] = [dict.keys(value)]
         elif isinstance(value, list | deque):
-            views.append(value)
-        if hasattr(value, "__dict__"):
-            views += [vars(value), vars(value).values()]
-        self._sequences[id(value)] = views
-        return not hasattr(type(value), "__slots__") or isinstance(value, tuple)
+            self._sequences[id(value)] = [value]
+        # The empty hook tables of a module are dicts with a __dict__ that nothing uses.
+        if isinstance(getattr(value, "__dict__", None), dict) and (
+            type(value) is not OrderedDict or attributes
+        ):
+            self._pin_dict(vars(value), ignored)
+        return not slots(type(value))
+
+    def _pin_dict(self, table: dict[str, object], ignored: Container[str] = ()) -> None:
+        self._sized[id(table)] = table if type(table) in (dict, OrderedDict) else dict.keys(table)
+        for key in dict.keys(table):
+            if key not in ignored:
+                self._pin_slot(table, key)

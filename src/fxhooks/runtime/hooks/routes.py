@@ -18,6 +18,7 @@ from fxhooks.runtime.hooks.routing import Route, call_unrouted
 from fxhooks.runtime.hooks.table import Arguments, AtNode, Hook
 
 Forward = Callable[..., object]
+Ends = Callable[[fx.Graph], dict[str, list[fx.Node]]]  # `ends_of_calls`, with a cache
 
 
 class Children(Protocol):
@@ -42,8 +43,8 @@ def routes_for(
     graphs: Sequence[fx.Graph],
     edited: Iterable[str],
     children: Children,
+    ends: Ends,
 ) -> dict[str, Route]:
-    ends = functools.cache(_ends_of_calls)
     placed = [found for hook in hooks if (found := _place(hook, graphs, ends)) is not None]
     routes: dict[str, Route] = {
         path: _ModuleRoute(root, path, placed, children)
@@ -54,25 +55,28 @@ def routes_for(
     return routes
 
 
-def _ends_of_calls(graph: fx.Graph) -> dict[str, list[fx.Node]]:
+def ends_of_calls(graph: fx.Graph) -> dict[str, list[fx.Node]]:
+    """The node that gives the output of each call, by the path of the module."""
     ends = defaultdict(list)
     for node in graph.nodes:
-        if node.op == "call_module":
-            ends[str(node.target)].append(node)
-        elif node.target is shims.leave:
-            ends[str(nodes.entered_path(node.all_input_nodes[0]))].append(node)
+        if node.op == "call_module" or node.target is shims.leave:
+            ends[_ended_by(node)].append(node)
     return ends
 
 
-def _place(
-    hook: Hook, graphs: Sequence[fx.Graph], ends: Callable[[fx.Graph], dict[str, list[fx.Node]]]
-) -> _Placed | None:
+def _ended_by(node: fx.Node) -> str:
+    is_leaf = node.op == "call_module"
+    return str(node.target if is_leaf else nodes.entered_path(node.all_input_nodes[0]))
+
+
+def _place(hook: Hook, graphs: Sequence[fx.Graph], ends: Ends) -> _Placed | None:
     site = hook.site
     node = next(filter(None, map(site.locate, graphs)), None)
     if node is not None:
-        for path, calls in ends(node.graph).items():
-            if node in calls:
-                return _Placed(hook, path, calls.index(node), len(calls), node)
+        if node.op == "call_module" or node.target is shims.leave:
+            path = _ended_by(node)
+            calls = ends(node.graph)[path]
+            return _Placed(hook, path, calls.index(node), len(calls), node)
         path = nodes.innermost_module(node) if site.place is None else site.place.module
         call, count = site.place.call if site.place else 0, len(ends(node.graph).get(path, ()))
         return _Placed(hook, path, call, max(count, call + 1), None)
