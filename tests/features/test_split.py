@@ -290,3 +290,15 @@ def test_bad_names(at, error, message):
 def test_model_that_is_not_traced():
     with pytest.raises(TypeError, match="Trace it first"):
         split(Net(), "stem")
+
+
+def test_llama_resumes_with_the_cache_that_it_builds():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=2, **sizes))
+    ids = torch.randint(9, (2, 5))
+    head, tail = split(symbolic_trace(model.eval(), example_args=(ids,)), "model.layers.0.add")
+    values, want = head(ids), model(ids)
+    for got in (tail(*values), tail(*values)):
+        assert_equal(got.logits, want.logits)
+        assert_equal(*([layer.keys for layer in out[1].layers] for out in (got, want)))

@@ -237,6 +237,7 @@ class Boundary:
             existing = (u for u in node.users if u.target is reader and u.args[1:] == (key,))
             read = next((u for u in existing if u not in self._after and cls is tuple), None)
             read = read or self._add(reader, node, key)
+            read.meta[nodes.PART] = True
             self._names.setdefault(
                 read, f"{name}.{key}" if reader is getattr else f"{name}[{key!r}]"
             )

@@ -111,7 +111,10 @@ def _cuts(graph: fx.Graph, located: dict[Site, fx.Node | None], count: int) -> l
     ends: dict[Site, fx.Node] = {}
     for site, node in located.items():
         if node is None:
-            raise HookError(f"Cannot split at {site.name!r}: it lies in a checkpointed module.")
+            raise HookError(
+                f"Cannot split at {site.name!r}: it lies in a checkpoint, which is one node. Split "
+                "at that node, which summary lists as a checkpoint."
+            )
         if node.op == "output" or nodes.target_in(node, (*nodes.OPENERS, *nodes.CLOSERS[1:])):
             raise HookError(f"Cannot split at {site.name!r}: that node has no value.")
         if site.inner is not None and node.target is attention.MULTI_HEAD:
