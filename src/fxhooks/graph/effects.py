@@ -172,7 +172,13 @@ def is_random(node: fx.Node) -> bool:
 
 def must_run(node: fx.Node) -> bool:
     """Whether this node checks something, or switches something on or off."""
-    checks = (guards.guard, guards.check, torch_private.assert_true, torch_private.check_with)
+    checks = (
+        guards.guard,
+        guards.check,
+        structures.throw,
+        torch_private.assert_true,
+        torch_private.check_with,
+    )
     return nodes.target_in(node, checks) or name_of(node) in ("switch_grad", "manual_seed")
 
 

@@ -166,6 +166,12 @@ def global_variable(module: str, name: str | None = None) -> object:
     return sys.modules[module] if name is None else getattr(sys.modules[module], name)
 
 
+@fx.has_side_effect
+def throw(error: Exception) -> None:
+    """The end of a path on which the model raises."""
+    raise copy.copy(error)
+
+
 def context_from(generator: Callable[..., Iterator[object]], args: Any, kwargs: Any) -> object:
     return contextlib.contextmanager(generator)(*args, **kwargs)
 

@@ -112,7 +112,9 @@ class Trace:
         session.listener = Monitor(identity, surroundings, regions, variables, allows_effects)
 
         self.whole = whole = WholeFunctions(recorder, substitutes, patcher, ledger, plan)
-        self.attempts = attempts = Attempts(decisions, containers, whole, watcher)
+        self.attempts = attempts = Attempts(
+            decisions, containers, whole, watcher, options.is_inside_a_call
+        )
         self.calls = Calls(
             tracer,
             recorder,

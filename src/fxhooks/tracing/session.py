@@ -114,8 +114,8 @@ class Session(Profiler):
         self.call.watched.update({id(each): (each, suspects) for each in new})
 
     def failure(self, cause: Cause, reason: str) -> Untraceable:
-        failure = Untraceable(cause, reason)
-        failure.suspects = self.suspects()
+        failure = self.quietly(Untraceable, cause, reason)
+        failure.suspects = self.quietly(self.suspects)
         return failure
 
     def blame(self, failure: Untraceable) -> Untraceable:

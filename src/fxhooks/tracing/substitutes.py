@@ -1,9 +1,13 @@
 """Functions that stand in for others while the model is traced."""
 
 import functools
+import inspect
 import sys
 from types import FunctionType
 from typing import Any, TypeVar
+
+import torch
+from torch import fx
 
 from fxhooks.runtime.assumptions.facts import ORIGINAL
 from fxhooks.tracing.cpython.profile import Phase
@@ -73,8 +77,21 @@ class Substitutes:
             def __subclasscheck__(cls, other: type) -> bool:
                 return issubclass(other, original)
 
-            def __getattr__(cls, name: str) -> object:
-                return getattr(original, name)
+            def __getattribute__(cls, name: str) -> object:
+                if name == ORIGINAL or (original is type and name != "__new__"):
+                    return type.__getattribute__(cls, name)
+                member = getattr(original, name)
+                if (
+                    original is not torch.Tensor
+                    or not inspect.isroutine(member)
+                    or name == "__new__"
+                    or inspect.isbuiltin(member)
+                ):
+                    return member
+                # `Tensor.cumsum(x)` would turn a proxy away before any override is asked.
+                return lambda x, /, *a, **k: (
+                    getattr(x, name)(*a, **k) if isinstance(x, fx.Proxy) else member(x, *a, **k)
+                )
 
             def __eq__(cls, other: object) -> bool:
                 return other is cls or other is original

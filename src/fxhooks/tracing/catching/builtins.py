@@ -89,10 +89,12 @@ class Builtins:
             return default[0]
         return self.session.run(Phase.TRACING, getattr, value, name, *default)
 
-    def _id(self, value: object) -> int:
-        if type(value) is Value:
-            self.session.fail(Cause.UNSUPPORTED, "it asks for the id of a computed value")
-        return id(value)
+    def _id(self, value: object) -> object:
+        if type(value) is not Value:
+            return id(value)
+        result: Any = self.recorder.record("call_function", id, (value,), {}, is_named=False)
+        result.fx_known.from_data, result.fx_known.visible = True, False
+        return result
 
     def _next(self) -> AnyFunction:
         session, watcher = self.session, self.recorder.operands.watcher

@@ -136,6 +136,8 @@ class Monitor:
                 raise CannotTry
         elif isinstance(owner, contextvars.ContextVar):
             self._on_context_variable(owner, builtin.__name__)
+        elif builtin is globals and not self.session.can_keep_whole:
+            self._assume_globals_named_in(frame)
         elif kind is Call.GETTER:
             self._assume_setting(builtin)
         elif kind is Call.SETTER:
@@ -155,6 +157,14 @@ class Monitor:
             reach = Reach()
             self.variables.add(reach, namespace, variable.name, Origin.USER, None)
             self.variables.use(reach, Phase.TRACING)
+
+    def _assume_globals_named_in(self, frame: FrameType) -> None:
+        """For ``globals()["name"]`` in the root. A module's attribute may hold the name too."""
+        code, reach = frame.f_code, Reach()
+        named = [*code.co_consts, *vars(self.session.call.module).values()]
+        for name in {each for each in named if isinstance(each, str)} & frame.f_globals.keys():
+            self.variables.add(reach, frame.f_globals, name, Origin.USER, code)
+        self.variables.use(reach, Phase.TRACING)
 
     def _assume_setting(self, getter: BuiltinFunctionType) -> None:
         try:

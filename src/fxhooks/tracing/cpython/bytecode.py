@@ -38,6 +38,7 @@ class Scan:
     stored: set[object] = dataclasses.field(default_factory=set)  # attributes and constant keys
     stores_anywhere: bool = False  # it assigns to an item whose key is computed
     callees: set[int] = dataclasses.field(default_factory=set)  # indices of steps
+    owners_of_callees: set[int] = dataclasses.field(default_factory=set)
     results_tested: dict[int, Test] = dataclasses.field(default_factory=dict)  # by step
     locals_tested: dict[str, Test] = dataclasses.field(default_factory=dict)
     tests: Test = Test.NOTHING  # all that it makes
@@ -57,8 +58,9 @@ class Scan:
         return self.steps[self._index(offset)]
 
     def is_callee(self, offset: int) -> bool:
-        """Whether the instruction at ``offset`` loads something only to call it."""
-        return self._index(offset) in self.callees
+        """Whether the instruction at ``offset`` loads something only to call it or its method."""
+        index = self._index(offset)
+        return index in self.callees or index in self.owners_of_callees
 
     def unpacks(self, offset: int) -> int | None:
         step = self.step_at(offset)
@@ -129,6 +131,12 @@ def _note_calls(found: Scan) -> None:
             is_union = any(steps[each].name in ("BINARY_OP", "BINARY_OR") for each in given)
             if steps[callee].value == "isinstance" and not is_union:
                 harmless.update(given)
+            if steps[callee].name in (
+                "LOAD_ATTR",
+                "LOAD_METHOD",
+            ):  # the `Tensor` of `Tensor.sum(x)`
+                found.owners_of_callees.add(callee - 1)
+    harmless |= found.owners_of_callees
     for index, step in enumerate(steps):
         if step.name == "LOAD_GLOBAL" and index not in found.callees and index not in harmless:
             found.globals_as_values.add(str(step.value))

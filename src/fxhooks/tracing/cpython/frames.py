@@ -105,6 +105,15 @@ def here() -> str:
     return _first_model_line(traceback.walk_stack(sys._getframe(1)))
 
 
+def origin_of_error(error: BaseException) -> tuple[FrameType, int]:
+    """The frame that has raised an error, and the offset of the instruction."""
+    entry = error.__traceback__
+    assert entry is not None
+    while entry.tb_next is not None:
+        entry = entry.tb_next
+    return entry.tb_frame, entry.tb_lasti
+
+
 def raised_at(error: BaseException) -> str:
     return _first_model_line(reversed(list(traceback.walk_tb(error.__traceback__))))
 

@@ -4,11 +4,13 @@ import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import BuiltinFunctionType
 from typing import Any, NamedTuple
 
 import torch
 
 from fxhooks import torch_private
+from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.log import Log, sketch
 from fxhooks.tracing.examples.sandbox import Findings, address_of
@@ -57,7 +59,7 @@ class Evaluator:
 
         Code that is ``unseen`` is also watched for writes.
         """
-        work = partial(apply, op, target, args, kwargs)
+        work = partial(self._apply_unseen if unseen else apply, op, target, args, kwargs)
         outcome = self.log.ask(
             partial(self._run, work, args, unseen, containers or []), _for_the_log
         )
@@ -94,6 +96,14 @@ class Evaluator:
         given_at = set(map(address_of, tensors.values())) - {0}
         findings.shares_an_input = any(address_of(each) in given_at for each in results)
         return Outcome(value, findings, [])
+
+    def _apply_unseen(self, op: str, target: Any, args: Args, kwargs: Kwargs) -> object:
+        if op == "call_method":
+            target, args = args[0] if target == "__call__" else getattr(args[0], target), args[1:]
+        if isinstance(target, BuiltinFunctionType):  # the tracer's own calls are not reported
+            report = self.session.listener.on_builtin
+            self.session.quietly(report, frames.running_frame(), target, Phase.EVALUATING)
+        return target(*args, **kwargs)
 
     def _run_unseen(self, work: Callable[[], object]) -> object:
         context = contextvars.copy_context()

@@ -1,12 +1,15 @@
 """Running a module's code on proxies, and taking back what it has recorded if that fails."""
 
 import contextvars
+import copy
 import traceback
 from collections.abc import Callable
 
 import torch
 
-from fxhooks.tracing.cpython import frames
+from fxhooks.runtime import structures
+from fxhooks.runtime.nodes import Constant
+from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.frames import Origin
 from fxhooks.tracing.examples.watcher import Watcher
 from fxhooks.tracing.failures import Cause, Untraceable
@@ -15,11 +18,17 @@ from fxhooks.tracing.options import AnyFunction, Args, Kwargs
 from fxhooks.tracing.session import OpenCall
 from fxhooks.tracing.values.containers import Containers
 from fxhooks.tracing.values.decisions import Decisions
+from fxhooks.tracing.values.proxies import Value
 
 
 class Attempts:
     def __init__(
-        self, decisions: Decisions, containers: Containers, whole: WholeFunctions, watcher: Watcher
+        self,
+        decisions: Decisions,
+        containers: Containers,
+        whole: WholeFunctions,
+        watcher: Watcher,
+        is_inside_a_call: bool,
     ) -> None:
         self.session = decisions.session
         self.journal = decisions.builder.journal
@@ -27,6 +36,9 @@ class Attempts:
         self.containers = containers
         self.whole = whole
         self.watcher = watcher
+        self.is_inside_a_call = is_inside_a_call
+        self._raised: Exception | None = None
+        self._has_ended = False
 
     def attempt(
         self, open_call: Callable[[], OpenCall], body: AnyFunction, args: Args, kwargs: Kwargs
@@ -87,9 +99,17 @@ class Attempts:
         except Untraceable as error:
             call.failure = call.failure or error
         except Exception as error:
-            if call.failure is None:
+            if call.failure is None and self._is_the_calls_own_end(error):
+                self._raised = error
+                if not self.session.in_root:
+                    raise
+                self._end_with(error)
+            elif call.failure is None:
                 call.failure = self._failure_for(error)
-            call.failure.__cause__ = call.failure.__cause__ or error
+            if call.failure is not None:
+                call.failure.__cause__ = call.failure.__cause__ or error
+        if self._raised is not None and call.failure is None and not self._has_ended:
+            call.failure = Untraceable(Cause.UNSUPPORTED, "it catches an error of a child's")
         self._refuse_changed_state(context)
         if call.failure is None:
             return result
@@ -99,7 +119,27 @@ class Attempts:
                 self._learn(call.failure)
         raise call.failure
 
+    def _is_the_calls_own_end(self, error: Exception) -> bool:
+        """Whether the model raises on purpose, in a call that has to be answered."""
+        if not (self.is_inside_a_call and self.session.call.has_started_for_real):
+            return False
+        frame, offset = frames.origin_of_error(error)
+        is_meant = bytecode.scan(frame.f_code).step_at(offset).name == "RAISE_VARARGS"
+        is_sure = all(each.failure is None for each in self.decisions.tentative)
+        has_proxies = any(isinstance(each, Value) for each in error.args)
+        return is_meant and is_sure and frames.is_the_models(frame) and not has_proxies
+
+    def _end_with(self, error: Exception) -> None:
+        builder = self.decisions.builder
+        self.containers.operands.flush()
+        builder.helper(structures.throw, builder.helper(Constant(copy.copy(error))))
+        builder.add("output", "output", (None,))
+        self._has_ended = True
+
     def _failure_for(self, error: Exception) -> Untraceable:
+        for each in self.decisions.tentative:  # the model may have stumbled over a made-up text
+            if each.failure is not None and each.failure.cause is Cause.NO_EXAMPLES:
+                return each.failure
         reason = f"tracing it raises {type(error).__name__}: {error}"
         failure = Untraceable(Cause.RAISES, reason, frames.raised_at(error))
         failure.raised = error

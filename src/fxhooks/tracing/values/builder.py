@@ -28,6 +28,7 @@ _EFFECTS = (
     guards.guard,
     structures.refill,
     structures.amend,
+    structures.throw,
     modes.switch_grad,
 )
 

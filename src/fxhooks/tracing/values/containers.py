@@ -215,6 +215,8 @@ class Containers:
 
         if isinstance(value, torch.Tensor):
             return self.shadows.tensor(value)
+        if isinstance(value, Iterator):
+            return self.watcher.private(value)
         if cls is tuple:
             return tuple([inner(each) for each in value])
         if cls is slice:
