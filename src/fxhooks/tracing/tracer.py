@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import MethodType, ModuleType
 from typing import Any
 
@@ -68,7 +68,8 @@ class HookTracer(fx.Tracer):
     """Records a model as a graph in which every module's hooks still fire.
 
     The keyword arguments are those of ``symbolic_trace``; the others are ``torch.fx.Tracer``'s.
-    Subclasses may override ``is_leaf_module``, ``call_module`` and ``create_node``.
+    Subclasses may override ``is_leaf_module``, ``call_module``, ``create_node``, ``create_arg``,
+    ``to_bool``, ``iter`` and ``keys``.
     """
 
     def __init__(
@@ -113,6 +114,7 @@ class HookTracer(fx.Tracer):
                 f"concrete_args must be a dict by parameter name, not a "
                 f"{type(concrete_args).__name__}. Give example inputs as example_args=(...)."
             )
+        self._refuse_ignored_overrides()
         model = self.root = model_of(root)
         hooked, own = [], OwnHooks(model)
         if self._hooked == "leaf":
@@ -167,6 +169,7 @@ class HookTracer(fx.Tracer):
     def _pass(self, replay: Replay, missed: Missed | None) -> Provenance:
         self.graph = fx.Graph()
         self._trace = Trace(self, self.root, replay, missed)
+        self._trace.operands.asks_the_tracer = type(self).create_arg is not HookTracer.create_arg
         try:
             return self._trace.record()
         except Untraceable as failure:
@@ -255,6 +258,27 @@ class HookTracer(fx.Tracer):
             m, path, args, kwargs, self._leaf_reason(m, path) or "is_leaf_module says so"
         )
 
+    def to_bool(self, obj: Any) -> bool:
+        return bool(obj.fx_recording.decisions.truth(obj))
+
+    def iter(self, obj: Any) -> Iterator[Any]:
+        return iter(obj.fx_recording.decisions.elements(obj))
+
+    def keys(self, obj: Any) -> Any:
+        return obj.fx_recording.decisions.keys(obj)
+
+    def create_arg(self, a: object) -> Any:
+        return self._running.operands.lower_unconverted(a)
+
+    def _refuse_ignored_overrides(self) -> None:
+        for name in ("getattr", "proxy", "create_args_for_root"):
+            if getattr(getattr(self, name), "__func__", None) is not getattr(fx.Tracer, name):
+                raise TraceError(
+                    f"{type(self).__name__} overrides `{name}`, which HookTracer never calls: it "
+                    "makes its own proxies for inputs and attributes. Override is_leaf_module, "
+                    "call_module, create_node, create_arg, to_bool, iter or keys instead."
+                )
+
     def create_proxy(
         self, kind: str, target: object, args: Args, kwargs: Kwargs, *_: object, **__: object
     ) -> Any:
@@ -270,8 +294,7 @@ class HookTracer(fx.Tracer):
         name: str | None = None,
         type_expr: object = None,
     ) -> fx.Node:
-        is_plain = kind != "call_function" or target not in (list, dict, getattr)
-        if self.record_stack_traces or (self.check_mutable_operations and is_plain):
+        if self.check_mutable_operations and target not in (list, dict, getattr):
             return super().create_node(kind, target, args, kwargs, name, type_expr)
         # Graph.create_node searches its arguments for SymInts, which is most of its cost.
         if name is None and isinstance(target, str) and target.islower():

@@ -145,7 +145,9 @@ class Surroundings:
         return self.substitute(value) if is_models and phase is Phase.TRACING else value
 
     def _before_write(self, module: types.ModuleType, name: str) -> None:
-        self.session.watch([self.watcher.watch_variable(vars(module), name)])
+        entry = self.watcher.watch_variable(vars(module), name)
+        self.session.watch([entry])
+        self.watcher.note_reached([entry])
 
     def on_start(self, frame: types.FrameType, found: Globals, phase: Phase) -> None:
         namespace, as_values = frame.f_globals, bytecode.scan(frame.f_code).globals_as_values

@@ -66,6 +66,7 @@ class Variables:
                 failure = self.session.flag(Cause.STATE, reason)
                 failure.opaque = value
                 raise failure
+        self.watcher.note_reached(reach.entries)
         if phase is Phase.TRACING:
             self.session.watch(reach.entries)
             for fact in reach.facts:

@@ -109,8 +109,9 @@ class Evaluator:
         context = contextvars.copy_context()
         for variable, value in self.context_variables().items():
             context.run(variable.set, value)
+        watched = [entry for call in self.session.calls for entry, _ in call.watched.values()]
         try:
-            with _as_in_eager(), self.watcher.undoing_writes():
+            with _as_in_eager(), self.watcher.undoing_writes(watched):
                 return context.run(self.session.run, Phase.EVALUATING, work)
         finally:
             self.session.forget_unwound_frames()

@@ -10,7 +10,7 @@ from fxhooks.runtime import structures
 from fxhooks.runtime.copies import shallow_copy
 from fxhooks.torch_private import CHILDREN, HOOK_STATE, MODULE_STATE, child_table
 from fxhooks.tracing.examples.sandbox import Sandbox
-from fxhooks.tracing.examples.watcher import Watcher
+from fxhooks.tracing.examples.watcher import Entry, Watcher
 from fxhooks.tracing.tree import Tree
 
 Copied = TypeVar("Copied")
@@ -25,6 +25,7 @@ class Shadows:
         self._sandbox: Sandbox | None = None
         watcher.on_tensor = lambda tensor: self.sandbox().protect(tensor)
         self._modules: dict[int, nn.Module] = {}
+        self._entries: dict[int, list[Entry]] = {}  # for what the attributes of each shadow hold
         self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def sandbox(self) -> Sandbox:
@@ -77,21 +78,23 @@ class Shadows:
         if id(module) not in self._modules:
             shadow = self._modules[id(module)] = shallow_copy(module)
             state = vars(shadow)
+            held = self._entries[id(module)] = []
             for table in (state[torch_private.PARAMETERS], state[torch_private.BUFFERS]):
                 table.update({k: self.tensor(v) for k, v in table.items() if v is not None})
             for name, value in state.items():
                 if name in HOOK_STATE and isinstance(value, dict):
                     state[name] = value.copy()
                 elif name not in MODULE_STATE:
-                    state[name] = self.attribute(value, name)
+                    state[name] = self.attribute(value)
+                    if not isinstance(value, torch.Tensor):
+                        held += self.watcher.watch(state[name], f"`self.{name}`")
+        self.watcher.note_reached(self._entries[id(module)])
         return self._modules[id(module)]
 
-    def attribute(self, value: object, name: str) -> object:
+    def attribute(self, value: object) -> object:
         if isinstance(value, torch.Tensor):
             return self.tensor(value)
-        value = self.watcher.private(value)
-        self.watcher.watch(value, f"`self.{name}`")
-        return value
+        return self.watcher.private(value)
 
 
 def copy_in_mode(model: nn.Module, training: bool) -> nn.Module:

@@ -11,7 +11,7 @@ import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -136,6 +136,7 @@ class Watcher:
         self.sources: dict[int, Source] = {}  # of all that was there before the trace, by id
         self.entries: dict[Hashable, Entry] = {}
         self.on_tensor: Callable[[torch.Tensor], None] = id  # type: ignore[assignment]
+        self.reached: dict[int, Entry] | None = None
         self._writers = Writers()
         self.modules: set[int] = set()  # the ids of modules outside the model
         self._reachable: dict[int, tuple[list[Reached], list[Entry]]] = {}
@@ -166,6 +167,7 @@ class Watcher:
             self._reachable[id(value)] = found, [each for each in entries if each]
         for entry in self._reachable[id(value)][1] if isinstance(source, ModuleAttribute) else ():
             entry.attribute = source.path, source.name  # type: ignore[union-attr]
+        self.note_reached(self._reachable[id(value)][1])
         return self._reachable[id(value)][1]
 
     def note_source(self, value: object, source: Source) -> None:
@@ -265,11 +267,19 @@ class Watcher:
         return self.entries[id(owner)]
 
     @contextlib.contextmanager
-    def undoing_writes(self) -> Iterator[None]:
+    def undoing_writes(self, entries: Iterable[Entry]) -> Iterator[None]:
+        """Undo what the block does to these, and to all that it is seen to reach."""
+        self.reached = {id(each): each for each in entries}
         try:
             yield
         finally:
-            self.restore()
+            reached, self.reached = self.reached, None
+            for entry in reached.values():
+                entry.settle()
+
+    def note_reached(self, entries: Iterable[Entry]) -> None:
+        if self.reached is not None:
+            self.reached.update({id(each): each for each in entries})
 
     def restore(self) -> None:
         for entry in self.entries.values():

@@ -3,6 +3,8 @@
 At a call, a module that holds a hooked name runs on a graph of its own.
 """
 
+import itertools
+
 from fxhooks.graph.torchvision_names import assign_names
 from fxhooks.runtime import nodes
 from fxhooks.tracing.cpython.profile import Phase
@@ -47,9 +49,10 @@ class Checkpoints:
                 self.session.run(Phase.TRACING, function, *args, **kwargs)
             named = self.builder.names_since(start)
             assign_names(named)
-            made = [
-                node for node in self.builder.tracer.graph.nodes if node.meta[nodes.SERIAL] >= start
-            ]
+            newest_first = reversed(self.builder.tracer.graph.nodes)
+            made = itertools.takewhile(
+                lambda n: n.meta.get(nodes.SERIAL, start) >= start, newest_first
+            )
             entered = set(map(nodes.entered_path, made))
             if call.path and codes_of(function)[-1:] == body[-1:]:  # its own forward, undecorated
                 entered.add(call.path)
@@ -62,6 +65,7 @@ class Checkpoints:
             return {}
         finally:
             calls.is_rehearsing, call.failure, call.body = was_rehearsing, None, body
+            for entry, _ in call.watched.values():
+                entry.settle()
             call.watched = watched
-            calls.attempts.watcher.restore()
             calls.attempts.take_back(mark)

@@ -119,7 +119,7 @@ class Writes:
         now = self._in_shadow(module, name)
         if now is UNCHANGED or now is expected or callable(now) or isinstance(value, torch.Tensor):
             return False
-        return expected is not UNCHANGED or now is not self.shadows.attribute(value, name)
+        return expected is not UNCHANGED or now is not self.shadows.attribute(value)
 
     def _read_back(self, path: str, name: str, stored: object) -> object:
         if isinstance(stored, Value) and stored.fx_known.is_tensor:  # a hook may have replaced it

@@ -1,7 +1,9 @@
 """The graph under construction: adding nodes, and tidying up at the end."""
 
 import contextlib
+import itertools
 import operator
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -102,6 +104,12 @@ class GraphBuilder:
         source = next(filter(frames.is_the_models, lines), running[0] if running else None)
         if source is not None:
             node.meta[nodes.SOURCE] = source.f_code.co_filename, source.f_lineno
+        if self.tracer.record_stack_traces:
+            stack = [
+                (frame, frame.f_lineno)
+                for frame in filter(frames.is_the_models, frames.all_running())
+            ]
+            node.stack_trace = "".join(traceback.StackSummary.extract(reversed(stack)).format())
         if self._until is not None and not self._has_all and self._until(node):
             self._has_all = True
             self.journal.on_rollback(partial(setattr, self, "_has_all", False))
@@ -165,8 +173,12 @@ class GraphBuilder:
         self.journal.set_default(self._named, node, (self.session.call.path, base))
 
     def names_since(self, serial: int) -> list[tuple[fx.Node, str, str | None]]:
-        named = self._named.items()
-        return [(n, path, base) for n, (path, base) in named if n.meta[nodes.SERIAL] >= serial]
+        """The named nodes, in the order in which they were named."""
+        newest_first = reversed(self._named.items())
+        recent = itertools.takewhile(
+            lambda each: each[0].meta[nodes.SERIAL] >= serial, newest_first
+        )
+        return [(node, path, base) for node, (path, base) in recent][::-1]
 
     def name_attributes(self, used: Iterable[Value]) -> None:
         for proxy in used:

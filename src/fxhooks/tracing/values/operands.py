@@ -22,7 +22,7 @@ from fxhooks.tracing.cpython import bytecode
 from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.examples.watcher import ModuleAttribute, ModuleVariable, Watcher
 from fxhooks.tracing.failures import Cause
-from fxhooks.tracing.options import AnyFunction
+from fxhooks.tracing.options import AnyFunction, Args, Kwargs
 from fxhooks.tracing.substitutes import Substitutes
 from fxhooks.tracing.values.builder import GraphBuilder
 from fxhooks.tracing.values.decisions import Decisions
@@ -30,6 +30,7 @@ from fxhooks.tracing.values.knowledge import Knowledge
 from fxhooks.tracing.values.proxies import Method, Value
 
 LITERAL_TYPES = frozenset(structures.LITERALS)
+_CONVERT = "__fx_create_arg__"
 _UNCHANGING = (
     *structures.ATOMS,
     type,
@@ -117,10 +118,34 @@ class Operands:
         self._made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each with a copy
         self._stored: dict[int, object] = {}  # containers that a module's attribute now holds
         self.changed: set[int] = set()  # the containers that the graph changes
+        self.asks_the_tracer = False  # its class overrides create_arg
+        self._operation: tuple[bool, list[Value]] | None = None
         self._open: set[int] = set()
 
     def lower(self, value: Any, live: bool, inputs: list[Value]) -> Any:
         """``value`` as an argument of a node. The proxies in it are added to ``inputs``."""
+        if self._operation is None or not (self.asks_the_tracer or hasattr(type(value), _CONVERT)):
+            return self._lower(value, live, inputs)
+        tracer = self.builder.tracer
+        return tracer.create_arg(value) if self.asks_the_tracer else self.lower_unconverted(value)
+
+    def lower_operation(
+        self, args: Args, kwargs: Kwargs, live: bool, inputs: list[Value]
+    ) -> tuple[Any, dict[str, Any]]:
+        """The arguments of one of the model's own nodes, which a tracer or an object may convert."""
+        outer, self._operation = self._operation, (live, inputs)
+        try:
+            return self._lower(args, live, inputs), self._lower_items(kwargs, live, inputs)
+        finally:
+            self._operation = outer
+
+    def lower_unconverted(self, value: Any) -> Any:
+        """What ``torch.fx.Tracer.create_arg`` does."""
+        if hasattr(type(value), _CONVERT):
+            return getattr(value, _CONVERT)(self.builder.tracer)
+        return self._lower(value, *(self._operation or (False, [])))
+
+    def _lower(self, value: Any, live: bool, inputs: list[Value]) -> Any:
         cls = type(value)
         if cls in LITERAL_TYPES:
             return value

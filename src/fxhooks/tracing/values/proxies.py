@@ -91,13 +91,13 @@ class Value(fx.Proxy):
         return self.fx_recording.call(self, args, kwargs)
 
     def __bool__(self) -> bool:
-        return self.fx_recording.decisions.truth(self)
+        return self.tracer.to_bool(self)
 
     def __len__(self) -> int:
         return self.fx_recording.decisions.length(self)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.fx_recording.decisions.elements(self))
+        return self.tracer.iter(self)
 
     def __reversed__(self) -> Iterator[object]:
         return reversed(self.fx_recording.decisions.elements(self))
@@ -153,7 +153,7 @@ class Value(fx.Proxy):
         return self.fx_recording.copy(self, True)
 
     def keys(self) -> Any:
-        return self.fx_recording.decisions.keys(self)
+        return self.tracer.keys(self)
 
 
 class Method:

@@ -26,6 +26,7 @@ from fxhooks.tracing.values.operands import Operands
 from fxhooks.tracing.values.proxies import Method, Value
 
 _IMMUTABLE = (*IMMUTABLE, tuple)
+_SHAPES = ("shape", "size", "dim", "ndim", "numel", "nelement")
 _STATEMENTS = (operator.setitem, operator.delitem, setattr, delattr)
 
 
@@ -62,8 +63,9 @@ class Recorder:
         if name in ("items", "values") and not known.is_tensor and isinstance(known.value, dict):
             pairs = [(key, owner[key]) for key in self.decisions.keys(owner)]
             return pairs if name == "items" else [value for _, value in pairs]
-        unseen = known.is_mutable and type(known.value) not in (list, dict, set)
-        return self.record("call_method", name, (owner, *args), kwargs, unseen=unseen)
+        if known.is_mutable and type(known.value) not in (list, dict, set):
+            return self.record("call_method", name, (owner, *args), kwargs, unseen=True)
+        return self._read(owner, name, "call_method", name, (owner, *args), kwargs)
 
     @paused
     def operator(self, target: AnyFunction, /, *operands: object) -> object:
@@ -91,7 +93,16 @@ class Recorder:
         is_field = name in ("values", "indices") and not (known.is_known or known.is_tensor)
         if not is_field and callable(getattr(cls, name, None)):
             return Method(owner, name)
-        return self.record("call_function", getattr, (owner, name), {})
+        return self._read(owner, name, "call_function", getattr, (owner, name), {})
+
+    def _read(
+        self, owner: Value, name: str, op: str, target: object, args: Args, kwargs: Kwargs
+    ) -> object:
+        is_weight = owner.fx_known.identity and owner.fx_known.visible
+        if not (is_weight and name in _SHAPES and self.builder.tracer.param_shapes_constant):
+            return self.record(op, target, args, kwargs)
+        result = self.record(op, target, args, kwargs, is_named=False)
+        return self.decisions.fix(result) if isinstance(result, Value) else result
 
     @paused
     def call(self, function: Value, args: Args, kwargs: Kwargs, /) -> object:
@@ -157,9 +168,7 @@ class Recorder:
                 for entry, _ in call.watched.values():
                     entry.settle()  # this code would miss a write, even one that is undone later
         inputs: list[Value] = []
-        live = live or unseen
-        lowered = self.operands.lower(args, live, inputs)
-        keywords = {k: self.operands.lower(each, live, inputs) for k, each in kwargs.items()}
+        lowered, keywords = self.operands.lower_operation(args, kwargs, live or unseen, inputs)
         node = self.builder.add(op, target, lowered, keywords, name)
         callee = self.tree.modules[target] if op == "call_module" else target
         name = name or (str(args[1]) if target is getattr else effects.name_of(node))
