@@ -43,7 +43,9 @@ def has_exact_type(value: Any, name: str) -> bool:
     if torch.jit.is_scripting():
         return True
     else:
-        return type(value).__name__ == name
+        # A compiler's own classes of tensor stand for plain ones.
+        is_fake = name == "Tensor" and torch.compiler.is_compiling()
+        return isinstance(value, torch.Tensor) if is_fake else type(value).__name__ == name
 
 
 def is_constant(value: Any, expected: Any) -> bool:

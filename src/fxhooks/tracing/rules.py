@@ -5,6 +5,7 @@ Most of PyTorch needs no rule: an operation on a proxy reaches the recorder by i
 
 import enum
 import logging
+import operator
 import sys
 import warnings
 from typing import Any, NamedTuple
@@ -48,6 +49,7 @@ def rules() -> tuple[Rule, ...]:
         Rule(Treatment.NODE_ON_PROXIES, (torch.FloatTensor, torch.LongTensor, torch.BoolTensor)),
         Rule(Treatment.NODE_ON_PROXIES, (torch.DoubleTensor, torch.IntTensor, torch.ByteTensor)),
         Rule(Treatment.NODE_ON_PROXIES, (torch.nn.Parameter, torch.normal, torch.randint)),
+        Rule(Treatment.NODE_ON_PROXIES, (operator.is_, operator.is_not)),
         Rule(Treatment.NUMBER, (int, float, range, min, max, torch.Size)),
         Rule(Treatment.NUMBER, _numpy_functions()),
         Rule(Treatment.UNSEEN, (torch.cond,)),

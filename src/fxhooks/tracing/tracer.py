@@ -29,6 +29,8 @@ from fxhooks.tracing.run import Replay, Trace
 from fxhooks.tracing.values.branching import Missed
 from fxhooks.tracing.values.builder import MAX_NODES, TooLarge
 
+_MAX_PASSES = 24
+
 
 class Function(nn.Module):
     """The model of a traced function."""
@@ -145,7 +147,7 @@ class HookTracer(fx.Tracer):
     ) -> fx.Graph:
         """Pass over the model until a pass learns nothing new. This is not for users."""
         self.root, name, plan = model, type(model).__name__, replay.plan
-        while True:
+        for _ in range(_MAX_PASSES):
             learned = plan.size()
             try:
                 known = self._pass(replay, missed)
@@ -165,6 +167,10 @@ class HookTracer(fx.Tracer):
                 codegen.model = weakref.ref(model)
                 self.graph.set_codegen(codegen)
                 return self.graph
+        raise TraceError(
+            f"Cannot trace the root module of {name}: each pass over it meets something new that "
+            "a graph cannot hold. Move that code into a child module, or wrap the model."
+        )
 
     def _pass(self, replay: Replay, missed: Missed | None) -> Provenance:
         self.graph = fx.Graph()

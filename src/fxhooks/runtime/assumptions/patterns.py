@@ -59,6 +59,19 @@ class Absent(Pattern):
 
 
 @dataclass(frozen=True)
+class AbsentOr(Pattern):
+    """A global that would hide a built-in."""
+
+    value: object
+
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        return value is MISSING or value is self.value
+
+    def __str__(self) -> str:
+        return "the built-in"
+
+
+@dataclass(frozen=True)
 class AnyTensor(Pattern):
     def matches(self, value: object, root: nn.Module | None) -> bool:
         return isinstance(value, torch.Tensor)

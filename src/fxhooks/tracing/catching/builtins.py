@@ -76,7 +76,10 @@ class Builtins:
     def _hasattr(self, value: object, name: str) -> bool:
         if type(value) is Value:
             known = value.fx_known
-            if known.is_mutable:
+            # Any tensor may be given attributes of its own.
+            if known.is_mutable or (
+                known.is_known and known.is_tensor and not hasattr(torch.Tensor, name)
+            ):
                 return self.decisions.answer(value, hasattr, name)
             kind = self.decisions.class_of(value, False)
             return self.decisions.log.ask(

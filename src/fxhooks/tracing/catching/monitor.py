@@ -85,6 +85,12 @@ class Monitor:
             self.session.call.recovering[frame] = spans
         if origin >= Origin.TORCH:
             self.identity.check_locals(frame)
+        if (
+            origin > Origin.TORCH
+            and self.session.can_keep_whole
+            and bytecode.scan(code).compares_items
+        ):
+            self.session.flag(Cause.UNSUPPORTED, "it tests the identity of an item of a container")
 
     def on_return(self, frame: FrameType, result: object, phase: Phase) -> None:
         self.surroundings.on_end(frame)
@@ -131,8 +137,7 @@ class Monitor:
             self.watcher.watch(owner, "a random generator")
         kind = purity.classify(builtin)
         if phase is Phase.EVALUATING:
-            is_reading = builtin.__name__ == "open" and not frames.is_the_models(frame)
-            if kind is Call.IRREVERSIBLE and not (self._allows_effects or is_reading):
+            if not self._allows_effects and self._is_irreversible(builtin, kind, frame):
                 raise CannotTry
         elif isinstance(owner, contextvars.ContextVar):
             self._on_context_variable(owner, builtin.__name__)
@@ -148,6 +153,16 @@ class Monitor:
             failure = self.session.flag(Cause.EFFECT, reason)
             failure.opaque = builtin if isinstance(owner, ModuleType | None) else owner
             raise failure
+
+    def _is_irreversible(self, builtin: BuiltinFunctionType, kind: Call, frame: FrameType) -> bool:
+        owner = builtin.__self__
+        if kind is Call.UNKNOWN:  # a method of something that was there before, and is not watched
+            is_object = id(owner) in self.watcher.sources and not isinstance(
+                owner, type | ModuleType
+            )
+            return is_object and id(owner) not in self.watcher.entries
+        is_reading = builtin.__name__ == "open" and not frames.is_the_models(frame)
+        return kind is Call.IRREVERSIBLE and not is_reading
 
     def _on_context_variable(self, variable: contextvars.ContextVar[object], method: str) -> None:
         if method == "reset":

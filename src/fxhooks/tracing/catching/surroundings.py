@@ -8,8 +8,8 @@ import sys
 import types
 from collections.abc import Mapping
 
-from fxhooks.runtime.assumptions.facts import AttributesOf
-from fxhooks.runtime.assumptions.patterns import MISSING
+from fxhooks.runtime.assumptions.facts import AttributesOf, GlobalFact
+from fxhooks.runtime.assumptions.patterns import MISSING, AbsentOr
 from fxhooks.tracing.catching import views
 from fxhooks.tracing.catching.functions import Functions
 from fxhooks.tracing.catching.variables import Reach, Variables
@@ -80,6 +80,8 @@ class Surroundings:
                 self.patcher.set_name(namespace, name, substitute)
             if is_models and name in namespace and value is not frame.f_builtins.get(name):
                 self.variables.add(found.reach, namespace, name, origin, code)
+            elif is_models:  # a global of that name may be defined later
+                found.reach.facts.append(GlobalFact(namespace, name, AbsentOr(value), True))
         for name in scan.imports:  # no view can come between, so the module itself is patched
             for module in filter(None, map(sys.modules.get, (name, name.partition(".")[0]))):
                 self._patch_imported(found.reach, module, code, set())

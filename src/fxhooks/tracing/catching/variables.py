@@ -138,6 +138,7 @@ class Variables:
         self, reach: Reach, value: object, source: Source, code: types.CodeType | None
     ) -> None:
         if isinstance(value, type):
+            self.add_class(reach, value, None)
             self.add_class(reach, value, code.co_names if code else ())
         elif isinstance(value, types.FunctionType):
             reach.entries += self.watcher.watch_function(value)
@@ -204,5 +205,9 @@ class Variables:
             reach.facts.append(
                 GlobalFact(AttributesOf(function, code.co_name), "__code__", Identical(code), True)
             )
+            for name in ("__defaults__", "__kwdefaults__"):
+                if (defaults := getattr(function, name)) is not None:
+                    namespace = AttributesOf(function, f"{code.co_name}.{name}")
+                    reach.facts.append(GlobalFact(namespace, name, Identical(defaults), True))
             if bytecode.scan(code).stored and origin_of(code.co_filename) > Origin.TORCH:
                 reach.entries += self.watcher.watch_function(function)

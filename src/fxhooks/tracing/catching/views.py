@@ -65,7 +65,9 @@ def service_view(
                 return service
             if session.current_phase() is Phase.PAUSED or name.startswith("__"):
                 return getattr(service, name)
-            if callable(session.quietly(getattr, service, name)):
+            if not hasattr(type(service), name) and not use("call_function", hasattr, name):
+                raise AttributeError(name)
+            if callable(session.quietly(getattr, service, name, None)):
                 return lambda *args, **kwargs: use("call_method", name, *args, **kwargs)
             return use("call_function", getattr, name)
 

@@ -12,6 +12,7 @@ from fxhooks.tracing.cpython import instructions
 from fxhooks.tracing.cpython.instructions import Step
 
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX", "CALL_METHOD")
+_SUBSCRIPT = 26  # from Python 3.14, an argument of BINARY_OP
 _COPIES = ("COPY", "DUP_TOP")
 
 
@@ -42,6 +43,7 @@ class Scan:
     results_tested: dict[int, Test] = dataclasses.field(default_factory=dict)  # by step
     locals_tested: dict[str, Test] = dataclasses.field(default_factory=dict)
     tests: Test = Test.NOTHING  # all that it makes
+    compares_items: bool = False  # `values[0] is x`, where no proxy is made that could be checked
     matches_classes: bool = False
     may_return_true: bool = False
     recovering: list[range] = dataclasses.field(default_factory=list)  # offsets in a `try`
@@ -152,6 +154,8 @@ def _note_tests(found: Scan) -> None:
             constants = [steps[i].value for i in (left, right) if steps[i].name == "LOAD_CONST"]
             test = Test.OBJECT if not constants else Test.NONE if None in constants else Test.FLAG
             operands = [left, right]
+            kinds = {"ITEM" if _is_subscript(steps[i]) else steps[i].name for i in operands}
+            found.compares_items |= kinds in ({"ITEM"}, {"ITEM", "LOCAL"})
         elif step.name in ("MATCH_SEQUENCE", "MATCH_MAPPING"):
             test, operands = Test.STRUCTURE, [instructions.producer(steps, index, step.depth - 1)]
         else:
@@ -169,6 +173,10 @@ def _note_tests(found: Scan) -> None:
         if source.name == "LOCAL" and store.name == "STORE" and store.value in tested:  # `y = x`
             name = str(source.value)
             tested[name] = tested.get(name, Test.NOTHING) | tested[str(store.value)]
+
+
+def _is_subscript(step: Step) -> bool:
+    return step.name == "BINARY_SUBSCR" or (step.name == "BINARY_OP" and step.value == _SUBSCRIPT)
 
 
 def _original(steps: list[Step], index: int) -> int:

@@ -42,10 +42,21 @@ class Shadows:
         return self._tensors[id(tensor)][1]
 
     def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, nn.Parameter):
-            self.sandbox().protect(tensor)
-            with torch.inference_mode(tensor.is_inference()):
-                return nn.Parameter(tensor.data, tensor.requires_grad)
+        result = self._alias(tensor) if isinstance(tensor, nn.Parameter) else self._clone(tensor)
+        for name, value in vars(tensor).items():
+            vars(result).setdefault(name, value)
+        return result
+
+    def _alias(self, weight: nn.Parameter) -> nn.Parameter:
+        self.sandbox().protect(weight)
+        with torch.inference_mode(weight.is_inference()):
+            result = nn.Parameter(weight.data, weight.requires_grad)
+            if weight.is_leaf and weight.grad is not None:
+                self.sandbox().protect(weight.grad)
+                result.grad = weight.grad.data
+        return result
+
+    def _clone(self, tensor: torch.Tensor) -> torch.Tensor:
         with torch.inference_mode(False), torch.enable_grad():
             result = tensor.detach().clone()
             if tensor.requires_grad:  # a leaf of autograd could not be changed in place

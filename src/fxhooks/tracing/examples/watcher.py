@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import copy
 import io
+import itertools
 import logging
 import pathlib
 import random
@@ -44,6 +45,8 @@ _SEEN_IN_USE = (
     *structures.ATOMS,
 )
 _PACKAGES_SEEN_IN_USE = ("torch", "numpy", "typing", "os", "re", "dataclasses")
+# The copy of any other would advance an iterator that it shares with the original.
+_ITERATORS_THAT_COPY = (itertools.count, *(type(iter(each)) for each in ([], (), range(0))))
 _COPIED = (list, dict, set, deque, OrderedDict, defaultdict)
 
 
@@ -70,6 +73,9 @@ class _Untouchable(Iterator[object]):
 
     def __next__(self) -> object:
         raise CannotTry
+
+    def __getattr__(self, name: str) -> object:
+        raise AttributeError(name) if name.startswith(("_", "fx_")) else CannotTry
 
 
 class Writers:
@@ -120,9 +126,9 @@ def _changed_keys(before: dict[object, object], now: dict[object, object]) -> li
 
 def _is_opaque(value: object) -> bool:
     """Whether the state of an object can change, and be read, with no call that would be seen."""
-    if isinstance(value, io.IOBase | logging.Logger):
+    if isinstance(value, logging.Logger):
         return False
-    if isinstance(value, Iterator):
+    if isinstance(value, Iterator | weakref.ref):
         return True
     if structures.contents(value) is not None or callable(value) or structures.is_value(value):
         return False
@@ -145,12 +151,13 @@ class Watcher:
     def private(self, value: object) -> object:
         """The trace's own copy of a container, so that other threads never see a write to it."""
         is_iterator = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
-        if type(value) not in _COPIED and not is_iterator:
+        if isinstance(value, _Untouchable) or (type(value) not in _COPIED and not is_iterator):
             return value
         if id(value) not in self._copies:
             self._copies[id(value)] = value, _Untouchable()
-            with contextlib.suppress(TypeError):  # generators cannot be copied
-                self._copies[id(value)] = value, copy.copy(value)
+            if not is_iterator or type(value) in _ITERATORS_THAT_COPY:
+                with contextlib.suppress(TypeError):  # from Python 3.14, a count does not
+                    self._copies[id(value)] = value, copy.copy(value)
         return self._copies[id(value)][1]
 
     def watch(

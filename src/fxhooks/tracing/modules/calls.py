@@ -101,7 +101,13 @@ class Calls:
         self.variables.catch_up()
         if self.variables.are_set():
             hooked = self.shadows.existing(module) or module
-            if self.recorder.decisions.log.ask(lambda: torch_private.has_hooks(hooked)):
+            # Hooks come and go, so those that happen to be there at a later trace change nothing.
+            is_hooked = (
+                self.own_hooks.has_any
+                if self.attempts.is_inside_a_call
+                else torch_private.has_hooks
+            )
+            if self.recorder.decisions.log.ask(lambda: is_hooked(hooked)):
                 self.variables.require()
         if self.session.in_root and not self.is_rehearsing:
             self.attempts.journal.forget()

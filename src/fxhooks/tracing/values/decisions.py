@@ -203,6 +203,11 @@ class Decisions:
             return self.keys(proxy)
         if known.kind is range:
             return list(self.fix(proxy))
+        if known.is_known and not hasattr(known.kind, "__getitem__"):
+            if not hasattr(known.kind, "__len__"):
+                reason = f"it loops over a {type(known.value).__name__} that the graph reads live"
+                self.session.fail(Cause.UNSUPPORTED, reason)
+            return list(proxy.fx_recording.function(list, proxy))  # type: ignore[call-overload]
         frame = frames.running_frame()
         count = bytecode.scan(frame.f_code).unpacks(frame.f_lasti)
         if count is None or (known.is_known and self._obstacle(known, structural=True) is None):
