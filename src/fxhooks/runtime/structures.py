@@ -102,7 +102,11 @@ def _has_slots(cls: type) -> bool:
 
 
 def _is_plain_class(cls: type) -> bool:
-    if str(cls.__module__).partition(".")[0] in _SERVICES or issubclass(cls, _NOT_DATA):
+    if (
+        cls is object
+        or str(cls.__module__).partition(".")[0] in _SERVICES
+        or issubclass(cls, _NOT_DATA)
+    ):
         return False
     return all(
         ("__dict__" in vars(base) or "__slots__" in vars(base) or base.__base__ is not object)

@@ -126,7 +126,7 @@ def _changed_keys(before: dict[object, object], now: dict[object, object]) -> li
 
 def _is_opaque(value: object) -> bool:
     """Whether the state of an object can change, and be read, with no call that would be seen."""
-    if isinstance(value, logging.Logger):
+    if isinstance(value, logging.Logger) or type(value) is object:
         return False
     if isinstance(value, Iterator | weakref.ref):
         return True
