@@ -2,24 +2,24 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import fx, nn
 from torch.fx.node import Argument
 
-from fxhooks import torch_private
 from fxhooks.features import carriers
+from fxhooks.features.evidence import (
+    Contents,
+    Evidence,
+    is_hook_weight,
+    is_metadata,
+    is_read,
+    origin,
+    uses_as_object,
+)
 from fxhooks.graph import effects, slices
-from fxhooks.graph.folding import Folding
 from fxhooks.graph.memory import Memory
-from fxhooks.graph.torchvision_names import node_names
 from fxhooks.runtime import guards, modes, nodes, shims, structures
-from fxhooks.runtime.assumptions.patterns import find_module
-
-_READERS = (operator.getitem, getattr, structures.raw_item)
-_BUILDERS = (structures.closure, structures.partial, structures.bind)
-_METADATA = ("shape", "dtype", "device", "ndim", "size", "dim", "ndimension", "numel")
 
 
 class Cut(NamedTuple):
@@ -30,20 +30,10 @@ class Cut(NamedTuple):
     value: Argument
 
 
-class _Contents(NamedTuple):
-    """What the graph shows of a container. A part is a constant, a node, or ``...`` if unknown."""
-
-    cls: type
-    items: dict[Any, Any]
-    attributes: dict[str, Argument]
-
-
 class Boundary:
     """Ends ``head`` at a cut, and moves all that follows to the new graph ``tail``.
 
-    Args:
-        constants: the arguments whose values the first stage checks, which need not cross.
-        written: the paths of attributes that a call assigns to, which cannot be read again.
+    ``constants`` and ``written`` are as for ``Evidence``.
     """
 
     def __init__(
@@ -54,10 +44,10 @@ class Boundary:
         written: set[str],
     ) -> None:
         self.head, self.tail = head, fx.Graph()
-        self._model, self._constants, self._written = model, constants, written
-        self._folding, self._names = Folding(head), node_names(head)
+        self._model = model
         self._end = head.output_node()  # what is added to the head goes before this node
         self._after: dict[fx.Node, None] = {}
+        self._evidence = Evidence(head, model, self._after, constants, written)
         self._copies: dict[fx.Node, Argument] = {}  # what stands for each node in the tail
         self._containers: dict[fx.Node, Argument] = {}  # the same, for the nodes that build them
         self._sent: dict[fx.Node, fx.Node] = {}  # each result of the head, and its placeholder
@@ -69,7 +59,7 @@ class Boundary:
         while last.next.op == "placeholder":
             last = last.next
         self._end = last.next
-        self._after = dict.fromkeys(order[order.index(self._end) :])
+        self._after.update(dict.fromkeys(order[order.index(self._end) :]))
         self._hoist_reads(cut)
         before = [node for node in self.head.nodes if node not in self._after]
         opened = [
@@ -103,7 +93,7 @@ class Boundary:
 
     def origins(self) -> list[object]:
         """What each result of the head is, in terms that hold in all graphs of the model."""
-        return [_origin(node) for node in self._sent]
+        return [origin(node) for node in self._sent]
 
     # Before anything crosses
 
@@ -117,7 +107,7 @@ class Boundary:
             elif nodes.target_in(node, (operator.eq, guards.guard)):  # the check on a length
                 is_early = nodes.is_plumbing(node) and hoisted.issuperset(inputs)
             else:
-                is_early = _is_read(node) and self._is_only_read(inputs[0], cut)
+                is_early = is_read(node) and self._is_only_read(inputs[0], cut)
             if is_early:
                 if inputs == [cut.value]:
                     self._add(carriers.require_container, cut.value, cut.name)
@@ -126,13 +116,17 @@ class Boundary:
 
     def _is_only_read(self, source: fx.Node, cut: Cut) -> bool:
         users = [user for user in source.users if user in self._after]
-        if source in self._after or self._is_tensor(source) or self._is_stored(source):
+        if (
+            source in self._after
+            or self._evidence.is_tensor(source)
+            or self._evidence.is_stored(source)
+        ):
             return False
-        if not all(map(_is_read, users)):
+        if not all(map(is_read, users)):
             return False
         if source is cut.value and any(user.target is getattr for user in users):
             return False  # it may be a tensor, whose replacement must take effect
-        return self._contents(self._folding.resolve(source)) is None
+        return self._evidence.contents(self._evidence.resolve(source)) is None
 
     def _hoist(self, node: fx.Node) -> None:
         del self._after[node]
@@ -145,7 +139,7 @@ class Boundary:
         """Whether this is a pruned or normalized weight, of a module that the head has entered."""
         owner = str(node.target).rpartition(".")[0]
         calls = self.head.find_nodes(op="call_function", target=shims.enter, sort=False)
-        return _is_hook_weight(self._model, str(node.target)) and any(
+        return is_hook_weight(self._model, str(node.target)) and any(
             nodes.entered_path(call) == owner and call not in self._after for call in calls
         )
 
@@ -155,10 +149,10 @@ class Boundary:
             checks = [user for user in value.users if user.target is carriers.require_container]
             if checks:
                 self._bring(self._parts_needed(value))
-            elif self._contents(self._folding.resolve(value)) is not None:
+            elif self._evidence.contents(self._evidence.resolve(value)) is not None:
                 self._bring(value)
             else:
-                is_sure = self._is_tensor(value)
+                is_sure = self._evidence.is_tensor(value)
                 sent = value if is_sure else self._add(carriers.tensor, value, cut.name)
                 self._copies[value] = self._send(sent)
         else:
@@ -168,7 +162,7 @@ class Boundary:
 
     def _parts_needed(self, container: fx.Node) -> list[fx.Node]:
         parts = []
-        for read in [user for user in container.users if _is_read(user) and user.target is not len]:
+        for read in [user for user in container.users if is_read(user) and user.target is not len]:
             is_needed = any(user in self._after for user in read.users)
             parts += [read] if is_needed else self._parts_needed(read)
         return parts
@@ -183,7 +177,7 @@ class Boundary:
         return copy
 
     def _bring(self, value: Argument) -> Argument:
-        return fx.map_arg(value, lambda node: self._carry(node, self._folding.resolve(node)))
+        return fx.map_arg(value, lambda node: self._carry(node, self._evidence.resolve(node)))
 
     def _carry(self, node: fx.Node, known: Argument) -> Argument:
         """What stands for ``node`` in the tail. ``known`` is its value when no hook changes it."""
@@ -192,32 +186,38 @@ class Boundary:
         return self._copies[node]
 
     def _cross(self, node: fx.Node, known: Argument) -> Argument:
-        name = self._name(node)
-        if node in self._constants:
-            return self._constants[node]
-        if _is_metadata(node):
+        name = self._evidence.name(node)
+        if node in self._evidence.constants:
+            return self._evidence.constants[node]
+        if is_metadata(node):
             return self._read_outline(node)
-        if self._can_repeat(node):
+        if self._evidence.can_repeat(node):
             return self._copy(node)
         if not isinstance(known, fx.Node | tuple) and known is not ...:
             self._add(carriers.require_constant, node, name, known)
             return known
-        if isinstance(known, fx.Node) and self._is_stored(known) and not self._is_tensor(known):
+        if (
+            isinstance(known, fx.Node)
+            and self._evidence.is_stored(known)
+            and not self._evidence.is_tensor(known)
+        ):
             self._add(carriers.require_constant, node, name, known)
             return self._bring(known)
-        if (contents := self._contents(known)) is not None:
+        if (contents := self._evidence.contents(known)) is not None:
             if not isinstance(known, fx.Node):
                 return self._rebuild(node, contents)
             if known not in self._containers:
                 self._containers[known] = self._rebuild(node, contents)
             return self._containers[known]
-        if self._is_tensor(node) or (isinstance(known, fx.Node) and self._is_tensor(known)):
+        if self._evidence.is_tensor(node) or (
+            isinstance(known, fx.Node) and self._evidence.is_tensor(known)
+        ):
             return self._send(node)
-        if any(_uses_as_object(user, node) for user in node.users):
+        if any(uses_as_object(user, node) for user in node.users):
             carriers.refuse(name, "it is an object that the graph does not build")
         placeholder = self._send(self._add(carriers.pack, node, name))
         unpacked = self.tail.call_function(carriers.unpack, (placeholder,))
-        self._names[unpacked] = name
+        self._evidence.names[unpacked] = name
         return unpacked
 
     def _send(self, node: fx.Node) -> fx.Node:
@@ -228,8 +228,8 @@ class Boundary:
         self._sent[node] = placeholder
         return placeholder
 
-    def _rebuild(self, node: fx.Node, contents: _Contents) -> Argument:
-        cls, name = contents.cls, self._name(node)
+    def _rebuild(self, node: fx.Node, contents: Contents) -> Argument:
+        cls, name = contents.cls, self._evidence.name(node)
         keys = tuple(contents.items), tuple(contents.attributes)
         self._add(carriers.require_parts, node, name, cls, *keys)
 
@@ -238,10 +238,10 @@ class Boundary:
             read = next((u for u in existing if u not in self._after and cls is tuple), None)
             read = read or self._add(reader, node, key)
             read.meta[nodes.PART] = True
-            self._names.setdefault(
+            self._evidence.names.setdefault(
                 read, f"{name}.{key}" if reader is getattr else f"{name}[{key!r}]"
             )
-            return self._carry(read, self._folding.resolve(read) if known is ... else known)
+            return self._carry(read, self._evidence.resolve(read) if known is ... else known)
 
         reader = operator.getitem if cls in (tuple, list, dict) else structures.raw_item
         items = {key: part(reader, key, known) for key, known in contents.items.items()}
@@ -268,7 +268,9 @@ class Boundary:
                 self.tail.erase_node(like)
                 continue
             with self.head.inserting_before(reader):
-                outline = self.head.call_function(carriers.outline, (source, self._name(source)))
+                outline = self.head.call_function(
+                    carriers.outline, (source, self._evidence.name(source))
+                )
             like.args = (self._send(outline),)
 
     def _protect_inputs(self) -> dict[fx.Node, fx.Node]:
@@ -297,142 +299,18 @@ class Boundary:
         others = [n for n in (*self._sent, *stored) if memory.group(n) == memory.group(node)]
         others.remove(node)
         if others:
-            self._add(carriers.require_apart, node, self._name(node), *others)
+            self._add(carriers.require_apart, node, self._evidence.name(node), *others)
 
     def _close_head(self) -> None:
         self.head.output_node().args = (tuple(self._sent),)
         self.head.output_node().type = None
         slices.erase(self.head, [node for node in self._after if node.op != "output"])
         for node in reversed(self.head.nodes):
-            if not node.users and (self._can_repeat(node) or _is_metadata(node)):
+            if not node.users and (self._evidence.can_repeat(node) or is_metadata(node)):
                 self.head.erase_node(node)
-
-    # What is known of a value
 
     def _add(self, target: Callable[..., object], *args: object) -> fx.Node:
         with self.head.inserting_before(self._end):
             node = self.head.call_function(target, args)  # type: ignore[arg-type]
         node.meta[nodes.PLUMBING] = True
         return node
-
-    def _name(self, node: fx.Node) -> str:
-        known = self._folding.resolve(node)
-        if node.target is shims.leave:
-            return str(nodes.entered_path(node.all_input_nodes[0]))
-        if node not in self._names and isinstance(known, fx.Node):
-            node = known
-        calls = (user for user in node.users if user.target is shims.enter)
-        keywords = (k for call in calls for k, v in dict(call.args[2]).items() if v is node)  # type: ignore[arg-type]
-        # A container that the graph builds has no name, but for the keyword by which it is passed.
-        return self._names.get(node) or next(keywords, node.name)
-
-    def _is_tensor(self, node: fx.Node) -> bool:
-        return node.meta.get(nodes.TENSOR) is True
-
-    def _is_stored(self, node: fx.Node) -> bool:
-        """Whether this is a constant, an attribute of the model, or a part of one."""
-        if node.op == "get_attr":
-            path = str(node.target)
-            return path not in self._written and not _is_hook_weight(self._model, path)
-        is_part = _is_read(node) and (node.meta.get(nodes.PART) or node.args[-1] == "__self__")
-        return _is_fixed(node) or bool(is_part and self._is_stored(node.all_input_nodes[0]))
-
-    def _can_repeat(self, node: fx.Node) -> bool:
-        """Whether the tail can run this node again, and get the same value."""
-        if self._is_stored(node) or nodes.target_in(node, _BUILDERS):
-            return True
-        package = getattr(node.target, "__module__", None)
-        is_arithmetic = package in ("_operator", "math") or nodes.target_in(
-            node, (int, float, min, max)
-        )
-        return is_arithmetic and all(map(self._is_number, node.all_input_nodes))
-
-    def _is_number(self, node: fx.Node) -> bool:
-        if node.op == "get_attr" or isinstance(node.target, nodes.Constant):
-            return node.meta.get(nodes.TENSOR) is False and self._can_repeat(node)
-        return node in self._constants or _is_metadata(node) or self._can_repeat(node)
-
-    def _contents(self, known: Argument) -> _Contents | None:
-        if isinstance(known, tuple):
-            return _Contents(type(known), dict(enumerate(known)), {})
-        if not isinstance(known, fx.Node) or self._is_tensor(known):
-            return None
-        resolve, contents = self._folding.resolve, None
-        if known.target is structures.build and all(map(_is_fixed, nodes.nodes_in(known.args[0]))):
-            cls, items, attributes = resolve(known.args)
-            if isinstance(cls, fx.Node) and isinstance(cls.target, nodes.Constant):
-                cls = cls.target.value
-            contents = _Contents(cls, dict(items), dict(attributes))
-        elif known.target is list and isinstance(known.args[0], list | tuple):
-            contents = _Contents(list, dict(enumerate(resolve(known.args[0]))), {})
-        elif known.target is dict and isinstance(known.args[0], dict):
-            contents = _Contents(dict, dict(resolve(known.args[0])), {})
-        if contents is None:
-            return self._unpacked_tuple(known)
-        for node in self.head.nodes:
-            is_change = nodes.target_in(node, (structures.refill, structures.amend))
-            if is_change and node not in self._after and resolve(node.args[0]) is known:
-                items, attributes = resolve(node.args[1:])
-                if node.target is structures.amend and issubclass(contents.cls, list):
-                    items = dict(enumerate([*contents.items.values(), *items.values()]))
-                if node.target is structures.amend:
-                    items, attributes = contents.items | items, contents.attributes | attributes
-                contents = _Contents(contents.cls, dict(items), dict(attributes))
-        return contents
-
-    def _unpacked_tuple(self, node: fx.Node) -> _Contents | None:
-        """The result of a leaf, if the tracer has seen it to be a tuple and taken it apart."""
-        is_unpacked = any(user.target is len and nodes.is_plumbing(user) for user in node.users)
-        reads = [user for user in node.users if _is_read(user) and user.target is not len]
-        keys = [read.args[1] for read in reads if is_unpacked or read.meta.get(nodes.PART)]
-        is_passed_whole = any(not _is_read(u) and u in self._after for u in node.users)
-        if not (is_passed_whole and keys) or set(keys) != set(range(len(set(keys)))):
-            return None
-        return _Contents(tuple, dict.fromkeys(range(len(set(keys))), ...), {})
-
-
-def _is_read(node: fx.Node) -> bool:
-    if node.target is len:
-        return isinstance(node.args[0], fx.Node)
-    if not nodes.target_in(node, _READERS) or len(node.args) != 2:
-        return False
-    return isinstance(node.args[0], fx.Node) and isinstance(node.args[1], int | str)
-
-
-def _is_hook_weight(model: nn.Module, path: str) -> bool:
-    """Whether a pre-hook computes this attribute at each call, as for pruning or weight norm."""
-    above, _, name = path.rpartition(".")
-    owner = find_module(model, above)
-    if owner is None or not isinstance(vars(owner).get(name), torch.Tensor):
-        return False
-    return any(map(torch_private.is_weight_hook, getattr(owner, torch_private.PRE_HOOKS).values()))
-
-
-def _origin(node: fx.Node) -> object:
-    if node.op in ("placeholder", "get_attr") or node.target is shims.enter:
-        return nodes.entered_path(node) or node.target
-    if nodes.PLACE in node.meta:
-        return node.meta[nodes.PLACE]
-    # Plumbing reads or wraps its first input; a node hook passes on its last.
-    inputs = node.all_input_nodes
-    source = inputs[-1:] if isinstance(node.target, nodes.NodeHook) else inputs[:1]
-    key = node.args[1] if _is_read(node) and node.target is not len else None
-    return effects.name_of(node), key, [_origin(each) for each in source]
-
-
-def _uses_as_object(user: fx.Node, node: fx.Node) -> bool:
-    is_change = nodes.target_in(user, (structures.refill, structures.amend))
-    is_part = user.target is getattr and bool(user.meta.get(nodes.PART))
-    return (is_change or is_part) and user.args[0] is node
-
-
-def _is_fixed(node: fx.Node) -> bool:
-    return isinstance(node.target, nodes.Constant)
-
-
-def _is_metadata(node: fx.Node) -> bool:
-    if node.target is len:
-        return any(each.meta.get(nodes.TENSOR) for each in node.all_input_nodes)
-    if node.target is getattr and not node.meta.get(nodes.PART):
-        return isinstance(node.args[0], fx.Node) and node.args[1] in _METADATA[:4]
-    return node.op == "call_method" and node.target in _METADATA
