@@ -11,6 +11,7 @@ import torch
 from torch import fx, nn
 
 import fxhooks
+from fxhooks.runtime import nodes
 from fxhooks.runtime.encoding import FORMAT_VERSION
 
 
@@ -54,6 +55,7 @@ def write():
     folder = Path(__file__).parent
     for graph in (traced.graph, extractor.train_graph, extractor.eval_graph):
         for node in graph.nodes:  # guards quote their file, whose folder is of no interest
+            node.meta.pop(nodes.SOURCE, None)
             node.args = fx.node.map_aggregate(
                 node.args, lambda a: a.replace(str(folder), "tests") if isinstance(a, str) else a
             )

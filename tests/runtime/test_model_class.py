@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import functools
 import inspect
 import io
 import pickle
@@ -293,6 +294,35 @@ def test_a_hook_under_a_checkpoint_also_shapes_the_gradient(reentrant):
         traced = fxhooks.symbolic_trace(model.train(mode), example_args=x).train()
         fxhooks.register_node_hook(traced, "blocks.0.mul_1", lambda n, args, out: out.exp())
         assert_equal(gradients(traced), want)
+
+
+def checkpointed(forward):
+    @functools.wraps(forward)
+    def wrapper(self, x):
+        return checkpoint(functools.partial(forward, self), x, use_reentrant=False)
+
+    return wrapper
+
+
+class FrugalBlock(Block):
+    forward = checkpointed(Block.forward)
+
+
+@pytest.mark.parametrize("method", ["forward", "features"])
+def test_hooks_in_a_block_that_checkpoints_its_own_forward(method):
+    def gradient(net):
+        return torch.autograd.grad(getattr(net, method)(x).sum(), model.stem.weight)
+
+    model, x, calls = Student(), data(), []
+    model.blocks[0] = block = FrugalBlock()
+    traced = fxhooks.symbolic_trace(model, example_args=x)
+    with block.fc.register_forward_hook(negate), block.register_forward_hook(negate):
+        want = gradient(model)
+    block.register_forward_pre_hook(lambda *_: calls.append(1))
+    for name in ("blocks.0.fc", "blocks.0.mul_1"):
+        fxhooks.register_node_hook(traced, name, negate)
+    assert_equal(gradient(traced), want)
+    assert calls == [1]
 
 
 # Tools that cannot take a traced module say so

@@ -130,6 +130,16 @@ def test_every_saved_format_still_loads(path):
         traced(saved["input"][None])
 
 
+def test_format_2_traces_further_graphs_and_format_1_does_not():
+    old, new = (torch.load(FIXTURES / f"format{n}.pt", weights_only=False) for n in (1, 2))
+    traced, x = new["traced"], new["input"]
+    for block in (traced.blocks[0], old["traced"].blocks[0]):
+        block.sizes["heads"] = 4
+    assert_equal(traced(x)["out"], traced.viewed_model()(x)["out"] + 1)  # the saved node hook
+    with pytest.raises(fxhooks.GuardError, match="`sizes`"):
+        old["traced"](x)
+
+
 def test_current_format_has_a_fixture_and_a_newer_one_is_refused(monkeypatch):
     assert (FIXTURES / f"format{encoding.FORMAT_VERSION}.pt").exists()
     traced = fxhooks.symbolic_trace(Net())

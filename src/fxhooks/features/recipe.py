@@ -68,8 +68,8 @@ class ExtractorRecipe:
         following = self.whole.trace_on(completed, graph, point, values, self._until(model))
         return self._finish(following, model, completed, _open_at(point))
 
-    def for_child(self, path: str) -> Recipe:
-        return self.whole.for_child(path)
+    def for_child(self, path: str, method: str = "forward") -> Recipe:
+        return self.whole.for_child(path, method)
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "deliver": None}

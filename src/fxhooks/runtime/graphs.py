@@ -34,7 +34,9 @@ class View(Protocol):
 
     def fx_adopt(self, graph: fx.Graph) -> fx.Graph: ...
 
-    def fx_child(self, purpose: str, path: str, call: int, hooks: list[Hook]) -> Forward | None: ...
+    def fx_child(
+        self, purpose: str, path: str, call: int, hooks: list[Hook], method: str = "forward"
+    ) -> Forward | None: ...
 
 
 def _view(gm: nn.Module) -> View:
@@ -204,6 +206,8 @@ class GraphSet:
         self, gm: nn.Module, compiled: CompiledGraph, values: Values, carried: Mapping
     ) -> object:
         if compiled.elsewhere and compiled.routes is None:
+            children = functools.partial(_view(gm).fx_child, "checkpoints")
+            compiled.watch_checkpoints(children)
             compiled.routes = self._make_routes(gm, "checkpoints", compiled.elsewhere, ())
         return compiled.run(gm, values, carried)
 
@@ -296,7 +300,7 @@ class GraphSet:
         broken = new.check.broken_argument(values) or new.check.broken_fact(gm)
         if broken is not None:
             raise TraceError(f"The new graph assumes that {broken}, which does not hold either.")
-        if any(map(new.why_kept_whole, needed)):
+        if any(hook.site.kept_whole_in(graph) for hook in needed):
             raise TraceError("The new graph keeps a hooked place whole too.")
         return new
 

@@ -260,16 +260,16 @@ class TracedModule(torch_private.ModuleView):
         return function.__get__(self)  # the one way to bind that Dynamo can follow
 
     def fx_child(
-        self, purpose: str, path: str, call: int, hooks: list[Hook]
+        self, purpose: str, path: str, call: int, hooks: list[Hook], method: str = "forward"
     ) -> Callable[..., object] | None:
         """Graphs with these node hooks, to run as the ``forward`` of the module at ``path``."""
-        recipe, module = self.graph_set().recipe, find_module(self, path)
+        recipe, module = self.graph_set().recipe, find_module(self.viewed_model(), path)
         if recipe is None or module is None:
             return None
-        child = vars(self)[_CHILDREN].get((purpose, path, call))
+        child = vars(self)[_CHILDREN].get((purpose, path, call, method))
         if child is None or child.viewed_model() is not module:
-            child = TracedModule(module, [], recipe=recipe.for_child(path))
-            vars(self)[_CHILDREN][purpose, path, call] = child
+            child = TracedModule(module, [], recipe=recipe.for_child(path, method))
+            vars(self)[_CHILDREN][purpose, path, call, method] = child
         graph_set = child.graph_set()
         # Another thread may be running the child, so its hooks stay if they can.
         if list(map(vars, graph_set.hooks)) != list(map(vars, hooks)):

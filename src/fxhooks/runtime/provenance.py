@@ -45,8 +45,8 @@ class Recipe(Protocol):
         ``values`` holds what the missed run has computed, by the serial of its node.
         """
 
-    def for_child(self, path: str) -> "Recipe":
-        """The same options, for tracing the module at ``path`` as a root."""
+    def for_child(self, path: str, method: str = "forward") -> "Recipe":
+        """The same options, for tracing a method of the module at ``path`` as a root."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -83,14 +83,14 @@ class Recipe:
         )
         return self.make_tracer().trace_with(model, again, self, Missed(graph, values))
 
-    def for_child(self, path: str) -> "Recipe":
+    def for_child(self, path: str, method: str = "forward") -> "Recipe":
         def inside(paths: frozenset[str]) -> frozenset[str]:
             prefix = f"{path}." if path else ""
             return frozenset(each[len(prefix) :] for each in paths if each.startswith(prefix))
 
         return dataclasses.replace(
             self,
-            method="forward",
+            method=method,
             leaves=inside(self.leaves),
             hooked=inside(self.hooked),
             hookable=None if self.hookable is None else inside(self.hookable),

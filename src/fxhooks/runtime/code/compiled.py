@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import fx, nn
 from torch.fx.graph import PythonCode
+from torch.utils.checkpoint import checkpoint
 
 from fxhooks import torch_private
 from fxhooks.errors import HookError
-from fxhooks.runtime import nodes, shims
+from fxhooks.runtime import shims
 from fxhooks.runtime.assumptions.patterns import ANYTHING, Pattern
 from fxhooks.runtime.code import writer
 from fxhooks.runtime.code.exits import Exits, Serial, Stop
@@ -17,6 +18,8 @@ from fxhooks.runtime.code.generator import provenance_or_blank
 from fxhooks.runtime.code.signature import parameters_of
 from fxhooks.runtime.entry import EntryCheck, Values
 from fxhooks.runtime.hooks import insertion, routing
+from fxhooks.runtime.hooks.checkpoints import OwnCheckpoint
+from fxhooks.runtime.hooks.routes import Children
 from fxhooks.runtime.hooks.table import AtNode, Hook
 
 Program = Callable[[nn.Module, Values, Mapping[int, object], Mapping[Serial, object]], object]
@@ -60,6 +63,7 @@ class CompiledGraph:
         self.routes: Mapping[str, routing.Route] | None = None  # for `elsewhere`, made when needed
         self._carry_on = functools.partial(carry_on, self)
         self._programs: dict[bool, Program] = {}
+        self._checkpoints: dict[int, OwnCheckpoint] = {}
         self._shown: dict[Hook, fx.Node | None] = {}
 
     # Code
@@ -100,7 +104,10 @@ class CompiledGraph:
 
     def run(self, gm: nn.Module, inputs: Values, carried: Mapping[Serial, object]) -> object:
         self.refuse_lost_hooks()
-        hooked = self.active
+        hooked: Mapping[int, object] = self.active
+        if self.elsewhere:
+            own = self._checkpoints.items()
+            hooked = {**hooked, **{key: each.around(self.active.get(key)) for key, each in own}}
         program = self._programs.get(bool(hooked)) or self._programs[True]
         if self.routes or routing.is_active():
             return routing.run(gm, self.routes or {}, program, (gm, inputs, hooked, carried), {})
@@ -122,7 +129,7 @@ class CompiledGraph:
             self._set(node, (*self._hooks_on(node), hook))
         elif self._is_under_checkpoint(hook):
             self.elsewhere, self.routes = [*self.elsewhere, hook], None
-        elif not hook.optional and (reason := self.why_kept_whole(hook)):
+        elif not hook.optional and (reason := hook.site.kept_whole_in(self.graph)):
             self.lost[hook] = reason
 
     def remove_hooks(self, gone: set[Hook]) -> None:
@@ -159,17 +166,11 @@ class CompiledGraph:
             return True
         return site.place in hidden.values()
 
-    def why_kept_whole(self, hook: Hook) -> str | None:
-        """If the site lies in a leaf or in a function that is one node, that in words."""
-        place = hook.site.place
-        if self.provenance.functions and place is not None and not hook.site.locate(self.graph):
-            for node in self.order:
-                name = nodes.function_round(place, node)
-                reasons = self.provenance.functions.items()
-                for function, reason in reasons if name else ():
-                    if function.rpartition(".")[2] == name:
-                        return f"`{function}` is kept whole, because {reason}"
-        return hook.site.kept_whole_in(self.graph)
+    def watch_checkpoints(self, children: Children) -> None:
+        """Reach the hooks in a module that checkpoints its own ``forward``, without a call."""
+        calls = self.graph.find_nodes(op="call_function", target=checkpoint)
+        found = {node: OwnCheckpoint.at(node, self.elsewhere, children) for node in calls}
+        self._checkpoints = {self._positions[node]: each for node, each in found.items() if each}
 
     def show_hooks(self) -> None:
         """Put the node hooks into the graph as nodes, for code that reads or copies the graph."""

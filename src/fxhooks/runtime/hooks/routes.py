@@ -22,7 +22,9 @@ Ends = Callable[[fx.Graph], dict[str, list[fx.Node]]]  # `ends_of_calls`, with a
 
 
 class Children(Protocol):
-    def __call__(self, path: str, call: int, hooks: list[Hook]) -> Forward | None:
+    def __call__(
+        self, path: str, call: int, hooks: list[Hook], method: str = "forward"
+    ) -> Forward | None:
         """A graph to run as that module's ``forward``; ``None`` if none can be traced."""
 
 

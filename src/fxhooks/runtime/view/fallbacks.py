@@ -1,5 +1,6 @@
 """Running the model's own ``forward``, for a call that no graph can serve."""
 
+import operator
 import sys
 import traceback
 import types
@@ -37,6 +38,9 @@ def own_method(model: nn.Module, name: str) -> Callable[..., object]:
     """The model's method, also after ``model.forward = traced.forward``."""
     if name == "forward" and has_traced_forward(model):
         return types.MethodType(type(model).forward, model)
+    name, _, rest = name.partition(".")
+    if rest:  # such as "forward.__wrapped__", a function under the method's decorators
+        return types.MethodType(operator.attrgetter(rest)(getattr(type(model), name)), model)
     return getattr(model, name)
 
 

@@ -54,7 +54,7 @@ class Checkpoints:
                 lambda n: n.meta.get(nodes.SERIAL, start) >= start, newest_first
             )
             entered = set(map(nodes.entered_path, made))
-            if call.path and codes_of(function)[-1:] == body[-1:]:  # its own forward, undecorated
+            if codes_of(function)[-1:] == body[-1:]:  # its own forward, undecorated
                 entered.add(call.path)
             return {
                 node.meta[nodes.NAME][1]: node.meta[nodes.PLACE]
