@@ -1,8 +1,10 @@
 """Random module trees with random hooks behave the same traced and eager, forward and backward.
 
+Between calls, the hooks, modes, sizes, flags and attributes change.
 Set FXHOOKS_EXAMPLES for a longer run.
 """
 
+import contextlib
 import copy
 import os
 
@@ -41,6 +43,7 @@ class Node(nn.Module):
         self.kind, self.left, self.right = kind, left, right
         self.split, self.grow = Split(), Grow(right)
         self.gain = nn.Parameter(torch.randn(4))
+        self.flag, self.factor, self.steps, self.last = True, 0.5, 0, None
 
     def forward(self, x):
         return getattr(self, self.kind)(x)
@@ -80,6 +83,34 @@ class Node(nn.Module):
         with torch.no_grad():
             scale = self.left(x)
         return self.right(x) * scale
+
+    def by_batch(self, x):
+        out = self.left(x)
+        return self.right(out) + x if len(x) > 2 else out / len(x)
+
+    def by_mode(self, x):
+        return self.left(x) if self.training else self.right(x)
+
+    def by_grad_mode(self, x):
+        return self.left(x) if torch.is_grad_enabled() else self.right(x)
+
+    def by_flag(self, x):
+        return (self.left(x) if self.flag else self.right(x)) * self.factor
+
+    def writes(self, x):
+        self.steps += 1
+        self.last = self.left(x).detach()
+        return self.right(x) + self.last / self.steps
+
+
+class Root(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.head = body, nn.Linear(4, 4)
+
+    def forward(self, x, mask=None, *, twice=False):
+        out = self.body(x if mask is None else x * mask)
+        return self.head(self.head(out) if twice else out)
 
 
 KINDS = ["sequential", *(name for name in vars(Node) if name[0] != "_" and name != "forward")]
@@ -130,6 +161,25 @@ HOOKS = {
     "backward pre": ("register_full_backward_pre_hook", {}, shifted),
 }
 actions = st.lists(st.tuples(st.sampled_from([*HOOKS, "remove"]), st.integers(0, 99)), max_size=5)
+SWITCHES = {
+    "mode": lambda module: module.train(not module.training),
+    "flag": lambda module: setattr(module, "flag", not getattr(module, "flag", True)),
+    "factor": lambda module: setattr(module, "factor", getattr(module, "factor", 1) * 0.5),
+    "steps": lambda module: setattr(module, "steps", 10),
+    "freeze": lambda module: module.requires_grad_(False),
+}
+calls = st.fixed_dictionaries(
+    {
+        "hooks": actions,
+        "switches": st.lists(
+            st.tuples(st.sampled_from([*SWITCHES]), st.integers(0, 9)), max_size=3
+        ),
+        "batch": st.integers(2, 4),
+        "with_mask": st.booleans(),
+        "twice": st.booleans(),
+        "with_grad": st.booleans(),
+    }
+)
 
 
 class Side:
@@ -155,13 +205,22 @@ class Side:
 
         return getattr(target, register)(hook, **options)
 
-    def run(self, batch):
+    def run(self, hooks, switches, batch, with_mask, twice, with_grad):
+        self.act(hooks)
+        nodes = [each for each in self.model.modules() if isinstance(each, Node)]
+        for kind, number in switches:
+            SWITCHES[kind]([self.model, *nodes][number % (len(nodes) + 1)])
         torch.manual_seed(1)
         x = torch.randn(batch, 4, requires_grad=True)
-        out = self.model(x)
-        inputs = [x, *self.model.parameters()]
-        grads = torch.autograd.grad(out.square().sum(), inputs, allow_unused=True)
-        return out, grads, list(self.log), dict(self.model.state_dict())
+        mask = torch.rand(4) if with_mask else None
+        with contextlib.nullcontext() if with_grad else torch.no_grad():
+            out = self.model(x, mask, twice=twice)
+        grads = None
+        if out.requires_grad:
+            inputs = [x, *(each for each in self.model.parameters() if each.requires_grad)]
+            grads = torch.autograd.grad(out.square().sum(), inputs, allow_unused=True)
+        written = [(each.steps, each.last) for each in nodes]
+        return out, grads, list(self.log), dict(self.model.state_dict()), written, torch.rand(1)
 
 
 @pytest.mark.filterwarnings("ignore:.*[bB]ackward hook.*")
@@ -172,17 +231,21 @@ class Side:
     database=None,
     suppress_health_check=list(HealthCheck),
 )
-@given(trees, actions, actions, actions, st.booleans(), st.sampled_from(["leaf", "inline"]))
-def test_traced_equals_eager(tree, before, after, later, with_examples, hooked):
+@given(
+    trees,
+    actions,
+    st.lists(calls, min_size=2, max_size=4),
+    st.booleans(),
+    st.sampled_from(["leaf", "inline"]),
+)
+def test_traced_equals_eager(tree, before, later, with_examples, hooked):
     torch.manual_seed(0)
-    model = nn.Sequential(build(tree, []), nn.Linear(4, 4))
+    model = Root(build(tree, []))
     eager, traced = Side(copy.deepcopy(model)), Side(model)
     eager.act(before)
     traced.act(before)
     examples = torch.randn(2, 4) if with_examples else None
     traced.model = fxhooks.symbolic_trace(model, example_args=examples, hooked=hooked)
     assert traced.log == []
-    for steps, batch in ((after, 2), (later, 3)):
-        eager.act(steps)
-        traced.act(steps)
-        assert_equal(traced.run(batch), eager.run(batch))
+    for call in later:
+        assert_equal(traced.run(**call), eager.run(**call))

@@ -343,7 +343,6 @@ def test_child_that_needs_no_leaf(forward, options):
 
 
 @either_way
-@pytest.mark.xfail(strict=False, reason="without examples, a missing attribute is read live")
 def test_attribute_that_is_read_before_its_first_write(options):
     trace_and_compare(write_tensor, options)
 

@@ -1,0 +1,584 @@
+"""Models that meet objects, functions, C, context managers, ``try`` and ``is``.
+
+test_spellings.py loads a new copy of this file for each run, so a case may change its globals.
+"""
+
+import argparse
+import collections
+import configparser
+import contextlib
+import dataclasses
+import enum
+import fractions
+import functools
+import io
+import itertools
+import operator
+import queue
+import random
+import secrets
+import threading
+import types
+import uuid
+import weakref
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+class Case(nn.Module):
+    recovers = False  # a `try` in the root's own body is traced on the path that succeeds
+
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+        self.prepare()
+
+    def prepare(self):
+        pass
+
+    def change(self):
+        """Runs between calls."""
+
+
+# Objects
+
+
+class Knob:
+    __slots__ = ("gain",)
+
+    def __init__(self, gain):
+        self.gain = gain
+
+
+class Dial:
+    gain = 2
+
+    @property
+    def twice(self):
+        return self.gain * 2
+
+    @classmethod
+    def of_class(cls):
+        return cls.gain
+
+    def __getitem__(self, key):
+        return self.gain
+
+    def __call__(self, x):
+        return x * self.gain
+
+
+class Mode(enum.Enum):
+    ADD = 1
+    SUBTRACT = 2
+
+
+@dataclasses.dataclass
+class Options:
+    mode: Mode = Mode.ADD
+    gains: list = dataclasses.field(default_factory=lambda: [2])
+
+
+FLAGS = argparse.Namespace(inner=types.SimpleNamespace(gain=2))
+LAYERED = collections.ChainMap({}, {"gain": 2})
+LOCAL = threading.local()
+ARRAY = np.ones(4, "float32")
+
+
+class SlotOfAnAttribute(Case):
+    def prepare(self):
+        self.knob = Knob(2)
+
+    def forward(self, x):
+        return x * self.knob.gain
+
+    def change(self):
+        self.knob.gain += 1
+
+
+class PropertyOverAClassAttribute(Case):
+    def prepare(self):
+        self.dial = Dial()
+
+    def forward(self, x):
+        return x * self.dial.twice
+
+    def change(self):
+        Dial.gain += 1
+
+
+class ClassMethod(PropertyOverAClassAttribute):
+    def forward(self, x):
+        return x * Dial.of_class()
+
+
+class ItemThatAnInstanceStartsToShadow(PropertyOverAClassAttribute):
+    def forward(self, x):
+        return self.dial(x) + self.dial["any"]
+
+    def change(self):
+        self.dial.gain += 1
+
+
+class NameInAString(PropertyOverAClassAttribute):
+    def forward(self, x):
+        return x * operator.attrgetter("ga" + "in")(Dial)
+
+
+class EnumInADataclass(Case):
+    def prepare(self):
+        self.options = Options()
+
+    def forward(self, x):
+        gain = sum(self.options.gains)
+        return x + gain if self.options.mode is Mode.ADD else x - gain
+
+    def change(self):
+        self.options.mode = Mode.SUBTRACT
+        self.options.gains.append(1)
+
+
+class NestedGlobal(Case):
+    def forward(self, x):
+        return x * FLAGS.inner.gain
+
+    def change(self):
+        FLAGS.inner.gain += 1
+
+
+class GlobalByName(NestedGlobal):
+    def forward(self, x):
+        return x * globals()["FLAGS"].inner.gain
+
+
+class LayeredDict(Case):
+    def forward(self, x):
+        return x * LAYERED["gain"]
+
+    def change(self):
+        LAYERED["gain"] += 1
+
+
+class ThreadLocal(Case):
+    def forward(self, x):
+        return x * getattr(LOCAL, "gain", 2)
+
+    def change(self):
+        LOCAL.gain = getattr(LOCAL, "gain", 2) + 1
+
+
+class GlobalArray(Case):
+    def forward(self, x):
+        return x * torch.tensor(ARRAY) + float(ARRAY[0])
+
+    def change(self):
+        ARRAY[0] += 1
+
+
+class ParsedConfiguration(Case):
+    def prepare(self):
+        self.config = configparser.ConfigParser()
+        self.config["model"] = {"gain": "2"}
+
+    def forward(self, x):
+        return x * self.config.getint("model", "gain")
+
+    def change(self):
+        self.config["model"]["gain"] += "1"
+
+
+class WeakReference(Case):
+    def prepare(self):
+        self.dial = Dial()
+        self.weak = weakref.ref(self.dial)
+
+    def forward(self, x):
+        return x * self.weak().gain
+
+    def change(self):
+        self.dial.gain += 1
+
+
+class Bytes(Case):
+    def prepare(self):
+        self.table = bytearray([2])
+
+    def forward(self, x):
+        return x * self.table[0]
+
+    def change(self):
+        self.table[0] += 1
+
+
+class CellOfAClosure(Case):
+    def prepare(self):
+        gain = 2
+
+        def raise_gain():
+            nonlocal gain
+            gain += 1
+
+        self.scale, self.change = lambda x: x * gain, raise_gain
+
+    def forward(self, x):
+        return self.scale(x)
+
+
+class KeywordOfAPartial(Case):
+    def prepare(self):
+        self.act = functools.partial(functional.leaky_relu, negative_slope=0.5)
+
+    def forward(self, x):
+        return self.act(x)
+
+    def change(self):
+        self.act.keywords["negative_slope"] += 1
+
+
+class Cycle(Case):
+    def prepare(self):
+        self.gains = itertools.cycle([1, 2, 3])
+
+    def forward(self, x):
+        for gain in self.gains:
+            return x * gain
+
+
+class Generator(Case):
+    def prepare(self):
+        self.gains = (each * each for each in range(1, 99))
+
+    def forward(self, x):
+        return x * self.gains.send(None)
+
+
+class Ring(Case):
+    def prepare(self):
+        self.gains = collections.deque([1, 2, 3])
+
+    def forward(self, x):
+        self.gains.rotate()
+        return x * self.gains[0]
+
+
+# Functions, methods and classes
+
+
+def squash(x, gain=2):
+    return x.tanh() * gain
+
+
+def pipeline(x):
+    return squash(x) + 1
+
+
+class Steps:
+    def __init__(self, x):
+        self.x = x
+
+    def result(self):
+        return self.x + 1
+
+    @staticmethod
+    def shift(x):
+        return x + 1
+
+
+class RedefinedFunction(Case):
+    def forward(self, x):
+        return pipeline(x)
+
+    def change(self):
+        globals()["squash"] = torch.sin
+
+
+class ReplacedCode(RedefinedFunction):
+    def change(self):
+        squash.__code__ = (lambda x, gain=2: x.cos()).__code__
+
+
+class ReplacedDefault(RedefinedFunction):
+    def change(self):
+        squash.__defaults__ = (5,)
+
+
+class PatchedMethodOfAHelper(Case):
+    def forward(self, x):
+        return Steps.shift(Steps(x).result())
+
+    def change(self):
+        Steps.result = lambda self: self.x * 5
+
+
+class PatchedStaticMethod(PatchedMethodOfAHelper):
+    def change(self):
+        Steps.shift = staticmethod(lambda x: x * 5)
+
+
+class PatchedConstructor(PatchedMethodOfAHelper):
+    def change(self):
+        Steps.__init__ = lambda self, x: setattr(self, "x", -x)
+
+
+class Parent(Case):
+    def forward(self, x):
+        return x + 1
+
+
+class PatchedSuper(Parent):
+    def forward(self, x):
+        return super().forward(x) * 2
+
+    def change(self):
+        Parent.forward = lambda self, x: x - 1
+
+
+class MethodSetOnTheInstance(Case):
+    def step(self, x):
+        return x + 1
+
+    def forward(self, x):
+        return self.step(x)
+
+    def change(self):
+        self.step = torch.cos
+
+
+class ShadowedBuiltin(Case):
+    def forward(self, x):
+        return abs(x)
+
+    def change(self):
+        globals()["abs"] = torch.cos
+
+
+# Calls into C
+
+
+class PureCalls(Case):
+    def forward(self, x):
+        gain = functools.reduce(operator.mul, sorted(divmod(7, 2)))
+        return x * gain * float(fractions.Fraction(1, 3)) + torch.tensor(np.log(3))
+
+
+class Shuffle(Case):
+    def forward(self, x):
+        order = list(range(4))
+        random.shuffle(order)
+        return x[:, order]
+
+
+class NumpyChoice(Case):
+    def forward(self, x):
+        return x[:, np.random.permutation(4)] * np.random.beta(1, 2)
+
+
+class Entropy(Case):
+    def prepare(self):
+        self.seen = set()
+
+    def forward(self, x):
+        self.seen.add((uuid.uuid4(), secrets.token_hex()))
+        return x * len(self.seen)
+
+
+class Stream(Case):
+    def prepare(self):
+        self.stream = io.BytesIO(bytes(range(1, 99)))
+
+    def forward(self, x):
+        return x * self.stream.read(1)[0]
+
+
+class Queue(Case):
+    def prepare(self):
+        self.jobs = queue.SimpleQueue()
+
+    def forward(self, x):
+        self.jobs.put(1)
+        return x * self.jobs.qsize()
+
+
+class ThroughNumpy(Case):
+    def forward(self, x):
+        return self.fc(x) + torch.as_tensor(np.sort(x.detach().numpy(), axis=0)[::-1].copy())
+
+
+# Context managers
+
+
+class Boost:
+    def __enter__(self):
+        FLAGS.inner.gain *= 10
+
+    def __exit__(self, *error):
+        FLAGS.inner.gain //= 10
+
+
+@contextlib.contextmanager
+def frozen():
+    with torch.no_grad():
+        yield 3
+
+
+class ContextOfItsOwn(NestedGlobal):
+    def forward(self, x):
+        with Boost():
+            y = x * FLAGS.inner.gain
+        return y + FLAGS.inner.gain
+
+
+class GeneratorRoundARegion(Case):
+    def forward(self, x):
+        with frozen() as gain:
+            y = self.fc(x) * gain
+        return self.fc(x) * y
+
+
+class StackOfContexts(Case):
+    def forward(self, x):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            y = self.fc(x)
+        return self.fc(x) * y
+
+
+class ForkedGenerator(Case):
+    def forward(self, x):
+        with torch.random.fork_rng(devices=[]):
+            noise = torch.rand(4)
+        return x * noise + torch.rand(4)
+
+
+class SavedTensors(Case):
+    def forward(self, x):
+        with torch.autograd.graph.saved_tensors_hooks(torch.round, torch.clone):
+            return self.fc(x).sin()
+
+
+class DefaultDevice(Case):
+    def forward(self, x):
+        with torch.device("meta"):
+            empty = torch.zeros(4)
+        return x + empty.is_meta
+
+
+# Recovering from errors
+
+
+class HandlerWithElse(Case):
+    recovers = True
+
+    def forward(self, x):
+        try:
+            y = x[2]
+        except IndexError:
+            return -x
+        else:
+            return x * y
+
+
+class Suppress(Case):
+    recovers = True
+
+    def forward(self, x):
+        with contextlib.suppress(RuntimeError):
+            x = x + torch.ones(3, 1)
+        return x
+
+
+def third_row(x):
+    try:
+        return x[2]
+    except LookupError:
+        return x[0]
+
+
+class HandlerInAHelper(Case):
+    def forward(self, x):
+        return self.fc(third_row(x))
+
+
+class DefaultOfGetattr(Case):
+    def forward(self, x):
+        return x * getattr(x, "gain", 2) * getattr(self.fc.weight, "gain", 3)
+
+    def change(self):
+        self.fc.weight.gain = 7
+
+
+# Identity, patterns and classes of computed values
+
+
+class Sometimes(nn.Module):
+    def forward(self, x):
+        return None if x.sum() < 0 else x * 2
+
+
+class NoneFromALeaf(Case):
+    def prepare(self):
+        self.sometimes = Sometimes()
+
+    def forward(self, x):
+        found = [self.sometimes(x), x]
+        return sum(each for each in found if each is not None)
+
+
+class Gradient(Case):
+    def forward(self, x):
+        return self.fc(x) if self.fc.bias.grad is None else self.fc(x) + self.fc.bias.grad
+
+
+class SameAfterConversion(Case):
+    def forward(self, x):
+        y = x.float()
+        return x * 2 if y is x else x
+
+
+class SameInAnExpression(Case):
+    def forward(self, x):
+        return x * 2 if x.contiguous() is x else x
+
+
+class SameByOperator(Case):
+    def forward(self, x):
+        return x * 2 if operator.is_(x.to(torch.float32), x) else x
+
+
+class SameInAList(Case):
+    def forward(self, x):
+        both = [x, x.float()]
+        return x * 2 if both[0] is both[1] else x
+
+
+class PatternOfAShape(Case):
+    def forward(self, x):
+        match x.shape:
+            case (2, _):
+                return -x
+            case (height, 4):
+                return x * height
+        return x
+
+
+class PatternOfADtype(Case):
+    def forward(self, x):
+        match x.dtype, x.dim():
+            case torch.float32, int():
+                return x * 2
+        return x
+
+
+class NameOfAClass(Case):
+    def forward(self, x):
+        names = [each.__class__.__name__ for each in (x, x.shape, x.size(0), self.fc.weight)]
+        return x * len("".join(names))
+
+
+class FlagInAContainer(Case):
+    def forward(self, x):
+        flags = {"tall": x.shape[0] > 2}
+        return x * 2 if flags["tall"] is True else x

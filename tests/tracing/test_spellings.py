@@ -1,0 +1,98 @@
+"""What the tracer does not understand it keeps whole, wherever the model's code lies."""
+
+import argparse
+import collections
+import importlib.util
+import itertools
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import module
+from torch import nn
+from tracing import spellings
+from tracing.stories import either_way, follow, rows
+
+CASES = [
+    name
+    for name, each in vars(spellings).items()
+    if isinstance(each, type) and spellings.Case in each.__mro__[1:]
+]
+NUMBERS = itertools.count()
+
+
+@pytest.fixture(scope="module", params=["project", "site-packages"])
+def source(request, tmp_path_factory):
+    if request.param == "project":
+        return Path(spellings.__file__)
+    folder = tmp_path_factory.mktemp("environment") / "site-packages"
+    folder.mkdir()
+    return Path(shutil.copy(spellings.__file__, folder))
+
+
+@pytest.fixture
+def load(source, monkeypatch):
+    def load(case):
+        spec = importlib.util.spec_from_file_location(f"spellings_{next(NUMBERS)}", source)
+        loaded = importlib.util.module_from_spec(spec)
+        monkeypatch.setitem(sys.modules, spec.name, loaded)
+        spec.loader.exec_module(loaded)
+        return getattr(loaded, case)()
+
+    return load
+
+
+def steps(case_of):
+    def change(model, runner):
+        case_of(model).change()
+
+    return [rows(3), rows(3), change, rows(3), rows(2, -1), change, rows(3)]
+
+
+@either_way
+@pytest.mark.parametrize("case", CASES)
+def test_in_a_child(case, examples, load):
+    follow(lambda: nn.Sequential(load(case)), steps(lambda model: model[0]), examples)
+
+
+@pytest.mark.parametrize("case", [name for name in CASES if not getattr(spellings, name).recovers])
+def test_in_the_root(case, load):
+    follow(lambda: load(case), steps(lambda model: model))
+
+
+class Batch:
+    def __init__(self, x):
+        self._x = x
+
+    @property
+    def x(self):
+        return self._x
+
+
+PACKINGS = {
+    "property": (Batch, lambda batch: batch.x),
+    "namespace": (lambda x: argparse.Namespace(x=[x]), lambda batch: batch.x[0]),
+    "userdict": (lambda x: collections.UserDict(x=x), lambda batch: sum(batch.values())),
+    "userlist": (lambda x: collections.UserList([x, x]), sum),
+    "deque": (lambda x: collections.deque([x]), lambda batch: batch.popleft()),
+    "iterator": (lambda x: iter([x, -x, x]), lambda batch: next(batch) * next(batch)),
+    "generator": (lambda x: (each for each in x), sum),
+    "closure": (lambda x: lambda: x, lambda batch: batch()),
+    "view": (lambda x: {"x": x}.values(), sum),
+    "array": (lambda x: x.numpy(), lambda batch: torch.from_numpy(batch)),
+}
+
+
+@either_way
+@pytest.mark.parametrize("kind", PACKINGS)
+def test_object_as_an_argument(kind, examples):
+    pack, unpack = PACKINGS[kind]
+
+    def build():
+        return module(lambda self, batch: self.fc(unpack(batch)), fc=nn.Linear(4, 4))
+
+    calls = [lambda model, runner, x=x: runner(pack(x)) for x in (rows(3), rows(3, -1), rows(2))]
+    options = {"example_args": (pack(rows(3) * 9),)} if examples else {}
+    follow(build, calls, False, **options)
