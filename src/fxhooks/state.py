@@ -1,5 +1,6 @@
 """Saving, comparing and restoring Python state: one object at a time, and a walk over many."""
 
+import io
 import random
 import threading
 from collections import deque
@@ -80,6 +81,8 @@ def piece_of(value: Any) -> Piece[Any] | None:
         return Piece(value.copy, lambda saved: value.__setitem__(..., saved), _same_bytes)
     if isinstance(value, threading.local):
         return piece_of_table(vars(value))
+    if isinstance(value, io.StringIO | io.BytesIO) and not value.closed:
+        return Piece(value.__getstate__, value.__setstate__, eq)  # type: ignore[union-attr]
     if isinstance(value, bytearray):
         return Piece(value.copy, lambda saved: value.__setitem__(slice(None), saved), eq)
     if isinstance(value, set | deque):

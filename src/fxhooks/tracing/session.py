@@ -73,6 +73,11 @@ class Session(Profiler):
         """Whether the running module can still become a leaf."""
         return not (self.call.has_started_for_real or self.is_over)
 
+    def holds_blocks(self) -> bool:
+        """Whether the running module has more in it than layers, which a leaf would hide."""
+        inside = list(self.call.module.modules())[1:]
+        return any(not type(each).__module__.startswith("torch.nn") for each in inside)
+
     def has_a_helper_to_keep_whole(self) -> bool:
         return self.auto_leaf and any(not each.has_module for each in self.suspects())
 
@@ -146,8 +151,7 @@ class Session(Profiler):
             if code.co_name == "__exit__" or frame.f_lineno in bytecode.scan(code).cleanup_lines:
                 failure = Untraceable(Cause.UNSUPPORTED, "it has work to do even after an error")
                 failure.suspects = self.suspects(running[index:])
-                has_helper = any(not each.has_module for each in failure.suspects)
-                if self.can_keep_whole or (has_helper and self.auto_leaf):
+                if self.can_keep_whole or (self.auto_leaf and failure.suspects):
                     self.blame(failure)
 
     def _lose_handler(self, call: OpenCall, running: FrameType) -> None:
@@ -156,8 +160,7 @@ class Session(Profiler):
         failure.suspects = self.suspects(frames.of_this_call(running))
         self.call = inner
         # The root cannot be a leaf. It loses the handler, as it does in stock FX.
-        has_helper = self.auto_leaf and any(not each.has_module for each in failure.suspects)
-        if not call.has_started_for_real or (has_helper and call is inner):
+        if not call.has_started_for_real or (self.auto_leaf and failure.suspects):
             call.failure = failure
 
 

@@ -162,7 +162,9 @@ class Monitor:
             )
             return is_object and id(owner) not in self.watcher.entries
         is_reading = builtin.__name__ == "open" and not frames.is_the_models(frame)
-        return kind is Call.IRREVERSIBLE and not is_reading
+        return (
+            kind is Call.IRREVERSIBLE and not is_reading and id(owner) not in self.watcher.entries
+        )
 
     def _on_context_variable(self, variable: contextvars.ContextVar[object], method: str) -> None:
         if method == "reset":

@@ -77,7 +77,12 @@ class Evaluator:
         try:
             with sandbox:
                 if unseen:
-                    return Outcome(self._run_unseen(work), findings, given)
+                    value = self._run_unseen(work)
+                    # Routing by data, as to experts, gives a result that is shaped like the input.
+                    shapes = [each.shape for each in tensors.values() if not each.is_nested]
+                    if isinstance(value, torch.Tensor) and not value.is_nested:
+                        findings.shaped_by_data &= value.dim() < 2 or value.shape not in shapes
+                    return Outcome(value, findings, given)
                 self.session.phase = Phase.EVALUATING  # an operation needs no profile function
                 try:
                     value = work()

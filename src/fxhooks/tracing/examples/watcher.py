@@ -202,7 +202,8 @@ class Watcher:
         return not any(map(_is_opaque, self._in_containers(value)))
 
     def holds_an_iterator(self, value: object) -> bool:
-        return any(isinstance(each, Iterator) for each in self._in_containers(value))
+        found = self._in_containers(value)
+        return any(isinstance(each, Iterator) and not isinstance(each, io.IOBase) for each in found)
 
     def _in_containers(self, value: object) -> list[object]:
         found = state.walk(value, lambda each: type(each) in (tuple, list, dict), 1)

@@ -42,6 +42,8 @@ class Writes:
         attribute = path, name
         if isinstance(value, Value) and value.fx_known.origin == attribute:
             return  # `self.steps += 1` has changed the tensor, and stores it where it was
+        if isinstance(value, nn.Module) and value is facts.lookup(module, name):
+            return  # as in `self.head = self.head.to(dtype)`
         if value is self._live_objects.get(attribute, UNCHANGED):
             return
         if self._changes_nothing(path, module, name, value):

@@ -116,7 +116,8 @@ class Decisions:
         if by_data and (self.session.can_keep_whole or self.session.has_a_helper_to_keep_whole()):
             return _DATA
         if (known.volatile or known.stateful) and self.session.can_keep_whole:
-            return _VARIES
+            is_flag = known.kind is bool and not known.volatile  # so there are only two paths
+            return None if is_flag and self.session.holds_blocks() else _VARIES
         return None
 
     def _ask(self, proxy: Value, question: Callable[[Any], Any], structural: bool = False) -> Any:
