@@ -212,7 +212,7 @@ def overrides_the_call(module: nn.Module) -> bool:
 
 
 def saved_tensor_hooks_are_allowed() -> bool:
-    return torch._C._autograd._saved_tensors_hooks_is_enabled()
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 
 
 def codegen_of(graph: fx.Graph) -> CodeGen:
@@ -423,7 +423,7 @@ class DispatchMode(TorchDispatchMode):
 def cuda_devices_in_use() -> list[int]:
     """The GPUs that this process has touched. Waiting for another would claim memory on it."""
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-    return [index for index in range(count) if torch._C._cuda_hasPrimaryContext(index)]
+    return [index for index in range(count) if torch._C._cuda_hasPrimaryContext(index)]  # type: ignore[attr-defined]
 
 
 # Ahead-of-time compilation

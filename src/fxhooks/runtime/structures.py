@@ -166,7 +166,7 @@ def current_value(variable: contextvars.ContextVar[object]) -> object:
 
 
 def global_variable(module: str, name: str | None = None) -> object:
-    """A Python module or one of its variables, found by name so that a saved graph holds no copy."""
+    """A Python module or one of its variables, by name, so that no copy of it is saved."""
     return sys.modules[module] if name is None else getattr(sys.modules[module], name)
 
 

@@ -21,7 +21,7 @@ class MemberTable(dict[str, object]):
 
 
 class LargeTable(dict[Hashable, object]):
-    """A dict that is too large to check at each call, so only the keys that are read are assumed."""
+    """A dict too large to check at each call, so only the keys that are read are assumed."""
 
     __slots__ = ("on_all", "on_key")
     on_key: Callable[[Hashable], None]

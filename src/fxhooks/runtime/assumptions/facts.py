@@ -133,7 +133,8 @@ class GlobalFact(NamedTuple):
 
     def __str__(self) -> str:
         label = getattr(self.namespace, "label", self.name)
-        return f"the {'code of' if self.name == '__code__' else 'variable'} `{label}` is {self.pattern}"
+        what = "code of" if self.name == "__code__" else "variable"
+        return f"the {what} `{label}` is {self.pattern}"
 
 
 class AmbientFact(NamedTuple):

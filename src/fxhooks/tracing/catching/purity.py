@@ -29,13 +29,13 @@ _PURE_MODULES = frozenset(
     _bisect _json _weakref unicodedata _string _typing _statistics _hashlib _codecs binascii
     _contextvars _opcode _ast _warnings _thread numpy""".split()  # noqa: SIM905
 )
-_PURE_OWNERS = (
+_PURE_OWNERS: tuple[type, ...] = (
     *(str, bytes, int, float, complex, tuple, list, dict, set, frozenset, range, slice, property),
     *(collections.deque, types.MappingProxyType, types.FunctionType, types.CodeType),
     *(types.GeneratorType, BaseException, re.Pattern, re.Match, weakref.ref, decimal.Decimal),
     *(datetime.date, datetime.timedelta, type(threading.Lock()), type(threading.RLock())),
     *(contextvars.ContextVar, contextvars.Context),  # context_variables.py follows these
-    *(type({}.keys()), type({}.items()), type(re.Scanner)),
+    *(type({}.keys()), type({}.items())),
 )
 _PURE_NAMES = frozenset(
     "_getframe exc_info exception intern getrecursionlimit audit fspath _path_normpath".split()  # noqa: SIM905

@@ -25,7 +25,7 @@ class Globals:
     """What was found when a function first ran."""
 
     reach: Reach
-    # Names of classes such as `int`. Each has a stand-in only while a function runs that just calls it.
+    # Classes such as `int`, by name. A stand-in is there only while code runs that just calls it.
     classes: dict[str, type] = dataclasses.field(default_factory=dict)
 
 

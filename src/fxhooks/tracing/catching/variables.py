@@ -189,7 +189,7 @@ class Variables:
                 )
 
     def add_method(self, reach: Reach, frame: types.FrameType) -> None:
-        """Note where the running function is declared, since it may be patched or reloaded there."""
+        """Note where the running function is declared, as it may be patched or reloaded there."""
         code = frame.f_code
         classes = [c for c in classes_of_first_argument(frame) if origin_of_class(c) > Origin.TORCH]
         if any(code.co_name in vars(cls) for cls in classes):

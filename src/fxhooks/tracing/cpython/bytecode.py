@@ -124,7 +124,8 @@ def _note_names(found: Scan, code: CodeType) -> None:
 
 
 def _note_calls(found: Scan) -> None:
-    steps, harmless = found.steps, set()
+    steps = found.steps
+    harmless: set[int] = set()
     for index, step in enumerate(steps):
         if step.name in _CALLS:
             callee = instructions.callee_of(steps, index)

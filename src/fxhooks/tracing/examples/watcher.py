@@ -46,7 +46,7 @@ _SEEN_IN_USE = (
 )
 _PACKAGES_SEEN_IN_USE = ("torch", "numpy", "typing", "os", "re", "dataclasses")
 # The copy of any other would advance an iterator that it shares with the original.
-_ITERATORS_THAT_COPY = (itertools.count, *(type(iter(each)) for each in ([], (), range(0))))
+_ITERATORS_THAT_COPY = (itertools.count, *map(type, (iter([]), iter(()), iter(range(0)))))
 _COPIED = (list, dict, set, deque, OrderedDict, defaultdict)
 
 

@@ -216,7 +216,7 @@ class Calls:
 
 def codes_of(function: object) -> list[CodeType]:
     """The code of a function's decorators, and last its own."""
-    codes = []
+    codes: list[CodeType] = []
     while function is not None and len(codes) < 100:
         function = getattr(function, "func", None) or getattr(function, "__func__", function)
         codes += [function.__code__] if isinstance(function, FunctionType) else []

@@ -29,7 +29,7 @@ class Identity:
         self.is_in_isinstance = False  # the running call into C is that function, by any name
 
     def class_for(self, proxy: Value, frame: FrameType) -> type:
-        """What ``proxy.__class__`` gives. C code that is told of a tensor would read the proxy as one."""
+        """What ``proxy.__class__`` gives. C code must never be told that a proxy is a tensor."""
         if self.session.current_phase() is not Phase.TRACING:
             return Value
         origin = frames.origin_of(frame.f_code.co_filename)

@@ -126,7 +126,7 @@ def tell_sizes_from_data(known: Knowledge, operation: Operation) -> None:
 def guess(op: str, target: object, name: str, args: tuple[type | None, ...]) -> type | None:
     """The class of an operation's result. ``args`` holds the class of each argument, if known."""
     if target is int or target is float or target is range or target is torch.Size:
-        return target  # type: ignore[return-value]
+        return target
     if target is operator.is_ or target is operator.is_not:
         return bool
     if target is id:

@@ -131,8 +131,8 @@ class Operands:
 
     def lower_operation(
         self, args: Args, kwargs: Kwargs, live: bool, inputs: list[Value]
-    ) -> tuple[Any, dict[str, Any]]:
-        """The arguments of one of the model's own nodes, which a tracer or an object may convert."""
+    ) -> tuple[object, object]:
+        """The arguments of an operation, which a tracer or an object may convert its own way."""
         outer, self._operation = self._operation, (live, inputs)
         try:
             return self._lower(args, live, inputs), self._lower_items(kwargs, live, inputs)
