@@ -21,6 +21,9 @@ KNOWN_FAULTS = {
     r"writes_of_another_thread": "another thread's writes are rolled back",
     r"finalizers_are_no_part": "what the garbage collector runs is taken for the model's code",
     r"eagers_types": "the type of `min` of an int and a float is not guarded",
+    r"-SameAsAKey|-TypeOfAPower|-OwnNumpyGenerator|-NewTorchGenerator|-ArrayOfASize": "differs",
+    r"missed_guard.*-(HandlerWithElse|Suppress)": "after a miss, a child's handler is left out",
+    r"held_in_a_distribution|gradient_of_the_input|temporary_hook": "it cannot carry on",
 }
 
 

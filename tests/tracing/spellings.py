@@ -402,6 +402,27 @@ class Queue(Case):
         return x * self.jobs.qsize()
 
 
+class OwnNumpyGenerator(Case):
+    def prepare(self):
+        self.generator = np.random.default_rng(0)
+
+    def forward(self, x):
+        return x * self.generator.random()
+
+
+class NewTorchGenerator(Case):
+    def forward(self, x):
+        generator = torch.Generator().manual_seed(1)
+        return x + torch.rand(4, generator=generator) * torch.rand(4, generator=generator)
+
+
+class ArrayOfASize(Case):
+    def forward(self, x):
+        sizes = np.zeros(len(x))
+        sizes[0] = len(x)
+        return torch.tensor(sizes)
+
+
 class ThroughNumpy(Case):
     def forward(self, x):
         return self.fc(x) + torch.as_tensor(np.sort(x.detach().numpy(), axis=0)[::-1].copy())
@@ -552,6 +573,16 @@ class SameInAList(Case):
     def forward(self, x):
         both = [x, x.float()]
         return x * 2 if both[0] is both[1] else x
+
+
+class SameAsAKey(Case):
+    def forward(self, x):
+        return x * {x: 2}.get(x.float(), 3)
+
+
+class TypeOfAPower(Case):
+    def forward(self, x):
+        return x * isinstance(2 ** (len(x) - 3), int)
 
 
 class PatternOfAShape(Case):

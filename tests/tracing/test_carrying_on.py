@@ -130,6 +130,48 @@ def test_branch_on_a_size(forward, place):
     assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
 
 
+def held_in_a_distribution(self, x):
+    choice = torch.distributions.Categorical(logits=self.a(x))
+    sample = choice.sample()
+    return (choice.log_prob(sample) if is_tall(x) else choice.entropy())[:, None]
+
+
+def gradient_of_the_input(self, x):
+    x = x.detach().requires_grad_()
+    y = self.a(x)
+    if is_tall(x):
+        y = self.b(y)
+    return torch.autograd.grad(y.sum(), x, create_graph=True)[0]
+
+
+def temporary_hook(self, x):
+    if not is_tall(x):
+        return x
+    with self.a.register_forward_hook(lambda _, args, out: out * 2):
+        return self.a(x)
+
+
+def mode_that_is_switched_and_restored(self, x):
+    was_training = self.drop.training
+    y = self.drop.eval()(x)
+    if is_tall(x):
+        y = self.drop(y)
+    return self.drop.train(was_training)(y)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        held_in_a_distribution,
+        gradient_of_the_input,
+        temporary_hook,
+        mode_that_is_switched_and_restored,
+    ],
+)
+def test_branch_beside_code_that_may_be_kept_whole(forward):
+    follow(lambda: buried(forward), SIZES)
+
+
 def by_sign(self, x):
     y = self.norm(self.drop(x))
     return self.a(y) if x.sum() > 0 else self.b(y) - x
@@ -151,8 +193,16 @@ def by_count(self, x):
     return self.a(x) if len(kept) == 0 else self.b(kept)
 
 
+def by_expert(self, x):
+    chosen, out = (x[:, 0] > 0.6).long(), torch.zeros_like(x)
+    for index, expert in enumerate((self.a, self.b)):
+        if (chosen == index).any():
+            out[chosen == index] = expert(x[chosen == index])
+    return out
+
+
 @either_way
-@pytest.mark.parametrize("forward", [by_sign, until_small, by_index, by_count])
+@pytest.mark.parametrize("forward", [by_sign, until_small, by_index, by_count, by_expert])
 def test_branch_on_data_in_the_root(forward, examples):
     traced = follow(lambda: with_parts(forward), SIGNS, examples)
     assert count(traced) > 1 and kept_whole(traced) == []

@@ -62,6 +62,23 @@ def test_in_the_root(case, load):
     follow(lambda: load(case), steps(lambda model: model))
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_after_a_missed_guard(case, load):
+    """The child's call is open by then, so it is too late to make it a leaf."""
+
+    def build():
+        made = load(case)
+
+        class Late(type(made)):
+            def forward(self, x):
+                return x + 1 if x.shape[0] == 1 else super().forward(x)
+
+        made.__class__ = Late
+        return nn.Sequential(made)
+
+    follow(build, [rows(1), *steps(lambda model: model[0])])
+
+
 class Batch:
     def __init__(self, x):
         self._x = x
