@@ -126,7 +126,8 @@ def test_every_saved_format_still_loads(path):
     assert_equal(traced(saved["input"]), saved["output"])
     assert log == ["fired"]
     assert_equal(saved["extractor"](saved["input"]), saved["features"])
-    with pytest.raises(fxhooks.GuardError):
+    # Format 1 cannot trace on to the model's own assertion.
+    with pytest.raises(fxhooks.GuardError if path.stem == "format1" else AssertionError):
         traced(saved["input"][None])
 
 

@@ -278,7 +278,9 @@ def amend(value: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> None
 
 
 def _fill(value: Any, storage: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> None:
-    if storage is list:
+    if type(value) is list:
+        value.extend(list(items.values()))  # the form that Dynamo can follow
+    elif storage is list:
         list.extend(value, items.values())
     else:
         for key, item in items.items():
