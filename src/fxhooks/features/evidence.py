@@ -89,7 +89,7 @@ class Evidence:
         return node in self.constants or is_metadata(node) or self.can_repeat(node)
 
     def contents(self, known: Argument) -> Contents | None:
-        """The parts of a resolved value at the cut; ``None`` unless it is seen to be a container."""
+        """The parts of a resolved value at the cut; ``None`` unless it is surely a container."""
         if isinstance(known, tuple):
             return Contents(type(known), dict(enumerate(known)), {})
         if not isinstance(known, fx.Node) or self.is_tensor(known):
