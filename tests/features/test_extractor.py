@@ -241,8 +241,9 @@ def test_examples_and_a_model_that_only_traces_in_one_mode():
     with pytest.warns(UserWarning, match="no nodes in train mode"):
         extractor = create_feature_extractor(model, ["block"], example_args=x)
     assert_equal(extractor(x), {"block": model(x)})
-    with pytest.raises(fxhooks.GuardError):
+    with pytest.raises(AssertionError):
         extractor.train()(x)
+    assert_equal(extractor(x, targets=x), {"block": model(x, targets=x)})
 
 
 class Cached(Block):

@@ -198,6 +198,18 @@ def test_state_changes_as_in_the_model():
     assert TOTAL == 2
 
 
+def test_models_own_error_before_a_feature_is_raised():
+    def forward(self, x):
+        if x.shape[0] > 3:
+            raise KeyError("too long")
+        return self.fc(x)
+
+    model = module(forward, fc=nn.Linear(4, 4))
+    extractor = create_feature_extractor(model, ["fc"], example_args=(data(),))
+    with pytest.raises(KeyError, match="too long"):
+        extractor(data(5, 4))
+
+
 def test_max_graphs():
     model = nn.Sequential(Noisy(), Noisy())
     extractor = create_feature_extractor(model, ["1"], max_graphs=2)

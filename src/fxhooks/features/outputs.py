@@ -59,9 +59,10 @@ def cut(
     wanted = {n for each in features for n in (each.end, *nodes.nodes_in(each.value))}
     wanted.update(node for each in features if each.tapped for node in each.tapped.holders)
     # What is open must be closed, and a value that this path skips may lie past any later guard.
+    # If the model raises before it has come to a value, so does the extractor.
     wanted.update(n for n in order if n.meta.get(nodes.SERIAL) in resumed and _is_opener(n))
-    if len(features) < len(requests):
-        wanted.update(node for node in order if node.target is guards.guard)
+    if len(features) < len(requests) or not requests:
+        wanted.update(n for n in order if nodes.target_in(n, (guards.guard, structures.throw)))
     reached = order[: max((i for i, node in enumerate(order) if node in wanted), default=0) + 1]
     live = slices.needed_nodes(reached, wanted | slices.held_at_guards(reached), memory)
 

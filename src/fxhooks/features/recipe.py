@@ -13,7 +13,7 @@ from fxhooks.features.remainder import Remainder
 from fxhooks.features.requests import Request, Wanted
 from fxhooks.graph import slices
 from fxhooks.graph.sites import Site, module_ended_by
-from fxhooks.runtime import nodes, shims
+from fxhooks.runtime import nodes, shims, structures
 from fxhooks.runtime.assumptions.facts import Fact
 from fxhooks.runtime.assumptions.patterns import Equal, find_module
 from fxhooks.runtime.code.generator import HookCodeGen, provenance_or_blank
@@ -89,9 +89,10 @@ class ExtractorRecipe:
     ) -> fx.Graph:
         mode = model.training
         slices.close_what_is_open(graph)
-        if mode not in self.found:
+        raises = graph.find_nodes(op="call_function", target=structures.throw)
+        if mode not in self.found and not raises:
             self.found[mode] = requests.resolve(graph, completed, self.wanted[mode], mode)
-        hidden = cut(graph, completed, self.found[mode], resumed)
+        hidden = cut(graph, completed, self.found.get(mode, []), resumed)
         self.remainder.put_back(model, graph)
         if self.deliver is not None and (deliver := self.deliver()) is not None:
             deliver(hidden)
