@@ -23,6 +23,7 @@ KNOWN_FAULTS = {
     r"eagers_types": "the type of `min` of an int and a float is not guarded",
     r"-SameAsAKey|-TypeOfAPower|-OwnNumpyGenerator|-NewTorchGenerator|-ArrayOfASize": "differs",
     r"missed_guard.*-(HandlerWithElse|Suppress)": "after a miss, a child's handler is left out",
+    r"-ListThatAHelper|-HelperThatSometimes|-CellThatChanges|-HandlerRoundNumbers": "differs",
     r"held_in_a_distribution|gradient_of_the_input|temporary_hook": "it cannot carry on",
 }
 

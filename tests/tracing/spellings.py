@@ -355,6 +355,48 @@ class ShadowedBuiltin(Case):
         globals()["abs"] = torch.cos
 
 
+def same_or_copy(items, x):
+    return items if x.sum() > 0 else list(items)
+
+
+class ListThatAHelperReturns(Case):
+    def forward(self, x):
+        items = [x]
+        same_or_copy(items, x).append(x)
+        return x * len(items)
+
+
+def count_negatives(module, x):
+    if x.sum() < 0:
+        module.negatives += 1
+
+
+class HelperThatSometimesWrites(Case):
+    def prepare(self):
+        self.negatives = 0
+
+    def forward(self, x):
+        count_negatives(self, x)
+        return x + self.negatives
+
+
+def activation_for(x):
+    return torch.sin if x.sum() > 0 else torch.cos
+
+
+class HelperThatReturnsAFunction(Case):
+    def forward(self, x):
+        return activation_for(x)(x)
+
+
+class CellThatChangesAfterAHookIsAdded(Case):
+    def forward(self, x):
+        y, gain = self.fc(x), 1
+        y.register_hook(lambda grad: grad * gain)
+        gain = 5
+        return y
+
+
 # Calls into C
 
 
@@ -509,6 +551,17 @@ class Suppress(Case):
         with contextlib.suppress(RuntimeError):
             x = x + torch.ones(3, 1)
         return x
+
+
+class HandlerRoundNumbers(Case):
+    recovers = True
+
+    def forward(self, x):
+        try:
+            gain = 1 / (len(x) - 2)
+        except ZeroDivisionError:
+            gain = 9
+        return x * gain
 
 
 def third_row(x):
