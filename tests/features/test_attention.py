@@ -181,6 +181,18 @@ def test_weights_inside_a_checkpointed_block(name):
     features["out"].sum().backward()
 
 
+@pytest.mark.filterwarnings("ignore:The nodes of .* in train mode")
+def test_weights_that_are_checkpointed_in_one_mode_only():
+    def forward(self, x):
+        block = getattr(self, "0")
+        return checkpoint(block, x, use_reentrant=False) if self.training else block(x)
+
+    plain, x = attending()
+    extractor = fxhooks.create_feature_extractor(module(forward, **{"0": plain[0]}), NAMES)
+    for mode in (True, False):
+        assert_equal(extractor.train(mode)(x), by_hand(plain, x)[0])
+
+
 def test_layer_inside_a_transformer_encoder():
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2)
     nn.init.normal_(encoder.layers[1].self_attn.in_proj_weight)

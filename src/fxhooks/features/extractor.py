@@ -131,11 +131,12 @@ class FeatureExtractor(SwitchingModule):
         """Take over the node hooks of the module that this one was cut from."""
         graphs, taken = self.graph_set().all_graphs(), []
         for hook in hooks:
-            if hook.site.inner is not None:  # such weights may have become a node of their own
-                sites = (names.named_sites(graph, self).get(hook.site.name) for graph in graphs)
-                exposed = next((site for site in sites if site and site.inner is None), hook.site)
-                hook = dataclasses.replace(hook, site=exposed)
             taken.append(hook)
+            if hook.site.inner is not None:  # in some graphs the weights are now a node
+                sites = (names.named_sites(graph, self).get(hook.site.name) for graph in graphs)
+                exposed = next((site for site in sites if site and site.inner is None), None)
+                if exposed is not None:
+                    taken.append(dataclasses.replace(hook, site=exposed))
         if taken:
             self.graph_set().add_hooks(self, taken)
 
