@@ -14,6 +14,7 @@ from support import Block, Net, assert_equal, assert_same, data, module, never_r
 from torch import fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import dropout
+from torch.nn.utils import prune
 
 import fxhooks
 
@@ -242,6 +243,19 @@ def test_a_root_that_needs_examples_is_traced_at_its_first_call(clone):
             tool(traced)
     assert_equal(traced(x), -model(x))
     assert len(traced.graph.find_nodes(op="call_module", target="cell.fc")) == 3
+
+
+def test_a_module_that_waits_for_its_first_call_can_be_a_child():
+    model = Unrolled()
+    assert_same(fxhooks.symbolic_trace(nn.Sequential(fxhooks.symbolic_trace(model))), model, data())
+
+
+def test_a_later_graph_reads_a_weight_that_is_then_pruned():
+    model = Moody()
+    traced = fxhooks.symbolic_trace(model).eval()
+    traced(data())
+    prune.l1_unstructured(model.block, "gain", 0.5)
+    assert_same(traced, model, data())
 
 
 # Carrying on after a guard

@@ -147,8 +147,9 @@ class GraphSet:
 
     def _open_or_close(self, gm: nn.Module) -> None:
         """Let ``forward`` run its own graph, unless the set has to see every call."""
-        is_open = not (self.hooks or self._hopeless or self._outdated)
         first = self.first[0]
+        # `forward` has a variable for each node, which makes stopping at a guard slow.
+        is_open = not (self.hooks or self._hopeless or self._outdated or first.continuations)
         if not is_open or first not in self._whole:
             first.prepare(gm, with_hooks=bool(self.hooks))
         first.check.is_open = is_open and first in self._whole
@@ -356,6 +357,7 @@ class GraphSet:
             return new
         others = stopped.continuations.get(stop.point.position, [])
         stopped.continuations[stop.point.position] = [*others, self._add(gm, new)]
+        self._open_or_close(gm)
         return new
 
     def _trace_continuation(

@@ -226,7 +226,9 @@ class HookTracer(fx.Tracer):
             return str(trace.calls.failures[path])
         if isinstance(module, torch.jit.ScriptModule):
             return "it is compiled by TorchScript"
-        if isinstance(module, fx.GraphModule) and provenance_of(module.graph) is not None:
+        if isinstance(module, TracedModule) or (
+            isinstance(module, fx.GraphModule) and provenance_of(module.graph) is not None
+        ):
             return "it is already traced by fxhooks"
         if torch_private.COMPILED_CALL in vars(module):
             return "its compile method has been called"

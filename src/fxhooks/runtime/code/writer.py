@@ -23,7 +23,7 @@ from fxhooks.runtime.code.expressions import Expressions
 from fxhooks.runtime.code.lifetimes import last_uses, share_variables
 from fxhooks.runtime.entry import EntryCheck
 from fxhooks.runtime.provenance import Provenance
-from fxhooks.torch_private import CHILDREN
+from fxhooks.torch_private import CHILDREN, PARAMETERS
 
 Transform = Callable[[list[str]], list[str]] | None
 Source = tuple[str, dict[str, object]]  # the code of a function named `forward`, and its globals
@@ -65,7 +65,7 @@ def write_program(
     earlier graph has computed, by serial.
     """
     writer = _Writer(order, known, owner, with_hooks)
-    code, exits = writer.code, writer.exits
+    code, exits, writer.is_hidden = writer.code, writer.exits, True
     exits.inputs, exits.carried = code.fresh("inputs"), code.fresh("carried")
     start = 0 if resumption is None else resumption.start
     if transform is None:  # its lines may name the variables of nodes
@@ -105,6 +105,7 @@ class _Writer:
         self.written: set[fx.Node] = set()
         self.reopened: dict[fx.Node, bool] = {}  # by an earlier graph; True if it surely has a Call
         self.restoring: list[str] = []
+        self.is_hidden = False  # no user reads this code, so it may be written for speed alone
         self.owner = owner
         self.is_view = self.owner is not None and MODEL in vars(self.owner)
         self.settings: dict[str, list[Fact]] = defaultdict(list)
@@ -266,8 +267,14 @@ class _Writer:
         if entered is not None:
             return self._module(entered if self.is_view else target)
         path, _, name = target.rpartition(".")
-        if path and self.owner is not None and find_module(self.owner, path) is not None:
-            return self.code.attribute(self._module(path), name)
+        holder = find_module(self.owner, path) if path and self.owner is not None else None
+        if holder is not None:
+            module = self.parents.get(path) or self._module(path)
+            usual = self.code.attribute(module, name)
+            if not (self.is_hidden and _is_plain_parameter(holder, name)):
+                return usual
+            table = f"{module}.{PARAMETERS}"
+            return f"({table}[{name!r}] if {name!r} in {table} else {usual})"
         written = "self"
         for each in target.split("."):
             written = self.code.attribute(written, each)
@@ -348,6 +355,13 @@ def _reads_literal_argument(node: Any) -> bool:
     if not special.is_argument(node) or not isinstance(node.args[1], int | str):
         return False
     return isinstance(node.args[0].args[1], tuple) and isinstance(node.args[0].args[2], dict)
+
+
+def _is_plain_parameter(module: nn.Module, name: str) -> bool:
+    """Whether reading it only leads, by way of a failed lookup, to the table of parameters."""
+    cls = type(module)
+    is_usual = cls.__getattr__ is nn.Module.__getattr__ and not hasattr(cls, name)
+    return is_usual and name in torch_private.parameter_table(module)
 
 
 def _can_be_repeated(node: fx.Node) -> bool:
