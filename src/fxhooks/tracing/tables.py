@@ -28,6 +28,17 @@ class LargeTable(dict[Hashable, object]):
     on_all: Callable[[], None]
 
 
+class AttributeTable(LargeTable):
+    """A module's ``__dict__``, which may only be asked for one key at a time."""
+
+    __slots__ = ()
+
+    def _change(self, *_: object, **__: object) -> None:
+        self.on_all()
+
+    __setitem__ = __delitem__ = clear = update = _change
+
+
 def _reading(name: str, takes_key: bool) -> Callable[..., object]:
     def method(self: LargeTable, *args: Any) -> object:
         if takes_key:

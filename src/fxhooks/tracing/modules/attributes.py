@@ -5,7 +5,7 @@ import sys
 import types
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -19,6 +19,7 @@ from fxhooks.tracing.catching.functions import CACHED, Functions, is_autograd_ap
 from fxhooks.tracing.catching.surroundings import Surroundings
 from fxhooks.tracing.catching.variables import Reach
 from fxhooks.tracing.cpython import bytecode, frames
+from fxhooks.tracing.cpython.frames import Origin
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.shadows import Shadows
@@ -27,7 +28,7 @@ from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.ledger import Ledger
 from fxhooks.tracing.modules.writes import UNCHANGED, Writes
 from fxhooks.tracing.session import paused
-from fxhooks.tracing.tables import LargeTable, MemberTable
+from fxhooks.tracing.tables import AttributeTable, LargeTable, MemberTable
 from fxhooks.tracing.values.knowledge import UNKNOWN, Knowledge
 from fxhooks.tracing.values.proxies import Value
 from fxhooks.tracing.values.recorder import Recorder
@@ -142,10 +143,16 @@ class Attributes:
                 Cause.UNSUPPORTED,
                 f"it reads `{name}` of a {type(module).__name__} outside the model",
             )
-        if name == "__dict__" or name in HOOK_STATE:
-            self.session.fail(Cause.UNSUPPORTED, f"it reaches into `{name}` of a module")
+        if name == "__dict__":
+            return self._own_dict(path)
+        if name in HOOK_STATE:
+            self._refuse_hook_table(name)
         module = self.tree.modules[path]
         value: Any = facts.lookup(module, name)
+        # What has run before a branch may have changed a setting since it was first read.
+        is_setting = value is MISSING or isinstance(value, structures.ATOMS)
+        logged = self.recorder.decisions.log.ask(lambda: value if is_setting else UNCHANGED)
+        value = value if logged is UNCHANGED else logged
         if name in MEMBER_TABLES:
             return self._table(path, name, value)
         changed = self.writes.read(path, module, name, value)
@@ -166,6 +173,40 @@ class Attributes:
         if name not in vars(module) and (hasattr(value, "__get__") or callable(value)):
             return self._declared(path, module, name, value)
         return self._plain(path, name, value)
+
+    def _own_dict(self, path: str) -> object:
+        """``vars(module)``. Each key that is looked up is a read of that attribute."""
+        module = self.tree.modules[path]
+
+        def read(name: object) -> None:
+            if name not in vars(module):
+                self.ledger.assume(path, str(name), patterns.describe(facts.lookup(module, str(name)), self.tree.path_of))
+            else:
+                dict.__setitem__(table, name, self.read(module, str(name)))
+
+        def refuse() -> None:
+            self.session.fail(Cause.UNSUPPORTED, "it reaches into `__dict__` of a module")
+
+        table = AttributeTable(vars(module))
+        table.on_key, table.on_all = partial(self._while_tracing, read), partial(self._while_tracing, refuse)
+        return table
+
+    def _while_tracing(self, action: Callable[..., None], *args: object) -> None:
+        if self.session.current_phase() is Phase.TRACING:
+            self.session.run(Phase.PAUSED, action, *args)
+
+    def _refuse_hook_table(self, name: str) -> NoReturn:
+        """A hook that forward adds may change the variables of all the code round it.
+
+        So only a library's function that installs hooks of its own is kept whole by itself.
+        """
+        failure = self.session.flag(Cause.UNSUPPORTED, f"it reaches into `{name}` of a module")
+        failure.suspects = [
+            each
+            for each in failure.suspects
+            if frames.origin_of(each.code.co_filename) is Origin.INSTALLED
+        ][-1:]
+        raise failure
 
     def _assume_child(self, path: str, name: str, child: nn.Module) -> None:
         home = self.tree.path_of(child)
@@ -276,14 +317,10 @@ class Attributes:
         def whole() -> patterns.Pattern:
             return patterns.describe(value, self.tree.path_of)
 
-        def while_tracing(action: Callable[..., None], *args: object) -> None:
-            if self.session.current_phase() is Phase.TRACING:
-                self.session.run(Phase.PAUSED, action, *args)
-
         table = LargeTable(value)
-        table.on_key = partial(while_tracing, assume)
+        table.on_key = partial(self._while_tracing, assume)
         table.on_all = partial(
-            while_tracing, lambda: self.ledger.assume(path, name, whole(), "all")
+            self._while_tracing, lambda: self.ledger.assume(path, name, whole(), "all")
         )
         return table
 
