@@ -110,7 +110,15 @@ def compare(
         # After fusion, a convolution's path gives the output of the layers that followed it.
         skipped = unwatched.union(getattr(side, "fused_layers", ()))
         with torch.no_grad():
-            run = record_run(model, side, *inputs, backward=False, unwatched=skipped, camera=camera)
+            run = record_run(
+                model,
+                side,
+                *inputs,
+                backward=False,
+                input_gradients=False,
+                unwatched=skipped,
+                camera=camera,
+            )
         if run.error is not None:
             raise run.error
         runs.append(run)

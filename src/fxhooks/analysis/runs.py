@@ -64,6 +64,7 @@ def record_run(
     kwargs: Kwargs,
     *,
     backward: bool,
+    input_gradients: bool,
     unwatched: Collection[str],
     camera: Camera,
 ) -> Run:
@@ -71,7 +72,7 @@ def record_run(
     with preserved(model, side, args, kwargs, camera=camera), ExitStack() as handles:
         observer = _Observer(model, side, camera, handles)
         observer.watch(unwatched)
-        observer.run(args, kwargs, backward)
+        observer.run(args, kwargs, backward, input_gradients)
         return observer.seen
 
 
@@ -116,7 +117,7 @@ class _Observer:
         watched = {module: path for module, path in self.paths.items() if path not in unwatched}
         self.handles.enter_context(watched_calls(watched, self._on_start, self._on_end))
 
-    def run(self, args: Args, kwargs: Kwargs, backward: bool) -> None:
+    def run(self, args: Args, kwargs: Kwargs, backward: bool, input_gradients: bool) -> None:
         self.wants_gradients = backward
         before = self._state()
         try:
@@ -124,7 +125,7 @@ class _Observer:
                 if backward:
                     modes.enter_context(torch.inference_mode(False))
                     modes.enter_context(torch.enable_grad())
-                args, kwargs, sources = copy_inputs(args, kwargs, backward)
+                args, kwargs, sources = copy_inputs(args, kwargs, input_gradients)
                 output = self.side(*args, **kwargs)
                 if backward:
                     self._run_backward(output, sources)

@@ -1,6 +1,7 @@
 """Proof that a traced module does what its model does."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from torch import nn
 
@@ -52,11 +53,18 @@ def validate(
     tolerance = Tolerance(rtol, atol)
     camera = Camera()
     unwatched = unwatchable(model) | unwatchable(traced)
-    eager_run, traced_run = (
-        record_run(model, side, *inputs, backward=backward, unwatched=unwatched, camera=camera)
-        for side in (model, traced)
-    )
-    report = report_on(eager_run, traced_run, tolerance)
+    run = partial(record_run, model, backward=backward, unwatched=unwatched, camera=camera)
+    input_gradients = backward
+    eager_run = run(model, *inputs, input_gradients=input_gradients)
+    if backward and eager_run.error is not None:
+        # Some models take no input that needs a gradient, as when they set that flag themselves.
+        without = run(model, *inputs, input_gradients=False)
+        if without.error is None:
+            eager_run, input_gradients = without, False
+    report = report_on(eager_run, run(traced, *inputs, input_gradients=input_gradients), tolerance)
+    if backward and not input_gradients:
+        why = "the model raises if its inputs need gradients, so theirs are left out"
+        report.notes.append(Mismatch("", "not compared", why))
     report.notes.extend(Mismatch(path, "not compared", why) for path, why in unwatched.items())
     return report
 

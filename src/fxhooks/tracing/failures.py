@@ -45,9 +45,11 @@ class Untraceable(BaseException):
         is_confused = isinstance(self.raised, TypeError | AttributeError | LookupError)
         return not self.path and (is_confused or self.cause is Cause.NO_EXAMPLES)
 
-    def advice(self, has_examples: bool) -> str:
+    def advice(self, has_examples: bool, auto_leaf: bool) -> str:
         if self.path:
-            fix = "Let it be a leaf, with auto_leaf=True or leaf_modules="
+            fix = "Let it be a leaf, with leaf_modules=" + (
+                "" if auto_leaf else " or auto_leaf=True"
+            )
         elif self.cause is Cause.FAILS_ON_EXAMPLES:
             fix = "Check that the model itself runs on them, and does so without its hooks"
         elif self.cause is Cause.STATE:

@@ -40,7 +40,7 @@ def rules() -> tuple[Rule, ...]:
     """Made for each trace, since importing Dynamo replaces some of PyTorch's functions."""
     return (
         Rule(Treatment.NODE, (einops.rearrange, einops.repeat, einops.reduce, einops.einsum)),
-        Rule(Treatment.NODE, (einops.pack, einops.unpack)),
+        Rule(Treatment.NODE, (einops.pack, einops.unpack, torch.Generator)),
         # Their argument parsers turn a proxy away before any override is asked.
         Rule(Treatment.NODE_ON_PROXIES, (torch.zeros, torch.ones, torch.empty, torch.rand)),
         Rule(Treatment.NODE_ON_PROXIES, (torch.randn, torch.finfo, torch.iinfo)),

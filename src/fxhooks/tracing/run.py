@@ -197,8 +197,8 @@ class Trace:
         )
         if not self.replay.plan.keeps_autograd and torch_private.saved_tensor_hooks_are_allowed():
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _refuse_to_unpack))
-        if not self.options.has_examples and gc.isenabled():
-            # Nodes make no garbage, and collections while they pile up are a fifth of the time.
+        if gc.isenabled():
+            # A collection runs others' finalizers, which would be taken for the model's code.
             self._has_stopped_the_collector = True
             gc.disable()
         self.attributes.install(self.patcher)

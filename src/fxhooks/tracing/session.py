@@ -151,7 +151,7 @@ class Session(Profiler):
             if code.co_name == "__exit__" or frame.f_lineno in bytecode.scan(code).cleanup_lines:
                 failure = Untraceable(Cause.UNSUPPORTED, "it has work to do even after an error")
                 failure.suspects = self.suspects(running[index:])
-                if self.can_keep_whole or (self.auto_leaf and failure.suspects):
+                if not self.in_root or (self.auto_leaf and failure.suspects):
                     self.blame(failure)
 
     def _lose_handler(self, call: OpenCall, running: FrameType) -> None:
@@ -160,7 +160,7 @@ class Session(Profiler):
         failure.suspects = self.suspects(frames.of_this_call(running))
         self.call = inner
         # The root cannot be a leaf. It loses the handler, as it does in stock FX.
-        if not call.has_started_for_real or (self.auto_leaf and failure.suspects):
+        if call is not self.calls[0] or (self.auto_leaf and failure.suspects):
             call.failure = failure
 
 

@@ -20,6 +20,7 @@ from fxhooks.runtime.provenance import Provenance
 from fxhooks.selection import Selector, select
 from fxhooks.tracing.examples.log import Diverged
 from fxhooks.tracing.examples.shadows import copy_in_mode
+from fxhooks.tracing.examples.watcher import CannotTry
 from fxhooks.tracing.failures import Cause, NeedsExamples, Untraceable
 from fxhooks.tracing.modules.own_hooks import OwnHooks
 from fxhooks.tracing.options import AnyFunction, Args, Concrete, Kwargs, Options
@@ -155,6 +156,10 @@ class HookTracer(fx.Tracer):
                 if plan.size() == learned:
                     replay = self._after_failure(failure, replay)
                 continue
+            except CannotTry:
+                raise TraceError(
+                    f"Cannot trace {name} without advancing an iterator of its own."
+                ) from None
             except Diverged:
                 raise TraceError(f"{name} did not take the same steps when run again.") from None
             except TooLarge as error:
@@ -204,7 +209,7 @@ class HookTracer(fx.Tracer):
         may_help = failure.examples_may_help and not options.has_examples
         raise (NeedsExamples if may_help else TraceError)(
             f"Cannot trace {describe_path(failure.path or '')} of {type(self.root).__name__}: "
-            f"{failure}. {failure.advice(options.has_examples)}."
+            f"{failure}. {failure.advice(options.has_examples, options.auto_leaf)}."
         ) from failure.__cause__
 
     @property

@@ -12,6 +12,7 @@ from fxhooks.tracing.cpython import instructions
 from fxhooks.tracing.cpython.instructions import Step
 
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX", "CALL_METHOD")
+_AUGMENTED = range(13, 26)  # from Python 3.11, arguments of BINARY_OP
 _SUBSCRIPT = 26  # from Python 3.14, an argument of BINARY_OP
 _COPIES = ("COPY", "DUP_TOP")
 
@@ -38,6 +39,7 @@ class Scan:
     imports: set[str] = dataclasses.field(default_factory=set)
     stored: set[object] = dataclasses.field(default_factory=set)  # attributes and constant keys
     stores_anywhere: bool = False  # it assigns to an item whose key is computed
+    augments: bool = False  # it has `+=` or its like
     callees: set[int] = dataclasses.field(default_factory=set)  # indices of steps
     owners_of_callees: set[int] = dataclasses.field(default_factory=set)
     results_tested: dict[int, Test] = dataclasses.field(default_factory=dict)  # by step
@@ -116,6 +118,10 @@ def _note_names(found: Scan, code: CodeType) -> None:
                 found.stored.add(before.value)
             else:
                 found.stores_anywhere = True
+        elif step.name.startswith("INPLACE_") or (
+            step.name == "BINARY_OP" and step.value in _AUGMENTED
+        ):
+            found.augments = True
         elif step.name == "MATCH_CLASS":
             found.matches_classes = True
         elif step.name in ("RETURN_VALUE", "RETURN_CONST"):

@@ -119,8 +119,8 @@ class Profiler:
                 self.listener.on_builtin(frame, arg, phase)
             elif event == "return":
                 self.listener.on_return(frame, arg, phase)
-            elif event == "call" and frame.f_code.co_name == "_find_and_load":
-                # What a module does on import is no part of forward, and must copy no patch.
+            elif event == "call" and frame.f_code.co_name in ("_find_and_load", "__del__"):
+                # An import or a finalizer is no part of forward, and must copy no patch.
                 self._patcher.suspend()
                 self._import = frame, phase
             elif event == "call":

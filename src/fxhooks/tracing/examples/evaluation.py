@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import BuiltinFunctionType
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxhooks import torch_private
+from fxhooks import nesting, torch_private
+from fxhooks.runtime import structures
 from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.log import Log, sketch
@@ -44,6 +46,9 @@ class Evaluator:
         self.watcher = watcher
         self.log = log
         self.has_skipped = False
+        self._is_on_meta = any(
+            each.is_meta for each in itertools.islice(shadows.tree.root.parameters(), 1)
+        )
         self.context_variables: Callable[[], Variables] = dict  # as the graph would have set them
 
     def evaluate(
@@ -92,6 +97,9 @@ class Evaluator:
             self.has_skipped = True
             return None
         except Exception as error:
+            is_meta = any(each.is_meta for each in nesting.tensors_in(args))
+            if (is_meta or self._is_on_meta) and (findings.read_data or findings.shaped_by_data):
+                return None  # such a tensor has no data to read
             reason = f"it raises {type(error).__name__} on the example inputs: {error}"
             return Outcome(None, findings, [], reason, error)
         findings.changed_inputs = tuple(
@@ -104,6 +112,8 @@ class Evaluator:
 
     def _apply_unseen(self, op: str, target: Any, args: Args, kwargs: Kwargs) -> object:
         if op == "call_method":
+            if structures.contents(args[0]) is None:  # it could not be copied, as a generator
+                self.session.quietly(self.watcher.watch, args[0], "an object that it uses")
             target, args = args[0] if target == "__call__" else getattr(args[0], target), args[1:]
         if isinstance(target, BuiltinFunctionType):  # the tracer's own calls are not reported
             report = self.session.listener.on_builtin

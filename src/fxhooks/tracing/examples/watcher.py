@@ -78,18 +78,24 @@ class _Untouchable(Iterator[object]):
         raise AttributeError(name) if name.startswith(("_", "fx_")) else CannotTry
 
 
+def may_have(value: object, name: str) -> bool:
+    return isinstance(value, _Untouchable) or hasattr(value, name)
+
+
 class Writers:
     """What the code that has run could have assigned to, to tell its writes from other threads'."""
 
     def __init__(self) -> None:
         self.is_alone = threading.active_count() == 1
         self.anything = False
+        self.augments = False  # as `values += more` does
         self.names: set[object] = set()
 
     def could_have_changed(self, keys: list[object]) -> bool:
         if self.anything or (self.is_alone and threading.active_count() == 1):
             return True
-        return not keys or any(type(key) is not str or key in self.names for key in keys)
+        is_by_position = not keys or any(type(key) is not str for key in keys)
+        return (is_by_position and self.augments) or not self.names.isdisjoint(keys)
 
 
 class Entry:
@@ -187,10 +193,12 @@ class Watcher:
         if origin_of(code.co_filename) is not Origin.TORCH:
             self._writers.names |= bytecode.scan(code).stored
             self._writers.anything |= bytecode.scan(code).stores_anywhere
+            self._writers.augments |= bytecode.scan(code).augments
 
     def note_builtin(self, builtin: types.BuiltinFunctionType) -> None:
         name, entry = builtin.__name__, self.entries.get(id(builtin.__self__))
         self._writers.anything |= name in ("setattr", "delattr", "setitem", "delitem", "vars")
+        self._writers.anything |= builtin.__module__ in ("_heapq", "_bisect", "_operator")
         if entry is not None and name not in ("get", "items", "keys", "values", "copy"):
             entry.writers = None
             entry.was_written |= name == "clear"  # it may only look unchanged, being empty now

@@ -180,7 +180,11 @@ class Attributes:
 
         def read(name: object) -> None:
             if name not in vars(module):
-                self.ledger.assume(path, str(name), patterns.describe(facts.lookup(module, str(name)), self.tree.path_of))
+                self.ledger.assume(
+                    path,
+                    str(name),
+                    patterns.describe(facts.lookup(module, str(name)), self.tree.path_of),
+                )
             else:
                 dict.__setitem__(table, name, self.read(module, str(name)))
 
@@ -188,7 +192,10 @@ class Attributes:
             self.session.fail(Cause.UNSUPPORTED, "it reaches into `__dict__` of a module")
 
         table = AttributeTable(vars(module))
-        table.on_key, table.on_all = partial(self._while_tracing, read), partial(self._while_tracing, refuse)
+        table.on_key, table.on_all = (
+            partial(self._while_tracing, read),
+            partial(self._while_tracing, refuse),
+        )
         return table
 
     def _while_tracing(self, action: Callable[..., None], *args: object) -> None:

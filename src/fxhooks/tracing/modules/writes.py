@@ -124,9 +124,15 @@ class Writes:
         return expected is not UNCHANGED or now is not self.shadows.attribute(value)
 
     def _read_back(self, path: str, name: str, stored: object) -> object:
-        if isinstance(stored, Value) and stored.fx_known.is_tensor:  # a hook may have replaced it
-            known = dataclasses.replace(stored.fx_known, origin=(path, name), unnamed=())
-            return self.builder.proxy(self.recorder.operands.attribute(path, name), known)
+        """A hook may have replaced what was stored, so it is read from the module again."""
+        is_constant = isinstance(stored, structures.LITERALS)
+        if is_constant or (isinstance(stored, Value) and not stored.fx_known.is_mutable):
+            known = Knowledge(stored, type(stored), from_unseen=True)
+            if isinstance(stored, Value):
+                origin = (path, name) if stored.fx_known.is_tensor else None
+                known = dataclasses.replace(stored.fx_known, origin=origin, unnamed=(), assume=None)
+            proxy = self.builder.proxy(self.recorder.operands.attribute(path, name), known)
+            return self.recorder.decisions.fix(proxy) if is_constant else proxy
         self.recorder.containers.confirm(stored)
         return stored
 

@@ -204,6 +204,8 @@ class Decisions:
             return self.keys(proxy)
         if known.kind is range:
             return list(self.fix(proxy))
+        if known.kind in (int, float, bool):
+            raise TypeError(f"{known.kind.__name__!r} object is not iterable")
         if known.is_known and not hasattr(known.kind, "__getitem__"):
             if not hasattr(known.kind, "__len__"):
                 reason = f"it loops over a {type(known.value).__name__} that the graph reads live"

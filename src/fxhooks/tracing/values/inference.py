@@ -82,6 +82,8 @@ def before_running(operation: Operation) -> Knowledge:
         known.foreign, known.from_unseen = first.foreign, first.from_unseen
         is_named = classes[1:2] == (str,) and (first.foreign or first.kind is torch.device)
         known.uncertain = first.uncertain or is_named
+    if callee in (min, max, pow, operator.pow) and known.kind is not Tensor:
+        known.foreign = True  # its class follows its value, as in `2 ** n`
     if first.origin and (callee in IN_PLACE_OPERATORS or name.endswith("_")):
         known.origin = first.origin
     return known
@@ -129,6 +131,8 @@ def guess(op: str, target: object, name: str, args: tuple[type | None, ...]) -> 
         return target
     if target is operator.is_ or target is operator.is_not:
         return bool
+    if target is torch.Generator:
+        return torch.Generator
     if target is id:
         return int
     if target is min or target is max:

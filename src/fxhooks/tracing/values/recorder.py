@@ -13,6 +13,7 @@ from fxhooks.graph import effects
 from fxhooks.graph.effects import IN_PLACE_OPERATORS
 from fxhooks.tracing.examples import evaluation
 from fxhooks.tracing.examples.evaluation import Evaluator
+from fxhooks.tracing.examples.watcher import may_have
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
 from fxhooks.tracing.session import paused
@@ -84,7 +85,9 @@ class Recorder:
         known = owner.fx_known
         cls = type(known.value) if known.is_known else known.kind or torch.Tensor
         if (known.is_known or cls in IMMUTABLE) and not hasattr(cls, name):
-            is_there = known.is_known and self.decisions.log.ask(lambda: hasattr(known.value, name))
+            is_there = known.is_known and self.decisions.log.ask(
+                lambda: may_have(known.value, name)
+            )
             if not is_there:
                 if known.is_mutable or known.foreign:
                     self.decisions.answer(owner, hasattr, name)
@@ -109,7 +112,10 @@ class Recorder:
         owner = function.fx_known.owner
         if owner is None:
             return self.record("call_method", "__call__", (function, *args), kwargs, unseen=True)
-        return self.record("call_method", function.node.args[1], (owner, *args), kwargs)
+        unseen = isinstance(owner, Value) and owner.fx_known.is_mutable
+        return self.record(
+            "call_method", function.node.args[1], (owner, *args), kwargs, unseen=unseen
+        )
 
     @paused
     def copy(self, value: Value, deep: bool, /) -> object:
@@ -178,7 +184,13 @@ class Recorder:
 
         copies: dict[int, object] = {}
         has_examples = self.has_examples or self.decisions.branching.has_branched
-        can_run = run and all(each.fx_known.is_known for each in inputs)
+        # The copies that a branch has made of the call's values lead nowhere in autograd.
+        is_cut_off = self.decisions.branching.has_branched and name in ("grad", "backward")
+        can_run = (
+            run
+            and not (is_cut_off and target is not getattr)
+            and all(each.fx_known.is_known for each in inputs)
+        )
         if can_run and (has_examples or not (unseen or op == "call_module")):
             real_args, real_kwargs = self.containers.examples_for((args, dict(kwargs)), copies)
             given = list(copies.values()) if unseen else None
