@@ -111,7 +111,8 @@ class Trace:
         allows_effects = plan.allows_effects and not options.is_inside_a_call
         session.listener = Monitor(identity, surroundings, regions, variables, allows_effects)
 
-        self.whole = whole = WholeFunctions(recorder, substitutes, patcher, ledger, plan)
+        self.writes = writes = Writes(recorder, shadows, ledger, plan)
+        self.whole = whole = WholeFunctions(recorder, substitutes, patcher, ledger, writes, plan)
         self.attempts = attempts = Attempts(
             decisions, containers, whole, watcher, options.is_inside_a_call
         )
@@ -126,7 +127,6 @@ class Trace:
             options.hookable,
         )
         functions.handlers[Treatment.CHECKPOINT] = Checkpoints(self.calls).record
-        self.writes = writes = Writes(recorder, shadows, ledger, plan)
         self.attributes = Attributes(recorder, writes, functions, surroundings, shadows, ledger)
         self.inputs = Inputs(builder, operands, shadows, ledger, options)
 

@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType, GeneratorType
 from typing import Concatenate, NoReturn, ParamSpec, Protocol, TypeVar
 
 from torch import nn
@@ -36,6 +36,9 @@ class OpenCall:
     # The state that it has reached, with the functions that were running then
     watched: dict[int, tuple[Entry, list[Suspect]]] = dataclasses.field(default_factory=dict)
     containers: dict[int, object] = dataclasses.field(default_factory=dict)
+    given_away: list[object] = dataclasses.field(default_factory=list)  # to unseen code
+    # Functions that the backward pass will call, with what their variables held when handed over
+    kept_closures: list[tuple[FunctionType, list[object]]] = dataclasses.field(default_factory=list)
     # Running functions with a `try` that recovers, and the offsets that it covers
     recovering: dict[FrameType, list[range]] = dataclasses.field(default_factory=dict)
     # Kept here as well as raised, since the model may swallow the exception.
@@ -109,8 +112,9 @@ class Session(Profiler):
             is_special = name.startswith("__") and name not in _WHOLE_DUNDERS
             is_generator = code.co_flags & inspect.CO_GENERATOR
             if not (is_special or is_generator or self.functions.is_local(code)):
-                given = (frame.f_locals.get(each) for each in code.co_varnames[: code.co_argcount])
-                found.append(Suspect(code, any(each is self.call.module for each in given)))
+                given = [frame.f_locals.get(each) for each in code.co_varnames[: code.co_argcount]]
+                if not any(type(each) is GeneratorType for each in given):  # no node could take it
+                    found.append(Suspect(code, any(each is self.call.module for each in given)))
         return found
 
     def watch(self, entries: Iterable[Entry]) -> None:

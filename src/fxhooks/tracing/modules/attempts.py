@@ -160,6 +160,9 @@ class Attempts:
             call.failure = Untraceable(Cause.STATE, reason, where)
             call.failure.suspects, call.failure.attribute = suspects, entry.attribute
             call.failure.opaque = entry.holder
+        if call.failure is None and self.containers.has_a_closure_changed():
+            reason = "it assigns to a variable that a function for the backward pass still reads"
+            call.failure = Untraceable(Cause.UNSUPPORTED, reason, where)
         for variable, value in context.items():
             if call.failure is None and value is not variable.get(context):
                 reason = f"it leaves the context variable {variable.name!r} changed"

@@ -14,9 +14,10 @@ from torch import fx
 
 from fxhooks.errors import TraceError
 from fxhooks.runtime import guards, structures
-from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.assumptions import facts, patterns
 from fxhooks.runtime.code.signature import Convention, parameters_of
 from fxhooks.tracing.examples.shadows import Shadows
+from fxhooks.tracing.failures import NeedsExamples
 from fxhooks.tracing.ledger import Ledger
 from fxhooks.tracing.options import AnyFunction, Args, Concrete, Kwargs, Options
 from fxhooks.tracing.values.builder import GraphBuilder, erase
@@ -145,7 +146,9 @@ class Inputs:
         return UNKNOWN
 
     def _misfit(self, signature: inspect.Signature, cause: str) -> TraceError:
-        return TraceError(
+        # The examples are for the root's own __call__, if it has one, which may pass on others.
+        is_called_otherwise = facts.call_override(self.shadows.tree.root) is not None
+        return (NeedsExamples if is_called_otherwise else TraceError)(
             f"The arguments do not fit {type(self.shadows.tree.root).__name__}.forward"
             f"({', '.join(signature.parameters)}): {cause}. Check example_args, example_kwargs "
             "and concrete_args."

@@ -6,10 +6,12 @@ from types import FunctionType
 import torch
 
 from fxhooks.runtime.nodes import Constant
+from fxhooks.tracing.cpython import bytecode
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.failures import Cause, Untraceable
 from fxhooks.tracing.ledger import Ledger
+from fxhooks.tracing.modules.writes import Writes
 from fxhooks.tracing.plan import Plan
 from fxhooks.tracing.substitutes import Substitutes
 from fxhooks.tracing.values.knowledge import Knowledge
@@ -26,6 +28,7 @@ class WholeFunctions:
         substitutes: Substitutes,
         patcher: Patcher,
         ledger: Ledger,
+        writes: Writes,
         plan: Plan,
     ) -> None:
         self.session = recorder.session
@@ -33,6 +36,7 @@ class WholeFunctions:
         self.substitutes = substitutes
         self.patcher = patcher
         self.ledger = ledger
+        self.writes = writes
         self.plan = plan
         self._reasons: dict[tuple[str, FunctionType], str] = {}  # by the path of the caller
         self._bodies: set[FunctionType] = set()  # copies, which run where one is not kept whole
@@ -84,6 +88,9 @@ class WholeFunctions:
         reason, name = self._reason(function), function.__name__
         if reason is None:
             return self.session.run(Phase.TRACING, body, *args, **kwargs)
+        for module in args:
+            if (path := self.recorder.tree.path_of(module)) is not None:
+                self.writes.note_possible_writes(path, bytecode.scan(body.__code__).stored)
         self.ledger.note_function(function.__qualname__, reason)
         owner = self.recorder.tree.path_of(args[0]) if args else None
         is_method = owner is not None and getattr(type(args[0]), name, None) is function

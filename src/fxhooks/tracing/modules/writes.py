@@ -64,6 +64,12 @@ class Writes:
         self._live_objects.pop(attribute, None)
         self._note_change(attribute)
 
+    def note_possible_writes(self, path: str, names: set[object]) -> None:
+        """A function that is kept whole may assign to these in calls other than the example's."""
+        for name in sorted(map(str, names & vars(self.shadows.tree.modules[path]).keys())):
+            self._ever_written.add((path, name))
+            self._note_change((path, name))
+
     def _changes_nothing(self, path: str, module: nn.Module, name: str, value: object) -> bool:
         """As in `self.backbone.eval()` in the root, while the backbone is in that mode."""
         if not self.session.in_root or not isinstance(value, structures.LITERALS):

@@ -129,6 +129,21 @@ class Containers:
         for container in found:
             self._absorb(container, found, copies)
 
+    def note_closures(self, values: Iterable[object]) -> None:
+        """The graph gives a closure its variables as they are now, so they must stay that way."""
+        for each in values:
+            if isinstance(each, types.FunctionType) and self.is_local(each.__code__):
+                self.builder.session.call.kept_closures.append((each, _captured(each)))
+
+    def has_a_closure_changed(self) -> bool:
+        return any(
+            now is not before
+            for function, captured in self.builder.session.call.kept_closures
+            for now, before in zip(
+                _cells_in(_captured(function)), _cells_in(captured), strict=False
+            )
+        )
+
     def confirm(self, stored: object) -> None:
         """Check a container that a module holds, since a hook may have added to it."""
         self.operands.flush(only_stored=True)
@@ -234,6 +249,10 @@ class Containers:
             copies[id(value)] = structures.build(cls, *groups)
             return copies[id(value)]
         return value
+
+
+def _cells_in(captured: list[Any]) -> tuple[object, ...]:
+    return captured[0] if captured else ()
 
 
 def _captured(function: types.FunctionType) -> list[object]:

@@ -28,6 +28,19 @@ from fxhooks.tracing.values.proxies import Method, Value
 
 _IMMUTABLE = (*IMMUTABLE, tuple)
 _SHAPES = ("shape", "size", "dim", "ndim", "numel", "nelement")
+_CHANGES = (
+    "append",
+    "extend",
+    "insert",
+    "pop",
+    "popitem",
+    "remove",
+    "clear",
+    "update",
+    "setdefault",
+    "reverse",
+)
+_ITEM_CHANGES = (operator.setitem, operator.delitem, operator.iadd, setattr)
 _STATEMENTS = (operator.setitem, operator.delitem, setattr, delattr)
 
 
@@ -173,6 +186,9 @@ class Recorder:
             for call in self.session.calls:
                 for entry, _ in call.watched.values():
                     entry.settle()  # this code would miss a write, even one that is undone later
+        may_change_a_container = self._may_change_what_was_given_away(op, target, args)
+        if may_change_a_container:
+            self.operands.flush()
         inputs: list[Value] = []
         lowered, keywords = self.operands.lower_operation(args, kwargs, live or unseen, inputs)
         node = self.builder.add(op, target, lowered, keywords, name)
@@ -207,18 +223,33 @@ class Recorder:
             self._name(node, known, args, inputs)
         if target is not getattr:
             self.session.refuse_to_lose_a_cleanup()
-        if known.is_tensor or known.kind is None or unseen or known.from_data:
+        if known.is_tensor or not (name in inference.SIZES or name in inference.PROPERTIES):
             self.session.refuse_to_lose_a_handler()
         is_nothing = known.value is None and not known.foreign and target is not getattr
         is_statement = is_nothing or not run or target in _STATEMENTS
         result = None if is_statement else self.builder.proxy(node, known)
         if unseen:
             self.containers.absorb([*args, *kwargs.values()], copies)
+            self.session.call.given_away += self.containers.mutable_in(
+                [*args, *kwargs.values()], True
+            )
+        if may_change_a_container:
+            self.containers.absorb(self.session.call.given_away, {})
+        if name in ("register_hook", "checkpoint"):
+            self.containers.note_closures(args)
         return None if result is None else self.present(result)
 
     def present(self, proxy: Value) -> object:
         """What the model's code gets for a new value."""
         return self.identity.deliver(self.decisions.present(proxy))
+
+    def _may_change_what_was_given_away(self, op: str, target: object, args: Args) -> bool:
+        """Unseen code may return the very list that it was given, under a proxy of its own."""
+        if not (self.session.call.given_away and args and isinstance(args[0], Value)):
+            return False
+        known = args[0].fx_known
+        is_change = target in _CHANGES if op == "call_method" else target in _ITEM_CHANGES
+        return is_change and known.foreign and (known.is_mutable or known.kind is None)
 
     def _name(self, node: fx.Node, known: Knowledge, args: Args, inputs: list[Value]) -> None:
         first = args[0].fx_known if args and isinstance(args[0], Value) else None
