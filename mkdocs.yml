@@ -7,17 +7,24 @@ validation:
   omitted_files: warn
 nav:
   - Start: index.md
-  - How it works: how-it-works.md
-  - What is traced, and the limits: tracing.md
-  - Find, patch and resume: values.md
-  - Feature extraction: features.md
-  - Recording: recording.md
-  - Quantizing and comparing: quantizing.md
-  - Graphs, passes and engines: graphs.md
-  - Checking: checking.md
-  - Looking: looking.md
-  - C++: cpp.md
-  - API: api.md
-  - Performance: performance.md
-  - Internals: internals.md
-  - Contributing: contributing.md
+  - Trace and run:
+      - How it works: how-it-works.md
+      - Trace a model: tracing.md
+      - Train, generate and save: running.md
+  - Read and change values:
+      - Find, patch and resume: values.md
+      - Extract features: features.md
+      - Record: recording.md
+  - Transform and deploy:
+      - Quantize and compare: quantizing.md
+      - Other graphs and passes: graphs.md
+      - Hooks in C++: cpp.md
+  - Inspect:
+      - Check a trace: checking.md
+      - Look at a model: looking.md
+  - Reference:
+      - API: api.md
+      - Performance: performance.md
+  - Develop:
+      - Contributing: contributing.md
+      - Internals: internals.md
