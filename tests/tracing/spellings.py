@@ -30,6 +30,7 @@ from torch.nn import functional
 
 class Case(nn.Module):
     recovers = False  # a `try` in the root's own body is traced on the path that succeeds
+    needs_a_leaf = False  # the root cannot be one, so there it is refused
 
     def __init__(self):
         super().__init__()
@@ -239,6 +240,8 @@ class KeywordOfAPartial(Case):
 
 
 class Cycle(Case):
+    needs_a_leaf = True
+
     def prepare(self):
         self.gains = itertools.cycle([1, 2, 3])
 
@@ -390,6 +393,8 @@ class HelperThatReturnsAFunction(Case):
 
 
 class CellThatChangesAfterAHookIsAdded(Case):
+    needs_a_leaf = True
+
     def forward(self, x):
         y, gain = self.fc(x), 1
         y.register_hook(lambda grad: grad * gain)
@@ -419,6 +424,8 @@ class NumpyChoice(Case):
 
 
 class Entropy(Case):
+    needs_a_leaf = True
+
     def prepare(self):
         self.seen = set()
 
@@ -623,12 +630,16 @@ class SameByOperator(Case):
 
 
 class SameInAList(Case):
+    needs_a_leaf = True
+
     def forward(self, x):
         both = [x, x.float()]
         return x * 2 if both[0] is both[1] else x
 
 
 class SameAsAKey(Case):
+    needs_a_leaf = True
+
     def forward(self, x):
         return x * {x: 2}.get(x.float(), 3)
 

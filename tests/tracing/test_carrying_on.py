@@ -164,12 +164,17 @@ def mode_that_is_switched_and_restored(self, x):
     [
         held_in_a_distribution,
         gradient_of_the_input,
-        temporary_hook,
         mode_that_is_switched_and_restored,
     ],
 )
 def test_branch_beside_code_that_may_be_kept_whole(forward):
     follow(lambda: buried(forward), SIZES)
+
+
+def test_branch_that_needs_a_leaf_says_so():
+    with pytest.raises(fxhooks.GuardError, match=r"'inner.inner'.*`_forward_hooks`.*leaf_modules"):
+        follow(lambda: buried(temporary_hook), SIZES)
+    follow(lambda: buried(temporary_hook), SIZES, leaf_modules=["inner.inner"])
 
 
 def by_sign(self, x):

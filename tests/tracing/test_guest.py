@@ -110,13 +110,14 @@ class Pausing(fxhooks.HookTracer):
 
     def __init__(self, job, **options):
         super().__init__(**options)
-        self.jobs = [job]
+        self.may_start = threading.Event()
+        self.thread = threading.Thread(target=lambda: self.may_start.wait(60) and job())
+        self.thread.start()
 
     def is_leaf_module(self, m, name):
-        if name == "head" and self.jobs:
-            thread = threading.Thread(target=self.jobs.pop())
-            thread.start()
-            thread.join()
+        if name == "head":
+            self.may_start.set()
+            self.thread.join()
         return super().is_leaf_module(m, name)
 
 

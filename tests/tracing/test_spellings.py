@@ -6,6 +6,7 @@ import importlib.util
 import itertools
 import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -15,11 +16,15 @@ from torch import nn
 from tracing import spellings
 from tracing.stories import either_way, follow, rows
 
+import fxhooks
+
 CASES = [
     name
     for name, each in vars(spellings).items()
     if isinstance(each, type) and spellings.Case in each.__mro__[1:]
 ]
+RECOVERING = [name for name in CASES if getattr(spellings, name).recovers]
+LEAVES = [name for name in CASES if getattr(spellings, name).needs_a_leaf]
 NUMBERS = itertools.count()
 
 
@@ -57,9 +62,15 @@ def test_in_a_child(case, examples, load):
     follow(lambda: nn.Sequential(load(case)), steps(lambda model: model[0]), examples)
 
 
-@pytest.mark.parametrize("case", [name for name in CASES if not getattr(spellings, name).recovers])
+@pytest.mark.parametrize("case", [name for name in CASES if name not in RECOVERING + LEAVES])
 def test_in_the_root(case, load):
     follow(lambda: load(case), steps(lambda model: model))
+
+
+@pytest.mark.parametrize("case", LEAVES)
+def test_root_that_would_have_to_be_a_leaf_is_refused(case, load):
+    with pytest.raises(fxhooks.TraceError, match="The root cannot be a leaf"):
+        fxhooks.symbolic_trace(load(case), example_args=rows(3))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -76,7 +87,9 @@ def test_after_a_missed_guard(case, load):
         made.__class__ = Late
         return nn.Sequential(made)
 
-    follow(build, [rows(1), *steps(lambda model: model[0])])
+    is_refused = case == "CellThatChangesAfterAHookIsAdded"
+    with pytest.raises(fxhooks.GuardError, match="leaf_modules") if is_refused else nullcontext():
+        follow(build, [rows(1), *steps(lambda model: model[0])])
 
 
 class Batch:
@@ -95,7 +108,7 @@ PACKINGS = {
     "userlist": (lambda x: collections.UserList([x, x]), sum),
     "deque": (lambda x: collections.deque([x]), lambda batch: batch.popleft()),
     "iterator": (lambda x: iter([x, -x, x]), lambda batch: next(batch) * next(batch)),
-    "generator": (lambda x: (each for each in x), sum),
+    "generator": (lambda x: (each for each in x), lambda batch: next(batch) - next(batch)),
     "closure": (lambda x: lambda: x, lambda batch: batch()),
     "view": (lambda x: {"x": x}.values(), sum),
     "array": (lambda x: x.numpy(), lambda batch: torch.from_numpy(batch)),
@@ -113,3 +126,13 @@ def test_object_as_an_argument(kind, examples):
     calls = [lambda model, runner, x=x: runner(pack(x)) for x in (rows(3), rows(3, -1), rows(2))]
     options = {"example_args": (pack(rows(3) * 9),)} if examples else {}
     follow(build, calls, False, **options)
+
+
+def test_loop_over_a_generator_needs_a_leaf():
+    def build():
+        return module(lambda self, batch: self.fc(sum(batch)), fc=nn.Linear(4, 4))
+
+    with pytest.raises(fxhooks.TraceError, match="loops over an iterator"):
+        fxhooks.symbolic_trace(build(), example_args=((each for each in rows(3)),))
+    calls = [lambda model, runner, n=n: runner(each for each in rows(n)) for n in (3, 2)]
+    follow(lambda: nn.Sequential(build()), calls, False)

@@ -143,7 +143,7 @@ def test_distribution(examples):
 
 
 def test_whole_function_still_checks_its_input():
-    model = child(lambda self, x: torch.distributions.Normal(x, x).mean)()
+    model = child(lambda self, x: torch.distributions.Normal(x, x, validate_args=True).mean)()
     traced = fxhooks.symbolic_trace(model, example_args=rows(3))
     with pytest.raises(ValueError, match="scale"):
         traced(rows(3, -1))

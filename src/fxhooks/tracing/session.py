@@ -10,6 +10,7 @@ from typing import Concatenate, NoReturn, ParamSpec, Protocol, TypeVar
 
 from torch import nn
 
+from fxhooks import torch_private
 from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.tracing.cpython.functions import FunctionIndex
@@ -114,8 +115,18 @@ class Session(Profiler):
             if not (is_special or is_generator or self.functions.is_local(code)):
                 given = [frame.f_locals.get(each) for each in code.co_varnames[: code.co_argcount]]
                 if not any(type(each) is GeneratorType for each in given):  # no node could take it
-                    found.append(Suspect(code, any(each is self.call.module for each in given)))
+                    has_module = any(each is self.call.module for each in given)
+                    found.append(Suspect(code, has_module and not self._only_keeps_state(code)))
         return found
+
+    def _only_keeps_state(self, code: CodeType) -> bool:
+        """Whether a method assigns to its module, and names no layer or other method of it."""
+        module = self.call.module
+        own = vars(module).keys() | torch_private.buffer_table(module).keys()
+        return not own.isdisjoint(bytecode.scan(code).stored) and not any(
+            name in torch_private.child_table(module) or name in _names_added_by(type(module))
+            for name in code.co_names
+        )
 
     def watch(self, entries: Iterable[Entry]) -> None:
         new = [each for each in entries if id(each) not in self.call.watched]
@@ -166,6 +177,11 @@ class Session(Profiler):
         # The root cannot be a leaf. It loses the handler, as it does in stock FX.
         if call is not self.calls[0] or (self.auto_leaf and failure.suspects):
             call.failure = failure
+
+
+def _names_added_by(cls: type) -> set[str]:
+    """The names that a class of modules adds to those of ``nn.Module``."""
+    return {name for base in cls.__mro__ if base not in nn.Module.__mro__ for name in vars(base)}
 
 
 class _Part(Protocol):

@@ -15,6 +15,7 @@ _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION
 _AUGMENTED = range(13, 26)  # from Python 3.11, arguments of BINARY_OP
 _SUBSCRIPT = 26  # from Python 3.14, an argument of BINARY_OP
 _COPIES = ("COPY", "DUP_TOP")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 
 
 class Test(enum.Flag):
@@ -39,7 +40,7 @@ class Scan:
     imports: set[str] = dataclasses.field(default_factory=set)
     stored: set[object] = dataclasses.field(default_factory=set)  # attributes and constant keys
     stores_anywhere: bool = False  # it assigns to an item whose key is computed
-    augments: bool = False  # it has `+=` or its like
+    augments: set[int] = dataclasses.field(default_factory=set)  # offsets of `+=` and its like
     callees: set[int] = dataclasses.field(default_factory=set)  # indices of steps
     owners_of_callees: set[int] = dataclasses.field(default_factory=set)
     results_tested: dict[int, Test] = dataclasses.field(default_factory=dict)  # by step
@@ -121,7 +122,8 @@ def _note_names(found: Scan, code: CodeType) -> None:
         elif step.name.startswith("INPLACE_") or (
             step.name == "BINARY_OP" and step.value in _AUGMENTED
         ):
-            found.augments = True
+            if not isinstance(before.value, int | float) or before.name not in _CONSTANTS:
+                found.augments.add(step.offset)
         elif step.name == "MATCH_CLASS":
             found.matches_classes = True
         elif step.name in ("RETURN_VALUE", "RETURN_CONST"):

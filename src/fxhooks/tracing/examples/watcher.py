@@ -88,14 +88,14 @@ class Writers:
     def __init__(self) -> None:
         self.is_alone = threading.active_count() == 1
         self.anything = False
-        self.augments = False  # as `values += more` does
+        self.augments: set[tuple[types.CodeType, int]] = set()  # each `values += more`
         self.names: set[object] = set()
 
     def could_have_changed(self, keys: list[object]) -> bool:
         if self.anything or (self.is_alone and threading.active_count() == 1):
             return True
         is_by_position = not keys or any(type(key) is not str for key in keys)
-        return (is_by_position and self.augments) or not self.names.isdisjoint(keys)
+        return (is_by_position and bool(self.augments)) or not self.names.isdisjoint(keys)
 
 
 class Entry:
@@ -130,6 +130,12 @@ def _changed_keys(before: dict[object, object], now: dict[object, object]) -> li
     return [key for key in before | now if now.get(key, MISSING) is not before.get(key, MISSING)]
 
 
+def _bypasses_setattr(code: types.CodeType) -> bool:
+    """As ``object.__setattr__(self, ...)`` and ``super(Module, self).__setattr__(...)`` do."""
+    names = set(code.co_names)
+    return bool(names & {"__setattr__", "__delattr__"} and names & {"object", "type", "Module"})
+
+
 def _is_opaque(value: object) -> bool:
     """Whether the state of an object can change, and be read, with no call that would be seen."""
     if isinstance(value, logging.Logger) or type(value) is object:
@@ -150,6 +156,7 @@ class Watcher:
         self.on_tensor: Callable[[torch.Tensor], None] = id  # type: ignore[assignment]
         self.reached: dict[int, Entry] | None = None
         self._writers = Writers()
+        self._module_writers = Writers()  # an ordinary assignment never reaches the real module
         self.modules: set[int] = set()  # the ids of modules outside the model
         self._reachable: dict[int, tuple[list[Reached], list[Entry]]] = {}
         self._copies: dict[int, tuple[object, object]] = {}
@@ -191,9 +198,16 @@ class Watcher:
 
     def note_code(self, code: types.CodeType) -> None:
         if origin_of(code.co_filename) is not Origin.TORCH:
+            if _bypasses_setattr(code):
+                self._writers.anything = self._module_writers.anything = True
             self._writers.names |= bytecode.scan(code).stored
             self._writers.anything |= bytecode.scan(code).stores_anywhere
-            self._writers.augments |= bytecode.scan(code).augments
+            self._writers.augments |= {(code, each) for each in bytecode.scan(code).augments}
+
+    def note_arithmetic(self, frame: types.FrameType) -> None:
+        """The running ``+=`` has a proxy on its left, so it is not one that extends a list."""
+        step = bytecode.scan(frame.f_code).step_at(frame.f_lasti)
+        self._writers.augments.discard((frame.f_code, step.offset))
 
     def note_builtin(self, builtin: types.BuiltinFunctionType) -> None:
         name, entry = builtin.__name__, self.entries.get(id(builtin.__self__))
@@ -263,23 +277,26 @@ class Watcher:
         piece = Piece(lambda: cell.cell_contents, lambda s: setattr(cell, "cell_contents", s))
         return self.entries.setdefault(id(cell), Entry(f"the nonlocal `{name}`", piece))
 
-    def watch_namespace(self, owner: type | nn.Module, name: str) -> Entry:
-        """Watch the attributes of a class, or of a module against ``object.__setattr__``."""
+    def watch_namespace(
+        self, owner: type | nn.Module, name: str, is_patched: bool = False
+    ) -> Entry:
+        """Watch an owner's attributes; if ``is_patched``, only against ``object.__setattr__``."""
         kind: Any = type if isinstance(owner, type) else object
+        writers = self._module_writers if is_patched else self._writers
 
-        def read() -> dict[str, object]:
+        def read() -> tuple[dict[Any, object], dict[str, object]]:
             # Python itself stores caches under dunder names; the tracer patches __call__.
-            return {k: v for k, v in vars(owner).items() if kind is object or k[:2] != "__"}
+            return {}, {k: v for k, v in vars(owner).items() if kind is object or k[:2] != "__"}
 
-        def write(saved: dict[str, object]) -> None:
-            for key in read().keys() - saved.keys():
+        def write(saved: tuple[dict[Any, object], dict[str, object]]) -> None:
+            for key in read()[1].keys() - saved[1].keys():
                 kind.__delattr__(owner, key)
-            for key, value in saved.items():
+            for key, value in saved[1].items():
                 if vars(owner).get(key, MISSING) is not value:
                     kind.__setattr__(owner, key, value)
 
         if id(owner) not in self.entries:
-            self.entries[id(owner)] = Entry(name, Piece(read, write, state.same_members))
+            self.entries[id(owner)] = Entry(name, Piece(read, write, state.same_parts), writers)
         return self.entries[id(owner)]
 
     @contextlib.contextmanager

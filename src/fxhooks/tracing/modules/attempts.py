@@ -88,7 +88,7 @@ class Attempts:
     def run(self, body: AnyFunction, args: Args, kwargs: Kwargs) -> object:
         """Call ``body`` for the call that is open. Any failure comes out as ``Untraceable``."""
         call, cls = self.session.call, type(self.session.call.module)
-        entries = [self.watcher.watch_namespace(call.module, "an attribute of the module")]
+        entries = [self.watcher.watch_namespace(call.module, "the module", is_patched=True)]
         if frames.origin_of_class(cls) > Origin.TORCH:
             entries.append(self.watcher.watch_namespace(cls, f"the class {cls.__name__}"))
         call.watched.update({id(each): (each, []) for each in entries})

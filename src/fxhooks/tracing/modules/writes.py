@@ -56,7 +56,11 @@ class Writes:
             for table in (vars(shadow), torch_private.buffer_table(shadow)):
                 self.builder.journal.on_rollback(state.piece_of_table(table).restore)
         if value is MISSING:
-            self.recorder.record("call_function", delattr, (module, name), {})
+            # Without examples, the write that this undoes has not reached the shadow.
+            is_tried = attribute not in self._stored or self.log.ask(
+                lambda: self._in_shadow(module, name) is not MISSING
+            )
+            self.recorder.record("call_function", delattr, (module, name), {}, run=is_tried)
         else:
             self.recorder.record("call_function", setattr, (module, name, value), {}, live=True)
         self.recorder.operands.note_stored(value)

@@ -118,6 +118,8 @@ class Decisions:
         if (known.volatile or known.stateful) and self.session.can_keep_whole:
             is_flag = known.kind is bool and not known.volatile  # so there are only two paths
             return None if is_flag and self.session.holds_blocks() else _VARIES
+        if known.stateful and self.session.has_a_helper_to_keep_whole():
+            return _VARIES
         return None
 
     def _ask(self, proxy: Value, question: Callable[[Any], Any], structural: bool = False) -> Any:
@@ -208,7 +210,7 @@ class Decisions:
             raise TypeError(f"{known.kind.__name__!r} object is not iterable")
         if known.is_known and not hasattr(known.kind, "__getitem__"):
             if not hasattr(known.kind, "__len__"):
-                reason = f"it loops over a {type(known.value).__name__} that the graph reads live"
+                reason = "it loops over an iterator that it has not made, whose length is not known"
                 self.session.fail(Cause.UNSUPPORTED, reason)
             return list(proxy.fx_recording.function(list, proxy))  # type: ignore[call-overload]
         frame = frames.running_frame()

@@ -5,10 +5,12 @@ handed something that passes the test as the real value would.
 """
 
 import operator
+import weakref
 from types import FrameType
 
 import torch
 
+from fxhooks import nesting
 from fxhooks.graph import effects
 from fxhooks.runtime import nodes
 from fxhooks.tracing.cpython import bytecode, frames
@@ -27,6 +29,7 @@ class Identity:
         self.session = decisions.session
         self.decisions = decisions
         self.is_in_isinstance = False  # the running call into C is that function, by any name
+        self._keys: list[weakref.ref[Value]] = []  # the tensors that the model has hashed
 
     def class_for(self, proxy: Value, frame: FrameType) -> type:
         """What ``proxy.__class__`` gives. C code must never be told that a proxy is a tensor."""
@@ -41,6 +44,23 @@ class Identity:
             self.is_in_isinstance = False
             return self.decisions.class_of(proxy, is_read and proxy.fx_known.is_known)
         return Value
+
+    def note_key(self, proxy: Value, frame: FrameType) -> None:
+        """A dict or a set finds a tensor by its identity, and two proxies may be one tensor."""
+        if self.session.current_phase() is Phase.TRACING:
+            self.session.run(Phase.PAUSED, self._compare_keys, proxy, frame)
+
+    def _compare_keys(self, proxy: Value, frame: FrameType) -> None:
+        if not frames.is_the_models(frame):
+            return
+        earlier = [each for key in self._keys if (each := key()) is not None]
+        if any(each is proxy for each in earlier):
+            return
+        self.decisions.builder.journal.append(self._keys, weakref.ref(proxy))
+        if proxy.fx_known.identity:  # two weights already hash as their tensors do
+            earlier = [each for each in earlier if not each.fx_known.identity]
+        if any(self._are_one(proxy, each) for each in earlier):
+            self.session.fail(Cause.UNSUPPORTED, "it looks a tensor up by another name for it")
 
     def deliver(self, value: object) -> object:
         """What to hand the running code for a value that has just been made."""
@@ -66,13 +86,16 @@ class Identity:
 
     def check_locals(self, frame: FrameType) -> None:
         """At the start and the end of a function. It is too late to hand out something else."""
-        tested = bytecode.scan(frame.f_code).locals_tested
-        if not tested:
+        scan = bytecode.scan(frame.f_code)
+        tested = scan.locals_tested
+        if not (tested or scan.compares_items):
             return
         for name, value in frame.f_locals.items():
             if type(value) is Value and name in tested:
                 self._check(value, tested[name], f"`{name}`")
         tensors = list(self._tested_tensors(frame).items())
+        if scan.compares_items and frames.is_the_models(frame):
+            tensors += _tensors_in_containers(frame)
         for index, (name, left) in enumerate(tensors):
             for other, right in tensors[:index]:
                 may_be_one = self._may_be_another(left) and self._may_be_another(right)
@@ -136,3 +159,13 @@ class Identity:
             self.session.flag(Cause.NO_EXAMPLES, "it tests whether two values are one object")
             return False
         return self.decisions.answer(left, operator.is_, right)
+
+
+def _tensors_in_containers(frame: FrameType) -> list[tuple[str, Value]]:
+    return [
+        (f"{name}[...]", each)
+        for name, container in frame.f_locals.items()
+        if type(container) in (list, tuple, dict)
+        for _, each in nesting.leaves(container)
+        if type(each) is Value
+    ]

@@ -11,6 +11,7 @@ from torch import fx
 from fxhooks.errors import TraceError
 from fxhooks.graph import effects
 from fxhooks.graph.effects import IN_PLACE_OPERATORS
+from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.examples import evaluation
 from fxhooks.tracing.examples.evaluation import Evaluator
 from fxhooks.tracing.examples.watcher import may_have
@@ -61,6 +62,7 @@ class Recorder:
         self.decisions = identity.decisions
         self.identity = identity
         self.class_for = identity.class_for
+        self.note_key = identity.note_key
         self.operands = operands
         self.containers = containers
         self.evaluator = evaluator
@@ -86,6 +88,8 @@ class Recorder:
         left = operands[0]
         if isinstance(left, Value):
             known = left.fx_known
+            if target in IN_PLACE_OPERATORS:
+                self.operands.watcher.note_arithmetic(frames.running_frame())
             if known.kind in _IMMUTABLE:
                 target = IN_PLACE_OPERATORS.get(target, target)
             is_flag = known.assume is not None and known.kind is bool
