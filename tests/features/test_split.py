@@ -302,3 +302,60 @@ def test_llama_resumes_with_the_cache_that_it_builds():
     for got in (tail(*values), tail(*values)):
         assert_equal(got.logits, want.logits)
         assert_equal(*([layer.keys for layer in out[1].layers] for out in (got, want)))
+
+
+class Store:
+    def __init__(self, table):
+        self.table, self.total = table, table.clone()
+
+
+@pytest.mark.parametrize("examples", [None, (data(),)], ids=["no examples", "examples"])
+def test_filling_an_object_is_no_write_to_the_tensors_that_it_holds(examples):
+    def use(self, x, store):
+        store.last = x
+        store.total.add_(1)
+        return x + store.table + store.total
+
+    def forward(self, x):
+        table = x.exp()
+        store, row = Store(table), table[0]
+        return self.use(self.fc(x), store) + row, store
+
+    model, x = module(forward, fc=nn.Linear(4, 4), use=module(use)), data()
+    head, tail = split(symbolic_trace(model, example_args=examples), "fc")
+    values = head(x)
+    for _ in range(2):
+        assert_equal(tail(*values)[0], model(x)[0])
+
+
+def test_write_through_a_container_to_a_shared_tensor_is_refused():
+    def forward(self, x):
+        table = x.exp()
+        store, row = types.SimpleNamespace(), table[0]
+        x = self.fc(x)
+        store.table = table
+        return self.use(x, store) + row
+
+    use = module(lambda self, x, store: x + store.table.add_(1))
+    traced = symbolic_trace(module(forward, fc=nn.Linear(4, 4), use=use), example_args=(data(),))
+    with pytest.raises(fxhooks.HookError, match="shares memory"):
+        run(split(traced, "fc"), data())
+
+
+class Output(dict):
+    def __init__(self, hidden):
+        self["hidden"] = self.hidden = hidden
+
+
+def test_patch_reaches_a_tensor_that_is_both_an_item_and_an_attribute():
+    def forward(self, x):
+        out = self.body(x)
+        return self.head(out)
+
+    head = module(lambda self, out: out.hidden * out["hidden"])
+    model = module(forward, body=module(lambda self, x: Output(x.sin())), head=head)
+    first, second = split(symbolic_trace(model), "body")
+    value, *rest = first(data())
+    with model.body.register_forward_hook(lambda m, a, out: Output(value + 1)):
+        want = model(data())
+    assert_equal(second(value + 1, *rest), want)

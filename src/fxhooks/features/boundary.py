@@ -245,7 +245,11 @@ class Boundary:
 
         reader = operator.getitem if cls in (tuple, list, dict) else structures.raw_item
         items = {key: part(reader, key, known) for key, known in contents.items.items()}
-        attributes = {key: part(getattr, key, each) for key, each in contents.attributes.items()}
+        attributes: dict[str, Argument] = {}
+        for key, each in contents.attributes.items():
+            # An output class may offer one tensor in both ways. A patch must reach both.
+            is_item = isinstance(each, fx.Node) and contents.items.get(key) is each
+            attributes[key] = items[key] if is_item else part(getattr, key, each)
         if cls is tuple:
             return tuple(items.values())
         built = self.tail.call_function(structures.build, (cls, items, attributes))  # type: ignore[arg-type]
@@ -276,14 +280,15 @@ class Boundary:
     def _protect_inputs(self) -> dict[fx.Node, fx.Node]:
         """Let the tail write only to copies of its inputs, so that it can run on them again."""
         in_tail = Memory(self.tail, self._model)
-        writers = {node: in_tail.written_by(node) for node in self.tail.nodes}
+        writers = {n: in_tail.written_by(n) for n in self.tail.nodes if not effects.only_rebinds(n)}
+        sure = (n for n, to in writers.items() if to and effects.writes_for_sure(n, self._model))
+        overwritten = {each for writer in sure for each in in_tail.sources(writer)}
         start = next(node for node in self.tail.nodes if node.op != "placeholder")
         clones = {}
         for node, placeholder in self._sent.items():
-            writing = [w for w, groups in writers.items() if in_tail.group(placeholder) in groups]
-            if not writing:
+            if not any(in_tail.group(placeholder) in groups for groups in writers.values()):
                 continue
-            if any(effects.writes_for_sure(each, self._model) for each in writing):
+            if placeholder in overwritten:
                 self._require_apart(node)
             users = list(placeholder.users)
             with self.tail.inserting_before(start):

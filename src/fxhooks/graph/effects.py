@@ -149,6 +149,14 @@ def written_by(node: fx.Node, root: nn.Module) -> list[fx.Node]:
     return nodes.nodes_in(written)
 
 
+def only_rebinds(node: fx.Node) -> bool:
+    """Whether the node gives a container or a module other parts, and changes no tensor."""
+    if nodes.target_in(node, (setattr, delattr)):
+        owner = node.all_input_nodes[0]
+        return owner.target is getattr and owner.args[1] == "__self__"
+    return nodes.target_in(node, (structures.refill, structures.amend))
+
+
 def writes_for_sure(node: fx.Node, root: nn.Module) -> bool:
     """Whether ``written_by`` knows that the node writes, and does not only fear it."""
     if node.op == "call_module":

@@ -4,7 +4,7 @@ from torch import fx, nn
 
 from fxhooks.graph import effects
 from fxhooks.graph.folding import Folding
-from fxhooks.runtime.nodes import TENSOR, Constant
+from fxhooks.runtime.nodes import TENSOR, Constant, nodes_in
 
 # A group goes by one of its members: a node, the path of a weight, or the id of a constant.
 Group = object
@@ -16,6 +16,7 @@ class Memory:
     def __init__(self, graph: fx.Graph, model: nn.Module) -> None:
         self._parent: dict[Group, Group] = {}
         self._writes: dict[fx.Node, list[fx.Node]] = {}
+        self._shares: dict[fx.Node, list[fx.Node]] = {}
         self._model, self._folding = model, Folding(graph)
         outside = list(graph.find_nodes(op="placeholder"))
         for node in graph.nodes:
@@ -27,7 +28,8 @@ class Memory:
                 outside.append(node)
             elif node.op not in ("placeholder", "output"):
                 self._writes[node] = effects.written_by(node, model)
-                for other in self._shared_with(node):
+                self._shares[node] = self._shared_with(node)
+                for other in self._shares[node]:
                     self._join(node, other)
         self.lasting = set(map(self.group, outside))  # what outlives a call
 
@@ -51,6 +53,25 @@ class Memory:
         resolve = self._folding.resolve
         is_target = any(resolve(each) is resolve(node) for each in self._writes.get(writer, ()))
         return is_target and effects.writes_for_sure(writer, self._model)
+
+    def sources(self, writer: fx.Node) -> set[fx.Node]:
+        """The values that a node may write to, and those of which they may be views or parts.
+
+        That is less than their groups, in which all that a container has ever held counts as one.
+        """
+        found: set[fx.Node] = set()
+        pending = nodes_in(self._folding.resolve(self._writes.get(writer, ())))
+        while pending:
+            if (node := pending.pop()) in found:
+                continue
+            found.add(node)
+            inputs = [] if node.meta.get(TENSOR) else self._stored_in(node)
+            pending += nodes_in(self._folding.resolve([*inputs, *self._shares.get(node, ())]))
+        return found
+
+    def _stored_in(self, container: fx.Node) -> list[fx.Node]:
+        writers = (n for n, to in self._writes.items() if container in self._folding.resolve(to))
+        return [each for writer in writers for each in writer.all_input_nodes]
 
     def _join(self, left: Group, right: Group) -> None:
         left, right = self.group(left), self.group(right)
