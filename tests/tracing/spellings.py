@@ -629,6 +629,24 @@ class SameByOperator(Case):
         return x * 2 if operator.is_(x.to(torch.float32), x) else x
 
 
+class WeightsThatAreTiedLater(Case):
+    def prepare(self):
+        self.other = nn.Linear(4, 4)
+        self.spare = [self.fc.weight, self.other.weight]
+
+    def forward(self, x):
+        return x * 2 if self.fc.weight is self.other.weight else x
+
+    def change(self):
+        self.other.weight = self.spare[0]
+        self.spare.reverse()
+
+
+class LoopOverWeightsThatAreTiedLater(WeightsThatAreTiedLater):
+    def forward(self, x):
+        return x + sum(each.sum() for each in self.parameters())
+
+
 class SameInAList(Case):
     needs_a_leaf = True
 

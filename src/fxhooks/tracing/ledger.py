@@ -3,12 +3,14 @@
 from collections.abc import Hashable
 
 from fxhooks.runtime.assumptions.facts import (
+    TIES,
     UNHOOKED,
     AmbientFact,
     Assumptions,
     Fact,
     GlobalFact,
     ResultOf,
+    Tied,
 )
 from fxhooks.runtime.assumptions.patterns import Pattern
 from fxhooks.runtime.nodes import Place
@@ -23,6 +25,7 @@ class Ledger:
         self._facts: dict[Hashable, Fact] = {}
         self._variables: dict[Hashable, GlobalFact] = {}
         self._ambient: dict[Hashable, AmbientFact] = {}
+        self._weights: dict[Attribute, int] = {}  # the ids of those that were handed out bare
         self.leaves: dict[str, str] = {}
         self.functions: dict[str, str] = {}
         self.written: dict[Attribute, bool] = {}
@@ -30,7 +33,7 @@ class Ledger:
 
     def start_again(self) -> None:
         """Forget the assumptions of a prefix that has already run."""
-        for table in (self._arguments, self._facts, self._variables, self._ambient):
+        for table in (self._arguments, self._facts, self._variables, self._ambient, self._weights):
             table.clear()
 
     def has_assumed(self, attribute: Attribute) -> bool:
@@ -55,6 +58,10 @@ class Ledger:
     def assume_ambient(self, fact: AmbientFact) -> None:
         self._journal.set_default(self._ambient, (fact.query, fact.args), fact)
 
+    def assume_identity(self, attribute: Attribute, weight: object) -> None:
+        """The model's code holds this weight itself, and can tell whether it is another."""
+        self._journal.set_default(self._weights, attribute, id(weight))
+
     def assume_no_global_hooks(self) -> None:
         self.assume_ambient(AmbientFact(UNHOOKED, (), False))
 
@@ -73,7 +80,14 @@ class Ledger:
     def assumptions(self) -> Assumptions:
         return Assumptions(
             self._arguments,
-            tuple(self._facts.values()),
+            (*self._facts.values(), *self._ties()),
             tuple(self._ambient.values()),
             tuple(self._variables.values()),
         )
+
+    def _ties(self) -> list[Fact]:
+        groups: dict[int, list[Attribute]] = {}
+        for attribute, identity in self._weights.items():
+            groups.setdefault(identity, []).append(attribute)
+        pattern = Tied(tuple(map(tuple, groups.values())))
+        return [Fact("", TIES, pattern)] if len(self._weights) > 1 else []

@@ -284,12 +284,12 @@ class HookTracer(fx.Tracer):
         return self._running.operands.lower_unconverted(a)
 
     def _refuse_ignored_overrides(self) -> None:
-        for name in ("getattr", "proxy", "create_args_for_root"):
-            if getattr(getattr(self, name), "__func__", None) is not getattr(fx.Tracer, name):
+        for name in ("getattr", "proxy", "create_proxy", "create_args_for_root"):
+            if getattr(getattr(self, name), "__func__", None) is not getattr(HookTracer, name):
                 raise TraceError(
                     f"{type(self).__name__} overrides `{name}`, which HookTracer never calls: it "
-                    "makes its own proxies for inputs and attributes. Override is_leaf_module, "
-                    "call_module, create_node, create_arg, to_bool, iter or keys instead."
+                    "makes its own proxies. Override is_leaf_module, call_module, create_node, "
+                    "create_arg, to_bool, iter or keys instead."
                 )
 
     def create_proxy(

@@ -91,5 +91,6 @@ def _is_broken(fact: Fact, root: nn.Module, model: nn.Module | None) -> bool:
 
 def _is_copied(fact: Fact, gm: nn.Module) -> bool:
     """In a plain GraphModule that a pass made, the root and bare containers are not the model's."""
-    is_real = type(patterns.find_module(gm, fact.path)) not in (type(None), nn.Module)
-    return is_real and bool(fact.path or fact.name == "training")
+    if not fact.path:
+        return fact.name == "training"
+    return type(patterns.find_module(gm, fact.path)) not in (type(None), nn.Module)

@@ -12,7 +12,14 @@ from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.errors import describe_path
-from fxhooks.runtime.assumptions.patterns import ANYTHING, MISSING, AnyTensor, Names, Pattern
+from fxhooks.runtime.assumptions.patterns import (
+    ANYTHING,
+    MISSING,
+    AnyTensor,
+    Names,
+    Pattern,
+    find_module,
+)
 from fxhooks.runtime.parametrizing import is_parametrized
 
 MODEL = "_fxhooks_model"  # the key of the model in a traced module's __dict__
@@ -25,6 +32,7 @@ UNHOOKED = "<hooks>"
 INSTANCE_OF = "<class>"
 CALL = "<call>"
 CLASS = "<type>"
+TIES = "<ties>"
 ENVIRONMENT = "<environment>"
 
 
@@ -43,6 +51,32 @@ class CalledAs(Pattern):
 
     def __str__(self) -> str:
         return f"called by the __call__ of {(self.override or nn.Module).__name__}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Tied(Pattern):
+    """Which of a module's weights are one tensor. Each group lists the places of one."""
+
+    groups: tuple[tuple[tuple[str, str], ...], ...]
+
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        if not isinstance(value, nn.Module) or torch.compiler.is_compiling():
+            return True
+        # An extractor or a stage has dropped the weights that it does not use.
+        found = [ids for group in self.groups if (ids := _weight_ids(value, group))]
+        return all(len(each) == 1 for each in found) and len(set().union(*found)) == len(found)
+
+    def __str__(self) -> str:
+        return "a module whose weights are tied as they were"
+
+
+def _weight_ids(root: nn.Module, places: tuple[tuple[str, str], ...]) -> set[int]:
+    found = set()
+    for path, name in places:
+        owner = find_module(root, path)
+        if owner is not None and isinstance(weight := lookup(owner, name), torch.Tensor):
+            found.add(id(weight))
+    return found
 
 
 class Fact(NamedTuple):

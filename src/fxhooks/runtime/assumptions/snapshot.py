@@ -17,6 +17,7 @@ from fxhooks.runtime.assumptions.facts import (
     CALL,
     CLASS,
     INSTANCE_OF,
+    TIES,
     UNHOOKED,
     AttributesOf,
     Fact,
@@ -143,6 +144,8 @@ class Snapshot:
         name, state = fact.name, vars(owner)
         if name in (INSTANCE_OF, CALL, CLASS):
             return True  # every owner's type is compared
+        if name == TIES:
+            return False
         if name == UNHOOKED:
             for table in torch_private.HOOK_TABLES.values():
                 self._pin_slot(state, table)

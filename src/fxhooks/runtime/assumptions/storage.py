@@ -27,6 +27,7 @@ _CLASSES: dict[str, type[Pattern]] = {
     "entries": patterns.Entries,
     "unhooked": facts.Unhooked,
     "call": facts.CalledAs,
+    "tied": facts.Tied,
 }
 _TAGS = {cls: tag for tag, cls in _CLASSES.items()}
 

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 import linecache
 import os
 import sys
@@ -59,7 +60,9 @@ def _origin_by_name(name: str, module: ModuleType | None) -> Origin:
 
 
 def all_running() -> list[FrameType]:
-    return [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    """The frames inside the trace, innermost first."""
+    running = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return list(itertools.takewhile(lambda each: each.f_code is not outermost.__code__, running))
 
 
 def module_boundary(

@@ -231,6 +231,8 @@ class Attributes:
         for key in present if name == CHILDREN else ():
             if self.tree.path_of(table[key]) != join(path, key):
                 self._assume_child(path, key, table[key])
+        for key in present if name != CHILDREN else ():
+            self._assume_identity(path, key, table[key])
         return MemberTable(table, self.session, name)
 
     def _tensor(self, path: str, module: nn.Module, name: str, stored: Any) -> object:
@@ -256,8 +258,14 @@ class Attributes:
         if bytecode.scan(frames.running_frame().f_code).needs_identity:
             # Only the tensor itself is `is` itself. Operations on it still become nodes.
             self.builder.journal.set(self.operands.lifted, id(stored), proxy)
+            self._assume_identity(path, name, stored)
             return stored
         return proxy
+
+    def _assume_identity(self, path: str, name: str, tensor: object) -> None:
+        self.ledger.assume_identity((path, name), tensor)
+        if id(tensor) in self.tree.tensors:  # the graph reads it at its first place
+            self.ledger.assume_identity(self.tree.tensors[id(tensor)][:2], tensor)
 
     def _training(self, path: str, mode: bool) -> object:
         assume = partial(self.ledger.assume, path, "training", patterns.Equal(mode))
