@@ -256,3 +256,11 @@ def test_a_notebook_gets_a_table_in_which_names_stay_text():
     markup = fxhooks.summary(model, torch.ones(2))._repr_html_()
     assert markup.startswith("<table>") and markup.count("<tr>") == 3
     assert "&lt;b&gt;" in markup and "<b>" not in markup
+
+
+def test_each_call_of_a_block_and_each_layer_of_a_transformer_has_a_source():
+    block = Block()
+    layer = nn.TransformerEncoderLayer(4, 2, 4)
+    rows = fxhooks.summary(nn.Sequential(block, block, layer), torch.ones(3, 4)).rows
+    assert all(row.source for row in rows[1:])
+    assert "self.linear1(" in next(row.source for row in rows if row.name == "2.linear1")

@@ -206,3 +206,39 @@ def test_layer_inside_a_transformer_encoder():
         assert_equal(fxhooks.capture(traced, name)(x, pad)[1][name]["output"], want)
     with pytest.raises(fxhooks.HookError, match="'encoder' is a leaf"):
         fxhooks.split(traced, name)
+
+
+def test_the_only_attention_of_a_module_has_one_name_on_every_branch():
+    def forward(self, x, mask=None):
+        if mask is None:
+            return fused(x, x, x, is_causal=True)
+        return fused(x, x, x, attn_mask=mask)
+
+    x, mask = torch.randn(1, 2, 3, 4), BLIND[:, :3]
+    run = fxhooks.capture(fxhooks.symbolic_trace(module(forward)), "attention_weights")
+    want = fused(x, x, torch.eye(3).expand(1, 2, 3, 3), attn_mask=mask)
+    assert_equal(run(x, mask)[1]["attention_weights"]["output"], want)
+
+
+class SelfAttention(nn.MultiheadAttention):
+    def forward(self, x):
+        return super().forward(x, x, x, need_weights=False)[0]
+
+
+@pytest.mark.parametrize("with_examples", [False, True])
+@torch.no_grad()
+def test_subclass_that_calls_the_layers_forward(with_examples):
+    model = nn.Sequential(SelfAttention(8, 2, batch_first=True)).eval()
+    x, name = torch.randn(2, 3, 8), "0.attention_weights"
+    want = nn.MultiheadAttention.forward(model[0], x, x, x, average_attn_weights=False)[1]
+    traced = fxhooks.symbolic_trace(model, example_args=(x,) if with_examples else None)
+    assert_equal(fxhooks.capture(traced, name)(x)[1][name]["output"], want)
+    assert_equal(fxhooks.create_feature_extractor(model, [name])(x)[name], want)
+
+
+def test_scores_do_not_overflow_under_autocast():
+    x = torch.randn(1, 2, 3, 8) * 400
+    with torch.autocast("cpu", torch.float16):
+        want = fused(x, x, x)
+        with attention.watching(None, lambda weights: None):
+            torch.testing.assert_close(fused(x, x, x), want)

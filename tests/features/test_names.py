@@ -136,3 +136,67 @@ def test_path_on_a_quantized_graph_is_not_the_last_convolution():
     prepared(x)
     with pytest.raises(fxhooks.HookError, match="does not show what it returns"):
         resolved(quantize_fx.convert_fx(prepared), "0")
+
+
+def two_additions():
+    def forward(self, x):
+        if self.training:
+            x = x + 1
+        return self.fc(x) + 100
+
+    model = module(forward, fc=nn.Linear(4, 4)).eval()
+    return model, fxhooks.symbolic_trace(model)
+
+
+def test_value_of_a_later_graph_gets_a_name_that_is_free():
+    (model, traced), x = two_additions(), torch.randn(2, 4)
+    rows = fxhooks.summary(traced.train(), x, where="add*").rows
+    assert [row.name for row in rows] == ["add_2", "add"]
+    for where in (["add", "add_2"], "add*"):
+        values = {name: io["output"] for name, io in fxhooks.capture(traced, where)(x)[1].items()}
+        torch.testing.assert_close(values, {"add": model(x), "add_2": x + 1})
+
+
+def test_node_that_is_named_like_a_module_that_never_runs():
+    def forward(self, x):
+        return functional.linear(x, self.linear.weight)
+
+    model, x = module(forward, linear=nn.Linear(4, 4)), torch.randn(2, 4)
+    traced = fxhooks.symbolic_trace(model)
+    name = fxhooks.summary(traced, x).rows[-1].name
+    torch.testing.assert_close(fxhooks.capture(traced, name)(x)[1][name]["output"], model(x))
+    with pytest.warns(UserWarning, match="name of another node") as caught:
+        fxhooks.capture(traced, "linear")
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("ending", ["add", "fc"])
+def test_glob_warns_of_what_it_passes_over_in_a_leaf(ending):
+    traced = fxhooks.symbolic_trace(Net(), leaf_modules="blocks.0")
+    message = f"leaves out 'blocks.0.{ending}': module 'blocks.0' is a leaf"
+    with pytest.warns(fxhooks.UnreachableHookWarning, match=message):
+        assert resolved(traced, f"blocks.*.{ending}") == [f"blocks.1.{ending}"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_glob_of_an_extractor_takes_modules_inside_leaves():
+    model, x = Net(), torch.randn(2, 4)
+    options = {"tracer_kwargs": {"leaf_modules": "blocks.0"}}
+    features = fxhooks.create_feature_extractor(model, ["blocks.*.fc"], **options)(x)
+    want = {name: io["output"] for name, io in fxhooks.capture(model, "blocks.*.fc")(x)[1].items()}
+    torch.testing.assert_close(dict(features), want)
+
+
+def test_unknown_glob_or_name_says_what_is_kept_whole():
+    with pytest.raises(ValueError, match="module 'blocks.0' is a leaf, because it is in leaf_mod"):
+        resolved(fxhooks.symbolic_trace(Net(), leaf_modules=Block), "**.add")
+
+    def helper(x):
+        try:
+            return x.sin()
+        except RuntimeError:
+            return x
+
+    traced = fxhooks.symbolic_trace(nn.Sequential(module(lambda self, x: helper(x) + 1)))
+    with pytest.raises(ValueError, match="helper` is kept whole"):
+        resolved(traced, "0.sin")

@@ -359,3 +359,11 @@ def test_patch_reaches_a_tensor_that_is_both_an_item_and_an_attribute():
     with model.body.register_forward_hook(lambda m, a, out: Output(value + 1)):
         want = model(data())
     assert_equal(second(value + 1, *rest), want)
+
+
+def test_graphs_of_a_stage_are_those_of_their_modes():
+    model = module(
+        lambda self, x: getattr(self.fc(x), "sin" if self.training else "cos")(), fc=Block()
+    )
+    _, tail = split(symbolic_trace(model.eval()), "fc.fc")
+    assert "sin" in str(tail.train_graph) and "sin" not in str(tail.eval_graph)

@@ -157,3 +157,24 @@ def test_a_node_that_summary_lists_under_a_checkpoint(model, x):
     assert "calls" not in entry
     assert_close(entry["output"], model[1].fc(hidden) + hidden)
     assert_close(entry["grad_output"], 2 * (1 - entry["output"].tanh() ** 2))
+
+
+@pytest.mark.parametrize("trace", [fxhooks.symbolic_trace, fx.symbolic_trace])
+@pytest.mark.parametrize("transform", [lambda run: run, torch.vmap], ids=["plain", "vmap"])
+def test_keyword_arguments_of_a_node(trace, transform, x):
+    class Keywords(nn.Module):
+        def forward(self, x):
+            return torch.add(x, other=x.sin())
+
+    traced = trace(Keywords())
+    io = transform(fxhooks.capture(traced, ["add", "sin"]))(x)[1]
+    assert_close(io["add"], {"input": x, "kwargs": {"other": x.sin()}, "output": x + x.sin()})
+    assert "kwargs" not in io["sin"]
+    assert fxhooks.summary(traced, x).rows[-1].inputs == [[3, 4], [3, 4]]
+    assert len(traced.graph.nodes) == 4
+
+
+@pytest.mark.parametrize("transform", [lambda run: run, torch.vmap], ids=["plain", "vmap"])
+def test_slice_that_is_kept_does_not_follow_a_later_write(model, x, transform):
+    run = fxhooks.capture(model, "0.fc", keep=lambda t: t[..., -1].cpu())
+    assert_close(transform(run)(x)[1]["0.fc"]["output"], model[0].fc(x)[..., -1])

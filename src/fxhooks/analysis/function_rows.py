@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import takewhile
 
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
@@ -11,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from fxhooks.analysis.profiler import Profiler, calling_line, describe_line, shapes_in
 from fxhooks.analysis.user_hooks import hook_label
 from fxhooks.editing.node_hooks import add_hooks, graphs_of
-from fxhooks.graph.names import sites
-from fxhooks.graph.sites import Site
+from fxhooks.graph.names import added_sites
+from fxhooks.graph.sites import Site, index_of
 from fxhooks.nesting import Args, Kwargs
 from fxhooks.recording.node_queries import on_new_graphs
 from fxhooks.runtime import nodes
@@ -33,8 +34,8 @@ class NodeRows:
     ) -> None:
         self.profiler, self.is_wanted = profiler, is_wanted
         self.gm, self.path = gm, path
-        self.sites: dict[str, Site] = {}
         self.starts: dict[str, float] = {}
+        self.keywords: dict[str, list[list[int]]] = {}  # the shapes of their tensors
         self.labels: dict[str, list[str]] = defaultdict(list)
         if isinstance(self.gm, TracedModule):
             for hook in self.gm.graph_set().hooks:
@@ -50,7 +51,7 @@ class NodeRows:
                     hooks = [
                         hook for site in self._new_sites(graph) for hook in self._hooks(site, graph)
                     ]
-                    handles.push(add_hooks(self.gm, hooks))
+                    handles.push(add_hooks(self.gm, [*self._hooks_on_blocks(graph), *hooks]))
 
             for graph in graphs_of(self.gm):
                 hook_graph(graph)
@@ -58,18 +59,15 @@ class NodeRows:
             yield
 
     def _new_sites(self, graph: fx.Graph) -> list[Site]:
-        """Graphs number their nodes differently, and a name means what it does in the first."""
+        earlier = takewhile(lambda each: each is not graph, graphs_of(self.gm))
+        return list(added_sites([*earlier, graph], self.gm).values())
 
-        def identify(site: Site) -> object:
-            return site.locate(graph) or site.place, site.inner, site.module
-
-        known = set(map(identify, self.sites.values()))
-        found = sites(graph, self.gm)
-        new = [
-            site for site in found if site.name not in self.sites and identify(site) not in known
-        ]
-        self.sites.update({site.name: site for site in found if site.name not in self.sites})
-        return new
+    def _hooks_on_blocks(self, graph: fx.Graph) -> list[Hook]:
+        """Only the last call of a block has a name, but each has a line of source."""
+        index = index_of(graph)
+        ends = (node for calls in index.calls.values() for node in calls[:-1])
+        sites = (index.site_of(node, "") for node in ends if node.op != "call_module")
+        return [Hook(site, partial(self._on_block_end, site), optional=True) for site in sites]
 
     def _hooks(self, site: Site, graph: fx.Graph) -> list[Hook]:
         node = site.locate(graph)
@@ -86,6 +84,7 @@ class NodeRows:
             return [Hook(site, partial(self._on_module_end, site), optional=True)] if node else []
         return [
             Hook(site, partial(self._on_start, site), before=True, optional=True),
+            Hook.on_keywords(site, partial(self._on_keywords, site)),
             Hook(site, partial(self._on_end, site), optional=True),
         ]
 
@@ -93,13 +92,21 @@ class NodeRows:
         with self.profiler.paused() as now:
             self.starts[site.name] = now
 
+    def _on_keywords(self, site: Site, node: fx.Node, args: Args) -> None:
+        with self.profiler.paused():
+            self.keywords[site.name] = shapes_in(args)
+
     def _on_end(self, site: Site, node: fx.Node, args: Args, output: object) -> None:
         with self.profiler.paused() as now:
-            if row := self.profiler.add_function(
-                join(self.path, site.name), shapes_in(args), output
-            ):
+            inputs = shapes_in(args) + self.keywords.pop(site.name, [])
+            if row := self.profiler.add_function(join(self.path, site.name), inputs, output):
                 row.seconds = now - self.starts.get(site.name, now)
                 row.hooks, row.source = self.labels[site.name], _source_of(node)
+
+    def _on_block_end(self, site: Site, node: fx.Node, args: Args, output: object) -> None:
+        row = self.profiler.last_ended
+        if row and self.profiler.modules[id(row)] is self.gm.get_submodule(str(site.module)):
+            row.source = _source_of(node)
 
     def _on_module_end(self, site: Site, node: fx.Node, args: Args, output: object) -> None:
         """The module's own hooks have made its row. A second call has a name of its own."""

@@ -20,6 +20,8 @@ from fxhooks.torch_private import cuda_devices_in_use
 FUNCTION = "function"
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_MODULE_FILE = nn.modules.module.__file__
+_LAYERS_FOLDER = os.path.dirname(_MODULE_FILE) + os.sep
 
 
 @dataclass
@@ -138,11 +140,17 @@ def describe_line(filename: str, line: int) -> str:
 
 
 def calling_line() -> str:
-    """The line of the model's own code that is running; empty if a graph's code is."""
+    """The line of the model's own code that is running; empty if a graph's code is.
+
+    Where only PyTorch's layers are running, as in ``nn.Transformer``, it is the line in those.
+    """
+    in_layer = ""
     for frame, line in traceback.walk_stack(sys._getframe()):
         filename = frame.f_code.co_filename
         if frame.f_code is Profiler.run.__code__ or filename.startswith("<eval_with_key>"):
             break
         if not filename.startswith((_OWN_FOLDER, _TORCH_FOLDER)):
             return describe_line(filename, line)
-    return ""
+        if not in_layer and filename.startswith(_LAYERS_FOLDER) and filename != _MODULE_FILE:
+            in_layer = describe_line(filename, line)
+    return in_layer

@@ -36,6 +36,9 @@ def insert(gm: fx.GraphModule, hooks: list[Hook]) -> Callable[[fx.GraphModule], 
         for hook, node in found:
             if node is not None and hook.site.inner is not None:
                 watched.setdefault(node, []).append(hook)
+            elif node is not None and hook.keywords:
+                if node.kwargs:
+                    targets.append(insertion.put_on_keywords(node, hook.function).target)
             elif node is not None:
                 put = insertion.put_before if hook.before else insertion.put_after
                 targets.append(put(node, hook.function).target)

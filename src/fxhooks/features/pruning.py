@@ -9,6 +9,7 @@ from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.errors import UnreachableHookWarning
+from fxhooks.graph.effects import module_in
 from fxhooks.runtime import nodes, shims
 from fxhooks.runtime.assumptions.facts import Fact
 from fxhooks.runtime.assumptions.patterns import find_module
@@ -127,7 +128,7 @@ def used_paths(graphs: list[fx.Graph]) -> set[str]:
 def written_attributes(graph: fx.Graph) -> set[tuple[str, str]]:
     """The module's path and the name of each attribute that the graph assigns or deletes."""
     writes = (node for node in graph.nodes if nodes.target_in(node, (setattr, delattr)))
-    pairs = ((_module_in(node.args[0]), node.args[1]) for node in writes)
+    pairs = ((module_in(node.args[0]), node.args[1]) for node in writes)
     return {(path, name) for path, name in pairs if path is not None and isinstance(name, str)}
 
 
@@ -135,7 +136,7 @@ def whole_paths(graph: fx.Graph) -> set[str]:
     """What the graph runs or hands on as it is. To assign to a module needs none of its members."""
     handed_on: dict[str | None, bool] = {}
     for node in graph.find_nodes(op="call_function", target=getattr):
-        path, others = _module_in(node), (u for u in node.users if not _assigns_to(u, node))
+        path, others = module_in(node), (u for u in node.users if not _assigns_to(u, node))
         handed_on[path] = handed_on.get(path, False) or any(True for _ in others)
     direct = {str(node.target) for node in graph.find_nodes(op="call_module")}
     return {
@@ -145,14 +146,6 @@ def whole_paths(graph: fx.Graph) -> set[str]:
 
 def _assigns_to(user: fx.Node, module: fx.Node) -> bool:
     return nodes.target_in(user, (setattr, delattr)) and user.args[0] is module
-
-
-def _module_in(value: object) -> str | None:
-    """The path of the module that a node gives. A graph reaches it through one of its methods."""
-    if not (isinstance(value, fx.Node) and value.target is getattr and value.args[1] == "__self__"):
-        return None
-    path, _, name = str(value.all_input_nodes[0].target).rpartition(".")
-    return path if name == nodes.ROOT_METHOD else None
 
 
 def _ended_by(every: list[fx.Node], shim: object) -> set[str]:

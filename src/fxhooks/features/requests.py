@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import fx, nn
 
 from fxhooks.errors import UnknownNameError
-from fxhooks.graph import names, slices
+from fxhooks.graph import leaves, names, slices
 from fxhooks.graph.sites import Site, index_of
 from fxhooks.graph.torchvision_names import matching_nodes
 from fxhooks.runtime import shims
@@ -91,10 +91,9 @@ def _find(graph: fx.Graph, model: nn.Module, name: str, training: bool) -> list[
         return [names.named_sites(graph, model)[name]]
     paths = [name] if name and find_module(model, name) is not None else []
     if "*" in name:
-        try:
-            return [_last_call(graph, site) for site in names.resolve([graph], name, model)]
-        except UnknownNameError:
-            paths = [path for path, _ in model.named_modules() if glob(name).fullmatch(path)]
+        if matches := names.matches(graph, name, model):
+            return [_last_call(graph, site) for site in matches] + _in_leaves(graph, model, name)
+        paths = [path for path, _ in model.named_modules() if glob(name).fullmatch(path)]
     inside = [Site(path, _called_last(model, path), 0) for path in paths]
     if inside := [site for site in inside if slices.holders(graph, model, str(site.module))]:
         return inside
@@ -108,6 +107,14 @@ def _find(graph: fx.Graph, model: nn.Module, name: str, training: bool) -> list[
         f"{error} get_graph_node_names lists the names; where the modes differ, give "
         "train_return_nodes and eval_return_nodes."
     )
+
+
+def _in_leaves(graph: fx.Graph, model: nn.Module, query: str) -> list[Site]:
+    """Of what a glob passes over, the modules can be features all the same."""
+    passed = names.passed_over(graph, query, model)
+    paths = [each for each in passed if find_module(model, each) is not None]
+    leaves.warn_of_passing_over(graph, query, [each for each in passed if each not in paths])
+    return [Site(path, _called_last(model, path), 0) for path in paths]
 
 
 def _last_call(graph: fx.Graph, site: Site) -> Site:

@@ -69,7 +69,10 @@ def split(gm: fx.GraphModule, at: str | Sequence[str]) -> list[fx.GraphModule]:
         with contextlib.suppress(HookError):
             versions.append(_divide(gm, graph, sites))
     # A stage may be in another mode than the next, so each must pass on the same values in all.
-    return _traced_stages(gm, [each for each in versions if each.crossing == first.crossing])
+    versions = [each for each in versions if each.crossing == first.crossing]
+    if not gm.training:  # the graph for training comes first, as in an extractor
+        versions[:2] = reversed(versions[:2])
+    return _traced_stages(gm, versions, first.hooks)
 
 
 class _Version(NamedTuple):
@@ -117,7 +120,8 @@ def _cuts(graph: fx.Graph, located: dict[Site, fx.Node | None], count: int) -> l
             )
         if node.op == "output" or nodes.target_in(node, (*nodes.OPENERS, *nodes.CLOSERS[1:])):
             raise HookError(f"Cannot split at {site.name!r}: that node has no value.")
-        if site.inner is not None and node.target is attention.MULTI_HEAD:
+        is_whole = node.target is attention.MULTI_HEAD or node.op == "call_method"
+        if site.inner is not None and is_whole:
             raise HookError(f"Cannot split at {site.name!r}: it lies inside a function of PyTorch.")
         if site.inner is not None and site.inner.layer not in (None, node.target):
             raise HookError(
@@ -152,7 +156,9 @@ def _constants(graph: fx.Graph, known: Provenance) -> dict[fx.Node, Argument]:
     return constants if provenance_of(graph) is not None else {}
 
 
-def _traced_stages(gm: TracedModule, versions: list[_Version]) -> list[fx.GraphModule]:
+def _traced_stages(
+    gm: TracedModule, versions: list[_Version], hooks: list[Hook]
+) -> list[fx.GraphModule]:
     model = gm.viewed_model()
     layout = Layout.of(gm, model, [], [])
     stages: list[fx.GraphModule] = []
@@ -170,7 +176,7 @@ def _traced_stages(gm: TracedModule, versions: list[_Version]) -> list[fx.GraphM
         stage = FeatureExtractor(pruning.root, graphs, layout._replace(copies=copies))
         stage.fx_follow(model, pruning.copies)
         stage.fx_be_stage(model)
-        stage.fx_take_hooks(versions[0].hooks)
+        stage.fx_take_hooks(hooks)
         stages.append(stage)
     return stages
 

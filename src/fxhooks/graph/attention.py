@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from fxhooks import torch_private
 from fxhooks.errors import HookError
-from fxhooks.graph import slices
+from fxhooks.graph import effects, slices
 from fxhooks.runtime import nodes
 
 Visit = Callable[[Tensor], Tensor | None]  # a result replaces the weights
@@ -41,9 +41,12 @@ def weights(
     enable_gqa: bool = False,
 ) -> Tensor:
     """The softmax of ``scaled_dot_product_attention``, before dropout."""
-    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript only skips a plain test)
+    if not torch.jit.is_scripting():
         if _is_lazy_mask(attn_mask) or query.is_nested:
             return _weights_by_kernel(query, key, attn_mask, is_causal, scale, enable_gqa)
+        if _is_autocast(query):  # it would compute the scores in half precision
+            with torch.autocast(query.device.type, enabled=False):
+                return weights(query, key, attn_mask, is_causal, scale, enable_gqa)
     if enable_gqa:
         key = key.repeat_interleave(query.size(-3) // key.size(-3), -3)
     factor = 1 / math.sqrt(query.size(-1)) if scale is None else scale
@@ -68,6 +71,11 @@ def attend(weights: Tensor, value: Tensor, dropout_p: float, enable_gqa: bool) -
     if enable_gqa:
         value = value.repeat_interleave(weights.size(-3) // value.size(-3), -3)
     return functional.dropout(weights.to(value.dtype), dropout_p) @ value
+
+
+def _is_autocast(tensor: Tensor) -> bool:
+    device = tensor.device.type
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 
 
 def _is_lazy_mask(mask: Tensor | None) -> bool:
@@ -125,6 +133,21 @@ def expose(node: fx.Node, name: str) -> tuple[fx.Node, fx.Node]:
 def is_layer(module: nn.Module) -> bool:
     """Whether this module computes attention as ``nn.MultiheadAttention`` does."""
     return type(module).forward is nn.MultiheadAttention.forward
+
+
+def is_function(node: fx.Node) -> bool:
+    return nodes.target_in(node, (*FUSED, MULTI_HEAD))
+
+
+def layer_run_by(node: fx.Node, root: nn.Module) -> str | None:
+    """The path of a multi-head layer whose ``forward`` the node calls, as ``super()`` does."""
+    if node.op != "call_method" or not node.all_input_nodes:
+        return None
+    callee = node.all_input_nodes[0].target
+    if isinstance(callee, nodes.Constant) and callee.value is nn.MultiheadAttention.forward:
+        return effects.module_in(node.args[1])
+    path = effects.module_in(node.args[0]) if node.target == "forward" else None
+    return path if path is not None and is_layer(root.get_submodule(path)) else None
 
 
 @dataclasses.dataclass(frozen=True)

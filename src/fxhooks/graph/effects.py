@@ -66,6 +66,14 @@ def name_of(node: fx.Node) -> str:
     return target if isinstance(target, str) else str(getattr(target, "__name__", ""))
 
 
+def module_in(value: object) -> str | None:
+    """The path of the module that a node gives. A graph reaches it through one of its methods."""
+    if not (isinstance(value, fx.Node) and value.target is getattr and value.args[1] == "__self__"):
+        return None
+    path, _, name = str(value.all_input_nodes[0].target).rpartition(".")
+    return path if name == nodes.ROOT_METHOD else None
+
+
 def is_augmented_assignment(node: fx.Node) -> bool:
     """Whether the node is ``a += b`` or its like."""
     return nodes.target_in(node, _AUGMENTED)
@@ -152,8 +160,7 @@ def written_by(node: fx.Node, root: nn.Module) -> list[fx.Node]:
 def only_rebinds(node: fx.Node) -> bool:
     """Whether the node gives a container or a module other parts, and changes no tensor."""
     if nodes.target_in(node, (setattr, delattr)):
-        owner = node.all_input_nodes[0]
-        return owner.target is getattr and owner.args[1] == "__self__"
+        return module_in(node.args[0]) is not None
     return nodes.target_in(node, (structures.refill, structures.amend))
 
 

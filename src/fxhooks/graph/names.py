@@ -10,7 +10,7 @@ from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.errors import HookError, UnknownNameError, suggest
-from fxhooks.graph import attention
+from fxhooks.graph import attention, leaves
 from fxhooks.graph.attention import Weights
 from fxhooks.graph.sites import Index, Site, index_of, leaf_round, module_ended_by, modules_round
 from fxhooks.graph.torchvision_names import without_number
@@ -25,7 +25,7 @@ def resolve(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> list[Sit
     """The sites that a name or a glob stands for, in order. The first graph to know it decides.
 
     A module's path wins over a node's name, and that over the name that FX gave to a node. A glob
-    matches the modules that are called, or else the nodes.
+    matches the modules that are called, or else the nodes, and those that later graphs add.
 
     Raises:
         UnknownNameError: nothing matches.
@@ -34,9 +34,15 @@ def resolve(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> list[Sit
     if not isinstance(query, str):
         raise TypeError(f"A node is named by a string, not by a {type(query).__name__}.")
     refuse_lost(root, query)
-    for graph in graphs:
-        if found := _in_graph(graph, query, root):
+    for count, graph in enumerate(graphs, 1):
+        found = _in_graph(graph, query, root)
+        if found and is_glob(graph, query, root):
+            leaves.warn_of_passing_over(graph, query, passed_over(graph, query, root))
+            return found + _later_matches(graphs, count, query, root, _is_path(found[0]))
+        if found:
             return found
+        if count > 1 and (site := added_sites(graphs[:count], root).get(query)) is not None:
+            return [site]
     for index in map(index_of, graphs):
         if (node := index.named(query)) is not None:
             return [index.site_of(node, query)]
@@ -69,6 +75,35 @@ def named_sites(graph: fx.Graph, root: nn.Module) -> dict[str, Site]:
     return index.sites
 
 
+def added_sites(graphs: Sequence[fx.Graph], root: nn.Module) -> dict[str, Site]:
+    """The values that only the last of these graphs has, under the names that resolve to them.
+
+    Each graph numbers its nodes from the start, so an earlier one may use a name for another value.
+    """
+    *earlier, graph = graphs
+    table, index = named_sites(graph, root), index_of(graph)
+    key = tuple(map(index_of, earlier))
+    if not earlier or key in index.added:
+        return index.added.get(key, table)
+    known: dict[str, Site] = {}
+    for count, each in enumerate(earlier, 1):
+        known = added_sites(graphs[:count], root) | named_sites(each, root) | known
+    if not index.by_place:  # in the graphs of another tracer, a name is all that tells nodes apart
+        return {name: site for name, site in table.items() if name not in known}
+
+    def identify(site: Site) -> object:
+        return site.locate(graph) or site.place, site.inner, site.module
+
+    seen, taken, added = set(map(identify, known.values())), {*known, *table}, {}
+    for name, site in table.items():
+        if identify(site) in seen or (name in known and _is_path(site)):
+            continue
+        name = _free_name(without_number(name), taken) if name in known else name
+        added[name] = dataclasses.replace(site, name=name)
+    index.added[key] = added
+    return added
+
+
 def unknown_name(graph: fx.Graph, query: str, root: nn.Module, opening: str) -> UnknownNameError:
     """The error for a name that matches nothing: it lies in a leaf, or these are near to it."""
     leaf = leaf_round(graph, query.rpartition(".")[0])
@@ -76,18 +111,53 @@ def unknown_name(graph: fx.Graph, query: str, root: nn.Module, opening: str) -> 
         return UnknownNameError(
             f"{opening} It would lie where {leaf}. Name the leaf, or hook a module inside it."
         )
-    return UnknownNameError(f"{opening} {suggest(query, nodes.prefixes(named_sites(graph, root)))}")
+    nearest = suggest(query, nodes.prefixes(named_sites(graph, root)))
+    whole = leaves.may_hide(graph, query, root)
+    hint = "" if whole is None else f" It may lie where {whole}."
+    return UnknownNameError(f"{opening} {nearest}{hint}")
+
+
+def is_glob(graph: fx.Graph, query: str, root: nn.Module) -> bool:
+    return "*" in query and query not in named_sites(graph, root)
+
+
+def matches(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
+    """What a glob matches in one graph."""
+    index = index_of(graph)
+    if query not in index.matches:
+        index.matches[query] = _matching(graph, query, root)
+    return list(index.matches[query])
+
+
+def passed_over(graph: fx.Graph, query: str, root: nn.Module) -> list[str]:
+    """The names that a glob would also match, if they did not lie in a leaf."""
+    index = index_of(graph)
+    if query not in index.passed_over:
+        alike = leaves.names_like(matches(graph, query, root), graph, root)
+        table = named_sites(graph, root)
+        index.passed_over[query] = [n for n in alike if glob(query).fullmatch(n) and n not in table]
+    return index.passed_over[query]
+
+
+def _is_path(site: Site) -> bool:
+    return site.module == site.name
+
+
+def _later_matches(
+    graphs: Sequence[fx.Graph], start: int, query: str, root: nn.Module, of_modules: bool
+) -> list[Site]:
+    pattern, later = glob(query), range(start + 1, len(graphs) + 1)
+    added = (site for count in later for site in added_sites(graphs[:count], root).values())
+    return [site for site in added if _is_path(site) == of_modules and pattern.fullmatch(site.name)]
 
 
 def _in_graph(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
     index, table = index_of(graph), named_sites(graph, root)
-    if query in table and table[query].module == query:
-        _warn_of_other_reading(index, query)
+    if query in table and _is_path(table[query]):
+        warn_of_other_reading(graph, query)
         return [table[query]]
-    if "*" in query and query not in table:
-        if query not in index.matches:
-            index.matches[query] = _matching(graph, query, root)
-        return list(index.matches[query])
+    if is_glob(graph, query, root):
+        return matches(graph, query, root)
     if query in index.dissolved and (end := _inferred_end(graph, query)) is not None:
         return [index.site_of(end, query)]
     return [table[query]] if query in table else []
@@ -96,7 +166,7 @@ def _in_graph(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
 def _matching(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
     index, pattern = index_of(graph), glob(query)
     found = [site for name, site in named_sites(graph, root).items() if pattern.fullmatch(name)]
-    modules = {site.name: site for site in found if site.module == site.name}
+    modules = {site.name: site for site in found if _is_path(site)}
     # A container is left out, since it has no output of its own.
     dissolved = index.dissolved & {path for node in index.names for path in modules_round(node)}
     for path in filter(pattern.fullmatch, dissolved - _lost_modules(root)):
@@ -108,14 +178,16 @@ def _matching(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
     return sorted(sorted(position, key=lambda site: -len(site.name)), key=position.__getitem__)
 
 
-def _warn_of_other_reading(index: Index, path: str) -> None:
+def warn_of_other_reading(graph: fx.Graph, path: str) -> None:
+    """Warn if the path of a module, such as ``ln_1``, is also the name of another node."""
+    index = index_of(graph)
     other = index.by_name.get(path)
     if other in index.names and index.names[other] == path and module_ended_by(other) != path:
         meaning = f"the layer {other.target!r}" if other.op == "call_module" else "another node"
         warnings.warn(
             f"{path!r} is the path of a module, and that is the one used. To torchvision and to "
             f"create_feature_extractor it is the name of {meaning}.",
-            stacklevel=2,
+            stacklevel=leaves.users_level(),
         )
 
 
@@ -127,18 +199,21 @@ def _name_sites(graph: fx.Graph, index: Index, root: nn.Module) -> dict[str, Sit
     paths = {}
     for path, calls in index.calls.items():
         paths[next((each for each in calls if index.names.get(each) == path), calls[-1])] = path
-    taken = {*index.calls, *index.names.values()}
+    # A module that is never called has a path all the same, and capture takes that for the module.
+    modules = {*index.calls, *(path for path, _ in root.named_modules(remove_duplicate=False))}
+    taken = {*modules, *index.names.values()}
     table: dict[str, Site] = {}
     for node in graph.nodes:
         name = paths.get(node, index.names.get(node))
         if name is None:
             continue
-        if node not in paths and name in index.calls:  # a module's path hides torchvision's name
+        if node not in paths and name in modules:  # a module's path hides torchvision's name
             name = _free_name(name, taken)
         site = index.site_of(node, name)
         for owner, inner in _attention_in(node, root):
             weights = _weights_site(site, _free_name(join(owner, attention.NAME), taken), inner)
-            table[weights.name] = weights
+            is_only = index.only_attention(site.place) is node
+            table[weights.name] = dataclasses.replace(weights, is_only=is_only)
         table[name] = site
     for site in _hidden_sites(graph, root, taken):
         table.setdefault(site.name, site)
@@ -158,8 +233,10 @@ def _weights_site(holder: Site, name: str, inner: Weights) -> Site:
 
 def _attention_in(node: fx.Node, root: nn.Module) -> Iterator[tuple[str, Weights]]:
     """The attention that a node computes, each with the path of the module that it belongs to."""
-    if nodes.target_in(node, (*attention.FUSED, attention.MULTI_HEAD)):
+    if attention.is_function(node):
         yield nodes.innermost_module(node), Weights()
+    elif (layer := attention.layer_run_by(node, root)) is not None:
+        yield layer, Weights(layer)
     elif node.op == "call_module":
         yield from _attention_layers(root, str(node.target))
 

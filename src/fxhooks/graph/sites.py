@@ -7,6 +7,7 @@ from torch import fx
 
 from fxhooks import torch_private
 from fxhooks.errors import describe_path
+from fxhooks.graph import attention
 from fxhooks.graph.attention import Weights
 from fxhooks.graph.torchvision_names import node_names
 from fxhooks.runtime import nodes, shims
@@ -28,6 +29,8 @@ class Site:
         node: the name to look for in a graph that has no places, as those of other tracers.
         inner: set if the value is not the node's result, but is computed while the node runs.
         hidden: whether it lies in a checkpointed module, and so has no node in the model's graph.
+        is_only: whether it is the weights of the one attention in its module's call. It then also
+            stands for those on another branch, such as that for a call without a mask.
     """
 
     name: str
@@ -37,12 +40,15 @@ class Site:
     node: str | None = None
     inner: Weights | None = None
     hidden: bool = False
+    is_only: bool = False
 
     def locate(self, graph: fx.Graph) -> fx.Node | None:
         """The node that computes this value; ``None`` if the graph takes a path without it."""
         index = index_of(graph)
         if self.place in index.by_place:
             return index.by_place[self.place]
+        if self.is_only and (only := index.only_attention(self.place)) is not None:
+            return only
         calls = index.calls.get(self.module or "", [])
         if self.call is not None and -len(calls) <= self.call < len(calls):
             return calls[self.call]
@@ -74,7 +80,8 @@ class Site:
             place = place._replace(module=shorten(place.module) or "", call=call)
         if inner is not None:
             inner = Weights(shorten(inner.layer))
-        return Site(self.name, shorten(self.module), self.call, place, shorten(self.node), inner)
+        module, node = shorten(self.module), shorten(self.node)
+        return Site(self.name, module, self.call, place, node, inner, is_only=self.is_only)
 
 
 def _function_round(graph: fx.Graph, place: Place | None) -> str | None:
@@ -113,14 +120,21 @@ class Index:
         for node in graph.nodes:
             if (path := module_ended_by(node)) is not None:
                 self.calls[path].append(node)
+        self._attention: dict[tuple[str, int], list[fx.Node]] = defaultdict(list)
+        for place, node in self.by_place.items():
+            if place is not None and attention.is_function(node):
+                self._attention[place.module, place.call].append(node)
         around = {path for node in self.names for path in modules_round(node)}
         # The modules that have work in the graph, but no node for their output
         self.dissolved = nodes.prefixes({*around, *self.calls}) - {"", *self.calls}
         self._nodes = [*self.names, *(node for calls in self.calls.values() for node in calls)]
         self._leaf_count = _leaf_count(graph)
-        # What the resolver has worked out: all the sites by name, and the matches of globs
+        # What the resolver has worked out: all the sites by name; what each glob matches, and what
+        # it passes over; and the sites that this graph adds to the graphs before it
         self.sites: dict[str, Site] | None = None
         self.matches: dict[str, list[Site]] = {}
+        self.passed_over: dict[str, list[str]] = {}
+        self.added: dict[tuple[Index, ...], dict[str, Site]] = {}
 
     def is_current(self) -> bool:
         """Whether all edits since, such as those for node hooks, have left the names alone."""
@@ -148,6 +162,11 @@ class Index:
             return Site(name, path, calls.index(node))
         # A layer that is called once is that layer wherever another graph calls it from.
         return Site(name, path, 0 if len(calls) == 1 else None, place, own)
+
+    def only_attention(self, place: Place | None) -> fx.Node | None:
+        """The attention in the module's call that holds ``place``, if there is just one."""
+        found = [] if place is None else self._attention.get((place.module, place.call), [])
+        return found[0] if len(found) == 1 else None
 
     def first_leaf_round(self, path: str) -> fx.Node | None:
         above = (node for each in nodes.prefixes([path]) for node in self.calls.get(each, ()))

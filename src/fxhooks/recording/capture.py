@@ -14,7 +14,7 @@ from torch import fx, nn
 from fxhooks.editing.node_hooks import add_hooks, graphs_of
 from fxhooks.errors import HookError, describe_path
 from fxhooks.nesting import Args, Kwargs, map_tensors, tensors_in
-from fxhooks.recording.aliases import Aliases
+from fxhooks.recording.aliases import Aliases, memory_of
 from fxhooks.recording.manager import IoDict, unwrap_single
 from fxhooks.recording.node_queries import NodeQuery, on_new_graphs, sort_targets
 from fxhooks.recording.probes import Probed, differentiate, map_leaves, with_zero
@@ -59,7 +59,8 @@ def capture(
         grads: Add ``"grad_input"`` and ``"grad_output"``, the gradients of the scalar that ``fn``
             returns. No ``.grad`` is touched.
         stop: End the call as soon as all that is selected has run once. The result is ``None``.
-        keep: What to store of each tensor, in place of a copy: ``lambda t: t[:, -1].cpu()``.
+        keep: What to store of each tensor, in place of a copy: ``lambda t: t[:, -1].cpu()``. A
+            slice is copied, so that later changes do not reach it; the tensor itself is not.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -156,7 +157,9 @@ class _Recording:
         hooks = []
         for query in [each for each in self.unresolved if each.gm is gm]:
             self.unresolved.remove(query)
-            hooks += query.hooks(self._on_node_start, self._on_node_end, skipping=self.targets)
+            hooks += query.hooks(
+                self._on_node_start, self._on_keywords, self._on_node_end, skipping=self.targets
+            )
             self.targets.update({name: name for name in query.names()})
             self.awaited.update(query.names())
         undo.push(add_hooks(gm, hooks))
@@ -228,11 +231,17 @@ class _Recording:
 
     def _stored_tensor(self, tensor: torch.Tensor) -> object:
         self.saw_transform = self.saw_transform or len(layers(tensor)) > 1
-        return tensor.clone() if self.keep is None else self.keep(tensor)
+        if self.keep is None:
+            return tensor.clone()
+        return map_tensors(partial(_apart_from, tensor), self.keep(tensor))
 
     def _on_node_start(self, name: str, node: fx.Node, args: Args) -> Args | None:
         replaced = self._on_start(name, args, {})
         return None if replaced is None else replaced[0]
+
+    def _on_keywords(self, name: str, node: fx.Node, args: Args) -> None:
+        if self._current() is self and self.open_calls[name]:
+            self.open_calls[name][-1].values["kwargs"] = self._stored(args[0])
 
     def _on_node_end(self, name: str, node: fx.Node, args: Args, output: object) -> object:
         if not self.open_calls[name]:  # a value without arguments has no start
@@ -279,6 +288,12 @@ class _Recording:
                 ("grad_output", call.output.gradients(found)),
             ):
                 call.values[key] = self._stored(nest) if self.keep else unwrap_single(nest)
+
+
+def _apart_from(whole: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
+    """A slice is a view, which would hold on to the whole, and follow its later changes."""
+    is_part = memory_of(kept) == memory_of(whole) and not kept.is_same_size(whole)
+    return kept.clone() if is_part else kept
 
 
 def _require_scalar(result: object) -> torch.Tensor:

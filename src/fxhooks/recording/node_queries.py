@@ -1,7 +1,6 @@
 """Sorting what ``capture`` is asked for into modules, and nodes of a graph."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -9,13 +8,11 @@ from functools import partial
 from torch import fx, nn
 
 from fxhooks.editing.node_hooks import graphs_of, hooks_for
-from fxhooks.errors import FxHooksError, HookError, UnknownNameError
-from fxhooks.graph.names import resolve
+from fxhooks.errors import HookError, UnknownNameError, suggest
+from fxhooks.graph.names import warn_of_other_reading
 from fxhooks.runtime.hooks.table import Hook
 from fxhooks.runtime.module import TracedModule
-from fxhooks.selection import Selector, flatten, join, select
-
-_NUMBERED = re.compile(r"_[0-9]+$")
+from fxhooks.selection import Selector, flatten, glob, join, select
 
 
 class NodeQuery:
@@ -33,6 +30,7 @@ class NodeQuery:
     def hooks(
         self,
         on_start: Callable[..., object],
+        on_keywords: Callable[..., object],
         on_end: Callable[..., object],
         skipping: Container[str],
     ) -> list[Hook]:
@@ -42,9 +40,12 @@ class NodeQuery:
         hooks = []
         for hook in self._hooks:
             name = join(self.path, hook.site.name)
-            if name not in skipping:  # two queries may match one node
-                function = partial(on_start if hook.before else on_end, name)
-                hooks.append(dataclasses.replace(hook, function=function))
+            if name in skipping:  # two queries may match one node
+                continue
+            function = partial(on_start if hook.before else on_end, name)
+            hooks.append(dataclasses.replace(hook, function=function))
+            if hook.before:
+                hooks.append(Hook.on_keywords(hook.site, partial(on_keywords, name)))
         return hooks
 
     def _resolve(self) -> None:
@@ -72,32 +73,29 @@ def on_new_graphs(gm: fx.GraphModule, listener: Callable[[fx.Graph], None]) -> I
 
 def sort_targets(model: nn.Module, where: Selector) -> tuple[dict[str, nn.Module], list[NodeQuery]]:
     """The modules that ``where`` selects, and a query for each string in it that matches none."""
+    modules = dict(model.named_modules(remove_duplicate=False))
     paths: set[str] = set()
     queries = []
     for part in flatten(where):
-        try:
-            found = select(model, part)
-        except UnknownNameError as error:
-            queries.append(_query(model, str(part), error))
-            continue
-        paths.update(found)
-        if isinstance(part, str) and _NUMBERED.search(part) and isinstance(model, fx.GraphModule):
-            _warn_of_other_reading(model, part)
-    return select(model, lambda path, _: path in paths), queries
+        if not isinstance(part, str):
+            paths.update(select(model, part))
+        elif part in modules:
+            paths.add(part)
+            for graph in graphs_of(model)[:1] if isinstance(model, fx.GraphModule) else ():
+                warn_of_other_reading(graph, part)
+        elif found := list(filter(glob(part).fullmatch, filter(None, modules))):
+            paths.update(found)
+        else:
+            queries.append(_query(modules, part))
+    return {path: module for path, module in modules.items() if path in paths}, queries
 
 
-def _warn_of_other_reading(gm: fx.GraphModule, path: str) -> None:
-    """The resolver warns if a path such as ``ln_1`` is also the name of another node."""
-    if graphs := graphs_of(gm):
-        with suppress(FxHooksError):  # it may lie in a leaf, where a module's hook still fires
-            resolve(graphs, path, gm)
-
-
-def _query(model: nn.Module, name: str, error: UnknownNameError) -> NodeQuery:
+def _query(modules: dict[str, nn.Module], name: str) -> NodeQuery:
     """Ask the outermost graph on the way to the name, as in a wrapper round a traced module."""
-    for path, module in model.named_modules():
+    for path, module in modules.items():
         if isinstance(module, fx.GraphModule) and name.startswith(join(path, "")):
             return NodeQuery(module, path, name.removeprefix(join(path, "")))
     raise UnknownNameError(
-        f"{error} For a value between modules, trace the model with fxhooks.symbolic_trace first."
-    ) from None
+        f"No module of {type(modules['']).__name__} matches {name!r}. {suggest(name, modules)} "
+        "For a value between modules, trace the model with fxhooks.symbolic_trace first."
+    )

@@ -69,6 +69,14 @@ def put_before(node: Any, hook: Callable[..., object]) -> fx.Node:
     return new
 
 
+def put_on_keywords(node: fx.Node, hook: Callable[..., object]) -> fx.Node:
+    """Show a hook the node's keyword arguments, as its one argument."""
+    with node.graph.inserting_before(node):
+        new = node.graph.call_function(NodeHook(hook, node), ((dict(node.kwargs),),))
+    _keep(new)
+    return new
+
+
 def _keep(node: fx.Node) -> None:
     node.meta[nodes.PLUMBING] = True
     with node.graph.inserting_after(node):

@@ -56,12 +56,18 @@ class Hook:
     Attributes:
         before: whether it is a pre-hook.
         optional: whether a call may skip it, as when the site lies in a leaf. Such hooks only look.
+        keywords: whether it is an optional pre-hook whose one argument is the node's keywords.
     """
 
     site: Site
     function: Callable[..., object]
     before: bool = False
     optional: bool = False
+    keywords: bool = False
+
+    @classmethod
+    def on_keywords(cls, site: Site, function: Callable[..., object]) -> "Hook":
+        return cls(site, function, before=True, optional=True, keywords=True)
 
 
 @dataclasses.dataclass(eq=False)
@@ -79,7 +85,8 @@ class AtNode:
         self.hooks = tuple(hooks)
         self.node, self.op, self.target = node, node.op, node.target
         calls = [(hook, NodeHook(hook.function, node)) for hook in hooks]
-        self._before = [call for hook, call in calls if hook.before]
+        self._before = [call for hook, call in calls if hook.before and not hook.keywords]
+        self._on_keywords = [call for hook, call in calls if hook.keywords]
         self._after = [call for hook, call in calls if not hook.before and not hook.site.inner]
         self._inside = [
             (hook.site.inner, functools.partial(hook.function, node, ()))
@@ -87,9 +94,11 @@ class AtNode:
             if hook.site.inner
         ]
 
-    def before(self, args: Arguments) -> Arguments:
+    def before(self, args: Arguments, kwargs: Mapping[str, object]) -> Arguments:
         for call in self._before:
             args = call(args)
+        for call in self._on_keywords if kwargs else ():
+            call((dict(kwargs),))
         return args
 
     def after(self, args: Arguments, output: object) -> object:
@@ -104,7 +113,7 @@ class AtNode:
         args: Arguments,
         kwargs: Mapping[str, object],
     ) -> object:
-        args = self.before(args)
+        args = self.before(args, kwargs)
         if not self._inside:
             return self.after(args, function(*args, **kwargs))
         with contextlib.ExitStack() as stack:
@@ -135,7 +144,7 @@ class AtNode:
         if not self._before:
             return shims.start(module, args, kwargs, path, layout)
         before = layouts.outline_each(dict(enumerate(args)), layout and layout[0])
-        call = shims.start(module, self.before(args), kwargs, path, layout)
+        call = shims.start(module, self.before(args, kwargs), kwargs, path, layout)
         call.note(
             "node pre-hook", layouts.change_in_any(before, dict(enumerate(call.args)), "args")
         )
