@@ -202,3 +202,33 @@ def test_exported_program_of_another_model():
         fxhooks.attach(_exported(Net(), data()), Block())
     with pytest.warns(UserWarning, match="other weights"):
         fxhooks.attach(_exported(Net(), data()), Net())
+
+
+@pytest.mark.filterwarnings("error::fxhooks.UnreachableHookWarning")
+def test_exported_program_with_free_sizes_and_a_module_that_does_nothing():
+    operators = pytest.importorskip("torchvision.ops")
+    flat = module(lambda self, x: x.reshape(x.shape[0] * 2, 2))
+    model = nn.Sequential(nn.Linear(4, 4), operators.StochasticDepth(0.5, "row"), flat).eval()
+    program = torch.export.export(model, (data(),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    attached = fxhooks.attach(program.module(), model)
+    model[1].register_forward_hook(lambda _, args, out: out * 2)
+    assert_same(attached, model, data(5, 4))
+
+
+def test_exported_keywords_take_the_models_positions():
+    model, a, b = module(lambda self, a, b: a - b), data(), data()
+    program = torch.export.export(model, (), {"b": b, "a": a})
+    assert_same(fxhooks.attach(program.module(), model), model, a, b)
+    with pytest.raises(TypeError, match=r"program.module\(\)"):
+        fxhooks.attach(program, model)
+
+
+def test_concrete_args_are_not_told_by_the_text_of_an_assertion():
+    def forward(self, x, x_1, mask=None):
+        torch._assert(x_1 == 2, "This model is specialized.")
+        return self.block(x if mask is None else x * mask) * x_1
+
+    model = module(forward, block=nn.Sequential(nn.Linear(4, 4)))
+    attached = fxhooks.attach(fx.symbolic_trace(model, {"mask": None}), model)
+    model.block.register_forward_hook(lambda _, args, out: out * 2)
+    assert_same(attached, model, data(), 2, None)

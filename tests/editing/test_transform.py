@@ -11,7 +11,9 @@ from support import Block, Net, assert_equal, assert_same, data, module, record
 from torch import fx, nn
 from torch.ao import quantization
 from torch.ao.quantization import quantize_fx
+from torch.fx.experimental.const_fold import split_const_subgraphs
 from torch.fx.experimental.optimization import fuse, remove_dropout
+from torch.fx.passes.infra.pass_base import PassResult
 from torch.nn import functional
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
@@ -536,3 +538,214 @@ def test_bad_input_leaves_the_model_as_it_was():
     with pytest.raises(KeyError, match="wrecked"):
         fxhooks.transform(traced, wreck)
     assert_same(traced, before, data())
+
+
+def without_edges():
+    """A result in which a convolution in module 0 has taken in the BatchNorm after that module."""
+    body = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Tanh(), nn.Conv2d(4, 4, 1))
+    model = settled(nn.Sequential(body, nn.BatchNorm2d(4)))
+    return model, transformed(model, fuse)
+
+
+def saved_and_loaded(gm):
+    file = io.BytesIO()
+    torch.save(gm, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize(
+    "then",
+    [lambda gm: gm, copy.deepcopy, saved_and_loaded, lambda gm: fxhooks.transform(gm, fuse)],
+    ids=["itself", "copy", "saved", "transformed again"],
+)
+def test_later_hook_on_a_module_without_edges_warns_at_the_next_call(then):
+    model, result = without_edges()
+    result = then(result)
+    result(IMAGES)
+    assert "0" in fxhooks.compare(model, result, IMAGES).missing
+    fxhooks.summary(result, IMAGES)
+    with result.get_submodule("0").register_forward_hook(print):
+        with pytest.warns(fxhooks.UnreachableHookWarning, match="module '0' do not fire"):
+            result(IMAGES)
+        with pytest.warns(fxhooks.UnreachableHookWarning, match="print on module '0'"):
+            fxhooks.transform(result, lambda net: net)
+    result(IMAGES)
+
+
+def test_later_hook_inside_a_leaf_that_export_has_dissolved_warns():
+    model, x = nn.Sequential(Block()), data()
+    result = transformed(model, export(x), leaf_modules="0")
+    assert_equal(seen_at(result, "0", x), seen_at(model, "0", x))
+    result.get_submodule("0.fc").register_forward_hook(print)
+    with pytest.warns(fxhooks.UnreachableHookWarning, match="'0.fc'"):
+        result(x)
+
+
+def test_hooked_leaf_is_known_by_the_trace_and_not_by_its_reason(monkeypatch):
+    reason = fxhooks.HookTracer._leaf_reason
+    monkeypatch.setattr(
+        fxhooks.HookTracer, "_leaf_reason", lambda *args: reason(*args) and "it had hooks, maybe"
+    )
+    model = Net()
+    model.blocks[0].register_forward_hook(lambda *_: None)
+    result = transformed(model, fx.symbolic_trace, leaf_modules="blocks.1")
+    assert list(fxhooks.explain(result).leaves) == ["blocks.1"]
+
+
+def test_hooked_leaf_of_a_file_without_a_recipe_is_opened(monkeypatch):
+    monkeypatch.setattr("fxhooks.runtime.encoding.portable", lambda recipe: None)
+    model = Net()
+    model.blocks[0].register_forward_hook(doubled)
+    model.blocks[1].register_forward_hook(doubled)
+    loaded = saved_and_loaded(fxhooks.symbolic_trace(model, leaf_modules="blocks.1"))
+    result = fxhooks.transform(loaded, fx.symbolic_trace)
+    assert list(fxhooks.explain(result).leaves) == ["blocks.1"]
+    assert_same(result, model, data())
+
+
+def doubled(module, args, output):
+    return output * 2
+
+
+def test_hooked_leaf_that_stays_closed_is_named():
+    block = module(lambda self, x: self.fc(x) if x.dim() == 2 else x, fc=nn.Linear(4, 4))
+    block.register_forward_hook(doubled)
+    with pytest.warns(UserWarning, match="cannot see into module '0'.*hooked='inline'"):
+        transformed(nn.Sequential(block), fx.symbolic_trace, example_args=data())
+
+
+def test_hooks_on_weights_come_along_or_are_named():
+    model, x = Net(), data()
+    model.stem.weight.register_hook(lambda gradient: gradient * torch.eye(4))
+    result = transformed(model, fx.symbolic_trace)
+    for each in (model, result):
+        each(x).sum().backward()
+    assert_equal(result.stem.weight.grad, model.stem.weight.grad)
+    model.head.bias.register_post_accumulate_grad_hook(print)
+    with pytest.warns(fxhooks.UnreachableHookWarning) as caught:
+        transformed(model, lambda net: quantization.quantize_dynamic(net, {"stem"}))
+    messages = " ".join(str(each.message) for each in caught)
+    assert "'stem.weight'" in messages and "'head.bias'" in messages
+
+
+def test_train_spares_what_the_models_own_train_does():
+    class Frozen(Small):
+        def train(self, mode=True):
+            super().train(mode)
+            self.stem.eval()
+            return self
+
+    model = settled(Frozen())
+    result = fxhooks.transform(transformed(model, fx.symbolic_trace), fx.symbolic_trace)
+    assert_same(result.train(), model.train(), IMAGES)
+    assert_same(result.eval(), model.eval(), IMAGES)
+
+
+@pytest.mark.parametrize("copy_of", [fxhooks.strip, lambda gm: fxhooks.transform(gm, fuse)])
+def test_roots_own_call_is_not_dropped(copy_of):
+    class Shifted(Block):
+        def __call__(self, x):
+            return super().__call__(x) + 1
+
+    with pytest.raises(fxhooks.HookError, match="Shifted.*__call__"):
+        copy_of(fxhooks.symbolic_trace(Shifted()))
+    wrapped = nn.Sequential(Shifted())
+    assert_same(copy_of(fxhooks.symbolic_trace(wrapped)), wrapped, data())
+
+
+def test_other_kinds_of_result():
+    def fold(net):
+        folded = split_const_subgraphs(net)
+        folded.run_folding()
+        return folded
+
+    model = Net()
+    assert_same(transformed(model, lambda net: PassResult(net, False)), model, data())
+    with pytest.warns(UserWarning, match="FoldedGraphModule, which has a __call__"):
+        assert_same(transformed(model, fold), model, data())
+
+
+def test_blocks_are_found_by_index():
+    model = settled(Small())
+    result = fxhooks.transform(transformed(model, fuse), quantize)
+    assert list(result.blocks) == [result.get_submodule(f"blocks.{i}") for i in range(2)]
+    assert result.blocks[-1] is result.get_submodule("blocks.1")
+    with pytest.raises(fxhooks.HookError, match="Item 1 .* fused"):
+        result.stem[1]
+    assert without_edges()[1][0][2].out_channels == 4
+
+
+def test_leaf_that_holds_results_of_earlier_calls():
+    def forward(self, x):
+        self.cache = {"last": [self.fc(x)]}
+        return self.cache["last"][0]
+
+    model, x = nn.Sequential(module(forward, fc=nn.Linear(4, 4))), data()
+    model(x)
+    assert_same(transformed(model, fx.symbolic_trace, leaf_modules="0"), model, x)
+
+
+def test_weights_that_are_tensor_subclasses():
+    ao = pytest.importorskip("torchao.quantization")
+
+    def pack(net):
+        ao.quantize_(net, ao.Int8WeightOnlyConfig())
+
+    model, x = Net(), data()
+    packed = copy.deepcopy(model)
+    pack(packed)
+    result = fxhooks.transform(transformed(model, pack), lambda net: net)
+    assert_same(result, packed, x)
+    assert fxhooks.compare(model, result, x).rows == fxhooks.compare(model, packed, x).rows
+
+
+def test_extractor_with_an_optional_input_serves_the_usual_call():
+    def forward(self, x, mask=None):
+        return self.fc(x if mask is None else x * mask)
+
+    extractor = fxhooks.create_feature_extractor(module(forward, fc=nn.Linear(4, 4)), ["fc"])
+    assert_same(fxhooks.transform(extractor, fx.symbolic_trace), extractor, data())
+
+
+def test_export_with_keywords_in_another_order():
+    model = module(lambda self, a, b, unused=None, c=None: (a - b) / c)
+    a, b, c = data(), data(), data()
+    given = {"c": c, "b": b, "a": a}
+    result = transformed(
+        model, lambda net: torch.export.export(net, (), given), example_kwargs=given
+    )
+    assert_same(result, model, **given)
+    assert_same(result, model, a, b, c=c)
+    with pytest.raises(TypeError):
+        result(a, b, c)
+
+
+def test_strict_export_keeps_the_blocks():
+    model = settled(Small())
+    result = transformed(model, lambda net: torch.export.export(net, (IMAGES,), strict=True))
+    for path in ("stem", "stem.1", "blocks.0.body", "blocks.1"):
+        assert_equal(seen_at(result, path, IMAGES), seen_at(model, path, IMAGES))
+
+
+@pytest.mark.parametrize("is_attached", [False, True], ids=["transform", "attach"])
+@pytest.mark.parametrize("region", [torch.no_grad, lambda: torch.autocast("cpu", enabled=False)])
+def test_block_that_export_moves_into_a_graph_of_its_own(region, is_attached):
+    def forward(self, x):
+        with region():
+            features = self.body(x)
+        return self.head(features)
+
+    body = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Tanh(), nn.Linear(4, 4)))
+    model, x = nn.Sequential(module(forward, body=body, head=nn.Linear(4, 2))), data()
+    paths = [path for path, _ in model.named_modules()]
+    want = {path: seen_at(model, path, x) for path in paths}
+    if is_attached:
+        with pytest.warns(fxhooks.UnreachableHookWarning) as caught:
+            result = fxhooks.attach(export(x)(model).module(), model)
+        lost = {path for path in paths if any(repr(path) in str(w.message) for w in caught)}
+    else:
+        result = transformed(model, export(x))
+        lost = result.lost_modules
+    assert lost.isdisjoint(["0", "0.head"])
+    for path in set(paths) - lost:
+        assert_equal(seen_at(result, path, x), want[path])

@@ -103,12 +103,12 @@ def compare(
     labels: dict[str, str] = {}
     for path, module in select(model, where).items():
         labels.setdefault(first_path[module], path)
-    unwatched = {*(first_path.values() - labels.keys()), *unwatchable(model), *unwatchable(other)}
+    unwatched = {*(first_path.values() - labels.keys()), *unwatchable(model)}
 
     camera, runs = Camera(), []
     for side in (model, other):
         # After fusion, a convolution's path gives the output of the layers that followed it.
-        skipped = unwatched.union(getattr(side, "fused_layers", ()))
+        skipped = unwatched.union(unwatchable(side), getattr(side, "fused_layers", ()))
         with torch.no_grad():
             run = record_run(
                 model,

@@ -98,6 +98,11 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.layout == torch.strided else tensor.to_dense()
 
 
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is made of others, as torchao's weights are. It may have few operators."""
+    return hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested
+
+
 def shape_of(tensor: torch.Tensor) -> list[Any]:
     if tensor.is_nested:
         return [list(part.shape) for part in tensor.unbind()]
@@ -114,6 +119,9 @@ def identical(left: torch.Tensor, right: torch.Tensor) -> bool:
         left, right = left.detach().coalesce(), right.detach().coalesce()
         same_places = identical(left.indices(), right.indices())
         return same_places and identical(left.values(), right.values())
+    if type(left) is type(right) and _is_wrapper(left):
+        inner = left.__tensor_flatten__()[0]  # type: ignore[attr-defined]
+        return all(identical(getattr(left, name), getattr(right, name)) for name in inner)
     left, right = dense(left), dense(right)
     if torch.equal(left, right):
         return True

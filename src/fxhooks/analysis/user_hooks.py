@@ -66,6 +66,8 @@ def unwatchable(root: nn.Module) -> dict[str, str]:
         if isinstance(module, torch.jit.ScriptModule):
             reasons[module] = "a scripted module takes no hooks"
         elif isinstance(module, fx.GraphModule):
+            for path in getattr(module, "out_of_reach", ()):
+                reasons[find_module(module, path)] = "a pass has removed its input or its output"
             for graph in graphs_of(module):
                 reasons |= {find_module(module, path): why for path, why in _unreachable(graph)}
     return {path: reasons[module] for path, module in root.named_modules() if module in reasons}

@@ -4,12 +4,14 @@ import dataclasses
 import difflib
 import itertools
 import operator
+from collections.abc import Collection
 
 from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.editing import exported
 from fxhooks.editing.correspondence import IDLE
+from fxhooks.editing.plain_code import is_mode
 from fxhooks.graph import effects
 from fxhooks.graph.folding import Folding
 from fxhooks.graph.torchvision_names import node_names
@@ -147,11 +149,14 @@ class Alignment:
 
 
 def exported_origins(
-    graph: fx.Graph, reference: fx.Graph, model: nn.Module
+    graph: fx.Graph, reference: fx.Graph, model: nn.Module, busy: Collection[str]
 ) -> dict[fx.Node, fx.Node]:
     """For each node of an exported graph, the operation of the model that it is a part of.
 
     Export notes on each node which modules were running, and which Python function it comes from.
+
+    Args:
+        busy: the paths of the modules that compute something in the exported program.
     """
     leaves = {node.target for node in reference.find_nodes(op="call_module")}
 
@@ -163,7 +168,7 @@ def exported_origins(
         call, function = node.meta.get("torch_fn") or (node.name, effects.name_of(node))
         return call, (nodes.innermost_module(node), _bare_name(function.rpartition(".")[2]))
 
-    runs = itertools.groupby(list(filter(exported.is_computation, graph.nodes)), operation_of)
+    runs = itertools.groupby(list(filter(exported.is_operation, graph.nodes)), operation_of)
     found = [(token, list(run)) for (_, token), run in runs]
     expected = [node for node in node_names(reference) if is_operation(node)]
     tokens = [
@@ -187,9 +192,12 @@ def exported_origins(
             owners = [node for node in whole if nodes.innermost_module(node) == path]
             if len(owners) == 1:
                 origins.update(dict.fromkeys(run, owners[0]))
-    called = {token[0] for token, _ in found}
-    for node in reference.find_nodes(op="call_module"):
-        node.meta[IDLE] = node.target not in called and len(node.all_input_nodes) == 1
+    for node in expected:
+        if node.op == "call_module":
+            node.meta[IDLE] = node.target not in busy and len(node.all_input_nodes) == 1
+        elif effects.is_opaque(node, model) and nodes.innermost_module(node) not in busy:
+            inputs = [each for each in node.all_input_nodes if not is_mode(each)]
+            node.meta[IDLE] = len(inputs) == 1 and node.meta.get(nodes.TENSOR) is True
     parameters = {node.target: node for node in reference.find_nodes(op="placeholder")}
     for node in graph.find_nodes(op="placeholder"):
         if node.target in parameters:

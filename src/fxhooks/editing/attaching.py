@@ -1,6 +1,8 @@
 """``attach``: module hooks for a graph that another tracer has flattened."""
 
 import dataclasses
+import inspect
+import operator
 import warnings
 
 import torch
@@ -9,7 +11,7 @@ from torch import fx, nn
 from fxhooks import torch_private
 from fxhooks.editing import exported, module_edges
 from fxhooks.editing.alignment import Alignment, exported_origins
-from fxhooks.editing.correspondence import Correspondence
+from fxhooks.editing.correspondence import Correspondence, have_same_values
 from fxhooks.editing.plain_code import PlainCodeGen
 from fxhooks.editing.shim_restoration import Restoration, restore_shims
 from fxhooks.editing.stripping import without_shims
@@ -18,6 +20,7 @@ from fxhooks.runtime import guards, nodes
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import Fact, lookup
 from fxhooks.runtime.code.generator import HookCodeGen, provenance_or_blank
+from fxhooks.runtime.code.signature import Convention
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.provenance import Provenance
 from fxhooks.runtime.switching import SwitchingModule
@@ -40,6 +43,8 @@ def attach(gm: fx.GraphModule, model: nn.Module) -> fx.GraphModule:
     Warns:
         UnreachableHookWarning: naming each module whose nodes the graph does not have whole.
     """
+    if isinstance(gm, torch.export.ExportedProgram):
+        raise TypeError("attach takes the module of an exported program. Pass program.module().")
     if not isinstance(gm, fx.GraphModule) or not isinstance(model, nn.Module):
         raise TypeError(
             f"attach takes a GraphModule and the nn.Module that it was traced from, not a "
@@ -97,7 +102,7 @@ def _attach(
     origins = {new: old for new, old in alignment.origins.items() if new.target is not getattr}
     match = Correspondence(alignment.reference, model, graph, gm, origins)
     restoration = restore_shims(match, changed, absent)
-    return _finish(gm, model, match, restoration, mode, lost)
+    return _finish(gm, model, match, restoration, mode, lost, Convention())
 
 
 def _attach_exported(gm: fx.GraphModule, model: nn.Module, lost: dict[str, None]) -> fx.Graph:
@@ -116,11 +121,31 @@ def _attach_exported(gm: fx.GraphModule, model: nn.Module, lost: dict[str, None]
             f"The hooks on the root of {type(model).__name__} ran when it was exported, so the "
             "graph holds their work, and they would run twice. Remove them, or export without them."
         )
-    origins = exported_origins(graph, reference, model)
+    convention = exported.order_keywords(graph, gm.graph, reference)
+    graphs = [each.graph for each in gm.modules() if isinstance(each, fx.GraphModule)]
+    work = (node for each in graphs for node in each.nodes if exported.is_computation(node))
+    busy = {path for node in work for path in exported.open_modules(node)}
+    origins = exported_origins(graph, reference, model, busy | {""})
     for call in reference.find_nodes(op="call_module"):
         module_edges.add_shims(call)
     match = Correspondence(reference, model, graph, gm, origins)
-    return _finish(gm, model, match, restore_shims(match, recorded), model.training, lost)
+    restoration = restore_shims(match, recorded)
+    # A module need not show in any node: it may compute nothing, or only in a nested graph.
+    called = [*filter(None, map(nodes.entered_path, reference.nodes)), *sorted(busy)]
+    _note_unreachable(called, restoration.graph, model, lost)
+    return _finish(gm, model, match, restoration, model.training, lost, convention)
+
+
+def _note_unreachable(
+    paths: list[str], graph: fx.Graph, model: nn.Module, lost: dict[str, None]
+) -> None:
+    reachable = {"", *map(nodes.entered_path, graph.nodes)}
+    leaves = [str(node.target) for node in graph.find_nodes(op="call_module")]
+    for path in dict.fromkeys(paths):
+        is_module = patterns.find_module(model, path) is not None  # export makes some up
+        is_in_leaf = any(nodes.is_within(path, each) for each in leaves)
+        if is_module and path not in reachable and not is_in_leaf:
+            lost[path] = None
 
 
 def _finish(
@@ -130,29 +155,22 @@ def _finish(
     restoration: Restoration,
     mode: bool | None,
     lost: dict[str, None],
+    convention: Convention,
 ) -> fx.Graph:
     """Make the graph one for the model, and add the modules that have no shims to ``lost``."""
     graph = restoration.graph
     for node in restoration.copies.values():
         if node.op in ("get_attr", "call_module") and not _is_member(model, str(node.target)):
             _hold_in_graph(node, nodes.fetch(gm, str(node.target)))
-    reachable = {"", *map(nodes.entered_path, graph.nodes)}
-    leaves = [str(node.target) for node in graph.find_nodes(op="call_module")]
-    for node in match.graph.nodes:
-        origin = match.origins.get(node, node)
-        for path in (*_open_modules(origin), *_open_modules(node)):
-            if path not in reachable and not any(nodes.is_within(path, each) for each in leaves):
-                lost[path] = None
+    twins = (each for node in match.graph.nodes for each in (match.origins.get(node, node), node))
+    called = [path for node in twins for path in exported.open_modules(node)]
+    _note_unreachable(called, graph, model, lost)
     # What the model's own trace assumes, the other tracer has assumed without saying so.
     assumed = provenance_or_blank(match.reference).assumptions
-    known = Provenance(dataclasses.replace(assumed, arguments={}))
+    known = Provenance(dataclasses.replace(assumed, arguments={}), convention)
     facts = [] if mode is None else [Fact("", "training", patterns.Equal(mode))]
     graph.set_codegen(HookCodeGen(known.adding(facts)))
     return graph
-
-
-def _open_modules(node: fx.Node) -> list[str]:
-    return [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
 
 
 def _is_member(model: nn.Module, target: str) -> bool:
@@ -186,10 +204,10 @@ def _compare_exported(gm: fx.GraphModule, model: nn.Module) -> None:
                 "that was exported. If a pass has changed the weights, as quantization does, run "
                 "that pass with fxhooks.transform."
             )
-    if not all(torch.equal(v.to(own[k]), own[k]) for k, v in weights.items() if k in own):
+    if not all(_is_same_weight(v, own[k]) for k, v in weights.items() if k in own):
         warnings.warn(_OTHER_WEIGHTS.format(name), stacklevel=4)
     for node, is_training in exported.mode_flags(gm.graph).items():
-        path = (_open_modules(node) or [""])[-1]
+        path = (exported.open_modules(node) or [""])[-1]
         layer = patterns.find_module(model, path)
         follows_mode = isinstance(layer, nn.Dropout) or getattr(layer, "track_running_stats", False)
         if layer is not None and follows_mode and layer.training != is_training:
@@ -214,8 +232,13 @@ def _compare_layers(path: str, layer: nn.Module, model: nn.Module) -> None:
             "layer, trace with fxhooks and run the pass on that."
         )
     tensors = [(v, own_weights[k]) for k, v in weights.items() if isinstance(v, torch.Tensor)]
-    if not all(torch.equal(left.to(right), right) for left, right in tensors):
+    if not all(_is_same_weight(left, right) for left, right in tensors):
         warnings.warn(_OTHER_WEIGHTS.format(name), stacklevel=4)
+
+
+def _is_same_weight(weight: torch.Tensor, own: torch.Tensor) -> bool:
+    is_alike = (weight.dtype, weight.device) == (own.dtype, own.device)
+    return have_same_values(weight if is_alike else weight.to(own), own)
 
 
 def _align(source: fx.Graph, model: nn.Module, mode: bool | None, leaves: list[str]) -> Alignment:
@@ -229,7 +252,7 @@ def _align(source: fx.Graph, model: nn.Module, mode: bool | None, leaves: list[s
                     model,
                     training,
                     optional_inputs,
-                    _concrete_args(source),
+                    _concrete_args(source, model),
                     leaf_modules=leaves,
                     autowrap_functions=tuple(functions),
                 )
@@ -246,20 +269,21 @@ def _align(source: fx.Graph, model: nn.Module, mode: bool | None, leaves: list[s
     return max(found, key=lambda each: len(each.twins))
 
 
-def _concrete_args(graph: fx.Graph) -> dict[str, object]:
+def _concrete_args(graph: fx.Graph, model: nn.Module) -> dict[str, object]:
     """The ``concrete_args`` of a stock trace, from the assertions that it starts with.
 
     Stock FX renames such a parameter ``flag_1``, and asserts that it is ``None`` or that it
-    equals the value, with a message that has the word "specialized" in it.
+    equals the value.
     """
     found: dict[str, object] = {}
+    parameters = inspect.signature(model.forward).parameters
     for node in graph.find_nodes(op="placeholder"):
         name = node.target.removesuffix("_1")
-        if name == node.target:
+        if name not in parameters or node.target in parameters or len(node.users) != 1:
             continue
-        for user in node.users:
-            if "specialized" in str(user.args[-1:]):
-                found[name] = None
-            elif any("specialized" in str(check.args[-1:]) for check in user.users):
-                found[name] = user.args[1]
+        (check,) = node.users
+        if check.target is operator.eq:
+            found[name] = check.args[1]
+        elif check.op == "call_function" and not check.users:
+            found[name] = None
     return found

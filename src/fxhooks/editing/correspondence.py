@@ -348,4 +348,20 @@ def _is_same_tensor(old: torch.Tensor, new: object) -> bool:
         return False
     if (old.dtype, old.device) != (new.dtype, new.device):
         return False
-    return old.is_meta or torch.equal(old, new)
+    return have_same_values(old, new)
+
+
+def have_same_values(old: torch.Tensor, new: torch.Tensor) -> bool:
+    """As ``torch.equal``, also for sparse tensors and for subclasses that pack their values."""
+    if old is new or old.is_meta:
+        return True
+    try:
+        return torch.equal(old, new)
+    except NotImplementedError:
+        return torch.equal(_unpacked(old), _unpacked(new))
+
+
+def _unpacked(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.layout != torch.strided:
+        return tensor.to_dense()
+    return tensor.dequantize() if type(tensor) not in (torch.Tensor, nn.Parameter) else tensor

@@ -58,9 +58,13 @@ def is_dequantize(node: fx.Node) -> bool:
     return is_call and effects.name_of(node).startswith("dequantize")
 
 
+def changes_precision(node: fx.Node) -> bool:
+    return is_quantize(node) or is_dequantize(node)
+
+
 def is_conversion(node: fx.Node, root: nn.Module) -> bool:
     """Whether a node gives the value that it takes, at most in another precision."""
-    return is_quantize(node) or is_dequantize(node) or is_observer(node, root)
+    return changes_precision(node) or is_observer(node, root)
 
 
 class Dataflow:

@@ -1,6 +1,7 @@
 """The graphs of ``torch.export``, and of the passes that start from it."""
 
 import inspect
+import itertools
 import operator
 import re
 import types
@@ -13,6 +14,7 @@ from fxhooks.editing import dataflow
 from fxhooks.errors import GuardError
 from fxhooks.runtime import nodes, structures
 from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.code.signature import Convention
 
 INPUT_CHECK = "_guards_fn"  # the child with which an exported module checks its inputs
 
@@ -72,6 +74,36 @@ def unflattened(source: fx.Graph) -> fx.Graph:
     return graph
 
 
+def order_keywords(graph: fx.Graph, source: fx.Graph, reference: fx.Graph) -> Convention:
+    """Put the inputs that export was given by keyword in the order of the model's parameters.
+
+    One that still is not at the model's position for it can only be given by keyword.
+
+    Args:
+        graph: what ``unflattened`` has made of ``source``.
+    """
+    inputs = graph.find_nodes(op="placeholder", sort=True)
+    own = [node.target for node in reference.find_nodes(op="placeholder", sort=True)]
+    start = len(_arranged(source, source.find_nodes(op="placeholder"))[0])
+    rank = {name: index for index, name in enumerate(own)}
+    keywords = sorted(inputs[start:], key=lambda node: rank.get(node.target, len(own)))
+    body = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in keywords:
+        body.prepend(node)
+    moved = (n.target for index, n in enumerate(keywords, start) if rank.get(n.target) != index)
+    return Convention(tuple(moved))
+
+
+def _arranged(
+    graph: fx.Graph, values: list[object]
+) -> tuple[tuple[object, ...], dict[str, object]]:
+    """The arguments of a call, from a value for each of an exported graph's inputs."""
+    flattening = torch_private.flattening_of(graph)
+    assert flattening is not None
+    args, kwargs = torch_private.unflatten(values, flattening[1])
+    return args, kwargs
+
+
 def _constant(graph: fx.Graph, value: object) -> fx.Node:
     return graph.call_function(nodes.Constant(value))
 
@@ -98,6 +130,47 @@ def is_computation(node: fx.Node) -> bool:
     return "val" in node.meta and node.op == "call_function" and not is_number and not is_check
 
 
+def is_operation(node: fx.Node) -> bool:
+    """Whether a node is a computation that does the work of the code that it says it is from.
+
+    Export moves a ``no_grad`` or ``autocast`` block into a graph of its own. The nodes that take
+    its results only say which operation in there was the last.
+    """
+    runner = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return is_computation(node) and getattr(runner.target, "namespace", None) != "higher_order"
+
+
+def open_modules(node: fx.Node) -> list[str]:
+    """The paths of the modules that were running when a tracer made this node."""
+    return [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+
+
+def origins_of_layers(graph: fx.Graph, reference: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """For the nodes that a strict export has made of layers, the call that each is a part of."""
+    calls: dict[object, list[fx.Node]] = {}
+    for call in reference.find_nodes(op="call_module"):
+        calls.setdefault(call.target, []).append(call)
+
+    def layer_of(node: fx.Node) -> str | None:
+        return next((path for path in map(_as_path, open_modules(node)) if path in calls), None)
+
+    work = (n for n in graph.nodes if is_operation(n) and not dataflow.changes_precision(n))
+    runs: dict[str | None, list[list[fx.Node]]] = {}
+    for path, run in itertools.groupby(work, layer_of):
+        runs.setdefault(path, []).append(list(run))
+    origins = {}
+    for path, found in runs.items():
+        if len(found) == len(calls.get(path, ())):
+            for members, call in zip(found, calls[path], strict=True):
+                origins.update(dict.fromkeys(members, call))
+    return origins
+
+
+def _as_path(source: str) -> str:
+    """Dynamo spells ``layer1.0.conv`` as ``getattr(L['self'].layer1, '0').conv``."""
+    return ".".join(re.findall(r"\w+", source.rpartition("L['self']")[2]))
+
+
 def mode_flags(graph: fx.Graph) -> dict[fx.Node, bool]:
     """For each batch norm and dropout of an exported graph, whether it trains."""
     return {
@@ -116,8 +189,6 @@ def is_own_hook(hook: object) -> bool:
 
 def example_inputs(graph: fx.Graph) -> tuple[tuple[object, ...], dict[str, object]]:
     """Arguments like those that a graph was exported with, with zeros in the tensors."""
-    flattening = torch_private.flattening_of(graph)
-    assert flattening is not None
     values = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
     for index, value in enumerate(values):
         if isinstance(value, torch.Tensor):
@@ -125,8 +196,7 @@ def example_inputs(graph: fx.Graph) -> tuple[tuple[object, ...], dict[str, objec
             values[index] = torch.zeros(shape, dtype=value.dtype, device=value.device)
         elif isinstance(value, torch.SymInt):
             values[index] = _example_number(value)
-    args, kwargs = torch_private.unflatten(values, flattening[1])
-    return args, kwargs
+    return _arranged(graph, values)
 
 
 def _example_number(size: int | torch.SymInt) -> int:

@@ -1,7 +1,9 @@
 """Giving the result of a pass the hooks of the module that it was made from."""
 
 import dataclasses
+from collections.abc import Callable
 
+import torch
 from torch import fx, nn
 
 from fxhooks import torch_private
@@ -15,6 +17,8 @@ from fxhooks.runtime import nodes, shims
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.hooks.table import Hook
 from fxhooks.runtime.module import TracedModule
+
+_AFTER_ACCUMULATION = "_post_accumulate_grad_hooks"
 
 
 class HookTransfer:
@@ -33,6 +37,7 @@ class HookTransfer:
         self._was_leaf = {node.target for node in match.reference.find_nodes(op="call_module")}
         self._entered = set(map(nodes.entered_path, restoration.graph.nodes))
         self._whole = nodes.whole_modules(restoration.graph) & self._was_whole
+        self._lost_earlier = set(getattr(match.model, "out_of_reach", ()))
         self._rewired: set[str] = set()  # layers whose input is not the model's
         self.fused: set[str] = set()
         self.lost = set(filter(None, self._was_entered - self._entered - self._whole))
@@ -44,6 +49,31 @@ class HookTransfer:
                     self._rewired.add(call.target)
                 if call not in match.values:
                     self.fused.add(call.target)
+
+    def out_of_reach(self, new: nn.Module) -> tuple[str, ...]:
+        """The paths of the result's modules that the model calls, and the result does not."""
+        called = [find_module(new, path) for path in nodes.whole_modules(self._restoration.graph)]
+        reached = {each for module in called if module is not None for each in module.modules()}
+        return tuple(
+            path
+            for path, module in new.named_modules()
+            if path and path not in self._entered and module not in reached
+            if self._was_called(path, has_copy=False)
+        )
+
+    def copy_weight_hooks(self, old: nn.Module, new: nn.Module) -> None:
+        """A hook on a weight, such as a mask for its gradient, goes to the weight of that name."""
+        weights = dict(new.named_parameters(remove_duplicate=False))
+        for path, weight in old.named_parameters():
+            twin = weights.get(path)
+            for hook in _hooks_on(weight, torch_private.BACKWARD_HOOKS):
+                if twin is not None and twin.requires_grad and twin.shape == weight.shape:
+                    twin.register_hook(hook)
+                else:
+                    self.homeless.append(f"hook {_name_of(hook)} on the weight {path!r}")
+            # Such a hook is given the weight, and is written for that very object.
+            for hook in _hooks_on(weight, _AFTER_ACCUMULATION):
+                self.homeless.append(f"post-accumulate hook {_name_of(hook)} on {path!r}")
 
     def copy_module_hooks(self, old: TracedModule, new: nn.Module) -> None:
         paths: dict[nn.Module, list[str]] = {}
@@ -69,10 +99,10 @@ class HookTransfer:
                         torch_private.copy_hooks(module, place, kind, keys)
 
     def _was_called(self, path: str, has_copy: bool) -> bool:
-        """Whether the graph fired the module's hooks, other than by a function with a copy."""
+        """Whether the model fires the module's hooks, other than by a function with a copy."""
         around = self._was_leaf if has_copy else self._was_whole
         is_in_leaf = any(nodes.is_within(path, each) for each in around)
-        return not path or path in self._was_entered or is_in_leaf
+        return not path or path in self._was_entered or is_in_leaf or path in self._lost_earlier
 
     def _has_place(self, path: str, kind: str) -> bool:
         if path in self._rewired or (path in self.fused and kind != "forward pre-hook"):
@@ -107,6 +137,10 @@ class HookTransfer:
             # These depend on the operation itself, and not only on its value.
             return node if node.target == before.target else None
         return node
+
+
+def _hooks_on(tensor: torch.Tensor, table: str) -> list[Callable[[torch.Tensor], object]]:
+    return list((getattr(tensor, table) or {}).values())
 
 
 def _name_of(hook: object) -> str:

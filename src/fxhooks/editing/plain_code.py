@@ -6,6 +6,9 @@ can start by looking for proxies, and then copies its nodes into that trace inst
 """
 
 import copy
+import itertools
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -14,6 +17,7 @@ from torch import fx, nn
 from torch.fx.node import Argument
 
 from fxhooks import torch_private
+from fxhooks.errors import HookError
 from fxhooks.graph import effects
 from fxhooks.graph.memory import Memory
 from fxhooks.nesting import leaves
@@ -41,6 +45,16 @@ class PlainCodeGen(torch_private.WatchfulCodeGen):
         gm = graph.owning_module
         if gm is not None and has_untraceable_nodes(graph, gm):  # stock FX loads by tracing again
             make_savable(gm)
+
+    def process_inputs(self, *args: object) -> tuple[object, ...]:
+        """``torch.export`` interprets a graph, and gives it the keyword inputs by position."""
+        # Above this call are Graph.process_inputs, Interpreter.run and then its caller.
+        for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(1)), 3):
+            if str(frame.f_globals.get("__name__")).startswith("torch.export"):
+                gm, kwargs = frame.f_locals.get("mod"), frame.f_locals.get("kwargs")
+                if isinstance(gm, fx.GraphModule) and kwargs:
+                    return _by_position(gm, args[: -len(kwargs)], kwargs)
+        return args
 
     def gen_fn_def(self, free_vars: list[str], *args: Any, **kwargs: Any) -> str:
         names = [each.replace(":", " ").split()[0] for each in free_vars]
@@ -82,6 +96,22 @@ class PlainCodeGen(torch_private.WatchfulCodeGen):
             constant.discard(node)
             values[node] = _record(node, gm, tracer, values)
         return _with_values(graph.output_node().args[0], values.__getitem__)
+
+
+def _by_position(
+    gm: fx.GraphModule, args: tuple[object, ...], kwargs: dict[str, object]
+) -> tuple[object, ...]:
+    values, left = list(args), dict(kwargs)
+    for node in gm.graph.find_nodes(op="placeholder")[len(args) :]:
+        if node.target not in left and not node.args:
+            break
+        values.append(left.pop(node.target) if node.target in left else node.args[0])
+    if left:
+        raise HookError(
+            f"Cannot export {type(gm).__name__} with the keyword {next(iter(left))!r}: its graph "
+            "has no such input, or lacks an earlier one. Export with the inputs of the trace."
+        )
+    return tuple(values)
 
 
 def has_untraceable_nodes(graph: fx.Graph, gm: nn.Module) -> bool:

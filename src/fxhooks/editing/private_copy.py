@@ -9,26 +9,36 @@ import torch
 from torch import fx, nn
 
 from fxhooks import torch_private
-from fxhooks.editing import module_edges, stripping
+from fxhooks.editing import exported, module_edges, stripping
 from fxhooks.editing.plain_code import PlainCodeGen, is_mode, write_out_augmented_assignments
+from fxhooks.editing.transformed import is_bare
 from fxhooks.errors import HookError
 from fxhooks.runtime import nodes, shims
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import Fact
 from fxhooks.runtime.code.generator import provenance_or_blank
 from fxhooks.runtime.provenance import Provenance
+from fxhooks.state import walk
+from fxhooks.tracing.recipe import Recipe
 
 # In Node.meta["custom"], which FX's Transformer and torch.export both copy to the nodes they make
 ORIGIN = "fxhooks_origin"
-_HOOKED = "had hooks"
+# Format 1 saves no recipe. In its files, this reason is the mark of a leaf for its hooks.
+_HOOKED_IN_FORMAT_1 = "it had hooks when it was traced"
+_DEPTH = 4  # how far into a module's attributes to look for the results of earlier calls
 
 
 @dataclasses.dataclass
 class Reference:
-    """A traced graph with its shims, whose leaves are those that a pass should see."""
+    """A traced graph with its shims, whose leaves are those that a pass should see.
+
+    Attributes:
+        unopened: the paths of modules that are leaves for their hooks, and could not be opened.
+    """
 
     graph: fx.Graph
     known: Provenance
+    unopened: list[str]
 
 
 def is_mode_fact(fact: Fact) -> bool:
@@ -42,11 +52,13 @@ def reference_for(graph: fx.Graph, model: nn.Module, edited: Collection[str]) ->
         edited: the paths of modules whose nodes differ from what their own ``forward`` does.
     """
     known = provenance_or_blank(graph)
-    leaves = dict(known.leaves)
+    leaves, hooked, unopened = dict(known.leaves), _leaves_for_hooks(known), {}
     for call in graph.find_nodes(op="call_module"):
-        if _HOOKED in known.leaves.get(call.target, ""):
+        if call.target in hooked:
             inner = module_edges.open_leaf(call, model, getattr(known.recipe, "leaves", ()))
-            if inner is not None:
+            if inner is None:
+                unopened[call.target] = None
+            else:
                 known = known.adding(inner.assumptions.facts)
                 leaves.pop(call.target, None)
                 leaves.update(inner.leaves)
@@ -57,7 +69,7 @@ def reference_for(graph: fx.Graph, model: nn.Module, edited: Collection[str]) ->
             continue
         path = str(nodes.entered_path(enter))
         module = model.get_submodule(path)
-        if type(module) is nn.Module or any(nodes.is_within(each, path) for each in edited):
+        if is_bare(module) or any(nodes.is_within(each, path) for each in edited):
             continue
         reason = None
         if path in branching and not list(module.parameters()):
@@ -70,7 +82,13 @@ def reference_for(graph: fx.Graph, model: nn.Module, edited: Collection[str]) ->
                 leaves[path] = reason
     made = [path for path, worked in whole.items() if worked]
     known = known.keeping(lambda fact: not any(nodes.is_within(fact.path, p) for p in made))
-    return Reference(graph, dataclasses.replace(known, leaves=leaves))
+    return Reference(graph, dataclasses.replace(known, leaves=leaves), list(unopened))
+
+
+def _leaves_for_hooks(known: Provenance) -> set[str]:
+    if isinstance(known.recipe, Recipe):
+        return known.leaves.keys() & (known.recipe.hooked - known.recipe.leaves)
+    return {path for path, reason in known.leaves.items() if reason == _HOOKED_IN_FORMAT_1}
 
 
 def _computes_weights(module: nn.Module) -> bool:
@@ -107,7 +125,10 @@ def _memo_without_hooks(model: nn.Module) -> dict[int, object]:
                 continue
             weight_hooks = {k: v for k, v in table.items() if torch_private.is_weight_hook(v)}
             memo[id(table)] = OrderedDict(copy.deepcopy(weight_hooks))
-        for value in vars(module).values():  # such a weight is a result, which deepcopy refuses
+        # deepcopy refuses a result of autograd, such as that weight or a cached activation.
+        own = [v for k, v in vars(module).items() if k not in torch_private.MODULE_STATE]
+        own += torch_private.buffer_table(module).values()
+        for value, *_ in walk(own, lambda each: not isinstance(each, nn.Module), _DEPTH):
             if isinstance(value, torch.Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
     return memo
@@ -131,4 +152,6 @@ def origins_in(graph: fx.Graph, reference: fx.Graph) -> dict[fx.Node, fx.Node]:
         old = reference.find_nodes(op="call_module", target=path)
         if len(new) == len(old) and taken.isdisjoint(old) and origins.keys().isdisjoint(new):
             origins.update(zip(new, old, strict=True))
+    if not any(old.op == "call_module" for old in origins.values()):
+        origins = exported.origins_of_layers(graph, reference) | origins
     return origins

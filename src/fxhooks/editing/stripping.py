@@ -28,11 +28,12 @@ def strip(gm: fx.GraphModule) -> fx.GraphModule:
     several graphs, it has the first that fits the model's present mode and attributes.
 
     Raises:
-        HookError: a module that would be dissolved has a hook.
+        HookError: a module that would be dissolved has a hook, or the root its own ``__call__``.
         GuardError: none of the module's graphs fits the model as that is now.
     """
     if not isinstance(gm, fx.GraphModule):
         raise TypeError(f"Cannot strip a {type(gm).__name__}: it is not a GraphModule.")
+    refuse_own_call("strip", gm)
     source = _fitting_graph(gm)
     _refuse_live_hooks(gm, source)
     known = provenance_of(source)
@@ -46,6 +47,17 @@ def strip(gm: fx.GraphModule) -> fx.GraphModule:
         graph.set_codegen(torch_private.codegen_of(source))
     model = gm.viewed_model() if isinstance(gm, TracedModule) else gm
     return plain_module(graph, model, type(gm).__name__)
+
+
+def refuse_own_call(verb: str, gm: fx.GraphModule) -> None:
+    """A traced module runs its model's own ``__call__`` round the graph, and a copy would not."""
+    cls = type(gm.viewed_model()) if isinstance(gm, TracedModule) else fx.GraphModule
+    is_run = isinstance(gm, cls) and not issubclass(cls, fx.GraphModule)
+    if is_run and not torch_private.has_usual_call(cls):
+        raise HookError(
+            f"Cannot {verb} {cls.__name__}: its root module has a __call__ of its own, which is "
+            "not in the graph. Wrap the model, as in nn.Sequential(model), and trace that."
+        )
 
 
 def whole_graphs(gm: TracedModule, with_hooks: bool) -> Iterator[fx.Graph]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 from torch import fx, nn
+from torch.fx.passes.infra.pass_base import PassResult
 
 from fxhooks import torch_private
 from fxhooks.editing import dataflow, exported, module_edges, private_copy, stripping, transformed
@@ -15,18 +16,19 @@ from fxhooks.editing.hook_transfer import HookTransfer
 from fxhooks.editing.plain_code import is_mode
 from fxhooks.editing.private_copy import Reference, is_mode_fact
 from fxhooks.editing.shim_restoration import Restoration, restore_shims
-from fxhooks.editing.transformed import Transformed
+from fxhooks.editing.transformed import Transformed, TransformedView
 from fxhooks.errors import GuardError, UnreachableHookWarning, describe_path
 from fxhooks.runtime import nodes
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import Fact
-from fxhooks.runtime.code.generator import HookCodeGen
+from fxhooks.runtime.code.generator import HookCodeGen, provenance_or_blank
 from fxhooks.runtime.code.signature import Convention
 from fxhooks.runtime.entry import EntryCheck
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.provenance import Provenance
+from fxhooks.runtime.switching import SwitchingModule
 
-Pass = Callable[[fx.GraphModule], "nn.Module | torch.export.ExportedProgram | None"]
+Pass = Callable[[fx.GraphModule], "nn.Module | torch.export.ExportedProgram | PassResult | None"]
 
 _IDENTITY = (nodes.NAME, nodes.PLACE, nodes.SOURCE)
 
@@ -40,8 +42,8 @@ def transform(gm: fx.GraphModule, fn: Pass) -> fx.GraphModule:
 
     Args:
         gm: a traced module, an extractor, or an earlier result of ``transform``.
-        fn: takes a GraphModule. It returns a GraphModule or an exported program, or ``None`` if
-            it has edited its argument.
+        fn: takes a GraphModule. It returns a GraphModule, an exported program or a
+            ``PassResult``, or ``None`` if it has edited its argument.
 
     Raises:
         GuardError: none of the graphs of ``gm`` fits its model as that is now.
@@ -57,7 +59,15 @@ def transform(gm: fx.GraphModule, fn: Pass) -> fx.GraphModule:
     if not callable(fn):
         raise TypeError(f"The pass must be callable, not a {type(fn).__name__}.")
     model = gm.viewed_model()
+    stripping.refuse_own_call("transform", gm)
     reference = _fitting_reference(gm)
+    if reference.unopened:
+        warnings.warn(
+            f"The pass cannot see into {', '.join(map(describe_path, reference.unopened))}: a "
+            "module that had hooks when it was traced is a leaf, and this cannot be opened without "
+            "example inputs. Trace with hooked='inline', or add the hooks after tracing.",
+            stacklevel=2,
+        )
     node_hooks = {
         hook: hook.site.locate(reference.graph)
         for hook in gm.graph_set().hooks
@@ -72,13 +82,17 @@ def transform(gm: fx.GraphModule, fn: Pass) -> fx.GraphModule:
 
     root = Transformed(result)
     root.is_exported = isinstance(model, Transformed) and model.is_exported
+    convention = reference.known.convention
     if exported.is_flattened(result.graph):
         _refuse_change_of_mode(reference, model, plain)
         graph, root.is_exported = exported.unflattened(result.graph), True
+        convention = exported.order_keywords(graph, result.graph, reference.graph)
         if not graph.find_nodes(op="call_module", target=exported.INPUT_CHECK):
             torch_private.child_table(root).pop(exported.INPUT_CHECK, None)
     else:
         graph = nodes.copy_graph(result.graph)
+        if _parameters(graph) != _parameters(reference.graph):
+            convention = Convention()
     if root.is_exported:
         flags = exported.mode_flags(graph).values()
         root.training = any(flags) if flags else plain.training
@@ -86,7 +100,7 @@ def transform(gm: fx.GraphModule, fn: Pass) -> fx.GraphModule:
     match = _correspondence(reference.graph, model, graph, root)
     restoration = restore_shims(match)
     _name_nodes(match, restoration)
-    known = _provenance(reference, match, restoration, root)
+    known = _provenance(reference, match, restoration, root, convention)
     restoration.graph.set_codegen(HookCodeGen(known))
 
     needed = [*map(nodes.entered_path, restoration.graph.nodes)]
@@ -95,9 +109,12 @@ def transform(gm: fx.GraphModule, fn: Pass) -> fx.GraphModule:
     root.add_containers(filter(None, needed), model)
     transfer = HookTransfer(match, restoration)
     transfer.copy_module_hooks(gm, root)
+    transfer.copy_weight_hooks(model, root)
+    root.follow_modes(model)
+    root.out_of_reach = transfer.out_of_reach(root)
     root.fused_layers = frozenset(transfer.fused).union(getattr(model, "fused_layers", ()))
     root.lost_modules = frozenset(transfer.lost).union(getattr(model, "lost_modules", ()))
-    new = TracedModule(root, restoration.graph, edited=True)
+    new = TransformedView(root, restoration.graph, edited=True)
     new.meta = result.meta
     transfer.copy_node_hooks(node_hooks, new)
     for hook in transfer.homeless:
@@ -112,14 +129,29 @@ def transform(gm: fx.GraphModule, fn: Pass) -> fx.GraphModule:
 
 def _fitting_reference(gm: TracedModule) -> Reference:
     """The first of the module's graphs that is right for its model in the mode that it is in."""
-    causes, edited = [], gm.graph_set().baseline.changed_modules
-    for graph in stripping.whole_graphs(gm, with_hooks=False):
-        reference = private_copy.reference_for(graph, gm.viewed_model(), edited)
+    causes, baseline = [], gm.graph_set().baseline
+    graphs = list(stripping.whole_graphs(gm, with_hooks=False))
+    if isinstance(gm, SwitchingModule) and not baseline.is_changed:
+        # An extractor shows torchvision's graph, but the usual call leaves optional inputs out.
+        graphs.sort(key=_takes_optional_input)
+    for graph in graphs:
+        reference = private_copy.reference_for(graph, gm.viewed_model(), baseline.changed_modules)
         cause = EntryCheck(reference.known.assumptions, []).broken_fact(gm)
         if cause is None:
             return reference
         causes.append(cause)
     raise stripping.no_graph_fits("transform", gm, causes[0])
+
+
+def _takes_optional_input(graph: fx.Graph) -> bool:
+    """Whether a graph that was traced without examples takes a ``mask=None`` as given."""
+    arguments = provenance_or_blank(graph).assumptions.arguments
+    optional = (node for node in graph.find_nodes(op="placeholder") if node.args == (None,))
+    return any(arguments.get(node.target) == patterns.PRESENT for node in optional)
+
+
+def _parameters(graph: fx.Graph) -> list[object]:
+    return [node.target for node in graph.find_nodes(op="placeholder")]
 
 
 def _owner_of(attribute: fx.Node) -> str:
@@ -129,6 +161,8 @@ def _owner_of(attribute: fx.Node) -> str:
 def _graph_module(result: object, plain: fx.GraphModule) -> fx.GraphModule:
     if result is None:
         return plain
+    if isinstance(result, PassResult):
+        result = result.graph_module
     if isinstance(result, torch.export.ExportedProgram):
         result = result.module()
     if not isinstance(result, fx.GraphModule):
@@ -136,6 +170,18 @@ def _graph_module(result: object, plain: fx.GraphModule) -> fx.GraphModule:
             f"The pass returned a {type(result).__name__}. It must return a GraphModule or an "
             "exported program, or None if it has edited the module that it was given."
         )
+    # The first class is the one that FX makes for each GraphModule.
+    for cls in type(result).__mro__[1:]:
+        if (
+            cls is not fx.GraphModule
+            and issubclass(cls, fx.GraphModule)
+            and "__call__" in vars(cls)
+        ):
+            warnings.warn(
+                f"The pass returned a {cls.__name__}, which has a __call__ of its own. The "
+                "transformed module only runs its graph, so do that call's work in the pass.",
+                stacklevel=3,
+            )
     return result
 
 
@@ -158,7 +204,7 @@ def _correspondence(
         origins = {
             new: old
             for new, old in origins.items()
-            if exported.is_computation(new)
+            if exported.is_operation(new)
             or (new.op == old.op != "get_attr" and new.target == old.target)
         }
     called = {old for new, old in origins.items() if new.op == old.op and new.target == old.target}
@@ -180,7 +226,11 @@ def _name_nodes(match: Correspondence, restoration: Restoration) -> None:
 
 
 def _provenance(
-    reference: Reference, match: Correspondence, restoration: Restoration, root: Transformed
+    reference: Reference,
+    match: Correspondence,
+    restoration: Restoration,
+    root: Transformed,
+    convention: Convention,
 ) -> Provenance:
     """What the result still assumes: the model's other attributes are now part of the graph."""
     known = reference.known
@@ -193,12 +243,10 @@ def _provenance(
                 facts.append(Fact(_owner_of(mode), "training", patterns.Equal(value)))
     if root.is_exported:
         facts = [Fact("", "training", patterns.Equal(root.training))]
-    parameters = [node.target for node in restoration.graph.find_nodes(op="placeholder")]
-    is_same = parameters == [node.target for node in match.reference.find_nodes(op="placeholder")]
     called = nodes.whole_modules(restoration.graph)
     return Provenance(
         dataclasses.replace(known.assumptions, facts=tuple(facts)),
-        known.convention if is_same else Convention(),
+        convention,
         {path: reason for path, reason in known.leaves.items() if path in called},
         known.functions,
     )
