@@ -647,6 +647,54 @@ class LoopOverWeightsThatAreTiedLater(WeightsThatAreTiedLater):
         return x + sum(each.sum() for each in self.parameters())
 
 
+class ReadOnlyView(Case):
+    def prepare(self):
+        self.table = {"gain": 2}
+        self.view = types.MappingProxyType(self.table)
+
+    def forward(self, x):
+        return x * self.view["gain"]
+
+    def change(self):
+        self.table["gain"] += 1
+
+
+class ClassAttributeInAGenerator(Case):
+    gain = 2
+
+    def forward(self, x):
+        return sum(each * type(self).gain for each in (x, x))
+
+    def change(self):
+        type(self).gain += 1
+
+
+class ListThatIsShuffled(Case):
+    def prepare(self):
+        self.order = [0, 1, 2, 3]
+
+    def forward(self, x):
+        random.shuffle(self.order)
+        return x[:, self.order]
+
+
+class CachedProperty(Case):
+    @functools.cached_property
+    def noise(self):
+        return torch.rand(4)
+
+    def forward(self, x):
+        return self.fc(x) * self.noise
+
+    def change(self):
+        del self.noise
+
+
+class FunctionalGradient(Case):
+    def forward(self, x):
+        return torch.func.grad(lambda each: self.fc(each).square().sum())(x)
+
+
 class SameInAList(Case):
     needs_a_leaf = True
 

@@ -9,6 +9,7 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from support import module
@@ -136,3 +137,27 @@ def test_loop_over_a_generator_needs_a_leaf():
         fxhooks.symbolic_trace(build(), example_args=((each for each in rows(3)),))
     calls = [lambda model, runner, n=n: runner(each for each in rows(n)) for n in (3, 2)]
     follow(lambda: nn.Sequential(build()), calls, False)
+
+
+@pytest.mark.parametrize(
+    ("read", "change"),
+    [
+        (lambda: len(sys.argv), lambda patch: patch.setattr(sys, "argv", [*sys.argv, "--more"])),
+        (lambda: len(np.geterr()["divide"]), lambda patch: np.seterr(divide="ignore")),
+    ],
+)
+def test_state_of_a_library(read, change, monkeypatch):
+    model = nn.Sequential(module(lambda self, x: x * read()))
+    with np.errstate(divide="warn"):
+        traced, before = fxhooks.symbolic_trace(model), model(rows(3))
+        change(monkeypatch)
+        assert torch.equal(traced(rows(3)), model(rows(3)))
+        assert not torch.equal(traced(rows(3)), before)
+
+
+def test_iterator_that_the_root_and_a_leaf_share_is_not_advanced():
+    ticks = itertools.count()
+    child = module(lambda self, x: x * next(ticks))
+    model = module(lambda self, x: self.child(x) + next(ticks), child=child)
+    fxhooks.symbolic_trace(model, example_args=rows(3))
+    assert next(ticks) == 0

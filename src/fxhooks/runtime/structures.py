@@ -141,6 +141,8 @@ def contents(value: object) -> Parts | None:
         return {}, dict(vars(value))
     if isinstance(value, deque):
         return dict(enumerate(value)), {}
+    if isinstance(value, types.MappingProxyType):
+        return dict(value), {}
     return parts(value) if storage_of(value) else None
 
 

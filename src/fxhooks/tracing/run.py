@@ -105,8 +105,8 @@ class Trace:
         self.functions = functions = Functions(
             recorder, regions, substitutes, patcher, watcher, ledger, plan, options.autowrap
         )
-        builtins = Builtins(recorder, substitutes, ledger).by_name()
         outside = Variables(session, substitutes, watcher, ledger, plan)
+        builtins = Builtins(recorder, outside).by_name()
         surroundings = Surroundings(functions, outside, builtins, patcher)
         allows_effects = plan.allows_effects and not options.is_inside_a_call
         session.listener = Monitor(identity, surroundings, regions, variables, allows_effects)

@@ -107,12 +107,13 @@ class Session(Profiler):
                 continue
             if code in self.call.body:
                 break
-            if name in _HALVES or (in_library and origin <= Origin.TORCH):
+            is_local = self.functions.is_local(code)  # as is what `torch.func.grad(f)` returns
+            if name in _HALVES or (in_library and origin <= Origin.TORCH and not is_local):
                 found.clear()
             in_library = origin <= Origin.TORCH and (in_library or not found)
             is_special = name.startswith("__") and name not in _WHOLE_DUNDERS
             is_generator = code.co_flags & inspect.CO_GENERATOR
-            if not (is_special or is_generator or self.functions.is_local(code)):
+            if not (is_special or is_generator or is_local):
                 given = [frame.f_locals.get(each) for each in code.co_varnames[: code.co_argcount]]
                 if not any(type(each) is GeneratorType for each in given):  # no node could take it
                     has_module = any(each is self.call.module for each in given)

@@ -194,11 +194,13 @@ class HookTracer(fx.Tracer):
     def _after_failure(self, failure: Untraceable, replay: Replay) -> Replay:
         """Another way to trace, if there is one."""
         options = replay.options
-        if failure.cause is Cause.FAILS_ON_EXAMPLES:
+        fails_on_examples = failure.cause is Cause.FAILS_ON_EXAMPLES
+        may_need_autograd = fails_on_examples or isinstance(failure.raised, RuntimeError)
+        if may_need_autograd and not replay.plan.keeps_autograd:
+            replay.plan.keeps_autograd = True
+            return replay
+        if fails_on_examples:
             self._first_failure = failure
-            if not replay.plan.keeps_autograd:
-                replay.plan.keeps_autograd = True
-                return replay
             # Hooks do not run on the examples, so a model that needs them to fit fails there.
             is_hooked = any(map(torch_private.has_hooks, self.root.modules()))
             if is_hooked and options.run_examples and not replay.branches:

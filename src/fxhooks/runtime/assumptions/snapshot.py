@@ -197,6 +197,8 @@ class Snapshot:
             self._pin_dict(value)
             if len(items) > 1:  # their order may matter
                 self._sequences[id(value)] = [dict.keys(value)]
+        elif isinstance(value, MappingProxyType):
+            self._sequences[id(value)] = [value.keys(), value.values()]
         elif isinstance(value, list | deque):
             self._sequences[id(value)] = [value]
         # The empty hook tables of a module are dicts with a __dict__ that nothing uses.

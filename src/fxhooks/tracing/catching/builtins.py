@@ -7,12 +7,11 @@ import torch
 from torch import fx, nn
 
 from fxhooks.runtime.assumptions import facts, patterns
+from fxhooks.tracing.catching.variables import Variables
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.watcher import CannotTry
 from fxhooks.tracing.failures import Cause
-from fxhooks.tracing.ledger import Ledger
 from fxhooks.tracing.options import AnyFunction
-from fxhooks.tracing.substitutes import Substitutes
 from fxhooks.tracing.tables import LargeTable
 from fxhooks.tracing.values.proxies import Value
 from fxhooks.tracing.values.recorder import Recorder
@@ -23,13 +22,14 @@ def _tells_tensors_apart(cls: object) -> bool:
 
 
 class Builtins:
-    def __init__(self, recorder: Recorder, substitutes: Substitutes, ledger: Ledger) -> None:
+    def __init__(self, recorder: Recorder, variables: Variables) -> None:
         self.session = recorder.session
         self.tree = recorder.tree
         self.decisions = recorder.decisions
         self.recorder = recorder
-        self.substitutes = substitutes
-        self.ledger = ledger
+        self.variables = variables
+        self.substitutes = variables.substitutes
+        self.ledger = variables.ledger
 
     def by_name(self) -> dict[str, object]:
         """What to put in the globals of the model's code, by name."""
@@ -134,7 +134,9 @@ class Builtins:
         # The running module's own class is not assumed, since parametrize swaps it.
         if path and path != self.session.call.path:
             self.ledger.assume(path, facts.CLASS, patterns.OfType(type(value)))
-        return dict if type(value) is LargeTable else type(self.substitutes.original(value))
+        cls = dict if type(value) is LargeTable else type(self.substitutes.original(value))
+        self.variables.use_class(cls)
+        return cls
 
     def _callable(self, value: object) -> bool:
         if type(value) is not Value:

@@ -173,9 +173,7 @@ class Functions:
                 return self.session.run(Phase.TRACING, evaluation.apply, op, target, args, kwargs)
             if id(service) not in self.watcher.sources:
                 self.watcher.note_source(service, None)
-            is_statement = (
-                is_silenced and op == "call_method" and not target.startswith(("is", "get"))
-            )
+            is_statement = is_silenced and op == "call_method" and not views.is_a_question(target)
             result = self.recorder.record(
                 op,
                 target,

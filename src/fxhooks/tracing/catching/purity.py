@@ -9,6 +9,7 @@ import io
 import random
 import re
 import socket
+import sys
 import threading
 import types
 import weakref
@@ -18,7 +19,7 @@ import torch
 
 class Call(enum.Enum):
     PURE = enum.auto()  # it only computes, or changes an object that is watched
-    GETTER = enum.auto()  # it reads one of PyTorch's settings
+    GETTER = enum.auto()  # it reads a setting, of PyTorch or of Python
     SETTER = enum.auto()
     UNKNOWN = enum.auto()  # it may give another result next time
     IRREVERSIBLE = enum.auto()  # and it must not even be tried on examples
@@ -38,10 +39,11 @@ _PURE_OWNERS: tuple[type, ...] = (
     *(type({}.keys()), type({}.items())),
 )
 _PURE_NAMES = frozenset(
-    "_getframe exc_info exception intern getrecursionlimit audit fspath _path_normpath".split()  # noqa: SIM905
+    "_getframe exc_info exception intern audit fspath _path_normpath".split()  # noqa: SIM905
 )
 _IMPURE_NAMES = frozenset(
-    "input breakpoint globals now utcnow today fromfile tofile start_new_thread".split()  # noqa: SIM905
+    """input breakpoint globals now utcnow today fromfile tofile start_new_thread
+    _get_extobj_dict""".split()  # noqa: SIM905
 )
 _SYSTEM = ("posix", "nt", "_posixsubprocess", "_socket", "_sqlite3", "_multiprocessing")
 _READS = re.compile(
@@ -64,6 +66,8 @@ def classify(builtin: types.BuiltinFunctionType) -> Call:
         return Call.UNKNOWN
     if package == "torch":
         return _classify_torchs(name) if is_function or builtin.__module__ else Call.PURE
+    if builtin is sys.getrecursionlimit:
+        return Call.GETTER
     if name in _PURE_NAMES:
         return Call.PURE
     if package in _SYSTEM or name == "open" or isinstance(owner, io.IOBase | socket.socket):

@@ -16,7 +16,7 @@ from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import AttributesOf, GlobalFact, Namespace
 from fxhooks.runtime.assumptions.patterns import MISSING, Identical, Pattern
 from fxhooks.tracing.cpython import bytecode
-from fxhooks.tracing.cpython.frames import Origin, origin_of, origin_of_class
+from fxhooks.tracing.cpython.frames import Origin, origin_of, origin_of_class, running_frame
 from fxhooks.tracing.cpython.functions import classes_of_first_argument
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.watcher import CannotTry, Entry, ModuleVariable, Source, Watcher
@@ -95,11 +95,13 @@ class Variables:
         elif isinstance(value, structures.CODE) or (callable(value) and origin <= Origin.TORCH):
             assume(Identical(value), is_code=True)
             self._add_code(reach, value, source, code)
-        elif origin <= Origin.TORCH:  # a library's own state, such as sys.stdout, is its own affair
+        elif origin <= Origin.TORCH and type(value) is not list:
+            # A library's own state, such as sys.stdout, is its own affair; sys.argv is not.
             self.watcher.note_source(value, source)
         elif id(value) in self.plan.opaque:
             assume(Identical(value))
             self.watcher.watch(value, label, source, _GLOBAL_DEPTH)
+            reach.not_understood.append((label, value))
         else:
             entries = self.watcher.watch(value, label, source, _GLOBAL_DEPTH)
             home = (
@@ -145,6 +147,12 @@ class Variables:
         elif not isinstance(value, types.ModuleType):  # such as random.randint, with its generator
             self.watcher.note_source(value, source)
 
+    def use_class(self, cls: type) -> None:
+        """The running code has asked an object for its class, and may read any name from that."""
+        reach = Reach()
+        self.add_class(reach, cls, running_frame().f_code.co_names)
+        self.use(reach, Phase.TRACING)
+
     def add_classes_in(self, reach: Reach, value: object) -> None:
         """An object that lacks an attribute gives that of its class."""
         for cls in {type(each) for each in self.watcher.objects_in(value)}:
@@ -164,6 +172,23 @@ class Variables:
                 self._add_attributes(found, base, origin, names)
             reach.entries += found.entries
             reach.facts += found.facts
+            if origin is Origin.USER:
+                reach.facts += self._not_overridden(base, names)
+
+    def _not_overridden(self, cls: type, names: Collection[str] | None) -> list[GlobalFact]:
+        """`Child.rate = 2` hides the `rate` that it has inherited."""
+        inherited = {
+            name
+            for base in cls.__mro__[1:]
+            if origin_of_class(base) > Origin.TORCH
+            for name, value in vars(base).items()
+            if (not hasattr(type(value), "__get__") if names is None else name in names)
+        }
+        return [
+            GlobalFact(self._namespace_of(cls), name, Identical(MISSING), True)
+            for name in sorted(inherited - vars(cls).keys())
+            if not name.startswith("__")
+        ]
 
     def _namespace_of(self, cls: type) -> Namespace:
         """Each ``vars(cls)`` is a new object, and facts are told apart by their namespace."""
@@ -198,8 +223,9 @@ class Variables:
                 reach.facts.append(
                     GlobalFact(self._namespace_of(cls), code.co_name, Identical(declared), True)
                 )
-        reads_its_class = not {"type", "__class__"}.isdisjoint(code.co_names)
-        if classes and (reads_its_class or isinstance(frame.f_locals[code.co_varnames[0]], type)):
+        if classes and (
+            "__class__" in code.co_names or isinstance(frame.f_locals[code.co_varnames[0]], type)
+        ):
             self.add_class(reach, classes[0], code.co_names)
         for function in self.session.functions.noted(code)[:1]:
             reach.facts.append(

@@ -55,7 +55,7 @@ def service_view(
             return session.run(Phase.PAUSED, record, op, target, service, *args, **kwargs)
         if op == "call_function":
             return target(service, *args)
-        if is_silenced and phase is Phase.EVALUATING:
+        if is_silenced and phase is Phase.EVALUATING and not is_a_question(target):
             return None
         return getattr(service, target)(*args, **kwargs)
 
@@ -93,3 +93,8 @@ def service_view(
             use("call_method", "__setitem__", key, value)
 
     return View()
+
+
+def is_a_question(method: str) -> bool:
+    """Whether a method of a logger only asks something, so that its answer matters."""
+    return method.startswith(("is", "get", "has"))

@@ -32,7 +32,6 @@ _SEEN_IN_USE = (
     random.Random,
     property,
     slice,
-    types.MappingProxyType,
     weakref.ref,
     pathlib.PurePath,
     types.UnionType,
@@ -216,6 +215,10 @@ class Watcher:
         if entry is not None and name not in ("get", "items", "keys", "values", "copy"):
             entry.writers = None
             entry.was_written |= name == "clear"  # it may only look unchanged, being empty now
+
+    def expect_write(self, container: object) -> None:
+        if id(container) in self.entries:
+            self.entries[id(container)].was_written = True
 
     def objects_in(self, value: object) -> list[object]:
         return [each.value for each in self._reachable.get(id(value), ([], []))[0]]

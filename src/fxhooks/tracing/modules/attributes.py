@@ -4,7 +4,7 @@ import functools
 import sys
 import types
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import torch
@@ -100,6 +100,7 @@ class Attributes:
     def _on_class_read(self, module: nn.Module, frame: types.FrameType) -> None:
         if self.session.current_phase() is Phase.TRACING and "__class__" in frame.f_code.co_names:
             self.session.quietly(self._assume_class, module)
+            self.session.quietly(self.surroundings.variables.use_class, type(module))
 
     def _assume_class(self, module: nn.Module) -> None:
         path = self.tree.path_of(module)
@@ -150,11 +151,14 @@ class Attributes:
         module = self.tree.modules[path]
         value: Any = facts.lookup(module, name)
         # What has run before a branch may have changed a setting since it was first read.
-        is_setting = value is MISSING or isinstance(value, structures.ATOMS)
+        is_setting = value is MISSING or isinstance(value, (*structures.ATOMS, cached_property))
         logged = self.recorder.decisions.log.ask(lambda: value if is_setting else UNCHANGED)
         value = value if logged is UNCHANGED else logged
         if name in MEMBER_TABLES:
             return self._table(path, name, value)
+        if isinstance(value, cached_property):  # it runs at the first call, and is read at the rest
+            self.ledger.note_write((path, name))
+            return self.recorder.record("call_function", getattr, (module, name), {}, unseen=True)
         changed = self.writes.read(path, module, name, value)
         if changed is MISSING:
             raise _no_attribute(module, name)

@@ -12,6 +12,7 @@ from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.failures import Cause, Untraceable
 from fxhooks.tracing.ledger import Ledger
 from fxhooks.tracing.modules.writes import Writes
+from fxhooks.tracing.options import Args
 from fxhooks.tracing.plan import Plan
 from fxhooks.tracing.substitutes import Substitutes
 from fxhooks.tracing.values.knowledge import Knowledge
@@ -88,9 +89,7 @@ class WholeFunctions:
         reason, name = self._reason(function), function.__name__
         if reason is None:
             return self.session.run(Phase.TRACING, body, *args, **kwargs)
-        for module in args:
-            if (path := self.recorder.tree.path_of(module)) is not None:
-                self.writes.note_possible_writes(path, bytecode.scan(body.__code__).stored)
+        self._expect_writes(bytecode.scan(body.__code__), args)
         self.ledger.note_function(function.__qualname__, reason)
         owner = self.recorder.tree.path_of(args[0]) if args else None
         is_method = owner is not None and getattr(type(args[0]), name, None) is function
@@ -104,3 +103,11 @@ class WholeFunctions:
             "call_method", "__call__", (callee, *args), kwargs, unseen=True, name=name
         )
         return None if name == "__init__" else result
+
+    def _expect_writes(self, scan: bytecode.Scan, args: Args) -> None:
+        """A run on the examples does not show all that the function may do to its arguments."""
+        for each in args:
+            if (path := self.recorder.tree.path_of(each)) is not None:
+                self.writes.note_possible_writes(path, scan.stored)
+            elif scan.stores_anywhere and isinstance(each, list | dict):
+                self.recorder.operands.watcher.expect_write(each)
