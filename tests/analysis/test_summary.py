@@ -5,6 +5,7 @@ import time
 import pytest
 import torch
 from torch import fx, nn
+from torch.utils.checkpoint import checkpoint
 
 import fxhooks
 from fxhooks.torch_private import hook_tables
@@ -259,8 +260,34 @@ def test_a_notebook_gets_a_table_in_which_names_stay_text():
 
 
 def test_each_call_of_a_block_and_each_layer_of_a_transformer_has_a_source():
-    block = Block()
-    layer = nn.TransformerEncoderLayer(4, 2, 4)
-    rows = fxhooks.summary(nn.Sequential(block, block, layer), torch.ones(3, 4)).rows
+    class Twice(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](self[0](x)))
+
+    rows = fxhooks.summary(
+        Twice(Block(), nn.TransformerEncoderLayer(4, 2, 4)), torch.ones(3, 4)
+    ).rows
     assert all(row.source for row in rows[1:])
-    assert "self.linear1(" in next(row.source for row in rows if row.name == "2.linear1")
+    sources = {row.name: row.source for row in rows}
+    assert "self.linear1(" in sources["1.linear1"]
+    assert "self.self_attn(" in sources["1.self_attn.attention_weights"]
+
+
+def test_rows_under_a_checkpoint_are_those_without_it():
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block, self.gain = Block(), nn.Parameter(torch.ones(4))
+
+        def forward(self, x):
+            return self.block(x) * self.gain
+
+    class Saving(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[0], x, use_reentrant=False)
+
+    def rows(model):
+        found = fxhooks.summary(model, torch.ones(3, 4), where="0.**").rows
+        return [(row.name, row.outputs, row.source) for row in found]
+
+    assert rows(Saving(Scaled())) == rows(nn.Sequential(Scaled()))

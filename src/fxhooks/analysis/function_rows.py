@@ -81,7 +81,7 @@ class NodeRows:
                 else []
             )
         if site.module is not None:
-            return [Hook(site, partial(self._on_module_end, site), optional=True)] if node else []
+            return [Hook(site, partial(self._on_module_end, site), optional=True)]
         return [
             Hook(site, partial(self._on_start, site), before=True, optional=True),
             Hook.on_keywords(site, partial(self._on_keywords, site)),
@@ -97,11 +97,16 @@ class NodeRows:
             self.keywords[site.name] = shapes_in(args)
 
     def _on_end(self, site: Site, node: fx.Node, args: Args, output: object) -> None:
+        if node.op == "get_attr":  # under a checkpoint, that only shows now
+            return
         with self.profiler.paused() as now:
             inputs = shapes_in(args) + self.keywords.pop(site.name, [])
             if row := self.profiler.add_function(join(self.path, site.name), inputs, output):
                 row.seconds = now - self.starts.get(site.name, now)
                 row.hooks, row.source = self.labels[site.name], _source_of(node)
+                if site.inner is not None and site.inner.layer and self.profiler.open_calls:
+                    # The node may be a leaf round the layer, whose own call says more.
+                    row.source = self.profiler.open_calls[-1][1].source or row.source
 
     def _on_block_end(self, site: Site, node: fx.Node, args: Args, output: object) -> None:
         row = self.profiler.last_ended
@@ -112,7 +117,7 @@ class NodeRows:
         """The module's own hooks have made its row. A second call has a name of its own."""
         row, self.profiler.last_ended = self.profiler.last_ended, None
         if row and self.profiler.modules[id(row)] is self.gm.get_submodule(str(site.module)):
-            row.name, row.source = join(self.path, site.name), _source_of(node)
+            row.name, row.source = join(self.path, site.name), _source_of(node) or row.source
             row.hooks += self.labels[site.name]
 
 
