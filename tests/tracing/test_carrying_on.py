@@ -434,3 +434,14 @@ def test_miss_under_functional_call():
     got, want = (torch.func.functional_call(net, weights, rows(5)) for net in (traced, model))
     assert_equal(got, want)
     assert_same(traced, model, rows(5))
+
+
+def test_miss_after_a_leaf_was_given_a_set_in_a_dict():
+    def pick(self, x, options):
+        return x * len(options["chosen"]) if x.sum() > 0 else x
+
+    def forward(self, x):
+        y = self.pick(x, {"chosen": {1, 2}})
+        return y * 2 if is_tall(x) else y
+
+    follow(lambda: module(forward, pick=module(pick)), SIZES)

@@ -199,11 +199,12 @@ class Containers:
     def _reread(self, make_node: Callable[[], fx.Node], old: object, example: object) -> object:
         if isinstance(old, torch.Tensor):
             old = self.operands.lift(old)
-        is_unchanged = example is UNKNOWN or example is old
         if isinstance(old, Value):
             known = old.fx_known.handed_on()
             known.from_data |= known.is_tensor
-        elif is_unchanged and type(old) not in LITERAL_TYPES:
+        elif type(old) not in LITERAL_TYPES and self.decisions.log.ask(
+            lambda: example is UNKNOWN or example is old
+        ):
             return old
         else:
             known = Knowledge(from_data=isinstance(example, torch.Tensor), foreign=True)
