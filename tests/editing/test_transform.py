@@ -4,6 +4,7 @@ import collections
 import copy
 import io
 import operator
+import threading
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from support import Block, Net, assert_equal, assert_same, data, module, record
 from torch import fx, nn
 from torch.ao import quantization
 from torch.ao.quantization import quantize_fx
+from torch.ao.quantization.fx.custom_config import PrepareCustomConfig
 from torch.fx.experimental.const_fold import split_const_subgraphs
 from torch.fx.experimental.optimization import fuse, remove_dropout
 from torch.fx.passes.infra.pass_base import PassResult
@@ -749,3 +751,65 @@ def test_block_that_export_moves_into_a_graph_of_its_own(region, is_attached):
     assert lost.isdisjoint(["0", "0.head"])
     for path in set(paths) - lost:
         assert_equal(seen_at(result, path, x), want[path])
+
+
+@pytest.mark.parametrize("is_stripped", [False, True], ids=["transform", "strip"])
+def test_quantization_aware_training_leaves_a_leaf_in_floats_as_stock_fx_does(is_stripped):
+    def train_and_convert(net, config=None):
+        mapping = quantization.get_default_qat_qconfig_mapping(ENGINE)
+        prepared = quantize_fx.prepare_qat_fx(net, mapping, (IMAGES,), config)
+        prepared(IMAGES)
+        return quantize_fx.convert_fx(prepared.eval())
+
+    model = Small()
+    skipping = PrepareCustomConfig().set_non_traceable_module_names(["blocks"])
+    want = train_and_convert(copy.deepcopy(model), skipping)(IMAGES)
+    traced = fxhooks.symbolic_trace(model, leaf_modules="blocks")
+    if is_stripped:
+        result = train_and_convert(fxhooks.strip(traced))
+    else:
+        result = fxhooks.transform(traced, train_and_convert)
+    assert torch.equal(result(IMAGES), want)
+    assert not any(hasattr(each, "qconfig") for each in model.blocks.modules())
+
+
+def test_pass_cannot_reach_a_tensor_from_outside_the_model():
+    def double(net):
+        for each in net.buffers():
+            each.mul_(2)
+
+    gain, x = torch.ones(4), data()
+    model = nn.Sequential(module(lambda self, x: x * gain))
+    assert_equal(transformed(model, double)(x), x * 2)
+    assert_equal(model(x), x)
+
+
+def test_leaf_that_cannot_be_copied_is_named():
+    model = Net()
+    model.blocks[1].lock = threading.Lock()
+    with pytest.raises(fxhooks.HookError, match="'blocks.1' cannot be copied"):
+        transformed(model, fuse, leaf_modules="blocks.1")
+
+
+def through_an_attribute(self, x):
+    self.last = self.conv(x)
+    return self.last
+
+
+def through_a_slice(self, x):
+    out = torch.zeros(x.shape)
+    out[:] = self.conv(x)
+    return out
+
+
+@pytest.mark.parametrize("forward", [through_an_attribute, through_a_slice])
+@pytest.mark.parametrize("fn", [fuse, quantize])
+def test_values_that_reach_the_result_through_a_write(forward, fn):
+    model = Small()
+    model.blocks.append(module(forward, conv=nn.Conv2d(4, 4, 1)))
+    result = transformed(settled(model), fn, example_args=IMAGES)
+    assert "stem.0" in result.fused_layers
+    for path in ("stem", "blocks.0", "blocks.1"):
+        assert_near(seen_at(result, path, IMAGES)[1], seen_at(model, path, IMAGES)[1])
+    if "blocks.2" not in result.lost_modules:
+        assert_near(seen_at(result, "blocks.2", IMAGES)[1], seen_at(model, "blocks.2", IMAGES)[1])

@@ -70,6 +70,9 @@ def is_conversion(node: fx.Node, root: nn.Module) -> bool:
 class Dataflow:
     """The nodes on which a graph's result depends, and the position of each.
 
+    A value may also reach the result through a write, as in ``self.last = y`` or ``out[0] = y``.
+    So the nodes that only lead to a known node count too, without affecting the others.
+
     Args:
         graph_nodes: in order, with the output last.
         inputs_of: the nodes whose values a node uses.
@@ -85,12 +88,17 @@ class Dataflow:
         self.users: dict[fx.Node, list[fx.Node]] = defaultdict(list, {graph_nodes[-1]: []})
         inputs: dict[fx.Node, list[fx.Node]] = {}
         below: dict[fx.Node, frozenset[fx.Node]] = {}
+        in_result = {graph_nodes[-1]}
         for node in reversed(graph_nodes):
-            if node not in self.users:
+            if node in in_result and not reads_size(node):
+                in_result.update(inputs_of(node))
+        for node in reversed(graph_nodes):
+            if node not in self.users and node not in known:
                 continue
             inputs[node] = [] if reads_size(node) else list(dict.fromkeys(inputs_of(node)))
             for each in inputs[node]:
-                self.users[each].append(node)
+                if node in in_result or each not in in_result:
+                    self.users[each].append(node)
             below[node] = frozenset().union(
                 *(
                     below[user] if known.get(user) in (None, known.get(node)) else {known[user]}

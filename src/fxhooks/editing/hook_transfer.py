@@ -11,6 +11,7 @@ from fxhooks.editing import node_hooks
 from fxhooks.editing.correspondence import Correspondence
 from fxhooks.editing.module_values import WholeModule
 from fxhooks.editing.shim_restoration import Restoration
+from fxhooks.editing.transformed import is_bare
 from fxhooks.errors import describe_path
 from fxhooks.graph.sites import index_of, module_ended_by
 from fxhooks.runtime import nodes, shims
@@ -36,7 +37,7 @@ class HookTransfer:
         self._was_whole = nodes.whole_modules(match.reference)
         self._was_leaf = {node.target for node in match.reference.find_nodes(op="call_module")}
         self._entered = set(map(nodes.entered_path, restoration.graph.nodes))
-        self._whole = nodes.whole_modules(restoration.graph) & self._was_whole
+        self._whole = _run_whole(restoration.graph, match.root) & self._was_whole
         self._lost_earlier = set(getattr(match.model, "out_of_reach", ()))
         self._rewired: set[str] = set()  # layers whose input is not the model's
         self.fused: set[str] = set()
@@ -52,7 +53,7 @@ class HookTransfer:
 
     def out_of_reach(self, new: nn.Module) -> tuple[str, ...]:
         """The paths of the result's modules that the model calls, and the result does not."""
-        called = [find_module(new, path) for path in nodes.whole_modules(self._restoration.graph)]
+        called = [find_module(new, path) for path in _run_whole(self._restoration.graph, new)]
         reached = {each for module in called if module is not None for each in module.modules()}
         return tuple(
             path
@@ -137,6 +138,12 @@ class HookTransfer:
             # These depend on the operation itself, and not only on its value.
             return node if node.target == before.target else None
         return node
+
+
+def _run_whole(graph: fx.Graph, root: nn.Module) -> set[str]:
+    """The paths of what a graph calls or hands on, but for containers that it only assigns to."""
+    found = ((path, find_module(root, path)) for path in nodes.whole_modules(graph))
+    return {path for path, module in found if path and (module is None or not is_bare(module))}
 
 
 def _hooks_on(tensor: torch.Tensor, table: str) -> list[Callable[[torch.Tensor], object]]:

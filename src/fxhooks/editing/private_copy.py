@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections import OrderedDict
 from collections.abc import Collection
 
@@ -112,7 +113,25 @@ def private_copy(reference: Reference, model: nn.Module, name: str) -> fx.GraphM
     write_out_augmented_assignments(graph, model)
     graph.set_codegen(PlainCodeGen(reference.known.convention.keyword_only, copies_nodes=True))
     memo = _memo_without_hooks(model)
-    return stripping.plain_module(graph, model, name, lambda each: copy.deepcopy(each, memo))
+    for node in list(graph.nodes):
+        value = node.target.value if isinstance(node.target, nodes.Constant) else None
+        if isinstance(value, torch.Tensor):  # such as a global, which the model reads too
+            own = copy.deepcopy(value, memo) if value.is_leaf else value.detach().clone()
+            nodes.retarget(node, nodes.Constant(own))
+    return stripping.plain_module(graph, model, name, functools.partial(_copy_members, memo))
+
+
+def _copy_members(memo: dict[int, object], members: dict[str, object]) -> dict[str, object]:
+    copies = {}
+    for path, member in members.items():
+        try:
+            copies[path] = copy.deepcopy(member, memo)
+        except (TypeError, RuntimeError, copy.Error) as error:
+            raise HookError(
+                f"A pass runs on a copy, and {path!r} cannot be copied ({error}). Take the "
+                "attribute that causes this off the module, or give its class a __deepcopy__."
+            ) from error
+    return copies
 
 
 def _memo_without_hooks(model: nn.Module) -> dict[int, object]:
