@@ -53,7 +53,8 @@ def reference_for(graph: fx.Graph, model: nn.Module, edited: Collection[str]) ->
         edited: the paths of modules whose nodes differ from what their own ``forward`` does.
     """
     known = provenance_or_blank(graph)
-    leaves, hooked, unopened = dict(known.leaves), _leaves_for_hooks(known), {}
+    leaves, hooked = dict(known.leaves), _leaves_for_hooks(known)
+    unopened: dict[str, None] = {}
     for call in graph.find_nodes(op="call_module"):
         if call.target in hooked:
             inner = module_edges.open_leaf(call, model, getattr(known.recipe, "leaves", ()))
