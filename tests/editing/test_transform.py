@@ -609,11 +609,18 @@ def doubled(module, args, output):
     return output * 2
 
 
-def test_hooked_leaf_that_stays_closed_is_named():
+@pytest.mark.parametrize("hooked", ["0", "0.0"])
+@pytest.mark.filterwarnings("error:The pass cannot see")
+def test_module_that_stays_closed_for_a_hook_is_named(hooked):
     block = module(lambda self, x: self.fc(x) if x.dim() == 2 else x, fc=nn.Linear(4, 4))
-    block.register_forward_hook(doubled)
-    with pytest.warns(UserWarning, match="cannot see into module '0'.*hooked='inline'"):
-        transformed(nn.Sequential(block), fx.symbolic_trace, example_args=data())
+    model = nn.Sequential(nn.Sequential(block))
+    model.get_submodule(hooked).register_forward_hook(doubled)
+    with pytest.warns(UserWarning, match="cannot see into module '0.0'.*hooked='inline'"):
+        transformed(model, fx.symbolic_trace, example_args=data())
+    opened = transformed(model, fx.symbolic_trace, example_args=data(), hooked="inline")
+    assert not fxhooks.explain(opened).leaves
+    assert_same(opened, model, data())
+    transformed(model, fx.symbolic_trace)  # without examples it is a leaf in any case
 
 
 def test_hooks_on_weights_come_along_or_are_named():

@@ -21,6 +21,7 @@ from fxhooks.runtime.code.generator import provenance_or_blank
 from fxhooks.runtime.provenance import Provenance
 from fxhooks.state import walk
 from fxhooks.tracing.recipe import Recipe
+from fxhooks.tracing.run import Replay
 
 # In Node.meta["custom"], which FX's Transformer and torch.export both copy to the nodes they make
 ORIGIN = "fxhooks_origin"
@@ -34,7 +35,7 @@ class Reference:
     """A traced graph with its shims, whose leaves are those that a pass should see.
 
     Attributes:
-        unopened: the paths of modules that are leaves for their hooks, and could not be opened.
+        unopened: the paths of modules at or in a hooked leaf that only examples might open.
     """
 
     graph: fx.Graph
@@ -54,16 +55,20 @@ def reference_for(graph: fx.Graph, model: nn.Module, edited: Collection[str]) ->
     """
     known = provenance_or_blank(graph)
     leaves, hooked = dict(known.leaves), _leaves_for_hooks(known)
-    unopened: dict[str, None] = {}
+    chosen = getattr(known.recipe, "leaves", ())
+    unopened: list[str] = []
     for call in graph.find_nodes(op="call_module"):
         if call.target in hooked:
-            inner = module_edges.open_leaf(call, model, getattr(known.recipe, "leaves", ()))
+            inner = module_edges.open_leaf(call, model, chosen)
             if inner is None:
-                unopened[call.target] = None
+                unopened.append(call.target)
             else:
+                unopened += [path for path in inner.leaves if path not in chosen]
                 known = known.adding(inner.assumptions.facts)
                 leaves.pop(call.target, None)
                 leaves.update(inner.leaves)
+    if isinstance(known.replay, Replay) and not known.replay.options.has_examples:
+        unopened = []  # they would be leaves without the hooks too
     branching = {fact.path for fact in known.assumptions.facts if is_mode_fact(fact)}
     whole: dict[str, bool] = {}
     for enter in graph.find_nodes(op="call_function", target=shims.enter):
@@ -84,7 +89,7 @@ def reference_for(graph: fx.Graph, model: nn.Module, edited: Collection[str]) ->
                 leaves[path] = reason
     made = [path for path, worked in whole.items() if worked]
     known = known.keeping(lambda fact: not any(nodes.is_within(fact.path, p) for p in made))
-    return Reference(graph, dataclasses.replace(known, leaves=leaves), list(unopened))
+    return Reference(graph, dataclasses.replace(known, leaves=leaves), sorted(set(unopened)))
 
 
 def _leaves_for_hooks(known: Provenance) -> set[str]:

@@ -64,8 +64,8 @@ def transform(gm: fx.GraphModule, fn: Pass) -> fx.GraphModule:
     if reference.unopened:
         warnings.warn(
             f"The pass cannot see into {', '.join(map(describe_path, reference.unopened))}: a "
-            "module that had hooks when it was traced is a leaf, and this cannot be opened without "
-            "example inputs. Trace with hooked='inline', or add the hooks after tracing.",
+            "module that had hooks when it was traced is a leaf, which is opened only as far as "
+            "that needs no example inputs. Trace with hooked='inline', or hook it after tracing.",
             stacklevel=2,
         )
     node_hooks = {
