@@ -193,3 +193,16 @@ def test_each_graph_has_its_own_explanation():
     assert "`training`" in mode.reason and mode.functions == {}
     assert "x.shape[0] > 3" in size.reason and size.guards != mode.guards
     assert all(str(each) in str(report) for each in report.graphs)
+
+
+def test_counter_is_put_back_before_the_code_is_tried_again():
+    def read(table, position):
+        position.add_(2)
+        row = table.index_select(0, position)
+        return row if row.sum() > 0 else -row
+
+    def build():
+        block = module(lambda self, x, position: read(x, position))
+        return module(lambda self, x: self.block(x, torch.zeros(1).long()), block=block)
+
+    assert len(kept_whole(follow(build, [rows(3), rows(3, -1)]))) == 1

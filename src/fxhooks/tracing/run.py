@@ -86,7 +86,7 @@ class Trace:
         self.log = log = Log(lambda: builder.serial, replay.answers)
         self.watcher = watcher = Watcher(tree)
         shadows = Shadows(tree, watcher)
-        self.evaluator = evaluator = Evaluator(session, shadows, watcher, log)
+        self.evaluator = evaluator = Evaluator(session, shadows, log, journal)
 
         self.branching = branching = Branching(builder, log, shadows, replay.branches, missed)
         branching.on_last_branch.append(ledger.start_again)

@@ -17,8 +17,9 @@ from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.log import Log, sketch
 from fxhooks.tracing.examples.sandbox import Findings, address_of
 from fxhooks.tracing.examples.shadows import Shadows
-from fxhooks.tracing.examples.watcher import CannotTry, Watcher
+from fxhooks.tracing.examples.watcher import CannotTry
 from fxhooks.tracing.failures import Cause
+from fxhooks.tracing.journal import Journal
 from fxhooks.tracing.options import Args, Kwargs
 from fxhooks.tracing.session import Session
 
@@ -40,10 +41,11 @@ def apply(op: str, target: Any, args: Args, kwargs: Kwargs) -> object:
 
 
 class Evaluator:
-    def __init__(self, session: Session, shadows: Shadows, watcher: Watcher, log: Log) -> None:
+    def __init__(self, session: Session, shadows: Shadows, log: Log, journal: Journal) -> None:
         self.session = session
+        self.journal = journal
         self.shadows = shadows
-        self.watcher = watcher
+        self.watcher = shadows.watcher
         self.log = log
         self.has_skipped = False
         self._is_on_meta = any(
@@ -102,6 +104,10 @@ class Evaluator:
                 return None  # such a tensor has no data to read
             reason = f"it raises {type(error).__name__} on the example inputs: {error}"
             return Outcome(None, findings, [], reason, error)
+        finally:
+            for tensor, before in sandbox.overwritten:
+                self.journal.on_rollback(partial(_put_back, tensor, before))
+            sandbox.overwritten.clear()
         findings.changed_inputs = tuple(
             i for i in tensors if _version_of(tensors[i]) != versions[i]
         )
@@ -130,6 +136,12 @@ class Evaluator:
                 return context.run(self.session.run, Phase.EVALUATING, work)
         finally:
             self.session.forget_unwound_frames()
+
+
+def _put_back(tensor: torch.Tensor, before: torch.Tensor) -> None:
+    if tensor.shape == before.shape:  # `out=` may have resized it
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.copy_(before)
 
 
 def _version_of(tensor: torch.Tensor) -> int:

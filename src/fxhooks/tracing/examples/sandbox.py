@@ -40,6 +40,7 @@ class Sandbox(torch_private.DispatchMode):
         self._protected: set[int] = set()
         self._generators: dict[torch.device, torch.Generator] = {}
         self.findings = Findings()
+        self.overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []  # each with what it held
 
     def protect(self, tensor: torch.Tensor) -> None:
         self._protected.add(address_of(tensor) or -1)
@@ -62,10 +63,18 @@ class Sandbox(torch_private.DispatchMode):
             for declared, value in named
             if declared.alias_info is not None and declared.alias_info.is_write
             for each in (value if isinstance(value, list) else [value])
-            if address_of(each) in self._protected
+            if isinstance(each, torch.Tensor)
         ]
-        if written and torch.Tag.inplace_view not in tags:
-            return self._on_copies(func, args, kwargs, written)
+        protected = [each for each in written if address_of(each) in self._protected]
+        if protected and torch.Tag.inplace_view not in tags:
+            return self._on_copies(func, args, kwargs, protected)
+        # A counter or an index can make the code fail when it is tried again. Other numbers
+        # cannot, and copies of activations would take too much memory.
+        self.overwritten += [
+            (each, each.clone())
+            for each in written
+            if not (each.is_floating_point() or each.is_complex() or torch.Tag.inplace_view in tags)
+        ]
         is_off = "bernoulli" not in func.__name__ and any(
             declared.name in _RATES and value in (0, False)
             for declared, value in named
