@@ -173,6 +173,16 @@ def fx_wrapped_names() -> list[tuple[dict[str, Any], str]]:
     return [(namespace, name) for (_, name), namespace in wrapped.items()]
 
 
+_FX_WRAPPER = _symbolic_trace._create_wrapped_func(len).__code__
+
+
+def without_fx_wrapper(value: Any) -> Any:
+    """While stock FX or ``torch.export`` traces, wrappers stand in for some functions."""
+    while getattr(value, "__code__", None) is _FX_WRAPPER:
+        value = value.__wrapped__
+    return value
+
+
 def set_fx_tracing(active: bool) -> bool:
     """Set what ``is_fx_symbolic_tracing`` answers in this thread, and return the old answer."""
     if not hasattr(_symbolic_trace, "_get_is_fx_tracing"):  # before 2.14 it is one for all threads

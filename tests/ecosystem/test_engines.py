@@ -10,7 +10,7 @@ import warnings
 import einops
 import pytest
 import torch
-from support import Block, Net, assert_equal, assert_same, data, twins
+from support import Block, Net, assert_equal, assert_same, data, module, twins
 from torch import distributed, nn
 
 import fxhooks
@@ -152,3 +152,28 @@ def test_ddp_and_fsdp2_in_two_processes(tmp_path):
 
 if __name__ == "__main__":
     _worker(int(sys.argv[2]), sys.argv[1])
+
+
+def scaled(x):
+    return x * 2
+
+
+torch.fx.wrap("scaled")
+
+
+def test_export_of_a_model_that_calls_a_wrapped_function():
+    model, x = torch.nn.Sequential(module(lambda self, x: scaled(x))), torch.ones(2)
+    traced = fxhooks.symbolic_trace(model)
+    fxhooks.register_node_hook(traced, "0", lambda node, args, out: out + 1)
+    assert torch.equal(torch.export.export(traced, (x,)).module()(x), model(x) + 1)
+
+
+def test_export_follows_the_dtype_of_an_autocast_region():
+    def forward(self, x):
+        with torch.autocast("cpu"):
+            y = self.fc(x)
+        return x.to(y.dtype)
+
+    model, x = module(forward, fc=torch.nn.Linear(4, 4)), torch.ones(2, 4)
+    exported = torch.export.export(fxhooks.symbolic_trace(model), (x,)).module()
+    assert exported(x).dtype == model(x).dtype == torch.bfloat16

@@ -12,7 +12,7 @@ from collections import OrderedDict
 
 import pytest
 import torch
-from support import Block, Net, assert_equal, assert_same, data, never_runs
+from support import Block, Net, assert_equal, assert_same, data, module, never_runs
 from torch import fx, nn
 from torch.package import PackageExporter
 from torch.utils.checkpoint import checkpoint
@@ -347,3 +347,14 @@ def test_torch_package_is_pointed_to_strip():
         exporter.save_pickle("stripped", "model.pkl", fxhooks.strip(traced))
         with pytest.raises(fxhooks.HookError, match="strip"):
             exporter.save_pickle("traced", "model.pkl", traced)
+
+
+def test_a_method_that_was_read_before_a_hook_was_added_fires_it():
+    class Encoder(nn.Sequential):
+        def encode(self, x):
+            return self[0](x)
+
+    traced = fxhooks.symbolic_trace(Encoder(module(lambda self, x: x.cos() + 1)))
+    encode = traced.encode
+    fxhooks.register_node_hook(traced, "0.cos", lambda node, args, out: out * 0)
+    assert encode(torch.rand(2)).tolist() == [1, 1]

@@ -127,3 +127,12 @@ def test_function_as_the_root_carries_on():
     traced = fxhooks.symbolic_trace(function)
     for x in (rows(3), rows(3, -1)):
         assert_same(traced, function, x)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_root_that_asks_whether_its_inputs_are_one(training):
+    model = nn.MultiheadAttention(4, 2, batch_first=True).train(training)
+    x, y = torch.randn(2, 3, 4), torch.randn(2, 3, 4)
+    traced = fxhooks.symbolic_trace(model, example_args=(x, x, x))
+    for inputs in [(x, x, x), (x, y, y), (y, y, x), (y, y, y)]:
+        torch.testing.assert_close(traced(*inputs), model(*inputs))

@@ -38,7 +38,7 @@ class OpenMode:
 
 @fx.has_side_effect
 def open_mode(name: str, *args: Any, **kwargs: object) -> OpenMode:
-    if name == "autocast":
+    if name == "autocast" and torch.compiler.is_dynamo_compiling():
         return OpenMode(torch_private.exit_autocast, torch_private.enter_autocast(*args))
     if name == "inference_mode":
         return OpenMode(

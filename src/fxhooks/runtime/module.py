@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx.graph import PythonCode
 from torch.utils.hooks import RemovableHandle
 
@@ -252,7 +253,8 @@ class TracedModule(torch_private.ModuleView):
     def fx_method(self, function: Callable[..., object]) -> Callable[..., object]:
         """One of the model's methods, bound to this module."""
         graph_set = self.graph_set()
-        if graph_set.hooks or graph_set.baseline.changed_modules:
+        # Hooks may be added after the method has been read, as by `capture(fn=traced.encode)`.
+        if graph_set.hooks or graph_set.baseline.changed_modules or not is_dynamo_compiling():
             wrappers = self.__dict__[_WRAPPERS]
             if function not in wrappers:
                 wrappers[function] = _routed(function)
@@ -486,6 +488,8 @@ def _first_forward(cls: type, method: str) -> Callable[..., object]:
 def _routed(method: Callable[..., object]) -> Callable[..., object]:
     def run(self: TracedModule, /, *args: object, **kwargs: object) -> object:
         graph_set = self.graph_set()
+        if not (graph_set.hooks or graph_set.baseline.changed_modules):
+            return method(self, *args, **kwargs)
         warn_of_own_operations(method.__name__, graph_set.hooks)
         return routing.run(self, graph_set.routes(self), method, (self, *args), kwargs)
 

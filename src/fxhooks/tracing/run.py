@@ -208,7 +208,11 @@ class Trace:
         stack.enter_context(OperationMode(self.recorder))
 
     def _run_root(self, /, *args: object, **kwargs: object) -> None:
-        output = self.calls.forward_of(self.tree.root, self.options.method)(*args, **kwargs)
+        forward = self.calls.forward_of(self.tree.root, self.options.method)
+        for code in self.session.call.body[-1:]:
+            args, named = self.recorder.identity.merge_arguments(code, args, kwargs)
+            kwargs = dict(named)
+        output = forward(*args, **kwargs)
         self.decisions.settle()
         self.operands.flush()
         used: list[Value] = []

@@ -163,6 +163,7 @@ class GlobalFact(NamedTuple):
         # A trace in another thread may have put something else there for now.
         if isinstance(value, CodeType):
             return value.co_filename == GENERATED
+        value = torch_private.without_fx_wrapper(value)
         return self.pattern.matches(getattr(value, ORIGINAL, value), None)
 
     def __str__(self) -> str:

@@ -4,9 +4,10 @@ Where a value is made, the bytecode shows whether such a test awaits it. The mod
 handed something that passes the test as the real value would.
 """
 
+import itertools
 import operator
 import weakref
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
@@ -18,6 +19,7 @@ from fxhooks.tracing.cpython.bytecode import Test
 from fxhooks.tracing.cpython.frames import Origin
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.failures import Cause
+from fxhooks.tracing.options import Args, Kwargs
 from fxhooks.tracing.values.decisions import Decisions
 from fxhooks.tracing.values.proxies import Value
 
@@ -83,6 +85,23 @@ class Identity:
                     return other
         self._check(value, tests, "a value")
         return value
+
+    def merge_arguments(self, code: CodeType, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """One proxy for the arguments that are one tensor, if the method tests `query is key`."""
+        tested, distinct = bytecode.scan(code).locals_tested, list[Value]()
+
+        def merged(name: str, value: object) -> object:
+            is_tested = Test.OBJECT in tested.get(name, Test.NOTHING)
+            if not (is_tested and type(value) is Value and value.fx_known.is_tensor):
+                return value
+            for other in distinct:
+                if self._are_one(value, other):
+                    return other
+            distinct.append(value)
+            return value
+
+        names = itertools.chain(code.co_varnames[1 : code.co_argcount], itertools.repeat(""))
+        return tuple(map(merged, names, args)), {k: merged(k, v) for k, v in kwargs.items()}
 
     def check_locals(self, frame: FrameType) -> None:
         """At the start and the end of a function. It is too late to hand out something else."""
