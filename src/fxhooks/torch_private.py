@@ -463,3 +463,26 @@ def load_package(path: str, name: str) -> Any:
     from torch._inductor.package import load_package
 
     return load_package(path, name)
+
+
+# Hooks on tensors
+
+POST_ACCUMULATE_HOOKS = "_post_accumulate_grad_hooks"
+
+
+# The callers of a code generator
+
+
+def exported_call(frame: FrameType | None) -> tuple[fx.GraphModule, dict[str, object]] | None:
+    """The module and its keyword inputs, if ``torch.export`` is interpreting its graph.
+
+    Args:
+        frame: that of a code generator's ``process_inputs``.
+    """
+    for _ in range(3):  # Graph.process_inputs, Interpreter.run and then its caller
+        frame = frame and frame.f_back
+        if frame and str(frame.f_globals.get("__name__")).startswith("torch.export"):
+            gm, kwargs = frame.f_locals.get("mod"), frame.f_locals.get("kwargs")
+            if isinstance(gm, fx.GraphModule) and kwargs:
+                return gm, kwargs
+    return None

@@ -19,8 +19,6 @@ from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.hooks.table import Hook
 from fxhooks.runtime.module import TracedModule
 
-_AFTER_ACCUMULATION = "_post_accumulate_grad_hooks"
-
 
 class HookTransfer:
     """A hook has a place in the result if it would see there the values that it saw before.
@@ -73,7 +71,7 @@ class HookTransfer:
                 else:
                     self.homeless.append(f"hook {_name_of(hook)} on the weight {path!r}")
             # Such a hook is given the weight, and is written for that very object.
-            for hook in _hooks_on(weight, _AFTER_ACCUMULATION):
+            for hook in _hooks_on(weight, torch_private.POST_ACCUMULATE_HOOKS):
                 self.homeless.append(f"post-accumulate hook {_name_of(hook)} on {path!r}")
 
     def copy_module_hooks(self, old: TracedModule, new: nn.Module) -> None:

@@ -6,9 +6,7 @@ can start by looking for proxies, and then copies its nodes into that trace inst
 """
 
 import copy
-import itertools
-import sys
-import traceback
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -48,13 +46,11 @@ class PlainCodeGen(torch_private.WatchfulCodeGen):
 
     def process_inputs(self, *args: object) -> tuple[object, ...]:
         """``torch.export`` interprets a graph, and gives it the keyword inputs by position."""
-        # Above this call are Graph.process_inputs, Interpreter.run and then its caller.
-        for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(1)), 3):
-            if str(frame.f_globals.get("__name__")).startswith("torch.export"):
-                gm, kwargs = frame.f_locals.get("mod"), frame.f_locals.get("kwargs")
-                if isinstance(gm, fx.GraphModule) and kwargs:
-                    return _by_position(gm, args[: -len(kwargs)], kwargs)
-        return args
+        call = torch_private.exported_call(inspect.currentframe())
+        if call is None:
+            return args
+        gm, kwargs = call
+        return _by_position(gm, args[: -len(kwargs)], kwargs)
 
     def gen_fn_def(self, free_vars: list[str], *args: Any, **kwargs: Any) -> str:
         names = [each.replace(":", " ").split()[0] for each in free_vars]
