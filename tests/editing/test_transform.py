@@ -760,8 +760,8 @@ def test_block_that_export_moves_into_a_graph_of_its_own(region, is_attached):
         assert_equal(seen_at(result, path, x), want[path])
 
 
-@pytest.mark.parametrize("is_stripped", [False, True], ids=["transform", "strip"])
-def test_quantization_aware_training_leaves_a_leaf_in_floats_as_stock_fx_does(is_stripped):
+@pytest.mark.parametrize("way", ["transform", "strip", "direct"])
+def test_quantization_aware_training_leaves_a_leaf_in_floats_as_stock_fx_does(way):
     def train_and_convert(net, config=None):
         mapping = quantization.get_default_qat_qconfig_mapping(ENGINE)
         prepared = quantize_fx.prepare_qat_fx(net, mapping, (IMAGES,), config)
@@ -772,7 +772,12 @@ def test_quantization_aware_training_leaves_a_leaf_in_floats_as_stock_fx_does(is
     skipping = PrepareCustomConfig().set_non_traceable_module_names(["blocks"])
     want = train_and_convert(copy.deepcopy(model), skipping)(IMAGES)
     traced = fxhooks.symbolic_trace(model, leaf_modules="blocks")
-    if is_stripped:
+    if way == "direct":
+        # Shims change where values are rounded, so this trace has none.
+        result = train_and_convert(
+            fxhooks.symbolic_trace(model, leaf_modules="blocks", hookable=())
+        )
+    elif way == "strip":
         result = train_and_convert(fxhooks.strip(traced))
     else:
         result = fxhooks.transform(traced, train_and_convert)

@@ -21,7 +21,6 @@ from fxhooks.graph.memory import Memory
 from fxhooks.nesting import leaves
 from fxhooks.runtime import guards, nodes, retracing, structures
 from fxhooks.runtime.code.generator import make_savable
-from fxhooks.runtime.copies import shallow_copy, with_own_containers
 
 _STORABLE = (torch.Tensor, *structures.LITERALS)  # what stock FX takes as a constant
 
@@ -128,21 +127,8 @@ def _detach_leaves(gm: fx.GraphModule, tracer: fx.Tracer) -> None:
         leaf = gm.get_submodule(path)
         if torch_private.child_table(leaf) and not tracer.is_leaf_module(leaf, path):
             owner, _, name = path.rpartition(".")
-            is_quantization = hasattr(tracer, "skipped_module_classes")
-            own = _kept_in_floats(leaf) if is_quantization else with_own_containers(leaf)
+            own = retracing.leaf_for_pass(leaf, retracing.is_for_quantization(tracer))
             setattr(gm.get_submodule(owner), name, own)
-
-
-def _kept_in_floats(module: nn.Module) -> nn.Module:
-    """A shallow copy that FX quantization leaves alone, as it does a non-traceable module.
-
-    Otherwise it gives the layers in there fake quantizers for training, and never converts them.
-    """
-    result = shallow_copy(module)
-    vars(result)["qconfig"] = None
-    children = torch_private.child_table(result)
-    children.update({k: _kept_in_floats(v) for k, v in children.items() if v is not None})
-    return result
 
 
 def _with_values(arguments: object, value_of: Callable[[fx.Node], object]) -> Any:

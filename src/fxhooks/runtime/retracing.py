@@ -11,7 +11,7 @@ from fxhooks.nesting import leaves
 from fxhooks.runtime import guards, nodes
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import Assumptions, Fact, describe_argument
-from fxhooks.runtime.copies import with_own_containers
+from fxhooks.runtime.copies import shallow_copy, with_own_containers
 from fxhooks.runtime.structures import LITERALS
 from fxhooks.runtime.view import stand_ins
 from fxhooks.selection import join
@@ -59,16 +59,43 @@ def has_proxies(values: tuple[object, ...]) -> bool:
     return any(isinstance(each, fx.Proxy) for _, each in leaves(values))
 
 
+def is_for_quantization(tracer: fx.Tracer) -> bool:
+    return hasattr(tracer, "skipped_module_classes")
+
+
+def leaf_for_pass(leaf: nn.Module, is_quantization: bool) -> nn.Module:
+    """A copy of a leaf, in which a pass can replace layers without changing the user's model."""
+    return _kept_in_floats(leaf) if is_quantization else with_own_containers(leaf)
+
+
+def _kept_in_floats(module: nn.Module) -> nn.Module:
+    """A shallow copy that FX quantization leaves alone, as it does a non-traceable module.
+
+    Otherwise it gives the layers in there fake quantizers for training, and never converts them.
+    """
+    result = shallow_copy(module)
+    vars(result)["qconfig"] = None
+    children = torch_private.child_table(result)
+    children.update({k: _kept_in_floats(v) for k, v in children.items() if v is not None})
+    return result
+
+
 class FurnishingCodeGen(torch_private.WatchfulCodeGen):
-    """Stock code, for a graph with stand-ins. Its GraphModules take hooks at the usual paths."""
+    """Stock code, for a graph with stand-ins. Its GraphModules take hooks at the usual paths.
+
+    Attributes:
+        in_floats: the paths of leaves that FX quantization would have traced through.
+    """
+
+    in_floats: frozenset[str] = frozenset()
 
     def before_writing(self, graph: fx.Graph) -> None:
         if graph.owning_module is not None:
             stand_ins.furnish(graph.owning_module)
-            _shield_leaves(graph.owning_module, graph)
+            _shield_leaves(graph.owning_module, graph, self.in_floats)
 
 
-def _shield_leaves(gm: nn.Module, graph: fx.Graph) -> None:
+def _shield_leaves(gm: nn.Module, graph: fx.Graph, in_floats: frozenset[str]) -> None:
     """Copy the leaves that stock FX would have dissolved, since a pass may swap layers in them."""
     for node in graph.find_nodes(op="call_module"):
         above, _, name = node.target.rpartition(".")
@@ -78,8 +105,18 @@ def _shield_leaves(gm: nn.Module, graph: fx.Graph) -> None:
         if not (is_husk and has_children) or isinstance(leaf, fx.GraphModule):
             continue
         if _SHIELDED not in vars(leaf) and not fx.Tracer().is_leaf_module(leaf, node.target):
-            copy = torch_private.child_table(owner)[name] = with_own_containers(leaf)
+            copy = leaf_for_pass(leaf, node.target in in_floats)
             vars(copy)[_SHIELDED] = True
+            torch_private.child_table(owner)[name] = copy
+
+
+def _note_float_leaves(gm: nn.Module, graph: fx.Graph, tracer: fx.Tracer, prefix: str) -> None:
+    """The quantizer's own leaves, such as its custom modules, keep the settings given to them."""
+    codegen = torch_private.codegen_of(tracer.graph)
+    if isinstance(codegen, FurnishingCodeGen) and is_for_quantization(tracer):
+        for node in graph.find_nodes(op="call_module"):
+            if not tracer.is_leaf_module(gm.get_submodule(node.target), prefix + node.target):
+                codegen.in_floats |= {prefix + node.target}
 
 
 def _is_mode(node: fx.Node) -> bool:
@@ -103,6 +140,7 @@ def replay(
     facts = tuple(dict.fromkeys([*fixed, *(f for f in assumptions.facts if f.name == "training")]))
     add_entry_guards(graph, dataclasses.replace(assumptions, facts=facts))
     prefix = "" if gm is tracer.root else f"{tracer.path_of_module(gm)}."
+    _note_float_leaves(gm, graph, tracer, prefix)
     arguments = iter(values)
     env: dict[fx.Node, Any] = {}
     for node in graph.nodes:
