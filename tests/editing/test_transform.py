@@ -357,6 +357,20 @@ def test_quantization_aware_training():
     assert_near(small(IMAGES), student(IMAGES))
 
 
+def test_part_of_a_prepared_module_is_converted():
+    model = Small()
+    stock, student = prepare_qat(copy.deepcopy(model)), transformed(model, prepare_qat)
+    for each in (stock, student):
+        each(IMAGES)
+        each.eval()
+    want = quantize_fx.convert_fx(stock)(IMAGES)
+    extractor = fxhooks.create_feature_extractor(student, ["stem"], output_key="out")
+    assert torch.equal(fxhooks.transform(extractor, quantize_fx.convert_fx)(IMAGES)["out"], want)
+    stage, _ = fxhooks.split(student, "stem")
+    (value,) = fxhooks.transform(stage, quantize_fx.convert_fx)(IMAGES)
+    assert_near(value, seen_at(student, "stem", IMAGES)[1])
+
+
 def test_mode_is_followed_or_refused():
     def branch(self, x):
         return self.fc(x) if self.training else x
@@ -572,6 +586,24 @@ def test_later_hook_on_a_module_without_edges_warns_at_the_next_call(then):
         with pytest.warns(fxhooks.UnreachableHookWarning, match="print on module '0'"):
             fxhooks.transform(result, lambda net: net)
     result(IMAGES)
+
+
+@pytest.mark.parametrize(
+    "part_of",
+    [
+        lambda gm: fxhooks.create_feature_extractor(gm, output_key="out"),
+        lambda gm: saved_and_loaded(fxhooks.create_feature_extractor(gm, output_key="out")),
+        lambda gm: fxhooks.split(gm, "1")[0],
+    ],
+    ids=["extractor", "saved extractor", "stage"],
+)
+def test_later_hook_on_a_module_without_edges_warns_in_a_part_of_the_result(part_of):
+    part = part_of(without_edges()[1])
+    part(IMAGES)
+    with part.get_submodule("0").register_forward_hook(print):
+        with pytest.warns(fxhooks.UnreachableHookWarning, match="module '0' do not fire"):
+            part(IMAGES)
+    part(IMAGES)
 
 
 def test_later_hook_inside_a_leaf_that_export_has_dissolved_warns():

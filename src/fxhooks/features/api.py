@@ -1,5 +1,6 @@
 """``create_feature_extractor`` and ``get_graph_node_names``, with torchvision's signatures."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -120,6 +121,8 @@ def _assemble(
 
     layout = Layout.of(given, model, pruning.copies, graphs)
     extractor = FeatureExtractor(pruning.root, graphs, layout, recipe, source.untraced)
+    if isinstance(given, fx.GraphModule):  # convert_fx reads what prepare_fx has left there
+        extractor.meta = copy.copy(given.meta)
     extractor.fx_follow(model, pruning.copies)
     extractor.fx_take_hooks(source.hooks)
     extractor.fx_deliver(hidden)

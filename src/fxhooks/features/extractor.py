@@ -13,6 +13,7 @@ from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.editing.stripping import strip
+from fxhooks.editing.transformed import warn_of_hooks_out_of_reach
 from fxhooks.errors import TraceError, UnreachableHookWarning
 from fxhooks.features.follower import Follower
 from fxhooks.features.pruning import warn_of_root_hooks
@@ -117,6 +118,7 @@ class FeatureExtractor(SwitchingModule):
         if nn.Module.__call__ is not MODULE_CALL or torch.compiler.is_compiling():  # being traced
             return nn.Module.__call__(self, *args, **kwargs)
         self._catch_up()
+        warn_of_hooks_out_of_reach(self.viewed_model())
         model = vars(self)[_FOLLOWERS][""].original() if _STAGE in vars(self) else None
         if model is not None and torch_private.has_hooks(model):
             warn_of_root_hooks(model)

@@ -1,6 +1,7 @@
 """``split``: a graph as stages, which run one after another."""
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -174,6 +175,7 @@ def _traced_stages(
             graph.set_codegen(HookCodeGen(known))
         copies = [*layout.copies, *pruning.copies]
         stage = FeatureExtractor(pruning.root, graphs, layout._replace(copies=copies))
+        stage.meta = copy.copy(gm.meta)  # convert_fx reads what prepare_fx has left there
         stage.fx_follow(model, pruning.copies)
         stage.fx_be_stage(model)
         stage.fx_take_hooks(hooks)
