@@ -5,6 +5,7 @@ import pytest
 import torch
 from support import Block, Net, assert_equal, assert_same, data, module, record
 from torch import fx, nn
+from torch.fx.experimental.optimization import fuse
 
 import fxhooks
 
@@ -133,11 +134,50 @@ def test_what_stock_fx_baked_in_is_followed_or_checked():
 
 def test_other_weights_and_root_hooks_are_not_dropped_silently():
     stock = fx.symbolic_trace(Net())
-    with pytest.warns(UserWarning, match="other weights"):
+    with pytest.raises(fxhooks.HookError, match="another 'stem.weight'"):
         fxhooks.attach(stock, Net())
     stock.register_forward_hook(print)
     with pytest.raises(fxhooks.HookError, match="root"):
         fxhooks.attach(stock, Net())
+
+
+def test_fused_graph_is_refused_and_transform_gives_its_result():
+    model, x = nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2)).eval(), data(1, 2, 3, 3)
+    model[1].running_mean.fill_(-3)
+    with pytest.raises(fxhooks.HookError, match=r"another '0\.weight'.*fxhooks\.transform"):
+        fxhooks.attach(fuse(model), model)
+    assert_same(fxhooks.transform(fxhooks.symbolic_trace(model), fuse), fuse(model), x)
+
+
+EDITS = {
+    "gain": lambda net: net.gain.data.add_(1),
+    "shift": lambda net: net.shift.add_(1),
+    "table": lambda net: net.table.add_(1),
+    "act.negative_slope": lambda net: setattr(net.act, "negative_slope", 0.5),
+    "act": lambda net: net.act.register_forward_hook(lambda _, args, out: -out),
+}
+
+
+@pytest.mark.parametrize(
+    ("path", "is_exported"), [*((path, False) for path in EDITS), ("gain", True), ("shift", True)]
+)
+def test_graph_of_a_copy_is_taken_only_while_it_computes_the_same(path, is_exported):
+    def graph_of(net):
+        return _exported(net, data()) if is_exported else fx.symbolic_trace(net)
+
+    model = module(
+        lambda self, x: self.act(x * self.gain + self.shift + self.table),
+        act=nn.LeakyReLU(),
+        gain=nn.Parameter(torch.rand(4)),
+        shift=nn.Buffer(torch.rand(4), persistent=False),
+        table=torch.rand(4),
+    )
+    twin = copy.deepcopy(model)
+    assert_same(fxhooks.attach(graph_of(twin), model), twin, data())
+    EDITS[path](twin)
+    assert not torch.equal(twin(data(9, 4)), model(data(9, 4)))
+    with pytest.raises(fxhooks.HookError, match=f"'{path}'"):
+        fxhooks.attach(graph_of(twin), model)
 
 
 def _exported(model, *args, **options):
@@ -200,7 +240,7 @@ def test_residual_that_export_takes_from_inside_a_module():
 def test_exported_program_of_another_model():
     with pytest.raises(fxhooks.HookError, match="a weight '.*', which this Block does not have"):
         fxhooks.attach(_exported(Net(), data()), Block())
-    with pytest.warns(UserWarning, match="other weights"):
+    with pytest.raises(fxhooks.HookError, match="another 'stem.weight'"):
         fxhooks.attach(_exported(Net(), data()), Net())
 
 

@@ -8,7 +8,7 @@ import warnings
 import torch
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks import nesting, torch_private
 from fxhooks.editing import exported, module_edges
 from fxhooks.editing.alignment import Alignment, exported_origins
 from fxhooks.editing.correspondence import Correspondence, have_same_values
@@ -23,13 +23,9 @@ from fxhooks.runtime.code.generator import HookCodeGen, provenance_or_blank
 from fxhooks.runtime.code.signature import Convention
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.provenance import Provenance
+from fxhooks.runtime.structures import LITERALS
 from fxhooks.runtime.switching import SwitchingModule
 from fxhooks.tracing.tracer import trace_like_stock
-
-_OTHER_WEIGHTS = (
-    "The graph has other weights than this {}, as after fusion or training a copy. The result "
-    "uses the model's."
-)
 
 
 def attach(gm: fx.GraphModule, model: nn.Module) -> fx.GraphModule:
@@ -39,6 +35,9 @@ def attach(gm: fx.GraphModule, model: nn.Module) -> fx.GraphModule:
         gm: a trace of ``model`` by stock FX or by torchvision's feature extractor, or the
             ``module()`` of its exported program.
         model: the model, which the result shares its children, weights and hooks with.
+
+    Raises:
+        HookError: the graph has other layers, settings or weights than the model, as after fusion.
 
     Warns:
         UnreachableHookWarning: naming each module whose nodes the graph does not have whole.
@@ -91,6 +90,7 @@ def _attach(
             "cannot be matched with the model. Use fxhooks.symbolic_trace."
         )
     graph = without_shims(source)
+    _compare_attributes(gm, graph, model)
     alignment = _align(graph, model, mode, leaves)
     absent = {region.enter for region in alignment.regions if alignment.is_absent(region)}
     changed = {
@@ -108,6 +108,7 @@ def _attach(
 def _attach_exported(gm: fx.GraphModule, model: nn.Module, lost: dict[str, None]) -> fx.Graph:
     graph = exported.unflattened(gm.graph)
     _compare_exported(gm, model)
+    _compare_attributes(gm, graph, model)
     args, kwargs = exported.example_inputs(gm.graph)
     try:
         reference = trace_like_stock(
@@ -194,7 +195,7 @@ def _hold_in_graph(node: fx.Node, value: object) -> None:
 
 
 def _compare_exported(gm: fx.GraphModule, model: nn.Module) -> None:
-    """Raise unless the model has the program's weights and mode, and warn of other values."""
+    """Raise unless the model has the program's weights and mode."""
     name = type(model).__name__
     own, weights = model.state_dict(), gm.state_dict()
     for key, value in weights.items():
@@ -204,8 +205,8 @@ def _compare_exported(gm: fx.GraphModule, model: nn.Module) -> None:
                 "that was exported. If a pass has changed the weights, as quantization does, run "
                 "that pass with fxhooks.transform."
             )
-    if not all(_is_same_weight(v, own[k]) for k, v in weights.items() if k in own):
-        warnings.warn(_OTHER_WEIGHTS.format(name), stacklevel=4)
+        if key in own and not _is_same_weight(value, own[key]):
+            raise _other_value(key, model)
     for node, is_training in exported.mode_flags(gm.graph).items():
         path = (exported.open_modules(node) or [""])[-1]
         layer = patterns.find_module(model, path)
@@ -218,27 +219,85 @@ def _compare_exported(gm: fx.GraphModule, model: nn.Module) -> None:
 
 
 def _compare_layers(path: str, layer: nn.Module, model: nn.Module) -> None:
-    """Raise unless the model has a layer like the graph's, and warn if its weights differ."""
+    """Raise unless the model has a layer that computes what the graph's does."""
     own, name = patterns.find_module(model, path), type(model).__name__
     if own is layer:
         return
     weights, own_weights = layer.state_dict(), {} if own is None else own.state_dict()
     shapes = {key: getattr(value, "shape", None) for key, value in weights.items()}
     own_shapes = {key: getattr(value, "shape", None) for key, value in own_weights.items()}
-    if type(own) is not type(layer) or shapes != own_shapes:
+    if own is None or type(own) is not type(layer) or shapes != own_shapes:
         raise HookError(
             f"The graph calls a {type(layer).__name__} at {path!r}, which this {name} does not "
             "have. Pass the model that the graph was traced from; if a pass has replaced the "
             "layer, trace with fxhooks and run the pass on that."
         )
-    tensors = [(v, own_weights[k]) for k, v in weights.items() if isinstance(v, torch.Tensor)]
-    if not all(_is_same_weight(left, right) for left, right in tensors):
-        warnings.warn(_OTHER_WEIGHTS.format(name), stacklevel=4)
+    own_parts = dict(own.named_modules(prefix=path))
+    for where, part in layer.named_modules(prefix=path):
+        twin = own_parts.get(where)
+        if twin is None or type(twin) is not type(part):
+            raise _other_value(where, model)
+        own_values = _values_of(twin)
+        for key, value in _values_of(part).items():
+            if key in own_values and not _is_same_value(value, own_values[key]):
+                raise _other_value(f"{where}.{key}", model)
+        if _hook_count(part) > _hook_count(twin):
+            raise HookError(
+                f"The graph has its own copy of {where!r}, whose hooks would not reach the new "
+                "module. Remove them, and register them on the result of attach."
+            )
+    for key, value in weights.items():  # a quantized layer has its weights nowhere else
+        if not _is_same_value(value, own_weights[key]):
+            raise _other_value(f"{path}.{key}", model)
+
+
+def _compare_attributes(gm: fx.GraphModule, graph: fx.Graph, model: nn.Module) -> None:
+    """Raise unless the model has the tensors that the graph reads outside its layers."""
+    for node in graph.find_nodes(op="get_attr"):
+        path, _, name = node.target.rpartition(".")
+        owner = patterns.find_module(gm, path)
+        if owner is not None and _is_member(model, node.target):
+            value, own = lookup(owner, name), lookup(model.get_submodule(path), name)
+            if isinstance(value, torch.Tensor) and not _is_same_value(value, own):
+                raise _other_value(node.target, model)
+
+
+def _values_of(layer: nn.Module) -> dict[str, object]:
+    """Its settings, such as a stride, and its buffers, of which the state dict may lack some."""
+    settings = {
+        key: value
+        for key, value in vars(layer).items()
+        if not key.startswith("_") and key != "training"
+        if all(type(each) in LITERALS for _, each in nesting.leaves(value))
+    }
+    return settings | dict(layer.named_buffers(recurse=False))
+
+
+def _hook_count(layer: nn.Module) -> int:
+    return sum(map(len, torch_private.hook_tables(layer).values()))
+
+
+def _other_value(path: str, model: nn.Module) -> HookError:
+    return HookError(
+        f"The graph has another {path!r} than this {type(model).__name__}, and would give another "
+        "result on the model's. If a pass has changed it, as fusion does, run that pass with "
+        "fxhooks.transform. If a copy was trained, load its state_dict into the model first."
+    )
+
+
+def _is_same_value(value: object, own: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return isinstance(own, torch.Tensor) and _is_same_weight(value, own)
+    return repr(value) == repr(own)
 
 
 def _is_same_weight(weight: torch.Tensor, own: torch.Tensor) -> bool:
-    is_alike = (weight.dtype, weight.device) == (own.dtype, own.device)
-    return have_same_values(weight if is_alike else weight.to(own), own)
+    if (weight.dtype, weight.device) != (own.dtype, own.device):
+        weight = weight.to(own)
+    if have_same_values(weight, own):
+        return True
+    may_have_nan = weight.is_floating_point() and weight.layout == torch.strided
+    return may_have_nan and weight.shape == own.shape and weight.allclose(own, 0, 0, equal_nan=True)
 
 
 def _align(source: fx.Graph, model: nn.Module, mode: bool | None, leaves: list[str]) -> Alignment:
