@@ -258,7 +258,8 @@ def _compare_attributes(gm: fx.GraphModule, graph: fx.Graph, model: nn.Module) -
         owner = patterns.find_module(gm, path)
         if owner is not None and _is_member(model, node.target):
             value, own = lookup(owner, name), lookup(model.get_submodule(path), name)
-            if isinstance(value, torch.Tensor) and not _is_same_value(value, own):
+            is_stored = isinstance(value, torch.Tensor) and not isinstance(own, property)
+            if is_stored and not _is_same_value(value, own):
                 raise _other_value(node.target, model)
 
 
