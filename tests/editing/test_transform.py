@@ -593,17 +593,16 @@ def test_later_hook_on_a_module_without_edges_warns_at_the_next_call(then):
     [
         lambda gm: fxhooks.create_feature_extractor(gm, output_key="out"),
         lambda gm: saved_and_loaded(fxhooks.create_feature_extractor(gm, output_key="out")),
-        lambda gm: fxhooks.split(gm, "1")[0],
+        lambda gm: fxhooks.split(gm, "0.1")[0],
     ],
     ids=["extractor", "saved extractor", "stage"],
 )
 def test_later_hook_on_a_module_without_edges_warns_in_a_part_of_the_result(part_of):
     part = part_of(without_edges()[1])
     part(IMAGES)
-    with part.get_submodule("0").register_forward_hook(print):
-        with pytest.warns(fxhooks.UnreachableHookWarning, match="module '0' do not fire"):
-            part(IMAGES)
-    part(IMAGES)
+    part.get_submodule("0").register_forward_hook(print)
+    with pytest.warns(fxhooks.UnreachableHookWarning, match="module '0' do not fire"):
+        part(IMAGES)
 
 
 def test_later_hook_inside_a_leaf_that_export_has_dissolved_warns():
