@@ -352,6 +352,21 @@ def test_result_of_a_stock_pass(rebuild, clone):
     assert_equal(extractor(x), {"1": model[1](-model[0][2](model[0][1](model[0][0](x))))})
 
 
+@pytest.mark.parametrize("training", [True, False])
+def test_extractor_of_one_that_cannot_trace_has_all_its_graphs(training):
+    def forward(self, x, mask=None):
+        return self.head(self.fc(x if mask is None else x * mask) * (2 if self.training else 3))
+
+    model, x = module(forward, fc=nn.Linear(4, 4), head=nn.Linear(4, 2)), data()
+    first = create_feature_extractor(model, ["fc", "head"])
+    first.graph_set().recipe = None  # as in a file of format 1
+    second = create_feature_extractor(pickle.loads(pickle.dumps(first)), ["head"])
+    model.train(training)
+    second.train(training)
+    for args in [(x,), (x, x)]:
+        assert_equal(second(*args), {"head": model(*args)})
+
+
 def test_transformed_module():
     def forward(self, x):
         return self.last(self.norm(self.convolve(self.first(x))))

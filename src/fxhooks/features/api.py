@@ -102,7 +102,7 @@ def _assemble(
         mode: requests.resolve(graph, model, wanted[mode], mode)
         for mode, graph in source.graphs.items()
     }
-    by_mode = [*source.graphs.items(), *source.plain.items()]
+    by_mode = [*source.graphs.items(), *source.others]
     graphs = [graph for _, graph in by_mode]
     seen = nodes.prefixes(used_paths(graphs))
     hidden = [site for mode, graph in by_mode for site in cut(graph, model, found[mode])]

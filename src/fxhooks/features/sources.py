@@ -37,8 +37,8 @@ class Source:
 
     Attributes:
         graphs: the graph of each mode, in which names are resolved.
-        plain: where those take optional inputs as given, graphs for the usual call without them.
-            It cannot wait to be traced, since a compiler may be the first to make it.
+        others: further graphs, each with its mode, such as for the usual call without optional
+            inputs. That cannot wait to be traced, since a compiler may be the first to make it.
         recipe: how to trace further graphs; ``None`` if they would lack an edit.
         untraced: if there are no graphs, why the model needs examples.
         hooks: the node hooks of the module that was given.
@@ -49,7 +49,7 @@ class Source:
     recipe: Recipe | None = None
     untraced: TraceError | None = None
     hooks: list[Hook] = dataclasses.field(default_factory=list)
-    plain: dict[bool, fx.Graph] = dataclasses.field(default_factory=dict)
+    others: list[tuple[bool, fx.Graph]] = dataclasses.field(default_factory=list)
 
     def names(self, warn: bool) -> tuple[list[str], list[str]]:
         train, evaluation = (
@@ -108,7 +108,7 @@ def source_of(
             if mode not in source.graphs:
                 source.graphs[mode] = trace(optional_inputs=False)
             elif for_calls and _takes_optional_input(source.graphs[mode]):
-                source.plain[mode] = trace(optional_inputs=False)
+                source.others.append((mode, trace(optional_inputs=False)))
         except TraceError as error:
             if mode not in source.graphs:
                 failures[mode] = error
@@ -138,7 +138,15 @@ def _as_it_is(gm: TracedModule, hooks: list[Hook]) -> Source:
     graph_set.hide_hooks()
     first = [each.graph for each in graph_set.first]
     graphs = {True: nodes.copy_graph(first[0]), False: nodes.copy_graph(first[:2][-1])}
-    return Source(gm.viewed_model(), graphs, recipe, None, hooks)
+    others = [(mode, nodes.copy_graph(each)) for each in first[2:] for mode in _root_modes(each)]
+    return Source(gm.viewed_model(), graphs, recipe, None, hooks, others)
+
+
+def _root_modes(graph: fx.Graph) -> list[bool]:
+    """The modes that a graph is for: the root's if it assumes that, or else those of its parts."""
+    facts = [fact for fact in _modes(graph) if not fact.path] or _modes(graph)
+    assumed = [fact.pattern for fact in facts]
+    return [mode for mode in (True, False) if patterns.Equal(mode) in assumed] or [True, False]
 
 
 def _has_our_graph(gm: fx.GraphModule) -> bool:
