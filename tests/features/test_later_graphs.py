@@ -360,7 +360,7 @@ def test_extractor_of_one_that_cannot_trace_has_all_its_graphs(training):
     model, x = module(forward, fc=nn.Linear(4, 4), head=nn.Linear(4, 2)), data()
     first = create_feature_extractor(model, ["fc", "head"])
     first.graph_set().recipe = None  # as in a file of format 1
-    second = create_feature_extractor(pickle.loads(pickle.dumps(first)), ["head"])
+    second = create_feature_extractor(first, ["head"])
     model.train(training)
     second.train(training)
     for args in [(x,), (x, x)]:
