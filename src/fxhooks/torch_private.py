@@ -467,7 +467,13 @@ def load_package(path: str, name: str) -> Any:
 
 # Hooks on tensors
 
-POST_ACCUMULATE_HOOKS = "_post_accumulate_grad_hooks"
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[[torch.Tensor], object]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def post_accumulate_hooks(tensor: torch.Tensor) -> list[Callable[[torch.Tensor], object]]:
+    return list((tensor._post_accumulate_grad_hooks or {}).values())
 
 
 # The callers of a code generator

@@ -1,9 +1,7 @@
 """Giving the result of a pass the hooks of the module that it was made from."""
 
 import dataclasses
-from collections.abc import Callable
 
-import torch
 from torch import fx, nn
 
 from fxhooks import torch_private
@@ -65,13 +63,13 @@ class HookTransfer:
         weights = dict(new.named_parameters(remove_duplicate=False))
         for path, weight in old.named_parameters():
             twin = weights.get(path)
-            for hook in _hooks_on(weight, torch_private.BACKWARD_HOOKS):
+            for hook in torch_private.gradient_hooks(weight):
                 if twin is not None and twin.requires_grad and twin.shape == weight.shape:
                     twin.register_hook(hook)
                 else:
                     self.homeless.append(f"hook {_name_of(hook)} on the weight {path!r}")
             # Such a hook is given the weight, and is written for that very object.
-            for hook in _hooks_on(weight, torch_private.POST_ACCUMULATE_HOOKS):
+            for hook in torch_private.post_accumulate_hooks(weight):
                 self.homeless.append(f"post-accumulate hook {_name_of(hook)} on {path!r}")
 
     def copy_module_hooks(self, old: TracedModule, new: nn.Module) -> None:
@@ -142,10 +140,6 @@ def _run_whole(graph: fx.Graph, root: nn.Module) -> set[str]:
     """The paths of what a graph calls or hands on, but for containers that it only assigns to."""
     found = ((path, find_module(root, path)) for path in nodes.whole_modules(graph))
     return {path for path, module in found if path and (module is None or not is_bare(module))}
-
-
-def _hooks_on(tensor: torch.Tensor, table: str) -> list[Callable[[torch.Tensor], object]]:
-    return list((getattr(tensor, table) or {}).values())
 
 
 def _name_of(hook: object) -> str:
