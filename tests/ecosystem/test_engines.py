@@ -177,3 +177,10 @@ def test_export_follows_the_dtype_of_an_autocast_region():
     model, x = module(forward, fc=torch.nn.Linear(4, 4)), torch.ones(2, 4)
     exported = torch.export.export(fxhooks.symbolic_trace(model), (x,)).module()
     assert exported(x).dtype == model(x).dtype == torch.bfloat16
+
+
+def test_export_with_keywords_in_another_order():
+    model = module(lambda self, a, gain=None, b=None: a - b)
+    inputs = {"b": torch.ones(2), "a": torch.zeros(2)}
+    traced = fxhooks.symbolic_trace(model, example_kwargs=inputs)
+    assert_equal(torch.export.export(traced, (), inputs).module()(**inputs), model(**inputs))

@@ -15,12 +15,12 @@ from torch import fx, nn
 from torch.fx.node import Argument
 
 from fxhooks import torch_private
-from fxhooks.errors import HookError
 from fxhooks.graph import effects
 from fxhooks.graph.memory import Memory
 from fxhooks.nesting import leaves
 from fxhooks.runtime import guards, nodes, retracing, structures
 from fxhooks.runtime.code.generator import make_savable
+from fxhooks.runtime.code.signature import in_order_of_placeholders
 
 _STORABLE = (torch.Tensor, *structures.LITERALS)  # what stock FX takes as a constant
 
@@ -44,12 +44,7 @@ class PlainCodeGen(torch_private.WatchfulCodeGen):
             make_savable(gm)
 
     def process_inputs(self, *args: object) -> tuple[object, ...]:
-        """``torch.export`` interprets a graph, and gives it the keyword inputs by position."""
-        call = torch_private.exported_call(inspect.currentframe())
-        if call is None:
-            return args
-        gm, kwargs = call
-        return _by_position(gm, args[: -len(kwargs)], kwargs)
+        return in_order_of_placeholders(args, inspect.currentframe())
 
     def gen_fn_def(self, free_vars: list[str], *args: Any, **kwargs: Any) -> str:
         names = [each.replace(":", " ").split()[0] for each in free_vars]
@@ -91,22 +86,6 @@ class PlainCodeGen(torch_private.WatchfulCodeGen):
             constant.discard(node)
             values[node] = _record(node, gm, tracer, values)
         return _with_values(graph.output_node().args[0], values.__getitem__)
-
-
-def _by_position(
-    gm: fx.GraphModule, args: tuple[object, ...], kwargs: dict[str, object]
-) -> tuple[object, ...]:
-    values, left = list(args), dict(kwargs)
-    for node in gm.graph.find_nodes(op="placeholder")[len(args) :]:
-        if node.target not in left and not node.args:
-            break
-        values.append(left.pop(node.target) if node.target in left else node.args[0])
-    if left:
-        raise HookError(
-            f"Cannot export {type(gm).__name__} with the keyword {next(iter(left))!r}: its graph "
-            "has no such input, or lacks an earlier one. Export with the inputs of the trace."
-        )
-    return tuple(values)
 
 
 def has_untraceable_nodes(graph: fx.Graph, gm: nn.Module) -> bool:

@@ -13,7 +13,7 @@ from fxhooks import torch_private
 from fxhooks.errors import UnreachableHookWarning
 from fxhooks.runtime import encoding
 from fxhooks.runtime.assumptions.check import MODEL, ORIGINALS
-from fxhooks.runtime.code.signature import Convention
+from fxhooks.runtime.code.signature import Convention, in_order_of_placeholders
 from fxhooks.runtime.code.writer import write_forward
 from fxhooks.runtime.entry import EntryCheck
 from fxhooks.runtime.provenance import Provenance
@@ -62,6 +62,7 @@ class HookCodeGen(torch_private.CustomCodeGen):
 
     def process_inputs(self, *args: object) -> tuple[object, ...]:
         """``Interpreter`` calls this instead of running the generated code."""
+        args = in_order_of_placeholders(args, inspect.currentframe())
         gm = None if self.owner is None else self.owner()
         if gm is not None and not any(isinstance(each, fx.Proxy) for each in args):
             self._show_hooks()
