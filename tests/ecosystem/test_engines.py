@@ -184,3 +184,20 @@ def test_export_with_keywords_in_another_order():
     inputs = {"b": torch.ones(2), "a": torch.zeros(2)}
     traced = fxhooks.symbolic_trace(model, example_kwargs=inputs)
     assert_equal(torch.export.export(traced, (), inputs).module()(**inputs), model(**inputs))
+
+
+@pytest.mark.parametrize("engine", ["export", "strict export", "compile"])
+def test_model_that_spares_a_compiler_its_branch_on_data(engine):
+    def forward(self, x, mask):
+        if not torch.compiler.is_compiling() and mask.all():
+            return x
+        return x * mask
+
+    model, inputs = module(forward), {"mask": torch.ones(2), "x": torch.rand(2)}
+    traced = fxhooks.symbolic_trace(model, example_kwargs=inputs)
+    if engine == "compile":
+        compiled = torch.compile(traced, backend="eager", fullgraph=True)
+    else:
+        compiled = torch.export.export(traced, (), inputs, strict=engine != "export").module()
+    inputs["mask"] = torch.tensor([0.0, 1.0])
+    assert_equal(compiled(**inputs), model(**inputs))

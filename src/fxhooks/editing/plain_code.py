@@ -19,8 +19,8 @@ from fxhooks.graph import effects
 from fxhooks.graph.memory import Memory
 from fxhooks.nesting import leaves
 from fxhooks.runtime import guards, nodes, retracing, structures
+from fxhooks.runtime.code.exporting import in_order_of_placeholders
 from fxhooks.runtime.code.generator import make_savable
-from fxhooks.runtime.code.signature import in_order_of_placeholders
 
 _STORABLE = (torch.Tensor, *structures.LITERALS)  # what stock FX takes as a constant
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from torch import fx, nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fxhooks.errors import GuardError
 from fxhooks.runtime import retracing
@@ -31,9 +31,12 @@ class EntryCheck:
         # A traced module has other ways to serve a call, and may want to see every one.
         self.serve: Callable[[nn.Module, Values], object] | None = None
         self.is_open = True
+        self.is_closed_to_compilers = False
 
     def admits(self, gm: nn.Module, values: Values) -> bool:
         """Whether the ``forward`` that this check belongs to may run its own graph."""
+        if self.is_closed_to_compilers and is_compiling():
+            return False
         return self.is_open and self.holds(gm, values)
 
     def holds(self, gm: nn.Module, values: Values) -> bool:

@@ -11,6 +11,7 @@ from torch import fx, nn
 from fxhooks.errors import FxHooksError, TraceError, UnreachableHookWarning
 from fxhooks.runtime import guards, nodes, retracing
 from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.assumptions.facts import NOT_COMPILED
 from fxhooks.runtime.code.compiled import CompiledGraph
 from fxhooks.runtime.code.exits import Stop
 from fxhooks.runtime.code.writer import Resumption
@@ -130,7 +131,7 @@ class GraphSet:
         first = self.first[0] if self.first else None
         if first is None or first.continuations or first.elsewhere:
             return False
-        return first.check.broken_fact(gm) is None
+        return not first.check.is_closed_to_compilers and first.check.broken_fact(gm) is None
 
     def needs_hooks(self) -> bool:
         return bool(self.requests) or any(not hook.optional for hook in self.hooks)
@@ -153,6 +154,9 @@ class GraphSet:
         if not is_open or first not in self._whole:
             first.prepare(gm, with_hooks=bool(self.hooks))
         first.check.is_open = is_open and first in self._whole
+        # Such a graph has the branches on data that the model would spare a compiler.
+        has_asked = NOT_COMPILED in first.provenance.assumptions.ambient
+        first.check.is_closed_to_compilers = has_asked and self._can_fall_back()
 
     def _add(self, gm: nn.Module, compiled: CompiledGraph) -> CompiledGraph:
         self._install_hooks(gm, compiled, is_needed=True)
@@ -168,6 +172,8 @@ class GraphSet:
 
     def serve(self, gm: nn.Module, values: Values) -> object:
         """Answer a call that ``forward`` has not run its own graph for."""
+        if self.first[0].check.is_closed_to_compilers and torch.compiler.is_compiling():
+            return self._fall_back(gm, values, "", None)
         chosen = self._choose(gm, values)
         if chosen is not None and not (self._hopeless or self._outdated):
             return self._run(gm, chosen, values, {})

@@ -20,6 +20,7 @@ from fxhooks.errors import GuardError, HookError, TraceError
 from fxhooks.runtime import encoding, nodes, shims
 from fxhooks.runtime.assumptions.facts import MODEL, Fact
 from fxhooks.runtime.assumptions.patterns import MODULE, Absent, ModuleAt, Names, Parts, find_module
+from fxhooks.runtime.code.exporting import graph_that_calls
 from fxhooks.runtime.code.generator import HookCodeGen, load_graph, provenance_of, save_graph
 from fxhooks.runtime.copies import shallow_copy
 from fxhooks.runtime.graphs import GRAPHS, GraphSet
@@ -148,7 +149,7 @@ class TracedModule(torch_private.ModuleView):
             return self.viewed_model().graph  # type: ignore[return-value]
         # torch.export interprets this graph, and so would miss the others and the own __call__.
         if torch.compiler.is_exporting() and not self._is_one_graph():
-            return _call_positionally(self)
+            return graph_that_calls(self)
         return self.fx_graphs()[self.fx_shown()]
 
     @graph.setter
@@ -494,13 +495,6 @@ def _routed(method: Callable[..., object]) -> Callable[..., object]:
         return routing.run(self, graph_set.routes(self), method, (self, *args), kwargs)
 
     return functools.wraps(method)(run)
-
-
-def _call_positionally(gm: nn.Module) -> fx.Graph:
-    """A graph that only calls ``gm``."""
-    graph = fx.Graph()
-    graph.output(graph.call_function(lambda args: gm(*args), (graph.placeholder("*args"),)))
-    return graph
 
 
 def _noting_key(name: str) -> Callable[..., RemovableHandle]:

@@ -34,6 +34,7 @@ CALL = "<call>"
 CLASS = "<type>"
 TIES = "<ties>"
 ENVIRONMENT = "<environment>"
+COMPILER = "<compiler>"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,6 +183,8 @@ class AmbientFact(NamedTuple):
     def holds(self) -> bool:
         if self.query == UNHOOKED:
             return not torch_private.has_global_hooks()
+        if self.query == COMPILER:  # the answer picks a way to compute, and not the result
+            return True
         if self.query == ENVIRONMENT:
             return os.environ.get(str(self.args[0])) == self.answer
         return bool(getattr(torch, self.query)(*self.args) == self.answer)
@@ -189,9 +192,15 @@ class AmbientFact(NamedTuple):
     def __str__(self) -> str:
         if self.query == UNHOOKED:
             return "there are no global hooks, as a module is called without shims"
+        if self.query == COMPILER:
+            return "the model computes the same whether or not it is being compiled"
         if self.query == ENVIRONMENT:
             return f"the environment variable {self.args[0]} is {self.answer!r}"
         return f"torch.{self.query}({', '.join(map(repr, self.args))}) is {self.answer}"
+
+
+# The model has asked whether a compiler is running it, and has been told no.
+NOT_COMPILED = AmbientFact(COMPILER, (), False)
 
 
 @dataclasses.dataclass(frozen=True)

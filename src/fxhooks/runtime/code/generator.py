@@ -13,7 +13,8 @@ from fxhooks import torch_private
 from fxhooks.errors import UnreachableHookWarning
 from fxhooks.runtime import encoding
 from fxhooks.runtime.assumptions.check import MODEL, ORIGINALS
-from fxhooks.runtime.code.signature import Convention, in_order_of_placeholders
+from fxhooks.runtime.code.exporting import in_order_of_placeholders
+from fxhooks.runtime.code.signature import Convention
 from fxhooks.runtime.code.writer import write_forward
 from fxhooks.runtime.entry import EntryCheck
 from fxhooks.runtime.provenance import Provenance

@@ -1,12 +1,8 @@
 """The parameters of a generated ``forward``, which are those of the model's."""
 
-from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import fx
-
-from fxhooks import torch_private
-from fxhooks.errors import HookError
 
 
 class Parameter(NamedTuple):
@@ -44,28 +40,3 @@ class Convention(NamedTuple):
             elif not (default and default[0] is value):
                 kwargs[name] = value
         return args, kwargs
-
-
-def in_order_of_placeholders(
-    args: tuple[object, ...], frame: FrameType | None
-) -> tuple[object, ...]:
-    """``torch.export`` interprets a graph, and gives it the keyword inputs by position.
-
-    Args:
-        frame: that of the code generator's ``process_inputs``.
-    """
-    call = torch_private.exported_call(frame)
-    if call is None:
-        return args
-    gm, kwargs = call
-    values, left = list(args[: -len(kwargs)]), dict(kwargs)
-    for node in gm.graph.find_nodes(op="placeholder")[len(values) :]:
-        if node.target not in left and not node.args:
-            break
-        values.append(left.pop(node.target) if node.target in left else node.args[0])
-    if left:
-        raise HookError(
-            f"Cannot export {type(gm).__name__} with the keyword {next(iter(left))!r}: its graph "
-            "has no such input, or lacks an earlier one. Export with the inputs of the trace."
-        )
-    return tuple(values)

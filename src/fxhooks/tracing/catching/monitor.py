@@ -9,10 +9,17 @@ import sys
 from types import BuiltinFunctionType, FrameType, ModuleType
 
 import torch
+from torch import compiler
 
 from fxhooks.runtime import structures
 from fxhooks.runtime.assumptions import patterns
-from fxhooks.runtime.assumptions.facts import ENVIRONMENT, AmbientFact, GlobalFact, ResultOf
+from fxhooks.runtime.assumptions.facts import (
+    ENVIRONMENT,
+    NOT_COMPILED,
+    AmbientFact,
+    GlobalFact,
+    ResultOf,
+)
 from fxhooks.tracing.catching import purity
 from fxhooks.tracing.catching.context_variables import ContextVariables
 from fxhooks.tracing.catching.functions import is_autograd_apply
@@ -28,6 +35,10 @@ from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.values.identity import Identity
 
 _READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
+_ASKS_FOR_A_COMPILER = [
+    each.__code__
+    for each in (compiler.is_compiling, compiler.is_dynamo_compiling, compiler.is_exporting)
+]
 _ALL_OFFSETS = [range(sys.maxsize)]
 # They do nothing themselves, so the code that they run is traced like any other.
 _TRANSPARENT = (contextlib.nullcontext, contextlib.ExitStack, contextlib.closing)
@@ -74,6 +85,8 @@ class Monitor:
             self.variables.use(found.reach, phase)
             if code.co_freevars and not functions.is_local(code):
                 self.variables.use(self.surroundings.of_closure(frame, origin), phase)
+        if code in _ASKS_FOR_A_COMPILER and frame.f_back and frames.is_the_models(frame.f_back):
+            self.ledger.assume_ambient(NOT_COMPILED)
         if phase is not Phase.TRACING:
             return
         if code is _READ_ENVIRONMENT:
