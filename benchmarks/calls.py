@@ -12,7 +12,7 @@ import warnings
 
 import torch
 from measuring import interleave, keep_freed_memory, ratio
-from models import tiny
+from models import tiny, tiny_llama
 from torch import nn
 
 import fxhooks
@@ -63,11 +63,7 @@ def eight_graphs(seconds):
 
 
 def llama(seconds):
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
-    config = LlamaConfig(vocab_size=256, num_hidden_layers=12, eos_token_id=None, **sizes)
-    model, ids = LlamaForCausalLM(config).eval(), torch.randint(256, (1, 8))
+    model, ids = tiny_llama(eos_token_id=None), torch.randint(256, (1, 8))
     traced, push = fxhooks.symbolic_trace(model, example_args=ids), torch.randn(64)
     layers = itertools.cycle(range(12))
 

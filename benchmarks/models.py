@@ -67,3 +67,12 @@ MODELS = {
     "einops-vit": (einops_vit, "1.6"),
     "gpt2": (gpt2, "transformer.h.6"),
 }
+
+
+def tiny_llama(**options):
+    """Twelve layers so narrow that overhead is most of their time."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    config = LlamaConfig(vocab_size=256, num_hidden_layers=12, **sizes, **options)
+    return LlamaForCausalLM(config).eval()

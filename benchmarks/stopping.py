@@ -12,7 +12,7 @@ import functools
 
 import torch
 from measuring import interleave, keep_freed_memory, milliseconds, ratio
-from transformers import LlamaConfig, LlamaForCausalLM
+from models import tiny_llama
 
 import fxhooks
 
@@ -44,9 +44,7 @@ def main():
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     keep_freed_memory()
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
-    config = LlamaConfig(vocab_size=256, num_hidden_layers=12, use_cache=False, **sizes)
-    model, ids = LlamaForCausalLM(config).eval(), torch.randint(256, (1, 16))
+    model, ids = tiny_llama(use_cache=False), torch.randint(256, (1, 16))
     traced = fxhooks.symbolic_trace(model, example_args=ids)
     jobs = {
         "eager forward pass": model,
@@ -59,7 +57,7 @@ def main():
         from nnsight import NNsight
 
         # On a model of its own, since nnsight leaves hooks on the one that it wraps.
-        jobs["nnsight"] = functools.partial(with_nnsight, NNsight(LlamaForCausalLM(config).eval()))
+        jobs["nnsight"] = functools.partial(with_nnsight, NNsight(tiny_llama(use_cache=False)))
     times = interleave({name: functools.partial(job, ids) for name, job in jobs.items()}, seconds)
     print("| job | ms | / eager forward pass |\n|---|---|---|")
     for name in jobs:

@@ -13,7 +13,7 @@ import functools
 
 import torch
 from measuring import interleave, keep_freed_memory, milliseconds, ratio
-from transformers import LlamaConfig, LlamaForCausalLM
+from models import tiny_llama
 
 import fxhooks
 
@@ -85,9 +85,7 @@ def main():
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     keep_freed_memory()
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
-    config = LlamaConfig(vocab_size=256, num_hidden_layers=LAYERS, use_cache=False, **sizes)
-    model, ids = LlamaForCausalLM(config).eval(), torch.randint(256, (1, 16))
+    model, ids = tiny_llama(use_cache=False), torch.randint(256, (1, 16))
     traced = fxhooks.symbolic_trace(model, example_args=(ids,))
     hooked = {
         "plain hook": functools.partial(with_plain_hook, model, ids),

@@ -164,6 +164,7 @@ def attach_legacy_backward_hooks(
 # FX
 
 assert_true = torch._assert
+assert_later = torch._assert_async
 check_with = torch._check_with
 
 

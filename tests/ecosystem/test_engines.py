@@ -201,3 +201,15 @@ def test_model_that_spares_a_compiler_its_branch_on_data(engine):
         compiled = torch.export.export(traced, (), inputs, strict=engine != "export").module()
     inputs["mask"] = torch.tensor([0.0, 1.0])
     assert_equal(compiled(**inputs), model(**inputs))
+
+
+def test_export_of_a_branch_on_a_tensor_that_follows_from_sizes():
+    model = module(lambda self, x: x.cos() if (torch.arange(len(x)) < 9).all() else x)
+    traced, x = fxhooks.symbolic_trace(model, example_args=data()), data()
+    fxhooks.register_node_hook(traced, "cos", lambda node, args, out: -out)
+    assert_equal(torch.export.export(traced, (x,)).module()(x), -model(x))
+    assert_equal(
+        torch.jit.script(fxhooks.strip(fxhooks.symbolic_trace(model, example_args=x)))(x), model(x)
+    )
+    with pytest.raises(RuntimeError, match="has missed"):
+        torch.export.export(traced, (data(10, 4),)).module()(data(10, 4))

@@ -29,6 +29,17 @@ def negation(condition: bool) -> bool:
     return not condition
 
 
+def truth(value: torch.Tensor, expected: bool) -> bool:
+    """``bool(value)`` for a tensor that follows from sizes. An exported program asserts it."""
+    if torch.jit.is_scripting():
+        return bool(value)
+    else:
+        if not torch.compiler.is_exporting():
+            return bool(value)
+        torch_private.assert_later(value.bool() == expected, "A guard of the graph has missed.")
+        return expected
+
+
 def has_type(value: Any, name: str) -> bool:
     """Whether the class of ``value`` has this name; any tensor counts as a ``Tensor``."""
     if name == "Tensor":

@@ -175,7 +175,10 @@ class Decisions:
         answer: bool = self._ask(proxy, bool, isinstance(known.value, tuple | list | dict))
 
         def test(node: fx.Node) -> fx.Node:
-            node = node if known.kind is bool else helper(bool, node)
+            if known.is_tensor and not known.from_data:
+                node = helper(guards.truth, node, answer)
+            elif known.kind is not bool:
+                node = helper(bool, node)
             return node if answer else helper(guards.negation, node)
 
         self.guard(proxy, f"this condition is {answer}", test)
