@@ -76,3 +76,30 @@ def tiny_llama(**options):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
     config = LlamaConfig(vocab_size=256, num_hidden_layers=12, **sizes, **options)
     return LlamaForCausalLM(config).eval()
+
+
+class Gate(nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+
+def gates(count):
+    return nn.Sequential(*(Gate() for _ in range(count)))
+
+
+class Remember(nn.Module):
+    def forward(self, x, memory):
+        memory.append(x)
+        return x.sin()
+
+
+class Collector(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.blocks = nn.ModuleList(Remember() for _ in range(count))
+
+    def forward(self, x):
+        memory = []
+        for block in self.blocks:
+            x = block(x, memory)
+        return torch.stack(memory)

@@ -16,7 +16,7 @@ import warnings
 
 import torch
 from measuring import interleave, keep_freed_memory, milliseconds, peak_bytes, ratio
-from models import MODELS
+from models import MODELS, Collector, gates, tiny
 from torch import fx
 from torchdistill.core.forward_hook import ForwardHookManager
 from torchvision.models import feature_extraction
@@ -119,6 +119,8 @@ def memory(model, x, path, seconds):
         eager, traced = peak_bytes(runs["eager"]), peak_bytes(runs["fxhooks"])
         row[f"{label}: eager, KiB"] = f"{eager / 1024:,.1f}"
         row[f"{label}: fxhooks / eager"] = f"{traced / eager:.3f}"
+    trace = functools.partial(fxhooks.symbolic_trace, model.eval(), example_args=x)
+    row["trace / inference"] = f"{peak_bytes(trace) / peak_bytes(lambda: infer(model, x)):.2f}"
     yield row
 
 
@@ -141,9 +143,18 @@ def tracing(model, x, path, seconds):
 
 
 def scaling(seconds):
-    models = {name: MODELS[name][0]()[0] for name in ("tiny-48", "tiny-480")}
-    times = interleave(calls(models, fxhooks.symbolic_trace), seconds)
-    yield {"trace time, 480 blocks / 48 blocks": ratio(times, "tiny-480", "tiny-48")}
+    for label, make, size in (
+        ("tiny blocks", lambda count: tiny(count)[0], 48),
+        ("blocks that become leaves", gates, 100),
+        ("blocks that append to one list", Collector, 20),
+    ):
+        models = {"few": make(size), "many": make(10 * size)}
+        times = interleave(calls(models, fxhooks.symbolic_trace), seconds, min_rounds=5)
+        yield {
+            "model": f"{size} {label}",
+            "trace, ms": milliseconds(times, "few"),
+            "10 times the blocks / that": ratio(times, "many", "few"),
+        }
 
 
 def importing(seconds):
