@@ -1,5 +1,8 @@
 """A trace grows no faster than the model, and has a limit."""
 
+import contextlib
+import weakref
+
 import pytest
 import torch
 from support import assert_same, data, module
@@ -125,3 +128,21 @@ def test_later_trace_past_the_limit_runs_the_model():
     traced = fxhooks.symbolic_trace(model)
     with pytest.warns(fxhooks.EagerFallbackWarning, match="100 nodes"):
         assert_same(traced.train(), model, torch.ones(200, 1))
+
+
+def test_a_guard_keeps_no_value_that_eager_has_let_go():
+    def alive_at_the_end(runner):
+        outputs, alive = [], []
+        with contextlib.ExitStack() as stack:
+            for block in model[:-1]:
+                hook = block.register_forward_hook(lambda *got: outputs.append(weakref.ref(got[2])))
+                stack.enter_context(hook)
+            count = lambda *_: alive.append(sum(each() is not None for each in outputs))  # noqa: E731
+            with model[-1].register_forward_pre_hook(count), torch.no_grad():
+                runner(data())
+        return alive
+
+    blocks = (module(lambda self, x: x.sin() if x.dim() == 2 else x) for _ in range(8))
+    model = nn.Sequential(*blocks)
+    traced = fxhooks.symbolic_trace(model, example_args=data())
+    assert alive_at_the_end(traced) == alive_at_the_end(model) == [1]

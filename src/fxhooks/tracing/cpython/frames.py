@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import itertools
 import linecache
 import os
 import sys
@@ -60,9 +59,17 @@ def _origin_by_name(name: str, module: ModuleType | None) -> Origin:
 
 
 def all_running() -> list[FrameType]:
-    """The frames inside the trace, innermost first."""
-    running = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return list(itertools.takewhile(lambda each: each.f_code is not outermost.__code__, running))
+    """The frames inside the trace that are not the tracer's own, innermost first.
+
+    A frame that held itself would keep the proxies of all its callers alive after they return.
+    """
+    running = []
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code is outermost.__code__:
+            break
+        if origin_of(frame.f_code.co_filename) is not Origin.FXHOOKS:
+            running.append(frame)
+    return running
 
 
 def module_boundary(
