@@ -71,7 +71,7 @@ def piece_of(value: Any) -> Piece[Any] | None:
         return Piece(value.getstate, value.setstate, eq)
     if isinstance(value, torch.Generator):
         return Piece(value.get_state, value.set_state, torch.equal)
-    if type(value).__module__.startswith("numpy.random"):
+    if str(type(value).__module__).startswith("numpy.random"):
         if hasattr(value, "get_state"):
             return Piece(lambda: _listed(value.get_state()), value.set_state, _same_text)
         bits = getattr(value, "bit_generator", value)

@@ -1,6 +1,7 @@
 """How a traced module traces further graphs. Saved modules name this class by its path."""
 
 import dataclasses
+import math
 import pickle
 from collections.abc import Callable, Mapping
 from typing import Protocol
@@ -15,6 +16,8 @@ from fxhooks.tracing.options import AnyFunction, Args, Options, Until
 from fxhooks.tracing.plan import Plan
 from fxhooks.tracing.run import Replay
 from fxhooks.tracing.values.branching import Branch, Missed
+
+_MATH = [each for name, each in vars(math).items() if name[0] != "_" and callable(each)]
 
 
 class Tracing(Protocol):
@@ -100,7 +103,15 @@ class Recipe:
         return self
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "autowrap": tuple(filter(_can_be_saved, self.autowrap))}
+        # Each version of Python has other functions in `math`, so those are not saved by name.
+        own = [each for each in self.autowrap if each not in _MATH and _can_be_saved(each)]
+        wraps_math = all(each in self.autowrap for each in _MATH)
+        return {**vars(self), "autowrap": tuple(own), "wraps_math": wraps_math}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        if vars(self).pop("wraps_math"):
+            vars(self)["autowrap"] = (*_MATH, *self.autowrap)
 
 
 def _can_be_saved(function: AnyFunction) -> bool:

@@ -182,11 +182,13 @@ class Trace:
 
     def put_back(self) -> None:
         """Undo all that other threads can see."""
-        self.session.forget_unwound_frames()
-        self.patcher.undo()
-        self.watcher.restore()
-        if self._has_stopped_the_collector:
-            gc.enable()
+        try:
+            self.session.forget_unwound_frames()
+            self.patcher.undo()
+            self.watcher.restore()
+        finally:
+            if self._has_stopped_the_collector:
+                gc.enable()
 
     def _install(self, stack: contextlib.ExitStack) -> None:
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())

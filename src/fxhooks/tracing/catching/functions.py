@@ -294,7 +294,7 @@ def _holds(value: object, cls: type) -> bool:
 
 
 def _is_numpy_random(value: object) -> bool:
-    owner = type(getattr(value, "__self__", None)).__module__
+    owner = str(type(getattr(value, "__self__", None)).__module__)
     home = str(getattr(value, "__module__", ""))
     is_constructor = isinstance(value, type) or getattr(value, "__name__", "") == "default_rng"
     return not is_constructor and any(each.startswith("numpy.random") for each in (owner, home))

@@ -58,7 +58,7 @@ def classify(builtin: types.BuiltinFunctionType) -> Call:
     owner, name = builtin.__self__, builtin.__name__
     is_function = owner is None or isinstance(owner, types.ModuleType)
     is_class_method = issubclass(type(owner), type)
-    home = getattr(owner if is_class_method else type(owner), "__module__", "")
+    home = str(getattr(owner if is_class_method else type(owner), "__module__", ""))
     if is_function or builtin.__module__:
         home = builtin.__module__ or getattr(owner, "__name__", "torch")
     package = str(home).partition(".")[0]

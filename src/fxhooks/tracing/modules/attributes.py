@@ -196,15 +196,17 @@ class Attributes:
             self.session.fail(Cause.UNSUPPORTED, "it reaches into `__dict__` of a module")
 
         table = AttributeTable(vars(module))
-        table.on_key, table.on_all = (
-            partial(self._while_tracing, read),
-            partial(self._while_tracing, refuse),
-        )
+        table.on_key, table.on_all = self._while_tracing(read), self._while_tracing(refuse)
         return table
 
-    def _while_tracing(self, action: Callable[..., None], *args: object) -> None:
-        if self.session.current_phase() is Phase.TRACING:
-            self.session.run(Phase.PAUSED, action, *args)
+    def _while_tracing(self, action: Callable[..., None]) -> Callable[..., None]:
+        """A plain function: through a bound method, the watcher would walk into the tracer."""
+
+        def run(*args: object) -> None:
+            if self.session.current_phase() is Phase.TRACING:
+                self.session.run(Phase.PAUSED, action, *args)
+
+        return run
 
     def _refuse_hook_table(self, name: str) -> NoReturn:
         """A hook that forward adds may change the variables of all the code round it.
@@ -337,10 +339,8 @@ class Attributes:
             return patterns.describe(value, self.tree.path_of)
 
         table = LargeTable(value)
-        table.on_key = partial(self._while_tracing, assume)
-        table.on_all = partial(
-            self._while_tracing, lambda: self.ledger.assume(path, name, whole(), "all")
-        )
+        table.on_key = self._while_tracing(assume)
+        table.on_all = self._while_tracing(lambda: self.ledger.assume(path, name, whole(), "all"))
         return table
 
 
