@@ -11,6 +11,7 @@ import dataclasses
 import enum
 import fractions
 import functools
+import heapq
 import io
 import itertools
 import operator
@@ -693,6 +694,41 @@ class CachedProperty(Case):
 class FunctionalGradient(Case):
     def forward(self, x):
         return torch.func.grad(lambda each: self.fc(each).square().sum())(x)
+
+
+HEAP = []
+
+
+class HandlerRoundAGlobal(Case):
+    def push(self):
+        try:
+            heapq.heappush(HEAP, 2)
+        except Exception:
+            return
+
+    def forward(self, x):
+        self.push()
+        return x * len(HEAP)
+
+
+class OperationInAForkedGenerator(Case):
+    def forward(self, x):
+        with torch.random.fork_rng([]):
+            return functional.dropout(x, 0.5, self.training)
+
+
+DRAWS = types.SimpleNamespace(count=0)
+
+
+def draw(model, x):
+    gain = random.random()
+    DRAWS.count += 1
+    return model.fc(x) * gain
+
+
+class HelperThatDrawsAndCounts(Case):
+    def forward(self, x):
+        return draw(self, x) * random.random()
 
 
 class SameInAList(Case):

@@ -254,3 +254,18 @@ def test_examples_for_a_model_that_needs_its_hook_to_fit():
     model = nn.Sequential(nn.Linear(4, 2), Block())
     model[0].register_forward_hook(lambda _, args, out: out.repeat(1, 2))
     assert_same(fxhooks.symbolic_trace(model, example_args=data()), model, data())
+
+
+def test_change_to_an_argument_survives_a_childs_error():
+    def fail(self, x):
+        raise ValueError("on purpose")
+
+    def forward(self, x, options):
+        options["seen"] = True
+        return self.child(x)
+
+    model, options = module(forward, child=module(fail)), {}
+    traced = fxhooks.symbolic_trace(model, concrete_args={"options": {}})
+    with pytest.raises(ValueError, match="on purpose"):
+        traced(torch.ones(2), options)
+    assert options == {"seen": True}

@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable
-from types import CodeType, FrameType, FunctionType, GeneratorType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, GeneratorType
 from typing import Concatenate, NoReturn, ParamSpec, Protocol, TypeVar
 
 from torch import nn
@@ -133,6 +133,11 @@ class Session(Profiler):
         new = [each for each in entries if id(each) not in self.call.watched]
         suspects = self.suspects() if new else []
         self.call.watched.update({id(each): (each, suspects) for each in new})
+
+    def report_call(self, callee: object) -> None:
+        """The profile function skips a call into C that the tracer makes for a leaf."""
+        if isinstance(callee, BuiltinFunctionType):
+            self.quietly(self.listener.on_builtin, frames.running_frame(), callee, Phase.EVALUATING)
 
     def failure(self, cause: Cause, reason: str) -> Untraceable:
         failure = self.quietly(Untraceable, cause, reason)

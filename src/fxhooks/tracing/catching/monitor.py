@@ -96,6 +96,9 @@ class Monitor:
             self._on_context(frame, frame.f_back, origin)
         if origin > Origin.TORCH and (spans := bytecode.scan(code).recovering):
             self.session.call.recovering[frame] = spans
+            for name, value in found.reach.not_understood:
+                if isinstance(value, list | dict | set):  # code in C rejects what stands in for it
+                    self.session.flag(Cause.UNSUPPORTED, f"it catches errors, and changes {name}")
         if origin >= Origin.TORCH:
             self.identity.check_locals(frame)
         if (
@@ -131,9 +134,8 @@ class Monitor:
             elif not bytecode.scan(caller.f_code).recovering:
                 self.session.call.recovering.pop(caller, None)
             return
-        is_by_model = frames.is_the_models(caller) or caller.f_code.co_name == "enter_context"
         if (
-            is_by_model
+            frames.enters_for_the_model(caller)
             and origin in (Origin.PYTHON, Origin.TORCH)
             and frame.f_code.co_name == "__enter__"
         ):

@@ -11,6 +11,7 @@ from torch import fx
 
 from fxhooks import torch_private
 from fxhooks.runtime import modes, structures
+from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
@@ -82,7 +83,8 @@ class Regions:
             Origin.PYTHON,
             Origin.TORCH,
         )
-        if is_traced or self.session.can_keep_whole:
+        is_the_models = frames.enters_for_the_model(frames.running_frame())
+        if is_traced or self.session.can_keep_whole or not is_the_models:
             return self.session.run(Phase.TRACING, original, context)
         if generator is None:
             made = self.operands.lower(context, True, [])

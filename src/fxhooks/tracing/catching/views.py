@@ -57,7 +57,10 @@ def service_view(
             return target(service, *args)
         if is_silenced and phase is Phase.EVALUATING and not is_a_question(target):
             return None
-        return getattr(service, target)(*args, **kwargs)
+        callee = service if target == "__call__" else getattr(service, target)
+        if phase is Phase.EVALUATING:
+            session.report_call(callee)
+        return callee(*args, **kwargs)
 
     class View:
         def __getattribute__(self, name: str) -> object:

@@ -97,6 +97,11 @@ def is_the_models(frame: FrameType) -> bool:
     return origin_of(frame.f_code.co_filename) > Origin.TORCH
 
 
+def enters_for_the_model(frame: FrameType) -> bool:
+    """Whether the context that this frame enters is the model's, and not a library's own."""
+    return is_the_models(frame) or frame.f_code.co_name == "enter_context"
+
+
 def outermost(function: Callable[..., object], *args: object) -> None:
     """Call a function. The frames of those who call this are not taken for the model's."""
     function(*args)

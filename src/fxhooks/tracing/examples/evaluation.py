@@ -5,14 +5,12 @@ import contextvars
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import BuiltinFunctionType
 from typing import Any, NamedTuple
 
 import torch
 
 from fxhooks import nesting, torch_private
 from fxhooks.runtime import structures
-from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.log import Log, sketch
 from fxhooks.tracing.examples.sandbox import Findings, address_of
@@ -121,9 +119,7 @@ class Evaluator:
             if structures.contents(args[0]) is None:  # it could not be copied, as a generator
                 self.session.quietly(self.watcher.watch, args[0], "an object that it uses")
             target, args = args[0] if target == "__call__" else getattr(args[0], target), args[1:]
-        if isinstance(target, BuiltinFunctionType):  # the tracer's own calls are not reported
-            report = self.session.listener.on_builtin
-            self.session.quietly(report, frames.running_frame(), target, Phase.EVALUATING)
+        self.session.report_call(target)
         return target(*args, **kwargs)
 
     def _run_unseen(self, work: Callable[[], object]) -> object:

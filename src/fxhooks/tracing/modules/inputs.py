@@ -65,6 +65,8 @@ class Inputs:
             adopted, pattern = self._adopt(value, lambda node=node: node, is_fixed)  # type: ignore[misc]
             if isinstance(adopted, Value):
                 self._refine(adopted, hints.get(name))
+            if not str(node.target).startswith("*"):  # the caller sees it, even after an error
+                self.operands.note_stored(adopted)
             self.ledger.assume_argument(str(node.target), pattern)
             values.append(adopted)
         self._copies.clear()

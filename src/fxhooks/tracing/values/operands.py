@@ -116,7 +116,7 @@ class Operands:
         self.bindings: dict[int, Binding] = {}
         self.lifted: dict[int, Value] = {}  # the latest read of a tensor that was handed out bare
         self._made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each with a copy
-        self._stored: dict[int, object] = {}  # containers that a module's attribute now holds
+        self._stored: dict[int, object] = {}  # containers that a module or the caller holds
         self.changed: set[int] = set()  # the containers that the graph changes
         self.asks_the_tracer = False  # its class overrides create_arg
         self._operation: tuple[bool, list[Value]] | None = None
