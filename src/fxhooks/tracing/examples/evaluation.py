@@ -12,6 +12,7 @@ import torch
 from fxhooks import nesting, torch_private
 from fxhooks.runtime import structures
 from fxhooks.tracing.cpython.profile import Phase
+from fxhooks.tracing.examples import memory
 from fxhooks.tracing.examples.log import Log, sketch
 from fxhooks.tracing.examples.sandbox import Findings, address_of
 from fxhooks.tracing.examples.shadows import Shadows
@@ -79,6 +80,7 @@ class Evaluator:
         findings = sandbox.findings = Findings()
         tensors = {i: each for i, each in enumerate(args) if isinstance(each, torch.Tensor)}
         versions = {i: _version_of(each) for i, each in tensors.items()}
+        memory.release_before_using(tensors.values())
         try:
             with sandbox:
                 if unseen:
