@@ -731,6 +731,60 @@ class HelperThatDrawsAndCounts(Case):
         return draw(self, x) * random.random()
 
 
+def make_counter():
+    count = 0
+
+    def counter():
+        nonlocal count
+        count += 1
+        return count
+
+    return counter
+
+
+COUNTER = make_counter()
+
+
+def jitter(x):
+    try:
+        x = x * random.random()
+    finally:
+        count = COUNTER()
+    return x * count
+
+
+class CleanupAfterWhatIsKeptWhole(Case):
+    def forward(self, x):
+        return jitter(x)
+
+
+class SameInOneBranch(Case):
+    def forward(self, x):
+        y = x.float()
+        return x * 2 if (y if len(x) == 3 else -x) is x else x
+
+
+class SameThroughABranch(Case):
+    def forward(self, x):
+        y = x.float() if len(x) == 3 else -x
+        gain = 2 if y is x else 1
+        y = None
+        return x * gain
+
+
+class BufferThatIsReplacedInItsOwnUpdate(Case):
+    def prepare(self):
+        self.register_buffer("total", torch.ones(4))
+
+    def halve(self):
+        self.total = self.total / 2
+        return 1
+
+    def forward(self, x):
+        self.total += self.halve()
+        return x * self.total.sum()
+
+
 class SameInAList(Case):
     needs_a_leaf = True
 

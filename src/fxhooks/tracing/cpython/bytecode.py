@@ -4,7 +4,6 @@ import bisect
 import dataclasses
 import enum
 import functools
-import itertools
 from collections import defaultdict
 from types import CodeType
 
@@ -170,7 +169,7 @@ def _note_tests(found: Scan) -> None:
         else:
             continue
         found.tests |= test
-        for operand in operands:
+        for operand in [*operands, *_other_branches(steps, operands)]:
             by_step[_original(steps, operand)] |= test
     found.results_tested = dict(by_step)
     tested = found.locals_tested
@@ -178,10 +177,22 @@ def _note_tests(found: Scan) -> None:
         if steps[index].name in ("LOCAL", "STORE"):
             name = str(steps[index].value)
             tested[name] = tested.get(name, Test.NOTHING) | test
-    for source, store in reversed(list(itertools.pairwise(steps))):
-        if source.name == "LOCAL" and store.name == "STORE" and store.value in tested:  # `y = x`
-            name = str(source.value)
-            tested[name] = tested.get(name, Test.NOTHING) | tested[str(store.value)]
+    for index, store in reversed(list(enumerate(steps))):
+        if store.name == "STORE" and store.value in tested:  # `y = x` passes the tests on to `x`
+            test = tested[str(store.value)]
+            branches = _other_branches(steps, [index - 1])
+            for branch in branches:
+                found.results_tested[branch] = by_step[branch] | test
+            for source in (steps[each] for each in (index - 1, *branches)):
+                if source.name == "LOCAL":
+                    tested[str(source.value)] = tested.get(str(source.value), Test.NOTHING) | test
+
+
+def _other_branches(steps: list[Step], operands: list[int]) -> list[int]:
+    """For the `b` of `a if flag else b`, the step that gives `a`."""
+    ends = {steps[index + 1].offset for index in operands}
+    jumps = (i for i, step in enumerate(steps) if step.target in ends and not step.falls_through)
+    return [index - 1 for index in jumps]
 
 
 def _is_subscript(step: Step) -> bool:

@@ -129,6 +129,26 @@ class Profiler:
                 self.listener.on_call(frame, origin, phase)
         except Exception as error:  # only a failure of the trace may abort the model's call
             self.listener.on_error(error)
+        except BaseException:
+            self._return_after_error(frame if event == "c_call" else frame.f_back)
+            raise
         finally:
             if self._import is None:
                 self.phase = phase
+
+    def _return_after_error(self, frame: FrameType | None) -> None:
+        """Python drops a profile function that raises, yet `finally` blocks must be watched too.
+
+        A trace function hears of the error before they run, and sets it again.
+        """
+        if frame is None:
+            return
+        previous, previous_in_frame = sys.gettrace(), frame.f_trace
+
+        def set_again(*_: object) -> None:
+            sys.settrace(previous)
+            frame.f_trace = previous_in_frame
+            sys.setprofile(None if self.phase is Phase.PAUSED else self._observe)
+
+        frame.f_trace = set_again
+        sys.settrace(set_again)

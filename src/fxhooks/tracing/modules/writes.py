@@ -40,7 +40,8 @@ class Writes:
 
     def write(self, path: str, module: nn.Module, name: str, value: object) -> None:
         attribute = path, name
-        if isinstance(value, Value) and value.fx_known.origin == attribute:
+        is_in_place = isinstance(value, Value) and value.fx_known.origin == attribute
+        if is_in_place and attribute not in self._ever_written:
             return  # `self.steps += 1` has changed the tensor, and stores it where it was
         if isinstance(value, nn.Module) and value is facts.lookup(module, name):
             return  # as in `self.head = self.head.to(dtype)`
