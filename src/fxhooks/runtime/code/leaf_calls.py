@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from fxhooks import torch_private
-from fxhooks.runtime.shims import Call, finish
 from fxhooks.torch_private import (
     BACKWARD_HOOKS,
     BACKWARD_PRE_HOOKS,
@@ -17,6 +16,7 @@ from fxhooks.torch_private import (
     COMPILED_CALL,
     HOOKS,
     HOOKS_ALWAYS_CALLED,
+    HOOKS_WITH_KWARGS,
     MODULE_CALL,
     MODULE_CALL_IMPL,
     PRE_HOOKS,
@@ -52,6 +52,11 @@ def _call_directly(module: nn.Module, x: object) -> object:
         return module(x)
     if not state[HOOKS]:
         return module.forward(x)
-    if state[HOOKS_ALWAYS_CALLED]:
+    if state[HOOKS_ALWAYS_CALLED] or state[HOOKS_WITH_KWARGS]:
         return module(x)
-    return finish(Call(module, (x,), {}, ""), module.forward(x))
+    args, output = (x,), module.forward(x)
+    for hook in tuple(state[HOOKS].values()):  # a hook may remove itself
+        result = hook(module, args, output)
+        if result is not None:
+            output = result
+    return output
