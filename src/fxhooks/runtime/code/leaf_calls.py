@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fxhooks import torch_private
+from fxhooks.runtime.shims import Call, finish
 from fxhooks.torch_private import (
     BACKWARD_HOOKS,
     BACKWARD_PRE_HOOKS,
@@ -52,9 +53,11 @@ def _call_directly(module: nn.Module, x: object) -> object:
         return module(x)
     if not state[HOOKS]:
         return module.forward(x)
-    if state[HOOKS_ALWAYS_CALLED] or state[HOOKS_WITH_KWARGS]:
+    if state[HOOKS_ALWAYS_CALLED]:
         return module(x)
     args, output = (x,), module.forward(x)
+    if state[HOOKS_WITH_KWARGS]:
+        return finish(Call(module, args, {}, ""), output)
     for hook in tuple(state[HOOKS].values()):  # a hook may remove itself
         result = hook(module, args, output)
         if result is not None:
