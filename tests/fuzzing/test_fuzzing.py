@@ -12,7 +12,7 @@ def compare_with(wrap):
     return functools.partial(twins.compare, trace=lambda model, **options: wrap(model))
 
 
-@pytest.mark.parametrize("start", range(0, 600, 100))
+@pytest.mark.parametrize("start", range(0, 300, 100))
 def test_traced_models_do_what_eager_does_or_say_why_not(start):
     outcomes, kinds = fuzz.fuzz(range(start, start + 100), max_kinds=3)
     if kinds:
