@@ -25,6 +25,7 @@ import weakref
 
 import numpy as np
 import torch
+from fuzzing.props import make_counter
 from torch import nn
 from torch.nn import functional
 
@@ -729,17 +730,6 @@ def draw(model, x):
 class HelperThatDrawsAndCounts(Case):
     def forward(self, x):
         return draw(self, x) * random.random()
-
-
-def make_counter():
-    count = 0
-
-    def counter():
-        nonlocal count
-        count += 1
-        return count
-
-    return counter
 
 
 COUNTER = make_counter()

@@ -38,6 +38,7 @@ class OpenMode:
 
 @fx.has_side_effect
 def open_mode(name: str, *args: Any, **kwargs: object) -> OpenMode:
+    # Only Dynamo gets these functions: torch.export would record them, and not switch the dtype.
     if name == "autocast" and torch.compiler.is_dynamo_compiling():
         return OpenMode(torch_private.exit_autocast, torch_private.enter_autocast(*args))
     if name == "inference_mode":

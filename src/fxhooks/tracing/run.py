@@ -211,8 +211,8 @@ class Trace:
 
     def _run_root(self, /, *args: object, **kwargs: object) -> None:
         forward = self.calls.forward_of(self.tree.root, self.options.method)
-        for code in self.session.call.body[-1:]:
-            args, named = self.recorder.identity.merge_arguments(code, args, kwargs)
+        if body := self.session.call.body:  # empty if `forward` is not written in Python
+            args, named = self.recorder.identity.merge_arguments(body[-1], args, kwargs)
             kwargs = dict(named)
         output = forward(*args, **kwargs)
         self.decisions.settle()

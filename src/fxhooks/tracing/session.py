@@ -124,10 +124,10 @@ class Session(Profiler):
         """Whether a method assigns to its module, and names no layer or other method of it."""
         module = self.call.module
         own = vars(module).keys() | torch_private.buffer_table(module).keys()
-        return not own.isdisjoint(bytecode.scan(code).stored) and not any(
-            name in torch_private.child_table(module) or name in _names_added_by(type(module))
-            for name in code.co_names
-        )
+        if own.isdisjoint(bytecode.scan(code).stored):
+            return False
+        members = torch_private.child_table(module).keys() | _names_added_by(type(module))
+        return members.isdisjoint(code.co_names)
 
     def watch(self, entries: Iterable[Entry]) -> None:
         new = [each for each in entries if id(each) not in self.call.watched]

@@ -58,6 +58,7 @@ def _call_directly(module: nn.Module, x: object) -> object:
     args, output = (x,), module.forward(x)
     if state[HOOKS_WITH_KWARGS]:
         return finish(Call(module, args, {}, ""), output)
+    # The loop of `finish` would add a tenth to a tiny layer's time.
     for hook in tuple(state[HOOKS].values()):  # a hook may remove itself
         result = hook(module, args, output)
         if result is not None:

@@ -41,6 +41,7 @@ _PURE_OWNERS: tuple[type, ...] = (
 _PURE_NAMES = frozenset(
     "_getframe exc_info exception intern audit fspath _path_normpath".split()  # noqa: SIM905
 )
+# `_get_extobj_dict` is how NumPy reads its settings for errors.
 _IMPURE_NAMES = frozenset(
     """input breakpoint globals now utcnow today fromfile tofile start_new_thread
     _get_extobj_dict""".split()  # noqa: SIM905

@@ -121,7 +121,8 @@ def _note_names(found: Scan, code: CodeType) -> None:
         elif step.name.startswith("INPLACE_") or (
             step.name == "BINARY_OP" and step.value in _AUGMENTED
         ):
-            if not isinstance(before.value, int | float) or before.name not in _CONSTANTS:
+            adds_a_number = before.name in _CONSTANTS and isinstance(before.value, int | float)
+            if not adds_a_number:  # `count += 1` extends no list
                 found.augments.add(step.offset)
         elif step.name == "MATCH_CLASS":
             found.matches_classes = True

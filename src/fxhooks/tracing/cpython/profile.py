@@ -130,13 +130,13 @@ class Profiler:
         except Exception as error:  # only a failure of the trace may abort the model's call
             self.listener.on_error(error)
         except BaseException:
-            self._return_after_error(frame if event == "c_call" else frame.f_back)
+            self._resume_after_error(frame if event == "c_call" else frame.f_back)
             raise
         finally:
             if self._import is None:
                 self.phase = phase
 
-    def _return_after_error(self, frame: FrameType | None) -> None:
+    def _resume_after_error(self, frame: FrameType | None) -> None:
         """Python drops a profile function that raises, yet `finally` blocks must be watched too.
 
         A trace function hears of the error before they run, and sets it again.
