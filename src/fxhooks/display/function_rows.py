@@ -9,8 +9,7 @@ from itertools import takewhile
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
-from fxhooks.analysis.profiler import Profiler, calling_line, describe_line, shapes_in
-from fxhooks.analysis.user_hooks import hook_label
+from fxhooks.display.profiler import Profiler, calling_line, describe_line, shapes_in
 from fxhooks.editing.node_hooks import add_hooks, graphs_of
 from fxhooks.graph.names import added_sites
 from fxhooks.graph.sites import Site, index_of
@@ -21,6 +20,7 @@ from fxhooks.runtime.code.writer import is_hookable
 from fxhooks.runtime.hooks.table import Hook
 from fxhooks.runtime.module import TracedModule
 from fxhooks.selection import join
+from fxhooks.validation.user_hooks import hook_label
 
 
 class NodeRows:

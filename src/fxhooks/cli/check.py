@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from fxhooks.analysis.isolation import preserved
-from fxhooks.analysis.report import Report, mismatch_table, notes_table
-from fxhooks.analysis.tables import one_line, path_label, text_table
-from fxhooks.analysis.validation import validate
-from fxhooks.commands.subject import Subject
+from fxhooks.cli.subject import Subject
+from fxhooks.validation.isolation import preserved
+from fxhooks.validation.parity import validate
+from fxhooks.validation.report import Report, mismatch_table, notes_table
+from fxhooks.validation.tables import one_line, path_label, text_table
 
 _TITLES = ("stock FX", "fxhooks")
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from fxhooks.analysis.tables import counted, path_label, text_table
+from fxhooks.validation.tables import counted, path_label, text_table
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import torch
 from torch import fx, nn
 
 import fxhooks
-from fxhooks.analysis import picture
-from fxhooks.analysis.diagram import Diagram, Part, lay_out
+from fxhooks.display import picture
+from fxhooks.display.diagram import Diagram, Part, lay_out
 
 
 class Pair(nn.Module):

@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxhooks.analysis.differences import ABSENT, EXACT, differences
-from fxhooks.analysis.gradients import backpropagate
-from fxhooks.analysis.inputs import copy_inputs, named_arguments, subscript
-from fxhooks.analysis.isolation import generator_states, preserved
-from fxhooks.analysis.snapshots import Camera
-from fxhooks.analysis.user_hooks import hook_label, watched_calls, wrapped_hooks
 from fxhooks.errors import EagerFallbackWarning
 from fxhooks.nesting import Args, Kwargs, tensors_by_place
 from fxhooks.runtime.assumptions.check import MODEL
 from fxhooks.runtime.view.fallbacks import FALLBACKS, Fallbacks
 from fxhooks.torch_private import buffer_table, parameter_table
+from fxhooks.validation.differences import ABSENT, EXACT, differences
+from fxhooks.validation.gradients import backpropagate
+from fxhooks.validation.inputs import copy_inputs, named_arguments, subscript
+from fxhooks.validation.isolation import generator_states, preserved
+from fxhooks.validation.snapshots import Camera
+from fxhooks.validation.user_hooks import hook_label, watched_calls, wrapped_hooks
 
 START, END = "start", "end"
 _State = dict[tuple[nn.Module, str], object]  # a snapshot of each attribute of each module

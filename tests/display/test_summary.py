@@ -235,7 +235,7 @@ def test_the_clock_waits_for_every_gpu_in_use_and_no_other(monkeypatch):
     monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", lambda i: i != 1, raising=False)
     monkeypatch.setattr(torch.cuda, "synchronize", waited.add)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr("fxhooks.analysis.isolation._global_generators", lambda _: {})
+    monkeypatch.setattr("fxhooks.validation.isolation._global_generators", lambda _: {})
     fxhooks.summary(nn.Tanh(), torch.ones(1))
     assert waited == {0, 2}
 

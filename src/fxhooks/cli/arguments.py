@@ -1,4 +1,4 @@
-"""The ``fxhooks`` command."""
+"""Reading the command line, and running the subcommand that it names."""
 
 import argparse
 import contextlib
@@ -7,13 +7,13 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from fxhooks.analysis.picture import draw, picture_format
-from fxhooks.analysis.summary import summary
-from fxhooks.commands import UsageError
-from fxhooks.commands.check import check
-from fxhooks.commands.models import FORMS
-from fxhooks.commands.subject import Subject, prepare
+from fxhooks.cli.check import check
+from fxhooks.cli.models import FORMS
+from fxhooks.cli.subject import Subject, prepare
+from fxhooks.cli.usage import UsageError
 from fxhooks.deploy.locations import cmake_dir
+from fxhooks.display.picture import draw, picture_format
+from fxhooks.display.summary import summary
 from fxhooks.errors import FxHooksError, UnknownNameError
 
 Result = tuple[int, str]

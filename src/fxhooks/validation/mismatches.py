@@ -3,11 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 
-from fxhooks.analysis.differences import ABSENT, EXACT, Tolerance, differences
-from fxhooks.analysis.report import Mismatch, Report
-from fxhooks.analysis.runs import END, START, Event, Run
-from fxhooks.analysis.tables import one_line
 from fxhooks.errors import describe_path
+from fxhooks.validation.differences import ABSENT, EXACT, Tolerance, differences
+from fxhooks.validation.report import Mismatch, Report
+from fxhooks.validation.runs import END, START, Event, Run
+from fxhooks.validation.tables import one_line
 
 
 def report_on(eager: Run, traced: Run, tolerance: Tolerance) -> Report:

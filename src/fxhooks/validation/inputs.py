@@ -6,9 +6,9 @@ from collections import Counter
 import torch
 from torch import nn
 
-from fxhooks.analysis.gradients import is_differentiable
 from fxhooks.nesting import Args, Keys, Kwargs, map_tensors, tensors_by_place
 from fxhooks.recording.aliases import memory_of
+from fxhooks.validation.gradients import is_differentiable
 
 
 def named_arguments(args: Args, kwargs: Kwargs) -> Kwargs:

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from fxhooks.cli import main
-from fxhooks.commands.models import load_model
-from fxhooks.commands.subject import prepare
+from fxhooks.cli.models import load_model
+from fxhooks.cli.subject import prepare
 
 MODELS = """
 import itertools

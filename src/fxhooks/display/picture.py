@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import fx
 
-from fxhooks.analysis.diagram import Diagram, Part, lay_out
+from fxhooks.display.diagram import Diagram, Part, lay_out
 from fxhooks.errors import FxHooksError
 
 _FORMATS = ("svg", "png", "dot")

@@ -1,4 +1,4 @@
-"""What the ``fxhooks`` command does, apart from reading its arguments."""
+"""The error that the command answers with status 2."""
 
 from fxhooks.errors import FxHooksError
 

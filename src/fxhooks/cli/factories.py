@@ -13,7 +13,7 @@ from types import ModuleType
 
 from torch import nn
 
-from fxhooks.commands import UsageError
+from fxhooks.cli.usage import UsageError
 from fxhooks.errors import suggest
 from fxhooks.nesting import Args, Kwargs
 

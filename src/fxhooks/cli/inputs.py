@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from fxhooks.commands import UsageError
+from fxhooks.cli.usage import UsageError
 from fxhooks.nesting import Args, Kwargs
 
 _NOTATION = re.compile(r"(?:(?P<name>\w+)=)?(?P<shape>[0-9]+(?:x[0-9]+)*)(?::(?P<dtype>[\w.]+))?")

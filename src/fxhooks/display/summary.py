@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 from torch import fx, nn
 
-from fxhooks.analysis.function_rows import CallRows, NodeRows
-from fxhooks.analysis.inputs import copy_inputs
-from fxhooks.analysis.isolation import preserved, require_runnable
-from fxhooks.analysis.profiler import Profiler, Row
-from fxhooks.analysis.tables import counted, html_table, path_label, text_table
+from fxhooks.display.function_rows import CallRows, NodeRows
+from fxhooks.display.profiler import Profiler, Row
 from fxhooks.errors import EagerFallbackWarning, FxHooksError, UnknownNameError, suggest
 from fxhooks.nesting import Args, Kwargs, as_arguments
 from fxhooks.runtime.module import TracedModule
 from fxhooks.selection import Predicate, Selector, flatten, glob, select
 from fxhooks.tracing.api import symbolic_trace
+from fxhooks.validation.inputs import copy_inputs
+from fxhooks.validation.isolation import preserved, require_runnable
+from fxhooks.validation.tables import counted, html_table, path_label, text_table
 
 _HEADER = ("Name", "Type", "Input", "Output", "Parameters", "Time (ms)", "Hooks", "Source")
 _NUMBERS = ("Parameters", "Time (ms)")

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxhooks.analysis.tables import one_line
-from fxhooks.commands import UsageError, factories
+from fxhooks.cli import factories
+from fxhooks.cli.usage import UsageError
 from fxhooks.errors import suggest
+from fxhooks.validation.tables import one_line
 
 FORMS = (
     "torchvision:NAME, timm:NAME, hf:NAME, file.py, file.py:Name, 'file.py:Name(width=7)' "

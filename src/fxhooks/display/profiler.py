@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from fxhooks.analysis.snapshots import shape_of
-from fxhooks.analysis.user_hooks import hook_labels, unwatchable, watched_calls, wrapped_hooks
 from fxhooks.nesting import Args, Kwargs, tensors_in
 from fxhooks.torch_private import cuda_devices_in_use
+from fxhooks.validation.snapshots import shape_of
+from fxhooks.validation.user_hooks import hook_labels, unwatchable, watched_calls, wrapped_hooks
 
 FUNCTION = "function"
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fxhooks.analysis.snapshots import NestSnapshot, TensorSnapshot, dense, identical, shape_of
+from fxhooks.validation.snapshots import NestSnapshot, TensorSnapshot, dense, identical, shape_of
 
 ABSENT: object = object()
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import fx, nn
 
-from fxhooks.analysis.tables import one_line
-from fxhooks.commands import UsageError
-from fxhooks.commands.inputs import make_inputs, parse_input
-from fxhooks.commands.models import load_model, load_weights
+from fxhooks.cli.inputs import make_inputs, parse_input
+from fxhooks.cli.models import load_model, load_weights
+from fxhooks.cli.usage import UsageError
 from fxhooks.nesting import Args, Kwargs, map_tensors
 from fxhooks.tracing.api import symbolic_trace
+from fxhooks.validation.tables import one_line
 
 
 @dataclass

@@ -5,15 +5,15 @@ from functools import partial
 
 from torch import nn
 
-from fxhooks.analysis.differences import Tolerance
-from fxhooks.analysis.isolation import require_runnable
-from fxhooks.analysis.mismatches import report_on
-from fxhooks.analysis.report import Mismatch, Report
-from fxhooks.analysis.runs import record_run
-from fxhooks.analysis.snapshots import Camera
-from fxhooks.analysis.user_hooks import unwatchable
 from fxhooks.errors import ParityError
 from fxhooks.nesting import as_arguments
+from fxhooks.validation.differences import Tolerance
+from fxhooks.validation.isolation import require_runnable
+from fxhooks.validation.mismatches import report_on
+from fxhooks.validation.report import Mismatch, Report
+from fxhooks.validation.runs import record_run
+from fxhooks.validation.snapshots import Camera
+from fxhooks.validation.user_hooks import unwatchable
 
 
 def validate(

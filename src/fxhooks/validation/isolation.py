@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxhooks.analysis.snapshots import Camera, identical, is_record
 from fxhooks.errors import FxHooksError, describe_path
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.structures import storage_of
 from fxhooks.selection import first_lazy_path
 from fxhooks.state import Piece, piece_of, walk
 from fxhooks.torch_private import buffer_table, global_hook_tables, hook_tables, parameter_table
+from fxhooks.validation.snapshots import Camera, identical, is_record
 
 # Enough for a cache of caches of layers, without following a back-reference into a whole program.
 _DEPTH = 8

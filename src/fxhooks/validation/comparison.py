@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from fxhooks.analysis.isolation import require_runnable
-from fxhooks.analysis.mismatches import pair_events
-from fxhooks.analysis.runs import END, START, Run, record_run
-from fxhooks.analysis.snapshots import Camera, NestSnapshot, TensorSnapshot, dense, shape_of
-from fxhooks.analysis.tables import counted, html_table, path_label, text_table
-from fxhooks.analysis.user_hooks import unwatchable
 from fxhooks.nesting import as_arguments
 from fxhooks.selection import Selector, select
+from fxhooks.validation.isolation import require_runnable
+from fxhooks.validation.mismatches import pair_events
+from fxhooks.validation.runs import END, START, Run, record_run
+from fxhooks.validation.snapshots import Camera, NestSnapshot, TensorSnapshot, dense, shape_of
+from fxhooks.validation.tables import counted, html_table, path_label, text_table
+from fxhooks.validation.user_hooks import unwatchable
 
 _NUMBERS = ("SQNR (dB)", "Cosine", "Max error")
 _HEADER = ("Module", *_NUMBERS)

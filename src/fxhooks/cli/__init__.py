@@ -1,0 +1,5 @@
+"""The ``fxhooks`` command."""
+
+from fxhooks.cli.arguments import main
+
+__all__ = ["main"]

@@ -1,0 +1,1 @@
+"""``summary``, ``draw`` and ``explain``: a model or a graph, for a person to read."""
