@@ -1,0 +1,3 @@
+"""Moved."""
+
+from fxhooks.validation.comparison import compare  # noqa: F401

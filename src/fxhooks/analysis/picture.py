@@ -1,0 +1,3 @@
+"""Moved."""
+
+from fxhooks.display.picture import draw  # noqa: F401

@@ -1,0 +1,3 @@
+"""Moved."""
+
+from fxhooks.display.summary import summary  # noqa: F401

@@ -1,0 +1,3 @@
+"""Moved."""
+
+from fxhooks.validation.parity import assert_parity, validate  # noqa: F401

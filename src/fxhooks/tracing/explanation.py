@@ -1,0 +1,3 @@
+"""Moved."""
+
+from fxhooks.display.explanation import explain  # noqa: F401
