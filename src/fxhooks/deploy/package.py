@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from fxhooks.analysis.isolation import preserved
 from fxhooks.deploy.programs import Program, Programs
 from fxhooks.deploy.trials import no_run, try_program
 from fxhooks.torch_private import compile_ahead_of_time, load_package, write_package
+from fxhooks.validation.isolation import preserved
 
 FORMAT = 1
 """Raise it with any change that older headers would misread, and keep reading the old formats."""

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
-from fxhooks.analysis.isolation import on_copied_tensors
 from fxhooks.deploy.batch_dims import BatchDims, guess_batch_dims, resized
 from fxhooks.deploy.taps import Site, Tapped
 from fxhooks.deploy.trials import Trial, no_run, try_graph, try_model
 from fxhooks.errors import TraceError
 from fxhooks.nesting import Args, tensors_in
+from fxhooks.validation.isolation import on_copied_tensors
 
 
 @dataclass(frozen=True)
