@@ -57,6 +57,7 @@ class Provenance:
     functions: dict[str, str] = dataclasses.field(default_factory=dict)  # kept whole, with reasons
     written: frozenset[Attribute] = frozenset()
     hidden: dict[str, Place] = dataclasses.field(default_factory=dict)  # in checkpointed modules
+    branches_on_data: bool = False  # the contents of the examples chose its path; never saved
     recipe: Recipe | None = None
     replay: object = None  # what trace_on needs of the trace that made the graph; never saved
 

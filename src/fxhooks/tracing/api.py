@@ -1,12 +1,19 @@
-"""``symbolic_trace``."""
+"""The ways to ask for a trace: ``symbolic_trace``, and ``graph_for_leaving``."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 
 from torch import fx, nn
 
+from fxhooks.errors import TraceError
+from fxhooks.runtime.assumptions.facts import NOT_COMPILED, Assumptions
+from fxhooks.runtime.assumptions.patterns import find_module
+from fxhooks.runtime.code.generator import provenance_or_blank
 from fxhooks.runtime.module import TracedModule
 from fxhooks.selection import Selector
+from fxhooks.tracing.examples.shadows import copy_in_mode
 from fxhooks.tracing.failures import NeedsExamples
+from fxhooks.tracing.recipe import Recipe
 from fxhooks.tracing.tracer import HookTracer
 
 
@@ -57,3 +64,55 @@ def symbolic_trace(
             raise
         return TracedModule(tracer.root, [], recipe=tracer.recipe, untraced=error)
     return TracedModule(tracer.root, graph)
+
+
+def graph_for_leaving(
+    model: nn.Module, graph: fx.Graph, training: bool | None = None
+) -> fx.Graph | None:
+    """The most general graph of ``model`` in a mode, for the calls that ``graph`` was traced for.
+
+    Many models take a shortcut that depends on data, unless they are being compiled::
+
+        if not torch.compiler.is_compiling() and mask.all():
+            mask = None
+
+    An ordinary trace answers no, as eager does, and the graph guards the shortcut. A traced
+    module traces again when that guard misses, but a graph that ``strip``, ``transform``, ``split``
+    or a compiler has taken could only raise. So that graph comes from a trace that answers yes, in
+    which the model takes its general path.
+
+    Args:
+        model: the whole model, as ``viewed_model()`` of a traced module gives it.
+        graph: a graph of that model, of any mode, which has not been edited or cut.
+        training: the mode that ``model.train`` would set; ``None`` is for the model as it is now.
+
+    Returns:
+        ``graph`` itself, if it fits and no trace would give a more general one. Otherwise a new
+        graph with no node hooks, or ``None`` if the model cannot be traced in that mode.
+    """
+    known = provenance_or_blank(graph)
+    root = model if training is None else copy_in_mode(model, training)
+    fitting = graph if _fits(known.assumptions, model, root) else None
+    is_general = NOT_COMPILED not in known.assumptions.ambient
+    recipe = known.recipe
+    if (fitting and is_general) or not isinstance(recipe, Recipe) or recipe.max_graphs == 1:
+        return fitting
+    # Zeros are valid as indices and labels, and ones as lengths and counts.
+    for fill in (0, 1):
+        with contextlib.suppress(TraceError):
+            new = recipe.trace_for_leaving(root, model, fill)
+            # The made-up data may have led down a branch that the user's inputs never take.
+            return fitting if fitting and provenance_or_blank(new).branches_on_data else new
+    return fitting
+
+
+def _fits(assumptions: Assumptions, model: nn.Module, in_mode: nn.Module) -> bool:
+    """Whether ``model`` would satisfy the assumptions, if it had the modes of its copy."""
+    for fact in assumptions.facts:
+        root = in_mode if fact.name == "training" else model
+        owner = find_module(root, fact.path)
+        if owner is None or not fact.holds(owner, root):
+            return False
+    return all(each.holds() for each in assumptions.ambient) and all(
+        each.holds() for each in assumptions.variables
+    )

@@ -28,6 +28,7 @@ class Options:
     run_examples: bool = True  # if not, examples only give the structure of the arguments
     original: nn.Module | None = None  # the model, where a copy of it is traced
     is_inside_a_call: bool = False  # so no effect may happen on the examples
+    is_for_leaving: bool = False  # so the model is told that it is being compiled
     until: Until | None = None  # the trace may end once this has accepted a node
 
     @property

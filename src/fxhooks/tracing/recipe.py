@@ -4,7 +4,7 @@ import dataclasses
 import math
 import pickle
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import fx, nn
 
@@ -12,12 +12,14 @@ from fxhooks.errors import TraceError
 from fxhooks.runtime import nodes, shims
 from fxhooks.runtime.code.generator import provenance_or_blank
 from fxhooks.runtime.provenance import Attribute
+from fxhooks.tracing.examples import specs
 from fxhooks.tracing.options import AnyFunction, Args, Options, Until
 from fxhooks.tracing.plan import Plan
 from fxhooks.tracing.run import Replay
 from fxhooks.tracing.values.branching import Branch, Missed
 
 _MATH = [each for name, each in vars(math).items() if name[0] != "_" and callable(each)]
+_INPUTS = ("example_args", "example_kwargs", "concrete_args", "optional_inputs")
 
 
 class Tracing(Protocol):
@@ -28,7 +30,11 @@ class Tracing(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """The user's options, with paths in place of selectors, and without the examples."""
+    """The user's options, with paths in place of selectors.
+
+    Each graph has a recipe of its own, which differs from the others' in ``inputs`` alone: the
+    fields of ``Options`` that describe the call which was traced, with no data in their tensors.
+    """
 
     make_tracer: Callable[[], Tracing]
     method: str
@@ -39,6 +45,24 @@ class Recipe:
     auto_leaf: bool
     autowrap: tuple[AnyFunction, ...]
     like_stock: bool
+    inputs: Mapping[str, Any] | None = None
+
+    def remembering(self, options: Options, model: nn.Module) -> "Recipe":
+        """This recipe, for the graph of the call that ``options`` describes."""
+        inputs = {name: getattr(options, name) for name in _INPUTS}
+        return dataclasses.replace(self, inputs=specs.specs_of(inputs, model))
+
+    def _options(self, **others: Any) -> Options:
+        return Options(
+            leaves=self.leaves,
+            hooked=self.hooked,
+            hookable=self.hookable,
+            auto_leaf=self.auto_leaf,
+            autowrap=self.autowrap,
+            method=self.method,
+            like_stock=self.like_stock,
+            **others,
+        )
 
     def trace(
         self,
@@ -48,20 +72,24 @@ class Recipe:
         live: frozenset[Attribute] = frozenset(),
         until: Until | None = None,
     ) -> fx.Graph:
-        options = Options(
+        options = self._options(
             example_args=tuple(args),
             example_kwargs=dict(kwargs),
-            leaves=self.leaves,
-            hooked=self.hooked,
-            hookable=self.hookable,
-            auto_leaf=self.auto_leaf,
-            autowrap=self.autowrap,
-            method=self.method,
-            like_stock=self.like_stock,
             is_inside_a_call=True,
             until=until,
         )
         return self.make_tracer().trace_with(model, Replay(options, Plan(scheduled=live)), self)
+
+    def trace_for_leaving(self, root: nn.Module, original: nn.Module, fill: int) -> fx.Graph:
+        """Trace ``root``, which is ``original`` or a copy of it, on tensors full of ``fill``."""
+        if self.inputs is None:
+            raise TraceError("The inputs of the trace could not be saved with its graph.")
+        try:
+            inputs = specs.examples_from(self.inputs, original, fill)
+        except ValueError as error:
+            raise TraceError(str(error)) from None
+        options = self._options(**inputs, original=original, is_for_leaving=True)
+        return self.make_tracer().trace_with(root, Replay(options, Plan()), self)
 
     def trace_on(
         self,
@@ -94,6 +122,7 @@ class Recipe:
         return dataclasses.replace(
             self,
             method=method,
+            inputs=None,
             leaves=inside(self.leaves),
             hooked=inside(self.hooked),
             hookable=None if self.hookable is None else inside(self.hookable),
@@ -104,9 +133,11 @@ class Recipe:
 
     def __getstate__(self) -> dict[str, object]:
         # Each version of Python has other functions in `math`, so those are not saved by name.
+        # A function that cannot be saved is traced through after loading, which computes the same.
         own = [each for each in self.autowrap if each not in _MATH and _can_be_saved(each)]
         wraps_math = all(each in self.autowrap for each in _MATH)
-        return {**vars(self), "autowrap": tuple(own), "wraps_math": wraps_math}
+        inputs = self.inputs if _can_be_saved(self.inputs) else None
+        return {**vars(self), "autowrap": tuple(own), "wraps_math": wraps_math, "inputs": inputs}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
@@ -114,10 +145,9 @@ class Recipe:
             vars(self)["autowrap"] = (*_MATH, *self.autowrap)
 
 
-def _can_be_saved(function: AnyFunction) -> bool:
-    """One that cannot is traced through after loading, which computes the same."""
+def _can_be_saved(value: object) -> bool:
     try:
-        pickle.dumps(function)
+        pickle.dumps(value)
     except (pickle.PicklingError, AttributeError, TypeError):
         return False
     return True

@@ -4,13 +4,16 @@ import contextlib
 import dataclasses
 import gc
 import os
+import sys
+from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import fx, nn
+from torch import compiler, fx, nn
 
 from fxhooks import torch_private
 from fxhooks.errors import TraceError
+from fxhooks.runtime.assumptions.facts import COMPILER, AmbientFact
 from fxhooks.runtime.provenance import Provenance
 from fxhooks.runtime.view import lock
 from fxhooks.runtime.view.fallbacks import own_method
@@ -24,6 +27,7 @@ from fxhooks.tracing.catching.variables import Variables
 from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.cpython.functions import FunctionIndex
 from fxhooks.tracing.cpython.patching import Patcher
+from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.evaluation import Evaluator
 from fxhooks.tracing.examples.log import Log, sketch
 from fxhooks.tracing.examples.shadows import Shadows
@@ -161,6 +165,7 @@ class Trace:
             self.ledger.functions,
             frozenset(self.ledger.written),
             self.ledger.hidden,
+            branches_on_data=self.builder.branches_on_data,
             replay=Replay(again, plan, self.log.answers, self.replay.branches),
         )
 
@@ -207,6 +212,8 @@ class Trace:
         self.calls.install(self.patcher, self.substitutes)
         self.whole.install()
         self.functions.install()
+        if self.options.is_for_leaving:
+            _pretend_to_compile(self.session, self.ledger, self.patcher)
         stack.enter_context(OperationMode(self.recorder))
 
     def _run_root(self, /, *args: object, **kwargs: object) -> None:
@@ -234,6 +241,27 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+
+
+def _pretend_to_compile(session: Session, ledger: Ledger, patcher: Patcher) -> None:
+    """Have PyTorch answer yes, but only to the model's code that becomes nodes of the graph.
+
+    Leaves and hooks get the truth, since they ask again at each call. So do the decorators of a
+    ``forward``: they prepare state for hooks, which must find it where eager code puts it.
+    """
+
+    def answer(ask_pytorch: Callable[[], bool]) -> bool:
+        asker = sys._getframe(2)  # above the trampoline of `Patcher.redirect`
+        if session.current_phase() is not Phase.TRACING or not frames.is_the_models(asker):
+            return ask_pytorch()
+        running = [frame.f_code for frame in frames.of_this_call(asker)]
+        if session.call.body and session.call.body[-1] not in running:
+            return ask_pytorch()
+        session.quietly(ledger.assume_ambient, AmbientFact(COMPILER, (), True))
+        return True
+
+    for query in (compiler.is_compiling, compiler.is_dynamo_compiling, compiler.is_exporting):
+        patcher.redirect(query, lambda original: partial(answer, original))  # type: ignore[arg-type]
 
 
 def _drop(saved: torch.Tensor) -> None:

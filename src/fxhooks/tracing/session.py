@@ -31,6 +31,7 @@ class OpenCall:
     path: str
     stack: dict[str, tuple[str, type]]  # as in a node's nn_module_stack
     count: int = 0  # how often the module has been called before
+    stack_trace: str = ""  # the model's lines that have led to this call
     # It is the root, or a missed guard lay in it. Either way it cannot become a leaf.
     has_started_for_real: bool = False
     turns: dict[Hashable, int] = dataclasses.field(default_factory=dict)

@@ -148,6 +148,8 @@ class HookTracer(fx.Tracer):
     ) -> fx.Graph:
         """Pass over the model until a pass learns nothing new. This is not for users."""
         self.root, name, plan = model, type(model).__name__, replay.plan
+        if missed is None:
+            recipe = recipe.remembering(replay.options, model)
         for _ in range(_MAX_PASSES):
             learned = plan.size()
             try:

@@ -50,6 +50,10 @@ def sketch(value: Answer) -> Answer:
     return structures.copy_with(_blank, value, {})
 
 
+def is_blank(tensor: torch.Tensor) -> bool:
+    return any(tensor is each for each in _BLANKS.values())
+
+
 def _blank(tensor: object) -> object:
     if not isinstance(tensor, torch.Tensor):
         return tensor

@@ -11,6 +11,7 @@ from fxhooks.graph import effects
 from fxhooks.runtime.assumptions import facts
 from fxhooks.runtime.view.fallbacks import own_method
 from fxhooks.tracing.catching.context_variables import ContextVariables
+from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.shadows import Shadows
@@ -22,6 +23,7 @@ from fxhooks.tracing.modules.own_hooks import OwnHooks
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
 from fxhooks.tracing.session import OpenCall, paused
 from fxhooks.tracing.substitutes import Substitutes
+from fxhooks.tracing.values.builder import stack_trace
 from fxhooks.tracing.values.recorder import Recorder
 
 
@@ -147,7 +149,10 @@ class Calls:
         count = self._counts.get(path, 0)
         self.attempts.journal.set(self._counts, path, count + 1)
         key = f"{path}@{count}" if count else path
-        return OpenCall(module, path, {**self.session.call.stack, key: (path, type(module))}, count)
+        caller = self.session.call
+        stack = {**caller.stack, key: (path, type(module))}
+        lines = stack_trace(caller.stack_trace, frames.of_the_model())
+        return OpenCall(module, path, stack, count, lines)
 
     def leaf(
         self, module: nn.Module, path: str, args: Args, kwargs: Kwargs, reason: str | None

@@ -1,11 +1,14 @@
 """The graph under construction: adding nodes, and tidying up at the end."""
 
 import contextlib
+import functools
 import itertools
 import operator
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import fx, nn
@@ -16,6 +19,7 @@ from fxhooks.graph.torchvision_names import assign_names
 from fxhooks.runtime import guards, modes, nodes, structures
 from fxhooks.runtime.retracing import mark_wrapped
 from fxhooks.tracing.cpython import frames
+from fxhooks.tracing.examples.metadata import describe_example
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.journal import Journal
 from fxhooks.tracing.options import Until
@@ -61,6 +65,7 @@ class GraphBuilder:
         self._until = until
         self._finished_at: int | None = None
         self._has_all = False
+        self.branches_on_data = False  # a guard has been made from what an example holds
         self._held: list[Value] = []
         self.droppable: set[fx.Node] = set()  # they go in the end, unless something uses them
         # The module of each node that has a name, and that name if it is not the node's own
@@ -104,12 +109,7 @@ class GraphBuilder:
         source = next(filter(frames.is_the_models, lines), running[0] if running else None)
         if source is not None:
             node.meta[nodes.SOURCE] = source.f_code.co_filename, source.f_lineno
-        if self.tracer.record_stack_traces:
-            stack = [
-                (frame, frame.f_lineno)
-                for frame in filter(frames.is_the_models, frames.all_running())
-            ]
-            node.stack_trace = "".join(traceback.StackSummary.extract(reversed(stack)).format())
+            node.stack_trace = stack_trace(call.stack_trace, running)
         if self._until is not None and not self._has_all and self._until(node):
             self._has_all = True
             self.journal.on_rollback(partial(setattr, self, "_has_all", False))
@@ -156,6 +156,7 @@ class GraphBuilder:
     def proxy(self, node: fx.Node, known: Knowledge) -> Value:
         proxy = Value(node, self.tracer, self.recording, known)
         self.liveness.add(proxy)
+        describe_example(node, known.value)
         return proxy
 
     def hold(self, node: fx.Node) -> None:
@@ -201,6 +202,22 @@ class GraphBuilder:
                 with graph.inserting_after(node):
                     graph.call_function(guards.keep, (node,)).meta[nodes.PLUMBING] = True
         assign_names(self.names_since(0))
+
+
+def stack_trace(callers: str, running: list[FrameType]) -> str:
+    """The text ``callers``, and then the model's lines among ``running``, as in a traceback.
+
+    ``running`` starts with the innermost frame. Equal texts share their memory.
+    """
+    own = filter(frames.is_the_models, reversed(running))
+    lines = (_line(each.f_code.co_filename, each.f_lineno, each.f_code) for each in own)
+    return sys.intern(callers + "".join(lines))
+
+
+@functools.lru_cache(maxsize=4096)
+def _line(filename: str, number: int, code: CodeType) -> str:
+    # The code is part of the key because a file may be edited and imported again.
+    return traceback.format_list([(filename, number, code.co_name, None)])[0]
 
 
 def erase(node: fx.Node) -> None:

@@ -1,0 +1,1 @@
+"""All that depends on a version of PyTorch or CPython."""

@@ -1,0 +1,5 @@
+"""The private names of PyTorch that running a trace needs."""
+
+import torch
+
+without_function_modes = torch._C.DisableTorchFunction
