@@ -17,7 +17,8 @@ from fxhooks.features.evidence import (
     origin,
     uses_as_object,
 )
-from fxhooks.graph import effects, slices
+from fxhooks.graph import call_tree, effects
+from fxhooks.graph.call_tree import CallTree
 from fxhooks.graph.memory import Memory
 from fxhooks.runtime import guards, modes, nodes, shims, structures
 
@@ -61,13 +62,8 @@ class Boundary:
         self._end = last.next
         self._after.update(dict.fromkeys(order[order.index(self._end) :]))
         self._hoist_reads(cut)
-        before = [node for node in self.head.nodes if node not in self._after]
-        opened = [
-            node
-            for node in before
-            if nodes.target_in(node, nodes.OPENERS)
-            and any(nodes.target_in(u, nodes.CLOSERS) and u in self._after for u in node.users)
-        ]
+        spans = CallTree(self.head).spans
+        opened = [s.start for s in spans if s.start not in self._after and s.end in self._after]
         self._send_named(cut)
         for node in opened:
             if node.target is modes.open_mode:
@@ -309,7 +305,7 @@ class Boundary:
     def _close_head(self) -> None:
         self.head.output_node().args = (tuple(self._sent),)
         self.head.output_node().type = None
-        slices.erase(self.head, [node for node in self._after if node.op != "output"])
+        call_tree.erase(self.head, [node for node in self._after if node.op != "output"])
         for node in reversed(self.head.nodes):
             if not node.users and (self._evidence.can_repeat(node) or is_metadata(node)):
                 self.head.erase_node(node)

@@ -11,7 +11,8 @@ from torch.fx.node import Argument
 from fxhooks.errors import HookError
 from fxhooks.features import taps
 from fxhooks.features.requests import Request
-from fxhooks.graph import attention, slices
+from fxhooks.graph import attention, call_tree, slices
+from fxhooks.graph.call_tree import CallTree
 from fxhooks.graph.memory import Memory
 from fxhooks.graph.sites import Site, index_of
 from fxhooks.runtime import guards, modes, nodes, shims, structures
@@ -68,7 +69,9 @@ def cut(
 
     values = {each.request.key: _protected(each, live, memory) for each in features}
     graph.output_node().args = (_with_taps(graph, features, values),)
-    slices.erase(graph, [node for node in order if node not in live and node.op != "placeholder"])
+    call_tree.erase(
+        graph, [node for node in order if node not in live and node.op != "placeholder"]
+    )
     delivered = (each for each in features if each.tapped and each.tapped.kind == taps.NODE)
     return [each.request.site for each in delivered if each.request.site is not None]
 
@@ -139,7 +142,7 @@ def _open_nodes(features: list[_Feature], model: nn.Module) -> None:
         elif feature.request.is_input and node.op == "call_module":
             if call_override(model.get_submodule(str(node.target))) is not None:
                 continue
-            result = slices.put_shims_round(node)
+            result = CallTree.wrap(node)
             opened = result.all_input_nodes[0]
         else:
             continue
@@ -162,7 +165,7 @@ def _read(feature: _Feature) -> None:
     elif node.target is shims.enter:
         following = node.next
         with node.graph.inserting_before(following):
-            feature.value = taps.as_one(*slices.read_arguments(node))  # type: ignore[assignment]
+            feature.value = taps.as_one(*call_tree.read_arguments(node))  # type: ignore[assignment]
         feature.end = following.prev
         _number(nodes.nodes_in(feature.value), node, feature, first=1)
     else:

@@ -11,9 +11,10 @@ from fxhooks.features import requests
 from fxhooks.features.outputs import cut
 from fxhooks.features.remainder import Remainder
 from fxhooks.features.requests import Request, Wanted
-from fxhooks.graph import slices
+from fxhooks.graph import call_tree
+from fxhooks.graph.call_tree import CallTree
 from fxhooks.graph.sites import Site, module_ended_by
-from fxhooks.runtime import nodes, shims, structures
+from fxhooks.runtime import nodes, structures
 from fxhooks.runtime.assumptions.facts import Fact
 from fxhooks.runtime.assumptions.patterns import Equal, find_module
 from fxhooks.runtime.code.generator import HookCodeGen, provenance_or_blank
@@ -88,7 +89,8 @@ class ExtractorRecipe:
         resumed: Collection[object] = (),
     ) -> fx.Graph:
         mode = model.training
-        slices.close_what_is_open(graph)
+        for span in CallTree(graph).open_at(graph.output_node()):  # the trace has stopped early
+            call_tree.close(span.start, graph.output_node())
         raises = graph.find_nodes(op="call_function", target=structures.throw)
         if mode not in self.found and not raises:
             self.found[mode] = requests.resolve(graph, completed, self.wanted[mode], mode)
@@ -130,7 +132,8 @@ class _HasAll:
 
 def _open_at(point: fx.Node) -> set[object]:
     """The serials of the calls and modes that are open when a graph reaches ``point``."""
-    opened = [*slices.open_before(point), *([point] if point.target is shims.enter else [])]
+    spans = CallTree(point.graph).spans
+    opened = [span.start for span in spans if span.end and span.start <= point <= span.end]
     return {node.meta[nodes.SERIAL] for node in opened if nodes.SERIAL in node.meta}
 
 
