@@ -161,12 +161,30 @@ def test_png(needs_graphviz, tmp_path):
     assert [each.read_bytes()[:4] for each in tmp_path.iterdir()] == [b"\x89PNG"]
 
 
+def test_a_file_is_replaced_whole_or_not_at_all(tmp_path):
+    resource = pytest.importorskip("resource")
+    gm, file, link = fx.symbolic_trace(Net()), tmp_path / "file.dot", tmp_path / "link.dot"
+    file.write_text("earlier"), file.chmod(0o640), link.symlink_to(file)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            fxhooks.draw(gm, link)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert file.read_text() == "earlier" and set(tmp_path.iterdir()) == {file, link}
+    fxhooks.draw(gm, link)
+    assert file.read_text().startswith("digraph") and file.stat().st_mode & 0o777 == 0o640
+
+
 def test_bad_arguments_and_missing_tools_say_what_to_do(tmp_path, monkeypatch):
     gm = fx.symbolic_trace(Net())
     with pytest.raises(TypeError, match="Trace the model first"):
         fxhooks.draw(Net(), tmp_path / "model.dot")
     with pytest.raises(ValueError, match=r"must end in \.svg, \.png or \.dot"):
         fxhooks.draw(gm, tmp_path / "model.txt")
+    with pytest.raises(TypeError, match="path must be a str or a Path, not a NoneType"):
+        fxhooks.draw(gm, None)
     with pytest.raises(ValueError, match="depth must be"):
         fxhooks.draw(gm, tmp_path / "model.dot", depth=-1)
     monkeypatch.setitem(sys.modules, "graphviz", None)

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from torch import fx, nn
+from torch.fx.experimental.optimization import fuse
 
 import fxhooks
 from fxhooks.torch_private import has_hooks
@@ -97,6 +98,58 @@ def test_kinds_of_output():
     assert row_for(x * 1j, x * -1j)[1] == pytest.approx(-1)
     assert row_for(x * 0, x) == (-math.inf, 0, 4)
     assert all(map(math.isnan, row_for(x, x[:1]) + row_for(x, x * math.nan)))
+
+
+def stack():
+    torch.manual_seed(0)
+    blocks = (nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)) for _ in range(3))
+    return nn.Sequential(*blocks), torch.randn(5, 4)
+
+
+@pytest.mark.parametrize("make", [lambda model: model, fxhooks.symbolic_trace])
+def test_isolation_shows_the_own_error_of_a_layer_and_of_its_block(make):
+    model, x = stack()
+    other = copy.deepcopy(model)
+    other[1][0].weight.data *= 2
+    rows = fxhooks.compare(model, make(other), x, where=["", "**"], isolate=True).rows
+    errors = {row.path: row.max_error for row in rows if row.max_error}
+    assert len(rows) == 13 and list(errors) == ["", "1", "1.0"]
+    given = model[0](x)
+    assert errors["1"] == pytest.approx((model[1](given) - other[1](given)).abs().max().item())
+    assert fxhooks.compare(model, other, x, where="2").rows[0].max_error > 0
+
+
+def test_isolation_keeps_the_other_sides_number_format():
+    class Doubles(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.double())
+
+    model, x = stack()
+    other = Doubles(*copy.deepcopy(model).double())
+    other[0][0].bias.data += 1
+    rows = fxhooks.compare(model, other, x, where="*", isolate=True).rows
+    assert [row.max_error < 1e-6 for row in rows] == [False, True, True]
+
+
+def test_a_layer_that_cannot_take_the_models_input_has_no_figures():
+    model, x = stack()
+    pruned = copy.deepcopy(model)
+    pruned[0][0], pruned[0][2] = nn.Linear(4, 3), nn.Linear(3, 4)
+    rows = fxhooks.compare(model, pruned, x, where=["0.2", "1"], isolate=True).rows
+    assert math.isnan(rows[0].sqnr) and rows[1].sqnr == math.inf
+
+
+@pytest.mark.filterwarnings("ignore:.*quantization")
+def test_a_layer_that_a_bare_pass_has_fused_gets_no_row():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2), nn.ReLU(), nn.Conv2d(2, 2, 1))
+    model[1].running_mean += 1
+    x = torch.randn(2, 1, 3, 3) * 5
+    in_place = torch.ao.quantization.fuse_modules(model.eval(), ["0", "1", "2"])
+    for other in (fuse(model), in_place):
+        found = fxhooks.compare(model, other, x)
+        assert found.missing == ["0", "1"] and all(row.sqnr > 100 for row in found.rows)
+        assert fxhooks.compare(model, other, x, where="0").missing == ["0"]
 
 
 def test_bad_arguments_and_a_side_that_raises():

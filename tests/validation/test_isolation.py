@@ -175,7 +175,7 @@ def test_an_input_keeps_its_class_and_its_attributes(kind, backward):
     x = nn.Parameter(torch.ones(2)) if kind is nn.Parameter else torch.ones(2).as_subclass(kind)
     x.unit = "metres"
     fxhooks.assert_parity(model, model, x, backward=backward)
-    assert seen == [(kind, "metres")] * 2 and x.grad is None
+    assert seen == [(kind, "metres")] * 4 and x.grad is None
 
 
 def test_an_output_of_another_class_is_a_mismatch():

@@ -40,14 +40,14 @@ def found(report):
 
 
 @pytest.mark.parametrize("make", [lambda gm: gm, copy.deepcopy], ids=["shared", "copy"])
-def test_a_traced_module_has_parity_and_each_hook_runs_once_a_side(model, x, make):
+def test_a_traced_module_has_parity_and_each_hook_runs_twice_a_side(model, x, make):
     traced, calls = fxhooks.symbolic_trace(model), []
     model.register_forward_hook(lambda *_: calls.append("root"))
     model[0].register_forward_pre_hook(lambda _, args: calls.append("pre") or args[0] * 2)
     model[0].register_full_backward_hook(lambda *_: calls.append("backward"))
     report = fxhooks.assert_parity(model, make(traced), x, backward=True)
     assert (report.calls, report.traced_calls, report.notes) == (9, 9, [])
-    assert calls == ["pre", "root", "backward"] * 2
+    assert calls == ["pre", "root", "backward"] * 4
     assert model[0].norm.num_batches_tracked == 0
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import fx, nn
 
 import fxhooks
+from fxhooks.torch_private import has_hooks
 
 
 class Block(nn.Module):
@@ -263,16 +264,16 @@ def test_inputs_on_which_both_sides_raise_prove_nothing():
     assert found(fxhooks.validate(model, model, torch.ones(3, 5))) == [("0.fc", "error")] * 2
 
 
-def test_the_users_hooks_run_once_on_each_side(x):
+def test_the_users_hooks_run_twice_on_each_side(x):
     model, calls = Branches(), []
     model.left.register_forward_pre_hook(lambda *_: calls.append("pre"), with_kwargs=True)
     model.left.register_forward_hook(lambda _, args, out: calls.append("forward") or out * 2)
     model.left.register_full_backward_hook(lambda *_: calls.append("backward"))
     once = model.head.register_forward_hook(lambda *_: calls.append("once") or once.remove())
     assert fxhooks.validate(model, fx.symbolic_trace(model), x, backward=True).ok
-    assert calls == ["pre", "forward", "once", "backward"] * 2
+    assert calls == ["pre", "forward", "once", "backward"] * 4
     model(x), model(x)
-    assert calls.count("once") == 3
+    assert calls.count("once") == 5
 
 
 @pytest.mark.parametrize(
@@ -327,6 +328,36 @@ def test_a_lost_side_effect_is_a_mismatch(x, effect, detail):
     assert [each.detail for each in fxhooks.validate(model, other, x).mismatches] == [detail]
 
 
+def raises(module, x):
+    raise RuntimeError("on the fast path")
+
+
+@pytest.mark.parametrize(
+    ("fast_path", "kind", "detail"),
+    [
+        (lambda m, x: x.neg(), "output", "output differs in 12 of 12"),
+        (lambda m, x: (x * 1, x.zero_())[0], "input", "after the call, args[0] differs"),
+        (lambda m, x: halve_gradient(x), "gradient", "the gradient of args[0] differs"),
+        (lambda m, x: count_calls(m, x * 1), "state", "calls changes when traced"),
+        (raises, "error", "the traced module raises RuntimeError: on the fast path"),
+    ],
+)
+def test_a_path_that_is_only_taken_without_hooks_is_judged(x, fast_path, kind, detail):
+    def shy(m, x):
+        return m.layer(x * 1) if has_hooks(m.layer) else fast_path(m, x)
+
+    model = Calls(lambda m, x: m.layer(x * 1), layer=nn.Identity(), calls=0)
+    other = Calls(shy, layer=nn.Identity(), calls=0)
+    first = fxhooks.validate(model, other, x, backward=True).mismatches[0]
+    assert first.kind == kind and first.detail.startswith(f"without validate's hooks, {detail}")
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:, ::2], lambda x: x[:1].expand(3, 4), torch.t])
+def test_an_input_keeps_its_strides(x, view):
+    model = Calls(lambda _, x: x.stride())
+    assert fxhooks.validate(model, Calls(lambda *_: view(x).stride()), view(x)).ok
+
+
 def test_bad_arguments_say_what_to_do(x):
     model = Branches()
     with pytest.raises(TypeError, match="must be a tuple"):
@@ -335,6 +366,10 @@ def test_bad_arguments_say_what_to_do(x):
         fxhooks.validate(model, fx.Graph(), x)
     with pytest.raises(ValueError, match="atol must be None or at least 0"):
         fxhooks.validate(model, model, x, atol=-1)
+    with pytest.raises(TypeError, match="rtol must be None or a number, not a str"):
+        fxhooks.validate(model, model, x, rtol="1e-3")
+    with pytest.raises(TypeError, match="kwargs must be a dict of keywords, not a Tensor"):
+        fxhooks.validate(model, model, x, x)
     lazy = nn.Sequential(nn.LazyLinear(2))
     with pytest.raises(fxhooks.FxHooksError, match=r"lazy module '0'.*Call the model once"):
         fxhooks.validate(lazy, lazy, x)

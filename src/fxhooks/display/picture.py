@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -47,12 +48,25 @@ def draw(gm: fx.GraphModule, path: str | os.PathLike[str], *, depth: int | None 
         import graphviz
 
         content = graphviz.pipe("dot", kind, content)
-    Path(path).write_bytes(content)
+    _replace_file(Path(path), content)
     return Path(path)
+
+
+def _replace_file(path: Path, content: bytes) -> None:
+    """Write beside the file and then rename, so that a failure leaves the earlier file whole."""
+    path = path.resolve()  # a link stays a link
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_bytes(content)
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
 
 
 def picture_format(path: str | os.PathLike[str]) -> str:
     """The format that ``path`` asks for, provided that it can be made here."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a str or a Path, not a {type(path).__name__}.")
     kind = Path(path).suffix.lower().removeprefix(".")
     if kind not in _FORMATS:
         raise ValueError(f"Cannot draw to {os.fspath(path)!r}: it must end in .svg, .png or .dot.")
@@ -127,4 +141,6 @@ def _attributes(attributes: dict[str, str]) -> str:
 def _quoted(text: str) -> str:
     """Text that Graphviz shows as it is. Inside quotes it reads escapes and HTML entities."""
     escapes = {"\\": "\\\\", '"': '\\"', "&": "&amp;", "\n": "\\n"}
-    return '"' + "".join(escapes.get(each, each if each >= " " else "?") for each in text) + '"'
+    return (
+        '"' + "".join(escapes.get(each, each if each.isprintable() else "?") for each in text) + '"'
+    )

@@ -11,11 +11,11 @@ from torch import fx, nn
 from fxhooks.display.function_rows import CallRows, NodeRows
 from fxhooks.display.profiler import Profiler, Row
 from fxhooks.errors import EagerFallbackWarning, FxHooksError, UnknownNameError, suggest
-from fxhooks.nesting import Args, Kwargs, as_arguments
+from fxhooks.nesting import Args, Kwargs
 from fxhooks.runtime.module import TracedModule
 from fxhooks.selection import Predicate, Selector, flatten, glob, select
 from fxhooks.tracing.api import symbolic_trace
-from fxhooks.validation.inputs import copy_inputs
+from fxhooks.validation.inputs import as_inputs, copy_inputs
 from fxhooks.validation.isolation import preserved, require_runnable
 from fxhooks.validation.tables import counted, html_table, path_label, text_table
 
@@ -89,7 +89,7 @@ def summary(
         UnknownNameError: A name or a glob in ``where`` matches no row.
     """
     require_runnable(model, "model")
-    inputs = as_arguments(args), dict(kwargs or {})
+    inputs = as_inputs(args, kwargs)
     parts = None if where is None else flatten(where)
     if isinstance(model, fx.GraphModule):
         profiler = _profile(model, inputs, {"": model}, parts)

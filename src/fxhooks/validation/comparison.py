@@ -1,18 +1,22 @@
 """How close two models are, module by module."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
 
 import torch
 from torch import nn
 
-from fxhooks.nesting import as_arguments
+from fxhooks.nesting import Args, Keys, Kwargs, children, map_tensors, tensors_by_place
 from fxhooks.selection import Selector, select
+from fxhooks.torch_private import child_table
+from fxhooks.validation.inputs import as_inputs, named_arguments
 from fxhooks.validation.isolation import require_runnable
 from fxhooks.validation.mismatches import pair_events
-from fxhooks.validation.runs import END, START, Run, record_run
-from fxhooks.validation.snapshots import Camera, NestSnapshot, TensorSnapshot, dense, shape_of
+from fxhooks.validation.runs import END, START, Event, Run, Runner
+from fxhooks.validation.snapshots import NestSnapshot, TensorSnapshot, dense, shape_of
 from fxhooks.validation.tables import counted, html_table, path_label, text_table
 from fxhooks.validation.user_hooks import unwatchable
 
@@ -78,6 +82,7 @@ def compare(
     kwargs: Mapping[str, object] | None = None,
     *,
     where: Selector = "**",
+    isolate: bool = False,
 ) -> Comparison:
     """Run two models on the same inputs, and measure how close each module's outputs are.
 
@@ -94,79 +99,193 @@ def compare(
         args: A tuple of positional arguments, or one tensor.
         kwargs: Keyword arguments.
         where: A selector of the model's modules. The default is all but the root, which is ``""``.
+        isolate: Give each of ``other``'s modules the input that the model's got, so that its row
+            shows its own error, and not what has built up before it. ``other`` then runs once for
+            each level to which the selected modules are nested in each other.
     """
     require_runnable(model, "model")
     require_runnable(other, "other")
-    inputs = as_arguments(args), dict(kwargs or {})
     # A run knows a module that has two paths by the first, and the row by the one selected.
     first_path = {module: path for path, module in model.named_modules()}
     labels: dict[str, str] = {}
     for path, module in select(model, where).items():
         labels.setdefault(first_path[module], path)
-    unwatched = {*(first_path.values() - labels.keys()), *unwatchable(model)}
+    runner, removed = Runner(model, other, as_inputs(args, kwargs)), _removed_layers(model, other)
 
-    camera, runs = Camera(), []
-    for side in (model, other):
+    def run(side: nn.Module, paths: Collection[str], feed: _ModelInputs | None = None) -> Run:
         # After fusion, a convolution's path gives the output of the layers that followed it.
-        skipped = unwatched.union(unwatchable(side), getattr(side, "fused_layers", ()))
+        skipped = {*unwatchable(side), *getattr(side, "fused_layers", ())}
         with torch.no_grad():
-            run = record_run(
-                model,
-                side,
-                *inputs,
-                backward=False,
-                input_gradients=False,
-                unwatched=skipped,
-                camera=camera,
-            )
-        if run.error is not None:
-            raise run.error
-        runs.append(run)
-    outputs = _paired_outputs(*runs)
-    called = dict.fromkeys(event.path for event in runs[0].events if event.what == START)
-    rows = [_closeness(labels[path], outputs[path]) for path in called if outputs.get(path)]
+            result = runner.run(side, skipped.union(set(first_path.values()) - {*paths}), feed=feed)
+        if result.error is not None:
+            raise result.error
+        return result
+
+    reference = run(model, {*labels, *removed}).events
+    outputs: dict[str, list[_Pair] | None] = {}
+    for paths in _levels(reference, labels) if isolate else [set(labels)]:
+        feed = _ModelInputs(reference) if isolate else None
+        outputs |= _paired_outputs(reference, run(other, paths, feed).events, removed, feed)
+    starts = (event.path for event in reference if event.what == START)
+    called = [path for path in dict.fromkeys(starts) if path in labels]
+    rows = [
+        _closeness(labels[path], outputs[path]) for path in called if outputs.get(path, []) != []
+    ]
     return Comparison(rows, [labels[path] for path in called if path not in outputs])
 
 
-def _paired_outputs(reference: Run, other: Run) -> dict[str, list[_Pair]]:
+def _levels(events: list[Event], selected: Collection[str]) -> list[set[str]]:
+    """The selected modules in groups, such that none is called inside another of its group.
+
+    A block and a layer in it cannot be isolated in one run: giving the layer the model's input
+    would wipe out the error that the block has made so far.
+    """
+    depths: dict[str, int] = {}
+    open_calls: list[str] = []
+    for event in events:
+        if event.what == START and event.path in selected:
+            depth = depths[open_calls[-1]] + 1 if open_calls else 0
+            depths[event.path] = max(depth, depths.get(event.path, 0))
+            open_calls.append(event.path)
+        elif event.what == END and event.path in open_calls:
+            del open_calls[open_calls.index(event.path) :]
+    return [
+        {path for path in depths if depths[path] == each} for each in sorted({*depths.values()})
+    ]
+
+
+class _ModelInputs:
+    """Replaces the tensors that a module of the other side is given by those that the model's got.
+
+    Attributes:
+        misfits: The paths at which that was not possible, as in a model with pruned channels.
+    """
+
+    def __init__(self, events: list[Event]) -> None:
+        self._starts = {(each.path, each.occurrence): each for each in events if each.what == START}
+        self.misfits: set[str] = set()
+
+    def __call__(
+        self, path: str, call: int, args: Args, kwargs: Kwargs
+    ) -> tuple[Args, Kwargs] | None:
+        start = self._starts.get((path, call))
+        given, substitutes = tensors_by_place(named_arguments(args, kwargs)), {}
+        for place, wanted in _tensors(
+            NestSnapshot(dict, start.arguments, False) if start else None
+        ):
+            own = given.get(place)
+            is_alike = own is not None and shape_of(own) == shape_of(wanted)
+            if is_alike and (
+                own.dtype == wanted.dtype or _holds_values(own) & _holds_values(wanted)
+            ):
+                substitutes[id(own)] = _converted(wanted, own)
+            elif _holds_values(wanted):  # a mask may well be spelled in another way
+                self.misfits.add(path)
+        return tuple(_substituted(each, substitutes) for each in args), _substituted(
+            kwargs, substitutes
+        )
+
+
+def _substituted(value: Any, substitutes: dict[int, torch.Tensor]) -> Any:
+    """Lists and dicts are changed in place, since the module may leave results in them."""
+    if type(value) not in (list, dict):
+        return map_tensors(lambda each: substitutes.get(id(each), each), value)
+    for key, item in (children(value) or {}).items():
+        value[key] = _substituted(item, substitutes)
+    return value
+
+
+def _converted(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """A copy of ``values`` in the number format of ``like``, and on its device."""
+    values = values.dequantize() if values.is_quantized else values
+    if like.is_quantized:
+        scale, zero_point = like.q_scale(), like.q_zero_point()
+        return torch.quantize_per_tensor(
+            values.to(like.device).float(), scale, zero_point, like.dtype
+        )
+    return values.to(like.device, like.dtype, copy=True)
+
+
+def _removed_layers(model: nn.Module, other: nn.Module) -> set[str]:
+    """The paths of the layers that ``other`` lacks, or has replaced by ``nn.Identity``."""
+    named = other.named_modules(remove_duplicate=False)
+    kept = {path for path, module in named if type(module) is not nn.Identity}
+    layers = (path for path, module in model.named_modules() if not child_table(module))
+    return set(layers) - kept
+
+
+def _paired_outputs(
+    reference: list[Event], other: list[Event], removed: set[str], feed: _ModelInputs | None
+) -> dict[str, list[_Pair] | None]:
+    """By path, the tensors that both sides return; ``None`` if a module could not be isolated."""
     outputs: dict[str, list[_Pair]] = {}
-    for index, partner in pair_events(reference.events, other.events).items():
-        event = reference.events[index]
-        if event.what == END:
-            pairs = _paired_tensors(
-                event.results["output"], other.events[partner].results["output"]
-            )
-            outputs.setdefault(event.path, []).extend(pairs)
-    return outputs
+    fused, misfits = set(), set() if feed is None else feed.misfits
+    for index, partner in pair_events(reference, other).items():
+        event, found = reference[index], other[partner]
+        if event.what != END:
+            continue
+        outputs.setdefault(event.path, []).extend(_paired_tensors(event, found))
+        if _has_absorbed(reference, index, found, removed):
+            fused.add(event.path)
+        if feed is not None and event.occurrence != found.occurrence:  # it got another call's input
+            misfits.add(event.path)
+    return {path: None if path in misfits else outputs[path] for path in outputs.keys() - fused}
 
 
-def _paired_tensors(reference: object, other: object) -> Iterator[_Pair]:
-    if isinstance(reference, TensorSnapshot) and isinstance(other, TensorSnapshot):
-        yield reference.values, other.values
-    elif isinstance(reference, NestSnapshot) and isinstance(other, NestSnapshot):
-        for key, item in reference.items.items():
-            yield from _paired_tensors(item, other.items.get(key))
+def _has_absorbed(reference: list[Event], end: int, found: Event, removed: set[str]) -> bool:
+    """Whether a layer of the other side also does the work of the removed layers after it.
+
+    Fusing ``conv, bn, relu`` leaves one layer at the path ``conv``. Its output is then nearer to
+    that of the model's ``bn`` or ``relu`` than to that of the model's ``conv``.
+    """
+    if not removed or reference[end - 1].path != reference[end].path:  # it is a block
+        return False
+    later = (reference[index] for index in range(end + 1, len(reference)))
+    followers = takewhile(lambda event: event.path in removed, later)
+    ends = [each for each in followers if each.what == END]
+    closeness = (_closeness("", _paired_tensors(each, found)) for each in ends)
+    own = _closeness("", _paired_tensors(reference[end], found)).sqnr if ends else math.inf
+    return any(each.sqnr > own for each in closeness)
 
 
-def _closeness(path: str, pairs: list[_Pair]) -> Closeness:
-    # Indices and lengths beside the values would swamp them.
-    pairs = [pair for pair in pairs if _holds_values(pair[0])] or pairs
-    if any(shape_of(left) != shape_of(right) for left, right in pairs):
+def _tensors(snapshot: object, place: Keys = ()) -> Iterator[tuple[Keys, torch.Tensor]]:
+    if isinstance(snapshot, TensorSnapshot):
+        yield place, snapshot.values
+    elif isinstance(snapshot, NestSnapshot):
+        for key, item in snapshot.items.items():
+            yield from _tensors(item, (*place, key))
+
+
+def _paired_tensors(reference: Event, other: Event) -> list[_Pair]:
+    found = dict(_tensors(other.results["output"]))
+    expected = _tensors(reference.results["output"])
+    return [(tensor, found[place]) for place, tensor in expected if place in found]
+
+
+def _closeness(path: str, pairs: list[_Pair] | None) -> Closeness:
+    if not pairs or any(shape_of(a) != shape_of(b) for a, b in _with_values(pairs)):
         return Closeness(path, math.nan, math.nan, math.nan)
+    pairs = _with_values(pairs)
     reference = torch.cat([_as_vector(left) for left, _ in pairs])
     other = torch.cat([_as_vector(right) for _, right in pairs])
     if reference.shape != other.shape:  # one side is complex
         return Closeness(path, math.nan, math.nan, math.nan)
     # The infinities of a mask are no error where both sides have them.
-    counts = ~(reference.isinf() & (reference == other))
-    reference, other = reference[counts], other[counts]
+    if not math.isfinite(reference.sum()):
+        counts = ~(reference.isinf() & (reference == other))
+        reference, other = reference[counts], other[counts]
     if torch.equal(reference, other):
         return Closeness(path, math.inf, 1.0, 0.0)
     error = reference - other
-    sqnr = 20 * torch.log10(reference.norm() / error.norm())
-    lengths = reference.norm() * other.norm()
-    cosine = float(reference @ other / lengths) if lengths else 0.0
+    length, other_length = reference.norm(), other.norm()
+    sqnr = 20 * torch.log10(length / error.norm())
+    cosine = float(reference @ other / (length * other_length)) if length * other_length else 0.0
     return Closeness(path, float(sqnr), cosine, float(error.abs().max()))
+
+
+def _with_values(pairs: list[_Pair]) -> list[_Pair]:
+    """Without indices and lengths, which would swamp the values beside them."""
+    return [pair for pair in pairs if _holds_values(pair[0])] or pairs
 
 
 def _holds_values(tensor: torch.Tensor) -> bool:
@@ -174,7 +293,8 @@ def _holds_values(tensor: torch.Tensor) -> bool:
 
 
 def _as_vector(tensor: torch.Tensor) -> torch.Tensor:
-    values = dense(tensor).cpu()
+    # Every rank makes the same rows, so all of them join in gathering a DTensor.
+    values = dense(tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).cpu()
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
     return values.flatten().double()

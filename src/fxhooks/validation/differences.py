@@ -2,6 +2,7 @@
 
 import enum
 import math
+import numbers
 import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,11 +27,15 @@ _SINGLETONS = (enum.Enum, type, torch.dtype, torch.layout, torch.memory_format)
 
 @dataclass(frozen=True)
 class Tolerance:
+    """The user's ``rtol`` and ``atol``. One that is ``None`` depends on the dtype."""
+
     rtol: float | None = None
     atol: float | None = None
 
     def __post_init__(self) -> None:
         for name, value in (("rtol", self.rtol), ("atol", self.atol)):
+            if value is not None and not isinstance(value, numbers.Real):
+                raise TypeError(f"{name} must be None or a number, not a {type(value).__name__}.")
             if value is not None and not value >= 0:
                 raise ValueError(f"{name} must be None or at least 0, not {value!r}.")
 
@@ -46,6 +51,8 @@ EXACT = Tolerance(0.0, 0.0)
 
 def differences(name: str, eager: object, traced: object, tolerance: Tolerance) -> Iterator[str]:
     """One line for each place in which two snapshots of the value called ``name`` differ."""
+    if eager is traced:
+        return
     if isinstance(eager, TensorSnapshot) and isinstance(traced, TensorSnapshot):
         if problem := _tensor_difference(eager, traced, tolerance):
             yield f"{name} {problem}"
@@ -87,16 +94,17 @@ def _nest_differences(
 
 def _tensor_difference(eager: TensorSnapshot, traced: TensorSnapshot, tolerance: Tolerance) -> str:
     left, right = eager.values, traced.values
-    for what, expected, found in (
-        ("class", eager.kind.__name__, traced.kind.__name__),
-        ("shape", shape_of(left), shape_of(right)),
-        ("dtype", left.dtype, right.dtype),
-        ("device", left.device, right.device),
-        ("layout", left.layout, right.layout),
-    ):
-        if expected != found:
-            return f"has {what} {_contrast(expected, found)}"
-    if left is not right and not identical(left, right):
+    if eager.kind is not traced.kind or not identical(left, right):
+        for what, expected, found in (
+            ("class", eager.kind.__name__, traced.kind.__name__),
+            ("shape", shape_of(left), shape_of(right)),
+            ("dtype", left.dtype, right.dtype),
+            ("device", left.device, right.device),
+            ("layout", left.layout, right.layout),
+            ("placements", getattr(left, "placements", None), getattr(right, "placements", None)),
+        ):
+            if expected != found:
+                return f"has {what} {_contrast(expected, found)}"
         left, right = dense(left), dense(right)
         if left.dtype in _DEFAULTS:
             wrong = ~torch.isclose(right, left, *tolerance.of(left.dtype), equal_nan=True)
@@ -113,14 +121,10 @@ def _tensor_difference(eager: TensorSnapshot, traced: TensorSnapshot, tolerance:
 
 
 def _same_value(eager: object, traced: object, tolerance: Tolerance) -> bool:
-    if eager is traced:
-        return True
     if type(eager) is not type(traced) or isinstance(eager, _SINGLETONS):
         return False
-    if isinstance(eager, float) and isinstance(
-        traced, float
-    ):  # often the item() of a float32 tensor
-        rtol, atol = tolerance.of(torch.float32)
+    if isinstance(eager, float) and isinstance(traced, float):
+        rtol, atol = tolerance.of(torch.float32)  # it is often the item() of such a tensor
         both_nan = math.isnan(eager) and math.isnan(traced)
         return both_nan or math.isclose(eager, traced, rel_tol=rtol, abs_tol=atol)
     if callable(eager) or type(eager).__eq__ is object.__eq__:

@@ -33,7 +33,7 @@ def backpropagate(output: object) -> Iterator[None]:
 
 def _random_like(tensor: torch.Tensor, seed: int) -> torch.Tensor:
     """Random weights, because the plain sum of a softmax or a layer norm has no gradient."""
-    if tensor.is_nested or tensor.layout != torch.strided:
+    if tensor.is_nested or tensor.layout != torch.strided or hasattr(tensor, "placements"):
         return tensor.detach().clone()
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor)

@@ -4,8 +4,8 @@ import copy
 import random
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,31 +14,133 @@ from torch import nn
 
 from fxhooks.errors import FxHooksError, describe_path
 from fxhooks.runtime.module import TracedModule
-from fxhooks.runtime.structures import storage_of
+from fxhooks.runtime.structures import ATOMS, refill, storage_of
 from fxhooks.selection import first_lazy_path
-from fxhooks.state import Piece, piece_of, walk
-from fxhooks.torch_private import buffer_table, global_hook_tables, hook_tables, parameter_table
-from fxhooks.validation.snapshots import Camera, identical, is_record
+from fxhooks.state import Piece, piece_of, same_members, walk
+from fxhooks.torch_private import buffer_table, child_table, global_hook_tables, parameter_table
+from fxhooks.validation.snapshots import identical, is_record
 
 # Enough for a cache of caches of layers, without following a back-reference into a whole program.
 _DEPTH = 8
+# What every module has in its __dict__: the tables of its members and its hooks, and two flags.
+MODULE_FIELDS = frozenset(vars(nn.Module()))
+
+
+class SavedState:
+    """The global random generators and all state reachable from some roots, to roll back to.
+
+    That is tensors and their ``.grad``, modules' attributes and hook tables, containers,
+    generators, and the attributes of objects such as caches. What a hook holds is left alone.
+    Everything is restored in place, since a model and its traced module share these objects, and
+    may be restored any number of times.
+
+    Attributes:
+        tensors: Every tensor that was reached, by id.
+        generators: The global random generators, by the name that a report gives them.
+    """
+
+    def __init__(self, *roots: object) -> None:
+        self.tensors: dict[int, torch.Tensor] = {}
+        self._pieces: list[Piece[Any]] = []
+        # A module has over a dozen tables, mostly empty. A Piece for each would cost more than
+        # running the model, so plain dicts are kept in a list, beside a list of their copies.
+        self._tables: list[dict[Any, Any]] = list(global_hook_tables().values())
+        self._sharded: list[Any] = []
+        self._collect(list(roots))
+        self._copies = [dict(table) if table else () for table in self._tables]
+        self.generators = _global_generators(self.tensors.values())
+
+    def find_changes(self) -> list[Callable[[], object]]:
+        """For each thing but the generators that has changed, a function that rolls it back."""
+        # FSDP2 keeps its own record of whether a module holds the gathered weights or the shards.
+        for module in self._sharded:
+            module.reshard()
+        tables = zip(self._tables, self._copies, strict=True)
+        return [
+            *(
+                partial(refill, table, saved or {}, {})
+                for table, saved in tables
+                if (table or saved) and not same_members(table, saved or {})
+            ),
+            *(piece.restore for piece in self._pieces if piece.has_changed()),
+        ]
+
+    def restore(self, changes: list[Callable[[], object]] | None = None) -> None:
+        """Roll back. A caller that has just found the changes passes them, to save time."""
+        for undo in self.find_changes() if changes is None else changes:
+            undo()
+        for generator in self.generators.values():
+            generator.restore()
+
+    def _collect(self, pending: list[object]) -> None:
+        """Each round walks from the attributes of the modules that the last round found."""
+        seen: dict[int, object] = {}  # holding an object keeps its id from being reused
+
+        def opens(value: object) -> bool:
+            return isinstance(value, dict | list | tuple | deque) or is_record(value)
+
+        while pending:
+            found = [reached.value for reached in walk(pending, opens, _DEPTH)][1:]
+            pending = []
+            for value in found:  # members are appended meanwhile, and need no walk
+                if value is None or id(value) in seen:
+                    continue
+                seen[id(value)] = value
+                if isinstance(value, torch.Tensor):
+                    if not nn.parameter.is_lazy(value):
+                        self.tensors[id(value)] = value
+                        found.append(value.grad if value.is_leaf else None)
+                elif isinstance(value, TracedModule):  # the graphs that it traces meanwhile stay
+                    found.append(value.viewed_model())
+                elif isinstance(value, nn.Module):
+                    found += self._save_module(value, pending)
+                elif is_record(value) or storage_of(value) is not object:
+                    self._pieces += filter(None, [piece_of(value)])
+
+    def _save_module(self, module: nn.Module, attributes: list[object]) -> list[object]:
+        """Note a module's tables, add its own attributes to a list, and return its members."""
+        if isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())):
+            self._sharded.append(module)
+            self._sharded[-1].reshard()
+        self._tables.append(vars(module))
+        for name, value in vars(module).items():
+            if name in MODULE_FIELDS and isinstance(value, dict):
+                self._tables.append(value)
+            elif not isinstance(value, ATOMS):
+                attributes.append(value)
+        # A scripted module's tables are not dicts, but they have items().
+        tables = parameter_table(module), buffer_table(module), child_table(module)
+        return [member for table in tables for _, member in table.items()]
+
+
+class SavedValues(SavedState):
+    """A ``SavedState`` that also rolls back the contents of the tensors, and their gradients."""
+
+    def __init__(self, *roots: object, copy_of: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__(*roots)
+        tensors = self.tensors.values()
+        self._values = [(each, each.data, copy_of(each)) for each in tensors]
+        self._leaves = [(each, each.requires_grad, each.grad) for each in tensors if each.is_leaf]
+
+    def find_changes(self) -> list[Callable[[], object]]:
+        changes = super().find_changes()
+        for tensor, data, values in self._values:
+            if not identical(tensor, values):
+                changes.append(partial(_restore_values, tensor, data, values))
+        for leaf, requires_grad, grad in self._leaves:
+            if not leaf.is_leaf or leaf.requires_grad != requires_grad or leaf.grad is not grad:
+                changes.append(partial(_restore_autograd, leaf, requires_grad, grad))
+        return changes
 
 
 @contextmanager
-def preserved(*roots: object, camera: Camera | None = None) -> Iterator[None]:
-    """Restore, on exit, the global random generators and all state reachable from ``roots``.
-
-    That is tensors and their ``.grad``, modules' attributes and hook tables, containers,
-    generators, and the attributes of objects such as caches. Everything is restored in place,
-    since a model and its traced module share these objects. What a hook holds is left alone.
-    """
-    camera = camera or Camera()
-    with ExitStack() as undo:
-        for tensor in _save_python_state(roots, undo):
-            undo.callback(_restore_values, tensor, tensor.data, camera.copy(tensor))
-            if tensor.is_leaf:
-                undo.callback(_restore_autograd, tensor, tensor.requires_grad, tensor.grad)
+def preserved(*roots: object) -> Iterator[None]:
+    """Roll back, on exit, all that ``SavedValues`` saves of ``roots``."""
+    saved = SavedValues(*roots, copy_of=lambda tensor: tensor.detach().clone())
+    try:
         yield
+    finally:
+        saved.restore()
 
 
 @contextmanager
@@ -48,20 +150,18 @@ def on_copied_tensors(model: nn.Module) -> Iterator[None]:
     A deep copy would not do: it fails on computed weights, and closures would still refer to the
     original.
     """
-    with ExitStack() as undo, torch.no_grad():
-        copies = {id(each): _copy_tensor(each) for each in _save_python_state([model], undo)}
-        for module in model.modules():
-            for table in (parameter_table(module), buffer_table(module), vars(module)):
-                for name, value in table.items():
-                    if id(value) in copies:
-                        table[name] = copies[id(value)]
-        yield
-
-
-def generator_states(model: nn.Module) -> dict[str, object]:
-    """The state of each global random generator that the model may draw from."""
-    generators = _global_generators([*model.parameters(), *model.buffers()])
-    return {name: piece.saved for name, piece in generators.items()}
+    saved = SavedState(model)
+    try:
+        with torch.no_grad():
+            copies = {key: _copy_tensor(each) for key, each in saved.tensors.items()}
+            for module in model.modules():
+                for table in (parameter_table(module), buffer_table(module), vars(module)):
+                    for name, value in table.items():
+                        if id(value) in copies:
+                            table[name] = copies[id(value)]
+            yield
+    finally:
+        saved.restore()
 
 
 def require_runnable(module: object, name: str) -> None:
@@ -73,40 +173,6 @@ def require_runnable(module: object, name: str) -> None:
             f"The lazy {describe_path(path)} has not run yet, and running it would change the "
             "model for good. Call the model once first."
         )
-
-
-def _save_python_state(roots: Iterable[object], undo: ExitStack) -> list[torch.Tensor]:
-    """Push onto ``undo`` what restores all but the tensors' contents, and return the tensors."""
-    pending = [*roots, *global_hook_tables().values()]
-    closed = set(map(id, global_hook_tables().values()))
-    seen: dict[int, object] = {}
-
-    def opens(value: object) -> bool:
-        is_new = id(value) not in closed
-        closed.add(id(value))
-        return is_new and (isinstance(value, dict | list | tuple | deque) or is_record(value))
-
-    while pending:
-        for value, *_ in walk(pending.pop(), opens, _DEPTH):
-            if id(value) in seen:
-                continue
-            seen[id(value)] = value
-            is_machinery = storage_of(value) is object and not is_record(value)
-            if isinstance(value, TracedModule):  # the graphs that it traces meanwhile stay
-                pending.append(value.viewed_model())
-            elif isinstance(value, nn.Module):
-                closed.update(map(id, hook_tables(value).values()))
-                # A scripted module's members are not in its __dict__.
-                pending += [vars(value), *value.parameters(False), *value.buffers(False)]
-                pending += value.children()
-            elif isinstance(value, torch.Tensor) and value.is_leaf:
-                pending.append(value.grad)
-            elif not is_machinery and (piece := piece_of(value)):
-                undo.callback(piece.restore)
-    tensors = [each for each in seen.values() if isinstance(each, torch.Tensor)]
-    for piece in _global_generators(tensors).values():
-        undo.callback(piece.restore)
-    return [each for each in tensors if not nn.parameter.is_lazy(each)]
 
 
 def _global_generators(tensors: Iterable[torch.Tensor]) -> dict[str, Piece[Any]]:
@@ -127,13 +193,7 @@ def _global_generators(tensors: Iterable[torch.Tensor]) -> dict[str, Piece[Any]]
     return generators
 
 
-def _copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    return copy.deepcopy(tensor) if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
-
-
 def _restore_values(tensor: torch.Tensor, data: torch.Tensor, values: torch.Tensor) -> None:
-    if identical(tensor, values):
-        return
     # Through .data, which does not count as a change to a backward pass that is still to come.
     with torch.inference_mode(data.is_inference()):
         data.copy_(values)
@@ -145,5 +205,8 @@ def _restore_autograd(tensor: torch.Tensor, requires_grad: bool, grad: torch.Ten
         tensor.detach_()
     if tensor.requires_grad != requires_grad:
         tensor.requires_grad_(requires_grad)
-    if tensor.grad is not grad:
-        tensor.grad = grad
+    tensor.grad = grad
+
+
+def _copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    return copy.deepcopy(tensor) if isinstance(tensor, nn.Parameter) else tensor.detach().clone()

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
+from itertools import accumulate
 
 from fxhooks.errors import describe_path
 from fxhooks.validation.differences import ABSENT, EXACT, Tolerance, differences
@@ -11,17 +12,23 @@ from fxhooks.validation.tables import one_line
 
 
 def report_on(eager: Run, traced: Run, tolerance: Tolerance) -> Report:
-    return _Comparison(eager, traced, tolerance).report()
+    return _Reporter(eager, traced, tolerance).report()
 
 
 def pair_events(eager: list[Event], traced: list[Event]) -> dict[int, int]:
-    """For each eager event that the traced run has too, its index there."""
+    """For each eager event that the traced run has too, its index there.
+
+    Events of a kind that both runs have equally often are paired in order, and serve as landmarks
+    for the rest. If eager calls ``act, fc, act`` and the traced run ``fc, act``, then ``fc`` is a
+    landmark, so the traced ``act`` is paired with eager's second. What is left is paired in order.
+    """
     sides = [[(event.path, event.what) for event in events] for events in (eager, traced)]
+    if sides[0] == sides[1]:
+        return {index: index for index in range(len(eager))}
     eager_counts, traced_counts = map(Counter, sides)
     complete = {key for key, count in eager_counts.items() if traced_counts[key] == count}
 
     def placed(keys: list[tuple[str, str]]) -> Iterator[Hashable]:
-        # When only some of a module's calls are lost, the events around them tell which.
         landmarks = 0
         for key in keys:
             landmarks += key in complete
@@ -48,12 +55,19 @@ def _step(event: Event) -> str:
     return f"the {event.what} {preposition} {describe_path(event.path)}"
 
 
-class _Comparison:
+class _Reporter:
+    """Collects the mismatches of two runs, each with the time at which it shows.
+
+    A time is an index into the eager run's events. Sorting by it puts a cause before its effects.
+
+    Attributes:
+        pairs: For each eager event that the traced run has too, its index there.
+    """
+
     def __init__(self, eager: Run, traced: Run, tolerance: Tolerance) -> None:
         self.eager, self.traced, self.tolerance = eager, traced, tolerance
         self.pairs = pair_events(eager.events, traced.events)
         self.notes: dict[Mismatch, None] = {}
-        # Each with its time: the index of the eager event at which it shows.
         self.timed: list[tuple[float, Mismatch]] = []
 
     def report(self) -> Report:
@@ -93,8 +107,11 @@ class _Comparison:
         backwards = {partner: index for index, partner in self.pairs.items()}
         for index, event in _unpaired(self.eager.events, self.pairs, self.traced.error is not None):
             self._add(index, event, "lost hook", f"{_fires(event)} in eager, but not when traced")
+        latest = list(
+            accumulate((backwards.get(i, 0) for i in range(len(self.traced.events))), max)
+        )
         for index, event in _unpaired(self.traced.events, backwards, self.eager.error is not None):
-            time = max((at for each, at in backwards.items() if each < index), default=0) + 0.5
+            time = latest[index] + 0.5  # just after the last event that both runs have had
             self._add(time, event, "extra hook", f"{_fires(event)} when traced, but not in eager")
 
     def _compare_values(self) -> None:

@@ -1,18 +1,16 @@
 """Proof that a traced module does what its model does."""
 
 from collections.abc import Mapping
-from functools import partial
 
 from torch import nn
 
 from fxhooks.errors import ParityError
-from fxhooks.nesting import as_arguments
 from fxhooks.validation.differences import Tolerance
+from fxhooks.validation.inputs import as_inputs
 from fxhooks.validation.isolation import require_runnable
 from fxhooks.validation.mismatches import report_on
 from fxhooks.validation.report import Mismatch, Report
-from fxhooks.validation.runs import record_run
-from fxhooks.validation.snapshots import Camera
+from fxhooks.validation.runs import Runner
 from fxhooks.validation.user_hooks import unwatchable
 
 
@@ -26,11 +24,12 @@ def validate(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> Report:
-    """Run ``model`` and ``traced`` once each from the same state, and report how they differ.
+    """Run ``model`` and ``traced`` from the same state, and report how they differ.
 
-    It compares which hooks fire and in what order, each module's inputs and outputs, and the
-    state that a run leaves. Your own hooks run once on each side. Both modules, the inputs and
-    the random generators are left as they were found.
+    Each side runs twice. The first run is the call that you would make, and its result and the
+    state that it leaves are compared. The second has a hook on every module, and also shows which
+    hooks fire, in what order and on what values. Your own hooks fire in both. Both modules, the
+    inputs and the random generators are left as they were found.
 
     Args:
         model: The eager model.
@@ -49,19 +48,27 @@ def validate(
     """
     require_runnable(model, "model")
     require_runnable(traced, "traced")
-    inputs = as_arguments(args), dict(kwargs or {})
     tolerance = Tolerance(rtol, atol)
-    camera = Camera()
-    unwatched = unwatchable(model) | unwatchable(traced)
-    run = partial(record_run, model, backward=backward, unwatched=unwatched, camera=camera)
+    runner = Runner(model, traced, as_inputs(args, kwargs))
     input_gradients = backward
-    eager_run = run(model, *inputs, input_gradients=input_gradients)
+    eager_run = runner.run(model, None, backward, input_gradients)
     if backward and eager_run.error is not None:
         # Some models take no input that needs a gradient, as when they set that flag themselves.
-        without = run(model, *inputs, input_gradients=False)
+        without = runner.run(model, None, backward, input_gradients=False)
         if without.error is None:
             eager_run, input_gradients = without, False
-    report = report_on(eager_run, run(traced, *inputs, input_gradients=input_gradients), tolerance)
+    # Hooks can send a call down another path, in the model's code or in the choice of a graph.
+    # The plain run comes first, so that a graph that is traced for it is the one that users get.
+    plain = report_on(eager_run, runner.run(traced, None, backward, input_gradients), tolerance)
+    unwatched = unwatchable(model) | unwatchable(traced)
+    runs = [runner.run(side, unwatched, backward, input_gradients) for side in (model, traced)]
+    report = report_on(*runs, tolerance)
+    known = {each.detail for each in report.mismatches}
+    report.mismatches.extend(
+        Mismatch(each.path, each.kind, f"without validate's hooks, {each.detail}")
+        for each in plain.mismatches
+        if each.detail not in known
+    )
     if backward and not input_gradients:
         why = "the model raises if its inputs need gradients, so theirs are left out"
         report.notes.append(Mismatch("", "not compared", why))

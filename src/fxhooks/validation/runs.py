@@ -1,4 +1,4 @@
-"""Running one side of a validation, and writing down all that can be seen of it."""
+"""Running the sides of a validation or a comparison, and writing down all that can be seen."""
 
 import warnings
 from collections import Counter
@@ -19,25 +19,30 @@ from fxhooks.torch_private import buffer_table, parameter_table
 from fxhooks.validation.differences import ABSENT, EXACT, differences
 from fxhooks.validation.gradients import backpropagate
 from fxhooks.validation.inputs import copy_inputs, named_arguments, subscript
-from fxhooks.validation.isolation import generator_states, preserved
+from fxhooks.validation.isolation import MODULE_FIELDS, SavedValues
 from fxhooks.validation.snapshots import Camera
 from fxhooks.validation.user_hooks import hook_label, watched_calls, wrapped_hooks
 
 START, END = "start", "end"
-_State = dict[tuple[nn.Module, str], object]  # a snapshot of each attribute of each module
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+_BOOKKEEPING = MODULE_FIELDS - {"training"}
+# Given a module's path, the number of its call and its arguments, the arguments to use instead.
+Feeder = Callable[[str, int, Args, Kwargs], tuple[Args, Kwargs] | None]
 
 
-@dataclass
+@dataclass(slots=True)
 class Event:
-    """The start or the end of a module's call, or a call of one of the user's hooks."""
+    """The start or the end of a module's call, or a call of one of the user's hooks.
+
+    Attributes:
+        what: ``START``, ``END``, or the label of the hook.
+        occurrence: How often this path has had such an event, this one included.
+    """
 
     path: str
     what: str
     occurrence: int
     arguments: dict[str, object]
     results: dict[str, object] = field(default_factory=dict)
-    in_backward: bool = False
 
 
 @dataclass
@@ -57,29 +62,70 @@ class Run:
     fallbacks: list[tuple[str, str]] = field(default_factory=list)
 
 
-def record_run(
-    model: nn.Module,
-    side: nn.Module,
-    args: Args,
-    kwargs: Kwargs,
-    *,
-    backward: bool,
-    input_gradients: bool,
-    unwatched: Collection[str],
-    camera: Camera,
-) -> Run:
-    """Run ``side``, the model or a module traced from it, and leave both as they were."""
-    with preserved(model, side, args, kwargs, camera=camera), ExitStack() as handles:
-        observer = _Observer(model, side, camera, handles)
-        observer.watch(unwatched)
-        observer.run(args, kwargs, backward, input_gradients)
-        return observer.seen
+class Runner:
+    """Runs a model, or another module with the same paths, on one set of inputs.
+
+    The state of both modules, the inputs and the random generators is saved once, and rolled back
+    after each run. So every run starts from the same state, and the user's is left as it was.
+    """
+
+    def __init__(self, model: nn.Module, other: nn.Module, inputs: tuple[Args, Kwargs]) -> None:
+        self.model, self.inputs = model, inputs
+        self.camera = Camera()
+        self.paths = {side: _paths_in_model(model, side) for side in (model, other)}
+        self._saved = SavedValues(model, other, inputs, copy_of=self.camera.copy)
+        # What a GraphModule keeps for itself, such as its graph, has no counterpart in the model.
+        self._machinery = {other: {name for name in vars(other) if not hasattr(model, name)}}
+
+    def run(
+        self,
+        side: nn.Module,
+        unwatched: Collection[str] | None,
+        backward: bool = False,
+        input_gradients: bool = False,
+        feed: Feeder | None = None,
+    ) -> Run:
+        """Run ``side`` with hooks on all modules but ``unwatched``; if that is ``None``, on none.
+
+        A run without hooks has one event, the end of the root's call.
+        """
+        # Of two modules with one path, the side's comes last, and so is the one that counts.
+        owners = self.paths[self.model] | self.paths[side]
+        observer = _Observer(self.paths[side], self.camera, backward, feed)
+        seen, changes = observer.seen, None
+        try:
+            observer.run(side, self.inputs, owners, unwatched, input_gradients)
+            generators = {name: each.read() for name, each in self._saved.generators.items()}
+            seen.generators = self.camera.snapshots(generators)
+            changes = self._saved.find_changes()
+            at_end = {module: self._attributes(module) for module in owners if changes}
+        finally:
+            self._saved.restore(changes)
+        for module, after in at_end.items():
+            before = self._attributes(module)
+            for name in before | after:
+                new = after.get(name, ABSENT)
+                if any(differences(name, before.get(name, ABSENT), new, EXACT)):
+                    seen.changed_state[owners[module], name] = new
+        return seen
+
+    def _attributes(self, module: nn.Module) -> dict[str, object]:
+        """A snapshot of each attribute, parameter and buffer of a module."""
+        own = vars(vars(module).get(MODEL, module))  # a traced module's are its model's
+        ignored = self._machinery.get(module, ())
+        return {
+            name: self.camera.snapshot(value)
+            for table in (own, parameter_table(module), buffer_table(module))
+            for name, value in table.items()
+            if name not in _BOOKKEEPING and name not in ignored
+        }
 
 
 def _paths_in_model(model: nn.Module, side: nn.Module) -> dict[nn.Module, str]:
     """Each of ``side``'s modules, with the first path of the model's module that it stands for."""
-    first = {module: path for path, module in model.named_modules()}
-    named = {path: first[module] for path, module in model.named_modules(remove_duplicate=False)}
+    first: dict[nn.Module, str] = {}
+    modules = model.named_modules(remove_duplicate=False)
+    named = {path: first.setdefault(module, path) for path, module in modules}
     paths: dict[nn.Module, str] = {}
     for path, module in side.named_modules(remove_duplicate=False):
         if module in first or path in named:
@@ -101,72 +147,64 @@ def _hook_values(kind: str, given: tuple[Any, ...]) -> tuple[Kwargs, Kwargs]:
 
 
 class _Observer:
-    def __init__(self, model: nn.Module, side: nn.Module, camera: Camera, handles: ExitStack):
-        self.model, self.side, self.camera, self.handles = model, side, camera, handles
-        self.paths = _paths_in_model(model, side)
-        self.views = {vars(each)[MODEL]: each for each in self.paths if MODEL in vars(each)}
-        # What a GraphModule keeps for itself, such as its graph, has no counterpart in the model.
-        self.machinery = _BOOKKEEPING | {name for name in vars(side) if not hasattr(model, name)}
+    """Makes one call of one side, and writes what its hooks see into ``seen``.
+
+    Attributes:
+        paths: The side's modules, each with the model's path for it.
+        open_calls: The paths of the modules that are running, to tell which one has raised.
+        handles: Takes out, when the run ends, every hook that was put in for it.
+    """
+
+    def __init__(
+        self, paths: dict[nn.Module, str], camera: Camera, backward: bool, feed: Feeder | None
+    ) -> None:
+        self.paths, self.camera, self.backward, self.feed = paths, camera, backward, feed
+        self.views = {vars(each)[MODEL]: each for each in paths if MODEL in vars(each)}
         self.seen = Run()
         self.counts: Counter[tuple[str, str]] = Counter()
         self.open_calls: list[str] = []
-        self.wants_gradients = self.in_backward = False
+        self.handles = ExitStack()
 
-    def watch(self, unwatched: Collection[str]) -> None:
-        self.handles.enter_context(wrapped_hooks(self.paths, self._call_users_hook))
-        watched = {module: path for module, path in self.paths.items() if path not in unwatched}
-        self.handles.enter_context(watched_calls(watched, self._on_start, self._on_end))
+    def run(
+        self,
+        side: nn.Module,
+        inputs: tuple[Args, Kwargs],
+        owners: dict[nn.Module, str],
+        unwatched: Collection[str] | None,
+        input_gradients: bool,
+    ) -> None:
+        with self.handles:
+            if unwatched is not None:
+                watched = {each: path for each, path in self.paths.items() if path not in unwatched}
+                self.handles.enter_context(wrapped_hooks(self.paths, self._call_users_hook))
+                self.handles.enter_context(watched_calls(watched, self._on_start, self._on_end))
+            if self.backward:
+                self.handles.enter_context(torch.inference_mode(False))
+                self.handles.enter_context(torch.enable_grad())
+            self.handles.enter_context(self._noting_fallback())
+            args, kwargs, sources = copy_inputs(*inputs, input_gradients)
+            try:
+                output = side(*args, **kwargs)
+                if unwatched is None:
+                    self._on_end("", side, args, kwargs, output)
+                if self.backward:
+                    self._run_backward(output, sources, owners)
+            except Exception as error:
+                self.seen.error = error
+                self.seen.error_path = self.open_calls[-1] if self.open_calls else ""
 
-    def run(self, args: Args, kwargs: Kwargs, backward: bool, input_gradients: bool) -> None:
-        self.wants_gradients = backward
-        before = self._state()
-        try:
-            with self._noting_fallback(), ExitStack() as modes:
-                if backward:
-                    modes.enter_context(torch.inference_mode(False))
-                    modes.enter_context(torch.enable_grad())
-                args, kwargs, sources = copy_inputs(args, kwargs, input_gradients)
-                output = self.side(*args, **kwargs)
-                if backward:
-                    self._run_backward(output, sources)
-        except Exception as error:
-            self.seen.error = error
-            self.seen.error_path = self.open_calls[-1] if self.open_calls else ""
-        self._note_changes(before, self._state())
-        self.seen.generators = self.camera.snapshots(generator_states(self.model))
-
-    def _run_backward(self, output: object, inputs: dict[str, torch.Tensor]) -> None:
+    def _run_backward(
+        self, output: object, inputs: dict[str, torch.Tensor], owners: dict[nn.Module, str]
+    ) -> None:
         sources = {("", name): tensor for name, tensor in inputs.items()}
-        for module, path in self._owners().items():
+        for module, path in owners.items():
             for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
                 sources[path, name] = parameter
         for source in sources.values():
             source.grad = None
-        self.in_backward = True
         with backpropagate(output):
             for key, source in sources.items():
                 self.seen.leaf_gradients[key] = self.camera.snapshot(source.grad)
-
-    def _owners(self) -> dict[nn.Module, str]:
-        """The modules whose state the run may touch. Of two with one path, the side's is last."""
-        return {module: path for path, module in self.model.named_modules()} | self.paths
-
-    def _state(self) -> _State:
-        state = {}
-        for module in self._owners():
-            own = vars(vars(module).get(MODEL, module))  # a traced module's are its model's
-            held = own | dict(parameter_table(module).items())
-            for name, value in (held | dict(buffer_table(module).items())).items():
-                if name not in (self.machinery if module is self.side else _BOOKKEEPING):
-                    state[module, name] = self.camera.snapshot(value)
-        return state
-
-    def _note_changes(self, before: _State, after: _State) -> None:
-        owners = self._owners()
-        for module, name in {**before, **after}:
-            old, new = before.get((module, name), ABSENT), after.get((module, name), ABSENT)
-            if module in owners and any(differences(name, old, new, EXACT)):
-                self.seen.changed_state[owners[module], name] = new
 
     @contextmanager
     def _noting_fallback(self) -> Iterator[None]:
@@ -176,31 +214,29 @@ class _Observer:
             if FALLBACKS in vars(module):
                 self.handles.callback(vars(module).update, {FALLBACKS: vars(module)[FALLBACKS]})
                 counters[path] = vars(module)[FALLBACKS] = Fallbacks()
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", EagerFallbackWarning)  # the report says it
-                yield
-        finally:
-            for path, counter in counters.items():
-                self.seen.fallbacks += [(path, cause) for cause in sorted(counter.causes)]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", EagerFallbackWarning)  # the report says it
+            yield
+        for path, counter in counters.items():
+            self.seen.fallbacks += [(path, cause) for cause in sorted(counter.causes)]
 
     def _record(self, path: str, what: str, arguments: dict[str, object]) -> Event:
         self.counts[path, what] += 1
-        copies = self.camera.snapshots(arguments)
-        event = Event(path, what, self.counts[path, what], copies, in_backward=self.in_backward)
+        event = Event(path, what, self.counts[path, what], self.camera.snapshots(arguments))
         self.seen.events.append(event)
         return event
 
-    def _on_start(self, path: str, _: nn.Module, args: Args, kwargs: Kwargs) -> None:
+    def _on_start(self, path: str, _: nn.Module, args: Args, kwargs: Kwargs) -> object:
         self.open_calls.append(path)
-        self._record(path, START, named_arguments(args, kwargs))
+        event = self._record(path, START, named_arguments(args, kwargs))
+        return self.feed and self.feed(path, event.occurrence, args, kwargs)
 
     def _on_end(self, path: str, _: nn.Module, args: Args, kwargs: Kwargs, output: object) -> None:
         while path in self.open_calls and self.open_calls.pop() != path:
             pass  # a call inside this one raised, and the error was caught
         event = self._record(path, END, named_arguments(args, kwargs))
         event.results["output"] = self.camera.snapshot(output)
-        if not self.wants_gradients:
+        if not self.backward:
             return
         # Tensor hooks, since a module's full backward hook forbids in-place operations.
         for keys, tensor in tensors_by_place(output).items():

@@ -7,24 +7,28 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fxhooks.nesting import children
-from fxhooks.runtime.structures import attributes_of, is_array
+from fxhooks.runtime.structures import ATOMS, attributes_of, is_array
 
 # Enough for a cache of caches of layers, without following a back-reference into a whole program.
 _DEPTH = 3
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class TensorSnapshot:
+    """A copy of a tensor's values, with what ``detach`` and ``clone`` do not keep."""
+
     values: torch.Tensor
     requires_grad: bool
     kind: type = torch.Tensor
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class NestSnapshot:
+    """A container or an object: its class, and a snapshot of each item or attribute."""
+
     kind: type
     items: dict[object, object]
     keys_are_attributes: bool
@@ -34,20 +38,20 @@ class Camera:
     """Takes snapshots. A tensor that has not changed since its last one is not copied again."""
 
     def __init__(self) -> None:
-        self._copies = WeakIdKeyDictionary()
+        # By the tensor's id. That may be reused, which is harmless: the values are compared.
+        self._latest: dict[int, TensorSnapshot] = {}
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        known = self._copies.get(tensor)
-        if known is None or not identical(known, tensor):
-            known = self._copies[tensor] = tensor.detach().clone()
-        return known
+        return self._tensor(tensor).values
 
     def snapshots(self, values: dict[str, object]) -> dict[str, object]:
         return {name: self.snapshot(value) for name, value in values.items()}
 
     def snapshot(self, value: Any, depth: int = _DEPTH, within: tuple[int, ...] = ()) -> object:
         if isinstance(value, torch.Tensor):
-            return TensorSnapshot(self.copy(value), value.requires_grad, type(value))
+            return self._tensor(value)
+        if isinstance(value, ATOMS):
+            return value
         if is_array(value):
             if value.dtype.kind not in "biufc":
                 return self.snapshot(value.tolist(), depth, within)
@@ -67,6 +71,13 @@ class Camera:
         within = (*within, id(value))
         copies = {key: self.snapshot(item, depth, within) for key, item in items.items()}
         return NestSnapshot(type(value), copies, by_attribute)
+
+    def _tensor(self, tensor: torch.Tensor) -> TensorSnapshot:
+        known, traits = self._latest.get(id(tensor)), (tensor.requires_grad, type(tensor))
+        is_alike = known is not None and (known.requires_grad, known.kind) == traits
+        if not (is_alike and identical(known.values, tensor)):
+            self._latest[id(tensor)] = TensorSnapshot(tensor.detach().clone(), *traits)
+        return self._latest[id(tensor)]
 
 
 def is_record(value: object) -> bool:
@@ -89,6 +100,8 @@ def is_record(value: object) -> bool:
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """The values of any kind of tensor, in one that every operator accepts."""
     tensor = tensor.detach()
+    if hasattr(tensor, "to_local"):  # a DTensor: gathering it would need the other ranks to join in
+        tensor = tensor.to_local()
     if tensor.is_nested:
         return torch.cat([part.flatten() for part in tensor.unbind()])
     if tensor.is_quantized:
@@ -96,6 +109,12 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_floating_point() and tensor.element_size() == 1:
         return tensor.float()
     return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether ``torch.equal`` takes a tensor as it is."""
+    is_special = tensor.is_nested or tensor.is_meta or tensor.is_quantized
+    return type(tensor) in _PLAIN and tensor.layout is torch.strided and not is_special
 
 
 def _is_wrapper(tensor: torch.Tensor) -> bool:
@@ -111,7 +130,11 @@ def shape_of(tensor: torch.Tensor) -> list[Any]:
 
 def identical(left: torch.Tensor, right: torch.Tensor) -> bool:
     """Whether two tensors hold exactly the same values, NaNs included."""
-    if (left.dtype, left.device, shape_of(left)) != (right.dtype, right.device, shape_of(right)):
+    if (left.dtype, left.device, left.layout) != (right.dtype, right.device, right.layout):
+        return False
+    if _is_plain(left) and _is_plain(right) and torch.equal(left, right):
+        return True
+    if shape_of(left) != shape_of(right):
         return False
     if left.is_meta:
         return True
@@ -120,8 +143,9 @@ def identical(left: torch.Tensor, right: torch.Tensor) -> bool:
         same_places = identical(left.indices(), right.indices())
         return same_places and identical(left.values(), right.values())
     if type(left) is type(right) and _is_wrapper(left):
-        inner = left.__tensor_flatten__()[0]  # type: ignore[attr-defined]
-        return all(identical(getattr(left, name), getattr(right, name)) for name in inner)
+        names = left.__tensor_flatten__()[0]  # type: ignore[attr-defined]
+        inner = [(getattr(left, name), getattr(right, name)) for name in names]
+        return all(identical(a, b) if torch.is_tensor(a) else a == b for a, b in inner)
     left, right = dense(left), dense(right)
     if torch.equal(left, right):
         return True

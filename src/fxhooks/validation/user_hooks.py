@@ -1,7 +1,7 @@
 """Naming the user's hooks, and seeing them and the modules' calls during one run."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.code.generator import provenance_of
 from fxhooks.runtime.nodes import entered_path
 from fxhooks.runtime.shims import abandon
-from fxhooks.torch_private import global_hook_tables, hook_tables
+from fxhooks.torch_private import global_hook_tables, has_hooks, hook_tables
 
 
 def hook_label(kind: str, hook: object) -> str:
@@ -33,7 +33,7 @@ def hook_labels(module: nn.Module) -> list[str]:
 def wrapped_hooks(modules: Iterable[nn.Module], wrapper: Callable[..., object]) -> Iterator[None]:
     """Call ``wrapper(hook, kind, module, ...)`` for these modules' hooks, and for global ones."""
     tables = {id(table): (f"global {kind}", table) for kind, table in global_hook_tables().items()}
-    for module in modules:
+    for module in filter(has_hooks, modules):
         tables |= {id(table): (kind, table) for kind, table in hook_tables(module).items()}
     hooks = [(kind, table, key, table[key]) for kind, table in tables.values() for key in table]
     try:
@@ -51,12 +51,16 @@ def watched_calls(
     paths: Mapping[nn.Module, str], on_start: Callable[..., None], on_end: Callable[..., None]
 ) -> Iterator[None]:
     """Call ``on_start(path, module, args, kwargs)``, and ``on_end`` with the output too."""
-    with ExitStack() as handles:
+    handles = []
+    try:
         for module, path in paths.items():
             start, end = partial(on_start, path), partial(on_end, path)
-            handles.push(module.register_forward_pre_hook(start, with_kwargs=True))
-            handles.push(module.register_forward_hook(end, with_kwargs=True))
+            handles.append(module.register_forward_pre_hook(start, with_kwargs=True))
+            handles.append(module.register_forward_hook(end, with_kwargs=True))
         yield
+    finally:
+        for handle in handles:
+            handle.remove()
 
 
 def unwatchable(root: nn.Module) -> dict[str, str]:
@@ -70,7 +74,8 @@ def unwatchable(root: nn.Module) -> dict[str, str]:
                 reasons[find_module(module, path)] = "a pass has removed its input or its output"
             for graph in graphs_of(module):
                 reasons |= {find_module(module, path): why for path, why in _unreachable(graph)}
-    return {path: reasons[module] for path, module in root.named_modules() if module in reasons}
+    named = root.named_modules() if reasons else ()
+    return {path: reasons[module] for path, module in named if module in reasons}
 
 
 def _unreachable(graph: fx.Graph) -> Iterator[tuple[Any, str]]:
