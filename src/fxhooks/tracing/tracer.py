@@ -329,6 +329,7 @@ def trace_like_stock(
     training: bool | None,
     optional_inputs: bool,
     concrete_args: Any,
+    method: str = "forward",
     **options: Any,
 ) -> fx.Graph:
     """A graph that goes through hooked modules, as stock FX and torchvision do.
@@ -336,9 +337,11 @@ def trace_like_stock(
     Args:
         training: the mode to trace a copy of the model in; ``None`` traces the model as it is.
         optional_inputs: whether parameters that default to ``None`` are taken as given.
+        method: the name of the model's method to trace.
         options: the arguments of ``HookTracer``.
     """
     tracer = HookTracer(hooked="inline", **options)
+    tracer.traced_func_name = method
     tracer._options.like_stock, tracer._options.optional_inputs = True, optional_inputs
     if training is None:
         return tracer.trace(model, concrete_args)

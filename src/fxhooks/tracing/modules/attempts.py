@@ -97,8 +97,10 @@ class Attempts:
             result = context.run(frames.module_boundary, body, args, kwargs)
             self.decisions.settle()
         except Untraceable as error:
+            self.decisions.builder.stop_if_finished()
             call.failure = call.failure or error
         except Exception as error:
+            self.decisions.builder.stop_if_finished()  # an error after the last feature is no fault
             if call.failure is None and self._is_the_calls_own_end(error):
                 self._raised = error
                 if not self.session.in_root:
