@@ -139,8 +139,8 @@ class GraphBuilder:
         """A node that the model did not write. It is dropped if nothing comes to use it."""
         return self._mark(self.add("call_function", target, args))
 
-    def helper_method(self, name: str, owner: fx.Node) -> fx.Node:
-        return self._mark(self.add("call_method", name, (owner,)))
+    def helper_method(self, name: str, owner: object, *args: object) -> fx.Node:
+        return self._mark(self.add("call_method", name, (owner, *args)))
 
     def helper_attribute(self, target: str) -> fx.Node:
         return self._mark(self.add("get_attr", target))
