@@ -13,7 +13,7 @@ from torch import fx, nn
 from torch.utils.hooks import BackwardHook
 
 from fxhooks import torch_private
-from fxhooks.errors import HookError, UnreachableHookWarning
+from fxhooks.errors import HookError, UnreachableHookWarning, describe_path
 from fxhooks.runtime import layouts
 from fxhooks.runtime.layouts import Layout
 from fxhooks.runtime.view.stand_ins import StandIn
@@ -299,16 +299,22 @@ def _first_tensor(output: Any) -> torch.Tensor:
 
 @fx.has_side_effect
 def abandon(call: Call, /) -> None:
-    """Stand in for ``leave`` where the graph stops before the module's end."""
+    """Stand in for ``leave`` where the graph stops before the module's end.
+
+    As after an error, only the ``always_call`` hooks run: they undo what a pre-hook has set up.
+    """
     warn_if_unreachable(call.module, call.path)
+    if call.hooked:
+        call.fail(None, [])
 
 
 def warn_if_unreachable(module: nn.Module, path: str) -> None:
     """Warn of hooks that wait for the end of a module that is cut midway."""
-    if any(getattr(module, table) for table in (HOOKS, BACKWARD_HOOKS, BACKWARD_PRE_HOOKS)):
+    waiting = getattr(module, HOOKS).keys() - getattr(module, HOOKS_ALWAYS_CALLED)
+    if waiting or getattr(module, BACKWARD_HOOKS) or getattr(module, BACKWARD_PRE_HOOKS):
         warnings.warn(
-            f"The graph stops inside module {path!r}, so its forward and backward hooks do not "
-            f"fire. Ask for {path!r} itself, or hook a module that runs to its end.",
+            f"The graph stops inside {describe_path(path)}, so its forward and backward hooks do "
+            "not fire. Ask for its output too, or hook a module that runs to its end.",
             UnreachableHookWarning,
             stacklevel=3,
         )
