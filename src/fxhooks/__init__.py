@@ -5,12 +5,11 @@
 >>> fxhooks.assert_parity(model, traced, (images,))
 """
 
-from fxhooks.analysis.comparison import compare
-from fxhooks.analysis.picture import draw
-from fxhooks.analysis.summary import summary
-from fxhooks.analysis.validation import assert_parity, validate
 from fxhooks.deploy.export import export
 from fxhooks.deploy.locations import include_dir
+from fxhooks.display.explanation import explain
+from fxhooks.display.picture import draw
+from fxhooks.display.summary import summary
 from fxhooks.editing.attaching import attach
 from fxhooks.editing.node_hooks import register_node_hook, register_node_pre_hook
 from fxhooks.editing.stripping import strip
@@ -33,8 +32,9 @@ from fxhooks.recording.manager import (
     register_forward_hook_with_dict,
 )
 from fxhooks.tracing.api import symbolic_trace
-from fxhooks.tracing.explanation import explain
 from fxhooks.tracing.tracer import HookTracer
+from fxhooks.validation.comparison import compare
+from fxhooks.validation.parity import assert_parity, validate
 
 __all__ = [
     "EagerFallbackWarning",
