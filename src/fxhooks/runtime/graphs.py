@@ -67,6 +67,7 @@ class GraphSet:
         self.baseline = Baseline()
         self._growth = None if recipe is None else Growth(recipe)
         self._whole: list[CompiledGraph] = []  # those that a call can start in
+        self._for_compilers: list[CompiledGraph] = []  # the same, the most general first
         self._last: CompiledGraph | None = None  # the one that served the last call
         self._routes: dict[str, Route] | None = None
         self._ends = functools.cache(ends_of_calls)
@@ -151,12 +152,11 @@ class GraphSet:
         first = self.first[0]
         # `forward` has a variable for each node, which makes stopping at a guard slow.
         is_open = not (self.hooks or self._hopeless or self._outdated or first.continuations)
-        if not is_open or first not in self._whole:
+        if not is_open or first not in self._whole or _takes_shortcuts(first):
             first.prepare(gm, with_hooks=bool(self.hooks))
         first.check.is_open = is_open and first in self._whole
-        # Such a graph has the branches on data that the model would spare a compiler.
-        has_asked = NOT_COMPILED in first.provenance.assumptions.ambient
-        first.check.is_closed_to_compilers = has_asked and self._can_fall_back()
+        self._for_compilers = sorted(self._whole, key=_takes_shortcuts)
+        first.check.is_closed_to_compilers = _takes_shortcuts(first)
 
     def _add(self, gm: nn.Module, compiled: CompiledGraph) -> CompiledGraph:
         self._install_hooks(gm, compiled, is_needed=True)
@@ -173,7 +173,11 @@ class GraphSet:
     def serve(self, gm: nn.Module, values: Values) -> object:
         """Answer a call that ``forward`` has not run its own graph for."""
         if self.first[0].check.is_closed_to_compilers and torch.compiler.is_compiling():
-            return self._fall_back(gm, values, "", None)
+            if self._can_fall_back():
+                return self._fall_back(gm, values, "", None)
+            for each in self._for_compilers:
+                if each.serves(gm, values):
+                    return self._run(gm, each, values, {})
         chosen = self._choose(gm, values)
         if chosen is not None and not (self._hopeless or self._outdated):
             return self._run(gm, chosen, values, {})
@@ -448,6 +452,11 @@ class GraphSet:
                 routes_for, model, hooks, self.all_graphs(), edited, children, self._ends
             )
         )
+
+
+def _takes_shortcuts(compiled: CompiledGraph) -> bool:
+    """Whether a graph has the branches on data that the model would spare a compiler."""
+    return NOT_COMPILED in compiled.provenance.assumptions.ambient
 
 
 def _placed_hooks(graphs: list[CompiledGraph]) -> set[Hook]:

@@ -187,7 +187,9 @@ class TracedModule(torch_private.ModuleView):
     def _is_one_graph(self) -> bool:
         cls = type(self.viewed_model())
         if not isinstance(self, cls) or isinstance(self.viewed_model(), fx.GraphModule):
-            return not self.fx_is_instance or self.graph_set().is_simple(self)
+            first = self.graph_set().first
+            has_general = bool(first) and first[0].check.is_closed_to_compilers
+            return not (self.fx_is_instance or has_general) or self.graph_set().is_simple(self)
         return self.graph_set().is_simple(self) and torch_private.has_usual_call(cls)
 
     def _model_has(self, name: str) -> bool:
