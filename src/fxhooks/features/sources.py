@@ -16,12 +16,13 @@ from fxhooks.features.requests import MODE_NAMES
 from fxhooks.graph.torchvision_names import node_names
 from fxhooks.runtime import nodes, shims
 from fxhooks.runtime.assumptions import patterns
-from fxhooks.runtime.assumptions.facts import Fact
+from fxhooks.runtime.assumptions.facts import NOT_COMPILED, Fact
 from fxhooks.runtime.code.generator import HookCodeGen, provenance_of, provenance_or_blank
 from fxhooks.runtime.entry import EntryCheck, stale_graph
 from fxhooks.runtime.hooks.table import Hook
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.provenance import Recipe
+from fxhooks.tracing.api import graph_for_leaving
 from fxhooks.tracing.examples.shadows import copy_in_mode
 from fxhooks.tracing.failures import NeedsExamples
 from fxhooks.tracing.modules.inputs import Concrete
@@ -123,6 +124,12 @@ def source_of(
             stacklevel=3,
         )
     source.recipe = provenance_or_blank(source.graphs[model.training]).recipe
+    # Nothing can be traced inside a compiler, so its graphs are made now. Most models need none.
+    for mode, graph in {**source.graphs, **dict(source.others)}.items() if for_calls else ():
+        if NOT_COMPILED in provenance_or_blank(graph).assumptions.ambient:
+            general = graph_for_leaving(model, graph, mode)
+            if general is not None and general is not graph:
+                source.others.append((mode, general))
     return source
 
 
