@@ -1,5 +1,6 @@
 """The command: what it prints, and its exit status."""
 
+import io
 import json
 import subprocess
 import sys
@@ -7,10 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 from fxhooks.cli import main
+from fxhooks.cli.inputs import InputSpec, make_inputs, parse_input
 from fxhooks.cli.models import load_model
 from fxhooks.cli.subject import prepare
+from fxhooks.cli.usage import UsageError
 
 MODELS = """
 import itertools
@@ -142,9 +146,10 @@ def test_a_mismatch_or_a_failed_trace_is_status_1(run):
         ("check cli_models.py:sized(print(1))", "literal arguments"),
         ("check cli_models.py:sized(2", "literal arguments"),
         ("check cli_models.py:calls(2)", "takes no arguments"),
+        ("check cli_models:Tokens --weights none.pt", "Cannot read --weights none.pt: No such"),
         ("check timm:resnet18 --pretrained --weights w.pt", "not allowed with"),
         ("check cli_models:Branches", "Give a shape"),
-        ("check cli_models:Tokens --input 2,3", "--input must look like"),
+        ("check cli_models:Tokens --input 2x1,024", "--input must look like"),
         ("check cli_models:Tokens --input 0x3", "at least 1"),
         ("check cli_models:Tokens --input 2x3:nn", "'nn' is not a dtype"),
         ("check cli_models:Tokens --input 2x3", "does not run on 2x3; give another --input"),
@@ -241,30 +246,54 @@ def test_a_file_finds_its_neighbours(run, line):
     assert "[2, 6]" in run("summary cli_package/net.py")[1]
 
 
-def test_weights_are_loaded_and_never_run_code(run):
-    Path("student.py").write_text(STUDENT)
-    state = {"fc.weight": torch.zeros(2, 3), "fc.bias": torch.tensor([4.0, 5.0])}
-    torch.save(state, "good.pt")
-    status, _, err = run("summary student.py --weights good.pt")
-    assert status == 0 and "[4.0, 5.0]" in err
+@pytest.mark.parametrize("model", ["cli_zoo/net.py", "cli_zoo/__init__.py:Student"])
+def test_a_file_that_its_package_imports_runs_once(run, model):
+    Path("cli_zoo").mkdir()
+    Path("cli_zoo/__init__.py").write_text("from .net import Student")
+    Path("cli_zoo/net.py").write_text(f"import cli_zoo\nprint('imported')\n{STUDENT}")
+    status, _, err = run(f"summary {model}")
+    assert status == 0 and err.count("imported") == 1
 
-    class Touches:
-        def __reduce__(self):
-            return Path.touch, (Path("ran"),)
 
-    torch.save(Touches(), "code.pt")
-    torch.save({"epoch": 3, "model": state}, "checkpoint.pt")
-    torch.save([1], "list.pt")
-    for command, message in [
-        ("student.py --weights code.pt", "not a file of plain tensors"),
-        ("student.py --weights checkpoint.pt", 'Unexpected key(s) in state_dict: "epoch"'),
-        ("student.py --weights list.pt", "not a state dict"),
-        ("student.py --weights none.pt", "Cannot read --weights none.pt"),
-        ("student.py:Student(4) --weights good.pt", "size mismatch for fc.weight"),
-    ]:
-        status, _, err = run(f"check {command}")
-        assert status == 2 and message in err and err.count("\n") == 1
-    assert not Path("ran").exists()
+@pytest.mark.parametrize("model", ["NET.PY", "TorchVision:ResNet18", "TIMM:ResNet18"])
+def test_letter_case_does_not_matter(run, model):
+    Path("NET.PY").write_text(STUDENT)
+    assert load_model(model, False).guesses[0] in (["2x3"], ["2x3x224x224"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["2X13", " 2 x 13 ", "2\u00d713", "2*13", "2,13", "(2, 13,)", "torch.Size([2, 13])", "[2,13]"],
+)
+def test_spellings_of_a_shape(text):
+    assert parse_input(text).shape == (2, 13)
+    assert parse_input(f"Ids = {text} : torch.Int64") == InputSpec("Ids", (2, 13), torch.int64)
+
+
+@pytest.mark.parametrize("text", ["2 13", "1,024", "2x3,4", "2.5", "-1x3", "2x", "()"])
+def test_a_shape_that_could_be_misread_is_refused(text):
+    with pytest.raises(UsageError, match="must look like"):
+        parse_input(text)
+
+
+def test_tokens_cover_the_table_that_they_index():
+    class Embeds(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.one, self.kinds, self.words = (nn.Embedding(n, 2) for n in (1, 3, 5000))
+
+        def forward(self, ids, *, kinds):
+            return self.one(ids * 0) + self.kinds(kinds) + self.words(ids.view(2, -1))
+
+    specs = [parse_input(text) for text in ("2x100:long", "kinds=2x100:long")]
+    (ids,), kwargs = make_inputs(specs, Embeds())
+    assert 2500 < ids.max() < 5000 and kwargs["kinds"].unique().tolist() == [0, 1, 2]
+
+
+def test_a_terminal_that_lacks_a_letter(run, monkeypatch):
+    Path("greek.py").write_text(STUDENT.replace("fc", "\u03c6"), encoding="utf-8")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(["summary", "greek.py"]) == 0 and rb"\u03c6" in sys.stdout.buffer.getvalue()
 
 
 def test_a_script_that_exits_when_it_is_imported(run):

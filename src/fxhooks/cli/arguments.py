@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import json
 import sys
 from collections.abc import Callable, Sequence
@@ -21,6 +22,8 @@ Result = tuple[int, str]
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command. The status is 0, 1 on a mismatch or a failed trace, or 2 on bad usage."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that the terminal lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options = _parser().parse_args(argv)
         with contextlib.redirect_stdout(sys.stderr):  # what a model prints must not spoil --json
@@ -88,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     model.add_argument("model", metavar="MODEL", help=FORMS)
     weights = model.add_mutually_exclusive_group()
     weights.add_argument("--pretrained", action="store_true", help="load a library's weights")
-    weights.add_argument("--weights", metavar="FILE", help="load a state dict")
+    weights.add_argument("--weights", metavar="FILE", help="load a state dict or a checkpoint")
     model.add_argument("--train", action="store_true", help="use train mode, not eval mode")
     model.add_argument(
         "--input",

@@ -47,6 +47,8 @@ class Outcome:
 
 @dataclass
 class Check:
+    """The outcomes of both tracers on one model. It prints as the command's report."""
+
     subject: Subject
     stock: Outcome
     ours: Outcome

@@ -8,6 +8,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
@@ -21,7 +22,9 @@ from fxhooks.nesting import Args, Kwargs
 def build(source: str, call: str) -> nn.Module:
     """The model that ``call`` names in the file or module ``source``; if empty, its only one."""
     name, args, kwargs = _parse_call(call) if call else ("", (), {})
-    module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    sys.path.insert(0, os.getcwd())  # `python -m` looks there, and a console script does not
+    is_file = source.lower().endswith(".py")
+    module = _import_file(Path(source)) if is_file else importlib.import_module(source)
     name = name or _only_model(source, module)
     try:
         found: object = functools.reduce(getattr, name.split("."), module)
@@ -87,31 +90,26 @@ def _only_model(source: str, module: ModuleType) -> str:
     raise UsageError(f"{source} defines {found}. Name a class or a function, as in {source}:NAME.")
 
 
-def _import_module(name: str) -> ModuleType:
-    _search_first(os.getcwd())  # `python -m` looks there, and a console script does not
-    return importlib.import_module(name)
-
-
 def _import_file(path: Path) -> ModuleType:
     """Import a file so that it finds its neighbours, also by relative imports in a package."""
     if not path.is_file():
         raise UsageError(f"There is no file {str(path)!r}.")
     path = path.resolve()
-    root, names = path.parent, [path.stem]
-    while (root / "__init__.py").is_file() and root != root.parent:
-        root, names = root.parent, [root.name, *names]
-    for folder in (os.getcwd(), path.parent, root):
-        _search_first(str(folder))
-    name = ".".join(names)
+    root, packages = path.parent, ""
+    while (root / "__init__.py").is_file() and root.name and "." not in root.name:
+        root, packages = root.parent, f"{root.name}.{packages}"
+    sys.path[:0] = [str(root), str(path.parent)]
+    name = f"{packages}{path.stem}".removesuffix(".__init__")
+    if packages and path.suffix == ".py" and "." not in path.stem:
+        # The package's __init__.py runs first, and may itself import the file.
+        module = importlib.import_module(name)
+        if path.samefile(module.__file__ or root):
+            return module
     while name in sys.modules:  # a file called `types.py` must not replace Python's own
         name += "_"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
+    loader = SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    loader.exec_module(module)
     return module
-
-
-def _search_first(folder: str) -> None:
-    if folder not in sys.path:
-        sys.path.insert(0, folder)

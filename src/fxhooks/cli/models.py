@@ -1,20 +1,16 @@
 """Building the model that a MODEL argument names."""
 
-import importlib
 import inspect
 import itertools
 import re
-import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
-import torch
 from torch import nn
 
 from fxhooks.cli import factories
-from fxhooks.cli.usage import UsageError
+from fxhooks.cli.usage import UsageError, library
 from fxhooks.errors import suggest
 from fxhooks.validation.tables import one_line
 
@@ -22,12 +18,14 @@ FORMS = (
     "torchvision:NAME, timm:NAME, hf:NAME, file.py, file.py:Name, 'file.py:Name(width=7)' "
     "or package.module:Name"
 )
-_FILE = re.compile(r"(?P<path>.+?\.py)(?::(?P<call>.*))?", re.DOTALL)
+_FILE = re.compile(r"(?P<path>.+?\.py)(?::(?P<call>.*))?", re.DOTALL | re.IGNORECASE)
 _IMAGE_SIDES = (224, 32, 28, 64, 96, 128, 256)
 
 
 @dataclass
 class LoadedModel:
+    """A model, and guesses at its inputs."""
+
     model: nn.Module
     # What it may take, likeliest first. Each guess has one --input for each argument.
     guesses: list[list[str]]
@@ -35,7 +33,9 @@ class LoadedModel:
 
 def load_model(spec: str, pretrained: bool) -> LoadedModel:
     source, _, name = spec.partition(":")
-    if source not in _LIBRARIES and (file := _FILE.fullmatch(spec)):
+    if source.lower() in _LIBRARIES and name:
+        source = source.lower()
+    elif file := _FILE.fullmatch(spec):
         source, name = file["path"], file["call"] or ""
     elif not source or not name:
         raise UsageError(f"MODEL must be {FORMS}, not {spec!r}.")
@@ -55,41 +55,12 @@ def load_model(spec: str, pretrained: bool) -> LoadedModel:
         raise UsageError(f"Cannot build {spec}: {one_line(error)}") from error
 
 
-def load_weights(model: nn.Module, path: str) -> None:
-    """Load a state dict from a file, which is never allowed to run code."""
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except OSError as error:
-        raise UsageError(f"Cannot read --weights {path}: {error.strerror or error}.") from error
-    except Exception as error:
-        raise UsageError(
-            f"--weights {path} is not a file of plain tensors ({type(error).__name__}). Write one "
-            "with torch.save(model.state_dict(), FILE)."
-        ) from error
-    try:
-        model.load_state_dict(state)
-    except (RuntimeError, TypeError, AttributeError) as error:
-        raise UsageError(
-            f"--weights {path} is not a state dict of this {type(model).__name__}. "
-            f"{textwrap.shorten(str(error), 600)}"
-        ) from error
-
-
-def _library(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if error.name != name:
-            raise
-        raise UsageError(f"This model needs {name}: pip install {name}") from error
-
-
 def _batch_of(*sizes: int) -> str:
     return "x".join(map(str, (2, *sizes)))
 
 
 def _from_torchvision(name: str, pretrained: bool) -> LoadedModel:
-    models = _library("torchvision").models
+    models = library("torchvision").models
     if name.lower() not in models.list_models():
         raise UsageError(
             f"torchvision has no model {name!r}. {suggest(name, models.list_models())}"
@@ -113,7 +84,8 @@ def _sides(size: int | Sequence[int]) -> tuple[int, int]:
 
 
 def _from_timm(name: str, pretrained: bool) -> LoadedModel:
-    timm = _library("timm")
+    timm = library("timm")
+    name = name if ":" in name else name.lower()  # with a colon it is a repository or a folder
     if ":" not in name and not timm.is_model(name):
         raise UsageError(f"timm has no model {name!r}. {suggest(name, timm.list_models())}")
     model = timm.create_model(name, pretrained=pretrained)
@@ -121,7 +93,7 @@ def _from_timm(name: str, pretrained: bool) -> LoadedModel:
 
 
 def _from_transformers(name: str, pretrained: bool) -> LoadedModel:
-    transformers = _library("transformers")
+    transformers = library("transformers")
     config = transformers.AutoConfig.from_pretrained(name)
     kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
     from_config = getattr(kind, "from_config", kind)

@@ -6,8 +6,9 @@ import torch
 from torch import fx, nn
 
 from fxhooks.cli.inputs import make_inputs, parse_input
-from fxhooks.cli.models import load_model, load_weights
+from fxhooks.cli.models import load_model
 from fxhooks.cli.usage import UsageError
+from fxhooks.cli.weights import load_weights
 from fxhooks.nesting import Args, Kwargs, map_tensors
 from fxhooks.tracing.api import symbolic_trace
 from fxhooks.validation.tables import one_line
@@ -15,6 +16,8 @@ from fxhooks.validation.tables import one_line
 
 @dataclass
 class Subject:
+    """A model with its inputs. ``name`` and ``inputs`` are as the command line gives them."""
+
     name: str
     inputs: list[str]
     model: nn.Module
