@@ -184,6 +184,10 @@ def without_fx_wrapper(value: Any) -> Any:
     return value
 
 
+is_fx_tracing = _symbolic_trace.is_fx_symbolic_tracing
+ASKS_FOR_FX = (is_fx_tracing.__code__, _symbolic_trace.is_fx_tracing.__code__)
+
+
 def set_fx_tracing(active: bool) -> bool:
     """Set what ``is_fx_symbolic_tracing`` answers in this thread, and return the old answer."""
     if not hasattr(_symbolic_trace, "_get_is_fx_tracing"):  # before 2.14 it is one for all threads

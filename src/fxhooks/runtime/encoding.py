@@ -136,6 +136,7 @@ def encode(graph: fx.Graph, known: Provenance) -> Saved:
         "functions": known.functions,
         "written": known.written,
         "hidden": known.hidden,
+        "is_provisional": known.is_provisional,
         "recipe": portable(known.recipe),
     }
 
@@ -159,9 +160,8 @@ def decode(saved: Saved, root: torch.nn.Module) -> tuple[fx.Graph, Provenance]:
     assumptions = storage.decode(saved)
     convention = Convention(*saved["convention"])
     # Format 1 has none of these, so its graphs never trace again.
-    later = {
-        key: saved[key] for key in ("functions", "written", "hidden", "recipe") if key in saved
-    }
+    optional = ("functions", "written", "hidden", "is_provisional", "recipe")
+    later = {key: saved[key] for key in optional if key in saved}
     return graph, Provenance(assumptions, convention, saved["leaves"], **later)
 
 

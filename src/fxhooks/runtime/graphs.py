@@ -71,7 +71,7 @@ class GraphSet:
         self._last: CompiledGraph | None = None  # the one that served the last call
         self._routes: dict[str, Route] | None = None
         self._ends = functools.cache(ends_of_calls)
-        self._outdated: list[CompiledGraph] = []  # loaded, and so unable to carry on after a guard
+        self._outdated: list[CompiledGraph] = []  # to trace again at the first call that fits
         # Calls that would stop for good in mid-graph, by graph and kind of input (None for all).
         self._hopeless: dict[tuple[CompiledGraph, Hashable], tuple[str, str]] = {}
 
@@ -89,7 +89,7 @@ class GraphSet:
         self._ends.cache_clear()
         self.baseline.compare(graphs, [each.src for each in code])
         self.later, self._whole, self._hopeless, self._routes = [], first, {}, None
-        self._outdated = [each for each in first if self._can_grow() and _has_lost_log(each)]
+        self._outdated = [each for each in first if self._can_grow() and _is_outdated(each)]
         first[0].check.serve = self.serve
         for each in first:
             self._install_hooks(gm, each, is_needed=each is not first[0])
@@ -252,9 +252,11 @@ class GraphSet:
         if obstacle is not None:
             if not torch.compiler.is_compiling():
                 refuse_circle(model)
-            vars(gm)[FALLBACKS].note(model, cause, obstacle)
         args, kwargs = self.first[0].unbind(values)
-        return own_method(model, self.method)(*args, **kwargs)
+        result = own_method(model, self.method)(*args, **kwargs)
+        if obstacle is not None:  # only now, since a call that the model refuses needs no graph
+            vars(gm)[FALLBACKS].note(model, cause, obstacle)
+        return result
 
     def _obstacle(self) -> str | None:
         """Why no further graph may be traced, as a sentence of a message."""
@@ -291,7 +293,10 @@ class GraphSet:
         try:
             new = self._growth.attempt((cause, *needed), kind_of(values), trace)
         except TraceError as error:
-            result: CompiledGraph | str = found or f"Tracing it for this call failed. {error}"
+            result: CompiledGraph | str = f"Tracing it for this call failed. {error}"
+            if replaced and replaced.provenance.is_provisional and self._can_fall_back():
+                return result
+            result = found or result
         else:
             result = self._last = self._add(gm, new)
             self._whole = [*(each for each in self._whole if each is not replaced), new]
@@ -463,7 +468,10 @@ def _placed_hooks(graphs: list[CompiledGraph]) -> set[Hook]:
     return {hook for each in graphs for at in each.active.values() for hook in at.hooks}
 
 
-def _has_lost_log(compiled: CompiledGraph) -> bool:
+def _is_outdated(compiled: CompiledGraph) -> bool:
+    """Whether a graph rests on a guess, or was loaded and so cannot carry on after a guard."""
+    if compiled.provenance.is_provisional:
+        return True
     has_guards = compiled.graph.find_nodes(op="call_function", target=guards.guard)
     return bool(has_guards) and compiled.provenance.replay is None
 

@@ -58,6 +58,9 @@ class Provenance:
     written: frozenset[Attribute] = frozenset()
     hidden: dict[str, Place] = dataclasses.field(default_factory=dict)  # in checkpointed modules
     branches_on_data: bool = False  # the contents of the examples chose its path; never saved
+    # The trace had to guess, or to keep code whole, for want of real values. A traced module
+    # replaces such a graph at the first call that it would serve.
+    is_provisional: bool = False
     recipe: Recipe | None = None
     replay: object = None  # what trace_on needs of the trace that made the graph; never saved
 

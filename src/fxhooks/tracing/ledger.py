@@ -30,6 +30,8 @@ class Ledger:
         self.functions: dict[str, str] = {}
         self.written: dict[Attribute, bool] = {}
         self.hidden: dict[str, Place] = {}
+        # Example inputs might have led to another graph. A rollback does not take this back.
+        self.has_guessed = False
 
     def start_again(self) -> None:
         """Forget the assumptions of a prefix that has already run."""

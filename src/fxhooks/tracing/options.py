@@ -34,3 +34,12 @@ class Options:
     @property
     def has_examples(self) -> bool:
         return self.example_args is not None or self.example_kwargs is not None
+
+    @property
+    def admits_to_tracing(self) -> bool:
+        """Whether a model that asks is told that it is being traced.
+
+        It is told no, so that it does what it does in eager, unless the graph must have the nodes
+        that stock FX would give it. That graph is provisional.
+        """
+        return self.like_stock and not self.has_examples

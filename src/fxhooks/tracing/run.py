@@ -94,7 +94,7 @@ class Trace:
 
         self.branching = branching = Branching(builder, log, shadows, replay.branches, missed)
         branching.on_last_branch.append(ledger.start_again)
-        self.decisions = decisions = Decisions(builder, branching, ledger)
+        self.decisions = decisions = Decisions(builder, branching, ledger, options.is_inside_a_call)
         self.operands = operands = Operands(builder, decisions, shadows, watcher, substitutes)
         containers = Containers(builder, decisions, operands, shadows, watcher)
         identity = Identity(decisions)
@@ -110,7 +110,7 @@ class Trace:
             recorder, regions, substitutes, patcher, watcher, ledger, plan, options.autowrap
         )
         outside = Variables(session, substitutes, watcher, ledger, plan)
-        builtins = Builtins(recorder, outside).by_name()
+        builtins = Builtins(recorder, outside, options.admits_to_tracing).by_name()
         surroundings = Surroundings(functions, outside, builtins, patcher)
         allows_effects = plan.allows_effects and not options.is_inside_a_call
         session.listener = Monitor(identity, surroundings, regions, variables, allows_effects)
@@ -166,6 +166,7 @@ class Trace:
             frozenset(self.ledger.written),
             self.ledger.hidden,
             branches_on_data=self.builder.branches_on_data,
+            is_provisional=self.ledger.has_guessed and not options.is_inside_a_call,
             replay=Replay(again, plan, self.log.answers, self.replay.branches),
         )
 
@@ -200,7 +201,7 @@ class Trace:
         stack.callback(self.regions.close_all)
         stack.callback(
             torch_private.set_fx_tracing,
-            torch_private.set_fx_tracing(not self.options.has_examples),
+            torch_private.set_fx_tracing(self.options.admits_to_tracing),
         )
         if not self.replay.plan.keeps_autograd and torch_private.saved_tensor_hooks_are_allowed():
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _refuse_to_unpack))

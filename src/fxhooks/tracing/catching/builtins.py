@@ -22,7 +22,8 @@ def _tells_tensors_apart(cls: object) -> bool:
 
 
 class Builtins:
-    def __init__(self, recorder: Recorder, variables: Variables) -> None:
+    def __init__(self, recorder: Recorder, variables: Variables, admits_to_tracing: bool) -> None:
+        self.admits_to_tracing = admits_to_tracing
         self.session = recorder.session
         self.tree = recorder.tree
         self.decisions = recorder.decisions
@@ -63,8 +64,9 @@ class Builtins:
 
     def _is_instance(self, proxy: Value, classes: Any) -> bool:
         listed = classes if type(classes) is tuple else typing.get_args(classes) or (classes,)
-        if fx.Proxy in listed and not self.recorder.has_examples:
-            return True  # with examples the model is told no, so that it does what eager does
+        if fx.Proxy in listed and self.admits_to_tracing:
+            self.ledger.has_guessed = True
+            return True
         # Subclasses such as nn.Parameter, and legacy classes that stand for a dtype
         is_exact = any(_tells_tensors_apart(each) for each in listed)
         known = proxy.fx_known

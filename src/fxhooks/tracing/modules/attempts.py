@@ -59,6 +59,7 @@ class Attempts:
                     caller.failure = failure
                     raise
                 self.take_back(mark)
+                self.decisions.ledger.has_guessed |= failure.cause is Cause.NO_EXAMPLES
                 if not (self._pin_numbers(failure) or self.whole.blame_a_function(failure)):
                     return failure.with_traceback(None)
             finally:

@@ -50,7 +50,10 @@ class _Tentative(NamedTuple):
 
 
 class Decisions:
-    def __init__(self, builder: GraphBuilder, branching: Branching, ledger: Ledger) -> None:
+    def __init__(
+        self, builder: GraphBuilder, branching: Branching, ledger: Ledger, is_inside_a_call: bool
+    ) -> None:
+        self.is_inside_a_call = is_inside_a_call
         self.session = builder.session
         self.builder = builder
         self.branching = branching
@@ -95,6 +98,14 @@ class Decisions:
             return self.fix(proxy)
         if known.from_unseen and known.is_known:
             self.guard_not_none(proxy)  # nothing would see a later `is None`
+        elif known.may_be_a_constant and self.is_inside_a_call:
+            # A call in which it is anything else carries on from here, where the model's code can
+            # still be given the value itself. At a later guard, that code holds the proxy already.
+            test = partial(self._has_class, guards.has_type, "Tensor")
+            self.guard(proxy, "this value is a Tensor", test)
+            known.kind, known.uncertain = torch.Tensor, False
+        elif known.may_be_a_constant:
+            self.ledger.has_guessed = True
         return proxy
 
     def guard_not_none(self, proxy: Value, can_carry_on: bool = True) -> None:
@@ -242,6 +253,7 @@ class Decisions:
         if not known.is_known and (known.uncertain or known.kind is float):
             reason = "it asks for a type that is not known without example inputs"
             self.session.fail(Cause.NO_EXAMPLES, reason)
+        self.ledger.has_guessed |= not known.is_known
         is_guess = known.kind is None or (not known.is_known and not known.is_tensor)
         kind = known.kind = known.kind or torch.Tensor
         is_input = proxy.node.op == "placeholder" and not self.branching.has_branched

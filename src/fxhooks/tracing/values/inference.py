@@ -82,6 +82,8 @@ def before_running(operation: Operation) -> Knowledge:
         known.foreign, known.from_unseen = first.foreign, first.from_unseen
         is_named = classes[1:2] == (str,) and (first.foreign or first.kind is torch.device)
         known.uncertain = first.uncertain or is_named
+    if callee is getattr and known.kind is None:
+        known.foreign = True  # as `x.grad`, which may be None
     if callee in (min, max, pow, operator.pow) and known.kind is not Tensor:
         known.foreign = True  # its class follows its value, as in `2 ** n`
     if first.origin and (callee in IN_PLACE_OPERATORS or name.endswith("_")):

@@ -45,6 +45,13 @@ class Knowledge:
         return self.kind is not None and issubclass(self.kind, torch.Tensor)
 
     @property
+    def may_be_a_constant(self) -> bool:
+        """Whether this could turn out to be ``None``, a flag or a string. No proxy passes for
+        those, since Python answers ``mask is None`` without asking the proxy.
+        """
+        return not self.is_known and (self.uncertain or (self.kind is None and self.foreign))
+
+    @property
     def is_mutable(self) -> bool:
         """Whether this is a container or an object, whose answer to a question may change."""
         return self.is_known and not self.is_tensor and not isinstance(self.value, _UNCHANGING)
