@@ -5,6 +5,7 @@
 >>> fxhooks.assert_parity(model, traced, (images,))
 """
 
+from fxhooks import saved  # noqa: F401 - it serves the names in saved files
 from fxhooks.deploy.export import export
 from fxhooks.deploy.locations import include_dir
 from fxhooks.display.explanation import explain
