@@ -89,7 +89,7 @@ class TracedModule(torch_private.ModuleView):
             type(self).forward = _first_forward(type(model), self.graph_set().method)
 
     def _take_class(self, model: nn.Module) -> None:
-        base, name = self._saved_class(), type(model).__name__
+        base, cls = self._saved_class(), type(model)
         is_method = self.graph_set().method != "forward"
         if self.fx_is_instance and not is_method:
             # A class with __slots__ has another layout, which no object can change to.
@@ -98,8 +98,8 @@ class TracedModule(torch_private.ModuleView):
                 return
         # Calling a method fires none of the model's hooks, so such a module has tables of its own.
         members: dict[str, object] = dict.fromkeys(CALL_HOOK_STATE if is_method else ())
-        members |= {each: _forwarded(each) for each in _CONTAINER_METHODS if hasattr(model, each)}
-        object.__setattr__(self, "__class__", classes.own_class(base, name, members))
+        members |= {each: _forwarded(each) for each in _CONTAINER_METHODS if hasattr(cls, each)}
+        object.__setattr__(self, "__class__", classes.own_class(base, cls.__name__, members))
 
     def _bind(self, model: nn.Module) -> None:
         # The properties below are what is read; these entries are for code that uses __dict__.
