@@ -26,7 +26,7 @@ from fxhooks.runtime.assumptions import storage
 from fxhooks.runtime.code.signature import Convention
 from fxhooks.runtime.provenance import Provenance, Recipe
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Loaded = TypeVar("Loaded")
 Saved = dict[str, Any]

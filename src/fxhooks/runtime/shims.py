@@ -1,6 +1,6 @@
 """The two nodes that bracket a module traced through, and run its hooks as its call would.
 
-This module's path and these functions' signatures are part of the saved format.
+The signatures of `enter`, `leave` and `abandon` are part of the saved format.
 """
 
 import functools
