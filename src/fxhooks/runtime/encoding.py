@@ -42,6 +42,7 @@ _SAVED_META = (
     nodes.PART,
     nodes.PLACE,
     nodes.SOURCE,
+    "stack_trace",
 )
 
 

@@ -1,13 +1,20 @@
-"""The ways out of generated code before its end: a guard that fails, or a hook that the graph
-cannot follow."""
+"""The ways out of generated code before its end: a miss and an error.
+
+A *miss* is a guard that fails, or a hook that has changed something the graph took as fixed. The
+code raises ``Miss``, catches it itself, and hands its live values to a graph that can carry on.
+After an *error*, the module calls and regions that are open are ended, as eager's frames would end
+them, and the exception is told which line of the model it comes from.
+"""
 
 import dataclasses
 import math
+import sys
 from collections.abc import Callable, Mapping
 
 from torch import fx, nn
+from torch.compiler import is_dynamo_compiling
 
-from fxhooks.errors import FxHooksError, GuardError
+from fxhooks.errors import FxHooksError, GuardError, describe_path
 from fxhooks.runtime import guards, modes, nodes, shims
 from fxhooks.runtime.entry import Values
 
@@ -20,9 +27,34 @@ class Miss(Exception):
 
 
 def unwind(error: BaseException, *opened: Opened) -> None:
-    for each in opened:
-        if each is not None:
-            each.unwind(error)
+    """End calls and regions in this order. As with nested ``with``, one that raises spares none."""
+    for index, each in enumerate(opened):
+        try:
+            if each is not None:
+                each.unwind(error)
+        except BaseException as later:
+            unwind(later, *opened[index + 1 :])
+            raise
+
+
+def describe_origin(node: fx.Node) -> str:
+    """The module that a node belongs to, and the model's own lines that led to it."""
+    if node.op == "call_module":
+        path = str(node.target)
+    else:
+        opener = node.all_input_nodes[0] if node.target is shims.leave else node
+        path = nodes.entered_path(opener) or nodes.innermost_module(node)
+    where = f"Raised in {describe_path(path)}, at node {node.name!r} of its traced graph"
+    return f"{where}:\n{node.stack_trace.rstrip()}" if node.stack_trace else f"{where}."
+
+
+def _add_note(error: Exception, note: str) -> None:
+    """``add_note``, which Python 3.10 lacks. Its tracebacks print a cause, but no notes."""
+    earlier = getattr(error, "__notes__", [])
+    if note not in earlier:
+        vars(error)["__notes__"] = [*earlier, note]  # a copied exception shares the old list
+    if sys.version_info < (3, 11) and error.__cause__ is None and error.__context__ is None:
+        error.__cause__ = FxHooksError(note)
 
 
 class Point:
@@ -71,9 +103,15 @@ class Stop:
 
 
 class Exits:
-    """Reads the variables of one generated function when it has stopped early.
+    """Takes over from one generated function when that has stopped early.
+
+    The writer fills it in while it writes the function, and it does not change afterwards.
 
     Attributes:
+        last_use: for each node, the position after which its variable is cleared.
+        points: the places where the function may miss, by the position of their node.
+        origins: the node that each line of the function belongs to, by the line's number.
+        start: the position of the function's first node.
         carry_on: finishes the call in another graph. A plain GraphModule has no other.
     """
 
@@ -82,6 +120,7 @@ class Exits:
         self.variables = variables
         self.last_use: dict[fx.Node, int] = {}
         self.points: dict[int, Point] = {}
+        self.origins: dict[int, fx.Node | None] = {}
         self.inputs: list[str] | str = []  # a variable for each, or one for all
         self.carried = ""  # the variable that holds what earlier graphs of this call computed
         self.start = 0
@@ -101,7 +140,18 @@ class Exits:
         point.held = [(each.meta[nodes.SERIAL], self.variables[each]) for each in numbered]
         self.points[position] = point
 
+    def fail(self, error: BaseException, *opened: Opened) -> None:
+        """Called by the function's own handler, so the traceback starts at the line that raised."""
+        unwind(error, *opened)
+        # Dynamo's exceptions have no traceback.
+        if is_dynamo_compiling() or not isinstance(error, Exception) or not error.__traceback__:
+            return
+        node = self.origins.get(error.__traceback__.tb_lineno)
+        if node is not None:
+            _add_note(error, describe_origin(node))
+
     def take(self, gm: nn.Module, position: int, frame: Mapping) -> object:
+        """Finish a call that has missed at ``position``. ``frame`` holds its local variables."""
         point, names = self.points[position], self.inputs
         opened = [frame[slot] for slot in point.slots]
         values = dict(frame[self.carried]) if self.carried else {}

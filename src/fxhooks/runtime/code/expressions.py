@@ -28,11 +28,25 @@ _FORMS = {id(function): form for function, form in _SYNTAX.items()}
 
 
 def is_name(text: str) -> bool:
-    return text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
+    """Whether code may spell ``text`` as a name, and Python will read the same text back.
+
+    Python normalises letters outside ASCII, so that the micro sign becomes a Greek mu, and a
+    subclass of ``str``, such as an enumeration, may print as something other than its value.
+    """
+    is_identifier = type(text) is str and text.isascii() and text.isidentifier()
+    return is_identifier and not keyword.iskeyword(text) and text != "__debug__"
 
 
 class Expressions:
-    """Writes expressions, and owns the names and globals that they use."""
+    """Writes expressions, and owns the names and globals that they use.
+
+    Text from the model, such as a module's name, a keyword or a key, is data. It is written as a
+    name only if ``is_name`` allows that, and otherwise as a literal or through a global.
+
+    Attributes:
+        globals: the namespace to run the code in.
+        variables: the local variable of each node. No variable hides a global or a builtin in use.
+    """
 
     def __init__(self, nodes: list[fx.Node]) -> None:
         self.globals: dict[str, object] = {}
@@ -97,9 +111,9 @@ class Expressions:
         return ", ".join(written)
 
     def attribute(self, owner: str, name: str) -> str:
-        return (
-            f"{owner}.{name}" if is_name(name) else f"{self.reference(getattr)}({owner}, {name!r})"
-        )
+        if is_name(name) and not owner.isdigit():  # `1.real` is no expression
+            return f"{owner}.{name}"
+        return f"{self.reference(getattr)}({owner}, {self.value(name)})"
 
     def function_call(self, node: fx.Node) -> str:
         target, args = node.target, node.args
@@ -116,15 +130,15 @@ class Expressions:
 
     def _index(self, index: object) -> str:
         if type(index) is tuple and len(index) > 1:
-            return ", ".join(
-                self._index(each) if isinstance(each, slice) else self.value(each) for each in index
-            )
+            return ", ".join(map(self._subscript, index))
+        return self._subscript(index)
+
+    def _subscript(self, index: object) -> str:
         if not isinstance(index, slice):
             return self.value(index)
         bounds = (index.start, index.stop, index.step)
-        return ":".join("" if each is None else self.value(each) for each in bounds).removesuffix(
-            ":"
-        )
+        written = ["" if each is None else self.value(each) for each in bounds]
+        return ":".join(written).removesuffix(":")
 
 
 def _global_name(value: object) -> str:

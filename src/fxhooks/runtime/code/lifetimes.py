@@ -1,7 +1,8 @@
-"""How long generated code keeps each value."""
+"""Liveness: how long generated code keeps each value, and which variables can be shared."""
 
 import bisect
 from collections import defaultdict
+from collections.abc import Callable
 
 from torch import fx
 
@@ -52,22 +53,24 @@ def _closes(node: fx.Node) -> bool:
 
 
 def share_variables(
-    order: list[fx.Node], start: int, last: dict[fx.Node, int], variables: dict[fx.Node, str]
-) -> None:
-    """From ``start`` on, give each node a variable that an earlier one has finished with.
+    order: list[fx.Node], start: int, last: dict[fx.Node, int], fresh: Callable[[str], str]
+) -> dict[fx.Node, str]:
+    """A variable for each node from ``start`` on, by linear-scan register allocation.
 
-    Python is slower in a function with many variables, and ``locals()`` reads every one.
+    ``a = f(x); b = g(a); c = h(b)`` becomes ``v = f(x); v_1 = g(v); v = h(v_1)``.
+
+    CPython keeps frames in chunks of 16 KB. A frame with a variable for each node fills most of
+    one, so that each call from it may allocate and free another, which costs page faults.
     """
+    variables: dict[fx.Node, str] = {}
     free: list[str] = []
     ending: dict[int, list[str]] = defaultdict(list)
-    placed: set[fx.Node] = set()
     for position, node in enumerate(order[start:], start):
         # The code of an `enter` shim also sets the nodes that take its arguments.
         readers = filter(nodes.is_argument, node.users) if node.target is shims.enter else ()
         for each in (node, *readers):
-            if each not in placed and each.op != "placeholder" and last[each] != NEVER_STORED:
-                placed.add(each)
-                if free:
-                    variables[each] = free.pop()
+            if each not in variables and each.op != "placeholder" and last[each] != NEVER_STORED:
+                variables[each] = free.pop() if free else fresh("v")
                 ending[last[each]].append(variables[each])
         free += ending.pop(position, ())
+    return variables

@@ -1,11 +1,35 @@
 """Writes the Python function that runs a traced graph.
 
-Beyond what stock FX writes: the entry check, one ``try`` that ends open calls and modes, shims that
-make no call while their module has no hooks, and module lookups that skip ``__getattr__``.
+Stock FX would write a call for each shim, and nothing for errors. For a block that is traced
+through and has one guard, this writes, in outline::
+
+    def forward(self, x):
+        if not entry.admits(self, (x,)):        # the entry check
+            return entry.divert(self, (x,))
+        opened_0 = None                         # a slot: the call or region that is open at a depth
+        try:
+            if block._forward_hooks or ...:     # the `enter` shim costs no call without hooks
+                opened_0 = start(block, (x,), {})
+                x_1 = opened_0.args[0]
+            else:
+                x_1 = x
+            if not x_1.dim() == 2: raise Miss(5)
+            y = x_1.relu()
+            y_1 = y if opened_0 is None else finish(opened_0, y)    # the `leave` shim
+            opened_0 = None
+            return y_1
+        except Miss as error:
+            missed = error.args[0]
+        except BaseException as error:
+            exits.fail(error, opened_0)
+            raise
+        return exits.take(self, missed, locals())
+
+A node's *position* is its index in the graph. ``exits.py`` has what follows a miss or an error.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from torch import fx, nn
@@ -18,7 +42,7 @@ from fxhooks.runtime.assumptions.check import MODEL, FactCheck
 from fxhooks.runtime.assumptions.facts import Fact, GlobalFact
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.code import leaf_calls
-from fxhooks.runtime.code.exits import Exits, Miss, Serial, unwind
+from fxhooks.runtime.code.exits import Exits, Miss, Serial
 from fxhooks.runtime.code.expressions import Expressions
 from fxhooks.runtime.code.lifetimes import last_uses, share_variables
 from fxhooks.runtime.entry import EntryCheck
@@ -27,6 +51,9 @@ from fxhooks.torch_private import CHILDREN, PARAMETERS
 
 Transform = Callable[[list[str]], list[str]] | None
 Source = tuple[str, dict[str, object]]  # the code of a function named `forward`, and its globals
+Line = tuple[str, fx.Node | None]  # a line of code, and the node that an error there is blamed on
+
+_READABLE_NODES = 200  # up to this size, the code that users see has a variable for each node
 
 
 class Resumption(NamedTuple):
@@ -39,7 +66,9 @@ class Resumption(NamedTuple):
 
 def write_forward(order: list[fx.Node], known: Provenance, transform: Transform) -> Source:
     """``forward`` as FX shows it: it takes the model's parameters, and checks that it applies."""
-    writer = _Writer(order, known, order[0].graph.owning_module if order else None, False)
+    writer = Writer(order, known, order[0].graph.owning_module if order else None, False)
+    if transform is None and len(order) > _READABLE_NODES:
+        writer.share_variables(0)
     code, inputs = writer.code, writer.inputs
     check = EntryCheck(known.assumptions, [str(node.target) for node in inputs])
     entry, values = code.reference(check, "entry"), code.value(tuple(inputs))
@@ -64,19 +93,7 @@ def write_program(
     ``hooked`` holds node hooks by the position of their node, and ``carried`` the values that an
     earlier graph has computed, by serial.
     """
-    writer = _Writer(order, known, owner, with_hooks)
-    code, exits, writer.is_hidden = writer.code, writer.exits, True
-    exits.inputs, exits.carried = code.fresh("inputs"), code.fresh("carried")
-    start = 0 if resumption is None else resumption.start
-    if transform is None:  # its lines may name the variables of nodes
-        share_variables(order, start, exits.last_use, code.variables)
-    if resumption is None:
-        opening = [f"{code.value(tuple(writer.inputs))} = {exits.inputs}"]
-    else:
-        opening = []
-        writer.resume(resumption)
-    parameters = f"self, {exits.inputs}, {writer.hooked}, {exits.carried}"
-    return writer.function(parameters, opening, transform)
+    return Writer(order, known, owner, with_hooks).program(transform, resumption)
 
 
 def is_hookable(node: fx.Node) -> bool:
@@ -86,7 +103,18 @@ def is_hookable(node: fx.Node) -> bool:
     return node.target is shims.leave or not special.is_plumbing(node) or special.NAME in node.meta
 
 
-class _Writer:
+class Writer:
+    """Writes one function, in one pass over the nodes. Use a new writer for each function.
+
+    It holds what is true at the node that it has reached: which calls and regions are open, in
+    which slots, and which modules are in variables. A slot is ``None`` whenever nothing has to be
+    ended there, so one handler can end all that is open, wherever an error comes from.
+
+    Args:
+        owner: the module that the function will be a method of, if that is known.
+        with_hooks: whether the code looks for node hooks at each node.
+    """
+
     def __init__(
         self, order: list[fx.Node], known: Provenance, owner: nn.Module | None, with_hooks: bool
     ) -> None:
@@ -97,12 +125,15 @@ class _Writer:
         self.inputs = [node for node in order if node.op == "placeholder"]
         self.exits = Exits(order, self.code.variables)
         self.exits.last_use = last_uses(order)
+        self.dying: dict[int, list[fx.Node]] = defaultdict(list)  # by the position of the last use
+        for node, position in self.exits.last_use.items():
+            self.dying[position].append(node)
         self.children, self.call = self.code.fresh("children"), self.code.fresh("call")
         self.hooked = self.code.fresh("hooked")
         self.slots: list[str] = []  # a variable for each depth of open calls and modes
         self.open: dict[fx.Node, str] = {}
         self.parents: dict[str, str] = {}  # the variable of each module that is being run
-        self.written: set[fx.Node] = set()
+        self.written: set[fx.Node] = set()  # arguments that their `enter` shim's code has set
         self.reopened: dict[fx.Node, bool] = {}  # by an earlier graph; True if it surely has a Call
         self.restoring: list[str] = []
         self.is_hidden = False  # no user reads this code, so it may be written for speed alone
@@ -125,50 +156,75 @@ class _Writer:
             written.append(f"{node.target}{default}")
         return ", ".join(written)
 
+    def share_variables(self, start: int) -> None:
+        shared = share_variables(self.order, start, self.exits.last_use, self.code.fresh)
+        self.code.variables.update(shared)
+
+    def program(self, transform: Transform, resumption: Resumption | None) -> Source:
+        code, exits, self.is_hidden = self.code, self.exits, True
+        exits.inputs, exits.carried = code.fresh("inputs"), code.fresh("carried")
+        if transform is None:  # its lines may name the variables of nodes
+            self.share_variables(0 if resumption is None else resumption.start)
+        if resumption is None:
+            opening = [f"{code.value(tuple(self.inputs))} = {exits.inputs}"]
+        else:
+            opening = []
+            self._resume(resumption)
+        parameters = f"self, {exits.inputs}, {self.hooked}, {exits.carried}"
+        return self.function(parameters, opening, transform)
+
     def function(self, parameters: str, opening: list[str], transform: Transform) -> Source:
-        body = self._body()
+        body = [*((line, None) for line in self.restoring), *self.body()]
         if transform is not None:
-            body = "".join(transform([f"{line}\n" for line in body])).splitlines()
-        lines = [
+            # Only the lines that come back unchanged can still be blamed on a node.
+            origins, given = dict(body), [f"{line}\n" for line, _ in body]
+            body = [(line, origins.get(line)) for line in "".join(transform(given)).splitlines()]
+        head = [
+            f"def forward({parameters}):",
             *opening,
             f"{self.children} = self.{CHILDREN}",
             f"{self.call} = {self.code.reference(leaf_calls.caller)}()",
             *([f"{' = '.join(self.slots)} = None"] if self.slots else []),
-            *self.restoring,
-            *self._protected(body or ["pass"]),
+            "try:",
         ]
-        return "\n    ".join([f"def forward({parameters}):", *lines]) + "\n", self.code.globals
+        self.exits.origins = dict(enumerate((node for _, node in body), len(head) + 1))
+        lines = [*head, *([f"    {line}" for line, _ in body] or ["    pass"]), *self._handlers()]
+        return "\n    ".join(lines) + "\n", self.code.globals
 
-    def _protected(self, body: list[str]) -> list[str]:
-        code, handlers, ending = self.code, [], []
-        error = code.fresh("error")
-        if self.exits.points:
-            # The next graph runs after the handler, so that its errors are not chained to the Miss.
-            missed, exits = code.fresh("missed"), code.reference(self.exits, "exits")
-            handlers += [f"except {code.reference(Miss)} as {error}:"]
-            handlers += [f"    {missed} = {error}.args[0]"]
-            ending = [f"return {exits}.take(self, {missed}, {code.reference(locals)}())"]
-        if self.slots:
-            handlers += [
-                f"except {code.reference(BaseException)} as {error}:",
-                f"    {code.reference(unwind)}({error}, {', '.join(reversed(self.slots))})",
-                "    raise",
-            ]
-        if not handlers:
-            return body
-        return ["try:", *[f"    {line}" for line in body], *handlers, *ending]
+    def _handlers(self) -> list[str]:
+        code = self.code
+        error, exits = code.fresh("error"), code.reference(self.exits, "exits")
+        on_error = [
+            f"except {code.reference(BaseException)} as {error}:",
+            f"    {exits}.fail({', '.join([error, *reversed(self.slots)])})",
+            "    raise",
+        ]
+        if not self.exits.points:
+            return on_error
+        # The next graph runs after the handler, so that its errors are not chained to the Miss.
+        missed = code.fresh("missed")
+        return [
+            f"except {code.reference(Miss)} as {error}:",
+            f"    {missed} = {error}.args[0]",
+            *on_error,
+            f"return {exits}.take(self, {missed}, {code.reference(locals)}())",
+        ]
 
-    def _body(self) -> list[str]:
-        start, dying = self.exits.start, defaultdict(list)
-        for node, position in self.exits.last_use.items():
-            dying[position].append(self.code.variables[node])
-        lines = []
-        for position, node in enumerate(self.order[start:], start):
-            if node not in self.written:
-                lines += self._statements(node, position)
-            if position in dying and node.op != "output":
-                lines.append(f"{' = '.join(dying[position])} = None")
-        return lines
+    def body(self) -> list[Line]:
+        positions = range(self.exits.start, len(self.order))
+        return [line for position in positions for line in self.lines_at(position)]
+
+    def lines_at(self, position: int) -> list[Line]:
+        node = self.order[position]
+        statements = [] if node in self.written else self._statements(node, position)
+        if node.op == "output":
+            return [(line, None) for line in statements]
+        return [(line, node) for line in (*statements, *self.clear(self.dying[position]))]
+
+    def clear(self, dead: Iterable[fx.Node]) -> list[str]:
+        """The line that frees these values, if there are any."""
+        variables = [self.code.variables[node] for node in dead]
+        return [f"{' = '.join(variables)} = None"] if variables else []
 
     def _miss(self, condition: str, position: int) -> str:
         self.exits.add(position, list(self.open))
@@ -176,7 +232,7 @@ class _Writer:
 
     # Taking over in mid-graph
 
-    def resume(self, resumption: Resumption) -> None:
+    def _resume(self, resumption: Resumption) -> None:
         """Start at a later node, with the variables and open calls that the earlier ones left."""
         self.exits.start = resumption.start
         before, after = self.order[: resumption.start], self.order[resumption.start :]
@@ -276,6 +332,8 @@ class _Writer:
             table = f"{module}.{PARAMETERS}"
             return f"({table}[{name!r}] if {name!r} in {table} else {usual})"
         written = "self"
+        if self.is_view and _is_hidden_by_view(self.owner, target.partition(".")[0]):
+            written = f"self.{special.ROOT_METHOD}.__self__"
         for each in target.split("."):
             written = self.code.attribute(written, each)
         return written
@@ -319,7 +377,7 @@ class _Writer:
         for reader in readers:
             key, variable = reader.args[1], code.variables[reader]
             table = "kwargs" if isinstance(key, str) else "args"
-            hooked.append(f"{variable} = {slot}.{table}[{key!r}]")
+            hooked.append(f"{variable} = {slot}.{table}[{code.value(key)}]")
             idle.append(f"{variable} = {code.value(special.given_argument(reader))}")
         self.written.update(readers)
         lines = [f"if {' or '.join(tests)}:", *[f"    {line}" for line in hooked]]
@@ -362,6 +420,14 @@ def _is_plain_parameter(module: nn.Module, name: str) -> bool:
     cls = type(module)
     is_usual = cls.__getattr__ is nn.Module.__getattr__ and not hasattr(cls, name)
     return is_usual and name in torch_private.parameter_table(module)
+
+
+def _is_hidden_by_view(view: Any, name: str) -> bool:
+    """Whether the traced module has a member of its own, such as ``recompile``, under this name."""
+    is_shared = name in torch_private.MODULE_STATE
+    return (
+        not is_shared and hasattr(type(view), name) and not hasattr(type(vars(view)[MODEL]), name)
+    )
 
 
 def _can_be_repeated(node: fx.Node) -> bool:
