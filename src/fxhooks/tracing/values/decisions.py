@@ -126,6 +126,7 @@ class Decisions:
         # The guard would miss on ordinary calls, so keeping the code whole is cheaper.
         if by_data and (self.session.can_keep_whole or self.session.has_a_helper_to_keep_whole()):
             return _DATA
+        self.builder.branches_on_data |= by_data
         if (known.volatile or known.stateful) and self.session.can_keep_whole:
             is_flag = known.kind is bool and not known.volatile  # so there are only two paths
             return None if is_flag and self.session.holds_blocks() else _VARIES
