@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable
-from typing import TypeAlias
+from types import UnionType
+from typing import TypeAlias, Union, get_args, get_origin
 
 from torch import nn
 
@@ -10,7 +11,7 @@ from fxhooks.errors import UnknownNameError, suggest
 from fxhooks.torch_private import buffer_table, parameter_table
 
 Predicate: TypeAlias = Callable[[str, nn.Module], bool]
-Selector: TypeAlias = "str | type | Predicate | Iterable[Selector]"
+Selector: TypeAlias = "str | type | UnionType | Predicate | Iterable[Selector]"
 
 
 def select(root: nn.Module, selector: Selector) -> dict[str, nn.Module]:
@@ -49,6 +50,8 @@ def first_lazy_path(root: nn.Module) -> str | None:
 
 def flatten(selector: Selector) -> list[str | type | Predicate]:
     """The paths, globs, classes and predicates in a selector."""
+    if get_origin(selector) in (Union, UnionType):
+        return flatten(get_args(selector))
     if isinstance(selector, str) or (callable(selector) and not isinstance(selector, nn.Module)):
         return [selector]
     if isinstance(selector, Iterable) and not isinstance(selector, nn.Module):
