@@ -235,8 +235,9 @@ class Functions:
         if not isinstance(cond, Value):
             check(error_type, cond, message)
             return
-        text = str(message() if callable(message) else message or f"{frames.here()} failed.")
-        self._statement(guards.check, error_type, cond, text)
+        if callable(message):
+            message = self.session.run(Phase.TRACING, message)
+        self._statement(guards.check, error_type, cond, str(message or f"{frames.here()} failed."))
 
     def _axes(self, parse_shape: AnyFunction, x: object, pattern: str) -> dict[str, Value]:
         # A real dict, so that it can be spread into keyword arguments.

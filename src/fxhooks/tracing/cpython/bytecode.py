@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import functools
 from collections import defaultdict
+from itertools import takewhile
 from types import CodeType
 
 from fxhooks.tracing.cpython import instructions
@@ -65,6 +66,13 @@ class Scan:
         """Whether the instruction at ``offset`` loads something only to call it or its method."""
         index = self._index(offset)
         return index in self.callees or index in self.owners_of_callees
+
+    def formats_for(self, offset: int, callee: str) -> bool:
+        """Whether the instruction fills an f-string, in a statement that names ``callee``."""
+        earlier = reversed(self.steps[: self._index(offset)])
+        statement = takewhile(lambda step: step.name not in ("POP_TOP", "STORE"), earlier)
+        is_field = self.step_at(offset).name.startswith(("FORMAT_", "CONVERT_VALUE"))
+        return is_field and any(step.value == callee for step in statement)
 
     def unpacks(self, offset: int) -> int | None:
         step = self.step_at(offset)

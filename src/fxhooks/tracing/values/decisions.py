@@ -4,6 +4,7 @@ Each decision starts with ``begin``, which is where a call that misses its guard
 """
 
 import operator
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +20,6 @@ from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.failures import Cause, Untraceable
 from fxhooks.tracing.ledger import Ledger
-from fxhooks.tracing.options import Args
 from fxhooks.tracing.session import paused
 from fxhooks.tracing.values.branching import Branching
 from fxhooks.tracing.values.builder import GraphBuilder, erase
@@ -47,6 +47,7 @@ class _Tentative(NamedTuple):
     text: str | None  # or the text that was asked for
     guard: fx.Node | None
     failure: Untraceable | None
+    field: tuple[str, Value] | None = None  # where the text is made up: its format, and the value
 
 
 class Decisions:
@@ -304,16 +305,36 @@ class Decisions:
             raise TypeError(str(failure))
         return operator.index(value)
 
-    def text(self, proxy: Value, write: Callable[[object], str], /) -> str:
-        """The value in a string, which is harmless if that only becomes an assertion's message."""
+    def text(self, proxy: Value, field: str, /) -> str:
+        """The value as ``field.format`` writes it; or a made-up text, for ``live_message``."""
         if self.session.current_phase() is not Phase.TRACING:
-            return f"Proxy({proxy.node.name})"
+            return _made_up(proxy)
         self.builder.name_attributes([proxy])  # stock FX makes the node to print its name
-        self.session.run(Phase.PAUSED, self._hand_out, proxy, None, write)
+        if self.session.quietly(_is_in_a_message):
+            self.tentative.append(_Tentative(None, _made_up(proxy), None, None, (field, proxy)))
+        else:
+            self.session.run(Phase.PAUSED, self._hand_out, proxy, None, field)
         return str(self.tentative[-1].text)
 
+    def live_message(self, message: str) -> object:
+        """An assertion's message, as a node that writes each call's own values into it."""
+        fields = {each.text: each.field for each in self.tentative if each.field}
+        fields = {text: field for text, field in fields.items() if text in message}
+        if not fields:
+            return message
+        self.tentative = [each for each in self.tentative if each.text not in fields]
+        template, values = "", []
+        for piece in re.split(f"({'|'.join(map(re.escape, fields))})", message):
+            if piece in fields:
+                template += fields[piece][0]
+                values.append(self.builder.node_of(fields[piece][1]))
+            else:
+                template += piece.replace("{", "{{").replace("}", "}}")
+        node = self.builder.helper_method("format", template, *values)
+        return self.builder.proxy(node, Knowledge(message, str))
+
     def _hand_out(
-        self, proxy: Value, position: tuple[int, int] | None, write: Callable[[object], str] | None
+        self, proxy: Value, position: tuple[int, int] | None, field: str | None
     ) -> tuple[Any, Untraceable | None]:
         """Guard at once, since another path would part here. ``settle`` may take that back."""
         self.begin()
@@ -321,29 +342,40 @@ class Decisions:
         failure = self.session.failure(*obstacle) if obstacle else None
         if failure and self.session.is_over:
             failure = None
-        text = None
-        if write is not None:
-            text = f"Proxy({proxy.node.name})" if failure else write(value)
-        self.tentative.append(_Tentative(position, text, guard, failure))
+        if field is not None and failure:
+            self.tentative.append(_Tentative(None, _made_up(proxy), None, failure, (field, proxy)))
+        else:
+            self.tentative.append(
+                _Tentative(position, field and field.format(value), guard, failure)
+            )
         return value, failure
 
-    def settle(self, target: object = None, args: Args = ()) -> None:
+    def settle(self, target: object = None) -> None:
         """Stand by what was handed out, unless the operation at hand accounts for it."""
         if not self.tentative:
             return
         frame = frames.running_frame()
-        is_check = target is torch_private.assert_true or target is guards.check
-        message = args[-1] if is_check and isinstance(args[-1], str) else ""
         pending, self.tentative = self.tentative, []
         for each in pending:
-            is_parsed = target is not None and each.position == (id(frame), frame.f_lasti)
-            if is_parsed or (each.text is not None and message and each.text in message):
+            if target is not None and each.position == (id(frame), frame.f_lasti):
                 if each.guard is not None:
                     erase(each.guard)
-            elif each.text is not None and target is not None:
+            elif each.field is not None and target is not None:
                 self.tentative.append(each)
             elif each.failure is not None:
                 raise self.session.blame(each.failure)
+
+
+def _made_up(proxy: Value) -> str:
+    return f"Proxy({proxy.node.name})"
+
+
+def _is_in_a_message() -> bool:
+    """Whether the running code writes the message of ``torch._assert`` or ``torch._check``."""
+    frame, *callers = frames.of_the_model()
+    if callers and callers[0].f_code.co_name.startswith("_check"):
+        return not frames.is_the_models(callers[0])
+    return bytecode.scan(frame.f_code).formats_for(frame.f_lasti, "_assert")
 
 
 def _is_plain(value: object) -> bool:

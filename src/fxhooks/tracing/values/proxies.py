@@ -3,7 +3,7 @@
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Protocol
 
@@ -25,7 +25,7 @@ class Deciding(Protocol):
     def elements(self, proxy: "Value", /) -> list[object]: ...
     def keys(self, proxy: "Value", /) -> list[object]: ...
     def index(self, proxy: "Value", /) -> int: ...
-    def text(self, proxy: "Value", write: Callable[[object], str], /) -> str: ...
+    def text(self, proxy: "Value", field: str, /) -> str: ...
 
 
 class Recording(Protocol):
@@ -132,13 +132,13 @@ class Value(fx.Proxy):
         return hash(self.fx_recording.decisions.fix(self))
 
     def __format__(self, spec: str) -> str:
-        return self.fx_recording.decisions.text(self, lambda value: format(value, spec))
+        return self.fx_recording.decisions.text(self, f"{{:{spec}}}" if spec else "{}")
 
     def __str__(self) -> str:
-        return self.fx_recording.decisions.text(self, str)
+        return self.fx_recording.decisions.text(self, "{!s}")
 
     def __repr__(self) -> str:
-        return self.fx_recording.decisions.text(self, repr)
+        return self.fx_recording.decisions.text(self, "{!r}")
 
     def __pow__(self, other: object, modulus: object = None) -> object:
         if modulus is None:

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxhooks import torch_private
 from fxhooks.errors import TraceError
 from fxhooks.graph import effects
 from fxhooks.graph.effects import IN_PLACE_OPERATORS
+from fxhooks.runtime import guards
 from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.examples import evaluation
 from fxhooks.tracing.examples.evaluation import Evaluator
@@ -182,7 +184,10 @@ class Recorder:
         if self.session.is_over:
             return _run_after_the_trace(op, target, args, kwargs)
         self.session.interrupts.deliver()
-        self.decisions.settle(target, args)
+        is_check = target is torch_private.assert_true or target is guards.check
+        if is_check and isinstance(args[-1], str):
+            args = (*args[:-1], self.decisions.live_message(args[-1]))
+        self.decisions.settle(target)
         if unseen:
             self.operands.flush(only_stored=True)
             for callback in self.before_unseen_code:
