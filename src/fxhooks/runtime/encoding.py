@@ -121,7 +121,7 @@ def encode(graph: fx.Graph, known: Provenance) -> Saved:
         (
             node.name,
             node.op,
-            _encode_target(node.target),
+            encode_target(node.target),
             *_plain(fx.map_arg((node.args, node.kwargs), references.__getitem__)),
             node.type,
             {key: node.meta[key] for key in _SAVED_META if key in node.meta},
@@ -189,7 +189,7 @@ def _plain(value: object) -> Any:
     return {k: _plain(v) for k, v in value.items()} if isinstance(value, dict) else value
 
 
-def _encode_target(target: Any) -> object:
+def encode_target(target: Any) -> object:
     if isinstance(target, nodes.Constant) and isinstance(target.value, types.FunctionType):
         hidden = _under_decorators(target.value)
         if hidden is not None and hidden.name != target.value.__qualname__:
