@@ -11,7 +11,7 @@ import torch
 from torch import fx, nn
 
 from fxhooks import torch_private
-from fxhooks.errors import describe_path
+from fxhooks.errors import HookError, describe_path
 from fxhooks.runtime.assumptions.patterns import (
     ANYTHING,
     MISSING,
@@ -41,6 +41,22 @@ COMPILER = "<compiler>"
 class Unhooked(Pattern):
     def matches(self, value: object, root: nn.Module | None) -> bool:
         return isinstance(value, nn.Module) and not torch_private.has_hooks(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class WithoutShims(Pattern):
+    """As ``Unhooked``, in an attached graph. No other graph could fire the hook, so this raises."""
+
+    path: str
+
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        if isinstance(value, nn.Module) and torch_private.has_hooks(value):
+            raise HookError(
+                f"The hooks on module {self.path!r} cannot fire, since the graph does not hold it "
+                "exactly as the model runs it. Remove them, or trace with fxhooks.symbolic_trace "
+                "or fxhooks.create_feature_extractor."
+            )
+        return True
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,6 +26,7 @@ _CLASSES: dict[str, type[Pattern]] = {
     "parts": patterns.Parts,
     "entries": patterns.Entries,
     "unhooked": facts.Unhooked,
+    "without shims": facts.WithoutShims,
     "call": facts.CalledAs,
     "tied": facts.Tied,
 }
