@@ -23,7 +23,7 @@ Serial = float  # nodes that are added to a traced graph lie between the tracer'
 
 
 class Miss(Exception):
-    """Raised and caught within one generated function. It holds the position of its node."""
+    """Raised and caught within one generated function. It holds the arguments of ``Exits.take``."""
 
 
 def unwind(error: BaseException, *opened: Opened) -> None:
@@ -150,8 +150,16 @@ class Exits:
         if node is not None:
             _add_note(error, describe_origin(node))
 
-    def take(self, gm: nn.Module, position: int, frame: Mapping) -> object:
-        """Finish a call that has missed at ``position``. ``frame`` holds its local variables."""
+    def take(
+        self, gm: nn.Module, frame: Mapping, position: int, segment: Mapping | None = None
+    ) -> object:
+        """Finish a call that has missed at ``position``.
+
+        Args:
+            frame: the function's local variables.
+            segment: those of the compiled segment that has missed, if one has.
+        """
+        frame = {**frame, **segment} if segment else frame
         point, names = self.points[position], self.inputs
         opened = [frame[slot] for slot in point.slots]
         values = dict(frame[self.carried]) if self.carried else {}

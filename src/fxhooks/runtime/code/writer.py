@@ -19,11 +19,11 @@ through and has one guard, this writes, in outline::
             opened_0 = None
             return y_1
         except Miss as error:
-            missed = error.args[0]
+            missed = error.args
         except BaseException as error:
             exits.fail(error, opened_0)
             raise
-        return exits.take(self, missed, locals())
+        return exits.take(self, locals(), *missed)
 
 A node's *position* is its index in the graph. ``exits.py`` has what follows a miss or an error.
 """
@@ -135,7 +135,8 @@ class Writer:
         self.parents: dict[str, str] = {}  # the variable of each module that is being run
         self.written: set[fx.Node] = set()  # arguments that their `enter` shim's code has set
         self.reopened: dict[fx.Node, bool] = {}  # by an earlier graph; True if it surely has a Call
-        self.restoring: list[str] = []
+        self.restoring: list[str] = []  # the lines that set the variables of earlier nodes
+        self.restored: list[fx.Node] = []
         self.is_hidden = False  # no user reads this code, so it may be written for speed alone
         self.owner = owner
         self.is_view = self.owner is not None and MODEL in vars(self.owner)
@@ -182,14 +183,17 @@ class Writer:
         head = [
             f"def forward({parameters}):",
             *opening,
-            f"{self.children} = self.{CHILDREN}",
-            f"{self.call} = {self.code.reference(leaf_calls.caller)}()",
+            *self.preamble(),
             *([f"{' = '.join(self.slots)} = None"] if self.slots else []),
             "try:",
         ]
         self.exits.origins = dict(enumerate((node for _, node in body), len(head) + 1))
         lines = [*head, *([f"    {line}" for line, _ in body] or ["    pass"]), *self._handlers()]
         return "\n    ".join(lines) + "\n", self.code.globals
+
+    def preamble(self) -> list[str]:
+        caller = self.code.reference(leaf_calls.caller)
+        return [f"{self.children} = self.{CHILDREN}", f"{self.call} = {caller}()"]
 
     def _handlers(self) -> list[str]:
         code = self.code
@@ -205,9 +209,9 @@ class Writer:
         missed = code.fresh("missed")
         return [
             f"except {code.reference(Miss)} as {error}:",
-            f"    {missed} = {error}.args[0]",
+            f"    {missed} = {error}.args",
             *on_error,
-            f"return {exits}.take(self, {missed}, {code.reference(locals)}())",
+            f"return {exits}.take(self, {code.reference(locals)}(), *{missed})",
         ]
 
     def body(self) -> list[Line]:
@@ -266,10 +270,11 @@ class Writer:
         elif _can_be_repeated(node):
             for each in self._inputs(node):
                 self._restore(each, missing, given)
-            expression = self._expression(node)
+            expression = self.expression(node)
         else:
             raise _not_kept(node)
         self.restoring.append(f"{self.code.variables[node]} = {expression}")
+        self.restored.append(node)
 
     # One node
 
@@ -290,7 +295,7 @@ class Writer:
         if target is guards.guard and not node.kwargs and isinstance(node.args[1], str):
             return [self._miss(f"not {code.value(node.args[0])}", position)]
         variable, hooks = code.variables[node], f"{self.hooked}[{position}]"
-        lines = [] if node.op == "placeholder" else [f"{variable} = {self._expression(node)}"]
+        lines = [] if node.op == "placeholder" else [f"{variable} = {self.expression(node)}"]
         if not (self.with_hooks and is_hookable(node)):
             return lines
         is_hooked = f"{position} in {self.hooked}"
@@ -298,9 +303,9 @@ class Writer:
             return [*lines, f"if {is_hooked}: {variable} = {hooks}.after((), {variable})"]
         keywords = f", {code.value(node.kwargs)}" if node.kwargs else ""
         run = f"{hooks}(self, {code.value(node.args)}{keywords})"
-        return [f"{variable} = {run} if {is_hooked} else {self._expression(node)}"]
+        return [f"{variable} = {run} if {is_hooked} else {self.expression(node)}"]
 
-    def _expression(self, node: fx.Node) -> str:
+    def expression(self, node: fx.Node) -> str:
         code, target = self.code, node.target
         if special.is_argument(node) and self.reopened.get(node.all_input_nodes[0]) is False:
             given, slot = code.value(special.given_argument(node)), code.value(node.args[0])
@@ -346,13 +351,15 @@ class Writer:
 
     # Shims
 
+    def free_slot(self) -> str:
+        """The slot that the next call or region will get."""
+        if len(self.open) == len(self.slots):
+            self.slots.append(self.code.fresh(f"opened_{len(self.slots)}"))
+        return next(each for each in self.slots if each not in self.open.values())
+
     def _claim_slot(self, node: fx.Node) -> str:
-        slot = next((each for each in self.slots if each not in self.open.values()), None)
-        if slot is None:
-            slot = self.code.fresh(f"opened_{len(self.slots)}")
-            self.slots.append(slot)
-        self.open[node] = self.code.variables[node] = slot
-        return slot
+        self.open[node] = self.code.variables[node] = self.free_slot()
+        return self.open[node]
 
     def _enter(self, node: fx.Node, position: int) -> list[str]:
         code, slot = self.code, self._claim_slot(node)
@@ -370,10 +377,9 @@ class Writer:
             self._miss(f"{slot}.change", position),
             *self._recheck(self.settings[path]),
         ]
-        readers = [user for user in node.users if user.target not in special.CLOSERS]
-        if not all(map(_reads_literal_argument, readers)):
+        if not is_plain_call(node):
             return hooked
-        idle = []
+        readers, idle = list(filter(special.is_argument, node.users)), []
         for reader in readers:
             key, variable = reader.args[1], code.variables[reader]
             table = "kwargs" if isinstance(key, str) else "args"
@@ -407,6 +413,11 @@ class Writer:
         if not (facts or variables):
             return []
         return [f"{self.code.reference(FactCheck(facts, variables), 'settings')}.confirm(self)"]
+
+
+def is_plain_call(enter: fx.Node) -> bool:
+    """Whether code can do without this shim's ``Call`` while the module has no hooks."""
+    return all(_reads_literal_argument(u) or u.target in special.CLOSERS for u in enter.users)
 
 
 def _reads_literal_argument(node: Any) -> bool:
