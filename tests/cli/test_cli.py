@@ -333,7 +333,7 @@ def test_default_inputs_of_audio_and_video_models(run, family, sizes, expected):
 
 def test_summary_and_draw(run):
     status, out, _ = run("summary cli_models:blocks")
-    assert status == 0 and "    0.1  BatchNorm1d" in out and "38 parameters" in out
+    assert status == 0 and "\n  0.1 " in out and "BatchNorm1d" in out and "38 parameters" in out
     out = run("summary cli_models:Tokens --where table --where neg --input 2x2:long")[1]
     assert [line.split()[0] for line in out.splitlines()[2:4]] == ["table", "neg"]
     assert "cli_models.py:" in out and "(root)" not in out
@@ -341,7 +341,9 @@ def test_summary_and_draw(run):
     assert status == 2 and "The nearest are 'table'" in err
     assert run("draw cli_models:blocks -o model.dot --depth 1")[:2] == (0, "model.dot\n")
     picture = Path("model.dot").read_text()
-    assert "0: Sequential" in picture and "BatchNorm1d" not in picture
+    assert "0: Sequential  [2, 4]" in picture and "BatchNorm1d" not in picture
+    assert run("draw cli_models:blocks -o model.dot --where 0.1")[0] == 0
+    assert "Linear" not in Path("model.dot").read_text()
 
 
 def test_python_dash_m_prints_the_cmake_directory(tmp_path):

@@ -45,6 +45,15 @@ class Branches(nn.Module):
         return x if x.sum() > 0 else -x
 
 
+def diagram_of(gm, depth=None, **options):
+    return lay_out(gm, gm.graph, depth, **options)
+
+
+def labels(gm, path, **options):
+    text = fxhooks.draw(gm, path / "model.dot", **options).read_text()
+    return re.findall(r'label="(.*?)"', text)
+
+
 def tree(parts):
     return [(part.name, tree(part.parts)) if part.parts else part.name for part in parts]
 
@@ -62,7 +71,7 @@ def needs_graphviz():
 
 @pytest.mark.parametrize("trace", [fx.symbolic_trace, lambda model: fxhooks.symbolic_trace(model)])
 def test_modules_are_nested_boxes_and_each_value_has_its_own_edge(trace):
-    diagram = lay_out(trace(Net()), None)
+    diagram = diagram_of(trace(Net()))
     tail = ("tail", [("tail.0", ["tail.0.0"]), "tail.1"])
     assert tree(diagram.parts) == [
         *["x", "y"],
@@ -79,15 +88,15 @@ def test_modules_are_nested_boxes_and_each_value_has_its_own_edge(trace):
 def test_depth_collapses_modules(trace):
     gm = trace(Net())
     gm.get_submodule("tail.0.0").register_forward_hook(print)
-    diagram = lay_out(gm, 1)
+    diagram = diagram_of(gm, 1)
     assert tree(diagram.parts) == ["x", "y", ("", ["pair", "tail", "mul"]), "output"]
     assert edges(diagram) == {"x>pair", "y>pair", "pair>tail", "pair>mul", "tail>mul", "mul>output"}
     assert [part.hooks for part in diagram.parts[2].parts] == [[], ["hooks inside"], []]
-    assert edges(lay_out(gm, 0)) == {"x>", "y>", ">output"}
+    assert edges(diagram_of(gm, 0)) == {"x>", "y>", ">output"}
 
 
 def test_a_module_that_only_returns_its_input_is_still_shown():
-    diagram = lay_out(fxhooks.symbolic_trace(nn.Sequential(Passes(), nn.ReLU())), None)
+    diagram = diagram_of(fxhooks.symbolic_trace(nn.Sequential(Passes(), nn.ReLU())))
     assert edges(diagram) == {"input>0", "0>1", "1>output"}
 
 
@@ -104,7 +113,7 @@ def test_a_function_that_is_kept_whole_has_its_reason():
             return self.pool(absolute(x)).relu()
 
     gm = fxhooks.symbolic_trace(nn.Sequential(Pools()))
-    function, method, plain = lay_out(gm, None).parts[1].parts[0].parts
+    function, method, plain = diagram_of(gm).parts[1].parts[0].parts
     assert "x.sum()" in function.leaf_reason and "x.mean()" in method.leaf_reason
     assert not plain.leaf_reason
 
@@ -112,7 +121,7 @@ def test_a_function_that_is_kept_whole_has_its_reason():
 def test_a_layer_has_the_name_that_hooks_take():
     model, shared = nn.Sequential(), nn.ReLU()
     model.ln_1, model.ln_2, model.act, model.again = nn.Tanh(), nn.Tanh(), shared, shared
-    root = lay_out(fxhooks.symbolic_trace(model), None).parts[1]
+    root = diagram_of(fxhooks.symbolic_trace(model)).parts[1]
     assert tree(root.parts) == ["ln_1", "ln_2", "act", "act_1"]
 
 
@@ -122,26 +131,57 @@ def test_hooks_and_leaves_are_marked(tmp_path):
     model[0].register_forward_hook(print)
     fxhooks.register_node_pre_hook(gm, "0", print)
     fxhooks.register_node_hook(gm, "2", print)
-    text = fxhooks.draw(gm, tmp_path / "model.dot").read_text()
-    assert re.findall(r'label="(.*?)"', text) == [
-        "input",
+    assert labels(gm, tmp_path) == [
+        "input  [2]",
         "Sequential",
         r"0\nSequential\nforward hook\nnode hook",
-        "0.0: ReLU",
-        r"1: Branches\nleaf",
-        r"2: Tanh\nnode hook",
+        "0: ReLU  [2]",
+        r"1: Branches  [2]\nleaf",
+        r"2: Tanh  [2]\nnode hook",
         "output",
     ]
-    assert text.count("->") == 4
 
 
-@pytest.mark.parametrize("name", ['say "hi"', "<b>bold</b>", "a&amp;b", "back\\N\\", "{a|b}", "é"])
+class Folds(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.unused = nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        return x.reshape(x.size(0) * 2, x.shape[1] // 2).to(self.unused.dtype)
+
+
+@pytest.mark.parametrize("trace", [fx.symbolic_trace, fxhooks.symbolic_trace])
+def test_one_part_with_the_shapes_of_a_call_and_no_arithmetic_on_sizes(trace, tmp_path):
+    gm = trace(nn.Sequential(nn.Linear(4, 6), Folds(), nn.Tanh()))
+    assert labels(gm, tmp_path, where="1", args=torch.ones(5, 4)) == [
+        *["0  [5, 6]", r"1\nFolds", "reshape  [10, 3]", "to  [10, 3]", "output"]
+    ]
+    assert labels(gm, tmp_path, where="0", kwargs={"input": torch.ones(4, 4)})[0] == "input  [4, 4]"
+
+
+def test_where_takes_a_container_and_depth_counts_from_it():
+    gm = fxhooks.symbolic_trace(Net())
+    diagram = diagram_of(gm, 1, paths={"tail"})
+    assert tree(diagram.parts) == ["pair.fc", ("tail", ["tail.0", "tail.1"]), "output"]
+    assert edges(diagram) == {"pair.fc>tail.0", "tail.0>tail.1", "tail.1>output"}
+
+
+def test_the_graph_that_serves_the_call_is_drawn(tmp_path):
+    gm = fxhooks.symbolic_trace(Branches(), example_args=torch.ones(2))
+    assert "neg  [3]" in labels(gm, tmp_path, args=-torch.ones(3))
+    assert "neg" not in str(labels(gm, tmp_path, args=torch.ones(3)))
+
+
+@pytest.mark.parametrize(
+    "name", ['say "hi"', "<b>bold</b>", "a&amp;b", "back\\N\\", "{a|b}", "é", "a--b"]
+)
 def test_names_stay_text(needs_graphviz, tmp_path, name):
     model = nn.Sequential()
     model.add_module(name, type(name, (nn.Sequential,), {})(nn.ReLU()))
     picture = fxhooks.draw(fxhooks.symbolic_trace(model), tmp_path / "model.svg")
     texts = [each.text for each in ElementTree.parse(picture).iterfind(".//{*}text")]
-    assert texts.count(name) == 2 and f"{name}.0: ReLU" in texts
+    assert texts.count(name) == 2 and "0: ReLU" in texts
 
 
 @pytest.mark.parametrize(
@@ -185,6 +225,8 @@ def test_bad_arguments_and_missing_tools_say_what_to_do(tmp_path, monkeypatch):
         fxhooks.draw(gm, tmp_path / "model.txt")
     with pytest.raises(TypeError, match="path must be a str or a Path, not a NoneType"):
         fxhooks.draw(gm, None)
+    with pytest.raises(ValueError, match="selects nothing that the graph itself calls"):
+        fxhooks.draw(gm, tmp_path / "model.dot", where=nn.Conv2d)
     with pytest.raises(ValueError, match="depth must be"):
         fxhooks.draw(gm, tmp_path / "model.dot", depth=-1)
     monkeypatch.setitem(sys.modules, "graphviz", None)

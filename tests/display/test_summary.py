@@ -56,7 +56,8 @@ def test_modules_and_the_functions_between_them(make):
         ("flatten", "function", 1, [[2, 3]], [[6]], 0),
     ]
     lines = str(found).splitlines()
-    assert lines[5].split()[:7] == ["block.fc", "Linear", "[3,", "4]", "[3,", "4]", "20"]
+    assert lines[5].split()[:6] == ["block.fc", "[3,", "4]", "[3,", "4]", "20"]
+    assert lines[5].endswith("  Linear")
     assert lines[-1] == "38 parameters, 28 trainable"
 
 
@@ -249,6 +250,20 @@ def test_the_model_the_inputs_and_the_generator_are_left_alone():
     assert torch.equal(x, torch.ones(3, 4)) and torch.equal(state, torch.get_rng_state())
     assert model.block.norm.num_batches_tracked == 0
     assert not any(table for each in model.modules() for table in hook_tables(each).values())
+
+
+def test_the_table_fits_on_a_screen_and_never_cuts_a_name():
+    class Wide(nn.Module):
+        def forward(self, x):
+            a_variable_with_a_long_name = x.unsqueeze(0).unsqueeze(0).expand(100, 100, -1, -1).sum()
+            return a_variable_with_a_long_name
+
+    model = nn.Sequential()
+    model.add_module("long" * 10, Wide()), model.add_module("longer" * 15, nn.Tanh())
+    found = fxhooks.summary(model, torch.ones(3, 4))
+    text = str(found)
+    assert max(map(len, text.splitlines())) <= 120 and "  x.unsqueeze(0).unsq" in text
+    assert all(row.name in text.split() for row in found.rows[1:])
 
 
 def test_a_notebook_gets_a_table_in_which_names_stay_text():

@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             status, text = options.run(options)
     except FxHooksError as error:
         print("fxhooks:", *str(error).split(), file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
+        return 2 if isinstance(error, UsageError | UnknownNameError) else 1
     print(text)
     return status
 
@@ -54,10 +54,7 @@ def _check(options: argparse.Namespace) -> Result:
 
 def _summary(options: argparse.Namespace) -> Result:
     subject = _subject(options)
-    try:
-        return 0, str(summary(subject.model, subject.args, subject.kwargs, where=options.where))
-    except UnknownNameError as error:
-        raise UsageError(f"--where: {error}") from error
+    return 0, str(summary(subject.model, subject.args, subject.kwargs, where=options.where))
 
 
 def _draw(options: argparse.Namespace) -> Result:
@@ -65,9 +62,11 @@ def _draw(options: argparse.Namespace) -> Result:
         picture_format(options.output)
     except (FxHooksError, ValueError, OSError) as error:
         raise UsageError(str(error)) from error
-    traced = _subject(options).trace()
+    subject = _subject(options)
     try:
-        return 0, str(draw(traced, options.output, depth=options.depth))
+        return 0, str(
+            draw(subject.trace(), options.output, depth=options.depth, where=options.where)
+        )
     except OSError as error:
         raise UsageError(f"Cannot write {options.output}: {error.strerror}.") from error
 
@@ -117,14 +116,15 @@ def _parser() -> argparse.ArgumentParser:
     checker.add_argument("--rtol", type=_at_least(0, float), help="relative tolerance")
     checker.add_argument("--atol", type=_at_least(0, float), help="absolute tolerance")
     checker.add_argument("--json", action="store_true", help="print both reports as JSON")
-    lister = command("summary", _summary, "list values with their names, shapes and source", model)
-    lister.add_argument(
+    part = _Parser(add_help=False, parents=[model])
+    part.add_argument(
         "--where",
         action="append",
         metavar="GLOB",
-        help="keep the rows whose name matches, such as 'layer1.**'; may be repeated",
+        help="show only what matches, such as 'layer1.**'; may be repeated",
     )
-    drawer = command("draw", _draw, "draw the traced graph", model)
+    command("summary", _summary, "list values with their names, shapes and source", part)
+    drawer = command("draw", _draw, "draw the traced graph", part)
     drawer.add_argument(
         "-o", "--output", default="model.svg", help="an .svg, .png or .dot file (%(default)s)"
     )

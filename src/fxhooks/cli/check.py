@@ -11,10 +11,10 @@ import torch
 from torch import fx
 
 from fxhooks.cli.subject import Subject
+from fxhooks.tables import one_line, path_label, text_table
 from fxhooks.validation.isolation import preserved
 from fxhooks.validation.parity import validate
 from fxhooks.validation.report import Report, mismatch_table, notes_table
-from fxhooks.validation.tables import one_line, path_label, text_table
 
 _TITLES = ("stock FX", "fxhooks")
 

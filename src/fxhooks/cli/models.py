@@ -12,7 +12,7 @@ from torch import nn
 from fxhooks.cli import factories
 from fxhooks.cli.usage import UsageError, library
 from fxhooks.errors import suggest
-from fxhooks.validation.tables import one_line
+from fxhooks.tables import one_line
 
 FORMS = (
     "torchvision:NAME, timm:NAME, hf:NAME, file.py, file.py:Name, 'file.py:Name(width=7)' "

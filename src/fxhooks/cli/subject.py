@@ -10,8 +10,8 @@ from fxhooks.cli.models import load_model
 from fxhooks.cli.usage import UsageError
 from fxhooks.cli.weights import load_weights
 from fxhooks.nesting import Args, Kwargs, map_tensors
+from fxhooks.tables import one_line
 from fxhooks.tracing.api import symbolic_trace
-from fxhooks.validation.tables import one_line
 
 
 @dataclass

@@ -18,7 +18,7 @@ from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
 from fxhooks.cli.usage import UsageError, library
 from fxhooks.nesting import children
-from fxhooks.validation.tables import counted, one_line
+from fxhooks.tables import counted, one_line
 
 _State = dict[Any, Any]
 

@@ -1,16 +1,28 @@
-"""A graph as a reader wants to see it: operations in nested modules, with no shims."""
+"""A graph as a reader wants to see it: operations in nested modules, with no shims.
+
+``_Builder`` turns the nodes into a tree of parts, and edges between its leaves. ``_cut`` then
+keeps the modules that were asked for, and collapses those that lie too deep.
+"""
 
 import operator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import fx, nn
 
-from fxhooks.graph.names import sites
+from fxhooks.editing.node_hooks import graphs_of
+from fxhooks.graph.names import added_sites
 from fxhooks.runtime import modes, nodes, shims, structures
 from fxhooks.runtime.assumptions.patterns import find_module
-from fxhooks.runtime.code.generator import provenance_of
+from fxhooks.runtime.code.generator import provenance_or_blank
+from fxhooks.runtime.listing import example_shapes
+from fxhooks.runtime.module import TracedModule
 from fxhooks.torch_private import hook_tables
+
+Shapes = list[list[int]]
+_SIZE_READS = ("size", "dim", "numel", "shape", "ndim", "dtype", "device")
 
 
 @dataclass(eq=False)
@@ -23,6 +35,7 @@ class Part:
     hooks: list[str] = field(default_factory=list)
     leaf_reason: str = ""
     modes: list[str] = field(default_factory=list)
+    shapes: Shapes = field(default_factory=list)
     parts: list["Part"] = field(default_factory=list)
 
 
@@ -32,38 +45,98 @@ class Diagram:
     edges: list[tuple[Part, Part]]
 
 
-def lay_out(gm: fx.GraphModule, depth: int | None) -> Diagram:
-    """``gm``'s parts, with each module that is ``depth`` calls below the root as a single node."""
-    builder = _Builder(gm, depth)
-    for node in gm.graph.nodes:
+def lay_out(
+    gm: fx.GraphModule,
+    graph: fx.Graph,
+    depth: int | None = None,
+    paths: Collection[str] = ("",),
+    shapes: dict[str, Shapes] | None = None,
+) -> Diagram:
+    """The parts of one of ``gm``'s graphs.
+
+    Args:
+        depth: A module that is this many calls below those at ``paths`` becomes a single node.
+        paths: The modules to show.
+        shapes: Those that one call has given, by name. By default they are the examples'.
+    """
+    builder = _Builder(gm, graph, shapes)
+    for node in graph.nodes:
         builder.add(node)
-    used = {source for source, _ in builder.edges}
-    inputs = [part for part in builder.inputs if part in used]
-    return Diagram([*inputs, *builder.top], list(builder.edges))
+    return _cut(builder.root, list(builder.edges), depth, paths)
+
+
+def _cut(
+    root: Part, edges: list[tuple[Part, Part]], depth: int | None, paths: Collection[str]
+) -> Diagram:
+    """Each value that enters the shown modules gets an input, and all that leave one output."""
+    shown_by: dict[Part, Part] = {}
+    sources = {source for source, _ in edges}
+
+    def collapse(part: Part, level: int) -> None:
+        shown_by[part] = part
+        if level == depth:
+            inside = list(_descendants(part))
+            shown_by.update(dict.fromkeys(inside, part))
+            part.hooks += ["hooks inside"] if any(each.hooks for each in inside) else []
+            part.parts = []
+        # A weight that is only asked for its size or its dtype would hang in the air.
+        part.parts = [each for each in part.parts if each.role != "tensor" or each in sources]
+        for inner in part.parts:
+            collapse(inner, level + 1)
+
+    tops = list(_outermost(root, lambda part: not nodes.prefixes([part.name]).isdisjoint(paths)))
+    tops = [root] if "" in paths else tops
+    for top in tops:
+        collapse(top, 0)
+    inputs: dict[Part, Part] = {}
+    output, kept = Part("output", "output"), {}
+    for source, target in edges:
+        if target in shown_by and source not in shown_by:
+            given = Part("input", source.name, hooks=source.hooks, shapes=source.shapes)
+            kept[inputs.setdefault(source, given), shown_by[target]] = None
+        elif source in shown_by and shown_by[source] is not shown_by.get(target):
+            kept[shown_by[source], shown_by.get(target, output)] = None
+    return Diagram([*inputs.values(), *tops, output], list(kept))
+
+
+def _outermost(part: Part, is_chosen: Callable[[Part], bool]) -> Iterator[Part]:
+    for inner in part.parts:
+        is_top = inner.role == "module" and is_chosen(inner)
+        yield from [inner] if is_top else _outermost(inner, is_chosen)
+
+
+def _descendants(part: Part) -> Iterator[Part]:
+    for inner in part.parts:
+        yield inner
+        yield from _descendants(inner)
 
 
 class _Builder:
-    def __init__(self, gm: fx.GraphModule, depth: int | None) -> None:
-        self.gm, self.depth = gm, depth
-        provenance = provenance_of(gm.graph)
-        self.leaves = provenance.leaves if provenance else {}
-        self.functions = provenance.functions if provenance else {}
-        named = [site for site in sites(gm.graph, gm) if site.inner is None]
-        self.names = {site.locate(gm.graph): site.name for site in named}
-        self.has_shims = any(node.target is shims.enter for node in gm.graph.nodes)
-        self.hooked_nodes = {
-            node.target.subject
-            for node in gm.graph.nodes
-            if isinstance(node.target, nodes.NodeHook)
-        }
-        root = self._module_part("", type(gm))
-        self.inputs: list[Part] = []
-        self.top = [root]
+    """Reads a graph's nodes in order, and follows each tensor past the shims and the containers.
+
+    Attributes:
+        calls: The calls of modules that are open, from the root on, each with the shim or the
+            name that stands for it.
+        makers: For each node, the part that makes its value, or a nest of such parts. A value that
+            is no tensor, such as a size, has none, and so gets no edge.
+    """
+
+    def __init__(
+        self, gm: fx.GraphModule, graph: fx.Graph, shapes: dict[str, Shapes] | None
+    ) -> None:
+        self.gm, self.shapes, self.provenance = gm, shapes, provenance_or_blank(graph)
+        graphs = graphs_of(gm)
+        known = (added_sites(graphs[: index + 1], gm) for index in range(len(graphs)))
+        named = [site for sites in known for site in sites.values() if site.inner is None]
+        self.names = {site.locate(graph): site.name for site in reversed(named)}
+        self.has_shims = any(node.target is shims.enter for node in graph.nodes)
+        hooks = gm.graph_set().hooks if isinstance(gm, TracedModule) else ()
+        self.hooked = {getattr(hook.site.locate(graph), "name", None) for hook in hooks}
+        self.hooked |= {n.target.subject for n in graph.nodes if type(n.target) is nodes.NodeHook}
+        self.root = self._module_part("", type(gm))
         self.edges: dict[tuple[Part, Part], None] = {}
-        # Each open call, with the shim or the name that stands for it.
-        self.calls: list[tuple[object, Part]] = [(None, root)]
+        self.calls: list[tuple[object, Part]] = [(None, self.root)]
         self.modes: list[str] = []
-        # For each node, the part that makes its value, or a nest of such parts.
         self.makers: dict[fx.Node, Any] = {}
 
     def add(self, node: fx.Node) -> None:
@@ -73,38 +146,55 @@ class _Builder:
             self._open(node, path, nn.Module)
             self.makers[node] = dict(enumerate(args[1])) | args[2]
         elif nodes.target_in(node, (shims.leave, shims.abandon)):
-            self.calls[-1][1].hooks += self._node_hooks(node)
+            self._describe(self.calls[-1][1], node)
             self.makers[node] = self._close(args[1] if len(args) > 1 else None)
         elif node.target is modes.open_mode:
             self.modes.append(args[0])
         elif node.target is modes.close_mode:
             del self.modes[-1:]
         elif node.op == "placeholder":
-            self.inputs.append(Part("input", str(node.target), hooks=self._node_hooks(node)))
-            self.makers[node] = self.inputs[-1]
+            self.makers[node] = self._describe(Part("input", str(node.target)), node)
         elif node.op == "output":
-            self.top.append(Part("output", "output"))
-            self._connect(args, self.top[-1])
+            self._connect(args, Part("output", "output"))
         elif isinstance(node.target, nodes.NodeHook):
             self.makers[node] = args[-1]
         elif nodes.is_plumbing(node):
             self.makers[node] = _passed_on(node, args)
-        else:
+        elif self._gives_tensor(node, args):
             self._follow_module_stack(node)
-            self.makers[node] = self._place(self._operation(node))
-            self._connect((args, fx.map_arg(node.kwargs, self.makers.get)), self.makers[node])
+            part = self.makers[node] = self._describe(self._operation(node), node)
+            part.modes = list(self.modes)
+            self.calls[-1][1].parts.append(part)
+            self._connect((args, fx.map_arg(node.kwargs, self.makers.get)), part)
+
+    def _gives_tensor(self, node: fx.Node, args: Any) -> bool:
+        """The tracer has mostly noted that. Else sizes, and arithmetic on them alone, do not."""
+        if node.meta.get(nodes.TENSOR) is not None or node.op == "call_module":
+            return node.meta.get(nodes.TENSOR) is not False
+        if node.op == "get_attr":
+            return isinstance(nodes.fetch(self.gm, str(node.target)), torch.Tensor)
+        read = node.args[1] if node.target is getattr else node.target
+        is_python = getattr(node.target, "__module__", "") in ("_operator", "builtins", "math")
+        is_size = read in _SIZE_READS or (is_python and not _parts_in(args))
+        return not (is_size or isinstance(node.target, nodes.Constant))
 
     def _operation(self, node: fx.Node) -> Part:
-        if node.op == "call_module":
-            part = self._module_part(str(node.target), nn.Module)
-            part.name = self.names.get(node, part.name)  # a later call has a number
-        elif node.op == "get_attr":
-            part = Part("tensor", str(node.target))
-        else:
-            part = Part("function", self.names.get(node, node.name))
-            part.leaf_reason = self._why_whole(node)
-        part.hooks += self._node_hooks(node)
-        part.modes = list(self.modes)
+        if node.op == "get_attr":
+            return Part("tensor", str(node.target))
+        if node.op != "call_module":
+            name = self.names.get(node, node.name)
+            return Part("function", name, leaf_reason=self._why_whole(node))
+        part = self._module_part(str(node.target), nn.Module)
+        part.name = self.names.get(node, part.name)  # a later call has a number
+        return part
+
+    def _describe(self, part: Part, node: fx.Node) -> Part:
+        """Add to a part the hooks and the shapes of the node that gives its value."""
+        part.hooks += ["node hook"] if node.name in self.hooked else []
+        is_measured = self.shapes is not None and node.op != "get_attr"
+        part.shapes = (
+            (self.shapes or {}).get(part.name, []) if is_measured else example_shapes(node)
+        )
         return part
 
     def _why_whole(self, node: fx.Node) -> str:
@@ -113,47 +203,36 @@ class _Builder:
         if not isinstance(owner, fx.Node):
             return ""
         if isinstance(owner.target, nodes.Constant):
-            return self.functions.get(getattr(owner.target.value, "__qualname__", ""), "")
+            return self.provenance.functions.get(
+                getattr(owner.target.value, "__qualname__", ""), ""
+            )
         if owner.target is not getattr or owner.args[1] != "__self__":
             return ""
         path = str(owner.all_input_nodes[0].target).removesuffix(nodes.ROOT_METHOD).rstrip(".")
         method = getattr(type(find_module(self.gm, path)), str(node.target), None)
-        return self.functions.get(getattr(method, "__qualname__", ""), "")
-
-    def _node_hooks(self, node: fx.Node) -> list[str]:
-        return ["node hook"] if node.name in self.hooked_nodes else []
+        return self.provenance.functions.get(getattr(method, "__qualname__", ""), "")
 
     def _module_part(self, path: str, traced_as: object) -> Part:
         module = find_module(self.gm, path)
         if module is None or type(module) is nn.Module:  # dissolved by stock FX
             return Part("module", path, getattr(traced_as, "__name__", str(traced_as)))
         hooks = [kind for kind, table in hook_tables(module).items() if table]
-        return Part("module", path, type(module).__name__, hooks, self.leaves.get(path, ""))
-
-    def _place(self, part: Part) -> Part:
-        """Put ``part`` in the open call, and return what shows it: itself or a collapsed call."""
-        if self.depth is None or len(self.calls) <= self.depth:
-            self.calls[-1][1].parts.append(part)
-            return part
-        collapsed = self.calls[self.depth][1]
-        if part.hooks and "hooks inside" not in collapsed.hooks:
-            collapsed.hooks.append("hooks inside")
-        return collapsed
+        return Part(
+            "module", path, type(module).__name__, hooks, self.provenance.leaves.get(path, "")
+        )
 
     def _open(self, key: object, path: str, traced_as: object) -> None:
         part = self._module_part(path, traced_as)
-        self._place(part)
+        self.calls[-1][1].parts.append(part)
         self.calls.append((key, part))
 
     def _close(self, result: object) -> object:
         if len(self.calls) == 1:
             return result
         _, part = self.calls.pop()
-        if part.parts or (self.depth is not None and len(self.calls) > self.depth):
+        if part.parts:
             return result
         # A module with nothing to show inside is a node, and its result passes through it.
-        if any(source is part for source in _parts_in(result)):
-            return result
         self._connect(result, part)
         return part
 
@@ -172,9 +251,7 @@ class _Builder:
         del self.calls[len(stack) + 1 :]
 
     def _connect(self, makers: object, target: Part) -> None:
-        self.edges.update(
-            {(part, target): None for part in _parts_in(makers) if part is not target}
-        )
+        self.edges.update({(part, target): None for part in _parts_in(makers)})
 
 
 def _passed_on(node: fx.Node, args: Any) -> object:

@@ -1,12 +1,15 @@
 """``explain``: what a traced module calls whole, assumes and guards."""
 
 import dataclasses
+from collections import ChainMap, defaultdict
 
 from torch import fx
 
 from fxhooks.runtime import guards, nodes
 from fxhooks.runtime.code.generator import provenance_of, provenance_or_blank
+from fxhooks.runtime.listing import overview
 from fxhooks.runtime.module import TracedModule
+from fxhooks.tables import first_and_more
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,11 +35,11 @@ class GraphExplanation:
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """Prints as a report.
+    """What ``explain`` returns. It prints what any graph keeps whole, and counts the rest.
 
     Attributes:
         leaves: why each module that is not a layer of PyTorch or einops is called whole, by path.
-        assumptions: what the entry check of ``gm.graph`` requires.
+        assumptions: what the entry check of the first graph that serves requires.
         guards: what that graph checks on its way.
         functions: why each function that is one node of it is, by name.
         graphs: the same for each graph of the module.
@@ -49,31 +52,38 @@ class Explanation:
     graphs: list[GraphExplanation]
 
     def __str__(self) -> str:
-        sections = {
-            "Leaves": [f"{path}: {reason}" for path, reason in self.leaves.items()],
-            "Functions kept whole": [f"{name}: {why}" for name, why in self.functions.items()],
-            "Assumptions": self.assumptions,
-            "Guards": self.guards,
-            "Graphs": [each.reason for each in self.graphs],
-        }
-        return "\n".join(
-            "\n  ".join([f"{title} ({len(lines)})", *lines]) for title, lines in sections.items()
-        )
+        lines = []
+        for title, field in (("Leaves", "leaves"), ("Functions kept whole", "functions")):
+            reasons = ChainMap(*(getattr(each, field) for each in self.graphs))
+            names = defaultdict(list)  # a model's blocks are mostly alike, and share one line
+            for name, reason in reasons.items():
+                names[reason].append(name)
+            lines.append(f"{title} ({len(reasons)})")
+            lines += [f"  {first_and_more(alike)}: {reason}" for reason, alike in names.items()]
+        lines.append(f"Assumptions ({len(self.assumptions)}) and guards ({len(self.guards)})")
+        return "\n".join([*lines, overview([(each.graph, each.reason) for each in self.graphs])])
 
 
 def explain(gm: fx.GraphModule) -> Explanation:
-    """List what a traced module keeps whole and why, its assumptions, its guards and its graphs."""
-    described = gm.graph_set().descriptions() if isinstance(gm, TracedModule) else []
-    if isinstance(gm, TracedModule) and not described:  # it waits for its first call
-        return Explanation({}, [], [], {}, [])
-    if not isinstance(gm, fx.GraphModule) or provenance_of(gm.graph) is None:
+    """List what a traced module keeps whole and why, its assumptions, its guards and its graphs.
+
+    A graph that the module has replaced by a better one, as after a trace without examples, is
+    left out.
+    """
+    if isinstance(gm, TracedModule):
+        described = gm.graph_set().descriptions()
+    elif isinstance(gm, fx.GraphModule) and provenance_of(gm.graph) is not None:
+        described = [(gm.graph, "the first trace")]
+    else:
         raise TypeError(
             f"This {type(gm).__name__} was not traced by fxhooks, so there is nothing to explain. "
             "Pass the result of fxhooks.symbolic_trace."
         )
-    shown = _explain_graph(gm.graph, "the first trace")
-    graphs = [_explain_graph(graph, reason) for graph, reason in described] or [shown]
-    return Explanation(shown.leaves, shown.assumptions, shown.guards, shown.functions, graphs)
+    graphs = [_explain_graph(graph, reason) for graph, reason in described]
+    if not graphs:  # it waits for its first call
+        return Explanation({}, [], [], {}, [])
+    first = graphs[0]
+    return Explanation(first.leaves, first.assumptions, first.guards, first.functions, graphs)
 
 
 def _explain_graph(graph: fx.Graph, reason: str) -> GraphExplanation:

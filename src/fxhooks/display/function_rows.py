@@ -9,7 +9,7 @@ from itertools import takewhile
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
-from fxhooks.display.profiler import Profiler, calling_line, describe_line, shapes_in
+from fxhooks.display.profiler import Profiler, calling_line, shapes_in
 from fxhooks.editing.node_hooks import add_hooks, graphs_of
 from fxhooks.graph.names import added_sites
 from fxhooks.graph.sites import Site, index_of
@@ -20,6 +20,7 @@ from fxhooks.runtime.code.writer import is_hookable
 from fxhooks.runtime.hooks.table import Hook
 from fxhooks.runtime.module import TracedModule
 from fxhooks.selection import join
+from fxhooks.tables import describe_line
 from fxhooks.validation.user_hooks import hook_label
 
 
@@ -88,6 +89,10 @@ class NodeRows:
             Hook(site, partial(self._on_end, site), optional=True),
         ]
 
+    def _note_graph(self, node: fx.Node) -> None:
+        if not self.path:
+            self.profiler.graph = node.graph
+
     def _on_start(self, site: Site, node: fx.Node, args: Args) -> None:
         with self.profiler.paused() as now:
             self.starts[site.name] = now
@@ -100,6 +105,7 @@ class NodeRows:
         if node.op == "get_attr":  # under a checkpoint, that only shows now
             return
         with self.profiler.paused() as now:
+            self._note_graph(node)
             inputs = shapes_in(args) + self.keywords.pop(site.name, [])
             if row := self.profiler.add_function(join(self.path, site.name), inputs, output):
                 row.seconds = now - self.starts.get(site.name, now)
@@ -115,6 +121,7 @@ class NodeRows:
 
     def _on_module_end(self, site: Site, node: fx.Node, args: Args, output: object) -> None:
         """The module's own hooks have made its row. A second call has a name of its own."""
+        self._note_graph(node)
         row, self.profiler.last_ended = self.profiler.last_ended, None
         if row and self.profiler.modules[id(row)] is self.gm.get_submodule(str(site.module)):
             row.name, row.source = join(self.path, site.name), _source_of(node) or row.source

@@ -1,6 +1,5 @@
 """Timing one call of a model, and making a row of each call within it."""
 
-import linecache
 import os
 import sys
 import time
@@ -10,9 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from fxhooks.nesting import Args, Kwargs, tensors_in
+from fxhooks.tables import describe_line
 from fxhooks.torch_private import cuda_devices_in_use
 from fxhooks.validation.snapshots import shape_of
 from fxhooks.validation.user_hooks import hook_labels, unwatchable, watched_calls, wrapped_hooks
@@ -59,6 +59,7 @@ class Profiler:
         modules: The module of each row that is a module's, by the row's id.
         open_calls: The modules that are running, each with its row and the time of its start.
         last_ended: The row of the module that returned last.
+        graph: The graph of the model that ran last, if it is a GraphModule.
         muted: Whether what runs now is a hook or the profiler's own work, and not the model.
     """
 
@@ -68,6 +69,7 @@ class Profiler:
         self.modules: dict[int, nn.Module] = {}
         self.open_calls: list[tuple[nn.Module, Row, float]] = []
         self.last_ended: Row | None = None
+        self.graph: fx.Graph | None = None
         self.muted = False
         self._hooks = {module: hook_labels(module) for module in model.modules()}
         self._overhead = 0.0
@@ -133,10 +135,6 @@ class Profiler:
 
 def shapes_in(value: object) -> list[list[int]]:
     return [shape_of(each) for each in tensors_in(value)]
-
-
-def describe_line(filename: str, line: int) -> str:
-    return f"{filename}:{line}: {linecache.getline(filename, line).strip()}".removesuffix(": ")
 
 
 def calling_line() -> str:

@@ -1,6 +1,5 @@
 """A table of what one call of a model runs."""
 
-import os
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -9,18 +8,28 @@ from dataclasses import dataclass
 from torch import fx, nn
 
 from fxhooks.display.function_rows import CallRows, NodeRows
-from fxhooks.display.profiler import Profiler, Row
+from fxhooks.display.profiler import FUNCTION, Profiler, Row
 from fxhooks.errors import EagerFallbackWarning, FxHooksError, UnknownNameError, suggest
 from fxhooks.nesting import Args, Kwargs
 from fxhooks.runtime.module import TracedModule
 from fxhooks.selection import Predicate, Selector, flatten, glob, select
+from fxhooks.tables import (
+    column_widths,
+    counted,
+    describe_shapes,
+    html_table,
+    path_label,
+    short_source,
+    text_table,
+)
 from fxhooks.tracing.api import symbolic_trace
 from fxhooks.validation.inputs import as_inputs, copy_inputs
 from fxhooks.validation.isolation import preserved, require_runnable
-from fxhooks.validation.tables import counted, html_table, path_label, text_table
 
-_HEADER = ("Name", "Type", "Input", "Output", "Parameters", "Time (ms)", "Hooks", "Source")
-_NUMBERS = ("Parameters", "Time (ms)")
+_HEADER = ("Name", "Type", "Input", "Output", "Parameters", "ms", "Hooks", "Source")
+_NUMBERS = ("Parameters", "ms")
+_SCREEN = 120  # columns of a terminal
+_LEAST_ROOM = 30  # for the last column, below which the inputs are left out
 _Parts = list[str | type | Predicate]
 
 
@@ -39,29 +48,50 @@ class Summary:
     trainable: int
 
     def __repr__(self) -> str:
-        return f"{text_table(_HEADER, self._cells(), _NUMBERS)}\n\n{self._totals()}"
+        """A table that fits on a screen: a module's type and a function's source share a column."""
+        rows = [["Name", "Input", "Output", "Parameters", "ms"]]
+        rows += [self._cells(row, 1) for row in self.rows]
+        if _room_after(rows) < _LEAST_ROOM:
+            rows = [[name, *others] for name, _, *others in rows]
+        room = _room_after(rows)
+        notes = ["Type or source"[:room], *(_note(row, room) for row in self.rows)]
+        header, *body = ([*cells, note] for cells, note in zip(rows, notes, strict=True))
+        return f"{text_table(header, body, _NUMBERS)}\n\n{self._totals()}"
 
     def _repr_html_(self) -> str:
-        return html_table(self._totals(), _HEADER, self._cells(), _NUMBERS)
+        rows = []
+        for row in self.rows:
+            name, *figures = self._cells(row, 3)
+            rows.append([name, row.type, *figures, ", ".join(row.hooks), short_source(row.source)])
+        return html_table(self._totals(), _HEADER, rows, _NUMBERS)
 
     def _totals(self) -> str:
         return f"{counted(self.parameters, 'parameter')}, {self.trainable:,} trainable"
 
-    def _cells(self) -> list[tuple[str, ...]]:
-        top = min((row.depth for row in self.rows), default=0)
+    def _cells(self, row: Row, most_shapes: int) -> list[str]:
         return [
-            (
-                "  " * (row.depth - top) + path_label(row.name),
-                row.type,
-                _shapes(row.inputs),
-                _shapes(row.outputs),
-                f"{row.parameters:,}" if row.parameters else "",
-                f"{row.seconds * 1000:.2f}",
-                ", ".join(row.hooks),
-                _short(row.source),
-            )
-            for row in self.rows
+            " " * (row.depth - self.rows[0].depth) + path_label(row.name),
+            describe_shapes(row.inputs, most_shapes),
+            describe_shapes(row.outputs, most_shapes),
+            f"{row.parameters:,}" if row.parameters else "",
+            f"{row.seconds * 1000:.2f}",
         ]
+
+
+def _room_after(rows: list[list[str]]) -> int:
+    return _SCREEN - sum(width + 2 for width in column_widths(rows))
+
+
+def _note(row: Row, room: int) -> str:
+    """A row's hooks, and its type or its source, in at most ``room`` characters."""
+    subject = short_source(row.source) if row.type == FUNCTION else row.type
+    hooks = f"[{', '.join(row.hooks)}] " if row.hooks else ""
+    # Of "file.py:7: y = f(x)", the place goes first and then the variable.
+    for separator in (": ", " = "):
+        if len(hooks + subject) > room:
+            subject = subject.split(separator, 1)[-1]
+    note = hooks + subject
+    return note if len(note) <= room else note[: max(room - 3, 0)] + "..."
 
 
 def summary(
@@ -92,16 +122,16 @@ def summary(
     inputs = as_inputs(args, kwargs)
     parts = None if where is None else flatten(where)
     if isinstance(model, fx.GraphModule):
-        profiler = _profile(model, inputs, {"": model}, parts)
+        profiler = profile(model, inputs, {"": model}, parts)
     else:
-        profiler = _profile_trace(model, inputs, parts) or _profile(model, inputs, {}, parts)
+        profiler = _profile_trace(model, inputs, parts) or profile(model, inputs, {}, parts)
     rows = profiler.rows if parts is None else _selected(model, profiler, parts)
     total = sum(each.numel() for each in model.parameters())
     trainable = sum(each.numel() for each in model.parameters() if each.requires_grad)
     return Summary(rows, total, trainable)
 
 
-def _profile(
+def profile(
     model: nn.Module,
     inputs: tuple[Args, Kwargs],
     graphs: Mapping[str, fx.GraphModule],
@@ -137,7 +167,7 @@ def _profile_trace(
     with warnings.catch_warnings():
         warnings.simplefilter("error", EagerFallbackWarning)
         try:
-            return _profile(traced, inputs, {"": traced, **inside}, parts)
+            return profile(traced, inputs, {"": traced, **inside}, parts)
         except (FxHooksError, EagerFallbackWarning):
             return None
 
@@ -164,14 +194,3 @@ def _selected(model: nn.Module, profiler: Profiler, parts: _Parts) -> list[Row]:
             )
         chosen |= found
     return [row for row in profiler.rows if id(row) in chosen]
-
-
-def _short(source: str) -> str:
-    """A row's source without the file's folder."""
-    place, separator, text = source.partition(": ")
-    return os.path.basename(place) + separator + text
-
-
-def _shapes(shapes: list[list[int]]) -> str:
-    more = f" and {len(shapes) - 3} more" if len(shapes) > 3 else ""
-    return ", ".join(map(str, shapes[:3])) + more

@@ -11,13 +11,13 @@ from torch import nn
 
 from fxhooks.nesting import Args, Keys, Kwargs, children, map_tensors, tensors_by_place
 from fxhooks.selection import Selector, select
+from fxhooks.tables import counted, html_table, path_label, text_table
 from fxhooks.torch_private import child_table
 from fxhooks.validation.inputs import as_inputs, named_arguments
 from fxhooks.validation.isolation import require_runnable
 from fxhooks.validation.mismatches import pair_events
 from fxhooks.validation.runs import END, START, Event, Run, Runner
 from fxhooks.validation.snapshots import NestSnapshot, TensorSnapshot, dense, shape_of
-from fxhooks.validation.tables import counted, html_table, path_label, text_table
 from fxhooks.validation.user_hooks import unwatchable
 
 _NUMBERS = ("SQNR (dB)", "Cosine", "Max error")

@@ -5,10 +5,10 @@ from collections.abc import Hashable, Iterator
 from itertools import accumulate
 
 from fxhooks.errors import describe_path
+from fxhooks.tables import one_line
 from fxhooks.validation.differences import ABSENT, EXACT, Tolerance, differences
 from fxhooks.validation.report import Mismatch, Report
 from fxhooks.validation.runs import END, START, Event, Run
-from fxhooks.validation.tables import one_line
 
 
 def report_on(eager: Run, traced: Run, tolerance: Tolerance) -> Report:

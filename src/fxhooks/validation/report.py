@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from fxhooks.validation.tables import counted, path_label, text_table
+from fxhooks.tables import counted, first_and_more, path_label, text_table
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,5 @@ def notes_table(notes: list[Mismatch]) -> str:
     shared = defaultdict(list)
     for note in notes:
         shared[note.kind, note.detail].append(path_label(note.path))
-    rows = [
-        (first + (f" and {len(others)} more" if others else ""), kind, detail)
-        for (kind, detail), (first, *others) in shared.items()
-    ]
+    rows = [(first_and_more(paths), *note) for note, paths in shared.items()]
     return text_table(("Module", "Note", "Detail"), rows)

@@ -1,1 +1,0 @@
-"""Checking and looking at a model."""

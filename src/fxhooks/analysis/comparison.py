@@ -1,3 +1,0 @@
-"""Moved."""
-
-from fxhooks.validation.comparison import compare  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from fxhooks.display.picture import draw  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from fxhooks.display.summary import summary  # noqa: F401

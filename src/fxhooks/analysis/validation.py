@@ -1,3 +1,0 @@
-"""Moved."""
-
-from fxhooks.validation.parity import assert_parity, validate  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from fxhooks.display.explanation import explain  # noqa: F401
