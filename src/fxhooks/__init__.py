@@ -6,6 +6,7 @@
 """
 
 from fxhooks import saved  # noqa: F401 - it serves the names in saved files
+from fxhooks.compiling import compile
 from fxhooks.deploy.export import export
 from fxhooks.deploy.locations import include_dir
 from fxhooks.display.explanation import explain
@@ -51,6 +52,7 @@ __all__ = [
     "attach",
     "capture",
     "compare",
+    "compile",
     "create_feature_extractor",
     "draw",
     "explain",

@@ -12,7 +12,7 @@ from fxhooks.errors import FxHooksError, TraceError, UnreachableHookWarning
 from fxhooks.runtime import guards, nodes, retracing
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import NOT_COMPILED
-from fxhooks.runtime.code.compiled import CompiledGraph
+from fxhooks.runtime.code.compiled import CompiledGraph, Program
 from fxhooks.runtime.code.exits import Stop
 from fxhooks.runtime.code.writer import Resumption
 from fxhooks.runtime.entry import Values, stale_graph
@@ -65,6 +65,7 @@ class GraphSet:
         self.requests: list[Request] = []
         self.listeners: list[Callable[[fx.Graph], object]] = []
         self.baseline = Baseline()
+        self.compiler: Callable[..., Program | None] | None = None  # see `fxhooks.compile`
         self._growth = None if recipe is None else Growth(recipe)
         self._whole: list[CompiledGraph] = []  # those that a call can start in
         self._for_compilers: list[CompiledGraph] = []  # the same, the most general first
@@ -127,6 +128,12 @@ class GraphSet:
         self._outdated = []
         self._open_or_close(gm)
 
+    def use_compiler(self, gm: nn.Module, compiler: Callable[..., Program | None]) -> None:
+        """From now on, ask ``compiler`` for the program of each graph that is about to run."""
+        self.compiler = compiler
+        if self.first:
+            self._open_or_close(gm)
+
     def is_simple(self, gm: nn.Module) -> bool:
         """Whether the first graph is all that a call is known to need now."""
         first = self.first[0] if self.first else None
@@ -152,6 +159,7 @@ class GraphSet:
         first = self.first[0]
         # `forward` has a variable for each node, which makes stopping at a guard slow.
         is_open = not (self.hooks or self._hopeless or self._outdated or first.continuations)
+        is_open &= self.compiler is None
         if not is_open or first not in self._whole or _takes_shortcuts(first):
             first.prepare(gm, with_hooks=bool(self.hooks))
         first.check.is_open = is_open and first in self._whole
@@ -220,7 +228,7 @@ class GraphSet:
             children = functools.partial(_view(gm).fx_child, "checkpoints")
             compiled.watch_checkpoints(children)
             compiled.routes = self._make_routes(gm, "checkpoints", compiled.elsewhere, ())
-        return compiled.run(gm, values, carried)
+        return compiled.run(gm, values, carried, self.compiler)
 
     def _cause(self, gm: nn.Module, values: Values) -> str:
         """What the first graph, or else the one that comes nearest, assumes in vain."""

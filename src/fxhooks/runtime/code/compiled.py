@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import fx, nn
@@ -57,6 +58,7 @@ class CompiledGraph:
         self.resumption = resumption
         self.continuations: dict[int, list[CompiledGraph]] = {}
         self.fits: Pattern = ANYTHING
+        self.cuts: Any = None  # what the compiler of `fxhooks.compile` has made of this graph
         self.active: dict[int, AtNode] = {}
         self.elsewhere: list[Hook] = []
         self.lost: dict[Hook, str] = {}
@@ -83,8 +85,12 @@ class CompiledGraph:
         source, namespace = writer.write_program(
             self.order, self.provenance, gm, transform, with_hooks, self.resumption
         )
-        self._connect(namespace)
-        self._programs[with_hooks] = torch_private.compile_forward(source, namespace)
+        self._programs[with_hooks] = self.load((source, namespace))
+
+    def load(self, source: writer.Source) -> Program:
+        """The function for this source, which carries on in the module's graphs after a miss."""
+        self._connect(source[1])
+        return torch_private.compile_forward(*source)
 
     def _connect(self, namespace: Mapping[str, object]) -> None:
         for each in namespace.values():
@@ -102,13 +108,21 @@ class CompiledGraph:
                 "the hook, or put a forward hook on the module that is kept whole."
             )
 
-    def run(self, gm: nn.Module, inputs: Values, carried: Mapping[Serial, object]) -> object:
+    def run(
+        self,
+        gm: nn.Module,
+        inputs: Values,
+        carried: Mapping[Serial, object],
+        compiler: Callable[..., Program | None] | None = None,
+    ) -> object:
         self.refuse_lost_hooks()
         hooked: Mapping[int, object] = self.active
         if self.elsewhere:
             own = self._checkpoints.items()
             hooked = {**hooked, **{key: each.around(self.active.get(key)) for key, each in own}}
         program = self._programs.get(bool(hooked)) or self._programs[True]
+        if compiler is not None and not self.elsewhere:
+            program = compiler(self, gm, hooked) or program
         if self.routes or routing.is_active():
             return routing.run(gm, self.routes or {}, program, (gm, inputs, hooked, carried), {})
         return program(gm, inputs, hooked, carried)
