@@ -2,6 +2,7 @@
 
 import copy
 import random
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ from torch.nn.utils import parametrizations, prune
 
 from fxhooks.deploy import package
 from fxhooks.deploy.export import export
-from fxhooks.deploy.taps import listening
+from fxhooks.deploy.taps import listening, tap
 from fxhooks.deploy.trials import no_run
 from fxhooks.errors import HookError, TraceError, UnknownNameError
 from fxhooks.nesting import tensors_in
@@ -141,6 +142,34 @@ def test_a_branch_on_a_batch_of_one_is_kept(graphs):
     written = graphs(model, torch.randn(2, 4))
     assert_runs_as_eager(written.batch_of_one, model, (torch.randn(1, 4),))
     assert_runs_as_eager(written.main, model, (torch.randn(3, 4),))
+
+
+def test_a_slice_of_two_samples_needs_another_program_for_a_batch_of_one(graphs):
+    model = Calls(lambda self, x: self.part(x - x[:2].mean(0)), part=nn.Tanh())
+    written = graphs(model, torch.randn(5, 4))
+    assert_runs_as_eager(written.batch_of_one, model, (torch.randn(1, 4),))
+    assert [len(trial.inputs[0]) for trial in written.main.trials] == [3, 2, 5]
+
+
+def test_a_compiled_program_that_differs_at_one_size_replaces_no_file(monkeypatch, tmp_path):
+    def compiled(run, x):
+        for site in (0, 1):
+            tap([x, run], run, site)
+        return x * min(len(x), 2) / 2, run
+
+    monkeypatch.setattr(package, "_compile", lambda *_: None)
+    monkeypatch.setattr(package, "write_package", lambda draft, _: Path(draft).write_text("new"))
+    monkeypatch.setattr(package, "load_package", lambda *_: compiled)
+    path = tmp_path / "model.pt2"
+    path.write_text("earlier")
+    with pytest.raises(TraceError, match=r"over 1%.* shapes \[\[1, 4\]\]"):
+        export(nn.Identity(), torch.randn(3, 4), path, where="")
+    assert path.read_text() == "earlier" and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_path_of_the_wrong_type_is_named():
+    with pytest.raises(TypeError, match="path must be a string or a Path, not a NoneType"):
+        export(nn.Identity(), torch.ones(2), None, where="")
 
 
 def test_a_batch_of_one_is_refused_where_eager_refuses_it(graphs):

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import queue
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -396,3 +397,209 @@ def test_bad_arguments_say_what_to_do():
     for grads in (False, True):
         with pytest.raises(fxhooks.HookError, match="Apply vmap to the captured function"):
             fxhooks.capture(model, "0", fn=lambda x: vmap(model)(x).sum(), grads=grads)(x)
+
+
+class Box:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_the_tensors_of_plain_objects_are_copied(mode):
+    def double(_, box):
+        box.value.mul_(2)
+        return [box]
+
+    model = Calls(lambda m, x: m.inner(Box(x + 0))[0].value.add_(100), inner=Calls(double))
+    with mode():
+        entry = fxhooks.capture(model, "inner")(torch.ones(1))[1]["inner"]
+    assert (entry["input"].value.item(), entry["output"][0].value.item()) == (1, 2)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_cache_is_copied_once_for_all_layers_and_not_at_every_step(mode):
+    def steps(module, cache):
+        return [layer(cache) for _ in range(2) for layer in (module.a, module.b)]
+
+    model = Calls(steps, a=Calls(lambda *_: None), b=Calls(lambda *_: None))
+    with mode():
+        cache = Box(torch.ones(2))
+        io = fxhooks.capture(model, "*")(cache)[1]
+    (a_first, a_second), (b_first, _) = ([c["input"] for c in io[p]["calls"]] for p in "ab")
+    assert a_first.value is b_first.value and a_first.value is not cache.value
+    assert a_second is cache
+
+
+@pytest.mark.parametrize("keep", [lambda t: t, torch.Tensor.detach, torch.Tensor.cpu])
+def test_keep_never_returns_the_models_own_memory(keep):
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True)), torch.randn(3, 4)
+    assert_close(fxhooks.capture(model, "0", keep=keep)(x)[1]["0"]["output"], model[0](x))
+
+
+def test_a_loss_on_what_is_kept_inside_a_checkpoint_trains():
+    body, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True)), torch.randn(3, 4)
+    run = fxhooks.capture(
+        body, "0", fn=lambda: checkpoint(body, x, use_reentrant=False), keep=torch.square
+    )
+    result, io = run()
+    losses = (result + io["0"]["output"]).sum(), (body(x) + body[0](x).square()).sum()
+    assert_close(*(torch.autograd.grad(loss, body[0].weight) for loss in losses))
+
+
+def in_a_thread(work):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(work()))
+    thread.start(), thread.join()
+    return results[0]
+
+
+@pytest.fixture
+def in_a_pool():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()  # its thread is older than any capture
+        yield lambda work: pool.submit(work).result()
+
+
+@pytest.fixture
+def through_a_queue():
+    """A thread that is handed work in a way that Python knows nothing of, as autograd's are."""
+    tasks, results = queue.Queue(), queue.Queue()
+
+    def serve():
+        for work in iter(tasks.get, None):
+            try:
+                results.put(work())
+            except Exception as error:
+                results.put(error)
+
+    thread = threading.Thread(target=serve)
+    thread.start()
+    yield lambda work: (tasks.put(work), results.get(timeout=30))[1]
+    tasks.put(None)
+    thread.join()
+
+
+def test_threads_that_the_model_starts_are_recorded(in_a_pool):
+    x, start, submit = torch.randn(3, 4), threading.Thread.start, ThreadPoolExecutor.submit
+    for hand_over in (in_a_thread, in_a_pool, lambda work: in_a_pool(lambda: in_a_thread(work))):
+        model = Calls(lambda m, x, to=hand_over: to(lambda: m.net(x)).square().sum(), net=network())
+        _, io = fxhooks.capture(model, "net.0", grads=True)(x)
+        assert_close(io["net.0"], with_ordinary_hooks(network(), "0", x))
+    assert (threading.Thread.start, ThreadPoolExecutor.submit) == (start, submit)
+
+
+def test_another_caller_of_a_part_is_not_recorded(through_a_queue):
+    def body(module, x):
+        through_a_queue(lambda: module.fc(x + 1))
+        return module.fc(x)
+
+    model, x = Calls(body, fc=nn.Linear(4, 4)), torch.randn(3, 4)
+    assert_close(fxhooks.capture(model, "fc")(x)[1]["fc"], {"input": x, "output": model.fc(x)})
+
+
+def test_work_that_cannot_be_told_from_another_callers_is_an_error(through_a_queue):
+    model = Calls(lambda m, x: through_a_queue(lambda: m.fc(x)), fc=nn.Linear(4, 4))
+    with pytest.raises(fxhooks.HookError, match="'fc' ran only on a thread that this call did not"):
+        fxhooks.capture(model, "*")(torch.ones(4))
+
+
+def test_a_checkpoint_is_recomputed_on_autograds_own_thread(through_a_queue, monkeypatch):
+    model, x, differentiate = network(), torch.randn(3, 4), torch.autograd.grad
+    want = with_ordinary_hooks(model, "0.0", x)
+    monkeypatch.setattr(
+        torch.autograd, "grad", lambda *a, **k: through_a_queue(lambda: differentiate(*a, **k))
+    )
+    loss = lambda: checkpoint(loss_of(model), x, use_reentrant=False)  # noqa: E731
+    assert_close(fxhooks.capture(model, "0.0", fn=loss, grads=True)()[1]["0.0"], want)
+
+
+@pytest.mark.parametrize("how", ["wrapper", "fn", "in place", "forward", "child"])
+def test_a_model_that_is_compiled_and_warm(how):
+    model, x, graphs = network(), torch.randn(3, 4), []
+    options = {"backend": lambda gm, _: lambda *args: (graphs.append(gm), gm(*args))[1]}
+    torch.compiler.reset()
+    called = torch.compile(model, **options) if how in ("wrapper", "fn") else model
+    if how == "in place":
+        model = called = Calls(lambda m, x: m.net(x), net=network())
+        model.compile(**options)
+    elif how == "forward":
+        model.forward = torch.compile(model.forward, **options)
+    elif how == "child":
+        model[0] = torch.compile(model[0], **options)
+    called(x)
+    run = fxhooks.capture(called if how == "wrapper" else model, nn.Tanh, fn=called)
+    (entry,) = run(x)[1].values()
+    assert_close(entry["output"], network()[0](x))
+    called(x)
+    assert len(graphs) == 2 and graphs[0] is graphs[1]
+
+
+def test_stop_runs_always_call_hooks_from_the_inside_out(model):
+    log = []
+    for path in ("", "0"):
+        module = model.get_submodule(path)
+        module.register_forward_hook(lambda *_, path=path: log.append(path), always_call=True)
+    model[0].register_forward_hook(lambda *_: log.append("plain"))
+    result, io = fxhooks.capture(model, "0.0", stop=True)(torch.ones(4))
+    assert log == ["0", ""] and result is None and "output" in io["0.0"]
+
+
+def test_stop_survives_a_handler_that_wraps_errors():
+    def body(module, x):
+        try:
+            return module.fc(x)
+        except Exception as error:
+            raise RuntimeError("the layer failed") from error
+
+    model = Calls(body, fc=nn.Tanh())
+    model.register_forward_hook(lambda *_: None, always_call=True)
+    assert fxhooks.capture(model, "fc", stop=True)(torch.zeros(1))[1]["fc"]["output"] == 0
+
+
+@pytest.mark.parametrize("transform", [lambda run: run, vmap], ids=["plain", "vmap"])
+def test_has_aux_and_first_order_gradients(model, transform):
+    def loss(x):
+        logits = model(x)
+        return logits.square().sum(), {"logits": logits}
+
+    x = torch.randn(3, 4)
+    (value, aux), io = transform(fxhooks.capture(model, "1", fn=loss, grads=True, has_aux=True))(x)
+    assert_close(io["1"]["grad_output"], 2 * aux["logits"])
+    assert value.requires_grad and not any(each.requires_grad for each in io["1"].values())
+    run = fxhooks.capture(model, "1", fn=loss_of(model), grads=True, create_graph=True)
+    (second,) = torch.autograd.grad(transform(run)(x)[1]["1"]["grad_output"].sum(), model[1].bias)
+    assert second.item() == 6
+    with pytest.raises(fxhooks.HookError, match=r"has_aux=True needs fn to return \(loss, aux\)"):
+        fxhooks.capture(model, "1", fn=loss_of(model), grads=True, has_aux=True)(x)
+
+
+def test_a_change_of_shape_in_place_reaches_the_caller():
+    def outer(module, x):
+        y = x * 1
+        module.inner(y)
+        return (y.mul_(2) * torch.tensor([1.0, 2.0])).sum()
+
+    model, x = Calls(outer, inner=Calls(lambda _, y: y.unsqueeze_(1) + 0)), torch.ones(2)
+    assert fxhooks.capture(model, "inner", grads=True)(x)[0] == model(x) == 12
+
+
+def test_only_the_keys_that_are_named(model):
+    x, twice = torch.randn(3, 4), lambda x: loss_of(model)(x + 1) + loss_of(model)(x)
+    want = with_ordinary_hooks(network(), "0", x)
+    for key in ("input", "output", "grad_input", "grad_output"):
+        run = fxhooks.capture(model, "0", fn=twice, grads=True, only=key)
+        assert_close(run(x)[1]["0"], {key: want[key]})
+    entry = fxhooks.capture(model, "0", only=["output", "calls"])(x)[1]["0"]
+    assert_close(entry, {"output": want["output"], "calls": [{"output": want["output"]}]})
+    with pytest.raises(ValueError, match="only must name .* Gradients need grads=True"):
+        fxhooks.capture(model, "0", only=["grad_output"])
+
+
+def test_a_container_is_an_error_and_a_module_that_does_not_run_a_warning():
+    model = Calls(lambda m, x: m.layers[0](x), layers=nn.ModuleList([nn.Tanh(), nn.ReLU()]))
+    with pytest.raises(fxhooks.HookError, match=r"never called.*'layers\.\*'.*'layers\.1'"):
+        fxhooks.capture(model, "layers")
+    with pytest.warns(fxhooks.UnreachableHookWarning, match="never reached 'layers.1', so"):
+        assert fxhooks.capture(model, ["layers.0", "layers.1"])(torch.ones(1))[1]["layers.1"] == {}

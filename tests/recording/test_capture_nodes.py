@@ -1,5 +1,7 @@
 """capture of the values between modules, against the same arithmetic written out."""
 
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -65,7 +67,8 @@ def test_a_name_holds_in_a_graph_that_is_traced_later(model, x):
     traced = fxhooks.symbolic_trace(model.train())
     run = fxhooks.capture(traced, ["0.cos", "0.tanh"])
     model.eval()
-    io = run(x)[1]
+    with pytest.warns(fxhooks.UnreachableHookWarning, match="never reached '0.cos'"):
+        io = run(x)[1]
     assert io["0.cos"] == {}
     assert_close(io["0.tanh"]["output"] * 2, model[0](x))
     assert not traced.graph_set().hooks
@@ -178,3 +181,10 @@ def test_keyword_arguments_of_a_node(trace, transform, x):
 def test_slice_that_is_kept_does_not_follow_a_later_write(model, x, transform):
     run = fxhooks.capture(model, "0.fc", keep=lambda t: t[..., -1].cpu())
     assert_close(transform(run)(x)[1]["0.fc"]["output"], model[0].fc(x)[..., -1])
+
+
+def test_a_plain_graph_keeps_nothing_that_was_captured(model, x):
+    run = fxhooks.capture(fx.symbolic_trace(model), "0.add")
+    value = weakref.ref(run(x)[1]["0.add"]["output"])
+    gc.collect()
+    assert value() is None

@@ -1,12 +1,16 @@
 """ForwardHookManager gives torchdistill's io_dict, and an error where that one would mislead."""
 
 import collections
+import copy
 import gc
+import io
+import types
 import weakref
 
 import pytest
 import torch
 from torch import fx, nn
+from torch.testing import assert_close
 
 import fxhooks
 from fxhooks.torch_private import has_hooks
@@ -54,6 +58,7 @@ def reference():
 
 
 def assert_same(ours, theirs):
+    ours = dict(ours) if isinstance(ours, collections.UserDict) else ours
     assert type(ours) is type(theirs)
     if isinstance(ours, dict):
         assert list(ours) == list(theirs)
@@ -92,6 +97,7 @@ def record(manager, model, paths, batches, **options):
 )
 def test_the_io_dict_equals_torchdistills_on_the_eager_model(reference, form, options):
     model, batches = Net(), torch.randn(2, 3, 4)
+    model.body[0][1].inplace = False  # torchdistill would give overwritten values
     paths = PATHS[:6] if "stacks_accumulated" in options else PATHS
     expected = record(reference.ForwardHookManager("cpu"), model, paths, batches, **options)
     ours = record(fxhooks.ForwardHookManager("cpu"), FORMS[form](model), paths, batches, **options)
@@ -274,3 +280,104 @@ def test_the_accumulating_and_stacking_paths_have_torchdistills_names():
     assert manager._stacking_module_paths == {"2"}
     manager.clear()
     assert manager._accumulating_module_paths == manager._stacking_module_paths == set()
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("accumulates", [False, True])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_an_in_place_layer_changes_no_record(mode, accumulates, form):
+    model, x = Net(), torch.randn(8, 4)
+    net, want = FORMS[form](model), model.body[0][0](x)
+    with fxhooks.ForwardHookManager("cpu") as manager, mode():
+        for path in ("body.0.0", "body.0.1"):
+            manager.add_hook(net, path, accumulates=accumulates)
+        net(x)
+        raw = manager.io_dict["body.0.0"]["output"]["cpu"]
+        got = manager.pop_io_dict()
+    values = [raw, got["body.0.0"]["output"], got["body.0.1"]["input"]]
+    assert_close(values, [[want] if accumulates else want] * 3)
+
+
+def test_an_overwritten_record_trains_and_another_is_the_models_own():
+    model, x, io_dict = Net(), torch.randn(8, 4), {}
+    fc = model.body[0][0]
+    with (
+        fxhooks.register_forward_hook_with_dict(fc, "fc", False, True, io_dict),
+        fxhooks.register_forward_hook_with_dict(model.listed, "list", False, True, io_dict),
+    ):
+        result = model(x)
+    got, want = io_dict["fc"]["output"]["cpu"], fc(x)
+    assert_close(*(torch.autograd.grad(each.square().sum(), fc.weight) for each in (got, want)))
+    (gradient,) = torch.autograd.grad(result.sum(), io_dict["list"]["output"][None][0])
+    assert_close(gradient, torch.ones(8, 4))
+
+
+class Box:
+    def __init__(self, value):
+        self.value = value
+
+
+def test_a_plain_object_is_recorded_as_it_was_returned():
+    model, x = Wraps(Box), torch.ones(2, requires_grad=True)
+    with fxhooks.ForwardHookManager("cpu") as manager:
+        manager.add_hook(model, "")
+        own = model(x, x).value
+        assert manager.pop_io_dict()[""]["output"].value is own
+        model(x, x).value.zero_()
+        assert manager.pop_io_dict()[""]["output"].value.tolist() == [2, 2]
+
+
+def saved_and_loaded(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+def test_a_copy_of_the_model_records_only_into_a_manager_that_was_copied_with_it(duplicate):
+    model, x = nn.Sequential(nn.Linear(4, 4)), torch.randn(3, 4)
+    with fxhooks.ForwardHookManager("cpu") as manager:
+        manager.add_hook(model, "0")
+        want = model(x)
+        duplicate(model)(x + 1)
+        twin, its_manager = duplicate((model, manager))
+        other = twin(x + 2)
+        assert_close(manager.pop_io_dict()["0"], {"input": x, "output": want})
+    assert_close(its_manager.pop_io_dict()["0"]["output"], other)
+    its_manager.clear()
+    assert not has_hooks(twin[0])
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_compiled_model_is_recorded(is_warm):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True)), torch.randn(8, 4)
+    compiled, want = torch.compile(model, backend="eager", fullgraph=True), model[0](x)
+    if is_warm:
+        compiled(x)
+    with fxhooks.ForwardHookManager("cpu") as manager:
+        manager.add_hook(compiled, "0")
+        for _ in range(12):  # more than Dynamo compiles versions of one function
+            compiled(x)
+            assert_close(manager.pop_io_dict()["0"], {"input": x, "output": want})
+
+
+def test_a_path_may_lead_through_a_plain_object():
+    model, x = nn.Sequential(), torch.randn(3, 4)
+    model.frozen = types.SimpleNamespace(fc=nn.Linear(4, 4))
+    with fxhooks.ForwardHookManager("cpu") as manager:
+        manager.add_hook(model, "frozen.fc")
+        want = model.frozen.fc(x)
+        assert manager.pop_io_dict()["frozen.fc"]["output"] is want
+
+
+def test_a_wrong_argument_is_named():
+    manager = fxhooks.ForwardHookManager("cpu")
+    with pytest.raises(TypeError, match="target_device must be a torch.device"):
+        fxhooks.ForwardHookManager(None)
+    with pytest.raises(ValueError, match="target_device must be .* not 'gpu'"):
+        manager.change_target_device("gpu")
+    with pytest.raises(TypeError, match="root_module must be an nn.Module, not 'body'"):
+        manager.add_hook("body", Net())
+    with pytest.raises(TypeError, match="module_path must be a string"):
+        manager.add_hook(Net(), 0)

@@ -41,3 +41,9 @@ def resized(tensors: Sequence[torch.Tensor], dims: BatchDims, size: int) -> list
         else tensor.index_select(dim, torch.arange(size, device=tensor.device) % tensor.shape[dim])
         for tensor, dim in zip(tensors, dims, strict=True)
     ]
+
+
+def batch_size(tensors: Sequence[torch.Tensor], dims: BatchDims) -> int:
+    """The number of samples in the inputs, or 0 if they have no batch."""
+    sizes = (each.size(dim) for each, dim in zip(tensors, dims, strict=True) if dim is not None)
+    return next(sizes, 0)

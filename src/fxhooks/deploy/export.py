@@ -11,6 +11,7 @@ from fxhooks.deploy import package
 from fxhooks.deploy.programs import Exporter, Program, Programs
 from fxhooks.errors import HookError, TraceError, describe_path
 from fxhooks.nesting import as_arguments
+from fxhooks.recording.manager import is_idle
 from fxhooks.selection import Selector, first_lazy_path, flatten, select
 from fxhooks.torch_private import global_hook_tables, hook_tables, is_weight_hook
 
@@ -25,8 +26,9 @@ def export(
         fxhooks.export(resnet.eval(), (images,), "resnet.pt2", where=["layer1", "layer4"])
 
     The file runs with no Python, at any batch size. Other sizes, dtypes, devices, arguments that
-    are not tensors and the train or eval mode are fixed as they are now. The graph is checked
-    against the model before it is compiled, and the model is left as it was.
+    are not tensors and the train or eval mode are fixed as they are now. The compiled program is
+    compared with the model before it takes the place of any file at ``path``. The model is left
+    as it was.
 
     Args:
         model: The model. It must have no hooks, but those of pruning, weight and spectral norm.
@@ -40,6 +42,8 @@ def export(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a string or a Path, not a {type(path).__name__}.")
     args, path = as_arguments(args), Path(path)
     _check_destination(path)
     _check_initialized(model)
@@ -82,7 +86,7 @@ def _check_no_hooks(model: nn.Module) -> None:
         f"a {kind} on {describe_path(path)}"
         for path, module in model.named_modules()
         for kind, table in hook_tables(module).items()
-        if not all(map(is_weight_hook, table.values()))
+        if not all(is_weight_hook(hook) or is_idle(hook) for hook in table.values())
     ]
     if found:
         raise HookError(

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import torch
 
 from fxhooks.deploy.programs import Program, Programs
 from fxhooks.deploy.trials import no_run, try_program
+from fxhooks.errors import TraceError
 from fxhooks.torch_private import compile_ahead_of_time, load_package, write_package
 from fxhooks.validation.isolation import preserved
 
@@ -40,22 +40,26 @@ def write(programs: Programs, points: dict[str, str], path: Path) -> None:
 
 
 def _try_out(program: Program, path: str, name: str) -> None:
-    """Only a warning: fused kernels round differently, which an ``argmax`` may magnify."""
-    with preserved(program.inputs), torch.no_grad():
-        seen = try_program(load_package(path, name), program.sites, program.trial)
-    if difference := program.eager.first_difference(seen, tolerance=1e-2):
-        warnings.warn(
-            f"The compiled model differs from the eager one by over 1%, first in {difference}. "
-            "Either the model magnifies rounding errors, or AOTInductor compiled it wrongly. "
-            "Compare their results on your data before you rely on the file.",
-            stacklevel=4,
-        )
+    """Raise unless the compiled program does what the model does. Fused kernels round otherwise."""
+    for expected in program.trials:
+        compiled = load_package(path, name)  # anew, since a run may change its buffers
+        with preserved(program.inputs), torch.no_grad():
+            seen = try_program(compiled, program.sites, expected.inputs)
+        if difference := expected.first_difference(seen, tolerance=1e-2):
+            shapes = [list(tensor.shape) for tensor in expected.inputs]
+            raise TraceError(
+                f"The compiled model differs from the eager one by over 1%, first in {difference}, "
+                f"on inputs of shapes {shapes}. No file was written. Either AOTInductor compiled "
+                "it wrongly, or the model magnifies rounding errors: then export it in a higher "
+                "precision, or return the values from before a step such as argmax."
+            )
 
 
 def _compile(program: Program, manifest: dict[str, str]) -> object:
     options = {
         "aot_inductor.metadata": manifest,
         "fallback_random": True,  # Draw as eager does, from the same generator.
+        "emulate_precision_casts": True,  # In half precision, round after each step as eager does.
     }
     inputs = [no_run(), *(tensor.clone() for tensor in program.inputs)]
     with preserved(program.inputs), torch.no_grad():

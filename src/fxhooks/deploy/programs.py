@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
-from fxhooks.deploy.batch_dims import BatchDims, guess_batch_dims, resized
+from fxhooks.deploy.batch_dims import BatchDims, batch_size, guess_batch_dims, resized
 from fxhooks.deploy.taps import Site, Tapped
 from fxhooks.deploy.trials import Trial, no_run, try_graph, try_model
 from fxhooks.errors import TraceError
@@ -25,10 +25,12 @@ class Program:
     sites: list[Site]
     inputs: list[torch.Tensor]
     batch_dims: BatchDims
-    trial: list[torch.Tensor]
-    """Inputs to check it on, with another batch size than ``inputs`` if it has one."""
-    eager: Trial
-    """What the model did with ``trial``."""
+    trials: list[Trial]
+    """What the model does at each batch size on which the program must be checked."""
+
+    @property
+    def eager(self) -> Trial:
+        return self.trials[0]
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,8 @@ class Exporter:
         failures = []
         for dims in guess_batch_dims(self._example):
             try:  # Two samples, as torch.export takes a size of 1 for a constant.
-                inputs, trial = (resized(self._example, dims, size) for size in (2, 3))
-                main = self._export(inputs, dims, trial)
+                trials = [self._try(resized(self._example, dims, n)) for n in self._sizes(dims)]
+                main = self._export(resized(self._example, dims, 2), dims, trials)
             except Exception as error:  # A wrong guess can fail anywhere in the user's code.
                 failures.append(error)
             else:
@@ -71,6 +73,14 @@ class Exporter:
             )
         return Programs(main, "same")
 
+    def _sizes(self, dims: BatchDims) -> list[int]:
+        """A size that was not traced, the one that was, and the example's own.
+
+        torch.export refuses a model that branches on a size above 1, so these stand for all.
+        """
+        own = batch_size(self._example, dims)
+        return [3, 2, own] if own > 3 else [3, 2]
+
     def _export_batch_of_one(self, main: Program) -> Program | Literal["same", "refused"]:
         """torch.export assumes without a check that a dynamic size is not 1."""
         inputs = resized(self._example, main.batch_dims, 1)
@@ -79,18 +89,16 @@ class Exporter:
         except Exception:
             return "refused"
         try:
-            self._check(main, inputs, expected)
+            self._check(main, expected)
         except TraceError:
             return self._export_fixed(inputs)
+        main.trials.append(expected)
         return "same"
 
     def _export_fixed(self, inputs: list[torch.Tensor]) -> Program:
-        return self._export(inputs, (None,) * len(inputs), inputs)
+        return self._export(inputs, (None,) * len(inputs), [self._try(inputs)])
 
-    def _export(
-        self, inputs: list[torch.Tensor], dims: BatchDims, trial: list[torch.Tensor]
-    ) -> Program:
-        expected = self._try(trial)
+    def _export(self, inputs: list[torch.Tensor], dims: BatchDims, trials: list[Trial]) -> Program:
         sites: list[Site] = []
 
         def report(found: list[Site]) -> None:
@@ -115,16 +123,18 @@ class Exporter:
                 f"torch.export cannot record {self._name}: {_summarize(error)} Rewrite the code "
                 "that the error above points to; a branch on tensor values needs torch.cond."
             ) from error
-        program = Program(exported, sites, inputs, dims, trial, expected)
-        self._check(program, trial, expected)
+        program = Program(exported, sites, inputs, dims, trials)
+        for expected in trials:
+            self._check(program, expected)
         return program
 
     def _try(self, inputs: Sequence[torch.Tensor]) -> Trial:
         return try_model(self._model, self._args, self._points, inputs)
 
-    def _check(self, program: Program, inputs: list[torch.Tensor], expected: Trial) -> None:
+    def _check(self, program: Program, expected: Trial) -> None:
         try:
-            actual = try_graph(program.exported, program.sites, inputs)
+            size = batch_size(expected.inputs, program.batch_dims)
+            actual = try_graph(program.exported, program.sites, expected.inputs, size)
         except Exception as error:
             raise TraceError(f"The exported {self._name} fails: {_summarize(error)}") from error
         if difference := expected.first_difference(actual):

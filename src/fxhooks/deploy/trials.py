@@ -9,6 +9,7 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.overrides import BaseTorchFunctionMode
 
+from fxhooks.compat.recording import size_at
 from fxhooks.deploy.taps import Site, listening
 from fxhooks.errors import describe_path
 from fxhooks.nesting import Args, Keys, leaves, tensors_by_place, tensors_in, with_tensors
@@ -20,6 +21,7 @@ from fxhooks.validation.isolation import on_copied_tensors
 class Trial:
     """The values of two calls in a row; the second shows state that a program would freeze."""
 
+    inputs: Sequence[torch.Tensor]
     events: list[tuple[str, dict[Keys, torch.Tensor]]] = field(default_factory=list)
     layouts: list[tuple[Keys, ...]] = field(default_factory=list)
     """For each site that was passed, the places of its tensors."""
@@ -32,9 +34,9 @@ class Trial:
         self.layouts.append(tuple(values))
         self._note(f"the {'output' if is_output else 'input'} of {describe_path(path)}", values)
 
-    def call_twice(self, fn: Callable[..., object], tensors: Sequence[torch.Tensor]) -> None:
+    def call_twice(self, fn: Callable[..., object]) -> None:
         for ordinal in ("first", "second"):
-            inputs = [tensor.clone() for tensor in tensors]
+            inputs = [tensor.clone() for tensor in self.inputs]
             counts = [mutation_count(tensor) for tensor in inputs]
             result = fn(inputs)
             outputs = tensors_by_place(tensors_in(result))
@@ -62,7 +64,7 @@ class Trial:
 def try_model(
     model: nn.Module, args: Args, points: dict[str, nn.Module], tensors: Sequence[torch.Tensor]
 ) -> Trial:
-    seen = Trial()
+    seen = Trial(tensors)
 
     def before(path: str, module: nn.Module, *inputs: object) -> None:
         seen.called.add(path)
@@ -77,7 +79,7 @@ def try_model(
         for path, module in points.items():
             module.register_forward_pre_hook(partial(before, path), with_kwargs=True)
             module.register_forward_hook(partial(after, path))
-        seen.call_twice(lambda inputs: model(*with_tensors(args, inputs)), tensors)
+        seen.call_twice(lambda inputs: model(*with_tensors(args, inputs)))
         seen.changed_state = [
             name
             for name, tensor in _state(model).items()
@@ -87,17 +89,17 @@ def try_model(
 
 
 def try_graph(
-    program: ExportedProgram, sites: Sequence[Site], tensors: Sequence[torch.Tensor]
+    program: ExportedProgram, sites: Sequence[Site], tensors: Sequence[torch.Tensor], batch: int
 ) -> Trial:
     module = program.module(check_guards=False)
     with on_copied_tensors(module):
-        return try_program(_FixedRanks(module).run, sites, tensors)
+        return try_program(_TracedShapes(module, batch).run, sites, tensors)
 
 
 def try_program(
     program: Callable[..., Sequence[object]], sites: Sequence[Site], tensors: Sequence[torch.Tensor]
 ) -> Trial:
-    seen = Trial()
+    seen = Trial(tensors)
 
     def listener(index: int, values: list[torch.Tensor]) -> list[torch.Tensor]:
         site = sites[index]
@@ -105,7 +107,7 @@ def try_program(
         return values
 
     with listening(listener):
-        seen.call_twice(lambda inputs: program(no_run(), *inputs)[:-1], tensors)
+        seen.call_twice(lambda inputs: program(no_run(), *inputs)[:-1])
     return seen
 
 
@@ -119,13 +121,25 @@ def _state(model: nn.Module) -> dict[str, torch.Tensor]:
     return dict([*parameters, *model.named_buffers(remove_duplicate=False)])
 
 
-class _FixedRanks(fx.Interpreter):
-    """Fails where compiled code would go wrong: ``squeeze`` on a batch of one drops a dimension."""
+class _TracedShapes(fx.Interpreter):
+    """Runs a graph, and fails where a value has another shape than the compiler will assume.
+
+    torch.export takes the batch to have at least two samples, so it notes that ``y[:2]`` has two
+    rows and that ``y.squeeze()`` has a batch dimension. The graph's operators are still right on a
+    batch of one, but code that is compiled from it reads memory that is not there.
+    """
+
+    def __init__(self, module: fx.GraphModule, batch_size: int) -> None:
+        super().__init__(module)
+        self._batch_size = batch_size
 
     def run_node(self, node: fx.Node) -> object:
-        value, traced = super().run_node(node), node.meta.get("val")
-        if isinstance(traced, torch.Tensor) and value.ndim != traced.ndim:
-            raise RuntimeError(f"{node.name} has another number of dimensions than when traced.")
+        value = super().run_node(node)
+        for real, traced in zip(tensors_in(value), tensors_in(node.meta.get("val")), strict=False):
+            sizes = [size_at(size, self._batch_size) for size in traced.shape]
+            pairs = zip(sizes, real.shape, strict=False)
+            if len(sizes) != real.ndim or any(size not in (None, found) for size, found in pairs):
+                raise RuntimeError(f"{node.name} has another shape than when it was traced.")
         return value
 
 

@@ -29,7 +29,8 @@ from fxhooks.attention import steps
 from fxhooks.attention.steps import attend as attend
 from fxhooks.compat.attention import multi_head_with
 from fxhooks.errors import HookError
-from fxhooks.graph import effects, slices
+from fxhooks.graph import effects
+from fxhooks.graph.call_tree import CallTree, number_before
 from fxhooks.nesting import Args, Kwargs
 from fxhooks.runtime import nodes
 
@@ -382,7 +383,7 @@ def expose_parts(node: fx.Node, names: Mapping[str, str]) -> tuple[dict[str, fx.
     """
     graph, leave = node.graph, None
     if node.op == "call_module":
-        leave = slices.put_shims_round(node)
+        leave = CallTree.wrap(node)
         node = leave.all_input_nodes[1]
     with graph.inserting_before(node):
         exposed, result = (_expose_layer if leave else _expose_fused)(node, names)
@@ -393,7 +394,7 @@ def expose_parts(node: fx.Node, names: Mapping[str, str]) -> tuple[dict[str, fx.
             each.meta[nodes.NAME] = meta[nodes.NAME][0], names[part]
         if (place := meta.get(nodes.PLACE)) is not None:
             each.meta[nodes.PLACE] = place._replace(chain=(place.chain, part))
-    slices.number_before(node, list(exposed.values()))
+    number_before(node, list(exposed.values()))
     result.meta = node.meta
     node.replace_all_uses_with(result)
     graph.erase_node(node)

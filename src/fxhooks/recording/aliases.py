@@ -13,8 +13,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from fxhooks.nesting import tensors_in
+from fxhooks.recording.copies import version_of
 from fxhooks.recording.transforms import layers
-from fxhooks.torch_private import mutation_count
 
 
 @dataclass(eq=False)
@@ -27,6 +27,10 @@ class Link:
     def carry(self, changed: torch.Tensor, other: torch.Tensor) -> None:
         """Bring ``other`` up to date with ``changed``. One is the original, one the copy."""
         raise NotImplementedError
+
+    def reshape(self, other: torch.Tensor, operation: Callable[[torch.Tensor], object]) -> None:
+        """Repeat on ``other`` an operation that has changed a shape, such as ``unsqueeze_``."""
+        operation(other)
 
 
 class Aliases(TorchFunctionMode):
@@ -59,17 +63,23 @@ class Aliases(TorchFunctionMode):
         if changed or tensors_in(result):  # Asking for a shape reads no values.
             self.note_reads(operands)
         for tensor in changed:
-            self._spread(memory_of(tensor))
+            self._spread(tensor, lambda other: func(other, *args[1:], **(kwargs or {})))
         return result
 
-    def _spread(self, memory: object) -> None:
-        pending, up_to_date = [memory], {memory}
+    def _spread(self, tensor: torch.Tensor, operation: Callable[[torch.Tensor], object]) -> None:
+        """Carry a change to all that is linked to ``tensor``, directly or not."""
+        pending = [memory_of(tensor)]
+        up_to_date = set(pending)
         while pending:
             for link, changed, other in self._links.get(pending.pop(), ()):
-                if memory_of(other) not in up_to_date and changed.shape == other.shape:
+                if memory_of(other) in up_to_date:
+                    continue
+                if changed.shape == other.shape:
                     link.carry(changed, other)
-                    up_to_date.add(memory_of(other))
-                    pending.append(memory_of(other))
+                else:
+                    link.reshape(other, operation)
+                up_to_date.add(memory_of(other))
+                pending.append(memory_of(other))
 
 
 def memory_of(tensor: torch.Tensor) -> object:
@@ -81,5 +91,4 @@ def memory_of(tensor: torch.Tensor) -> object:
 
 
 def _changes(tensor: torch.Tensor) -> int:
-    plain = layers(tensor)[-1]
-    return 0 if plain.is_inference() else mutation_count(plain)
+    return version_of(layers(tensor)[-1])

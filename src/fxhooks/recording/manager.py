@@ -1,6 +1,11 @@
 """Recording modules' inputs and outputs in an io_dict, with torchdistill's interface."""
 
-from collections.abc import Mapping, Sequence
+import reprlib
+import threading
+import weakref
+from collections import UserDict
+from collections.abc import Mapping, MutableMapping, Sequence
+from operator import is_
 from typing import Any
 
 import torch
@@ -8,10 +13,13 @@ from torch import nn
 from torch.nn.parallel.scatter_gather import gather
 from torch.utils.hooks import RemovableHandle
 
+from fxhooks.compat.recording import compilable_attributes, inside_transform, uncompiled
 from fxhooks.errors import HookError, describe_path
 from fxhooks.nesting import Args, tensors_in
-from fxhooks.recording.targets import find_module, require_forward, require_hookable
+from fxhooks.recording.copies import Copier, Snapshot
+from fxhooks.recording.targets import modules_along, require_forward, require_hookable
 from fxhooks.recording.transforms import escaped_from_vmap
+from fxhooks.torch_private import PRE_HOOKS
 
 IoDict = dict[str, dict[str, Any]]
 
@@ -52,28 +60,125 @@ def register_forward_hook_with_dict(
         module_path: Its key in ``io_dict``.
         requires_input: Store the positional arguments, as the kind ``"input"``.
         requires_output: Store the result, as the kind ``"output"``.
-        io_dict: Where to store them. They are neither cloned nor detached.
+        io_dict: Where to store them. They are not detached.
         accumulates: Keep a list with one item for each call, rather than the last call's value.
     """
-    required = {"input": requires_input, "output": requires_output}
-    kinds = [kind for kind in required if required[kind]]
-    if not kinds:
-        raise ValueError("Either requires_input or requires_output should be True")
+    _require(root_module, nn.Module, "root_module", "an nn.Module")
+    _require(io_dict, MutableMapping, "io_dict", "a dict")
     require_forward(root_module, module_path)
+    recorder = Recorder(module_path, requires_input, requires_output, accumulates)
+    return recorder.attach(root_module, io_dict, Copier())
 
-    def record(module: nn.Module, args: Args, output: object) -> None:
-        values = {"input": unwrap_single(args), "output": unwrap_single(output)}
-        device = _device_key(values["output"] if requires_output else output)
-        for kind in kinds:
-            by_device = io_dict.setdefault(module_path, {}).setdefault(kind, {})
-            if accumulates:
-                by_device.setdefault(device, []).append(values[kind])
-            else:
-                by_device[device] = values[kind]
 
-    handle = root_module.register_forward_hook(record)
-    io_dict[module_path] = {}
-    return handle
+class Recorder:
+    """The hooks on one module, which fill its entry of an io_dict.
+
+    A copy of the model has copies of its hooks. Those have no io_dict and record nothing, so that
+    an averaged student cannot overwrite the student's values, and the model can be saved.
+    """
+
+    io_dict: IoDict | None = None
+
+    def __init__(self, path: str, has_input: bool, has_output: bool, accumulates: bool) -> None:
+        if not (has_input or has_output):
+            raise ValueError("Either requires_input or requires_output should be True")
+        self.path, self.has_input, self.has_output = path, has_input, has_output
+        self.accumulates = accumulates
+
+    def __getstate__(self) -> dict[str, object]:
+        return {key: vars(self)[key] for key in ("path", "has_input", "has_output", "accumulates")}
+
+    def connect(self, io_dict: IoDict, copier: Copier) -> None:
+        self.io_dict, self._copier = io_dict, copier
+        self._inputs: dict[int, tuple[Args, Snapshot]] = {}  # of the call that each thread is in
+        self.saw_transform = False
+        io_dict.setdefault(self.path, {})
+
+    def attach(self, module: nn.Module, io_dict: IoDict, copier: Copier) -> RemovableHandle:
+        io_dict[self.path] = {}
+        self.connect(io_dict, copier)
+        handle = module.register_forward_hook(self.after)
+        if self.has_input:  # under the same key, so that the one handle removes both
+            pre_hooks = getattr(module, PRE_HOOKS)
+            pre_hooks[handle.id] = self.before
+            handle.extra_dict_ref += (weakref.ref(pre_hooks),)
+        return handle
+
+    def before(self, module: object, args: Args) -> None:
+        """Copy the arguments now, since the module may overwrite them."""
+        if self.io_dict is not None:
+            self._inputs[_thread()] = args, self._snapshot("input", args)
+
+    def after(self, module: object, args: Args, output: object) -> None:
+        if self.io_dict is None:
+            return
+        self.saw_transform = self.saw_transform or inside_transform()
+        entry, device = self.io_dict.setdefault(self.path, {}), _device_key(output)
+        if self.has_input:
+            given, snapshot = self._inputs.pop(_thread(), ((), None))
+            if snapshot is None or len(given) != len(args) or not all(map(is_, given, args)):
+                snapshot = self._snapshot("input", args)  # a later pre-hook has replaced them
+            self._store(entry, "input", device, snapshot)
+        if self.has_output:
+            self._store(entry, "output", device, self._snapshot("output", output))
+
+    def _snapshot(self, kind: str, value: object) -> Snapshot:
+        return Snapshot(unwrap_single(value), self._copier, (self.path, kind))
+
+    def _store(self, entry: dict[str, Any], kind: str, device: object, value: Snapshot) -> None:
+        if kind not in entry:
+            entry[kind] = ByDevice()
+        if self.accumulates:
+            entry[kind].data.setdefault(device, []).append(value)
+        else:
+            entry[kind].data[device] = value
+
+
+class ByDevice(UserDict[Any, Any]):
+    """The recorded values of one kind. It holds snapshots, and reads them when it is asked."""
+
+    def __init__(self) -> None:
+        self.data = {}
+
+    def __getitem__(self, device: object) -> object:
+        held = self.data[device]
+        return list(map(_read, held)) if isinstance(held, list) else _read(held)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict, (dict(self),)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+def _read(held: object) -> object:
+    return held.read() if isinstance(held, Snapshot) else held
+
+
+def is_idle(hook: object) -> bool:
+    """Whether this is the copy of a manager's hook, which does nothing."""
+    recorder = getattr(hook, "__self__", None)
+    return isinstance(recorder, Recorder) and recorder.io_dict is None
+
+
+def _thread() -> int:
+    return 0 if torch.compiler.is_dynamo_compiling() else threading.get_ident()
+
+
+def _require(value: object, kind: type, name: str, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {wanted}, not {reprlib.repr(value)}.")
+
+
+def _as_device(device: Any, name: str) -> torch.device:
+    try:
+        return torch.device(device)
+    except (TypeError, RuntimeError) as error:
+        kind = ValueError if isinstance(device, str | int) else TypeError
+        raise kind(
+            f"{name} must be a torch.device, or a string such as 'cpu' or 'cuda:0', not "
+            f"{reprlib.repr(device)}."
+        ) from error
 
 
 def _device_key(output: object) -> int | str | None:
@@ -99,13 +204,23 @@ class ForwardHookManager:
     """
 
     def __init__(self, target_device: torch.device | str) -> None:
-        self.target_device = torch.device(target_device)
+        self.target_device = _as_device(target_device, "target_device")
         self.uses_cuda = self.target_device.type == "cuda"
         self.hook_list: list[tuple[str, RemovableHandle]] = []
         self._records: IoDict = {}
+        self._recorders: list[Recorder] = []
+        self._copier = Copier()
         # These two have torchdistill's names, which code written for it reads.
         self._accumulating_module_paths: set[str] = set()
         self._stacking_module_paths: set[str] = set()
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_records": {}, "_copier": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A manager that is copied along with its model records that model's copy."""
+        vars(self).update(state, _copier=Copier())
+        self.io_dict = {}
 
     def __enter__(self) -> "ForwardHookManager":
         return self
@@ -116,7 +231,8 @@ class ForwardHookManager:
     @property
     def io_dict(self) -> IoDict:
         """What has been recorded and not popped, as ``io_dict[path][kind][device]``."""
-        escaped = [path for path, entry in self._records.items() if escaped_from_vmap(entry)]
+        suspects = dict.fromkeys(each.path for each in self._recorders if each.saw_transform)
+        escaped = [path for path in suspects if escaped_from_vmap(self._records.get(path))]
         if escaped:
             self._drop_values()
             raise HookError(
@@ -130,6 +246,8 @@ class ForwardHookManager:
     @io_dict.setter
     def io_dict(self, records: IoDict) -> None:
         self._records = records
+        for recorder in self._recorders:
+            recorder.connect(records, self._copier)
 
     def add_hook(
         self,
@@ -155,12 +273,16 @@ class ForwardHookManager:
         """
         if stacks_accumulated and not accumulates:
             raise ValueError("stacks_accumulated=True requires accumulates=True")
-        module = find_module(root_module, module_path)
-        require_hookable(root_module, {module_path: module})
-        handle = register_forward_hook_with_dict(
-            module, module_path, requires_input, requires_output, self._records, accumulates
-        )
-        self.hook_list.append((module_path, handle))
+        _require(root_module, nn.Module, "root_module", "an nn.Module")
+        _require(module_path, str, "module_path", "a string such as 'layer1.0'")
+        recorder = Recorder(module_path, requires_input, requires_output, accumulates)
+        way = modules_along(root_module, module_path)
+        require_hookable(way[1:], {module_path: way[-1]})
+        require_forward(way[-1], module_path)
+        if any(uncompiled(each) is not each for *_, each in compilable_attributes(way)):
+            torch.compiler.reset()  # Code that is compiled already would not notice the hook.
+        self.hook_list.append((module_path, recorder.attach(way[-1], self._records, self._copier)))
+        self._recorders.append(recorder)
         if accumulates:
             self._accumulating_module_paths.add(module_path)
         if stacks_accumulated:
@@ -184,7 +306,7 @@ class ForwardHookManager:
         Raises:
             KeyError: A module that ran has no value on ``device``. Nothing is taken.
         """
-        device = torch.device(device)
+        device = _as_device(device, "device")
         wanted = ("cpu", None) if device.type == "cpu" else (device.index,)
         keys = {}
         for path, entry in self.io_dict.items():
@@ -200,7 +322,7 @@ class ForwardHookManager:
 
     def change_target_device(self, target_device: torch.device | str) -> None:
         """Gather on another device. If it is of another type, recorded values are dropped."""
-        target_device = torch.device(target_device)
+        target_device = _as_device(target_device, "target_device")
         if target_device.type != self.target_device.type:
             self._drop_values()
         self.target_device = target_device
@@ -210,13 +332,16 @@ class ForwardHookManager:
         """Remove every hook, and drop what was recorded."""
         while self.hook_list:
             self.hook_list.pop()[1].remove()
+        self._recorders.clear()
         self._records.clear()
+        self._copier.forget()
         self._accumulating_module_paths.clear()
         self._stacking_module_paths.clear()
 
     def _drop_values(self) -> None:
         for entry in self._records.values():
             entry.clear()
+        self._copier.forget()
 
     def _merge(self, path: str, by_device: dict[int | str | None, Any]) -> object:
         keys = sorted(by_device, key=lambda key: key if isinstance(key, int) else float("inf"))

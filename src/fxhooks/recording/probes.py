@@ -10,9 +10,17 @@ from typing import Any
 
 import torch
 
-from fxhooks.nesting import children, map_tensors, prepare_write_back, tensors_in
+from fxhooks.compat.recording import inside_transform
+from fxhooks.nesting import (
+    Nest,
+    children,
+    map_tensors,
+    prepare_write_back,
+    tensors_in,
+    with_tensors,
+)
 from fxhooks.recording.aliases import Aliases, Link
-from fxhooks.recording.transforms import inside_transform, layers
+from fxhooks.recording.transforms import layers
 
 
 @dataclass(eq=False)
@@ -24,6 +32,11 @@ class Probe(Link):
 
     def carry(self, changed: torch.Tensor, other: torch.Tensor) -> None:
         other.copy_(changed + self.zero if other is self.copy else changed)
+
+    def reshape(self, other: torch.Tensor, operation: Callable[[torch.Tensor], object]) -> None:
+        super().reshape(other, operation)
+        self.zero = self.zero.clone()
+        operation(self.zero)
 
 
 class Probed:
@@ -55,30 +68,36 @@ class Probed:
         return map_leaves(by_copy.get, self._layout)
 
 
-def with_zero(body: Callable[[torch.Tensor], list[torch.Tensor]]) -> list[torch.Tensor]:
-    """``body(zero)``, where autograd tracks ``zero``."""
+def with_zero(body: Callable[[torch.Tensor], Nest]) -> Nest:
+    """``body(zero)``, with gradients on, where autograd tracks ``zero``."""
     zero = torch.tensor(-0.0, device="cpu")  # x + -0.0 is x to the last bit, even if x is -0.0
-    if inside_transform():
-        # Autograd cannot see through vmap's tensors, but can see those of a transform inside it.
-        # The clone is wrapped by every running transform, as each probe will be.
-        returned: Any = torch.func.vjp(lambda z: (z, body(z.clone())), zero, has_aux=True)
-        return returned[-1]
-    # Plain autograd, as transforms forbid checkpointing and updates of running statistics.
-    keeps_graph = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.enable_grad():
-        result = body(zero.clone().requires_grad_())
-    return result if keeps_graph else map_tensors(torch.Tensor.detach, result)
+    if not inside_transform():
+        # Plain autograd, as transforms forbid checkpointing and updates of running statistics.
+        with torch.inference_mode(False), torch.enable_grad():
+            return body(zero.clone().requires_grad_())
+    # Autograd cannot see through vmap's tensors, but can see those of a transform inside it.
+    # Tensors leave that only by being returned, and nothing else may be returned.
+    results = []
+
+    def flat_body(zero: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        results.append(body(zero.clone()))  # every running transform wraps the clone
+        return zero, tensors_in(results)
+
+    returned: Any = torch.func.vjp(flat_body, zero, has_aux=True)
+    return with_tensors(results[0], returned[-1])
 
 
 def differentiate(
-    scalar: torch.Tensor, probes: list[Probe], *, create_graph: bool
+    scalar: torch.Tensor, probes: list[Probe], *, create_graph: bool, retain_graph: bool
 ) -> dict[object, torch.Tensor]:
     """The gradient of ``scalar`` at each probe made with gradients on, by its copy's id."""
     live = [probe for probe in probes if probe.source.grad_fn is not None]
     found: Sequence[torch.Tensor | None] = [None] * len(live)
     if live and scalar.requires_grad:
         sources = [probe.source for probe in live]
-        found = torch.autograd.grad(scalar, sources, create_graph=create_graph, allow_unused=True)
+        found = torch.autograd.grad(
+            scalar, sources, retain_graph=retain_graph, create_graph=create_graph, allow_unused=True
+        )
     # Contiguous, since the gradient of a sum is one number, expanded.
     return {
         id(probe.copy): torch.zeros_like(probe.source) if each is None else each.contiguous()

@@ -1,12 +1,16 @@
 """Finding the module to record, and making sure that a hook on it can fire."""
 
+from collections.abc import Iterable
+
 from torch import fx, nn
 
 from fxhooks.errors import HookError, UnknownNameError, describe_path, suggest
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.nodes import fires_hooks
+from fxhooks.selection import join
 from fxhooks.torch_private import child_table
 
+_WRAPPERS = {"DataParallel", "DistributedDataParallel", "FullyShardedDataParallel"}
 _USE_ATTACH = (
     "Give the graph its modules back with fxhooks.attach(gm, model), or trace the model with "
     "fxhooks.symbolic_trace."
@@ -15,38 +19,44 @@ _USE_ATTACH = (
 
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside DataParallel, DistributedDataParallel or FullyShardedDataParallel."""
-    # By name, since importing FSDP is slow, and fails where torch.distributed is not built.
-    wrappers = {"DataParallel", "DistributedDataParallel", "FullyShardedDataParallel"}
-    while any(
-        kind.__name__ in wrappers and kind.__module__.startswith("torch.")
-        for kind in type(module).__mro__
-    ):
+    while _is_wrapper(type(module)):
         module = module.get_submodule("module")
     return module
 
 
-def find_module(root: nn.Module, path: str) -> nn.Module:
-    """The module at ``path``, which may skip parallel wrappers and count from the end."""
-    if not isinstance(path, str):
-        raise TypeError(f"A module path is a string such as 'layer1.0', not {path!r}.")
-    module = root = unwrap(root)
+def _is_wrapper(cls: type) -> bool:
+    # By name, since importing FSDP is slow, and fails where torch.distributed is not built.
+    return any(
+        base.__name__ in _WRAPPERS and base.__module__.startswith("torch.") for base in cls.__mro__
+    )
+
+
+def modules_along(root: nn.Module, path: str) -> list[nn.Module]:
+    """The modules on the way from ``root`` to the one at ``path``, which is the last.
+
+    As in torchdistill, a path may skip parallel wrappers, count from the end, and lead through an
+    attribute that is no module.
+    """
+    way: list[object] = [root, unwrap(root)]
     for name in path.split(".") if path else ():
-        child = _child(module, name)
-        if child is None:
-            child = _child(unwrap(module), name)
-        if child is None:
-            known = dict(root.named_modules(remove_duplicate=False))
-            message = f"{type(root).__name__} has no module {path!r}. {suggest(path, known)}"
-            if _is_husk(module) or _is_foreign_graph(module):
-                message += f" Tracing may have dissolved it. {_USE_ATTACH}"
-            raise UnknownNameError(message)
-        module = child
-    return module
+        parent = way[-1]
+        child = _child(parent, name)
+        if child is None and isinstance(parent, nn.Module):
+            child = _child(unwrap(parent), name)
+        way.append(child)
+    modules = [each for each in way if isinstance(each, nn.Module)]
+    if modules[-1] is way[-1]:
+        return modules
+    known = dict(modules[1].named_modules(remove_duplicate=False))
+    message = f"{type(modules[1]).__name__} has no module {path!r}. {suggest(path, known)}"
+    if _is_husk(modules[-1]) or _is_foreign_graph(modules[-1]):
+        message += f" Tracing may have dissolved it. {_USE_ATTACH}"
+    raise UnknownNameError(message)
 
 
-def require_hookable(root: nn.Module, targets: dict[str, nn.Module]) -> None:
-    """Raise if a graph under ``root`` has dissolved one of ``targets`` into its nodes."""
-    for gm in root.modules():
+def require_hookable(round_them: Iterable[nn.Module], targets: dict[str, nn.Module]) -> None:
+    """Raise if a graph among the modules round ``targets`` has dissolved one into its nodes."""
+    for gm in round_them:
         if not isinstance(gm, fx.GraphModule):
             continue
         # A graph that is as it was traced runs the model's own forward rather than lose a hook.
@@ -55,6 +65,24 @@ def require_hookable(root: nn.Module, targets: dict[str, nn.Module]) -> None:
             for path, target in targets.items():
                 if target in dissolved:
                     raise _dissolved(path)
+
+
+def require_callable(module: nn.Module, path: str) -> None:
+    """Raise for a container such as a ``ModuleList``, and name the values nearest to it."""
+    if can_be_called(module):
+        return
+    require_forward(module, path)
+    items = [join(path, name) for name, _ in module.named_children()]
+    advice = "It is empty."
+    if items:
+        advice = (
+            f"Name what it holds: {join(path, '*')!r} for all of that, {items[0]!r} for the first, "
+            f"or {items[-1]!r} for the last."
+        )
+    raise HookError(
+        f"The {type(module).__name__} at {path!r} is never called, so it has no input and no "
+        f"output. {advice}"
+    )
 
 
 def _dissolved_modules(gm: fx.GraphModule, among: set[nn.Module]) -> set[nn.Module]:
@@ -100,12 +128,11 @@ def _is_foreign_graph(module: nn.Module) -> bool:
     return isinstance(module, fx.GraphModule) and not isinstance(module, TracedModule)
 
 
-def _child(module: nn.Module, name: str) -> nn.Module | None:
-    child = getattr(module, name, None)
-    if isinstance(child, nn.Module):
-        return child
-    if isinstance(module, nn.Sequential | nn.ModuleList) and name.removeprefix("-").isdecimal():
-        children = list(child_table(module).values())
+def _child(parent: object, name: str) -> object:
+    child = getattr(parent, name, None)
+    is_index = name.removeprefix("-").isdecimal()
+    if child is None and is_index and isinstance(parent, nn.Sequential | nn.ModuleList):
+        children = list(child_table(parent).values())
         if -len(children) <= int(name) < len(children):
             return children[int(name)]
-    return None
+    return child

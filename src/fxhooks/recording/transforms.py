@@ -1,17 +1,8 @@
-"""What recording must know of ``torch.func`` transforms, found out through public calls."""
+"""What recording must know of ``torch.func`` transforms."""
 
 import torch
 
 from fxhooks.nesting import tensors_in
-
-
-def inside_transform() -> bool:
-    """Whether ``vmap``, ``grad`` or another transform is running on this thread."""
-    try:
-        torch.empty(0, dtype=torch.float32, device="cpu").requires_grad_()
-    except RuntimeError:  # every transform forbids this call
-        return True
-    return False
 
 
 def layers(tensor: torch.Tensor) -> list[torch.Tensor]:

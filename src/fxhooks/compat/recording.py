@@ -1,0 +1,59 @@
+"""What recording and export must know of PyTorch's compiler, transforms and autograd engine."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch._C import _functorch
+
+from fxhooks import torch_private
+
+inside_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+"""Whether ``vmap``, ``grad`` or another function transform is running on this thread."""
+
+running_backward: Callable[[], int] = torch._C._current_graph_task_id
+"""The number of the backward pass for which this thread is working, or -1."""
+
+
+def inside_derivative() -> bool:
+    """Whether a function transform that differentiates, such as ``grad`` or ``jvp``, is running."""
+    kinds = (_functorch.TransformType.Grad, _functorch.TransformType.Jvp)
+    return any(each.key() in kinds for each in _functorch.get_interpreter_stack() or ())
+
+
+def has_always_call_hooks(modules: Iterable[nn.Module]) -> bool:
+    if torch_private.GLOBAL_TABLES[torch_private.GLOBAL_HOOKS_ALWAYS_CALLED]:
+        return True
+    return any(vars(module).get(torch_private.HOOKS_ALWAYS_CALLED) for module in modules)
+
+
+def uncompiled(function: Any) -> Any:
+    """What was given to ``torch.compile`` to make this function or module, or else itself."""
+    if isinstance(function, nn.Module):
+        return vars(function).get(torch_private.CHILDREN, {}).get("_orig_mod", function)
+    # By its code, since functools.wraps copies the attribute to any decorator round it.
+    is_wrapper = getattr(function, "__globals__", {}).get("__name__") == "torch._dynamo.eval_frame"
+    return getattr(function, "_torchdynamo_orig_callable", function) if is_wrapper else function
+
+
+def compilable_attributes(modules: Iterable[nn.Module]) -> Iterator[tuple[object, str, object]]:
+    """The owner, name and value of each attribute through which a call may reach compiled code."""
+    for module in modules if torch_private.is_dynamo_loaded() else ():
+        for owner, name in (
+            (module, "forward"),
+            (module, torch_private.COMPILED_CALL),
+            (type(module), "forward"),
+        ):
+            if (function := vars(owner).get(name)) is not None:
+                yield owner, name, function
+
+
+def size_at(size: Any, batch_size: int) -> int | None:
+    """A size in an exported graph, for this batch size. ``None`` if it depends on the data."""
+    if isinstance(size, int):
+        return size
+    expression = size.node.expr
+    backed = (each for each in expression.free_symbols if each.name.startswith("s"))
+    value = expression.subs(dict.fromkeys(backed, batch_size))
+    return int(value) if value.is_number else None
