@@ -1,11 +1,16 @@
-"""Walking the nests of values that modules take and return."""
+"""Walking the nests of values that modules take and return.
+
+``walk`` is the one traversal. It follows a link back to a parent no further, opens a shared part
+once, and refuses a nest that is deeper than ``MAX_DEPTH``. The other functions are built on it, or
+(``map_tensors``) visit the same places in the same order.
+"""
 
 import copy
 import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from types import SimpleNamespace
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
@@ -13,6 +18,7 @@ Keys: TypeAlias = tuple[Hashable, ...]  # the way from a nest to one value in it
 Args: TypeAlias = tuple[object, ...]
 Kwargs: TypeAlias = dict[str, object]
 Nest = TypeVar("Nest")
+MAX_DEPTH = 64  # containers inside containers. The cache of a language model has about five.
 _NEVER_NESTS = frozenset({torch.Tensor, type(None), bool, int, float, str})
 
 
@@ -43,14 +49,49 @@ def children(value: object) -> dict[Any, object] | None:
     return None
 
 
-def leaves(value: object, path: Keys = ()) -> Iterator[tuple[Keys, object]]:
+class Visit(NamedTuple):
+    keys: Keys
+    value: object
+    parent: object
+    is_leaf: bool
+
+
+def walk(
+    root: object, open_: Callable[[object], dict[Any, object] | None] = children
+) -> Iterator[Visit]:
+    """``root`` and all that it holds, depth first. ``open_`` says what one value holds.
+
+    A container that holds other containers is visited once, however often it appears. A flat one
+    is visited at each place, so ``{"a": pair, "b": pair}`` has four leaves, as it has for pytree.
+
+    Raises:
+        ValueError: the nest is deeper than ``MAX_DEPTH``.
+    """
+    pending: list[tuple[Keys, object, object]] = [((), root, None)]
+    opened: dict[int, object] = {}  # holding each keeps its id from being reused
+    while pending:
+        keys, value, parent = pending.pop()
+        inside = open_(value)
+        if inside is not None:
+            opened[id(parent)] = parent
+            if id(value) in opened:
+                continue
+            check_depth(len(keys))
+            pending += [((*keys, key), each, value) for key, each in reversed(inside.items())]
+        yield Visit(keys, value, parent, inside is None)
+
+
+def check_depth(depth: int) -> None:
+    if depth >= MAX_DEPTH:
+        raise ValueError(
+            f"A value is nested more than {MAX_DEPTH} containers deep, which is as deep as fxhooks "
+            "looks. Pass its tensors in a flatter container."
+        )
+
+
+def leaves(value: object) -> Iterator[tuple[Keys, object]]:
     """Each value in a nest that is not itself a nest, with the keys that lead to it."""
-    inside = children(value)
-    if inside is None:
-        yield path, value
-    else:
-        for key, child in inside.items():
-            yield from leaves(child, (*path, key))
+    return ((each.keys, each.value) for each in walk(value) if each.is_leaf)
 
 
 def tensors_by_place(value: object) -> dict[Keys, torch.Tensor]:
@@ -59,7 +100,7 @@ def tensors_by_place(value: object) -> dict[Keys, torch.Tensor]:
 
 def tensors_in(value: object) -> list[torch.Tensor]:
     """The tensors of a nest, depth first."""
-    return list(tensors_by_place(value).values())
+    return [value] if isinstance(value, torch.Tensor) else list(tensors_by_place(value).values())
 
 
 def make_tuple(kind: type, items: Iterable[object]) -> Args:
@@ -72,19 +113,39 @@ def map_tensors(
 ) -> Nest:
     """A copy of a nest, with its types kept and ``fn`` applied to each tensor.
 
-    Given an empty dict as ``rebuilt``, a container that appears twice is copied once.
+    The copy shares a container where ``walk`` visits one only once. Given an empty dict as
+    ``rebuilt``, it shares flat containers too.
     """
-    if isinstance(value, torch.Tensor):
-        return cast(Nest, fn(value))
+    return _mapped(fn, value, {} if rebuilt is None else rebuilt, rebuilt is not None, 0)
+
+
+def _mapped(
+    fn: Callable[[torch.Tensor], object],
+    value: Any,
+    copies: dict[int, Any],
+    shares_flat: bool,
+    depth: int,
+) -> Any:
     inside = children(value)
     if inside is None:
-        return value
-    if rebuilt is not None and id(value) in rebuilt:
-        return rebuilt[id(value)][1]
-    items = {key: map_tensors(fn, child, rebuilt) for key, child in inside.items()}
-    result = _with_items(value, items)
-    if rebuilt is not None:
-        rebuilt[id(value)] = value, result  # holding the original keeps its id from being reused
+        return fn(value) if isinstance(value, torch.Tensor) else value
+    if id(value) in copies:
+        return copies[id(value)][1]
+    check_depth(depth)
+    is_frozen = isinstance(value, tuple | Mapping) and not isinstance(value, dict | UserDict)
+    if not is_frozen:  # made before its parts, which may lead back to it
+        result = copy.copy(value)
+        copies[id(value)] = value, result  # holding the original keeps its id from being reused
+    items = {key: _mapped(fn, each, copies, shares_flat, depth + 1) for key, each in inside.items()}
+    if isinstance(value, tuple):
+        result = make_tuple(type(value), items.values())
+    elif is_frozen:
+        result = type(value)(items)
+    else:
+        _refill(result, items)
+    copies[id(value)] = value, result
+    if not shares_flat and all(children(each) is None for each in inside.values()):
+        del copies[id(value)]
     return result
 
 
@@ -96,7 +157,7 @@ def with_tensors(nest: Nest, tensors: Iterable[torch.Tensor]) -> Nest:
 
 def prepare_write_back(original: object, copied: object) -> Callable[[], None]:
     """A function that repeats on a nest what has since been done to the containers of its copy."""
-    pairs = list(_pairs(original, copied))
+    pairs = [(a.value, b.value) for a, b in zip(walk(original), walk(copied), strict=True)]
     originals = {id(twin): source for source, twin in pairs}
     before = [(source, twin, children(twin)) for source, twin in pairs if twin is not source]
 
@@ -107,16 +168,6 @@ def prepare_write_back(original: object, copied: object) -> Callable[[], None]:
                 _refill(source, {key: originals.get(id(item), item) for key, item in now.items()})
 
     return write_back
-
-
-def _with_items(value: Nest, items: dict[Hashable, object]) -> Nest:
-    if isinstance(value, tuple):
-        return cast(Nest, make_tuple(type(value), items.values()))
-    if isinstance(value, Mapping) and not isinstance(value, dict | UserDict):
-        return type(value)(items)  # type: ignore[call-arg]
-    result = copy.copy(value)
-    _refill(result, items)
-    return result
 
 
 def _refill(container: object, items: dict[Hashable, object]) -> None:
@@ -134,10 +185,3 @@ def _refill(container: object, items: dict[Hashable, object]) -> None:
 
 def _identities(items: dict[Hashable, object]) -> list[tuple[Hashable, int]]:
     return [(key, id(item)) for key, item in items.items()]
-
-
-def _pairs(original: object, copied: object) -> Iterator[tuple[object, object]]:
-    yield original, copied
-    copies = children(copied) or {}
-    for key, child in (children(original) or {}).items():
-        yield from _pairs(child, copies[key])

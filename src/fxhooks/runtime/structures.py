@@ -25,7 +25,7 @@ import torch
 from torch import fx, nn
 from torch.compiler import is_dynamo_compiling
 
-from fxhooks.nesting import make_tuple, map_tensors
+from fxhooks.nesting import check_depth, make_tuple, map_tensors
 from fxhooks.torch_private import is_operator
 
 Answer = TypeVar("Answer")
@@ -186,7 +186,9 @@ def is_numpy_scalar(value: object) -> bool:
     return is_array(value) and type(value).__name__ != "ndarray"
 
 
-def copy_with(replace: Callable[[Any], object], value: Any, memo: dict[int, object]) -> Any:
+def copy_with(
+    replace: Callable[[Any], object], value: Any, memo: dict[int, object], depth: int = 0
+) -> Any:
     """A deep copy with each tensor and iterator replaced. What cannot be taken apart is shared."""
     if isinstance(value, ATOMS) or type(value) is torch.Size:
         return value
@@ -198,14 +200,15 @@ def copy_with(replace: Callable[[Any], object], value: Any, memo: dict[int, obje
         return memo.setdefault(id(value), copy.copy(value))
     if storage_of(value) is None or hasattr(value, "__del__"):
         return value
+    check_depth(depth)
     if not isinstance(value, tuple):  # made first, since it may be among its own parts
         memo[id(value)] = build(type(value), {}, {})
     items, attributes = (
-        {key: copy_with(replace, each, memo) for key, each in group.items()}
+        {key: copy_with(replace, each, memo, depth + 1) for key, each in group.items()}
         for group in parts(value)
     )
     if isinstance(value, tuple):
-        return build(type(value), items, attributes)
+        return memo.setdefault(id(value), build(type(value), items, attributes))
     _fill(memo[id(value)], storage_of(value), items, attributes)
     return memo[id(value)]
 

@@ -14,6 +14,7 @@ import torch
 from torch import fx, nn
 
 from fxhooks import torch_private
+from fxhooks.equality import identical
 from fxhooks.runtime import nodes, structures
 from fxhooks.runtime.nodes import Constant
 from fxhooks.selection import join
@@ -362,7 +363,7 @@ class Operands:
         """A proxy for a real tensor that the model's code got hold of."""
         graph = self.builder
         made = self._made.get(id(tensor))
-        if made is not None and not torch.allclose(*made, rtol=0, atol=0, equal_nan=True):
+        if made is not None and not identical(*made):
             self.session.fail(
                 Cause.UNSUPPORTED, "it changes a tensor through an array that shares its memory"
             )
