@@ -16,6 +16,7 @@ class Cause(enum.Enum):
     STATE = enum.auto()  # it changes Python state, or reads what changes
     EFFECT = enum.auto()  # it calls something that a graph would not repeat
     SETTING = enum.auto()  # it changes how the code round it behaves
+    HANDLER = enum.auto()  # it has code that must run after an error, as in `except` or `finally`
     FAILS_ON_EXAMPLES = enum.auto()
     RAISES = enum.auto()  # the code itself raises while it is traced
     UNSUPPORTED = enum.auto()
@@ -38,6 +39,8 @@ class Untraceable(BaseException):
         self.suspects: list[Suspect] = []  # innermost first
         self.attribute: Attribute | None = None  # reading this live would avoid the failure
         self.opaque: object = None  # so would recording the calls of this object
+        # If the root is to blame, the traced module has no graph and runs the model's own code.
+        self.needs_own_forward = cause is Cause.HANDLER
         super().__init__(f"{reason}, at {where or frames.here()}")
 
     @property

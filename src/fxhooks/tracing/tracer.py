@@ -211,7 +211,10 @@ class HookTracer(fx.Tracer):
         if not options.run_examples:
             failure = self._first_failure
         may_help = failure.examples_may_help and not options.has_examples
-        raise (NeedsExamples if may_help else TraceError)(
+        # The root may read what its hooks store, and a trace runs none.
+        misses_hooks = failure.cause is Cause.RAISES and any(map(_is_helped, self.root.modules()))
+        waits = may_help or misses_hooks or (options.auto_leaf and failure.needs_own_forward)
+        raise (NeedsExamples if waits else TraceError)(
             f"Cannot trace {describe_path(failure.path or '')} of {type(self.root).__name__}: "
             f"{failure}. {failure.advice(options.has_examples, options.auto_leaf)}."
         ) from failure.__cause__
@@ -267,7 +270,8 @@ class HookTracer(fx.Tracer):
         kwargs: Kwargs,
     ) -> object:
         path, calls = self.path_of_module(m), self._running.calls
-        if not self.is_leaf_module(m, path):
+        # A graph serves any module at a leaf's path, so a replay may find another one there.
+        if not self._running.log.ask(lambda: self.is_leaf_module(m, path)):
             return calls.trace_through(m, path, forward, args, kwargs)
         if effects.is_standard_layer(m):
             return calls.leaf(m, path, args, kwargs, None)

@@ -161,7 +161,7 @@ class Calls:
             self.session.fail(Cause.UNSUPPORTED, "it calls the root module, which cannot be a leaf")
         if reason:
             self.ledger.note_leaf(path, reason)
-        unseen = effects.layers_of(module) is None
+        unseen = self.recorder.decisions.log.ask(lambda: effects.layers_of(module) is None)
         # The caller still runs, but the node is marked as the leaf's own.
         caller = self.session.call
         stack, caller.stack = caller.stack, self._next_call(path, module).stack
