@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from fxhooks import torch_private
 from fxhooks.errors import GuardError, HookError, TraceError
-from fxhooks.runtime import encoding, nodes, shims
+from fxhooks.runtime import encoding, listing, nodes, shims
 from fxhooks.runtime.assumptions.facts import MODEL, Fact
 from fxhooks.runtime.assumptions.patterns import MODULE, Absent, ModuleAt, Names, Parts, find_module
 from fxhooks.runtime.code.exporting import graph_that_calls
@@ -183,6 +183,16 @@ class TracedModule(torch_private.ModuleView):
     @meta.setter
     def meta(self, meta: dict[str, object]) -> None:
         vars(self)["meta"] = meta
+
+    def __str__(self) -> str:
+        return f"{self!r}\n{listing.overview(self.graph_set().descriptions())}"
+
+    def print_readable(self, print_output: bool = True, *_: object, **__: object) -> str:
+        """A line for each operation, with its name, shape and source. FX's options are ignored."""
+        text = listing.listing(self.graph_set().descriptions(), self)
+        if print_output:
+            print(text)
+        return text
 
     def _is_one_graph(self) -> bool:
         cls = type(self.viewed_model())
