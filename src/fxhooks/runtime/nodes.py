@@ -21,6 +21,7 @@ BRANCH = "fxhooks_branch"  # on a guard: the serial at which its decision began
 HELD = "fxhooks_held"  # the serial up to which the model's code held its value
 PART = "fxhooks_part"  # it only reads a part of a container, and may be computed again
 PLACE = "fxhooks_place"
+LINES = "fxhooks_lines"  # the frames of its place that are not PyTorch's, if some are
 SOURCE = "fxhooks_source"  # the file and the number of the model's line
 
 # FX has no node for the root. This attribute is a method of it, which leads to it.
@@ -51,6 +52,24 @@ class Place(NamedTuple):
     call: int  # which call of that module this is
     chain: Hashable  # the calls in the source that lead from the module's forward to the operation
     turn: int  # how often that chain has come before in this call
+
+
+Lines = tuple[tuple[str, int], ...]  # a function's name and a line's offset in it, outermost first
+
+
+class Address(NamedTuple):
+    """A ``Place``, in terms of what can be seen while the model's own code runs on real tensors.
+
+    PyTorch's own frames differ between proxies and tensors, so ``lines`` leaves them out. Python's
+    arithmetic on sizes cannot be seen, so ``turn`` only counts operations on tensors. In
+    ``x[:, :x.shape[1]]`` the slice has turn 1 in its place, and turn 0 in its address.
+    """
+
+    module: str
+    call: int
+    lines: Lines
+    operation: str
+    turn: int
 
 
 class Constant:
