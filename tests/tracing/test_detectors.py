@@ -938,7 +938,6 @@ def test_cached_function_gives_the_same_tensor_at_each_call():
     in_root(
         lambda self, x: total_of(4).add_(x[0]) + 0,
         lambda: total_of.cache_clear() or {},
-        examples=[False],
     )
 
 

@@ -101,3 +101,16 @@ def test_a_stack_trace_goes_through_each_of_the_models_lines():
         "out = self.fc(x) * self.gain",
     ]
     assert "tensor_meta" not in node.meta
+
+
+@pytest.mark.parametrize("examples", [(data(), FULL), (data(), PADDED)])
+@pytest.mark.parametrize("engine", ["export", "strict export", "compile"])
+def test_a_compiler_gets_the_general_graph_of_an_extractor(engine, examples):
+    model, x = module(lambda self, x, mask: self.body(x, mask).sum(), body=Masked()), data()
+    extractor = fxhooks.create_feature_extractor(model, ["body"], example_args=examples).eval()
+    if engine == "compile":
+        compiled = torch.compile(extractor, backend="eager", fullgraph=True)
+    else:
+        compiled = torch.export.export(extractor, (x, FULL), strict=engine != "export").module()
+    for mask in (FULL, PADDED):
+        assert_equal(compiled(x, mask)["body"], model.eval().body(x, mask))

@@ -90,7 +90,9 @@ class Trace:
         self.log = log = Log(lambda: builder.serial, replay.answers)
         self.watcher = watcher = Watcher(tree)
         shadows = Shadows(tree, watcher)
-        self.evaluator = evaluator = Evaluator(session, shadows, log, journal)
+        self.evaluator = evaluator = Evaluator(
+            session, shadows, log, journal, options.ignores_errors
+        )
 
         self.branching = branching = Branching(builder, log, shadows, replay.branches, missed)
         branching.on_last_branch.append(ledger.start_again)
@@ -112,14 +114,15 @@ class Trace:
         outside = Variables(session, substitutes, watcher, ledger, plan)
         builtins = Builtins(recorder, outside, options.admits_to_tracing).by_name()
         surroundings = Surroundings(functions, outside, builtins, patcher)
-        allows_effects = plan.allows_effects and not options.is_inside_a_call
-        session.listener = Monitor(identity, surroundings, regions, variables, allows_effects)
+        session.listener = Monitor(identity, surroundings, regions, variables, False)
 
         self.writes = writes = Writes(recorder, shadows, ledger, plan)
         self.whole = whole = WholeFunctions(recorder, substitutes, patcher, ledger, writes, plan)
         self.attempts = attempts = Attempts(
             decisions, containers, whole, watcher, options.is_inside_a_call
         )
+        if options.is_inside_a_call:
+            session.before_failing = attempts.wait_for_the_value
         self.calls = Calls(
             tracer,
             recorder,
@@ -176,7 +179,8 @@ class Trace:
                 raise TraceError("A model cannot be traced from inside another trace.")
             method = own_method(self.tree.root, self.options.method)
             args, kwargs = self.inputs.make(method, self.options.concrete_args)
-            self.session.in_place_of_any_other(partial(self._run_patched, args, kwargs))
+            run = partial(self._run_patched, args, kwargs)
+            _also_at_a_prompt(partial(self.session.in_place_of_any_other, run))
 
     def _run_patched(self, args: Args, kwargs: Kwargs) -> None:
         with contextlib.ExitStack() as stack:
@@ -211,6 +215,7 @@ class Trace:
             gc.disable()
         self.attributes.install(self.patcher)
         self.calls.install(self.patcher, self.substitutes)
+        self.evaluator.install(self.patcher)
         self.whole.install()
         self.functions.install()
         if self.options.is_for_leaving:
@@ -242,6 +247,25 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+
+
+def _also_at_a_prompt(run: Callable[[], None]) -> None:
+    """Call ``run`` with the profile function working, also at the prompt of a debugger.
+
+    That prompt runs inside the debugger's own callback, where Python reports no calls to anyone.
+    """
+    events: list[object] = []
+    if sys.gettrace() is not None:
+        debugger = sys.gettrace()
+        sys.settrace(lambda *event: events.append(event))
+        try:
+            (lambda: None)()
+            if not events:
+                sys.settrace(None)  # or the debugger would step into the tracer
+                return sys.call_tracing(run, ())
+        finally:
+            sys.settrace(debugger)
+    return run()
 
 
 def _pretend_to_compile(session: Session, ledger: Ledger, patcher: Patcher) -> None:

@@ -60,6 +60,7 @@ class Session(Profiler):
         self.paths_that_pin_numbers: set[str] = set()
         self.calls = [OpenCall(root, "", {}, has_started_for_real=True)]
         self.call = self.calls[0]
+        self.before_failing: Callable[[Cause], None] = lambda cause: None
 
     def open(self, call: OpenCall) -> None:
         self.calls.append(call)
@@ -154,6 +155,7 @@ class Session(Profiler):
         return self.blame(self.failure(cause, reason))
 
     def fail(self, cause: Cause, reason: str) -> NoReturn:
+        self.quietly(self.before_failing, cause)
         raise self.flag(cause, reason)
 
     def refuse_to_lose_a_handler(self) -> None:

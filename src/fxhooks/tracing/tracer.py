@@ -11,6 +11,7 @@ import torch
 from torch import fx, nn
 
 from fxhooks import torch_private
+from fxhooks.compat.tracing import out_of_the_callers_sight
 from fxhooks.errors import TraceError, describe_path
 from fxhooks.graph import effects
 from fxhooks.nesting import as_arguments
@@ -19,7 +20,7 @@ from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.provenance import Provenance
 from fxhooks.selection import Selector, select
 from fxhooks.tracing.examples.log import Diverged
-from fxhooks.tracing.examples.shadows import copy_in_mode
+from fxhooks.tracing.examples.shadows import copy_in_mode, is_parallel
 from fxhooks.tracing.examples.watcher import CannotTry
 from fxhooks.tracing.failures import Cause, NeedsExamples, Untraceable
 from fxhooks.tracing.modules.own_hooks import OwnHooks
@@ -64,7 +65,17 @@ def model_of(root: object) -> nn.Module:
             f"the class {root.__name__}" if isinstance(root, type) else f"a {type(root).__name__}"
         )
         raise TypeError(f"Cannot trace {kind}. Pass an nn.Module written in Python, or a function.")
+    if isinstance(root, nn.Module) and is_parallel(root):
+        raise TraceError(
+            f"Cannot trace a {type(root).__name__}, which works with other processes or devices. "
+            "Trace the model inside it, and then wrap the traced module."
+        )
     return root if isinstance(root, nn.Module) else Function(root)
+
+
+def _is_helped(module: nn.Module) -> bool:
+    """Whether code that a trace does not run may gather a module's weights or change its inputs."""
+    return torch_private.has_hooks(module) or "forward" in vars(module) or is_parallel(module)
 
 
 class HookTracer(fx.Tracer):
@@ -148,12 +159,12 @@ class HookTracer(fx.Tracer):
     ) -> fx.Graph:
         """Pass over the model until a pass learns nothing new. This is not for users."""
         self.root, name, plan = model, type(model).__name__, replay.plan
-        if missed is None:
-            recipe = recipe.remembering(replay.options, model)
+        self._lacked_values = False
         for _ in range(_MAX_PASSES):
             learned = plan.size()
             try:
-                known = self._pass(replay, missed)
+                with out_of_the_callers_sight():
+                    known = self._pass(replay, missed)
             except Untraceable as failure:
                 if plan.size() == learned:
                     replay = self._after_failure(failure, replay)
@@ -170,6 +181,9 @@ class HookTracer(fx.Tracer):
                     "Keep the module that loops there whole, with leaf_modules=."
                 ) from None
             if plan.size() == learned:
+                if missed is None:
+                    with out_of_the_callers_sight():
+                        recipe = recipe.remembering(replay.options, model)
                 codegen = HookCodeGen(dataclasses.replace(known, recipe=recipe))
                 codegen.model = weakref.ref(model)
                 self.graph.set_codegen(codegen)
@@ -186,9 +200,8 @@ class HookTracer(fx.Tracer):
         try:
             return self._trace.record()
         except Untraceable as failure:
-            # The root needs to know the result of code that was not tried, for its effects.
-            is_blind = self._trace.evaluator.has_skipped and failure.cause is Cause.NO_EXAMPLES
-            replay.plan.allows_effects |= is_blind and not replay.options.is_inside_a_call
+            is_blind = self._trace.evaluator.has_skipped or not replay.options.has_examples
+            self._lacked_values |= is_blind and failure.cause is Cause.NO_EXAMPLES
             raise
         finally:
             self._trace = None
@@ -201,18 +214,12 @@ class HookTracer(fx.Tracer):
         if may_need_autograd and not replay.plan.keeps_autograd:
             replay.plan.keeps_autograd = True
             return replay
-        if fails_on_examples:
-            self._first_failure = failure
-            # Hooks do not run on the examples, so a model that needs them to fit fails there.
-            is_hooked = any(map(torch_private.has_hooks, self.root.modules()))
-            if is_hooked and options.run_examples and not replay.branches:
-                blind = dataclasses.replace(options, run_examples=False)
-                return dataclasses.replace(replay, options=blind)
-        if not options.run_examples:
-            failure = self._first_failure
-        may_help = failure.examples_may_help and not options.has_examples
-        # The root may read what its hooks store, and a trace runs none.
-        misses_hooks = failure.cause is Cause.RAISES and any(map(_is_helped, self.root.modules()))
+        is_helped = any(map(_is_helped, self.root.modules()))
+        if fails_on_examples and is_helped and not options.ignores_errors:
+            lenient = dataclasses.replace(options, ignores_errors=True)
+            return dataclasses.replace(replay, options=lenient)
+        may_help = self._lacked_values or (failure.examples_may_help and not options.has_examples)
+        misses_hooks = failure.cause is Cause.RAISES and is_helped  # it may read what they store
         waits = may_help or misses_hooks or (options.auto_leaf and failure.needs_own_forward)
         raise (NeedsExamples if waits else TraceError)(
             f"Cannot trace {describe_path(failure.path or '')} of {type(self.root).__name__}: "
@@ -238,6 +245,8 @@ class HookTracer(fx.Tracer):
             return str(trace.calls.failures[path])
         if isinstance(module, torch.jit.ScriptModule):
             return "it is compiled by TorchScript"
+        if is_parallel(module):
+            return "it works with other processes or devices"
         if isinstance(module, TracedModule) or (
             isinstance(module, fx.GraphModule) and provenance_of(module.graph) is not None
         ):

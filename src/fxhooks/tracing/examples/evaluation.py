@@ -11,6 +11,7 @@ import torch
 
 from fxhooks import nesting, torch_private
 from fxhooks.runtime import structures
+from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples import memory
 from fxhooks.tracing.examples.log import Log, sketch
@@ -40,7 +41,19 @@ def apply(op: str, target: Any, args: Args, kwargs: Kwargs) -> object:
 
 
 class Evaluator:
-    def __init__(self, session: Session, shadows: Shadows, log: Log, journal: Journal) -> None:
+    """Runs operations and leaves on the example values, in the sandbox and through the log.
+
+    An error there fails the running module, unless the example values are known to be unlike the
+    real ones. Then, as for code that cannot be tried without an effect, the result is unknown.
+
+    Attributes:
+        has_skipped: whether a result has been left unknown in this pass.
+    """
+
+    def __init__(
+        self, session: Session, shadows: Shadows, log: Log, journal: Journal, ignores_errors: bool
+    ) -> None:
+        self._ignores_errors = ignores_errors
         self.session = session
         self.journal = journal
         self.shadows = shadows
@@ -51,6 +64,23 @@ class Evaluator:
             each.is_meta for each in itertools.islice(shadows.tree.root.parameters(), 1)
         )
         self.context_variables: Callable[[], Variables] = dict  # as the graph would have set them
+
+    def install(self, patcher: Patcher) -> None:
+        """Close the two ways to a weight's memory that pass no operator, and so no sandbox."""
+        to_numpy, resize = torch.Tensor.numpy, torch.UntypedStorage.resize_
+
+        def numpy(tensor: torch.Tensor, **options: bool) -> object:
+            is_trying = self.session.current_phase() is Phase.EVALUATING
+            is_shared = is_trying and self.shadows.sandbox().is_protected(tensor)
+            return to_numpy(tensor.clone() if is_shared else tensor, **options)
+
+        def resize_(storage: torch.UntypedStorage, size: int) -> object:
+            if self.session.current_phase() is Phase.EVALUATING:
+                raise CannotTry
+            return resize(storage, size)
+
+        patcher.set_attribute(torch.Tensor, "numpy", numpy)
+        patcher.set_attribute(torch.UntypedStorage, "resize_", resize_)
 
     def evaluate(
         self,
@@ -102,6 +132,11 @@ class Evaluator:
             is_meta = any(each.is_meta for each in nesting.tensors_in(args))
             if (is_meta or self._is_on_meta) and (findings.read_data or findings.shaped_by_data):
                 return None  # such a tensor has no data to read
+            # The code may miss what an earlier leaf has put in a cache, since that was undone.
+            misses_a_write = unseen and any(e.was_written for e in self.watcher.entries.values())
+            if self._ignores_errors or sandbox.has_made_up_data or misses_a_write:
+                self.has_skipped = True
+                return None
             reason = f"it raises {type(error).__name__} on the example inputs: {error}"
             return Outcome(None, findings, [], reason, error)
         finally:
@@ -122,7 +157,11 @@ class Evaluator:
                 self.session.quietly(self.watcher.watch, args[0], "an object that it uses")
             target, args = args[0] if target == "__call__" else getattr(args[0], target), args[1:]
         self.session.report_call(target)
-        return target(*args, **kwargs)
+        result = target(*args, **kwargs)
+        if hasattr(target, "cache_info"):  # the cache holds these very tensors, for later calls
+            for tensor in self.session.quietly(nesting.tensors_in, result):
+                self.session.quietly(self.shadows.sandbox().protect, tensor)
+        return result
 
     def _run_unseen(self, work: Callable[[], object]) -> object:
         context = contextvars.copy_context()

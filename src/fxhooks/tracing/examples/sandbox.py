@@ -1,14 +1,23 @@
-"""Running operations without changing the model's tensors or the random generators."""
+"""Running operations on example values in such a way that nothing outside the trace can tell."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fxhooks import torch_private
+from fxhooks.compat import tracing as compat
+from fxhooks.nesting import map_tensors
+from fxhooks.tracing.examples.watcher import CannotTry
 from fxhooks.tracing.options import Args, Kwargs
 
 _RATES = ("p", "dropout", "dropout_p", "train")
+# The operators of PyTorch and torchvision that only compute. Any other may have any effect.
+_NAMESPACES = frozenset(
+    """aten prim prims _native quantized _quantized quantized_decomposed quantization onednn mkl
+    mkldnn mkldnn_prepacked sparse profiler torchvision image""".split()  # noqa: SIM905
+)
 
 
 def address_of(tensor: Any) -> int:
@@ -22,7 +31,7 @@ def address_of(tensor: Any) -> int:
 class Findings:
     """What some operations did that makes their result depend on more than sizes."""
 
-    drew_random: bool = False
+    drew_random: bool = False  # or got a made-up result, which tells as little of the next call
     read_data: bool = False
     shaped_by_data: bool = False
     shares_an_input: bool = False
@@ -30,28 +39,55 @@ class Findings:
 
 
 class Sandbox(torch_private.DispatchMode):
-    """Drops writes to the model's tensors, and draws random numbers from generators of its own.
+    """The dispatch mode under which all code runs on example values.
 
-    It also notes what tells the tracer which results depend on data.
+    ==================================  ============================================================
+    An operator that                    Is
+    ==================================  ============================================================
+    writes to a protected tensor        run on a copy, and the write is dropped
+    draws random numbers                given a generator of the sandbox's own
+    is a collective, as ``all_reduce``  not run, so its tensors keep what they hold
+    is not PyTorch's own                not run: its meta kernel gives the shapes of zeros
+    ==================================  ============================================================
+
+    Attributes:
+        findings: what the operations have shown since the evaluator last replaced this.
+        overwritten: each tensor of integers that was changed in place, with what it held.
+        has_made_up_data: whether an operator was not run, so that later errors prove nothing.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self._protected: set[int] = set()
+        self._addresses: set[int] = set()
+        self._objects: set[int] = set()
         self._generators: dict[torch.device, torch.Generator] = {}
         self.findings = Findings()
-        self.overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []  # each with what it held
+        self.overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.has_made_up_data = False
 
     def protect(self, tensor: torch.Tensor) -> None:
-        self._protected.add(address_of(tensor) or -1)
+        """Keep writes from this tensor's memory, and from its shape and strides."""
+        self._objects.add(id(tensor))
+        self._addresses.add(address_of(compat.outside_transforms(tensor)) or -1)
+        if hasattr(tensor, "__tensor_flatten__"):  # a wrapper, whose memory is in other tensors
+            for name in tensor.__tensor_flatten__()[0]:
+                if isinstance(inner := getattr(tensor, name), torch.Tensor):
+                    self.protect(inner)
+
+    def is_protected(self, tensor: torch.Tensor) -> bool:
+        return address_of(tensor) in self._addresses
 
     def __torch_dispatch__(
-        self, func: Any, types: object, args: Any = (), kwargs: Kwargs | None = None
+        self, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
         tags = getattr(func, "tags", None)
         if tags is None:
             return func(*args, **kwargs)
+        if any(map(compat.has_own_dispatch, types)):
+            return NotImplemented  # the subclass goes first, and its own operators come back here
+        if func.namespace not in _NAMESPACES:
+            return self._make_up(func, args, kwargs)
         self.findings.read_data |= torch.Tag.data_dependent_output in tags
         if torch.Tag.dynamic_output_shape in tags:
             self.findings.shaped_by_data |= func is not torch.ops.aten.index.Tensor or any(
@@ -61,20 +97,24 @@ class Sandbox(torch_private.DispatchMode):
         written = [
             each
             for declared, value in named
-            if declared.alias_info is not None and declared.alias_info.is_write
+            if _is_written(declared)
             for each in (value if isinstance(value, list) else [value])
             if isinstance(each, torch.Tensor)
         ]
-        protected = [each for each in written if address_of(each) in self._protected]
-        if protected and torch.Tag.inplace_view not in tags:
-            return self._on_copies(func, args, kwargs, protected)
+        if torch.Tag.inplace_view in tags:  # as `t_`, which changes the object and not its memory
+            protected, written = [each for each in written if id(each) in self._objects], []
+        else:
+            protected = list(filter(self.is_protected, written))
+        if protected:
+            copies = {id(each): each.clone() for each in protected}
+            return _with_stand_ins(
+                lambda *given, **named: self.__torch_dispatch__(func, (), given, named),
+                (args, kwargs),
+                lambda tensor: copies.get(id(tensor), tensor),
+            )
         # A counter or an index can make the code fail when it is tried again. Other numbers
         # cannot, and copies of activations would take too much memory.
-        self.overwritten += [
-            (each, each.clone())
-            for each in written
-            if not (each.is_floating_point() or each.is_complex() or torch.Tag.inplace_view in tags)
-        ]
+        self.overwritten += [(each, each.clone()) for each in written if _holds_integers(each)]
         is_off = "bernoulli" not in func.__name__ and any(
             declared.name in _RATES and value in (0, False)
             for declared, value in named
@@ -82,20 +122,34 @@ class Sandbox(torch_private.DispatchMode):
         )
         if torch.Tag.nondeterministic_seeded in tags and not is_off:
             return self._draw(func, args, kwargs)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if "empty" in func.__name__ and _holds_integers(result):
+            result.zero_()  # if the collective that fills it is not run, it may be read as a size
+        return result
 
-    def _on_copies(
-        self, func: Any, args: Args, kwargs: Kwargs, written: list[torch.Tensor]
-    ) -> object:
-        def swap(value: object, pairs: dict[int, torch.Tensor]) -> object:
-            if isinstance(value, list | tuple):
-                return type(value)(swap(each, pairs) for each in value)
-            return pairs.get(id(value), value)
+    def _make_up(self, func: Any, args: Args, kwargs: Kwargs) -> object:
+        """A result of the right shape for an operator that must not run."""
+        self.has_made_up_data = self.findings.drew_random = True
+        if func.namespace == "c10d":
+            return compat.result_of_collective(func, args)
+        devices: list[torch.device] = []
 
-        copies = {id(each): each.clone() for each in written}
-        keywords = {name: swap(value, copies) for name, value in kwargs.items()}
-        result = self.__torch_dispatch__(func, (), swap(args, copies), keywords)
-        return swap(result, {id(copies[id(each)]): each for each in written})
+        def on_meta(tensor: torch.Tensor) -> torch.Tensor:
+            devices.append(tensor.device)
+            return torch.empty_like(tensor, device="meta")
+
+        def ask_meta_kernel(*given: object, **named: object) -> object:
+            if not (devices and compat.has_meta_kernel(func)):  # the real kernel would be chosen
+                raise CannotTry
+            return func(*given, **named)
+
+        try:
+            shapes = _with_stand_ins(ask_meta_kernel, (args, kwargs), on_meta)
+        except Exception:  # as where the shape of the result depends on data
+            raise CannotTry from None
+        return map_tensors(
+            lambda each: torch.zeros_like(each, device=devices[0]) if each.is_meta else each, shapes
+        )
 
     def _draw(self, func: Any, args: Args, kwargs: Any) -> object:
         self.findings.drew_random = True
@@ -114,3 +168,30 @@ class Sandbox(torch_private.DispatchMode):
         devices = [] if device.type == "cpu" else [device]
         with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
             return func(*args, **kwargs)
+
+
+def _is_written(declared: torch.Argument) -> bool:
+    """The schemas of batch normalization do not say that it updates its running statistics."""
+    alias = declared.alias_info
+    return (alias is not None and alias.is_write) or declared.name.startswith("running_")
+
+
+def _holds_integers(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized)
+
+
+def _with_stand_ins(
+    function: Callable[..., object],
+    call: tuple[Args, Kwargs],
+    stand_in: Callable[[torch.Tensor], torch.Tensor],
+) -> object:
+    """Call a function on a stand-in for each tensor. One that it returns is swapped back."""
+    originals: dict[int, torch.Tensor] = {}
+
+    def swap(tensor: torch.Tensor) -> torch.Tensor:
+        other = stand_in(tensor)
+        originals[id(other)] = tensor
+        return other
+
+    args, kwargs = map_tensors(swap, call)
+    return map_tensors(lambda each: originals.get(id(each), each), function(*args, **kwargs))

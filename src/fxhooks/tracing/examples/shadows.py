@@ -1,19 +1,24 @@
 """Copies of a model's modules and tensors, for real code to run on."""
 
-from typing import TypeVar
+import copy
+from typing import TypeVar, cast
 
 import torch
 from torch import nn
 
 from fxhooks import torch_private
+from fxhooks.compat.tracing import outside_transforms, without_function_modes
 from fxhooks.runtime import structures
+from fxhooks.runtime.assumptions.facts import declaring_class
 from fxhooks.runtime.copies import shallow_copy
 from fxhooks.torch_private import CHILDREN, HOOK_STATE, MODULE_STATE, child_table
 from fxhooks.tracing.examples.sandbox import Sandbox
-from fxhooks.tracing.examples.watcher import Entry, Watcher
+from fxhooks.tracing.examples.watcher import CannotTry, Entry, Watcher
 from fxhooks.tracing.tree import Tree
 
 Copied = TypeVar("Copied")
+
+_MAX_OFFSET = 2**20  # elements. A batch may be a slice of a whole data set, which is not copied.
 
 
 class Shadows:
@@ -42,26 +47,24 @@ class Shadows:
         return self._tensors[id(tensor)][1]
 
     def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
-        result = self._alias(tensor) if isinstance(tensor, nn.Parameter) else self._clone(tensor)
+        if _is_freed(tensor):
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        result = self._alias(tensor) if isinstance(tensor, nn.Parameter) else _clone(tensor)
         for name, value in vars(tensor).items():
             vars(result).setdefault(name, value)
         return result
 
     def _alias(self, weight: nn.Parameter) -> nn.Parameter:
         self.sandbox().protect(weight)
-        with torch.inference_mode(weight.is_inference()):
+        with torch.inference_mode(weight.is_inference()), without_function_modes():
             result = nn.Parameter(weight.data, weight.requires_grad)
+            if type(result) is not type(weight):
+                result = cast(nn.Parameter, weight.data.as_subclass(type(weight)))
+                result.requires_grad_(weight.requires_grad)
             if weight.is_leaf and weight.grad is not None:
                 self.sandbox().protect(weight.grad)
                 result.grad = weight.grad.data
         return result
-
-    def _clone(self, tensor: torch.Tensor) -> torch.Tensor:
-        with torch.inference_mode(False), torch.enable_grad():
-            result = tensor.detach().clone()
-            if tensor.requires_grad:  # a leaf of autograd could not be changed in place
-                result = result.requires_grad_().clone()
-            return result
 
     def private_copy(self, value: Copied, memo: dict[int, object] | None = None) -> Copied:
         """A copy of a value and of all in it, which real code may change."""
@@ -81,12 +84,23 @@ class Shadows:
         return id(module) in self.tree.paths or id(module) in self.watcher.modules
 
     def of(self, module: nn.Module) -> nn.Module:
-        """The shadow of a module. Its children are the real ones, which the patches redirect."""
+        """The shadow to run in place of a module.
+
+        Raises:
+            CannotTry: to run the module would gather or load weights.
+        """
         path = self.tree.path_of(module)
         module = module if path is None else self.tree.modules[path]
-        if isinstance(module, torch.jit.ScriptModule):  # its state is in C++, and cannot be copied
-            return module
-        if id(module) not in self._modules:
+        if id(module) not in self._modules and (is_parallel(module) or _is_offloaded(module)):
+            raise CannotTry
+        return self.copy_of(module)
+
+    def copy_of(self, module: nn.Module) -> nn.Module:
+        """A copy whose children are the real ones, which the patches redirect to their shadows."""
+        if id(module) not in self._modules and isinstance(module, torch.jit.ScriptModule):
+            # Its attributes and children are in C++, where no patch reaches.
+            self._modules[id(module)], self._entries[id(module)] = copy.deepcopy(module), []
+        elif id(module) not in self._modules:
             shadow = self._modules[id(module)] = shallow_copy(module)
             state = vars(shadow)
             held = self._entries[id(module)] = []
@@ -108,21 +122,69 @@ class Shadows:
         return self.watcher.private(value)
 
 
+def is_parallel(module: nn.Module) -> bool:
+    """Whether this is one of PyTorch's wrappers that work with other processes or devices."""
+    if isinstance(module, nn.DataParallel):
+        return len(module.device_ids) > 1
+    home = declaring_class(type(module), "forward").__module__
+    return home.startswith(("torch.nn.parallel", "torch.distributed.fsdp"))
+
+
+def _is_offloaded(module: nn.Module) -> bool:
+    """Libraries that offload weights leave them on ``meta``, and wrap ``forward`` to load them."""
+    return "forward" in vars(module) and any(each.is_meta for each in module.parameters())
+
+
+def _is_freed(tensor: torch.Tensor) -> bool:
+    """FSDP frees the memory under a tensor. To read that would crash the process."""
+    if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+        return False
+    return tensor.numel() > 0 and outside_transforms(tensor).untyped_storage().nbytes() == 0
+
+
+def _clone(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same class, and the same strides, which decide whether ``view`` works."""
+    with torch.inference_mode(False), torch.enable_grad(), without_function_modes():
+        source = outside_transforms(tensor).detach()  # a plain tensor, unless it is a wrapper
+        layout = None
+        if type(source) is torch.Tensor and _has_unusual_strides(source):
+            # `clone` would close the gaps of a slice, and fill out an expanded tensor.
+            offset = min(source.storage_offset(), _MAX_OFFSET)
+            layout = source.shape, source.stride(), offset
+            last = sum((size - 1) * step for size, step in zip(*layout[:2], strict=True))
+            source = source.as_strided((offset + last + 1,), (1,), source.storage_offset() - offset)
+        result = source.clone()
+        if tensor.requires_grad:  # a leaf of autograd could not be changed in place
+            result = result.requires_grad_().clone()
+        if layout is not None:
+            result = result.as_strided(*layout)
+        return result if type(result) is type(tensor) else result.as_subclass(type(tensor))
+
+
+def _has_unusual_strides(tensor: torch.Tensor) -> bool:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return False
+    return tensor.numel() > 0 and (tensor.storage_offset() > 0 or not tensor.is_contiguous())
+
+
 def copy_in_mode(model: nn.Module, training: bool) -> nn.Module:
     """A shadow tree of ``model`` as its own ``train(training)`` would leave it."""
     tree = Tree(model)
     shadows = Shadows(tree, Watcher(tree))
+
+    def in_copy(module: nn.Module | None) -> nn.Module | None:
+        is_shared = module is None or isinstance(module, torch.jit.ScriptModule)
+        return module if is_shared else shadows.copy_of(cast(nn.Module, module))
+
     for module in tree.modules.values():
-        shadow = shadows.of(module)
-        if shadow is not module:
-            children = child_table(module).items()
-            vars(shadow)[CHILDREN] = {k: v if v is None else shadows.of(v) for k, v in children}
+        if (shadow := in_copy(module)) is not module:
+            vars(shadow)[CHILDREN] = {k: in_copy(v) for k, v in child_table(module).items()}
     modes = {module: module.training for module in tree.modules.values()}
     try:
         with shadows.sandbox():
-            shadows.of(model).train(training)
+            shadows.copy_of(model).train(training)
     finally:
         for module, mode in modes.items():  # script modules have no shadow
             if module.training != mode:
                 module.training = mode
-    return shadows.of(model)
+    return shadows.copy_of(model)

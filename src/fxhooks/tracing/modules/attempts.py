@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from fxhooks.errors import GuardError
 from fxhooks.runtime import structures
 from fxhooks.runtime.nodes import Constant
 from fxhooks.tracing.cpython import bytecode, frames
@@ -74,6 +75,23 @@ class Attempts:
             return False
         pinned.add(call.path)
         return True
+
+    def wait_for_the_value(self, cause: Cause) -> None:
+        """End the graph at a decision by a value that the examples could not give.
+
+        That is the result of a custom operator, say, or of a layer whose weights are sharded. The
+        last guard always misses, so each call carries on from there with its real values.
+        """
+        builder, session = self.decisions.builder, self.session
+        is_stuck = not (session.can_keep_whole or session.has_a_helper_to_keep_whole())
+        has_waited = self.whole.plan.start == builder.serial
+        if cause is Cause.NO_EXAMPLES and is_stuck and not (has_waited or session.is_over):
+            builder.stop_if_finished()
+            self.decisions.require(False, "a value is known that the trace could not compute")
+            builder.helper(
+                structures.throw, builder.helper(Constant(GuardError("The graph ends here.")))
+            )
+            builder.stop()
 
     def begin(self, args: Args, kwargs: Kwargs) -> int:
         mark, grad_mode = self.journal.mark(), torch.is_grad_enabled()

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import fx, nn
 
@@ -125,8 +125,12 @@ class GraphBuilder:
 
     def stop_if_finished(self) -> None:
         if self._has_all and not self.session.is_over:
-            self._finished_at = self._finished_at or self.serial
-            raise Finished
+            self.stop()
+
+    def stop(self) -> NoReturn:
+        """End the graph here, with the calls that are open left so."""
+        self._has_all, self._finished_at = True, self._finished_at or self.serial
+        raise Finished
 
     def end_early(self) -> None:
         """Take out what the model's code has recorded while ``Finished`` went through it."""
