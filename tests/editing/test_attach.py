@@ -134,9 +134,8 @@ def test_what_stock_fx_baked_in_is_followed_or_checked():
 
 def test_other_weights_and_root_hooks_are_not_dropped_silently():
     stock = fx.symbolic_trace(Net())
-    other = Net()
-    with pytest.warns(UserWarning, match="other weights.*'stem.weight'"):
-        assert_same(fxhooks.attach(stock, other), other, data())
+    with pytest.raises(fxhooks.HookError, match="another 'stem.weight'"):
+        fxhooks.attach(stock, Net())
     stock.register_forward_hook(print)
     with pytest.raises(fxhooks.HookError, match="root"):
         fxhooks.attach(stock, Net())
@@ -162,7 +161,7 @@ EDITS = {
 @pytest.mark.parametrize(
     ("path", "is_exported"), [*((path, False) for path in EDITS), ("gain", True), ("shift", True)]
 )
-def test_graph_of_a_copy_that_computes_something_else_is_noticed(path, is_exported):
+def test_graph_of_a_copy_is_taken_only_while_it_computes_the_same(path, is_exported):
     def graph_of(net):
         return _exported(net, data()) if is_exported else fx.symbolic_trace(net)
 
@@ -177,12 +176,8 @@ def test_graph_of_a_copy_that_computes_something_else_is_noticed(path, is_export
     assert_same(fxhooks.attach(graph_of(twin), model), twin, data())
     EDITS[path](twin)
     assert not torch.equal(twin(data(9, 4)), model(data(9, 4)))
-    if is_exported or path == "act":
-        with pytest.raises(fxhooks.HookError, match=f"'{path}'"):
-            fxhooks.attach(graph_of(twin), model)
-    else:
-        with pytest.warns(UserWarning, match=f"'{path}'. The result uses the model's"):
-            assert_same(fxhooks.attach(graph_of(twin), model), model, data())
+    with pytest.raises(fxhooks.HookError, match=f"'{path}'"):
+        fxhooks.attach(graph_of(twin), model)
 
 
 def _exported(model, *args, **options):

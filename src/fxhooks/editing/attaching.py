@@ -37,7 +37,7 @@ def attach(gm: fx.GraphModule, model: nn.Module) -> fx.GraphModule:
         model: the model, which the result shares its children, weights and hooks with.
 
     Raises:
-        HookError: the graph has other layers than the model, as after fusion.
+        HookError: the graph has other layers, settings or weights than the model, as after fusion.
 
     Warns:
         UnreachableHookWarning: naming each module whose nodes the graph does not have whole.
@@ -82,25 +82,16 @@ def _attach(
     gm: fx.GraphModule, source: fx.Graph, model: nn.Module, mode: bool | None, lost: dict[str, None]
 ) -> fx.Graph:
     leaves = [str(node.target) for node in source.find_nodes(op="call_module")]
-    others = [each for path in leaves for each in _compare_layer(path, gm, model)]
+    for path in leaves:
+        _compare_layers(path, gm.get_submodule(path), model)
     if type(torch_private.codegen_of(source)) not in (fx.CodeGen, HookCodeGen, PlainCodeGen):
         raise HookError(
             f"This {type(gm).__name__} flattens its inputs, as after nested concrete_args, so it "
             "cannot be matched with the model. Use fxhooks.symbolic_trace."
         )
     graph = without_shims(source)
-    others += _other_attributes(gm, graph, model)
+    _compare_attributes(gm, graph, model)
     alignment = _align(graph, model, mode, leaves)
-    if others:
-        called = {node.target for node in alignment.reference.find_nodes(op="call_module")}
-        # A pass has folded layers into others, so the model's weights fit no longer.
-        if mode is None and not called <= set(leaves):
-            raise _other_value(others[0], model)
-        warnings.warn(
-            f"The graph has other weights or settings than this {type(model).__name__}, such as "
-            f"{others[0]!r}. The result uses the model's.",
-            stacklevel=3,
-        )
     absent = {region.enter for region in alignment.regions if alignment.is_absent(region)}
     changed = {
         region.path
@@ -117,8 +108,7 @@ def _attach(
 def _attach_exported(gm: fx.GraphModule, model: nn.Module, lost: dict[str, None]) -> fx.Graph:
     graph = exported.unflattened(gm.graph)
     _compare_exported(gm, model)
-    if others := _other_attributes(gm, graph, model):
-        raise _other_value(others[0], model)
+    _compare_attributes(gm, graph, model)
     args, kwargs = exported.example_inputs(gm.graph)
     try:
         reference = trace_like_stock(
@@ -228,12 +218,11 @@ def _compare_exported(gm: fx.GraphModule, model: nn.Module) -> None:
             )
 
 
-def _compare_layer(path: str, gm: fx.GraphModule, model: nn.Module) -> list[str]:
-    """The weights and settings in which the model's layer differs. Raises if it has none alike."""
-    layer = gm.get_submodule(path)
+def _compare_layers(path: str, layer: nn.Module, model: nn.Module) -> None:
+    """Raise unless the model has a layer that computes what the graph's does."""
     own, name = patterns.find_module(model, path), type(model).__name__
     if own is layer:
-        return []
+        return
     weights, own_weights = layer.state_dict(), {} if own is None else own.state_dict()
     shapes = {key: getattr(value, "shape", None) for key, value in weights.items()}
     own_shapes = {key: getattr(value, "shape", None) for key, value in own_weights.items()}
@@ -243,7 +232,7 @@ def _compare_layer(path: str, gm: fx.GraphModule, model: nn.Module) -> list[str]
             "have. Pass the model that the graph was traced from; if a pass has replaced the "
             "layer, trace with fxhooks and run the pass on that."
         )
-    own_parts, others = dict(own.named_modules(prefix=path)), []
+    own_parts = dict(own.named_modules(prefix=path))
     for where, part in layer.named_modules(prefix=path):
         twin = own_parts.get(where)
         if twin is None or type(twin) is not type(part):
@@ -251,7 +240,7 @@ def _compare_layer(path: str, gm: fx.GraphModule, model: nn.Module) -> list[str]
         own_values = _values_of(twin)
         for key, value in _values_of(part).items():
             if key in own_values and not _is_same_value(value, own_values[key]):
-                others.append(f"{where}.{key}")
+                raise _other_value(f"{where}.{key}", model)
         if _hook_count(part) > _hook_count(twin):
             raise HookError(
                 f"The graph has its own copy of {where!r}, whose hooks would not reach the new "
@@ -259,13 +248,11 @@ def _compare_layer(path: str, gm: fx.GraphModule, model: nn.Module) -> list[str]
             )
     for key, value in weights.items():  # a quantized layer has its weights nowhere else
         if not _is_same_value(value, own_weights[key]):
-            others.append(f"{path}.{key}")
-    return others
+            raise _other_value(f"{path}.{key}", model)
 
 
-def _other_attributes(gm: fx.GraphModule, graph: fx.Graph, model: nn.Module) -> list[str]:
-    """The tensors that the graph reads outside its layers, and that differ from the model's."""
-    others = []
+def _compare_attributes(gm: fx.GraphModule, graph: fx.Graph, model: nn.Module) -> None:
+    """Raise unless the model has the tensors that the graph reads outside its layers."""
     for node in graph.find_nodes(op="get_attr"):
         path, _, name = node.target.rpartition(".")
         owner = patterns.find_module(gm, path)
@@ -273,8 +260,7 @@ def _other_attributes(gm: fx.GraphModule, graph: fx.Graph, model: nn.Module) -> 
             value, own = lookup(owner, name), lookup(model.get_submodule(path), name)
             is_stored = isinstance(value, torch.Tensor) and not isinstance(own, property)
             if is_stored and not _is_same_value(value, own):
-                others.append(node.target)
-    return others
+                raise _other_value(node.target, model)
 
 
 def _values_of(layer: nn.Module) -> dict[str, object]:
