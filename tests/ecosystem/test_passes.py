@@ -114,11 +114,11 @@ def test_result_of_a_pass_can_be_pickled(run_pass):
     assert_same(loaded, model, data())
 
 
-def test_root_hook_that_a_pass_leaves_behind_is_warned_of():
+def test_root_hook_that_a_pass_leaves_behind_is_refused():
     traced = fxhooks.symbolic_trace(Net())
     traced.register_forward_hook(print)
-    for run in (transform, lambda gm: fx.Interpreter(gm).run(data())):
-        with pytest.warns(fxhooks.UnreachableHookWarning, match="root"):
+    for run in (transform, fx.symbolic_trace, lambda gm: fx.Interpreter(gm).run(data())):
+        with pytest.raises(fxhooks.HookError, match="hooks on the root of Net"):
             run(traced)
 
 

@@ -72,14 +72,21 @@ def test_edit_is_kept_and_the_modules_round_it_are_named():
     model.blocks[0].register_forward_hook(lambda *_: seen.append(1))
     assert_equal(attached(x), stock(x))
     assert seen == [1]
+    with (
+        model.blocks[1].register_forward_pre_hook(print),
+        pytest.raises(fxhooks.HookError, match="hooks on module 'blocks.1' cannot fire"),
+    ):
+        attached(x)
+    assert_equal(attached(x), stock(x))
 
 
 def test_hook_that_stock_fx_recorded_does_not_run_twice():
     model = Net()
-    model.blocks[1].register_forward_hook(lambda _, args, out: out + 1)
-    with pytest.warns(fxhooks.UnreachableHookWarning, match="'blocks.1'"):
-        attached = fxhooks.attach(fx.symbolic_trace(model), model)
-    assert_same(attached, model, data())
+    with (
+        model.blocks[1].register_forward_hook(lambda _, args, out: out + 1),
+        pytest.raises(fxhooks.HookError, match="hooks on module 'blocks.1' cannot fire"),
+    ):
+        fxhooks.attach(fx.symbolic_trace(model), model)
 
 
 def test_torchvisions_extractor_in_both_modes():
@@ -221,9 +228,8 @@ def test_hooks_that_export_recorded_do_not_run_twice():
     model.blocks[1].fc.register_forward_pre_hook(lambda _, args: args[0] * 2)
     program = _exported(model, data())
     model.blocks[1].register_forward_hook(lambda _, args, out: out + 1)
-    with pytest.warns(fxhooks.UnreachableHookWarning, match="fire: 'blocks.0', 'blocks.1.fc'\\."):
-        attached = fxhooks.attach(program, model)
-    assert_same(attached, model, data())
+    with pytest.raises(fxhooks.HookError, match="hooks on module 'blocks.0' cannot fire"):
+        fxhooks.attach(program, model)
     model.register_forward_hook(lambda _, args, out: out + 1)
     with pytest.raises(fxhooks.HookError, match="they would run twice"):
         fxhooks.attach(_exported(model, data()), model)

@@ -22,9 +22,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
 def test_is_what_stock_fx_would_give():
     model = Net()
     stripped = fxhooks.strip(fxhooks.symbolic_trace(model))
-    assert type(stripped).__mro__[1] is fx.GraphModule
-    stock = fx.symbolic_trace(model)
-    assert [node.op for node in stripped.graph.nodes] == [node.op for node in stock.graph.nodes]
+    stock, bare = (
+        fx.symbolic_trace(model),
+        fxhooks.strip(fxhooks.symbolic_trace(model), guards=False),
+    )
+    assert [node.op for node in bare.graph.nodes] == [node.op for node in stock.graph.nodes]
     assert stripped.state_dict().keys() == stock.state_dict().keys()
     assert stripped.stem is model.stem
     for each in (stripped, torch.jit.script(stripped), pickle.loads(pickle.dumps(stripped))):
@@ -87,15 +89,21 @@ def test_keeps_the_hooks_of_leaves_and_nodes():
     assert_same(fxhooks.strip(traced), lambda x: model(x) + 1, data())
 
 
-def test_refuses_a_stale_graph_and_a_parametrization():
+def test_refuses_a_parametrization():
     model = nn.Sequential(Block())
     traced = fxhooks.symbolic_trace(model)
     nn.utils.parametrize.register_parametrization(model[0], "gain", nn.Tanh())
     with pytest.raises(fxhooks.HookError, match="parametrization of '0.gain'"):
         fxhooks.strip(traced)
+
+
+def test_follows_a_changed_attribute_unless_it_cannot_trace_again():
+    model = nn.Sequential(Block())
+    traced, single = fxhooks.symbolic_trace(model), fxhooks.symbolic_trace(model, max_graphs=1)
     model[0].scale = 5
+    assert_same(fxhooks.strip(traced), model, data())
     with pytest.raises(fxhooks.GuardError, match="`scale`"):
-        fxhooks.strip(traced)
+        fxhooks.strip(single)
 
 
 def test_number_that_is_added_to_twice():

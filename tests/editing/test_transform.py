@@ -220,19 +220,20 @@ def test_each_hook_without_a_place_is_named():
 
     model, seen = settled(Small()), []
     traced = fxhooks.symbolic_trace(model)
-    model.stem[0].register_forward_hook(on_conv)
     model.stem[0].register_forward_pre_hook(lambda *_: seen.append("before"))
-    model.stem[1].register_forward_pre_hook(print)
     model.blocks[0].drop.register_forward_hook(print)  # which the model never calls
-    fxhooks.register_node_hook(traced, "blocks.1.add", lambda *_: 1 / 0)
-    with pytest.warns(fxhooks.UnreachableHookWarning) as caught:
-        result = fxhooks.transform(traced, quantize)
-    lost = [str(w.message) for w in caught if w.category is fxhooks.UnreachableHookWarning]
-    assert [each.partition(" will not")[0] for each in lost] == [
-        "The forward hook on_conv on module 'stem.0'",
-        "The forward pre-hook print on module 'stem.1'",
-        "The node hook <lambda> on 'blocks.1.add'",
-    ]
+    lost = (
+        "not fire: forward hook on_conv on module 'stem.0'; forward pre-hook print on module "
+        r"'stem.1'; node hook <lambda> on 'blocks.1.add'\. Remove"
+    )
+    with (
+        model.stem[0].register_forward_hook(on_conv),
+        model.stem[1].register_forward_pre_hook(print),
+        fxhooks.register_node_hook(traced, "blocks.1.add", lambda *_: 1 / 0),
+        pytest.raises(fxhooks.HookError, match=lost),
+    ):
+        fxhooks.transform(traced, quantize)
+    result = fxhooks.transform(traced, quantize)
     result(IMAGES)
     assert seen == ["before"] and "stem.0" in result.fused_layers
 
@@ -279,9 +280,9 @@ def test_modules_that_a_pass_has_mixed_lose_their_hooks():
     first = module(lambda self, x: x.exp().sin())
     model = nn.Sequential(nn.Sequential(first, module(lambda self, x: x.cos().abs())))
     traced, x = fxhooks.symbolic_trace(model), data()
-    first.register_forward_hook(print)
-    with pytest.warns(fxhooks.UnreachableHookWarning, match="'0.0'"):
-        result = fxhooks.transform(traced, swap)
+    with first.register_forward_hook(print), pytest.raises(fxhooks.HookError, match="'0.0'"):
+        fxhooks.transform(traced, swap)
+    result = fxhooks.transform(traced, swap)
     assert result.lost_modules == {"0.0", "0.1"}
     assert_equal(seen_at(result, "0", x), [x, x.exp().cos().sin().abs()])
 
@@ -295,9 +296,12 @@ def test_module_that_a_pass_has_taken_out_loses_its_hooks_and_its_neighbours_do_
 
     model, x = Net(), data()
     traced = fxhooks.symbolic_trace(model)
-    model.blocks[1].register_forward_hook(print)
-    with pytest.warns(fxhooks.UnreachableHookWarning, match="'blocks.1'"):
-        result = fxhooks.transform(traced, skip)
+    with (
+        model.blocks[1].register_forward_hook(print),
+        pytest.raises(fxhooks.HookError, match="'blocks.1'"),
+    ):
+        fxhooks.transform(traced, skip)
+    result = fxhooks.transform(traced, skip)
     del model.blocks[1]
     for path in ("blocks", "blocks.0", "head"):
         assert_equal(seen_at(result, path, x), seen_at(model, path, x))
@@ -385,10 +389,7 @@ def test_mode_is_followed_or_refused():
     result = fxhooks.transform(traced, fx.symbolic_trace)
     with pytest.raises(fxhooks.GuardError, match="`training` of module '2'"):
         result.eval()(data())
-    with pytest.raises(fxhooks.GuardError, match="Call it once as it is now"):
-        fxhooks.transform(traced.eval(), fx.symbolic_trace)
-    traced(data())
-    assert_same(fxhooks.transform(traced, fx.symbolic_trace), model, data())
+    assert_same(fxhooks.transform(traced.eval(), fx.symbolic_trace), model, data())
 
 
 def test_exported_result_keeps_its_mode_and_its_checks():
@@ -583,7 +584,7 @@ def test_later_hook_on_a_module_without_edges_warns_at_the_next_call(then):
     with result.get_submodule("0").register_forward_hook(print):
         with pytest.warns(fxhooks.UnreachableHookWarning, match="module '0' do not fire"):
             result(IMAGES)
-        with pytest.warns(fxhooks.UnreachableHookWarning, match="print on module '0'"):
+        with pytest.raises(fxhooks.HookError, match="print on module '0'"):
             fxhooks.transform(result, lambda net: net)
     result(IMAGES)
 
@@ -625,8 +626,7 @@ def test_hooked_leaf_is_known_by_the_trace_and_not_by_its_reason(monkeypatch):
     assert list(fxhooks.explain(result).leaves) == ["blocks.1"]
 
 
-def test_hooked_leaf_of_a_file_without_a_recipe_is_opened(monkeypatch):
-    monkeypatch.setattr("fxhooks.runtime.encoding.portable", lambda recipe: None)
+def test_hooked_leaf_of_a_loaded_module_is_opened():
     model = Net()
     model.blocks[0].register_forward_hook(doubled)
     model.blocks[1].register_forward_hook(doubled)
@@ -641,17 +641,14 @@ def doubled(module, args, output):
 
 
 @pytest.mark.parametrize("hooked", ["0", "0.0"])
-@pytest.mark.filterwarnings("error:The pass cannot see")
-def test_module_that_stays_closed_for_a_hook_is_named(hooked):
+@pytest.mark.parametrize("max_graphs", [1, 8])
+def test_hooked_module_that_needs_examples_is_opened(hooked, max_graphs):
     block = module(lambda self, x: self.fc(x) if x.dim() == 2 else x, fc=nn.Linear(4, 4))
     model = nn.Sequential(nn.Sequential(block))
     model.get_submodule(hooked).register_forward_hook(doubled)
-    with pytest.warns(UserWarning, match="cannot see into module '0.0'.*hooked='inline'"):
-        transformed(model, fx.symbolic_trace, example_args=data())
-    opened = transformed(model, fx.symbolic_trace, example_args=data(), hooked="inline")
+    opened = transformed(model, fx.symbolic_trace, example_args=data(), max_graphs=max_graphs)
     assert not fxhooks.explain(opened).leaves
     assert_same(opened, model, data())
-    transformed(model, fx.symbolic_trace)  # without examples it is a leaf in any case
 
 
 def test_hooks_on_weights_come_along_or_are_named():
@@ -662,10 +659,8 @@ def test_hooks_on_weights_come_along_or_are_named():
         each(x).sum().backward()
     assert_equal(result.stem.weight.grad, model.stem.weight.grad)
     model.head.bias.register_post_accumulate_grad_hook(print)
-    with pytest.warns(fxhooks.UnreachableHookWarning) as caught:
+    with pytest.raises(fxhooks.HookError, match="'stem.weight'.*'head.bias'"):
         transformed(model, lambda net: quantization.quantize_dynamic(net, {"stem"}))
-    messages = " ".join(str(each.message) for each in caught)
-    assert "'stem.weight'" in messages and "'head.bias'" in messages
 
 
 def test_train_spares_what_the_models_own_train_does():
@@ -694,15 +689,15 @@ def test_roots_own_call_is_not_dropped(copy_of):
 
 
 def test_other_kinds_of_result():
-    def fold(net):
-        folded = split_const_subgraphs(net)
-        folded.run_folding()
-        return folded
+    class Shifted(fx.GraphModule):
+        def __call__(self, x):
+            return super().__call__(x) + 1
 
-    model = Net()
+    model = module(lambda self, x: x * self.gain.exp(), gain=nn.Parameter(data(4)))
     assert_same(transformed(model, lambda net: PassResult(net, False)), model, data())
-    with pytest.warns(UserWarning, match="FoldedGraphModule, which has a __call__"):
-        assert_same(transformed(model, fold), model, data())
+    assert_same(transformed(model, split_const_subgraphs), model, data())
+    with pytest.raises(fxhooks.HookError, match="Shifted, whose own __call__ would not run"):
+        transformed(model, lambda net: Shifted(net, net.graph))
 
 
 def test_blocks_are_found_by_index():

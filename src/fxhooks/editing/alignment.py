@@ -1,6 +1,5 @@
 """Pairing the nodes of a graph that has no shims with those of the model's own trace."""
 
-import dataclasses
 import difflib
 import itertools
 import operator
@@ -11,21 +10,12 @@ from torch import fx, nn
 from fxhooks import torch_private
 from fxhooks.editing import exported
 from fxhooks.editing.correspondence import IDLE
-from fxhooks.editing.plain_code import is_mode
 from fxhooks.graph import effects
+from fxhooks.graph.call_tree import CallTree, Span
 from fxhooks.graph.folding import Folding
 from fxhooks.graph.torchvision_names import node_names
-from fxhooks.runtime import nodes, shims
-
-
-@dataclasses.dataclass
-class Region:
-    """One call of a module in the model's own trace."""
-
-    path: str
-    enter: fx.Node
-    leave: fx.Node | None = None
-    inside: list[fx.Node] = dataclasses.field(default_factory=list)
+from fxhooks.runtime import nodes
+from fxhooks.runtime.retracing import is_mode
 
 
 def _token(node: fx.Node) -> tuple[str, str]:
@@ -67,56 +57,47 @@ class Alignment:
         self.twins.update(zip(*inputs, strict=False))
         self.twins[reference.output_node()] = graph.output_node()
         self.origins = {twin: node for node, twin in self.twins.items()}
-        self.regions = self._regions(reference, set(expected))
+        tree = CallTree(reference)
+        # The operations in each call of a module
+        self.inside: dict[Span, list[fx.Node]] = {s: [] for s in tree.spans if s.path is not None}
+        for node in expected:
+            for span in tree.open_at(node):
+                if span in self.inside and node.target is not getattr:  # stock FX reads lazily
+                    self.inside[span].append(node)
 
     def is_complete(self) -> bool:
         """Whether every operation of the graph is one of the model's."""
         return all(node in self.origins for node in self.graph.nodes if is_operation(node))
 
-    @staticmethod
-    def _regions(reference: fx.Graph, operations: set[fx.Node]) -> list[Region]:
-        regions: list[Region] = []
-        stack: list[Region] = []
-        for node in reference.nodes:
-            if node.target is shims.enter:
-                stack.append(Region(str(nodes.entered_path(node)), node))
-                regions.append(stack[-1])
-            elif node.target is shims.leave:
-                stack.pop().leave = node
-            elif node in operations and node.target is not getattr:  # stock FX reads those lazily
-                for region in stack:
-                    region.inside.append(node)
-        return regions
-
-    def is_absent(self, region: Region) -> bool:
+    def is_absent(self, call: Span) -> bool:
         """Whether the graph leaves out this call altogether, as an extractor may."""
-        return bool(region.inside) and not any(node in self.twins for node in region.inside)
+        return bool(self.inside[call]) and not any(node in self.twins for node in self.inside[call])
 
-    def is_intact(self, region: Region, model: nn.Module) -> bool:
+    def is_intact(self, call: Span, model: nn.Module) -> bool:
         """Whether the graph does in this call just what the model does."""
-        inputs = self._inputs(region)
+        inputs = self._inputs(call)
         if inputs is None:
             return False
         # Stock FX records the hooks that were there, and they must not run twice.
-        is_hooked = torch_private.has_hooks(model.get_submodule(region.path))
-        return not (is_hooked and self._has_extra_nodes_at_edge(region, inputs))
+        is_hooked = torch_private.has_hooks(model.get_submodule(str(call.path)))
+        return not (is_hooked and self._has_extra_nodes_at_edge(call, inputs))
 
-    def _inputs(self, region: Region) -> dict[fx.Node, fx.Node] | None:
+    def _inputs(self, call: Span) -> dict[fx.Node, fx.Node] | None:
         """For each value that the module reads from outside, the graph's own node for it.
 
         ``None`` unless the graph has all of the module's nodes, in one run, wired as in the model.
         """
-        if not all(node in self.twins for node in region.inside):
+        if not all(node in self.twins for node in self.inside[call]):
             return None
-        twins = [self.twins[node] for node in region.inside]
+        twins = [self.twins[node] for node in self.inside[call]]
         node = twins[0] if twins else None
         while node is not None and node is not twins[-1]:  # look for nodes that a pass put between
             node = node.next
             if is_operation(node) and node not in self.origins and node.target is not getattr:
                 return None
         found: dict[fx.Node, fx.Node] = {}
-        inside = set(region.inside)
-        for node, twin in zip(region.inside, twins, strict=True):
+        inside = set(self.inside[call])
+        for node, twin in zip(self.inside[call], twins, strict=True):
             wanted = self.folding.resolve((node.args, dict(node.kwargs)))
             if node.target is torch_private.assert_true:  # its message may quote a proxy's name
                 wanted = (self.folding.resolve(node.args[0]), *twin.args[1:]), dict(twin.kwargs)
@@ -140,10 +121,10 @@ class Alignment:
             return not isinstance(given, fx.Node) and bool(wanted == given or is_nan)
         return all(self._agree(*pair, inside, found) for pair in pairs)
 
-    def _has_extra_nodes_at_edge(self, region: Region, inputs: dict[fx.Node, fx.Node]) -> bool:
+    def _has_extra_nodes_at_edge(self, call: Span, inputs: dict[fx.Node, fx.Node]) -> bool:
         """Whether nodes that the model's code does not have touch the module's edge."""
-        assert region.leave is not None
-        outputs = nodes.nodes_in(self.folding.resolve(region.leave.args[1]))
+        assert call.end is not None
+        outputs = nodes.nodes_in(self.folding.resolve(call.end.args[1]))
         users = [user for each in outputs if each in self.twins for user in self.twins[each].users]
         return any(is_operation(n) and n not in self.origins for n in (*inputs.values(), *users))
 

@@ -12,13 +12,12 @@ from fxhooks import nesting, torch_private
 from fxhooks.editing import exported, module_edges
 from fxhooks.editing.alignment import Alignment, exported_origins
 from fxhooks.editing.correspondence import Correspondence, have_same_values
-from fxhooks.editing.plain_code import PlainCodeGen
 from fxhooks.editing.shim_restoration import Restoration, restore_shims
 from fxhooks.editing.stripping import without_shims
 from fxhooks.errors import HookError, TraceError, UnreachableHookWarning
 from fxhooks.runtime import guards, nodes
 from fxhooks.runtime.assumptions import patterns
-from fxhooks.runtime.assumptions.facts import Fact, lookup
+from fxhooks.runtime.assumptions.facts import UNHOOKED, Fact, WithoutShims, lookup
 from fxhooks.runtime.code.generator import HookCodeGen, provenance_or_blank
 from fxhooks.runtime.code.signature import Convention
 from fxhooks.runtime.module import TracedModule
@@ -38,6 +37,7 @@ def attach(gm: fx.GraphModule, model: nn.Module) -> fx.GraphModule:
 
     Raises:
         HookError: the graph has other layers, settings or weights than the model, as after fusion.
+            Or a module that gets no shims has a hook. For a later one, the call raises.
 
     Warns:
         UnreachableHookWarning: naming each module whose nodes the graph does not have whole.
@@ -67,10 +67,12 @@ def attach(gm: fx.GraphModule, model: nn.Module) -> fx.GraphModule:
         )
     else:
         result = TracedModule(model, _attach(gm, gm.graph, model, None, lost), edited=True)
+    for path in lost:
+        WithoutShims(path).matches(model.get_submodule(path), model)
     if lost:
         warnings.warn(
             f"The graph does not hold these modules exactly as {type(model).__name__} runs them, "
-            f"so their hooks will not fire: {', '.join(map(repr, lost))}. For all hooks, trace "
+            f"so hooks on them cannot fire: {', '.join(map(repr, lost))}. For all hooks, trace "
             "with fxhooks.symbolic_trace or fxhooks.create_feature_extractor.",
             UnreachableHookWarning,
             stacklevel=2,
@@ -84,7 +86,7 @@ def _attach(
     leaves = [str(node.target) for node in source.find_nodes(op="call_module")]
     for path in leaves:
         _compare_layers(path, gm.get_submodule(path), model)
-    if type(torch_private.codegen_of(source)) not in (fx.CodeGen, HookCodeGen, PlainCodeGen):
+    if type(torch_private.codegen_of(source)).process_outputs is not fx.CodeGen.process_outputs:
         raise HookError(
             f"This {type(gm).__name__} flattens its inputs, as after nested concrete_args, so it "
             "cannot be matched with the model. Use fxhooks.symbolic_trace."
@@ -92,11 +94,11 @@ def _attach(
     graph = without_shims(source)
     _compare_attributes(gm, graph, model)
     alignment = _align(graph, model, mode, leaves)
-    absent = {region.enter for region in alignment.regions if alignment.is_absent(region)}
+    absent = {call.start for call in alignment.inside if alignment.is_absent(call)}
     changed = {
-        region.path
-        for region in alignment.regions
-        if region.enter not in absent and not alignment.is_intact(region, model)
+        str(call.path)
+        for call in alignment.inside
+        if call.start not in absent and not alignment.is_intact(call, model)
     }
     # Stock FX records `x.shape` where it is first used, so its position tells nothing.
     origins = {new: old for new, old in alignment.origins.items() if new.target is not getattr}
@@ -170,6 +172,7 @@ def _finish(
     assumed = provenance_or_blank(match.reference).assumptions
     known = Provenance(dataclasses.replace(assumed, arguments={}), convention)
     facts = [] if mode is None else [Fact("", "training", patterns.Equal(mode))]
+    facts += [Fact(path, UNHOOKED, WithoutShims(path)) for path in lost]
     graph.set_codegen(HookCodeGen(known.adding(facts)))
     return graph
 

@@ -9,6 +9,7 @@ from fxhooks.editing import node_hooks
 from fxhooks.editing.correspondence import Correspondence
 from fxhooks.editing.module_values import WholeModule
 from fxhooks.editing.shim_restoration import Restoration
+from fxhooks.editing.stripping import runs_foreign_root_hooks
 from fxhooks.editing.transformed import is_bare
 from fxhooks.errors import describe_path
 from fxhooks.graph.sites import index_of, module_ended_by
@@ -74,6 +75,8 @@ class HookTransfer:
 
     def copy_module_hooks(self, old: TracedModule, new: nn.Module) -> None:
         paths: dict[nn.Module, list[str]] = {}
+        if runs_foreign_root_hooks(old):
+            self.homeless.append("the hooks on the root of the extractor's model")
         for path, module in old.named_modules(remove_duplicate=False):
             if torch_private.has_hooks(module):
                 paths.setdefault(module, []).append(path)

@@ -1,26 +1,35 @@
 """Edits of a traced graph that change which modules are single nodes, and which have shims."""
 
-from collections.abc import Iterable
+import inspect
 from typing import cast
 
-from torch import fx, nn
+import torch
+from torch import fx
 from torch.fx.node import Argument
 
+from fxhooks.editing import leaving, stripping
 from fxhooks.editing.containers import read_part
 from fxhooks.editing.correspondence import IDLE
-from fxhooks.errors import TraceError
+from fxhooks.errors import FxHooksError
+from fxhooks.graph.call_tree import Span
 from fxhooks.runtime import layouts, nodes, shims
 from fxhooks.runtime.assumptions import patterns
+from fxhooks.runtime.assumptions.facts import Assumptions
 from fxhooks.runtime.code.generator import provenance_or_blank
+from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.provenance import Provenance
-from fxhooks.tracing.tracer import HookTracer
+from fxhooks.runtime.retracing import is_mode_fact
+from fxhooks.runtime.view import stand_ins
+from fxhooks.selection import join
+
+# The keys of Node.meta that hold no path, name or number of the graph that a node comes from
+_PORTABLE_META = (nodes.PLUMBING, nodes.TENSOR, nodes.SOURCE, "stack_trace", "tensor_meta")
 
 
-def make_leaf(enter: fx.Node) -> bool:
+def make_leaf(span: Span) -> bool:
     """Replace the nodes of one call of a module by a call of it, and say whether that worked."""
-    graph, path = enter.graph, str(nodes.entered_path(enter))
-    leave = next((user for user in enter.users if user.target is shims.leave), None)
-    if leave is None:
+    graph, path, enter, leave = span.start.graph, str(span.path), span.start, span.end
+    if leave is None or span.is_cut:
         return False
     inside = [enter]
     while inside[-1].next is not leave:
@@ -43,32 +52,59 @@ def make_leaf(enter: fx.Node) -> bool:
     return True
 
 
-def open_leaf(call: fx.Node, model: nn.Module, leaves: Iterable[str]) -> Provenance | None:
-    """Replace a call of a leaf by its trace, and return what that assumes, if it can be traced."""
-    graph = fx.Graph()
-    inputs = {each: graph.placeholder(f"x{i}") for i, each in enumerate(call.all_input_nodes)}
-    graph.output(graph.node_copy(call, inputs.__getitem__))
-    caller = fx.GraphModule({str(call.target): model.get_submodule(str(call.target))}, graph)
-    inside = [path for path in leaves if nodes.is_within(path, str(call.target))]
+def open_traced(call: fx.Node, child: TracedModule) -> Provenance | None:
+    """Replace the call of a traced child, such as an extractor, by the nodes of its graph.
+
+    Returns:
+        What those nodes assume, by the parent's paths; ``None`` if the child must stay a leaf.
+    """
     try:
-        inner = HookTracer(hooked="inline", leaf_modules=inside).trace(caller)
-    except TraceError:
+        stripping.refuse_own_call("open", child)
+        inner = leaving.leaving_graph(child, "open", opens_hooked=True)
+    except FxHooksError:
         return None
-    known = provenance_or_blank(inner)
-    assumed = known.assumptions.arguments.values()
-    if call.target in known.leaves or any(isinstance(each, patterns.Equal) for each in assumed):
+    known, path = provenance_or_blank(inner), str(call.target)
+    inputs = inner.find_nodes(op="placeholder", sort=True)
+
+    def arguments() -> list[Argument]:
+        bound = inspect.signature(child.forward).bind(*call.args, **call.kwargs)
+        bound.apply_defaults()
+        return list(bound.arguments.values())
+
+    def fits(node: fx.Node, value: Argument) -> bool:
+        pattern = known.assumptions.arguments.get(node.target, patterns.ANYTHING)
+        return pattern.matches(fx.map_arg(value, lambda _: torch.empty(0)), None)
+
+    has_own_work = child.graph_set().hooks or stripping.runs_foreign_root_hooks(child)
+    uses_root = inner.find_nodes(op="get_attr", target=nodes.ROOT_METHOD)
+    if has_own_work or uses_root or not all(map(fits, inputs, arguments())):
         return None
-    copies = dict(zip(inner.find_nodes(op="placeholder"), inputs, strict=True))
+    add_shims(call)
+    copies = dict(zip(inputs, arguments(), strict=True))
     with call.graph.inserting_before(call):
         result = call.graph.graph_copy(inner, copies)
-    around = {k: v for k, v in call.meta.get("nn_module_stack", {}).items() if v[0] != call.target}
-    for old, new in copies.items():
-        if old.op != "placeholder":
-            new.meta["nn_module_stack"] = around | new.meta.get("nn_module_stack", {})
-            if nodes.NAME in new.meta and nodes.NAME in call.meta:  # it goes where the leaf was
-                new.meta[nodes.NAME] = call.meta[nodes.NAME][0], new.meta[nodes.NAME][1]
+    for old in (node for node in inner.nodes if node.op not in ("placeholder", "output")):
+        _move_under(path, cast(fx.Node, copies[old]), call)
     replace_by(call, result)
-    return known.keeping(lambda fact: nodes.is_within(fact.path, str(call.target)))
+    modes = filter(is_mode_fact, known.assumptions.facts)
+    facts = tuple(fact._replace(path=join(path, fact.path).rstrip(".")) for fact in modes)
+    leaves = {join(path, leaf): reason for leaf, reason in known.leaves.items()}
+    return Provenance(Assumptions(facts=facts), leaves=leaves)
+
+
+def _move_under(path: str, node: fx.Node, call: fx.Node) -> None:
+    """Turn the paths in a node of the child at ``path`` into those of the parent."""
+    entered = nodes.shim_path(node)
+    if entered is not None:
+        node.target = stand_ins.target_for(join(path, entered))
+    elif node.op in ("get_attr", "call_module"):
+        node.target = join(path, str(node.target))
+    elif node.target is shims.enter:
+        node.update_arg(3, join(path, str(node.args[3])))
+    stack = node.meta.get("nn_module_stack", {}).items()
+    inside = {join(path, key): (join(path, each), cls) for key, (each, cls) in stack}
+    node.meta = {key: node.meta[key] for key in _PORTABLE_META if key in node.meta}
+    node.meta["nn_module_stack"] = call.meta.get("nn_module_stack", {}) | inside
 
 
 def replace_by(node: fx.Node, value: Argument) -> None:

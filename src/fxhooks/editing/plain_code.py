@@ -1,177 +1,91 @@
-"""The code of a graph without shims, and what another tracer makes of it.
+"""What another tracer gets of a graph without shims: the nodes that stock FX would have made.
 
-Passes such as ``fuse`` and ``prepare_fx`` trace their input again. That would go into the leaves,
-which they cannot trace, and lose what each node knows about itself. So the generated ``forward``
-can start by looking for proxies, and then copies its nodes into that trace instead of running.
+Stock FX computes what depends on no input once, and records ``a += b`` as an addition. Passes
+expect both, so both are done to the graph before it is replayed, where they change no result.
 """
 
-import copy
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
 
 import torch
 from torch import fx, nn
-from torch.fx.node import Argument
 
 from fxhooks import torch_private
 from fxhooks.graph import effects
 from fxhooks.graph.memory import Memory
 from fxhooks.nesting import leaves
 from fxhooks.runtime import guards, nodes, retracing, structures
-from fxhooks.runtime.code.exporting import in_order_of_placeholders
-from fxhooks.runtime.code.generator import make_savable
+from fxhooks.runtime.assumptions.facts import Assumptions
+from fxhooks.runtime.retracing import is_mode
 
 _STORABLE = (torch.Tensor, *structures.LITERALS)  # what stock FX takes as a constant
 
 
-class PlainCodeGen(torch_private.WatchfulCodeGen):
-    """Stock code, with two additions.
-
-    Args:
-        keyword_only: the parameters that come after a ``*``.
-        copies_nodes: whether another tracer is given the nodes as they are.
-    """
+class PlainCodeGen(retracing.FurnishingCodeGen):
+    """The code generator of a stripped graph, and of the copy that a pass is given."""
 
     def __init__(self, keyword_only: Sequence[str], copies_nodes: bool) -> None:
         super().__init__()
         self.keyword_only = keyword_only
         self.copies_nodes = copies_nodes
 
-    def before_writing(self, graph: fx.Graph) -> None:
-        gm = graph.owning_module
-        if gm is not None and has_untraceable_nodes(graph, gm):  # stock FX loads by tracing again
-            make_savable(gm)
-
-    def process_inputs(self, *args: object) -> tuple[object, ...]:
-        return in_order_of_placeholders(args, inspect.currentframe())
-
-    def gen_fn_def(self, free_vars: list[str], *args: Any, **kwargs: Any) -> str:
-        names = [each.replace(":", " ").split()[0] for each in free_vars]
-        starts = [index for index, name in enumerate(names) if name in self.keyword_only]
-        if starts and not any(name.count("*") == 1 for name in names):
-            free_vars.insert(starts[0], "*")
-        header = super().gen_fn_def(free_vars, *args, **kwargs)
-        inputs = [name.lstrip("*") for name in names if name != "self"]
-        if not (self.copies_nodes and inputs):
-            return header
-        # TorchScript skips these lines. So do to_folder and pickle, whose module has no graph.
-        has_proxy = " or ".join(f"isinstance({name}, torch.fx.Proxy)" for name in inputs)
-        is_tracing, codegen = torch_private.source_for_retracing()
-        return (
-            f"{header}\n"
-            "    if not torch.jit.is_scripting():\n"
-            f"        if {is_tracing} and ({has_proxy}) and hasattr(self, 'graph'):\n"
-            f"            return {codegen}.copy_into_trace(self, [{', '.join(inputs)}])"
-        )
-
     def copy_into_trace(self, gm: fx.GraphModule, inputs: list[object]) -> object:
-        """Add the nodes of ``gm`` to the trace that has called it, and return its result."""
-        tracer = next(each.tracer for each in inputs if isinstance(each, fx.Proxy))
-        assert isinstance(tracer, fx.Tracer)
-        if gm is tracer.root:  # the next pass may trace the new graph in its turn
-            tracer.graph.set_codegen(copy.copy(self))
-            _detach_leaves(gm, tracer)
-        graph = copy.deepcopy(gm.graph)
+        graph = nodes.copy_graph(gm.graph)
         write_out_augmented_assignments(graph, gm)
-        constant = _constant_nodes(graph, gm)
-        values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
-        for node in graph.nodes:
-            if node.op in ("placeholder", "output"):
-                continue
-            if node in constant and constant.issuperset(node.all_input_nodes):
-                values[node] = _evaluate(node, gm, values)
-                if all(isinstance(each, _STORABLE) for _, each in leaves(values[node])):
-                    continue
-            constant.discard(node)
-            values[node] = _record(node, gm, tracer, values)
-        return _with_values(graph.output_node().args[0], values.__getitem__)
+        return retracing.replay(gm, graph, Assumptions(), tuple(inputs), _constants(graph, gm))
 
 
 def has_untraceable_nodes(graph: fx.Graph, gm: nn.Module) -> bool:
     """Whether stock FX, tracing the graph's code, would go into a node or run it once for all."""
+    tracer = fx.Tracer()
     for node in graph.nodes:
-        if node.op not in ("call_function", "call_method"):
-            continue
-        is_check = nodes.target_in(node, (guards.guard, guards.keep, torch_private.assert_true))
-        has_effect = node.is_impure() or nodes.target_in(node, (setattr, delattr))
-        if (has_effect and not is_check) or effects.is_opaque(node, gm):
+        if node.op == "call_module":
+            if not tracer.is_leaf_module(gm.get_submodule(node.target), node.target):
+                return True
+        elif is_mode(node) or node.target is retracing.has_setting:
             return True
+        elif node.op in ("call_function", "call_method"):
+            checks = (guards.guard, guards.keep, torch_private.assert_true)
+            has_effect = node.is_impure() or nodes.target_in(node, (setattr, delattr))
+            if (has_effect and not nodes.target_in(node, checks)) or effects.is_opaque(node, gm):
+                return True
     return False
 
 
-def _detach_leaves(gm: fx.GraphModule, tracer: fx.Tracer) -> None:
-    """A pass may replace the children of a leaf, which must not happen in the user's model."""
-    for path in {node.target for node in gm.graph.find_nodes(op="call_module")}:
-        leaf = gm.get_submodule(path)
-        if torch_private.child_table(leaf) and not tracer.is_leaf_module(leaf, path):
-            owner, _, name = path.rpartition(".")
-            own = retracing.leaf_for_pass(leaf, retracing.is_for_quantization(tracer))
-            setattr(gm.get_submodule(owner), name, own)
-
-
-def _with_values(arguments: object, value_of: Callable[[fx.Node], object]) -> Any:
-    return fx.map_arg(cast(Argument, arguments), cast(Callable[[fx.Node], Argument], value_of))
-
-
-def _constant_nodes(graph: fx.Graph, gm: nn.Module) -> set[fx.Node]:
-    """The nodes that stock FX computes once, as they use no input and no parameter.
+def _constants(graph: fx.Graph, gm: nn.Module) -> dict[str, object]:
+    """By name, the values of the nodes that use no input and no parameter.
 
     Unlike stock FX, this leaves out those that are random or whose value something may change.
     """
     memory = Memory(graph, gm)
     written = {group for node in graph.nodes for group in memory.written_by(node)}
     whole = nodes.whole_modules(graph)
-    found: set[fx.Node] = set()
+    found: dict[str, object] = {}
     for node in graph.nodes:
+        if not is_mode(node) and memory.group(node) in written:
+            continue
         if node.op == "get_attr":
             value = nodes.fetch(gm, node.target)
             is_buffer = isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter)
-            is_exposed = any(nodes.is_within(node.target, each) for each in whole - {node.target})
-            is_fixed = is_buffer or isinstance(value, int | float)
-            is_constant = is_mode(node) or (is_fixed and not is_exposed)
-        elif node.op in ("call_function", "call_method"):
-            has_effect = node.is_impure() or effects.is_random(node) or effects.is_opaque(node, gm)
-            is_pure = node.target is guards.guard or not has_effect
-            is_constant = is_pure and found.issuperset(node.all_input_nodes)
-        else:
-            is_constant = False
-        if is_constant and (is_mode(node) or memory.group(node) not in written):
-            found.add(node)
+            is_exposed = not whole.isdisjoint(nodes.prefixes([node.target]) - {node.target})
+            is_fixed = (is_buffer or isinstance(value, int | float)) and not is_exposed
+            if is_mode(node) or (is_fixed and "" not in whole):
+                found[node.name] = value
+        elif _is_pure_call(node, gm) and all(each.name in found for each in node.all_input_nodes):
+            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: found[each.name])
+            if node.op == "call_method":
+                value = getattr(args[0], node.target)(*args[1:], **kwargs)
+            else:
+                value = node.target(*args, **kwargs)
+            if all(isinstance(each, _STORABLE) for _, each in leaves(value)):
+                found[node.name] = value
     return found
 
 
-def is_mode(node: object) -> bool:
-    """Whether this node reads a module's ``training``."""
-    if not isinstance(node, fx.Node) or node.op != "get_attr":
+def _is_pure_call(node: fx.Node, gm: nn.Module) -> bool:
+    if node.op not in ("call_function", "call_method") or node.target is retracing.has_setting:
         return False
-    return str(node.target).rpartition(".")[2] == "training"
-
-
-def _evaluate(node: fx.Node, gm: nn.Module, values: dict[fx.Node, object]) -> object:
-    args, kwargs = _with_values((node.args, node.kwargs), values.__getitem__)
-    if node.op == "get_attr":
-        return nodes.fetch(gm, str(node.target))
-    if isinstance(node.target, str):
-        return getattr(args[0], node.target)(*args[1:], **kwargs)
-    return node.target(*args, **kwargs)
-
-
-def _record(
-    node: fx.Node, gm: nn.Module, tracer: fx.Tracer, values: dict[fx.Node, object]
-) -> fx.Proxy:
-    args, kwargs = _with_values((node.args, node.kwargs), lambda n: tracer.create_arg(values[n]))
-    target = node.target
-    if gm is not tracer.root and node.op in ("get_attr", "call_module"):
-        target = f"{tracer.path_of_module(gm)}.{target}"
-    new = tracer.create_node(node.op, target, args, kwargs, node.name)
-    retracing.mark_wrapped(new)
-    if gm is tracer.root:
-        new.meta.update(node.meta)
-        # Quantization finds a node's settings by the path and the class of its module.
-        for scope in node.meta.get("nn_module_stack", {}).values():
-            tracer.node_name_to_scope[new.name] = scope
-    return tracer.proxy(new)
+    has_effect = node.is_impure() or effects.is_random(node) or effects.is_opaque(node, gm)
+    return node.target is guards.guard or not has_effect
 
 
 def write_out_augmented_assignments(graph: fx.Graph, gm: nn.Module) -> None:

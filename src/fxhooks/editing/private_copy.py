@@ -11,72 +11,51 @@ from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.editing import exported, module_edges, stripping
-from fxhooks.editing.plain_code import PlainCodeGen, is_mode, write_out_augmented_assignments
+from fxhooks.editing.leaving import mode_behind, value_in_mode
+from fxhooks.editing.plain_code import PlainCodeGen, write_out_augmented_assignments
+from fxhooks.editing.plain_module import plain_module
 from fxhooks.editing.transformed import is_bare
 from fxhooks.errors import HookError
-from fxhooks.runtime import nodes, shims
-from fxhooks.runtime.assumptions import patterns
-from fxhooks.runtime.assumptions.facts import Fact
+from fxhooks.graph.call_tree import CallTree
+from fxhooks.runtime import nodes
 from fxhooks.runtime.code.generator import provenance_or_blank
+from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.provenance import Provenance
+from fxhooks.runtime.retracing import is_mode_fact
 from fxhooks.state import walk
-from fxhooks.tracing.recipe import Recipe
-from fxhooks.tracing.run import Replay
 
 # In Node.meta["custom"], which FX's Transformer and torch.export both copy to the nodes they make
 ORIGIN = "fxhooks_origin"
-# Format 1 saves no recipe. In its files, this reason is the mark of a leaf for its hooks.
-_HOOKED_IN_FORMAT_1 = "it had hooks when it was traced"
 _DEPTH = 4  # how far into a module's attributes to look for the results of earlier calls
 
 
-@dataclasses.dataclass
-class Reference:
-    """A traced graph with its shims, whose leaves are those that a pass should see.
-
-    Attributes:
-        unopened: the paths of modules at or in a hooked leaf that only examples might open.
-    """
-
-    graph: fx.Graph
-    known: Provenance
-    unopened: list[str]
-
-
-def is_mode_fact(fact: Fact) -> bool:
-    return fact.name == "training" and isinstance(fact.pattern, patterns.Equal)
-
-
-def reference_for(graph: fx.Graph, model: nn.Module, edited: Collection[str]) -> Reference:
-    """Open the leaves that only their hooks kept whole, and make leaves of what must be.
+def prepare_reference(graph: fx.Graph, model: nn.Module, edited: Collection[str]) -> Provenance:
+    """Edit a traced graph so that its leaves are those that a pass should see.
 
     Args:
         edited: the paths of modules whose nodes differ from what their own ``forward`` does.
+
+    Returns:
+        What is known of the graph afterwards.
     """
     known = provenance_or_blank(graph)
-    leaves, hooked = dict(known.leaves), _leaves_for_hooks(known)
-    chosen = getattr(known.recipe, "leaves", ())
-    unopened: list[str] = []
+    leaves = dict(known.leaves)
     for call in graph.find_nodes(op="call_module"):
-        if call.target in hooked:
-            inner = module_edges.open_leaf(call, model, chosen)
-            if inner is None:
-                unopened.append(call.target)
-            else:
-                unopened += [path for path in inner.leaves if path not in chosen]
-                known = known.adding(inner.assumptions.facts)
-                leaves.pop(call.target, None)
-                leaves.update(inner.leaves)
-    if isinstance(known.replay, Replay) and not known.replay.options.has_examples:
-        unopened = []  # they would be leaves without the hooks too
+        child = model.get_submodule(call.target)
+        inner = module_edges.open_traced(call, child) if isinstance(child, TracedModule) else None
+        if inner is not None:
+            known = known.adding(inner.assumptions.facts)
+            leaves.pop(call.target, None)
+            leaves.update(inner.leaves)
     branching = {fact.path for fact in known.assumptions.facts if is_mode_fact(fact)}
+    around_edits = nodes.prefixes(edited)
     whole: dict[str, bool] = {}
-    for enter in graph.find_nodes(op="call_function", target=shims.enter):
-        if torch_private.is_erased(enter):
+    for span in CallTree(graph).spans:
+        path = span.path
+        if path is None or torch_private.is_erased(span.start):
             continue
-        path = str(nodes.entered_path(enter))
         module = model.get_submodule(path)
-        if is_bare(module) or any(nodes.is_within(each, path) for each in edited):
+        if is_bare(module) or path in around_edits:
             continue
         reason = None
         if path in branching and not list(module.parameters()):
@@ -84,18 +63,12 @@ def reference_for(graph: fx.Graph, model: nn.Module, edited: Collection[str]) ->
         elif _computes_weights(module):
             reason = "it computes a weight at each call"
         if reason is not None:
-            whole[path] = module_edges.make_leaf(enter) and whole.get(path, True)
+            whole[path] = module_edges.make_leaf(span) and whole.get(path, True)
             if whole[path]:
                 leaves[path] = reason
-    made = [path for path, worked in whole.items() if worked]
-    known = known.keeping(lambda fact: not any(nodes.is_within(fact.path, p) for p in made))
-    return Reference(graph, dataclasses.replace(known, leaves=leaves), sorted(set(unopened)))
-
-
-def _leaves_for_hooks(known: Provenance) -> set[str]:
-    if isinstance(known.recipe, Recipe):
-        return known.leaves.keys() & (known.recipe.hooked - known.recipe.leaves)
-    return {path for path, reason in known.leaves.items() if reason == _HOOKED_IN_FORMAT_1}
+    made = {path for path, worked in whole.items() if worked}
+    known = known.keeping(lambda fact: made.isdisjoint(nodes.prefixes([fact.path])))
+    return dataclasses.replace(known, leaves=leaves)
 
 
 def _computes_weights(module: nn.Module) -> bool:
@@ -104,27 +77,29 @@ def _computes_weights(module: nn.Module) -> bool:
     return is_parametrized or any(map(torch_private.is_weight_hook, hooks))
 
 
-def private_copy(reference: Reference, model: nn.Module, name: str) -> fx.GraphModule:
+def private_copy(
+    reference: fx.Graph, known: Provenance, model: nn.Module, name: str
+) -> fx.GraphModule:
     """A GraphModule that shares nothing with the model. Each node names its origin."""
     if _computes_weights(model):
         raise HookError(
             f"Cannot transform {name}: its root module computes a weight at each call, as after "
             "pruning. Make that permanent first, or wrap the model, as in nn.Sequential(model)."
         )
-    graph = stripping.without_shims(reference.graph)
-    for node in list(graph.nodes):
+    graph = stripping.without_shims(reference)
+    for node in reversed(graph.nodes):
         node.meta["custom"] = {**node.meta.get("custom", {}), ORIGIN: node.name}
-        if is_mode(node):  # quantization would take it for a tensor
-            module_edges.replace_by(node, nodes.fetch(model, node.target))
+        if mode_behind(node) is not None:  # quantization would take it for a tensor
+            module_edges.replace_by(node, value_in_mode(node, model))
     write_out_augmented_assignments(graph, model)
-    graph.set_codegen(PlainCodeGen(reference.known.convention.keyword_only, copies_nodes=True))
+    graph.set_codegen(PlainCodeGen(known.convention.keyword_only, copies_nodes=True))
     memo = _memo_without_hooks(model)
     for node in list(graph.nodes):
         value = node.target.value if isinstance(node.target, nodes.Constant) else None
         if isinstance(value, torch.Tensor):  # such as a global, which the model reads too
             own = copy.deepcopy(value, memo) if value.is_leaf else value.detach().clone()
             nodes.retarget(node, nodes.Constant(own))
-    return stripping.plain_module(graph, model, name, functools.partial(_copy_members, memo))
+    return plain_module(graph, model, name, known, functools.partial(_copy_members, memo))
 
 
 def _copy_members(memo: dict[int, object], members: dict[str, object]) -> dict[str, object]:

@@ -10,8 +10,9 @@ from torch.fx.node import Argument
 
 from fxhooks.editing import dataflow
 from fxhooks.editing.correspondence import Correspondence
-from fxhooks.editing.plain_code import is_mode
+from fxhooks.editing.leaving import mode_behind
 from fxhooks.graph import effects
+from fxhooks.graph.call_tree import CallTree, Span
 from fxhooks.graph.folding import REFILLS, Folding
 from fxhooks.runtime import nodes, shims
 
@@ -52,15 +53,12 @@ def _paths_of(calls: Iterable[fx.Node]) -> set[str]:
 
 def _enclosing_calls(reference: fx.Graph) -> dict[fx.Node, Calls]:
     """The calls that are open just after each node."""
-    found: dict[fx.Node, Calls] = {}
-    current: Calls = frozenset()
-    for node in reference.nodes:
-        if node.target is shims.enter:
-            current |= {node}
-        elif nodes.target_in(node, (shims.leave, shims.abandon)):
-            current -= {node.args[0]}
-        found[node] = current
-    return found
+    tree = CallTree(reference)
+    open_in: dict[Span | None, Calls] = {None: frozenset()}
+    for span in tree.spans:
+        open_in[span] = open_in[span.parent] | ({span.start} if span.path is not None else set())
+    found = {node: open_in[tree.innermost(node)] for node in reference.nodes}
+    return found | {span.start: open_in[span] for span in tree.spans}
 
 
 def _places_served(match: Correspondence) -> dict[fx.Node, list[fx.Node]]:
@@ -274,8 +272,9 @@ class Restoration:
         """The pass saw ``self.training`` as a constant, as with stock FX. Read it again."""
         before: dict[int | str, Argument] = dict([*enumerate(origin.args), *origin.kwargs.items()])
         after: dict[int | str, Argument] = dict([*enumerate(args), *kwargs.items()])
-        keys = [key for key, each in before.items() if is_mode(self._match.folding.resolve(each))]
-        if not keys or not all(isinstance(after.get(key), bool) for key in keys):
+        given = {key: self._match.folding.resolve(each) for key, each in before.items()}
+        keys = [key for key, each in given.items() if mode_behind(each) is not None]
+        if not keys or not all(isinstance(after.get(key), int | float) for key in keys):
             return args, kwargs
         try:
             after.update({key: self._translate(before[key]) for key in keys})
@@ -290,8 +289,8 @@ class Restoration:
         """Whether a node is only there for hooks, so that the pass has not seen it."""
         if node in self._match.made_from:
             return False
-        if node.op == "get_attr":
-            return is_mode(node)
+        if node.op == "get_attr" or mode_behind(node) is not None:
+            return mode_behind(node) is not None
         folding = self._match.folding
         return folding.is_needless(node) or folding.is_virtual(node)
 

@@ -1,31 +1,29 @@
 """``strip``: a plain GraphModule, for tools that cannot take shims."""
 
-import keyword
-import operator
-from collections.abc import Callable, Iterator
-
-import torch
 from torch import fx, nn
 
 from fxhooks import torch_private
-from fxhooks.editing import module_values
+from fxhooks.editing import leaving, tidying
 from fxhooks.editing.plain_code import PlainCodeGen, has_untraceable_nodes
-from fxhooks.errors import GuardError, HookError, describe_path
-from fxhooks.graph import effects
+from fxhooks.editing.plain_module import plain_module
+from fxhooks.errors import HookError, describe_path
 from fxhooks.graph.folding import Folding
-from fxhooks.runtime import guards, nodes, retracing, structures
-from fxhooks.runtime.assumptions import patterns
-from fxhooks.runtime.code.generator import make_savable, provenance_of, provenance_or_blank
-from fxhooks.runtime.entry import EntryCheck
+from fxhooks.runtime import nodes, retracing
+from fxhooks.runtime.code.compiled import CompiledGraph
+from fxhooks.runtime.code.generator import provenance_of, provenance_or_blank
+from fxhooks.runtime.guards import guard
 from fxhooks.runtime.module import TracedModule
-from fxhooks.runtime.nodes import Constant
 
 
-def strip(gm: fx.GraphModule) -> fx.GraphModule:
+def strip(gm: fx.GraphModule, *, guards: bool = True) -> fx.GraphModule:
     """A new, plain GraphModule with no shims, which shares the layers and weights that it uses.
 
-    Hooks on those layers still fire. Assumptions on arguments and modes become guard nodes. Of
-    several graphs, it has the first that fits the model's present mode and attributes.
+    Hooks on those layers still fire. It has one graph, for the model's present mode and attributes.
+
+    Args:
+        gm: a traced module, or a GraphModule that a pass has made of one.
+        guards: whether to check at each call what the graph assumes of its arguments and modes.
+            Without guards the caller vouches for both, and a saved file loads without fxhooks.
 
     Raises:
         HookError: a module that would be dissolved has a hook, or the root its own ``__call__``.
@@ -33,20 +31,27 @@ def strip(gm: fx.GraphModule) -> fx.GraphModule:
     """
     if not isinstance(gm, fx.GraphModule):
         raise TypeError(f"Cannot strip a {type(gm).__name__}: it is not a GraphModule.")
+    if not isinstance(guards, bool):
+        raise TypeError(f"guards must be True or False, not {guards!r}.")
     refuse_own_call("strip", gm)
-    source = _fitting_graph(gm)
-    _refuse_live_hooks(gm, source)
-    known = provenance_of(source)
-    graph = without_shims(source)
-    if known is not None:
-        retracing.add_entry_guards(graph, known.assumptions)
-        keyword_only, needs_copy = known.convention.keyword_only, _has_unseen_code(graph, gm)
-        is_stock = not (keyword_only or needs_copy)
-        graph.set_codegen(fx.CodeGen() if is_stock else PlainCodeGen(keyword_only, needs_copy))
+    model: nn.Module = gm
+    if isinstance(gm, TracedModule):
+        model, source = gm.viewed_model(), leaving.leaving_graph(gm, "strip")
+        _insert_node_hooks(source, gm)
     else:
-        graph.set_codegen(torch_private.codegen_of(source))
-    model = gm.viewed_model() if isinstance(gm, TracedModule) else gm
-    return plain_module(graph, model, type(gm).__name__)
+        source = gm.graph
+        leaving.require_fit(source, gm, "strip")
+    _refuse_live_hooks(gm, source)
+    known, graph = provenance_or_blank(source), without_shims(source)
+    retracing.add_entry_guards(graph, known.assumptions)
+    if not guards:
+        tidying.remove_guards(graph)
+    tidying.remove_noise(graph, model)
+    codegen = torch_private.codegen_of(source)
+    if provenance_of(source) is not None or type(codegen) is fx.CodeGen:
+        codegen = PlainCodeGen(known.convention.keyword_only, has_untraceable_nodes(graph, gm))
+    graph.set_codegen(codegen)
+    return plain_module(graph, model, type(gm).__name__, known, is_portable=not guards)
 
 
 def refuse_own_call(verb: str, gm: fx.GraphModule) -> None:
@@ -60,98 +65,35 @@ def refuse_own_call(verb: str, gm: fx.GraphModule) -> None:
         )
 
 
-def whole_graphs(gm: TracedModule, with_hooks: bool) -> Iterator[fx.Graph]:
-    """A copy of each graph that a call can start in, ``gm.graph`` first."""
-    shown, graph_set = gm.graph, gm.graph_set()
-    whole = [each for each in (*graph_set.first, *graph_set.later) if each.resumption is None]
-    for each in sorted(whole, key=lambda each: each.graph is not shown):
-        if with_hooks:
-            each.show_hooks()
-        else:
-            each.hide_hooks()
-        graph = nodes.copy_graph(each.graph)
-        each.hide_hooks()
-        yield graph
+def runs_foreign_root_hooks(gm: fx.GraphModule) -> bool:
+    """Whether hooks run round the graph that are not in the module's tables, as in an extractor."""
+    if not isinstance(gm, TracedModule) or gm.graph_set().method != "forward":
+        return False
+    tables = torch_private.hook_tables(gm.viewed_model())
+    return any(tables.values()) and tables != torch_private.hook_tables(gm)
 
 
-def _fitting_graph(gm: fx.GraphModule) -> fx.Graph:
-    causes = []
-    for graph in whole_graphs(gm, with_hooks=True) if isinstance(gm, TracedModule) else [gm.graph]:
-        cause = EntryCheck(provenance_or_blank(graph).assumptions, []).broken_fact(gm)
-        if cause is None:
-            return graph
-        causes.append(cause)
-    raise no_graph_fits("strip", gm, causes[0])
-
-
-def no_graph_fits(verb: str, gm: fx.GraphModule, cause: str) -> GuardError:
-    advice = "Put that back, or trace the model again as it is now"
-    if isinstance(gm, TracedModule) and not gm.graph_set().is_edited():
-        advice = "Call it once as it is now, which traces a graph for that"
-    return GuardError(
-        f"Cannot {verb} {type(gm).__name__}: its graph assumes that {cause}, which no longer "
-        f"holds. {advice}."
-    )
-
-
-def plain_module(
-    graph: fx.Graph,
-    model: nn.Module,
-    name: str,
-    copy_members: Callable[[dict[str, object]], dict[str, object]] = dict,
-) -> fx.GraphModule:
-    """A GraphModule for a graph that has no shims, with the members of ``model`` that it names."""
-    own = module_values.give_own_modules(graph, model)
-    constants = _store_constants(graph, model)
-    _suit_stock_code(graph)
-    nodes.relink_node_hooks(graph)
-    members = copy_members(_attributes(model, graph, own, constants))
-    result = fx.GraphModule(members | constants, graph, name)
-    for path, module in result.named_modules():
-        if type(module) is nn.Module or module is result:
-            module.training = getattr(patterns.find_module(model, path), "training", model.training)
-    for key, value in vars(model).items():  # such as the `out_channels` that a detector reads
-        if isinstance(value, int | float | str) and not hasattr(result, key):
-            setattr(result, key, value)
-    if nodes.ROOT_METHOD in members:  # the graph writes to the root's attributes
-        delattr(result, nodes.ROOT_METHOD)
-        for key in members.keys() & _root_state(graph):
-            if key in torch_private.buffer_table(model):
-                result.register_buffer(key, None)
-            setattr(result, key, members[key])
-    for path in [*constants, *dict(result.named_buffers())]:
-        _match_persistence(model, result, path)
-    if any(isinstance(node.target, nodes.NodeHook | Constant) for node in graph.nodes):
-        make_savable(result)
-    return result
-
-
-def _root_state(graph: fx.Graph) -> set[str]:
-    """The names of the root's attributes that the graph reads or writes through the root itself."""
-    methods = graph.find_nodes(op="get_attr", target=nodes.ROOT_METHOD)
-    roots = [root for method in methods for root in method.users]
-    return {str(user.args[1]) for root in roots for user in root.users}
-
-
-def _has_unseen_code(graph: fx.Graph, gm: nn.Module) -> bool:
-    """Whether another tracer would go into a leaf or a function, or would lose a node."""
-    tracer, paths = fx.Tracer(), [node.target for node in graph.find_nodes(op="call_module")]
-    has_leaves = not all(tracer.is_leaf_module(gm.get_submodule(path), path) for path in paths)
-    return has_leaves or has_untraceable_nodes(graph, gm)
+def _insert_node_hooks(graph: fx.Graph, gm: TracedModule) -> None:
+    compiled = CompiledGraph(graph, "strip", carry_on=lambda *_: None)
+    for hook in gm.graph_set().hooks:
+        compiled.add_hook(hook)
+    compiled.refuse_lost_hooks()
+    compiled.show_hooks()
 
 
 def _refuse_live_hooks(gm: fx.GraphModule, graph: fx.Graph) -> None:
-    entered = filter(None, map(nodes.entered_path, graph.nodes))
-    dissolved = ["", *dict.fromkeys(entered)]
+    dissolved = list(dict.fromkeys(filter(None, map(nodes.entered_path, graph.nodes))))
     hooked = [path for path in dissolved if torch_private.has_hooks(gm.get_submodule(path))]
+    if torch_private.has_hooks(gm) or runs_foreign_root_hooks(gm):
+        hooked.insert(0, "")
     if hooked:
         raise HookError(
             f"Stripping would silently drop the hooks of {', '.join(map(describe_path, hooked))}. "
             "Remove them first, or trace with the hooked modules as leaves."
         )
-    if torch_private.has_global_hooks() and len(dissolved) > 1:
+    if torch_private.has_global_hooks() and dissolved:
         raise HookError(
-            f"Stripping would hide {describe_path(dissolved[1])} and others from the global module "
+            f"Stripping would hide {describe_path(dissolved[0])} and others from the global module "
             "hooks that are registered. Remove them first."
         )
 
@@ -162,7 +104,7 @@ def without_shims(source: fx.Graph) -> fx.Graph:
     copies: dict[fx.Node, fx.Node] = {}
     for node in source.nodes:
         args, kwargs = folding.resolve((node.args, node.kwargs))
-        if folding.is_needless(node) or (node.target is guards.guard and args[0] is True):
+        if folding.is_needless(node) or (node.target is guard and args[0] is True):
             continue
         args, kwargs = fx.map_arg((args, kwargs), copies.__getitem__)
         copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name, node.type)
@@ -172,100 +114,6 @@ def without_shims(source: fx.Graph) -> fx.Graph:
         if node in helpers and not node.users and not node.is_impure() and node.op != "placeholder":
             graph.erase_node(node)
     return graph
-
-
-def _store_constants(graph: fx.Graph, model: nn.Module) -> dict[str, object]:
-    """Make constants attributes, as stock FX has them, so that they pickle and script."""
-    constants: dict[str, object] = {}
-    for node in list(graph.nodes):
-        if isinstance(node.target, Constant) and not isinstance(node.target.value, nn.Module):
-            name = f"_constant{len(constants)}"
-            while hasattr(model, name):
-                name += "_"
-            constants[name] = node.target.value
-            with graph.inserting_before(node):
-                node.replace_all_uses_with(graph.create_node("get_attr", name), propagate_meta=True)
-            graph.erase_node(node)
-    return constants
-
-
-def _suit_stock_code(graph: fx.Graph) -> None:
-    """Rewrite what stock code generation would get wrong."""
-    order = {node: index for index, node in enumerate(graph.nodes)}
-    for node in list(graph.nodes):
-        if effects.is_augmented_assignment(node) and not node.meta.get(nodes.TENSOR):
-            # Stock FX writes `a += b`. If `a` is a number, its later users then get the sum.
-            left = node.args[0]
-            if not isinstance(left, fx.Node) or any(order[u] > order[node] for u in left.users):
-                index, args = order[node], (node.target.__name__, *node.args)
-                node = nodes.retarget(node, structures.augment, args)
-                order[node] = index
-        elif node.target is operator.pow and not isinstance(node.args[0], fx.Node):
-            # Stock FX writes (-2) ** x as -2 ** x.
-            index, node = order[node], nodes.retarget(node, pow)
-            order[node] = index
-        elif node.op == "placeholder" and node.args == (None,) and node.type is None:
-            node.type = torch.Tensor | None  # TorchScript would take it for a tensor
-        retracing.mark_wrapped(node)
-        if node.op in ("get_attr", "call_module"):
-            _refuse_unwritable(str(node.target))
-
-
-def _refuse_unwritable(path: str) -> None:
-    first = path.partition(".")[0]
-    if first in ("graph", "code", "meta"):
-        raise HookError(
-            f"Cannot make a plain GraphModule of a model that has a member named {first!r}: FX "
-            "uses that name itself. Rename it, or wrap the model, as in nn.Sequential(model)."
-        )
-    if any(keyword.iskeyword(name) or set(name) & set('"\\') for name in path.split(".")):
-        raise HookError(
-            f"Cannot strip: stock FX cannot write code for the name {path!r}. Rename that module."
-        )
-
-
-def _attributes(
-    model: nn.Module, graph: fx.Graph, own: dict[str, nn.Module], constants: dict[str, object]
-) -> dict[str, object]:
-    """The value at each path that the graph names, except for the constants."""
-    found: dict[str, object] = {
-        name: getattr(model, name) for name in _root_state(graph) if hasattr(model, name)
-    }
-    for node in graph.nodes:
-        if node.op not in ("get_attr", "call_module") or node.target in constants:
-            continue
-        first, _, rest = node.target.partition(".")
-        owner, _, name = node.target.rpartition(".")
-        if node.target in own:
-            found[node.target] = own[node.target]
-        elif isinstance(own.get(first), module_values.WholeModule):
-            found[node.target] = _value_now(nodes.fetch(own[first], rest.rpartition(".")[0]), name)
-        elif node.target == nodes.ROOT_METHOD:
-            found[node.target] = None  # the new root has a method of its own
-        elif nn.utils.parametrize.is_parametrized(nodes.fetch(model, owner), name):
-            raise HookError(
-                f"Stripping would freeze the parametrization of {node.target!r}. Remove it first, "
-                f"or trace with leaf_modules={owner!r}."
-            )
-        else:
-            found[node.target] = _value_now(nodes.fetch(model, owner), name)
-    return found
-
-
-def _value_now(owner: object, name: str) -> object:
-    return getattr(owner, name, None)  # the graph may be about to write it for the first time
-
-
-def _match_persistence(gm: nn.Module, result: fx.GraphModule, path: str) -> None:
-    """FX makes a persistent buffer of every tensor; keep those out that the model does not save."""
-    owner, _, name = path.rpartition(".")
-    holder, value = result.get_submodule(owner), nodes.fetch(result, path)
-    is_made_by_fx = holder is result or type(holder) is nn.Module
-    is_buffer = isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter)
-    original = patterns.find_module(gm, owner)
-    if is_made_by_fx and is_buffer and original is not None and holder is not original:
-        persistent = torch_private.is_saved_buffer(original, name)
-        holder.register_buffer(name, value, persistent=persistent)
 
 
 class _KeywordCodeGen(PlainCodeGen):

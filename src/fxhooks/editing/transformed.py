@@ -1,11 +1,9 @@
-"""A transformed module, and the model that it is a view of.
-
-This module's path and its classes' names are part of the saved format.
-"""
+"""A transformed module, and the model that it is a view of."""
 
 import copy
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import fx, nn
@@ -13,25 +11,43 @@ from torch import fx, nn
 from fxhooks import torch_private
 from fxhooks.editing import exported
 from fxhooks.editing.module_values import WholeModule
-from fxhooks.errors import HookError, UnreachableHookWarning
-from fxhooks.runtime.assumptions.patterns import find_module
+from fxhooks.errors import GuardError, HookError, UnreachableHookWarning
+from fxhooks.runtime.assumptions.patterns import MISSING, find_module
 from fxhooks.runtime.module import TracedModule
+from fxhooks.runtime.provenance import Provenance
+from fxhooks.runtime.structures import copy_with, is_same_constant
 from fxhooks.torch_private import MODULE_CALL, child_table
 from fxhooks.tracing.examples.shadows import copy_in_mode
 
 
 class Container(nn.Module):
-    """What is left of a ``Sequential`` or the like, so that ``small.layer1[0]`` finds a block.
+    """What is left of a module whose operations are nodes of a graph now.
+
+    It holds the module's children, so that ``small.layer1[0]`` finds a block, and refuses a new
+    value for an attribute that the graph holds as a constant.
 
     Attributes:
         item_names: the names of the items that the model has here, those that are gone included.
+        fixed_names: the attributes that are constants of the graph.
     """
 
     item_names: tuple[str, ...] = ()
+    fixed_names: frozenset[str] = frozenset()
+    __jit_ignored_attributes__ = ("item_names", "fixed_names")
 
-    def __getitem__(self, key: int | str) -> nn.Module:
-        if not self.item_names or not isinstance(key, int | str):
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.fixed_names and not is_same_constant(getattr(self, name, MISSING), value):
+            raise GuardError(
+                f"Setting `{name}` would have no effect, since the graph holds it as a constant. "
+                "Set it on the model, and make this module again."
+            )
+        super().__setattr__(name, value)
+
+    def __getitem__(self, key: int | str | slice) -> nn.Module:
+        if not self.item_names or not isinstance(key, int | str | slice):
             raise TypeError(f"This {type(self).__name__} cannot be indexed with {key!r}.")
+        if isinstance(key, slice):
+            return nn.ModuleList(self[name] for name in self.item_names[key])
         name = key if isinstance(key, str) else self.item_names[key]
         if name not in self.item_names:
             raise KeyError(name)
@@ -44,9 +60,47 @@ class Container(nn.Module):
         return item
 
 
+class ItemContainer(Container):
+    """What is left of a ``Sequential`` or the like. Any other module would be false with this."""
+
+    def __len__(self) -> int:
+        return len(self.item_names)
+
+
 def is_bare(module: nn.Module) -> bool:
     """Whether a module only holds others, and has no ``forward``."""
-    return type(module) in (nn.Module, Container)
+    return type(module) in (nn.Module, Container, ItemContainer)
+
+
+def add_module(root: nn.Module, path: str, module: nn.Module | None = None) -> nn.Module:
+    """The module at ``path``. If there is none, ``module`` or a bare one is put there."""
+    if find_module(root, path) is None:
+        above, _, name = path.rpartition(".")
+        child_table(add_module(root, above))[name] = nn.Module() if module is None else module
+    return find_module(root, path)
+
+
+def imitate(module: nn.Module, original: nn.Module, is_wanted: Callable[[object], bool]) -> None:
+    """Make a bare module a ``Container``, with the original's item names and plain attributes."""
+    names = original.item_names if isinstance(original, Container) else ()
+    if isinstance(original, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+        names = tuple(child_table(original))
+    if is_bare(module):
+        module.__class__ = ItemContainer if names else Container
+    vars(module)["item_names"] = names
+    for name, value in vars(original).items():
+        is_internal = name.startswith("_") or name in torch_private.GRAPH_MODULE_STATE
+        if is_wanted(value) and not is_internal and not hasattr(module, name):
+            vars(module)[name] = copy_with(lambda tensor: tensor, value, {})
+
+
+def fix_attributes(root: nn.Module, known: Provenance) -> None:
+    """Tell each ``Container`` which of its attributes the graph has assumed, and never writes."""
+    for fact in known.assumptions.facts:
+        owner = find_module(root, fact.path)
+        is_fixed = fact.is_setting and (fact.path, fact.name) not in known.written
+        if isinstance(owner, Container) and is_fixed and fact.name != "training":
+            vars(owner)["fixed_names"] = owner.fixed_names | {fact.name}
 
 
 class Transformed(Container):
@@ -105,33 +159,22 @@ class Transformed(Container):
         FX leaves its containers in training mode, and without the attributes that hooks may read.
         """
         for path in paths:
-            self._add_missing(path, nn.Module())
+            add_module(self, path)
         for whole in [each for each in self.children() if isinstance(each, WholeModule)]:
             for path, module in whole.module.named_modules(prefix=whole.path):
-                self._add_missing(path, module)
+                add_module(self, path, module)
         for path, module in self.named_modules():
-            if not is_bare(module) and module is not self:
-                continue
             original = find_module(model, path)
-            if isinstance(original, Container) and original.item_names:
-                _make_indexable(module, original.item_names)
-            elif isinstance(original, nn.Sequential | nn.ModuleList | nn.ModuleDict):
-                _make_indexable(module, tuple(child_table(original)))
-            is_in_same_mode = original is not None and self.training == model.training
-            module.training = (
-                original.training if original is not None and is_in_same_mode else self.training
-            )
-            for name, value in vars(original).items() if original is not None else ():
-                is_plain = not callable(value) and not isinstance(value, torch.Tensor)
-                is_internal = name.startswith("_") or name in torch_private.GRAPH_MODULE_STATE
-                if is_plain and not is_internal and not hasattr(module, name):
-                    vars(module)[name] = value
+            if is_bare(module) or module is self:
+                is_in_same_mode = original is not None and self.training == model.training
+                module.training = original.training if is_in_same_mode else self.training
+                if original is not None:
+                    imitate(module, original, _is_plain)
+                    vars(module)["fixed_names"] = getattr(original, "fixed_names", frozenset())
 
-    def _add_missing(self, path: str, module: nn.Module) -> None:
-        if find_module(self, path) is None:
-            above, _, name = path.rpartition(".")
-            self._add_missing(above, nn.Module())
-            child_table(self.get_submodule(above))[name] = module
+
+def _is_plain(value: object) -> bool:
+    return not callable(value) and not isinstance(value, torch.Tensor)
 
 
 class TransformedView(TracedModule):
@@ -157,12 +200,6 @@ def warn_of_hooks_out_of_reach(root: nn.Module) -> None:
                 UnreachableHookWarning,
                 stacklevel=3,
             )
-
-
-def _make_indexable(module: nn.Module, names: tuple[str, ...]) -> None:
-    if not isinstance(module, Container):
-        module.__class__ = Container
-    vars(module)["item_names"] = names
 
 
 def _left_in_other_mode(model: nn.Module, mode: bool) -> frozenset[str]:

@@ -2,31 +2,36 @@
 
 import copy
 import dataclasses
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import fx, nn
 from torch.fx.passes.infra.pass_base import PassResult
 
 from fxhooks import torch_private
-from fxhooks.editing import dataflow, exported, module_edges, private_copy, stripping, transformed
+from fxhooks.editing import (
+    dataflow,
+    exported,
+    leaving,
+    module_edges,
+    private_copy,
+    stripping,
+    transformed,
+)
 from fxhooks.editing.correspondence import Correspondence
 from fxhooks.editing.hook_transfer import HookTransfer
-from fxhooks.editing.plain_code import is_mode
-from fxhooks.editing.private_copy import Reference, is_mode_fact
+from fxhooks.editing.leaving import mode_behind
 from fxhooks.editing.shim_restoration import Restoration, restore_shims
 from fxhooks.editing.transformed import Transformed, TransformedView
-from fxhooks.errors import GuardError, UnreachableHookWarning, describe_path
+from fxhooks.errors import GuardError, HookError, describe_path
 from fxhooks.runtime import nodes
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import Fact
-from fxhooks.runtime.code.generator import HookCodeGen, provenance_or_blank
+from fxhooks.runtime.code.generator import HookCodeGen
 from fxhooks.runtime.code.signature import Convention
-from fxhooks.runtime.entry import EntryCheck
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.provenance import Provenance
-from fxhooks.runtime.switching import SwitchingModule
+from fxhooks.runtime.retracing import is_mode, is_mode_fact, mode_fact
 
 Pass = Callable[[fx.GraphModule], "nn.Module | torch.export.ExportedProgram | PassResult | None"]
 
@@ -47,9 +52,7 @@ def transform(gm: fx.GraphModule, fn: Pass) -> fx.GraphModule:
 
     Raises:
         GuardError: none of the graphs of ``gm`` fits its model as that is now.
-
-    Warns:
-        UnreachableHookWarning: for each hook that has no place in the result.
+        HookError: the pass has left no place for one of the hooks that ``gm`` has now.
     """
     if not isinstance(gm, TracedModule):
         raise TypeError(
@@ -60,20 +63,14 @@ def transform(gm: fx.GraphModule, fn: Pass) -> fx.GraphModule:
         raise TypeError(f"The pass must be callable, not a {type(fn).__name__}.")
     model = gm.viewed_model()
     stripping.refuse_own_call("transform", gm)
-    reference = _fitting_reference(gm)
-    if reference.unopened:
-        warnings.warn(
-            f"The pass cannot see into {', '.join(map(describe_path, reference.unopened))}: a "
-            "module that had hooks when it was traced is a leaf, which is opened only as far as "
-            "that needs no example inputs. Trace with hooked='inline', or hook it after tracing.",
-            stacklevel=2,
-        )
+    reference = leaving.leaving_graph(gm, "transform", opens_hooked=True)
+    before = private_copy.prepare_reference(
+        reference, model, gm.graph_set().baseline.changed_modules
+    )
     node_hooks = {
-        hook: hook.site.locate(reference.graph)
-        for hook in gm.graph_set().hooks
-        if not hook.optional
+        hook: hook.site.locate(reference) for hook in gm.graph_set().hooks if not hook.optional
     }
-    plain = private_copy.private_copy(reference, model, type(gm).__name__)
+    plain = private_copy.private_copy(reference, before, model, type(gm).__name__)
     if isinstance(model, Transformed):  # convert_fx reads what prepare_fx has left there
         plain.meta = copy.copy(gm.meta)
         transformed.take_over_state(plain, model)
@@ -82,31 +79,32 @@ def transform(gm: fx.GraphModule, fn: Pass) -> fx.GraphModule:
 
     root = Transformed(result)
     root.is_exported = isinstance(model, Transformed) and model.is_exported
-    convention = reference.known.convention
+    convention = before.convention
     if exported.is_flattened(result.graph):
-        _refuse_change_of_mode(reference, model, plain)
+        _refuse_change_of_mode(reference, before, model, plain)
         graph, root.is_exported = exported.unflattened(result.graph), True
-        convention = exported.order_keywords(graph, result.graph, reference.graph)
+        convention = exported.order_keywords(graph, result.graph, reference)
         if not graph.find_nodes(op="call_module", target=exported.INPUT_CHECK):
             torch_private.child_table(root).pop(exported.INPUT_CHECK, None)
     else:
         graph = nodes.copy_graph(result.graph)
-        if _parameters(graph) != _parameters(reference.graph):
+        if _parameters(graph) != _parameters(reference):
             convention = Convention()
     if root.is_exported:
         flags = exported.mode_flags(graph).values()
         root.training = any(flags) if flags else plain.training
     exported.merge_repeated_dequantization(graph)
-    match = _correspondence(reference.graph, model, graph, root)
+    match = _correspondence(reference, model, graph, root)
     restoration = restore_shims(match)
     _name_nodes(match, restoration)
-    known = _provenance(reference, match, restoration, root, convention)
-    restoration.graph.set_codegen(HookCodeGen(known))
+    known = _provenance(before, match, restoration, root, convention)
 
     needed = [*map(nodes.entered_path, restoration.graph.nodes)]
     needed += [*map(_owner_of, filter(is_mode, restoration.graph.nodes))]
     needed += [fact.path for fact in known.assumptions.facts]
     root.add_containers(filter(None, needed), model)
+    transformed.fix_attributes(root, before)
+    restoration.graph.set_codegen(HookCodeGen(known.adding(_facts_on_copies(before, root))))
     transfer = HookTransfer(match, restoration)
     transfer.copy_module_hooks(gm, root)
     transfer.copy_weight_hooks(model, root)
@@ -117,37 +115,22 @@ def transform(gm: fx.GraphModule, fn: Pass) -> fx.GraphModule:
     new = TransformedView(root, restoration.graph, edited=True)
     new.meta = result.meta
     transfer.copy_node_hooks(node_hooks, new)
-    for hook in transfer.homeless:
-        warnings.warn(
-            f"The {hook} will not fire in the transformed module: the pass has fused, replaced or "
-            "removed a value that it needs. Hook a module around it, or keep the pass off it.",
-            UnreachableHookWarning,
-            stacklevel=2,
+    if transfer.homeless:
+        raise HookError(
+            "The pass has fused, replaced or removed a value that these hooks need, so they would "
+            f"not fire: {'; '.join(transfer.homeless)}. Remove them, hook a module around each "
+            "instead, or keep the pass off those modules."
         )
     return new
 
 
-def _fitting_reference(gm: TracedModule) -> Reference:
-    """The first of the module's graphs that is right for its model in the mode that it is in."""
-    causes, baseline = [], gm.graph_set().baseline
-    graphs = list(stripping.whole_graphs(gm, with_hooks=False))
-    if isinstance(gm, SwitchingModule) and not baseline.is_changed:
-        # An extractor shows torchvision's graph, but the usual call leaves optional inputs out.
-        graphs.sort(key=_takes_optional_input)
-    for graph in graphs:
-        reference = private_copy.reference_for(graph, gm.viewed_model(), baseline.changed_modules)
-        cause = EntryCheck(reference.known.assumptions, []).broken_fact(gm)
-        if cause is None:
-            return reference
-        causes.append(cause)
-    raise stripping.no_graph_fits("transform", gm, causes[0])
-
-
-def _takes_optional_input(graph: fx.Graph) -> bool:
-    """Whether a graph that was traced without examples takes a ``mask=None`` as given."""
-    arguments = provenance_or_blank(graph).assumptions.arguments
-    optional = (node for node in graph.find_nodes(op="placeholder") if node.args == (None,))
-    return any(arguments.get(node.target) == patterns.PRESENT for node in optional)
+def _facts_on_copies(known: Provenance, root: Transformed) -> Iterator[Fact]:
+    """A container refuses an assignment, but cannot see a change inside a list or a config."""
+    for fact in known.assumptions.facts:
+        owner = patterns.find_module(root, fact.path)
+        is_nested = isinstance(fact.pattern, patterns.Parts | patterns.Entries)
+        if is_nested and fact.name in getattr(owner, "fixed_names", ()) and fact.holds(owner, root):
+            yield fact
 
 
 def _parameters(graph: fx.Graph) -> list[object]:
@@ -170,25 +153,25 @@ def _graph_module(result: object, plain: fx.GraphModule) -> fx.GraphModule:
             f"The pass returned a {type(result).__name__}. It must return a GraphModule or an "
             "exported program, or None if it has edited the module that it was given."
         )
+    if hasattr(result, "run_folding"):  # constant folding would do that in its first call
+        result.run_folding()
+        return result
     # The first class is the one that FX makes for each GraphModule.
-    for cls in type(result).__mro__[1:]:
-        if (
-            cls is not fx.GraphModule
-            and issubclass(cls, fx.GraphModule)
-            and "__call__" in vars(cls)
-        ):
-            warnings.warn(
-                f"The pass returned a {cls.__name__}, which has a __call__ of its own. The "
-                "transformed module only runs its graph, so do that call's work in the pass.",
-                stacklevel=3,
+    for cls in type(result).__mro__[1 : type(result).__mro__.index(fx.GraphModule)]:
+        if "__call__" in vars(cls):
+            raise HookError(
+                f"The pass returned a {cls.__name__}, whose own __call__ would not run. Do that "
+                "call's work in the pass, and return torch.fx.GraphModule(result, result.graph)."
             )
     return result
 
 
-def _refuse_change_of_mode(reference: Reference, model: nn.Module, plain: nn.Module) -> None:
+def _refuse_change_of_mode(
+    reference: fx.Graph, known: Provenance, model: nn.Module, plain: nn.Module
+) -> None:
     """An export in another mode would mix that mode's layers with this mode's graph."""
-    paths = [fact.path for fact in reference.known.assumptions.facts if is_mode_fact(fact)]
-    paths += map(_owner_of, filter(is_mode, reference.graph.nodes))
+    paths = [fact.path for fact in known.assumptions.facts if is_mode_fact(fact)]
+    paths += map(_owner_of, filter(is_mode, reference.nodes))
     if paths and plain.training != model.training:
         raise GuardError(
             f"The pass has changed the mode and then exported, but the graph holds the mode of "
@@ -226,21 +209,19 @@ def _name_nodes(match: Correspondence, restoration: Restoration) -> None:
 
 
 def _provenance(
-    reference: Reference,
+    known: Provenance,
     match: Correspondence,
     restoration: Restoration,
     root: Transformed,
     convention: Convention,
 ) -> Provenance:
     """What the result still assumes: the model's other attributes are now part of the graph."""
-    known = reference.known
     facts = list(filter(is_mode_fact, known.assumptions.facts))
     for node in match.reference.nodes:
         is_fixed = node not in restoration.live_modes and node not in match.skipped
-        if is_fixed and not match.folding.is_needless(node):
-            for mode in filter(is_mode, match.inputs_of(node)):
-                value = nodes.fetch(match.model, str(mode.target))
-                facts.append(Fact(_owner_of(mode), "training", patterns.Equal(value)))
+        if is_fixed and not match.folding.is_needless(node) and mode_behind(node) is None:
+            modes = filter(None, map(mode_behind, match.inputs_of(node)))
+            facts += [mode_fact(mode, match.model) for mode in modes]
     if root.is_exported:
         facts = [Fact("", "training", patterns.Equal(root.training))]
     called = nodes.whole_modules(restoration.graph)

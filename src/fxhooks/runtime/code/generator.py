@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from itertools import takewhile
@@ -10,16 +9,15 @@ from itertools import takewhile
 from torch import fx, nn
 
 from fxhooks import torch_private
-from fxhooks.errors import UnreachableHookWarning
 from fxhooks.runtime import encoding
 from fxhooks.runtime.assumptions.check import MODEL, ORIGINALS
 from fxhooks.runtime.code.exporting import in_order_of_placeholders
-from fxhooks.runtime.code.signature import Convention
 from fxhooks.runtime.code.writer import write_forward
 from fxhooks.runtime.entry import EntryCheck
+from fxhooks.runtime.plain_saving import make_savable as make_savable
 from fxhooks.runtime.provenance import Provenance
+from fxhooks.runtime.retracing import refuse_root_hooks
 from fxhooks.runtime.view import stand_ins
-from fxhooks.torch_private import has_hooks
 
 
 class HookCodeGen(torch_private.CustomCodeGen):
@@ -38,11 +36,12 @@ class HookCodeGen(torch_private.CustomCodeGen):
         if gm is not None and self.owner is None:
             self.owner = weakref.ref(gm)
         if gm is not None and MODEL not in vars(gm):
+            if ORIGINALS not in vars(gm):  # it is being built
+                self._refuse_root_hooks("a plain GraphModule that is built from its graph")
             self._show_hooks()
             make_savable(gm)
             stand_ins.furnish(gm)
             vars(gm)[ORIGINALS] = stand_ins.original_tree(gm)
-            self._warn_of_root_hooks(gm, "a plain GraphModule that is built from its graph")
         return write_forward(list(nodes), self.provenance, transform)
 
     def _show_hooks(self) -> None:
@@ -51,15 +50,12 @@ class HookCodeGen(torch_private.CustomCodeGen):
         if view is not None and MODEL in vars(view):
             view.fx_graphs()  # type: ignore[operator]
 
-    def _warn_of_root_hooks(self, gm: fx.GraphModule | None, runner: str) -> None:
-        model = None if self.model is None else self.model()
-        if model is not None and has_hooks(model) and not (gm is not None and has_hooks(gm)):
-            warnings.warn(
-                f"The hooks on the root of {type(model).__name__} do not fire in {runner}. "
-                "Register them on the new module, or on a child.",
-                UnreachableHookWarning,
-                stacklevel=2,
-            )
+    def _refuse_root_hooks(self, runner: str) -> None:
+        """The traced module of a method has hooks of its own, and does not run the model's."""
+        runs_forward = getattr(self.provenance.recipe, "method", "forward") == "forward"
+        for reference in filter(None, (self.model if runs_forward else None, self.owner)):
+            if (root := reference()) is not None:
+                refuse_root_hooks(root, runner)
 
     def process_inputs(self, *args: object) -> tuple[object, ...]:
         """``Interpreter`` calls this instead of running the generated code."""
@@ -70,7 +66,7 @@ class HookCodeGen(torch_private.CustomCodeGen):
             names = [str(node.target) for node in gm.graph.find_nodes(op="placeholder")]
             plain = list(takewhile(lambda name: not name.startswith("*"), names))
             EntryCheck(self.provenance.assumptions, plain).require(gm, args)
-            self._warn_of_root_hooks(None, "an Interpreter")
+            self._refuse_root_hooks("an Interpreter")
         return args
 
     def __deepcopy__(self, memo: dict[int, object]) -> "HookCodeGen":
@@ -79,30 +75,22 @@ class HookCodeGen(torch_private.CustomCodeGen):
         return result
 
 
-def make_savable(gm: fx.GraphModule) -> None:
-    """Have a plain GraphModule that holds our nodes save itself in our format."""
-    type(gm).__reduce__ = _reduce_plain  # type: ignore[method-assign,assignment]
-
-
-def _reduce_plain(gm: fx.GraphModule) -> tuple[object, ...]:
-    state = {k: v for k, v in vars(gm).items() if k not in torch_private.GRAPH_MODULE_STATE}
-    state.pop(ORIGINALS, None)
-    known = provenance_of(gm.graph)
-    if known is None:  # only the code shows which parameters are keyword-only
-        parameters = inspect.signature(gm.forward).parameters.values()
-        keyword_only = (each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
-        known = Provenance(convention=Convention(tuple(keyword_only)))
-    saved = encoding.encode(gm.graph, known)
-    return load_plain, (encoding.FORMAT_VERSION, type(gm).__name__, state, saved)
-
-
 def load_plain(
-    version: int, name: str, state: dict[str, object], saved: encoding.Saved
+    version: int,
+    name: str,
+    state: dict[str, object],
+    saved: encoding.Saved,
+    cls: type[fx.GraphModule] = fx.GraphModule,
+    codegen: fx.CodeGen | None = None,
 ) -> fx.GraphModule:
-    gm = encoding.new_module(version, fx.GraphModule)
+    """Undo ``reduce_plain``. Without a ``codegen``, the graph gets that of traced graphs."""
+    gm = encoding.new_module(version, cls)
     fx.GraphModule.__init__(gm, nn.Module(), fx.Graph(), name)
     vars(gm).update(state)
-    gm.graph = load_graph(saved, gm)
+    graph = load_graph(saved, gm)
+    if codegen is not None:
+        graph.set_codegen(codegen)
+    gm.graph = graph
     return gm
 
 
