@@ -104,6 +104,9 @@ class GraphBuilder:
         turn = call.turns.get(key, 0)
         self.journal.set(call.turns, key, turn + 1)
         node.meta[nodes.PLACE] = nodes.Place(call.path, call.count, key, turn)
+        own = map(frames.is_the_models, running)
+        if (own_lines := tuple(itertools.compress(chain[1:], own))[::-1]) != key[:-1]:
+            node.meta[nodes.LINES] = own_lines
         # The end of a module has no line of its own, so it gets that of the call.
         lines = running or ([] if node.op == "placeholder" else frames.all_running())
         source = next(filter(frames.is_the_models, lines), running[0] if running else None)
