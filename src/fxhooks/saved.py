@@ -19,6 +19,7 @@ import types
 
 # The names that each file defines, by its path in the package
 HOMES = {
+    "attention.steps": "attend folded_heads normalize refold scores unfold with_kernel_strides",
     "editing.exported": "require_shape require_structure require_value",
     "editing.module_values": "WholeModule",
     "editing.node_hooks": "hooks_for",
@@ -33,7 +34,8 @@ HOMES = {
     "features.remainder": "Dropped Home ModuleOutline Remainder TensorOutline",
     "features.requests": "Request Wanted",
     "features.taps": "Delivery Tap add_to opened",
-    "graph.attention": "Weights attend layer_output layer_weights weights",
+    "graph.attention": "Weights layer_output layer_part layer_weights weights",
+    "recording.manager": "ForwardHookManager Recorder",
     "graph.sites": "Site",
     "runtime.code.compiled": "refuse_outside",
     "runtime.code.generator": "load_plain",
