@@ -1,6 +1,7 @@
 """What recording and export must know of PyTorch's compiler, transforms and autograd engine."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -26,6 +27,12 @@ def has_always_call_hooks(modules: Iterable[nn.Module]) -> bool:
     if torch_private.GLOBAL_TABLES[torch_private.GLOBAL_HOOKS_ALWAYS_CALLED]:
         return True
     return any(vars(module).get(torch_private.HOOKS_ALWAYS_CALLED) for module in modules)
+
+
+def outside_of(mode: object) -> AbstractContextManager[object]:
+    """A context in which this function mode is off, if no other has been opened inside it."""
+    is_innermost = torch.overrides._get_current_function_mode() is mode
+    return torch.overrides._pop_mode_temporarily() if is_innermost else nullcontext()
 
 
 def uncompiled(function: Any) -> Any:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fxhooks.nesting import tensors_in
 from fxhooks.recording.aliases import Aliases, Link, memory_of
 
 
@@ -27,6 +28,15 @@ class Readers(Aliases):
         self._taps: list[TapLink] = []
         self._last_read: dict[object, int] = {}
         self._time = 0
+
+    def ignores(self, func: object, kwargs: object) -> bool:
+        return False
+
+    def note_call(
+        self, operands: list[torch.Tensor], changed: list[torch.Tensor], result: object
+    ) -> None:
+        if changed or tensors_in(result):  # Asking for a shape reads no values.
+            self.note_reads(operands)
 
     def note_reads(self, tensors: Sequence[torch.Tensor]) -> None:
         self._time += 1

@@ -4,11 +4,20 @@ An eager hook that replaces nothing passes on the tensor itself. ``capture`` and
 to pass on a copy, so a change in place to either of the two must be repeated on the other.
 """
 
+import functools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import (
+    BuiltinFunctionType,
+    MethodDescriptorType,
+    MethodWrapperType,
+    WrapperDescriptorType,
+)
 
 import torch
+from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
@@ -16,19 +25,24 @@ from fxhooks.nesting import tensors_in
 from fxhooks.recording.copies import version_of
 from fxhooks.recording.transforms import layers
 
+_C_FUNCTIONS = {BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType}
+# The names of PyTorch's functions that write to an argument: add_, __iadd__, __setitem__, and those
+# that update running statistics or renormalize a table
+_writes = functools.cache(re.compile(r"[^_]_$|^__(i|set)|(batch|instance)_norm|embedding").search)
+
 
 @dataclass(eq=False)
 class Link:
     """A tensor and its copy."""
 
-    original: torch.Tensor
-    copy: torch.Tensor
+    original: Tensor
+    copy: Tensor
 
-    def carry(self, changed: torch.Tensor, other: torch.Tensor) -> None:
+    def carry(self, changed: Tensor, other: Tensor) -> None:
         """Bring ``other`` up to date with ``changed``. One is the original, one the copy."""
         raise NotImplementedError
 
-    def reshape(self, other: torch.Tensor, operation: Callable[[torch.Tensor], object]) -> None:
+    def reshape(self, other: Tensor, operation: Callable[[Tensor], object]) -> None:
         """Repeat on ``other`` an operation that has changed a shape, such as ``unsqueeze_``."""
         operation(other)
 
@@ -38,14 +52,11 @@ class Aliases(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._links: dict[object, list[tuple[Link, torch.Tensor, torch.Tensor]]] = defaultdict(list)
+        self._new: list[Link] = []  # most models write nothing, so links are indexed when needed
+        self._links: dict[object, list[tuple[Link, Tensor, Tensor]]] = defaultdict(list)
 
     def add(self, link: Link) -> None:
-        for one, other in ((link.original, link.copy), (link.copy, link.original)):
-            self._links[memory_of(one)].append((link, one, other))
-
-    def note_reads(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Called with the operands of each operation that reads values."""
+        self._new.append(link)
 
     def __torch_function__(
         self,
@@ -54,20 +65,34 @@ class Aliases(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
-        if torch.compiler.is_dynamo_compiling():  # A branch of torch.cond, which changes nothing.
-            return func(*args, **(kwargs or {}))
-        operands = tensors_in((args, kwargs))
-        counts = [_changes(operand) for operand in operands]
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        # Dynamo compiles the branches of torch.cond, which change nothing.
+        if torch.compiler.is_dynamo_compiling() or self.ignores(func, kwargs):
+            return func(*args, **kwargs)
+        operands = tensors_in((*args, *kwargs.values()))
+        counts = list(map(_changes, operands))
+        result = func(*args, **kwargs)
         changed = [each for each, n in zip(operands, counts, strict=True) if _changes(each) != n]
-        if changed or tensors_in(result):  # Asking for a shape reads no values.
-            self.note_reads(operands)
+        self.note_call(operands, changed, result)
         for tensor in changed:
-            self._spread(tensor, lambda other: func(other, *args[1:], **(kwargs or {})))
+            self._spread(tensor, lambda other: func(other, *args[1:], **kwargs))
         return result
 
-    def _spread(self, tensor: torch.Tensor, operation: Callable[[torch.Tensor], object]) -> None:
+    def ignores(self, func: Callable[..., object], kwargs: dict[str, object]) -> bool:
+        """Whether a call surely writes nothing, as the names of PyTorch's own functions show."""
+        if type(func) not in _C_FUNCTIONS and func.__module__ != "torch.nn.functional":
+            return False
+        return not (_writes(func.__name__) or "out" in kwargs or kwargs.get("inplace"))
+
+    def note_call(self, operands: list[Tensor], changed: list[Tensor], result: object) -> None:
+        """Called after each operation that is not ignored."""
+
+    def _spread(self, tensor: Tensor, operation: Callable[[Tensor], object]) -> None:
         """Carry a change to all that is linked to ``tensor``, directly or not."""
+        while self._new:
+            link = self._new.pop(0)
+            for one, other in ((link.original, link.copy), (link.copy, link.original)):
+                self._links[memory_of(one)].append((link, one, other))
         pending = [memory_of(tensor)]
         up_to_date = set(pending)
         while pending:
@@ -82,7 +107,7 @@ class Aliases(TorchFunctionMode):
                 pending.append(memory_of(other))
 
 
-def memory_of(tensor: torch.Tensor) -> object:
+def memory_of(tensor: Tensor) -> object:
     """A key that a tensor shares with its views."""
     try:
         return StorageWeakRef(layers(tensor)[-1].untyped_storage())
@@ -90,5 +115,5 @@ def memory_of(tensor: torch.Tensor) -> object:
         return id(tensor)
 
 
-def _changes(tensor: torch.Tensor) -> int:
+def _changes(tensor: Tensor) -> int:
     return version_of(layers(tensor)[-1])

@@ -77,12 +77,15 @@ def capture(
             "Leave one of them out."
         )
     keys = _keys_to_record(only, grads)
+    members = list(model.modules())
     modules, queries = sort_targets(model, where)
-    require_hookable(model.modules(), modules)
+    require_hookable(members, modules)
     named = [part for part in flatten(where) if isinstance(part, str) and "*" not in part]
     for path in filter(modules.__contains__, named):
         require_callable(modules[path], path)
-    plan = Plan(model, modules, queries, named, keys, lists_every_call=only is not None, keep=keep)
+    plan = Plan(
+        model, members, modules, queries, named, keys, lists_every_call=only is not None, keep=keep
+    )
     function = model if fn is None else uncompiled(fn)
 
     def run(*args: object, **kwargs: object) -> tuple[object, IoDict]:

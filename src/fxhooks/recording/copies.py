@@ -81,7 +81,13 @@ def _map_object(store: Store, value: object) -> object:
         is_changed = is_changed or stored is not item
         return stored
 
-    copy = copy_with(replace, value, {})
+    try:
+        copy = copy_with(replace, value, {})
+    except RecursionError:
+        raise ValueError(
+            f"A {type(value).__name__} leads through too many objects to be copied. Record only "
+            "the values that do not hold it."
+        ) from None
     return copy if is_changed else value  # a configuration, say, stays itself
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fxhooks.compat.recording import inside_transform
+from fxhooks.compat.recording import inside_transform, outside_of
 from fxhooks.nesting import (
     Nest,
     children,
@@ -40,7 +40,7 @@ class Probe(Link):
 
 
 class Probed:
-    """A nest, and in ``.value`` its copy with a probe on each floating-point tensor."""
+    """A nest, and in ``value`` its copy with a probe on each floating-point tensor."""
 
     def __init__(self, original: object, zero: torch.Tensor, aliases: Aliases) -> None:
         self.probes: dict[int, Probe] = {}  # by the id of the copy
@@ -55,12 +55,14 @@ class Probed:
             aliases.add(made)
             return made.copy
 
+        with outside_of(aliases):  # it would be called for each shape and dtype that is read
+            probed = map_tensors(probe, original)
         # A container with nothing to probe stays itself, as the module may fill it.
-        has_work = any(map(_can_probe, tensors_in(original)))
-        self.value = map_tensors(probe, original) if has_work else original
-        self.write_back = prepare_write_back(original, self.value)
+        self.value = probed if self.probes else original
+        is_container = self.probes and not isinstance(original, torch.Tensor)
+        self.write_back = prepare_write_back(original, probed) if is_container else lambda: None
         self._layout = map_leaves(
-            lambda leaf: id(leaf) if id(leaf) in self.probes else None, self.value
+            lambda leaf: id(leaf) if id(leaf) in self.probes else None, probed
         )
 
     def gradients(self, by_copy: dict[object, torch.Tensor]) -> object:
@@ -110,12 +112,17 @@ def _can_probe(tensor: torch.Tensor) -> bool:
     return is_dense and (tensor.is_floating_point() or tensor.is_complex())
 
 
-def map_leaves(fn: Callable[[object], object], value: object) -> object:
-    """A nest of plain tuples, lists and dicts in the shape of ``value``, with ``fn`` applied."""
-    inside = children(value)
+def map_leaves(
+    fn: Callable[[object], object], value: object, above: tuple[int, ...] = ()
+) -> object:
+    """A nest of plain tuples, lists and dicts in the shape of ``value``, with ``fn`` applied.
+
+    A link back to one of the containers ``above`` counts as a leaf.
+    """
+    inside = None if id(value) in above else children(value)
     if inside is None:
         return fn(value)
-    items = {key: map_leaves(fn, item) for key, item in inside.items()}
+    items = {key: map_leaves(fn, item, (*above, id(value))) for key, item in inside.items()}
     if isinstance(value, tuple):
         return tuple(items.values())
     return list(items.values()) if isinstance(value, list) else items

@@ -39,12 +39,15 @@ class Plan:
     """What every call of one captured function records.
 
     Attributes:
+        members: all the modules of the model.
+        modules: those that are selected, by path.
         named: the paths and names that were given in full, and so are expected to run.
         keys: the keys of an entry.
         lists_every_call: whether ``"calls"``, if among the keys, is there for a single call too.
     """
 
     model: nn.Module
+    members: list[nn.Module]
     modules: dict[str, nn.Module]
     queries: list[NodeQuery]
     named: list[str]
@@ -105,7 +108,7 @@ class Recording:
             self._undo = undo
             undo.enter_context(threads.working_for(self._plan, self))
             # Code that torch.compile has compiled does not notice new hooks.
-            for owner, name, function in compat.compilable_attributes(self._plan.model.modules()):
+            for owner, name, function in compat.compilable_attributes(self._plan.members):
                 if compat.uncompiled(function) is not function or threads.is_replaced(owner, name):
                     undo.enter_context(threads.replacing(owner, name, compat.uncompiled))
             with _REGISTRATION:
@@ -319,7 +322,7 @@ class Recording:
         if self._awaited or self._unresolved or threading.get_ident() != self._thread:
             return
         self._has_stopped = True
-        modules = (*self._plan.model.modules(), *_callers())
+        modules = (*self._plan.members, *_callers())
         raise _StopAsError if compat.has_always_call_hooks(modules) else _Stop
 
     def _record(self, call: _Call, target: _Target, key: str, value: object) -> None:
