@@ -214,6 +214,17 @@ def constant_for_dynamo(function: Function) -> Function:
     return function
 
 
+@constant_for_dynamo
+def guard_hook_tables() -> None:
+    """Have Dynamo compile again when a module that had no hooks gets one.
+
+    By default it puts no guard on an empty hook table, and so never sees a late hook. The setting
+    cannot be limited to one call: after a graph break, Dynamo compiles the model's own functions
+    one by one, whenever they first run.
+    """
+    torch._dynamo.config.skip_nnmodule_hook_guards = False
+
+
 def function_mode_count() -> int:
     return torch._C._len_torch_function_stack()
 
@@ -307,6 +318,8 @@ class InnermostCall(nn.Module):
 
     def _call_impl(self, /, *args: object, **kwargs: object) -> object:
         view: Any = self
+        if torch.compiler.is_dynamo_compiling():
+            guard_hook_tables()
         if has_hooks(self):
             return view.fx_call_with_hooks(args, kwargs)
         return MODULE_CALL_IMPL(self, *args, **kwargs)

@@ -8,7 +8,7 @@ one that ``writer.py`` writes, so hooks, misses and errors work as in any traced
     if covers(self):                                # no hook has been added during this call
         missed, values = segment(self, v)           # compiled
         if missed is not None: raise Miss(missed, values)
-        (v_1, v_2) = values
+        [v_1, v_2] = values
     else:
         ...                                         # the same nodes, as ordinary code
     v = hooked[7](self, (v_1,)) if 7 in hooked else v_1.relu()      # a cut
@@ -90,49 +90,54 @@ class SegmentWriter(Writer):
             return True
         return opener in self.cuts or node.op in ("placeholder", "output")
 
-    def _variables(self) -> list[str]:
-        """Those that the code from here on may read."""
-        return [*(self.code.variables[each] for each in self.live), *self.open.values()]
+    def _values(self) -> dict[fx.Node, str]:
+        """The variables that the code from here on may read, by their node."""
+        return {each: self.code.variables[each] for each in (*self.live, *self.open)}
+
+    def _made_since(self, given: Collection[fx.Node]) -> dict[str, str]:
+        """An expression for each variable that a segment has set, and that is still needed.
+
+        Dynamo would guard a value that only passes through, and compile again when a hook on an
+        outer module turns its slot from ``None`` into a ``Call``.
+        """
+        made = ((node, name) for node, name in self._values().items() if node not in given)
+        return {name: "None" if node.target is shims.enter else name for node, name in made}
 
     def _segment(self, positions: range) -> list[Line]:
-        code, inputs, was_open = self.code, self._variables(), dict(self.open)
+        code, given = self.code, self._values()
         straight, ordinary = self.preamble(), []
         for position in positions:
-            straight += self._straight(position)
+            straight += self._straight(position, given)
             ordinary += self.lines_at(position)
-            if self.order[position].target is shims.enter:
-                straight.append(f"{self.open[self.order[position]]} = None")
-        outputs = self._variables()
-        results = "".join(f"{each}, " for each in outputs)
+        made, left, inputs = self._made_since(given), self._values(), ", ".join(given.values())
         if positions not in self.segments:
-            lines = [f"def forward(self, {', '.join(inputs)}):", *straight]
-            source = "\n    ".join([*lines, f"return None, ({results})\n"])
+            ending = f"return None, [{', '.join(made.values())}]\n"
+            source = "\n    ".join([f"def forward(self, {inputs}):", *straight, ending])
             function = torch_private.compile_forward(source, code.globals)
             self.segments[positions] = _restoring_grad_mode(torch.compile(function, **self.options))
 
+        ended = {node: name for node, name in given.items() if node not in left}
         # A call that a hook has opened must be ended by ordinary code.
-        ended = (
-            slot for n, slot in was_open.items() if n not in self.open and n.target is shims.enter
-        )
-        tests = [f"{code.reference(self.covers, 'covers')}(self)", *(f"{s} is None" for s in ended)]
+        tests = [f"{name} is None" for node, name in ended.items() if node.target is shims.enter]
+        tests.append(f"{code.reference(self.covers, 'covers')}(self)")
         segment = code.reference(self.segments[positions], "segment")
         missed, values = code.fresh("missed"), code.fresh("values")
-        dead = [each for each in inputs if each not in outputs]
+        dead = [name for name in ended.values() if name not in made]
         call = [
             f"if {' and '.join(tests)}:",
-            f"    {missed}, {values} = {segment}(self, {', '.join(inputs)})",
+            f"    {missed}, {values} = {segment}(self, {inputs})",
             f"    if {missed} is not None: raise {code.reference(Miss)}({missed}, {values})",
-            f"    ({results}) = {values}",
+            f"    [{', '.join(made)}] = {values}",
             f"    {' = '.join([values, *dead])} = None",
             "else:",
         ]
         return [*((line, None) for line in call), *((f"    {s}", node) for s, node in ordinary)]
 
-    def _straight(self, position: int) -> list[str]:
+    def _straight(self, position: int, given: Collection[fx.Node]) -> list[str]:
         """A node's code where no hook can fire. A miss returns the segment's variables."""
         node, code = self.order[position], self.code
         if node.target is guards.guard:
-            held = ", ".join(f"{each!r}: {each}" for each in self._variables())
+            held = ", ".join(f"{name!r}: {each}" for name, each in self._made_since(given).items())
             return [f"if not {code.value(node.args[0])}: return {position}, {{{held}}}"]
         if node.target is shims.enter:
             readers = filter(nodes.is_argument, node.users)
