@@ -49,22 +49,20 @@ class Untraceable(BaseException):
         return not self.path and (is_confused or self.cause is Cause.NO_EXAMPLES)
 
     def advice(self, has_examples: bool, auto_leaf: bool) -> str:
-        if self.path:
-            fix = "Let it be a leaf, with leaf_modules=" + (
-                "" if auto_leaf else " or auto_leaf=True"
-            )
-        elif self.cause is Cause.FAILS_ON_EXAMPLES:
-            fix = "Check that the model itself runs on them, and does so without its hooks"
-        elif self.cause is Cause.STATE:
-            fix = (
-                "The root cannot be a leaf: move this code into a child module, or, if it only "
-                "fills a cache, call the model once before tracing"
-            )
+        """What the user can do about a failure that has reached the root, as a sentence."""
+        if self.cause is Cause.FAILS_ON_EXAMPLES:
+            return "If the model raises that too, give other inputs; if not, trace it without any."
+        if not auto_leaf and self.path:
+            fix = "let it be a leaf, with leaf_modules= or auto_leaf=True"
+        elif self.path:
+            fix = "keep it whole, with leaf_modules="
         else:
-            fix = "The root cannot be a leaf: move this code into a child, or wrap the model"
-        if not has_examples:
-            fix += ", or pass example_args if it only depends on shapes, types or arguments"
-        return fix
+            fix = "move this code into a child module, or trace nn.Sequential(model)"
+        if self.cause is Cause.RAISES and has_examples:
+            return f"If the model raises that too, give other inputs; if not, {fix}."
+        if self.cause is Cause.STATE and not self.path:
+            fix += ", or, if it only fills a cache that is still empty, call the model once first"
+        return f"{'' if self.path else 'The root cannot be a leaf. '}{fix[0].upper()}{fix[1:]}."
 
 
 class NeedsExamples(TraceError):

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import MethodType, ModuleType
 from typing import Any
 
@@ -18,7 +18,7 @@ from fxhooks.nesting import as_arguments
 from fxhooks.runtime.code.generator import HookCodeGen, provenance_of
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.provenance import Provenance
-from fxhooks.selection import Selector, select
+from fxhooks.selection import Selector, flatten, select
 from fxhooks.tracing.examples.log import Diverged
 from fxhooks.tracing.examples.shadows import copy_in_mode, is_parallel
 from fxhooks.tracing.examples.watcher import CannotTry
@@ -73,6 +73,25 @@ def model_of(root: object) -> nn.Module:
     return root if isinstance(root, nn.Module) else Function(root)
 
 
+def _paths(model: nn.Module, name: str, selector: Selector) -> frozenset[str]:
+    try:
+        parts = flatten(selector)
+    except TypeError as error:
+        raise TypeError(f"In {name}: {error}") from None
+    return frozenset(select(model, parts))
+
+
+def _require(name: str, value: object, cls: Any, wanted: str) -> None:
+    if not isinstance(value, cls):
+        raise TypeError(f"{name} must be {wanted}, not a {type(value).__name__}.")
+
+
+def _require_each(name: str, values: Collection[object], cls: Any, wanted: str) -> None:
+    _require(name, values, Collection, f"a tuple of {wanted}")
+    for each in values:
+        _require(name, each, cls, f"given {wanted}")
+
+
 def _is_helped(module: nn.Module) -> bool:
     """Whether code that a trace does not run may gather a module's weights or change its inputs."""
     return torch_private.has_hooks(module) or "forward" in vars(module) or is_parallel(module)
@@ -103,10 +122,11 @@ class HookTracer(fx.Tracer):
         super().__init__((), (), param_shapes_constant)  # type: ignore[arg-type]
         if hooked not in ("leaf", "inline"):
             raise ValueError(f"hooked must be 'leaf' or 'inline', not {hooked!r}.")
-        if not isinstance(example_kwargs, Mapping | None):
-            raise TypeError(
-                f"example_kwargs must be a dict, not a {type(example_kwargs).__name__}."
-            )
+        _require("example_kwargs", example_kwargs, Mapping | None, "a dict")
+        _require_each("example_kwargs", list(example_kwargs or ()), str, "parameter names as keys")
+        _require_each("autowrap_modules", autowrap_modules, ModuleType, "Python modules")
+        _require_each("autowrap_functions", autowrap_functions, Callable, "functions")
+        _require("auto_leaf", auto_leaf, bool, "True or False")
         if type(max_graphs) is not int or max_graphs < 1:
             raise ValueError(f"max_graphs must be a whole number from 1 up, not {max_graphs!r}.")
         public = [v for each in autowrap_modules for k, v in vars(each).items() if k[0] != "_"]
@@ -136,9 +156,9 @@ class HookTracer(fx.Tracer):
         options = dataclasses.replace(
             self._options,
             concrete_args=concrete_args,
-            leaves=frozenset(select(model, self._leaf_modules)),
+            leaves=_paths(model, "leaf_modules", self._leaf_modules),
             hooked=frozenset(hooked),
-            hookable=None if self._hookable is None else frozenset(select(model, self._hookable)),
+            hookable=None if self._hookable is None else _paths(model, "hookable", self._hookable),
             method=method_of(root) or self.traced_func_name,
         )
         self.recipe = Recipe(
@@ -214,16 +234,20 @@ class HookTracer(fx.Tracer):
         if may_need_autograd and not replay.plan.keeps_autograd:
             replay.plan.keeps_autograd = True
             return replay
-        is_helped = any(map(_is_helped, self.root.modules()))
+        is_helped = torch_private.has_global_hooks() or any(map(_is_helped, self.root.modules()))
         if fails_on_examples and is_helped and not options.ignores_errors:
             lenient = dataclasses.replace(options, ignores_errors=True)
             return dataclasses.replace(replay, options=lenient)
         may_help = self._lacked_values or (failure.examples_may_help and not options.has_examples)
         misses_hooks = failure.cause is Cause.RAISES and is_helped  # it may read what they store
         waits = may_help or misses_hooks or (options.auto_leaf and failure.needs_own_forward)
+        advice = failure.advice(options.has_examples, options.auto_leaf)
+        if may_help and not options.is_inside_a_call:
+            advice = "Call the traced module once, with max_graphs above 1"
+            advice += "." if options.has_examples else ", or pass example_args."
         raise (NeedsExamples if waits else TraceError)(
             f"Cannot trace {describe_path(failure.path or '')} of {type(self.root).__name__}: "
-            f"{failure}. {failure.advice(options.has_examples, options.auto_leaf)}."
+            f"{failure}. {advice}"
         ) from failure.__cause__
 
     @property

@@ -53,7 +53,7 @@ class Sandbox(torch_private.DispatchMode):
     Attributes:
         findings: what the operations have shown since the evaluator last replaced this.
         overwritten: each tensor of integers that was changed in place, with what it held.
-        has_made_up_data: whether an operator was not run, so that later errors prove nothing.
+        has_made_up_data: whether an operator or a write was left out, so that errors prove nothing.
     """
 
     def __init__(self) -> None:
@@ -106,6 +106,7 @@ class Sandbox(torch_private.DispatchMode):
         else:
             protected = list(filter(self.is_protected, written))
         if protected:
+            self.has_made_up_data = True
             copies = {id(each): each.clone() for each in protected}
             return _with_stand_ins(
                 lambda *given, **named: self.__torch_dispatch__(func, (), given, named),

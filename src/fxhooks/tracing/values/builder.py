@@ -39,8 +39,9 @@ _EFFECTS = (
 )
 
 
-# A Llama of 126 layers has under 30,000 nodes. Code for far more takes minutes to compile.
-MAX_NODES = 1_000_000
+# A Llama of 126 layers has under 30,000 nodes. A trace must reach the limit, and say so, well
+# before time or memory run out: each node takes about 3 kB and a third of a millisecond.
+MAX_NODES = 100_000
 
 
 class TooLarge(BaseException):
