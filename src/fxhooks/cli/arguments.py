@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from fxhooks.cli.check import check
+from fxhooks.cli.check import as_json, as_text, check, has_parity
 from fxhooks.cli.models import FORMS
 from fxhooks.cli.subject import Subject, prepare
 from fxhooks.cli.usage import UsageError
@@ -47,9 +47,11 @@ def _subject(options: argparse.Namespace) -> Subject:
 
 def _check(options: argparse.Namespace) -> Result:
     subject = _subject(options)
-    found = check(subject, backward=options.backward, rtol=options.rtol, atol=options.atol)
-    text = json.dumps(found.as_json(), indent=2) if options.json else str(found)
-    return 0 if found.ok else 1, text
+    stock, ours = check(subject, backward=options.backward, rtol=options.rtol, atol=options.atol)
+    status = 0 if has_parity(ours) else 1
+    if options.json:
+        return status, json.dumps(as_json(subject, stock, ours), indent=2)
+    return status, as_text(subject, stock, ours)
 
 
 def _summary(options: argparse.Namespace) -> Result:

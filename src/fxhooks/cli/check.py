@@ -5,7 +5,6 @@ import dataclasses
 import io
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import fx
@@ -16,97 +15,24 @@ from fxhooks.validation.isolation import preserved
 from fxhooks.validation.parity import validate
 from fxhooks.validation.report import Report, mismatch_table, notes_table
 
+Outcome = Report | str  # a report, or why the model could not be traced
 _TITLES = ("stock FX", "fxhooks")
+_QUESTIONS = ("Traces", "Module calls that fire hooks", "Mismatches", "Parity with eager")
 
 
-@dataclass
-class Outcome:
-    """A report, or why the model could not be traced."""
+def check(
+    subject: Subject, *, backward: bool, rtol: float | None, atol: float | None
+) -> tuple[Outcome, Outcome]:
+    """The outcomes of stock FX and of fxhooks."""
 
-    report: Report | None = None
-    trace_error: str | None = None
-
-    def as_json(self) -> dict[str, object]:
-        report = Report([], [], 0, 0) if self.report is None else self.report
-        outcome = {"ok": bool(self.report), "trace_error": self.trace_error}
-        return outcome | dataclasses.asdict(report)
-
-    def column(self) -> list[str]:
-        if self.report is None:
-            return ["no", "-", "-", "no"]
-        calls = f"{self.report.traced_calls:,} of {self.report.calls:,}"
-        return ["yes", calls, f"{len(self.report.mismatches):,}", "yes" if self.report else "no"]
-
-    def kinds_by_path(self) -> dict[str, list[str]]:
-        kinds: dict[str, list[str]] = {}
-        for mismatch in [] if self.report is None else self.report.mismatches:
-            if mismatch.kind not in kinds.setdefault(mismatch.path, []):
-                kinds[mismatch.path].append(mismatch.kind)
-        return kinds
-
-
-@dataclass
-class Check:
-    """The outcomes of both tracers on one model. It prints as the command's report."""
-
-    subject: Subject
-    stock: Outcome
-    ours: Outcome
-
-    @property
-    def ok(self) -> bool:
-        return bool(self.ours.report)
-
-    def as_json(self) -> dict[str, object]:
-        return {
-            "model": self.subject.name,
-            "inputs": self.subject.inputs,
-            "ok": self.ok,
-            "stock": self.stock.as_json(),
-            "fxhooks": self.ours.as_json(),
-        }
-
-    def __str__(self) -> str:
-        labels = ["Traces", "Module calls that fire hooks", "Mismatches", "Parity with eager"]
-        rows = list(zip(labels, self.stock.column(), self.ours.column(), strict=True))
-        parts = [
-            f"{self.subject.name} on {' and '.join(self.subject.inputs)}",
-            text_table(("", *_TITLES), rows),
-        ]
-        if modules := self._module_rows():
-            parts.append(text_table(("Module", *_TITLES), modules))
-        for title, outcome in zip(_TITLES, (self.stock, self.ours), strict=True):
-            if outcome.trace_error:
-                parts.append(f"{title} cannot trace it: {outcome.trace_error}")
-        report = self.ours.report
-        if report is not None and report.mismatches:
-            parts.append(f"Mismatches of fxhooks:\n{mismatch_table(report.mismatches)}")
-        if report is not None and report.notes:
-            parts.append(f"Notes on fxhooks:\n{notes_table(report.notes)}")
-        return "\n\n".join(parts)
-
-    def _module_rows(self) -> list[tuple[str, ...]]:
-        sides = [
-            (outcome.kinds_by_path(), "-" if outcome.report is None else "ok")
-            for outcome in (self.stock, self.ours)
-        ]
-        return [
-            (path_label(path), *(", ".join(kinds.get(path, [clean])) for kinds, clean in sides))
-            for path in sides[0][0] | sides[1][0]
-        ]
-
-
-def check(subject: Subject, *, backward: bool, rtol: float | None, atol: float | None) -> Check:
     def attempt(trace: Callable[[], fx.GraphModule]) -> Outcome:
         try:
             traced = trace()
         except Exception as error:
-            return Outcome(trace_error=one_line(error))
+            return one_line(error)
         inputs = subject.args, subject.kwargs
         with torch.no_grad():
-            return Outcome(
-                validate(subject.model, traced, *inputs, backward=backward, rtol=rtol, atol=atol)
-            )
+            return validate(subject.model, traced, *inputs, backward=backward, rtol=rtol, atol=atol)
 
     def trace_with_stock_fx() -> fx.GraphModule:
         with preserved(subject.model):  # it leaves proxies and constants on the model
@@ -116,5 +42,57 @@ def check(subject: Subject, *, backward: bool, rtol: float | None, atol: float |
     # A stock graph prints its own traceback when it raises, which the report already covers.
     with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        stock = attempt(trace_with_stock_fx)
-    return Check(subject, stock, ours)
+        return attempt(trace_with_stock_fx), ours
+
+
+def has_parity(outcome: Outcome) -> bool:
+    return isinstance(outcome, Report) and outcome.ok
+
+
+def as_json(subject: Subject, stock: Outcome, ours: Outcome) -> dict[str, object]:
+    result = {"model": subject.name, "inputs": subject.inputs, "ok": has_parity(ours)}
+    for key, outcome in (("stock", stock), ("fxhooks", ours)):
+        report, error = (
+            (Report([], [], 0, 0), outcome) if isinstance(outcome, str) else (outcome, None)
+        )
+        result[key] = {
+            "ok": has_parity(outcome),
+            "trace_error": error,
+            **dataclasses.asdict(report),
+        }
+    return result
+
+
+def as_text(subject: Subject, stock: Outcome, ours: Outcome) -> str:
+    answers = list(zip(_QUESTIONS, _answers(stock), _answers(ours), strict=True))
+    parts = [
+        f"{subject.name} on {' and '.join(subject.inputs)}",
+        text_table(("", *_TITLES), answers),
+    ]
+    # By path, the kinds of mismatch on each side.
+    kinds: dict[str, tuple[dict[str, None], ...]] = {}
+    for side, outcome in enumerate((stock, ours)):
+        for mismatch in outcome.mismatches if isinstance(outcome, Report) else ():
+            kinds.setdefault(path_label(mismatch.path), ({}, {}))[side][mismatch.kind] = None
+    if kinds:
+        clean = ["-" if isinstance(outcome, str) else "ok" for outcome in (stock, ours)]
+        rows = [
+            (path, ", ".join(a) or clean[0], ", ".join(b) or clean[1])
+            for path, (a, b) in kinds.items()
+        ]
+        parts.append(text_table(("Module", *_TITLES), rows))
+    for title, outcome in zip(_TITLES, (stock, ours), strict=True):
+        if isinstance(outcome, str):
+            parts.append(f"{title} cannot trace it: {outcome}")
+    if isinstance(ours, Report) and ours.mismatches:
+        parts.append(f"Mismatches of fxhooks:\n{mismatch_table(ours.mismatches)}")
+    if isinstance(ours, Report) and ours.notes:
+        parts.append(f"Notes on fxhooks:\n{notes_table(ours.notes)}")
+    return "\n\n".join(parts)
+
+
+def _answers(outcome: Outcome) -> list[str]:
+    if isinstance(outcome, str):
+        return ["no", "-", "-", "no"]
+    calls = f"{outcome.traced_calls:,} of {outcome.calls:,}"
+    return ["yes", calls, f"{len(outcome.mismatches):,}", "yes" if outcome.ok else "no"]

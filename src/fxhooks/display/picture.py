@@ -17,7 +17,7 @@ from fxhooks.runtime.module import TracedModule
 from fxhooks.selection import Selector, select
 from fxhooks.tables import describe_shapes
 from fxhooks.validation.inputs import as_inputs
-from fxhooks.validation.isolation import require_runnable
+from fxhooks.validation.isolation import collector_paused, require_runnable
 
 _FORMATS = ("svg", "png", "dot")
 _LONGEST_TOOLTIP = 1500  # escaped, it stays below the 16,384 bytes that dot allows in one string
@@ -32,6 +32,7 @@ _BOX_STYLE = {"style": "rounded,filled", "fillcolor": "#64748b14", "color": "#94
 _HOOKED_STYLE = {"fillcolor": "#ffedd5", "color": "#ea580c", "penwidth": "2"}
 
 
+@collector_paused()
 def draw(
     gm: fx.GraphModule,
     path: str | os.PathLike[str],

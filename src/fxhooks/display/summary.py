@@ -24,7 +24,7 @@ from fxhooks.tables import (
 )
 from fxhooks.tracing.api import symbolic_trace
 from fxhooks.validation.inputs import as_inputs, copy_inputs
-from fxhooks.validation.isolation import preserved, require_runnable
+from fxhooks.validation.isolation import collector_paused, preserved, require_runnable
 
 _HEADER = ("Name", "Type", "Input", "Output", "Parameters", "ms", "Hooks", "Source")
 _NUMBERS = ("Parameters", "ms")
@@ -94,6 +94,7 @@ def _note(row: Row, room: int) -> str:
     return note if len(note) <= room else note[: max(room - 3, 0)] + "..."
 
 
+@collector_paused()
 def summary(
     model: nn.Module,
     args: object,

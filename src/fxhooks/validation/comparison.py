@@ -14,7 +14,7 @@ from fxhooks.selection import Selector, select
 from fxhooks.tables import counted, html_table, path_label, text_table
 from fxhooks.torch_private import child_table
 from fxhooks.validation.inputs import as_inputs, named_arguments
-from fxhooks.validation.isolation import require_runnable
+from fxhooks.validation.isolation import collector_paused, require_runnable
 from fxhooks.validation.mismatches import pair_events
 from fxhooks.validation.runs import END, START, Event, Run, Runner
 from fxhooks.validation.snapshots import NestSnapshot, TensorSnapshot, dense, shape_of
@@ -75,6 +75,7 @@ class Comparison:
         ]
 
 
+@collector_paused()
 def compare(
     model: nn.Module,
     other: nn.Module,

@@ -1,6 +1,7 @@
 """Putting back whatever a run of a model changes."""
 
 import copy
+import gc
 import random
 import sys
 from collections import deque
@@ -18,7 +19,7 @@ from fxhooks.runtime.structures import ATOMS, refill, storage_of
 from fxhooks.selection import first_lazy_path
 from fxhooks.state import Piece, piece_of, same_members, walk
 from fxhooks.torch_private import buffer_table, child_table, global_hook_tables, parameter_table
-from fxhooks.validation.snapshots import identical, is_record
+from fxhooks.validation.snapshots import copy_values, identical, is_record
 
 # Enough for a cache of caches of layers, without following a back-reference into a whole program.
 _DEPTH = 8
@@ -39,7 +40,7 @@ class SavedState:
         generators: The global random generators, by the name that a report gives them.
     """
 
-    def __init__(self, *roots: object) -> None:
+    def __init__(self, *roots: object, copy_of: Callable[[torch.Tensor], torch.Tensor]) -> None:
         self.tensors: dict[int, torch.Tensor] = {}
         self._pieces: list[Piece[Any]] = []
         # A module has over a dozen tables, mostly empty. A Piece for each would cost more than
@@ -48,22 +49,28 @@ class SavedState:
         self._sharded: list[Any] = []
         self._collect(list(roots))
         self._copies = [dict(table) if table else () for table in self._tables]
-        self.generators = _global_generators(self.tensors.values())
+        tensors = self.tensors.values()
+        self._values = [(each, each.data, copy_of(each)) for each in tensors]
+        self._leaves = [(each, each.requires_grad, each.grad) for each in tensors if each.is_leaf]
+        self.generators = _global_generators(tensors)
 
     def find_changes(self) -> list[Callable[[], object]]:
         """For each thing but the generators that has changed, a function that rolls it back."""
         # FSDP2 keeps its own record of whether a module holds the gathered weights or the shards.
         for module in self._sharded:
             module.reshard()
-        tables = zip(self._tables, self._copies, strict=True)
-        return [
-            *(
-                partial(refill, table, saved or {}, {})
-                for table, saved in tables
-                if (table or saved) and not same_members(table, saved or {})
-            ),
-            *(piece.restore for piece in self._pieces if piece.has_changed()),
-        ]
+        changes: list[Callable[[], object]] = []
+        for table, saved in zip(self._tables, self._copies, strict=True):
+            if (table or saved) and not same_members(table, saved or {}):
+                changes.append(partial(refill, table, saved or {}, {}))
+        changes += [piece.restore for piece in self._pieces if piece.has_changed()]
+        for tensor, data, values in self._values:
+            if values is not tensor and not identical(tensor, values):
+                changes.append(partial(_restore_values, tensor, data, values))
+        for leaf, requires_grad, grad in self._leaves:
+            if not leaf.is_leaf or leaf.requires_grad != requires_grad or leaf.grad is not grad:
+                changes.append(partial(_restore_autograd, leaf, requires_grad, grad))
+        return changes
 
     def restore(self, changes: list[Callable[[], object]] | None = None) -> None:
         """Roll back. A caller that has just found the changes passes them, to save time."""
@@ -113,32 +120,12 @@ class SavedState:
         return [member for table in tables for _, member in table.items()]
 
 
-class SavedValues(SavedState):
-    """A ``SavedState`` that also rolls back the contents of the tensors, and their gradients."""
-
-    def __init__(self, *roots: object, copy_of: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        super().__init__(*roots)
-        tensors = self.tensors.values()
-        self._values = [(each, each.data, copy_of(each)) for each in tensors]
-        self._leaves = [(each, each.requires_grad, each.grad) for each in tensors if each.is_leaf]
-
-    def find_changes(self) -> list[Callable[[], object]]:
-        changes = super().find_changes()
-        for tensor, data, values in self._values:
-            if not identical(tensor, values):
-                changes.append(partial(_restore_values, tensor, data, values))
-        for leaf, requires_grad, grad in self._leaves:
-            if not leaf.is_leaf or leaf.requires_grad != requires_grad or leaf.grad is not grad:
-                changes.append(partial(_restore_autograd, leaf, requires_grad, grad))
-        return changes
-
-
 @contextmanager
-def preserved(*roots: object) -> Iterator[None]:
-    """Roll back, on exit, all that ``SavedValues`` saves of ``roots``."""
-    saved = SavedValues(*roots, copy_of=lambda tensor: tensor.detach().clone())
+def preserved(*roots: object, copy_of: Callable[..., Any] = copy_values) -> Iterator[SavedState]:
+    """Roll back, on exit, all that ``SavedState`` saves of ``roots``."""
+    saved = SavedState(*roots, copy_of=copy_of)
     try:
-        yield
+        yield saved
     finally:
         saved.restore()
 
@@ -150,18 +137,30 @@ def on_copied_tensors(model: nn.Module) -> Iterator[None]:
     A deep copy would not do: it fails on computed weights, and closures would still refer to the
     original.
     """
-    saved = SavedState(model)
+    with preserved(model, copy_of=lambda tensor: tensor) as saved, torch.no_grad():
+        copies = {key: _copy_tensor(each) for key, each in saved.tensors.items()}
+        for module in model.modules():
+            for table in (parameter_table(module), buffer_table(module), vars(module)):
+                for name, value in table.items():
+                    if id(value) in copies:
+                        table[name] = copies[id(value)]
+        yield
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Put off Python's collection of cycles, for a job that records an object for each value.
+
+    The records die with the job. Until then they would set off passes over the whole process's
+    objects, which take longer than the job.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        with torch.no_grad():
-            copies = {key: _copy_tensor(each) for key, each in saved.tensors.items()}
-            for module in model.modules():
-                for table in (parameter_table(module), buffer_table(module), vars(module)):
-                    for name, value in table.items():
-                        if id(value) in copies:
-                            table[name] = copies[id(value)]
-            yield
+        yield
     finally:
-        saved.restore()
+        if was_enabled:
+            gc.enable()
 
 
 def require_runnable(module: object, name: str) -> None:
@@ -209,4 +208,4 @@ def _restore_autograd(tensor: torch.Tensor, requires_grad: bool, grad: torch.Ten
 
 
 def _copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    return copy.deepcopy(tensor) if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
+    return copy.deepcopy(tensor) if isinstance(tensor, nn.Parameter) else copy_values(tensor)

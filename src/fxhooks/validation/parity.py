@@ -7,13 +7,14 @@ from torch import nn
 from fxhooks.errors import ParityError
 from fxhooks.validation.differences import Tolerance
 from fxhooks.validation.inputs import as_inputs
-from fxhooks.validation.isolation import require_runnable
+from fxhooks.validation.isolation import collector_paused, require_runnable
 from fxhooks.validation.mismatches import report_on
 from fxhooks.validation.report import Mismatch, Report
 from fxhooks.validation.runs import Runner
 from fxhooks.validation.user_hooks import unwatchable
 
 
+@collector_paused()
 def validate(
     model: nn.Module,
     traced: nn.Module,

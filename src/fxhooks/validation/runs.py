@@ -19,7 +19,7 @@ from fxhooks.torch_private import buffer_table, parameter_table
 from fxhooks.validation.differences import ABSENT, EXACT, differences
 from fxhooks.validation.gradients import backpropagate
 from fxhooks.validation.inputs import copy_inputs, named_arguments, subscript
-from fxhooks.validation.isolation import MODULE_FIELDS, SavedValues
+from fxhooks.validation.isolation import MODULE_FIELDS, SavedState
 from fxhooks.validation.snapshots import Camera
 from fxhooks.validation.user_hooks import hook_label, watched_calls, wrapped_hooks
 
@@ -73,7 +73,7 @@ class Runner:
         self.model, self.inputs = model, inputs
         self.camera = Camera()
         self.paths = {side: _paths_in_model(model, side) for side in (model, other)}
-        self._saved = SavedValues(model, other, inputs, copy_of=self.camera.copy)
+        self._saved = SavedState(model, other, inputs, copy_of=self.camera.copy)
         # What a GraphModule keeps for itself, such as its graph, has no counterpart in the model.
         self._machinery = {other: {name for name in vars(other) if not hasattr(model, name)}}
 

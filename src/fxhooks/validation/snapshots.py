@@ -76,8 +76,12 @@ class Camera:
         known, traits = self._latest.get(id(tensor)), (tensor.requires_grad, type(tensor))
         is_alike = known is not None and (known.requires_grad, known.kind) == traits
         if not (is_alike and identical(known.values, tensor)):
-            self._latest[id(tensor)] = TensorSnapshot(tensor.detach().clone(), *traits)
+            self._latest[id(tensor)] = TensorSnapshot(copy_values(tensor), *traits)
         return self._latest[id(tensor)]
+
+
+def copy_values(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone()
 
 
 def is_record(value: object) -> bool:
