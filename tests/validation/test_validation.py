@@ -358,6 +358,15 @@ def test_an_input_keeps_its_strides(x, view):
     assert fxhooks.validate(model, Calls(lambda *_: view(x).stride()), view(x)).ok
 
 
+def test_a_part_that_is_shared_many_times_is_read_once_and_a_deep_nest_is_refused(x):
+    model, shared, deep = Calls(lambda _, x, nest: x), [x], [x]
+    for _ in range(40):
+        shared, deep = [shared, shared], [[deep]]
+    assert fxhooks.validate(model, model, (x, shared)).ok
+    with pytest.raises(ValueError, match="nested more than 64 containers deep"):
+        fxhooks.validate(model, model, (x, deep))
+
+
 def test_bad_arguments_say_what_to_do(x):
     model = Branches()
     with pytest.raises(TypeError, match="must be a tuple"):

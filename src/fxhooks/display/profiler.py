@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx, nn
 
+from fxhooks.equality import shape_of
 from fxhooks.nesting import Args, Kwargs, tensors_in
 from fxhooks.tables import describe_line
 from fxhooks.torch_private import cuda_devices_in_use
-from fxhooks.validation.snapshots import shape_of
 from fxhooks.validation.user_hooks import hook_labels, unwatchable, watched_calls, wrapped_hooks
 
 FUNCTION = "function"

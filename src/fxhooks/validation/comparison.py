@@ -1,23 +1,23 @@
 """How close two models are, module by module."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
 
 import torch
 from torch import nn
 
-from fxhooks.nesting import Args, Keys, Kwargs, children, map_tensors, tensors_by_place
+from fxhooks.equality import dense, shape_of
 from fxhooks.selection import Selector, select
 from fxhooks.tables import counted, html_table, path_label, text_table
 from fxhooks.torch_private import child_table
-from fxhooks.validation.inputs import as_inputs, named_arguments
+from fxhooks.validation.feeding import Feeder, nesting_levels
+from fxhooks.validation.inputs import as_inputs
 from fxhooks.validation.isolation import collector_paused, require_runnable
 from fxhooks.validation.mismatches import pair_events
 from fxhooks.validation.runs import END, START, Event, Run, Runner
-from fxhooks.validation.snapshots import NestSnapshot, TensorSnapshot, dense, shape_of
+from fxhooks.validation.snapshots import holds_values, tensors_of
 from fxhooks.validation.user_hooks import unwatchable
 
 _NUMBERS = ("SQNR (dB)", "Cosine", "Max error")
@@ -113,7 +113,7 @@ def compare(
         labels.setdefault(first_path[module], path)
     runner, removed = Runner(model, other, as_inputs(args, kwargs)), _removed_layers(model, other)
 
-    def run(side: nn.Module, paths: Collection[str], feed: _ModelInputs | None = None) -> Run:
+    def run(side: nn.Module, paths: Collection[str], feed: Feeder | None = None) -> Run:
         # After fusion, a convolution's path gives the output of the layers that followed it.
         skipped = {*unwatchable(side), *getattr(side, "fused_layers", ())}
         with torch.no_grad():
@@ -124,87 +124,14 @@ def compare(
 
     reference = run(model, {*labels, *removed}).events
     outputs: dict[str, list[_Pair] | None] = {}
-    for paths in _levels(reference, labels) if isolate else [set(labels)]:
-        feed = _ModelInputs(reference) if isolate else None
+    for paths in nesting_levels(reference, labels) if isolate else [set(labels)]:
+        feed = Feeder(reference) if isolate else None
         outputs |= _paired_outputs(reference, run(other, paths, feed).events, removed, feed)
     starts = (event.path for event in reference if event.what == START)
     called = [path for path in dict.fromkeys(starts) if path in labels]
-    rows = [
-        _closeness(labels[path], outputs[path]) for path in called if outputs.get(path, []) != []
-    ]
+    measured = [path for path in called if path in outputs and outputs[path] != []]
+    rows = [_closeness(labels[path], outputs[path]) for path in measured]
     return Comparison(rows, [labels[path] for path in called if path not in outputs])
-
-
-def _levels(events: list[Event], selected: Collection[str]) -> list[set[str]]:
-    """The selected modules in groups, such that none is called inside another of its group.
-
-    A block and a layer in it cannot be isolated in one run: giving the layer the model's input
-    would wipe out the error that the block has made so far.
-    """
-    depths: dict[str, int] = {}
-    open_calls: list[str] = []
-    for event in events:
-        if event.what == START and event.path in selected:
-            depth = depths[open_calls[-1]] + 1 if open_calls else 0
-            depths[event.path] = max(depth, depths.get(event.path, 0))
-            open_calls.append(event.path)
-        elif event.what == END and event.path in open_calls:
-            del open_calls[open_calls.index(event.path) :]
-    return [
-        {path for path in depths if depths[path] == each} for each in sorted({*depths.values()})
-    ]
-
-
-class _ModelInputs:
-    """Replaces the tensors that a module of the other side is given by those that the model's got.
-
-    Attributes:
-        misfits: The paths at which that was not possible, as in a model with pruned channels.
-    """
-
-    def __init__(self, events: list[Event]) -> None:
-        self._starts = {(each.path, each.occurrence): each for each in events if each.what == START}
-        self.misfits: set[str] = set()
-
-    def __call__(
-        self, path: str, call: int, args: Args, kwargs: Kwargs
-    ) -> tuple[Args, Kwargs] | None:
-        start = self._starts.get((path, call))
-        given, substitutes = tensors_by_place(named_arguments(args, kwargs)), {}
-        for place, wanted in _tensors(
-            NestSnapshot(dict, start.arguments, False) if start else None
-        ):
-            own = given.get(place)
-            is_alike = own is not None and shape_of(own) == shape_of(wanted)
-            if is_alike and (
-                own.dtype == wanted.dtype or _holds_values(own) & _holds_values(wanted)
-            ):
-                substitutes[id(own)] = _converted(wanted, own)
-            elif _holds_values(wanted):  # a mask may well be spelled in another way
-                self.misfits.add(path)
-        return tuple(_substituted(each, substitutes) for each in args), _substituted(
-            kwargs, substitutes
-        )
-
-
-def _substituted(value: Any, substitutes: dict[int, torch.Tensor]) -> Any:
-    """Lists and dicts are changed in place, since the module may leave results in them."""
-    if type(value) not in (list, dict):
-        return map_tensors(lambda each: substitutes.get(id(each), each), value)
-    for key, item in (children(value) or {}).items():
-        value[key] = _substituted(item, substitutes)
-    return value
-
-
-def _converted(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """A copy of ``values`` in the number format of ``like``, and on its device."""
-    values = values.dequantize() if values.is_quantized else values
-    if like.is_quantized:
-        scale, zero_point = like.q_scale(), like.q_zero_point()
-        return torch.quantize_per_tensor(
-            values.to(like.device).float(), scale, zero_point, like.dtype
-        )
-    return values.to(like.device, like.dtype, copy=True)
 
 
 def _removed_layers(model: nn.Module, other: nn.Module) -> set[str]:
@@ -216,7 +143,7 @@ def _removed_layers(model: nn.Module, other: nn.Module) -> set[str]:
 
 
 def _paired_outputs(
-    reference: list[Event], other: list[Event], removed: set[str], feed: _ModelInputs | None
+    reference: list[Event], other: list[Event], removed: set[str], feed: Feeder | None
 ) -> dict[str, list[_Pair] | None]:
     """By path, the tensors that both sides return; ``None`` if a module could not be isolated."""
     outputs: dict[str, list[_Pair]] = {}
@@ -249,18 +176,9 @@ def _has_absorbed(reference: list[Event], end: int, found: Event, removed: set[s
     return any(each.sqnr > own for each in closeness)
 
 
-def _tensors(snapshot: object, place: Keys = ()) -> Iterator[tuple[Keys, torch.Tensor]]:
-    if isinstance(snapshot, TensorSnapshot):
-        yield place, snapshot.values
-    elif isinstance(snapshot, NestSnapshot):
-        for key, item in snapshot.items.items():
-            yield from _tensors(item, (*place, key))
-
-
 def _paired_tensors(reference: Event, other: Event) -> list[_Pair]:
-    found = dict(_tensors(other.results["output"]))
-    expected = _tensors(reference.results["output"])
-    return [(tensor, found[place]) for place, tensor in expected if place in found]
+    expected, found = tensors_of(reference.results), tensors_of(other.results)
+    return [(tensor, found[place]) for place, tensor in expected.items() if place in found]
 
 
 def _closeness(path: str, pairs: list[_Pair] | None) -> Closeness:
@@ -286,11 +204,7 @@ def _closeness(path: str, pairs: list[_Pair] | None) -> Closeness:
 
 def _with_values(pairs: list[_Pair]) -> list[_Pair]:
     """Without indices and lengths, which would swamp the values beside them."""
-    return [pair for pair in pairs if _holds_values(pair[0])] or pairs
-
-
-def _holds_values(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized
+    return [pair for pair in pairs if holds_values(pair[0])] or pairs
 
 
 def _as_vector(tensor: torch.Tensor) -> torch.Tensor:

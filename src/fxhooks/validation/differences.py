@@ -9,9 +9,11 @@ from dataclasses import dataclass
 
 import torch
 
-from fxhooks.validation.snapshots import NestSnapshot, TensorSnapshot, dense, identical, shape_of
+from fxhooks.equality import dense, identical, shape_of
+from fxhooks.validation.snapshots import Container, Snapshot, TensorCopy
 
-ABSENT: object = object()
+_NOTHING = object()
+ABSENT: Snapshot = {"": _NOTHING}  # the snapshot of an argument or an attribute that is not there
 
 # (rtol, atol), as documented for torch.testing.assert_close. Other dtypes must be equal.
 _DEFAULTS = {
@@ -49,50 +51,54 @@ class Tolerance:
 EXACT = Tolerance(0.0, 0.0)
 
 
-def differences(name: str, eager: object, traced: object, tolerance: Tolerance) -> Iterator[str]:
+def differences(
+    name: str, eager: Snapshot, traced: Snapshot, tolerance: Tolerance
+) -> Iterator[str]:
     """One line for each place in which two snapshots of the value called ``name`` differ."""
-    if eager is traced:
-        return
-    if isinstance(eager, TensorSnapshot) and isinstance(traced, TensorSnapshot):
-        if problem := _tensor_difference(eager, traced, tolerance):
-            yield f"{name} {problem}"
-    elif isinstance(eager, NestSnapshot) and isinstance(traced, NestSnapshot):
-        yield from _nest_differences(name, eager, traced, tolerance)
-    elif not _same_value(eager, traced, tolerance):
-        yield f"{name} is {_contrast(describe(eager), describe(traced))}"
+    pending = [""]
+    while pending:
+        place = pending.pop()
+        expected, found = eager.get(place, _NOTHING), traced.get(place, _NOTHING)
+        if isinstance(expected, TensorCopy) and isinstance(found, TensorCopy):
+            if expected is not found and (
+                problem := _tensor_difference(expected, found, tolerance)
+            ):
+                yield f"{name}{place} {problem}"
+        elif isinstance(expected, Container) and isinstance(found, Container):
+            same_keys = set(expected.keys) == set(found.keys)
+            if expected.kind is not found.kind:
+                yield f"{name}{place} is {_contrast(_describe(expected), _describe(found))}"
+            elif same_keys and issubclass(found.kind, dict) and expected.keys != found.keys:
+                orders = (
+                    f"[{', '.join(key[1:-1] for key in each.keys)}]" for each in (expected, found)
+                )
+                yield f"{name}{place} has the keys {_contrast(*orders)}"
+            if same_keys or expected.kind is found.kind:
+                pending += [
+                    place + key for key in reversed(dict.fromkeys(expected.keys + found.keys))
+                ]
+        elif not (expected is found or _same_value(expected, found, tolerance)):
+            yield f"{name}{place} is {_contrast(_describe(expected), _describe(found))}"
 
 
-def describe(snapshot: object) -> str:
-    if snapshot is ABSENT:
-        return "absent"
-    if isinstance(snapshot, TensorSnapshot):
-        return f"a tensor {shape_of(snapshot.values)}"
-    if isinstance(snapshot, NestSnapshot):
-        return f"a {snapshot.kind.__name__}"
-    return reprlib.repr(snapshot)
+def is_unset(snapshot: Snapshot) -> bool:
+    """Whether an argument is left out, ``None`` or a flag."""
+    return snapshot is ABSENT or isinstance(snapshot[""], bool | None)
+
+
+def _describe(part: object) -> str:
+    if isinstance(part, TensorCopy):
+        return f"a tensor {shape_of(part.values)}"
+    if isinstance(part, Container):
+        return f"a {part.kind.__name__}"
+    return "absent" if part is _NOTHING else reprlib.repr(part)
 
 
 def _contrast(eager: object, traced: object) -> str:
     return f"{eager} in eager, {traced} when traced"
 
 
-def _nest_differences(
-    name: str, eager: NestSnapshot, traced: NestSnapshot, tolerance: Tolerance
-) -> Iterator[str]:
-    same_keys = eager.items.keys() == traced.items.keys()
-    if eager.kind is not traced.kind:
-        yield f"{name} is {_contrast(describe(eager), describe(traced))}"
-        if not same_keys:
-            return
-    elif same_keys and issubclass(eager.kind, dict) and list(eager.items) != list(traced.items):
-        yield f"{name} has the keys {_contrast(list(eager.items), list(traced.items))}"
-    for key in {**eager.items, **traced.items}:
-        place = f"{name}.{key}" if eager.keys_are_attributes else f"{name}[{key!r}]"
-        pair = eager.items.get(key, ABSENT), traced.items.get(key, ABSENT)
-        yield from differences(place, *pair, tolerance)
-
-
-def _tensor_difference(eager: TensorSnapshot, traced: TensorSnapshot, tolerance: Tolerance) -> str:
+def _tensor_difference(eager: TensorCopy, traced: TensorCopy, tolerance: Tolerance) -> str:
     left, right = eager.values, traced.values
     if eager.kind is not traced.kind or not identical(left, right):
         for what, expected, found in (

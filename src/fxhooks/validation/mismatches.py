@@ -6,9 +6,10 @@ from itertools import accumulate
 
 from fxhooks.errors import describe_path
 from fxhooks.tables import one_line
-from fxhooks.validation.differences import ABSENT, EXACT, Tolerance, differences
+from fxhooks.validation.differences import ABSENT, EXACT, Tolerance, differences, is_unset
 from fxhooks.validation.report import Mismatch, Report
 from fxhooks.validation.runs import END, START, Event, Run
+from fxhooks.validation.snapshots import Snapshot
 
 
 def report_on(eager: Run, traced: Run, tolerance: Tolerance) -> Report:
@@ -44,10 +45,6 @@ def pair_events(eager: list[Event], traced: list[Event]) -> dict[int, int]:
             if index not in pairs and waiting[key]:
                 pairs[index] = waiting[key].pop()
     return dict(sorted(pairs.items()))
-
-
-def _is_unset(snapshot: object) -> bool:
-    return snapshot is None or snapshot is ABSENT or isinstance(snapshot, bool)
 
 
 def _step(event: Event) -> str:
@@ -133,7 +130,7 @@ class _Reporter:
         for name in {**event.arguments, **other.arguments}:
             expected, found = event.arguments.get(name, ABSENT), other.arguments.get(name, ABSENT)
             details = list(differences(name, expected, found, self.tolerance))
-            if event.path and _is_unset(expected):
+            if event.path and is_unset(expected):
                 # A model that sees it is being traced may spell out a mask that eager leaves
                 # implicit. If that changes what the module computes, its output shows it.
                 self.notes.update({Mismatch(event.path, "input", each): None for each in details})
@@ -156,13 +153,13 @@ class _Reporter:
     def _gradient_mismatches(self) -> Iterator[Mismatch]:
         for (index, name), expected in self.eager.output_gradients.items():
             if index in self.pairs:
-                found = self.traced.output_gradients.get((self.pairs[index], name))
+                found = self.traced.output_gradients.get((self.pairs[index], name), ABSENT)
                 yield from self._gradient(self.eager.events[index].path, name, expected, found)
         for (path, name), expected in self.eager.leaf_gradients.items():
             yield from self._gradient(path, name, expected, self.traced.leaf_gradients[path, name])
 
     def _gradient(
-        self, path: str, name: str, expected: object, found: object
+        self, path: str, name: str, expected: Snapshot, found: Snapshot
     ) -> Iterator[Mismatch]:
         for detail in differences(f"the gradient of {name}", expected, found, self.tolerance):
             yield Mismatch(path, "gradient", detail)

@@ -20,13 +20,13 @@ from fxhooks.validation.differences import ABSENT, EXACT, differences
 from fxhooks.validation.gradients import backpropagate
 from fxhooks.validation.inputs import copy_inputs, named_arguments, subscript
 from fxhooks.validation.isolation import MODULE_FIELDS, SavedState
-from fxhooks.validation.snapshots import Camera
+from fxhooks.validation.snapshots import Camera, Snapshot
 from fxhooks.validation.user_hooks import hook_label, watched_calls, wrapped_hooks
 
 START, END = "start", "end"
 _BOOKKEEPING = MODULE_FIELDS - {"training"}
 # Given a module's path, the number of its call and its arguments, the arguments to use instead.
-Feeder = Callable[[str, int, Args, Kwargs], tuple[Args, Kwargs] | None]
+Feed = Callable[[str, int, Args, Kwargs], tuple[Args, Kwargs]]
 
 
 @dataclass(slots=True)
@@ -41,8 +41,8 @@ class Event:
     path: str
     what: str
     occurrence: int
-    arguments: dict[str, object]
-    results: dict[str, object] = field(default_factory=dict)
+    arguments: dict[str, Snapshot]
+    results: dict[str, Snapshot] = field(default_factory=dict)
 
 
 @dataclass
@@ -51,11 +51,11 @@ class Run:
 
     events: list[Event] = field(default_factory=list)
     # By (index of the END event, name of the output), in the order of the backward pass.
-    output_gradients: dict[tuple[int, str], object] = field(default_factory=dict)
+    output_gradients: dict[tuple[int, str], Snapshot] = field(default_factory=dict)
     # The next two by (path, name).
-    leaf_gradients: dict[tuple[str, str], object] = field(default_factory=dict)
-    changed_state: dict[tuple[str, str], object] = field(default_factory=dict)
-    generators: dict[str, object] = field(default_factory=dict)
+    leaf_gradients: dict[tuple[str, str], Snapshot] = field(default_factory=dict)
+    changed_state: dict[tuple[str, str], Snapshot] = field(default_factory=dict)
+    generators: dict[str, Snapshot] = field(default_factory=dict)
     error: Exception | None = None
     error_path: str = ""
     # Where a traced module ran its model's own forward, and the assumption that had failed.
@@ -73,7 +73,9 @@ class Runner:
         self.model, self.inputs = model, inputs
         self.camera = Camera()
         self.paths = {side: _paths_in_model(model, side) for side in (model, other)}
-        self._saved = SavedState(model, other, inputs, copy_of=self.camera.copy)
+        self._saved = SavedState(
+            model, other, inputs, copy_of=lambda each: self.camera.copy(each).values
+        )
         # What a GraphModule keeps for itself, such as its graph, has no counterpart in the model.
         self._machinery = {other: {name for name in vars(other) if not hasattr(model, name)}}
 
@@ -83,7 +85,7 @@ class Runner:
         unwatched: Collection[str] | None,
         backward: bool = False,
         input_gradients: bool = False,
-        feed: Feeder | None = None,
+        feed: Feed | None = None,
     ) -> Run:
         """Run ``side`` with hooks on all modules but ``unwatched``; if that is ``None``, on none.
 
@@ -109,7 +111,7 @@ class Runner:
                     seen.changed_state[owners[module], name] = new
         return seen
 
-    def _attributes(self, module: nn.Module) -> dict[str, object]:
+    def _attributes(self, module: nn.Module) -> dict[str, Snapshot]:
         """A snapshot of each attribute, parameter and buffer of a module."""
         own = vars(vars(module).get(MODEL, module))  # a traced module's are its model's
         ignored = self._machinery.get(module, ())
@@ -156,7 +158,7 @@ class _Observer:
     """
 
     def __init__(
-        self, paths: dict[nn.Module, str], camera: Camera, backward: bool, feed: Feeder | None
+        self, paths: dict[nn.Module, str], camera: Camera, backward: bool, feed: Feed | None
     ) -> None:
         self.paths, self.camera, self.backward, self.feed = paths, camera, backward, feed
         self.views = {vars(each)[MODEL]: each for each in paths if MODEL in vars(each)}

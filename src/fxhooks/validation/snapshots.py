@@ -1,37 +1,44 @@
-"""Copies of values that later in-place operations cannot change."""
+"""Copies of values that later in-place operations cannot change.
+
+A snapshot is flat. It maps each place in the value, spelled as in Python, to what is there::
+
+    (logits, {"n": 3})   ->   {"": Container(tuple, ["[0]", "[1]"]), "[0]": TensorCopy(...),
+                               "[1]": Container(dict, ["['n']"]), "[1]['n']": 3}
+
+So two values are compared place by place, and a place is also how a message names it.
+"""
 
 import sys
 from collections import deque
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from fxhooks.nesting import children
+from fxhooks.equality import identical
+from fxhooks.nesting import children, walk
 from fxhooks.runtime.structures import ATOMS, attributes_of, is_array
 
+Snapshot = dict[str, object]
 # Enough for a cache of caches of layers, without following a back-reference into a whole program.
 _DEPTH = 3
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 @dataclass(eq=False, slots=True)
-class TensorSnapshot:
-    """A copy of a tensor's values, with what ``detach`` and ``clone`` do not keep."""
+class TensorCopy:
+    """A tensor's values, with what ``detach`` and ``clone`` do not keep."""
 
     values: torch.Tensor
     requires_grad: bool
-    kind: type = torch.Tensor
+    kind: type
 
 
-@dataclass(eq=False, slots=True)
-class NestSnapshot:
-    """A container or an object: its class, and a snapshot of each item or attribute."""
+class Container(NamedTuple):
+    """A container or an object. Its items or attributes have places of their own."""
 
     kind: type
-    items: dict[object, object]
-    keys_are_attributes: bool
+    keys: list[str]
 
 
 class Camera:
@@ -39,45 +46,65 @@ class Camera:
 
     def __init__(self) -> None:
         # By the tensor's id. That may be reused, which is harmless: the values are compared.
-        self._latest: dict[int, TensorSnapshot] = {}
+        self._latest: dict[int, TensorCopy] = {}
 
-    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._tensor(tensor).values
-
-    def snapshots(self, values: dict[str, object]) -> dict[str, object]:
+    def snapshots(self, values: dict[str, object]) -> dict[str, Snapshot]:
         return {name: self.snapshot(value) for name, value in values.items()}
 
-    def snapshot(self, value: Any, depth: int = _DEPTH, within: tuple[int, ...] = ()) -> object:
-        if isinstance(value, torch.Tensor):
-            return self._tensor(value)
-        if isinstance(value, ATOMS):
-            return value
-        if is_array(value):
-            if value.dtype.kind not in "biufc":
-                return self.snapshot(value.tolist(), depth, within)
-            values = TensorSnapshot(torch.as_tensor(value.copy()), False)
-            return NestSnapshot(type(value), {"data": values}, True)
-        if isinstance(value, set):
-            return set(value)
-        if id(value) in within:
-            return NestSnapshot(type(value), {}, False)
-        items = children(list(value) if isinstance(value, deque) else value)
-        by_attribute = not hasattr(value, "__getitem__")
-        if items is None:
-            if not is_record(value):
-                return value
-            items = attributes_of(value) if depth else {}
-            by_attribute, depth = True, depth - 1
-        within = (*within, id(value))
-        copies = {key: self.snapshot(item, depth, within) for key, item in items.items()}
-        return NestSnapshot(type(value), copies, by_attribute)
+    def snapshot(self, value: object) -> Snapshot:
+        return {
+            place: self.copy(each) if isinstance(each, torch.Tensor) else each
+            for place, each in places_in(value).items()
+        }
 
-    def _tensor(self, tensor: torch.Tensor) -> TensorSnapshot:
+    def copy(self, tensor: torch.Tensor) -> TensorCopy:
         known, traits = self._latest.get(id(tensor)), (tensor.requires_grad, type(tensor))
         is_alike = known is not None and (known.requires_grad, known.kind) == traits
-        if not (is_alike and identical(known.values, tensor)):
-            self._latest[id(tensor)] = TensorSnapshot(copy_values(tensor), *traits)
-        return self._latest[id(tensor)]
+        if known is None or not (is_alike and identical(known.values, tensor)):
+            known = self._latest[id(tensor)] = TensorCopy(copy_values(tensor), *traits)
+        return known
+
+
+def places_in(root: object) -> Snapshot:
+    """As a snapshot, but with the tensors themselves."""
+    if isinstance(root, (torch.Tensor, *ATOMS)):
+        return {"": root}
+    depths: dict[int, int] = {}  # how many objects lie above each value
+    containers: dict[int, Container] = {}
+
+    def parts(value: Any) -> dict[str, object] | None:
+        depth = depths.get(id(value), 0)
+        if is_array(value):
+            is_numeric = value.dtype.kind in "biufc"
+            inside = {".data": torch.as_tensor(value.copy()) if is_numeric else value.tolist()}
+        elif (items := children(list(value) if isinstance(value, deque) else value)) is not None:
+            form = "[{!r}]" if hasattr(value, "__getitem__") else ".{}"
+            inside = {form.format(key): item for key, item in items.items()}
+        elif is_record(value):
+            attributes, depth = attributes_of(value) if depth < _DEPTH else {}, depth + 1
+            inside = {f".{name}": item for name, item in attributes.items()}
+        else:
+            return None
+        depths.update(dict.fromkeys(map(id, inside.values()), depth))
+        containers[id(value)] = Container(type(value), list(inside))
+        return inside
+
+    found: Snapshot = {}
+    for keys, value, _, is_leaf in walk(root, parts):
+        leaf = set(value) if isinstance(value, set) else value
+        found["".join(map(str, keys))] = leaf if is_leaf else containers[id(value)]
+    return found
+
+
+def tensors_of(values: dict[str, Snapshot]) -> dict[str, torch.Tensor]:
+    """The tensors in some named snapshots, by places such as ``args[0]['mask']``."""
+    places = ((name + at, each) for name in values for at, each in values[name].items())
+    return {place: each.values for place, each in places if isinstance(each, TensorCopy)}
+
+
+def holds_values(tensor: torch.Tensor) -> bool:
+    """Whether a tensor holds measures, as opposed to indices, lengths or a mask."""
+    return tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized
 
 
 def copy_values(tensor: torch.Tensor) -> torch.Tensor:
@@ -99,58 +126,3 @@ def is_record(value: object) -> bool:
     if package in sys.stdlib_module_names or package in ("torch", "numpy", "fxhooks"):
         return False
     return hasattr(value, "__dict__") or hasattr(type(value), "__slots__")
-
-
-def dense(tensor: torch.Tensor) -> torch.Tensor:
-    """The values of any kind of tensor, in one that every operator accepts."""
-    tensor = tensor.detach()
-    if hasattr(tensor, "to_local"):  # a DTensor: gathering it would need the other ranks to join in
-        tensor = tensor.to_local()
-    if tensor.is_nested:
-        return torch.cat([part.flatten() for part in tensor.unbind()])
-    if tensor.is_quantized:
-        return tensor.dequantize()
-    if tensor.is_floating_point() and tensor.element_size() == 1:
-        return tensor.float()
-    return tensor if tensor.layout == torch.strided else tensor.to_dense()
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether ``torch.equal`` takes a tensor as it is."""
-    is_special = tensor.is_nested or tensor.is_meta or tensor.is_quantized
-    return type(tensor) in _PLAIN and tensor.layout is torch.strided and not is_special
-
-
-def _is_wrapper(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is made of others, as torchao's weights are. It may have few operators."""
-    return hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested
-
-
-def shape_of(tensor: torch.Tensor) -> list[Any]:
-    if tensor.is_nested:
-        return [list(part.shape) for part in tensor.unbind()]
-    return list(tensor.shape)
-
-
-def identical(left: torch.Tensor, right: torch.Tensor) -> bool:
-    """Whether two tensors hold exactly the same values, NaNs included."""
-    if (left.dtype, left.device, left.layout) != (right.dtype, right.device, right.layout):
-        return False
-    if _is_plain(left) and _is_plain(right) and torch.equal(left, right):
-        return True
-    if shape_of(left) != shape_of(right):
-        return False
-    if left.is_meta:
-        return True
-    if left.is_sparse and right.is_sparse:  # a large adjacency matrix does not fit when dense
-        left, right = left.detach().coalesce(), right.detach().coalesce()
-        same_places = identical(left.indices(), right.indices())
-        return same_places and identical(left.values(), right.values())
-    if type(left) is type(right) and _is_wrapper(left):
-        names = left.__tensor_flatten__()[0]  # type: ignore[attr-defined]
-        inner = [(getattr(left, name), getattr(right, name)) for name in names]
-        return all(identical(a, b) if torch.is_tensor(a) else a == b for a, b in inner)
-    left, right = dense(left), dense(right)
-    if torch.equal(left, right):
-        return True
-    return bool(((left == right) | (left.isnan() & right.isnan())).all())
