@@ -38,9 +38,9 @@ def test_bad_examples_are_not_blamed_on_a_module(auto_leaf):
     assert "leaf_modules" not in str(caught.value)
 
 
-def test_examples_are_not_asked_for_twice():
+def test_examples_are_not_asked_for_twice(tmp_path):
     def forward(self, x):
-        x.numpy().tofile("never written")
+        x.numpy().tofile(tmp_path / "values")
         return x
 
     model = module(lambda self, x: x if self.child(x).dim() else -x, child=module(forward))
