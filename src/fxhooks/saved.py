@@ -44,7 +44,7 @@ HOMES = {
         negation truth""",
     "runtime.modes": "close_mode open_mode switch_grad",
     "runtime.module": "TracedModule",
-    "runtime.nodes": "Constant NodeHook Place",
+    "runtime.nodes": "Address Constant NodeHook Place",
     "runtime.retracing": "FurnishingCodeGen",
     "runtime.shims": "abandon enter leave",
     "runtime.structures": """amend augment bind build cloned closure context_from enum_member

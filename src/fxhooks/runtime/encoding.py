@@ -39,6 +39,7 @@ _SAVED_META = (
     nodes.SERIAL,
     nodes.BRANCH,
     nodes.HELD,
+    nodes.LINES,
     nodes.PART,
     nodes.PLACE,
     nodes.SOURCE,
