@@ -24,8 +24,9 @@ HOMES = {
     "editing.module_values": "WholeModule",
     "editing.node_hooks": "hooks_for",
     "editing.plain_code": "PlainCodeGen",
+    "editing.plain_module": "PlainModule",
     "editing.stripping": "_KeywordCodeGen",
-    "editing.transformed": "Container Transformed TransformedView",
+    "editing.transformed": "Container ItemContainer Transformed TransformedView",
     "features.carriers": """like outline pack require_apart require_constant require_container
         require_parts tensor unpack""",
     "features.extractor": "FeatureExtractor",
@@ -45,7 +46,7 @@ HOMES = {
     "runtime.modes": "close_mode open_mode switch_grad",
     "runtime.module": "TracedModule",
     "runtime.nodes": "Address Constant NodeHook Place",
-    "runtime.retracing": "FurnishingCodeGen",
+    "runtime.retracing": "FurnishingCodeGen has_setting matches",
     "runtime.shims": "abandon enter leave",
     "runtime.structures": """amend augment bind build cloned closure context_from enum_member
         global_variable partial raw_item refill set_aside throw""",

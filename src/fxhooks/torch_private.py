@@ -278,17 +278,6 @@ def is_erased(node: fx.Node) -> bool:
     return node._erased
 
 
-class WatchfulCodeGen(CodeGen):
-    """The stock code generator, with a step before it."""
-
-    def before_writing(self, graph: fx.Graph) -> None:
-        raise NotImplementedError
-
-    def _gen_python_code(self, nodes: Any, *args: Any, **options: Any) -> PythonCode:
-        self.before_writing(nodes.graph)
-        return super()._gen_python_code(nodes, *args, **options)
-
-
 class CustomCodeGen(CodeGen):
     """A code generator that writes the whole function itself."""
 
@@ -353,11 +342,6 @@ class ModuleView(fx.GraphModule):
 
 STATE_DICT_HOOK_STATE = tuple(name for name in HOOK_STATE if "state_dict" in name)
 unflatten = _pytree.tree_unflatten
-
-
-def source_for_retracing() -> tuple[str, str]:
-    """Expressions for a ``forward``: true while stock FX traces, and its own code generator."""
-    return "torch.fx._symbolic_trace.CURRENT_PATCHER", "self.graph._codegen"
 
 
 def flatten_with_keys(value: object) -> tuple[list[tuple[Any, Any]], _pytree.TreeSpec]:

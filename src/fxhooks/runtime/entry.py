@@ -64,7 +64,7 @@ class EntryCheck:
         """The first assumption about the model or its surroundings that fails, in words."""
         for ambient in self.assumptions.ambient:
             if not ambient.holds():
-                return str(ambient)
+                return ambient.__str__()  # PyTorch 2.9's Dynamo has no str() of a named tuple
         return self.state.first_broken(gm)
 
     def divert(self, gm: fx.GraphModule, values: Values) -> object:
