@@ -603,3 +603,16 @@ def test_a_container_is_an_error_and_a_module_that_does_not_run_a_warning():
         fxhooks.capture(model, "layers")
     with pytest.warns(fxhooks.UnreachableHookWarning, match="never reached 'layers.1', so"):
         assert fxhooks.capture(model, ["layers.0", "layers.1"])(torch.ones(1))[1]["layers.1"] == {}
+
+
+def test_new_data_for_an_argument_reaches_the_caller():
+    def binarize(_, x):
+        x.data = x.data.sign()
+        return x * 2
+
+    def outer(module, x):
+        y = x * 1
+        return (module.inner(y) + y).sum()
+
+    model, x = Calls(outer, inner=Calls(binarize)), torch.full((1,), 5.0)
+    assert fxhooks.capture(model, "inner", grads=True)(x)[0] == model(x) == 3

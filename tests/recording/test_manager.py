@@ -381,3 +381,12 @@ def test_a_wrong_argument_is_named():
         manager.add_hook("body", Net())
     with pytest.raises(TypeError, match="module_path must be a string"):
         manager.add_hook(Net(), 0)
+
+
+def test_a_write_that_autograd_does_not_count_changes_no_record():
+    model, x = nn.Linear(4, 4), torch.randn(3, 4)
+    with fxhooks.ForwardHookManager("cpu") as manager:
+        manager.add_hook(model, "")
+        model(x).data.zero_()
+        recorded = manager.pop_io_dict()[""]["output"]
+    assert_close(recorded, model(x))

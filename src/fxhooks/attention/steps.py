@@ -93,7 +93,8 @@ def with_kernel_strides(
 
 def laid_out_like(tensor: Tensor, other: Tensor) -> Tensor:
     """``tensor`` with its axes in memory in the order that those of ``other`` have."""
-    order = sorted(range(other.dim()), key=lambda axis: -other.stride(axis))
+    strides = other.stride()
+    order = sorted(range(other.dim()), key=lambda axis: -strides[axis])
     inverse = [order.index(axis) for axis in range(other.dim())]
     return tensor.permute(order).contiguous().permute(inverse)
 

@@ -62,6 +62,7 @@ def parts_of(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> t
         args: real values, or the nodes of a graph. A node whose rank is not known counts as having
             four axes, and ``run`` then fires no hook if it has not.
     """
+    axis: object
     if isinstance(function, nn.Module):
         if is_layer(function):
             return PARTS
@@ -145,7 +146,7 @@ def _is_reshape(function: object, args: Sequence[Any]) -> bool:
 # Running one attention
 
 
-def run(function: Any, args: Args, kwargs: Kwargs, hooks: Hooks) -> Any:
+def run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: Hooks) -> Any:
     """Call a function or a softmax layer, and let ``hooks`` read and replace its parts."""
     if function in FUSED:
         return _run_fused(hooks, *args, **kwargs)
@@ -447,8 +448,9 @@ def layer_part(
         raise _Found(value)
 
     hooks: list[Any] = [(each, lambda _, value=value: value) for each, value in given.items()]
+    hooks.append((part, stop))
     try:
-        return run_layer(layer, layer.forward, args, kwargs, [*hooks, (part, stop)])
+        return run_layer(layer, layer.forward, args, kwargs, hooks)
     except _Found as found:
         return found.args[0]
 

@@ -15,6 +15,7 @@ from types import (
     MethodWrapperType,
     WrapperDescriptorType,
 )
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from fxhooks.nesting import tensors_in
 from fxhooks.recording.copies import version_of
 from fxhooks.recording.transforms import layers
 
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _C_FUNCTIONS = {BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType}
 # The names of PyTorch's functions that write to an argument: add_, __iadd__, __setitem__, and those
 # that update running statistics or renormalize a table
@@ -62,13 +64,16 @@ class Aliases(TorchFunctionMode):
         self,
         func: Callable[..., object],
         types: object,
-        args: Sequence[object] = (),
+        args: Sequence[Any] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
         # Dynamo compiles the branches of torch.cond, which change nothing.
         if torch.compiler.is_dynamo_compiling() or self.ignores(func, kwargs):
             return func(*args, **kwargs)
+        if func == _SET_DATA:
+            self._set_data(*args)
+            return None
         operands = tensors_in((*args, *kwargs.values()))
         counts = list(map(_changes, operands))
         result = func(*args, **kwargs)
@@ -87,16 +92,29 @@ class Aliases(TorchFunctionMode):
     def note_call(self, operands: list[Tensor], changed: list[Tensor], result: object) -> None:
         """Called after each operation that is not ignored."""
 
-    def _spread(self, tensor: Tensor, operation: Callable[[Tensor], object]) -> None:
-        """Carry a change to all that is linked to ``tensor``, directly or not."""
-        while self._new:
-            link = self._new.pop(0)
+    def _links_of(self, memory: object) -> list[tuple[Link, Tensor, Tensor]]:
+        """Each link that has a tensor in this memory, with that tensor and then the other."""
+        for link in self._new:
             for one, other in ((link.original, link.copy), (link.copy, link.original)):
                 self._links[memory_of(one)].append((link, one, other))
+        self._new.clear()
+        return self._links.get(memory, [])
+
+    def _set_data(self, tensor: Tensor, data: Tensor) -> None:
+        """``tensor.data = data``, which PyTorch does not count as a change."""
+        memory = memory_of(tensor)
+        others = [other for _, one, other in self._links_of(memory) if one is tensor]
+        tensor.data = data
+        for other in others:
+            if not other.is_set_to(data):
+                self._set_data(other, data)
+
+    def _spread(self, tensor: Tensor, operation: Callable[[Tensor], object]) -> None:
+        """Carry a change to all that is linked to ``tensor``, directly or not."""
         pending = [memory_of(tensor)]
         up_to_date = set(pending)
         while pending:
-            for link, changed, other in self._links.get(pending.pop(), ()):
+            for link, changed, other in self._links_of(pending.pop()):
                 if memory_of(other) in up_to_date:
                     continue
                 if changed.shape == other.shape:

@@ -94,12 +94,13 @@ def capture(
             if grads:
                 result = recording.run_with_gradients(call, has_aux, create_graph)
             elif stop:
-                result = recording.run_until_recorded(call)
+                recording.run_until_recorded(call)
+                result = () if inside_transform() else None
             else:
                 result = call()
             io_dict = recording.io_dict()
         if inside_transform():
-            return () if stop else result, cast(IoDict, map_leaves(_tensor_or_gap, io_dict))
+            io_dict = cast(IoDict, map_leaves(_tensor_or_gap, io_dict))
         return result, io_dict
 
     return run

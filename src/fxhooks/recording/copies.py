@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fxhooks.equality import identical
 from fxhooks.nesting import leaves, map_tensors
+from fxhooks.recording.transforms import layers
 from fxhooks.runtime.structures import copy_with, storage_of
 from fxhooks.torch_private import mutation_count
 
@@ -127,5 +129,9 @@ class Snapshot:
         return _map_objects(swap, map_tensors(swap, self._copy), _objects_in(self._copy))
 
     def _original_if_unchanged(self, copy: Tensor) -> Tensor:
-        original, version = self._originals.get(id(copy), (copy, None))
-        return original if version is not None and version_of(original) == version else copy
+        original, version = self._originals.get(id(copy), (None, None))
+        if original is None or version_of(original) != version:
+            return copy
+        # A write through .data or NumPy is not counted. A transform allows no such write.
+        is_wrapped = len(layers(original)) > 1
+        return original if is_wrapped or identical(original, copy) else copy
