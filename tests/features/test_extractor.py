@@ -47,6 +47,7 @@ def test_stops_early_and_holds_only_what_it_uses():
         each.register_forward_pre_hook(lambda *_, path=path: calls.append(path))
     extractor(data())
     assert calls == [
+        "",
         "stem",
         "blocks",
         "blocks.0",
@@ -145,18 +146,28 @@ def test_copies_follow_their_originals_without_keeping_them_alive():
     assert head() is None and extractor(x)
 
 
-def test_extractor_is_a_leaf_of_a_larger_model_and_scripting_that_warns():
-    parent = nn.Sequential(create_feature_extractor(Net(), ["blocks"]))
-    assert_same(fxhooks.symbolic_trace(parent, example_args=data()), parent, data())
-    with pytest.warns(fxhooks.UnreachableHookWarning, match="deep copy"):
-        torch.jit.script(parent)
+def test_scripting_a_parent_leaves_it_as_it_was():
+    model, x = Net(), data()
+    parent = nn.Sequential(create_feature_extractor(model, ["blocks"]))
+    assert_same(fxhooks.symbolic_trace(parent, example_args=x), parent, x)
+    want = parent(x)
+    for use in (lambda: parent(x), parent.eval, parent.state_dict, lambda: copy.deepcopy(parent)):
+        scripted = torch.jit.script(parent)
+        use()
+        with parent[0].blocks.register_forward_hook(lambda module, args, out: -out):
+            assert_equal(parent(x), {"blocks": -want["blocks"]})
+        assert_equal(scripted(x), want)
 
 
-def test_name_that_is_another_layers_path_is_warned_of():
-    model = nn.Sequential(collections.OrderedDict(ln_1=nn.Tanh(), ln_2=nn.Sigmoid()))
-    with pytest.warns(UserWarning, match="'ln_1' is torchvision's name for the layer 'ln_2'"):
-        extractor, x = create_feature_extractor(model, ["ln", "ln_1", "ln_2"]), data()
-    assert_equal(extractor(x), {"ln": x.tanh(), "ln_1": model(x), "ln_2": model(x)})
+def test_name_with_two_readings_is_refused_and_brackets_tell_them_apart():
+    layers = collections.OrderedDict(ln_1=nn.Tanh(), ln_2=nn.Sigmoid(), ln_3=nn.Softplus())
+    model, x = nn.Sequential(layers), data()
+    assert get_graph_node_names(model)[1] == ["input", "ln", "ln_2()", "ln_3()"]
+    for name, other in (("ln_1", "ln_2"), ("ln_2", "ln_3")):
+        with pytest.raises(ValueError, match=rf"'{name}\(\)' for the first, or '{other}\(\)'"):
+            create_feature_extractor(model, [name])
+    want = {"ln": x.tanh(), "ln_1()": x.tanh(), "ln_2()": x.tanh().sigmoid(), "ln_3": model(x)}
+    assert_equal(create_feature_extractor(model, list(want))(x), want)
 
 
 def test_module_tuple_is_whole_and_modes_are_closed():
@@ -315,9 +326,10 @@ def test_against_torchvision(name):
     x = torch.randn(2, 3, size, size)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.filterwarnings("ignore", ".*(mode|torchvision's name).*")
-        names = extraction.get_graph_node_names(model)
-        assert get_graph_node_names(model) == names
-        wanted = [each for each in names[1] if each in names[0]]
+        names, listed = extraction.get_graph_node_names(model), get_graph_node_names(model)
+        for our, their in zip(listed[0] + listed[1], names[0] + names[1], strict=True):
+            assert our == their or (our.endswith("()") and model.get_submodule(their))
+        wanted = [each for each in names[1] if each in names[0] and each in listed[1]]
         wanted = wanted[1 :: len(wanted) // 8]
         ours = create_feature_extractor(copy.deepcopy(model), wanted)
         theirs = extraction.create_feature_extractor(model, wanted)

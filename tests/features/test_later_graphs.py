@@ -165,8 +165,11 @@ def test_dropped_weight_is_taken_back_or_missed():
     del model, layers
     gc.collect()
     extractor.use_extra = twin.use_extra = True
-    with pytest.warns(UserWarning, match="'extra.weight'.*optimizer"):
+    with pytest.raises(fxhooks.GuardError, match="'extra'.*would never train"):
+        extractor(x)
+    with torch.no_grad(), pytest.warns(UserWarning, match="'extra'.*optimizer"):
         assert_equal(extractor(x), outputs(twin, ["body"], x))
+    assert "extra.weight" in dict(extractor.named_parameters())
     extractor.twice = True
     with pytest.raises(fxhooks.GuardError, match="needs 'head'"):
         extractor(x)
@@ -417,3 +420,13 @@ def test_parameters_come_in_torchvisions_order():
     assert list(map(id, ours.parameters())) == list(map(id, theirs.parameters()))
     in_parent = [name for name, _ in nn.Sequential(ours).named_parameters() if "weight" in name]
     assert in_parent == ["0.y.b.weight", "0.y.a.weight", "0.z.b.weight", "0.z.a.weight"]
+
+
+def first_rows(x):
+    return x[:2] + 1 if x.dim() == 2 else x
+
+
+def test_result_of_a_function_that_was_whole_for_lack_of_examples():
+    model, x = nn.Sequential(module(lambda self, x: first_rows(x).sin())), data()
+    assert "0.first_rows" in fxhooks.get_graph_node_names(model)[1]
+    assert_equal(create_feature_extractor(model, ["0.first_rows"])(x), {"0.first_rows": x[:2] + 1})

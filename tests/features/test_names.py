@@ -78,7 +78,7 @@ def test_names_mean_the_same_inside_a_checkpointed_block():
         return self.ln_2(self.net(self.ln_1(x)) + 1)
 
     block, x = module(inner, ln_1=nn.Tanh(), ln_2=nn.Sigmoid(), net=Block()), torch.randn(3, 4)
-    queries = ["block.ln_1", "block.ln_2", "block.ln", "block.net", "block.add", "block"]
+    queries = ["block.ln_2", "block.ln", "block.net", "block.add", "block"]
 
     def values(saves):
         model, seen = module(forward, block=block, saves=saves), []

@@ -81,7 +81,7 @@ def test_stage_leaves_its_inputs_alone():
     model, x = nn.Sequential(nn.Linear(4, 4), nn.ELU(inplace=True), nn.Linear(4, 1)), data()
     head, tail = split(symbolic_trace(model), "0")
     values = head(x)
-    assert_equal([tail(*values), tail(*values)], [model(x)] * 2)
+    assert_equal([tail(*values), tail(*values)], [model(x), model(x)])
     assert_equal(values, (model[0](x),))
 
 
@@ -109,12 +109,26 @@ def test_hooks_fire_once_or_warn():
         run(stages, data())
 
 
-def test_hook_on_the_root_warns():
-    model = Net()
-    stages = split(symbolic_trace(model), "stem")
-    model.register_forward_pre_hook(print)
-    with pytest.warns(fxhooks.UnreachableHookWarning, match="root"):
-        run(stages, data())
+@pytest.mark.parametrize("path", ["", "blocks", "blocks.1"])
+def test_hook_at_the_end_of_a_cut_module_raises_or_later_warns(path):
+    model, x = Net(), data()
+    traced, cut = symbolic_trace(model), model.get_submodule(path)
+    cut.register_forward_pre_hook(lambda module, args: args[0] * 2)
+    stages = split(traced, "blocks.1.add")
+    assert_equal(run(stages, x), model(x))
+    for register in (cut.register_forward_hook, cut.register_full_backward_hook):
+        with register(print):
+            with pytest.raises(fxhooks.HookError, match="hook, which no stage could run"):
+                split(traced, "blocks.1.add")
+            with pytest.warns(fxhooks.UnreachableHookWarning, match="stops inside"):
+                run(stages, x)
+
+
+def test_hook_on_the_root_of_a_stock_graph_raises():
+    gm = fx.symbolic_trace(Net())
+    gm.register_forward_pre_hook(print)
+    with pytest.raises(fxhooks.HookError, match="has a forward pre-hook"):
+        split(gm, "stem")
 
 
 def test_state_that_one_stage_assigns_reaches_the_other():
@@ -204,7 +218,7 @@ def test_object_that_the_model_builds_crosses_as_its_tensors():
     model, x = module(forward, first=first, second=second), data()
     head, tail = split(symbolic_trace(model, example_args=(x,)), "first")
     values = head(x)
-    assert_equal([tail(*values), tail(*values)], [model(x)] * 2)
+    assert_equal([tail(*values), tail(*values)], [model(x), model(x)])
 
 
 def test_write_through_a_view_is_refused():
@@ -245,20 +259,23 @@ def test_each_stage_follows_its_own_mode():
         assert_equal(seeded(run, stages, x), seeded(model, x))
 
 
-def test_with_examples_stages_have_the_modes_that_have_been_called():
+def test_with_examples_stages_have_both_modes():
     model, x = noisy_tower(), data()
-    traced = symbolic_trace(model, example_args=(x,))
-    stages = split(traced, "1")
-    model.eval()
-    with pytest.raises(fxhooks.GuardError, match="training"):
-        run(stages, x)
-    with pytest.raises(fxhooks.GuardError, match="Call the traced module once"):
-        split(traced, "1")
-    traced(x)
-    stages = split(traced, "1")
+    stages = split(symbolic_trace(model, example_args=(x,)), "1")
     for mode in (False, True):
         model.train(mode)
         assert_equal(seeded(run, stages, x), seeded(model, x))
+
+
+def test_stages_of_a_language_model_take_padded_and_unpadded_batches():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.DistilBertConfig(vocab_size=9, dim=8, n_layers=2, n_heads=2, hidden_dim=8)
+    model, ids = transformers.DistilBertModel(config).eval(), torch.randint(9, (2, 4))
+    masks = torch.ones(2, 4, dtype=torch.long), torch.tensor([[1, 1, 0, 0], [1, 1, 1, 1]])
+    for example in masks:
+        stages = split(symbolic_trace(model, example_args=(ids, example)), "transformer.layer.0")
+        for mask in masks:
+            torch.testing.assert_close(run(stages, ids, mask)[0], model(ids, mask)[0])
 
 
 def test_mode_in_which_other_values_cross_is_refused():

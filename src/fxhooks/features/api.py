@@ -13,7 +13,9 @@ from fxhooks.features.pruning import Pruning, used_paths
 from fxhooks.features.recipe import ExtractorRecipe, assume
 from fxhooks.features.remainder import Remainder
 from fxhooks.features.sources import Source, source_of
-from fxhooks.runtime import guards, nodes
+from fxhooks.runtime import nodes, shims
+from fxhooks.runtime.assumptions.facts import call_override
+from fxhooks.torch_private import CALL_HOOK_STATE
 
 
 def get_graph_node_names(
@@ -55,7 +57,7 @@ def create_feature_extractor(
 
     Args:
         model: the model, which is left as it is. It may be a traced module, also an edited or a
-            transformed one, or another extractor.
+            transformed one, another extractor, or a method of a model.
         return_nodes: names of nodes, paths of modules or globs; or a dict from those to keys.
         train_return_nodes: the same for train mode, instead of ``return_nodes``.
         eval_return_nodes: the same for eval mode.
@@ -94,9 +96,7 @@ def create_feature_extractor(
     return _assemble(model, source, wanted)
 
 
-def _assemble(
-    given: nn.Module, source: Source, wanted: dict[bool, requests.Wanted]
-) -> FeatureExtractor:
+def _assemble(given: Any, source: Source, wanted: dict[bool, requests.Wanted]) -> FeatureExtractor:
     model = source.model
     found = {
         mode: requests.resolve(graph, model, wanted[mode], mode)
@@ -107,10 +107,10 @@ def _assemble(
     seen = nodes.prefixes(used_paths(graphs))
     hidden = [site for mode, graph in by_mode for site in cut(graph, model, found[mode])]
 
-    # The other side of a guard may use what no graph has been seen to use.
-    may_branch = any(node.target is guards.guard for graph in graphs for node in graph.nodes)
-    keeps_unseen = source.recipe is not None and (may_branch or not graphs)
-    pruning = Pruning(model, graphs, seen if keeps_unseen else None)
+    pruning = Pruning(model, graphs, None if source.recipe is None else seen)
+    vars(pruning.root).update({name: getattr(source.hooked, name) for name in CALL_HOOK_STATE})
+    # It lists the model's own features, for code that would take it to describe the extractor's.
+    vars(pruning.root).pop("feature_info", None)
     follows_root = has_own_train(model) or wanted[True] != wanted[False] or len(found) < 2
     for mode, graph in by_mode:
         assume(graph, model, pruning.still_applies, mode if follows_root else None)
@@ -120,10 +120,15 @@ def _assemble(
         recipe = ExtractorRecipe(source.recipe, remainder, wanted, found, follows_root)
 
     layout = Layout.of(given, model, pruning.copies, graphs)
+    if not isinstance(given, FeatureExtractor):  # its output is no output of the model's
+        has_own_call = source.hooked is model and call_override(model) is not None
+        layout = layout._replace(output_key=wanted[True].output_key, has_own_call=has_own_call)
+    if layout.output_key is None:
+        shims.warn_if_unreachable(pruning.root, "")
     extractor = FeatureExtractor(pruning.root, graphs, layout, recipe, source.untraced)
     if isinstance(given, fx.GraphModule):  # convert_fx reads what prepare_fx has left there
         extractor.meta = copy.copy(given.meta)
-    extractor.fx_follow(model, pruning.copies)
+    extractor.fx_follow(given, model, pruning.copies)
     extractor.fx_take_hooks(source.hooks)
     extractor.fx_deliver(hidden)
     return extractor

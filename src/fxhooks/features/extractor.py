@@ -2,8 +2,7 @@
 
 import copy
 import dataclasses
-import sys
-import warnings
+import functools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -12,25 +11,30 @@ import torch
 from torch import fx, nn
 
 from fxhooks import torch_private
-from fxhooks.editing.stripping import strip
 from fxhooks.editing.transformed import warn_of_hooks_out_of_reach
-from fxhooks.errors import TraceError, UnreachableHookWarning
+from fxhooks.errors import TraceError
+from fxhooks.features import root_call
 from fxhooks.features.follower import Follower
-from fxhooks.features.pruning import warn_of_root_hooks
 from fxhooks.features.recipe import ExtractorRecipe
+from fxhooks.features.scripting import stripped_while_scripted
+from fxhooks.features.sources import modes_assumed
 from fxhooks.features.taps import Delivery
 from fxhooks.graph import names
 from fxhooks.graph.sites import Site
-from fxhooks.runtime import nodes
-from fxhooks.runtime.assumptions.patterns import find_module
+from fxhooks.runtime import nodes, shims
+from fxhooks.runtime.assumptions.facts import Fact
+from fxhooks.runtime.assumptions.patterns import Equal, find_module
+from fxhooks.runtime.code.generator import HookCodeGen, provenance_or_blank
 from fxhooks.runtime.hooks.table import Hook
 from fxhooks.runtime.switching import SwitchingModule
+from fxhooks.runtime.view.edits import Baseline
 from fxhooks.selection import join
-from fxhooks.torch_private import MODULE_CALL, child_table
+from fxhooks.torch_private import CALL_HOOK_STATE, MODULE_CALL, child_table
 from fxhooks.tracing.examples.shadows import copy_in_mode
 
+# Keys in an extractor's __dict__
 _LAYOUT = "_fxhooks_layout"
-_STAGE = "_fxhooks_stage"
+_STAGE = "_fxhooks_stage"  # the whole model, where a stage must keep that alive
 _FOLLOWERS = "_fxhooks_followers"
 
 
@@ -45,11 +49,15 @@ class Layout(NamedTuple):
         copies: the paths of modules that are cut midway, and so cannot run their own ``train``.
         exempt: for each mode, the paths that the model's own ``train`` leaves in the other.
         order: the paths of layers and weights, as the graphs first use them.
+        output_key: the feature that is the model's own output, which the root's hooks are given.
+        has_own_call: whether the ``__call__`` of the model's class is to run round the graphs.
     """
 
     copies: list[str]
     exempt: dict[bool, list[str]]
     order: list[str]
+    output_key: str | None = None
+    has_own_call: bool = False
 
     @classmethod
     def of(
@@ -60,7 +68,8 @@ class Layout(NamedTuple):
         order = list(dict.fromkeys(str(n.target) for n in used if nodes.shim_path(n) is None))
         if isinstance(given, FeatureExtractor):
             earlier: Layout = vars(given)[_LAYOUT]
-            return cls(list(dict.fromkeys([*copies, *earlier.copies])), earlier.exempt, order)
+            copies = list(dict.fromkeys([*copies, *earlier.copies]))
+            return cls(copies, earlier.exempt, order, None, earlier.has_own_call)
         return cls(copies, {mode: _exempt(model, mode) for mode in (True, False)}, order)
 
 
@@ -70,7 +79,12 @@ def _exempt(model: nn.Module, mode: bool) -> list[str]:
 
 
 class FeatureExtractor(SwitchingModule):
-    """Runs a part of a model: an extractor or a stage. This class's path is in the saved format.
+    """Runs a part of a model: an extractor or a stage.
+
+    It is a traced module whose model is a pruned copy of the user's (see ``Pruning``). While the
+    user's model lives, each copied module follows its original (see ``Follower``). The pruned
+    root shares the hook tables of the user's root, and the extractor has tables of its own. So a
+    call runs the extractor's hooks, within those the model's, and within those a graph.
 
     Args:
         model: what is left of the model.
@@ -90,42 +104,106 @@ class FeatureExtractor(SwitchingModule):
         super().__init__(model, graphs, recipe, untraced)
         vars(self)[_LAYOUT] = layout
 
-    def fx_follow(self, model: nn.Module, copies: list[str]) -> None:
-        """Let what is assigned on ``model`` reach the modules that are copies of its own."""
-        root = self.viewed_model()
-        vars(self)[_FOLLOWERS] = {
-            path: Follower(model.get_submodule(path), root.get_submodule(path)) for path in copies
-        }
+    def fx_follow(self, given: nn.Module, model: nn.Module, copies: list[str]) -> None:
+        """Let what is assigned on ``model`` reach the modules that are copies of its own.
+
+        ``given`` is the user's module. If that is an extractor, ``model`` is a copy itself.
+        """
+        root, earlier = self.viewed_model(), vars(given).get(_FOLLOWERS, {})
+        followers = vars(self)[_FOLLOWERS] = {}
+        for path in dict.fromkeys([*copies, *earlier]):
+            first = earlier[path].original() if path in earlier else None
+            original = model.get_submodule(path) if first is None else first
+            if (own := find_module(root, path)) is not None:
+                followers[path] = Follower(original, own)
 
     def fx_be_stage(self, model: nn.Module) -> None:
         """Where stages assign attributes, the model must live on, to pass them to the others."""
         is_shared = any(each.provenance.written for each in self.graph_set().first)
         vars(self)[_STAGE] = model if is_shared else None
 
+    def _followers(self) -> dict[str, Follower]:
+        return self.__dict__.get(_FOLLOWERS, {})
+
     def _catch_up(self) -> None:
-        if nn.Module.__call__ is MODULE_CALL and not torch.compiler.is_compiling():  # not tracing
-            for follower in vars(self).get(_FOLLOWERS, {}).values():
+        if not _is_being_traced():
+            for follower in self._followers().values():
                 follower.catch_up()
 
     def _hand_back(self) -> None:
-        followers = vars(self).get(_FOLLOWERS, {})
+        followers = self._followers()
         for each in (*self.graph_set().first, *self.graph_set().later):
             for path, name in each.provenance.written:
                 if path in followers:
                     followers[path].hand_back(name)
 
+    def __getattr__(self, name: str) -> Any:
+        self._catch_up()
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._catch_up()  # or an earlier assignment on the model would undo this one
+        super().__setattr__(name, value)
+
+    # A call
+
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        if nn.Module.__call__ is not MODULE_CALL or torch.compiler.is_compiling():  # being traced
+        if _is_being_traced():
+            for follower in self._followers().values():
+                follower.follow_mode()
             return nn.Module.__call__(self, *args, **kwargs)
         self._catch_up()
         warn_of_hooks_out_of_reach(self.viewed_model())
-        model = vars(self)[_FOLLOWERS][""].original() if _STAGE in vars(self) else None
-        if model is not None and torch_private.has_hooks(model):
-            warn_of_root_hooks(model)
         try:
             return nn.Module.__call__(self, *args, **kwargs)
         finally:
             self._hand_back()
+
+    def _call_impl(self, /, *args: object, **kwargs: object) -> object:
+        if not self._runs_code_of_root():
+            return super()._call_impl(*args, **kwargs)
+        return shims.call_with_hooks(self, self._call_as_model, args, kwargs)
+
+    def _runs_code_of_root(self) -> bool:
+        return self.__dict__[_LAYOUT].has_own_call or torch_private.has_hooks(self.viewed_model())
+
+    def _call_as_model(self, /, *args: object, **kwargs: object) -> object:
+        root, layout = self.viewed_model(), self.__dict__[_LAYOUT]
+        follower = self._followers().get("")
+        # A replica of DataParallel has a root of its own, on its own device.
+        original = follower.original() if follower and follower.copy is root else None
+
+        def forward(*args: object, **kwargs: object) -> Any:
+            self._catch_up()  # a pre-hook may have assigned to the model
+            return self.forward(*args, **kwargs)
+
+        receiver = root if original is None else original
+        hooked = functools.partial(root_call.with_hooks, root, receiver, forward, layout.output_key)
+        if layout.has_own_call:
+            return root_call.with_own_call(root, hooked, layout.output_key, args, kwargs)
+        return hooked(*args, **kwargs)
+
+    def _is_one_graph(self) -> bool:
+        return not self._runs_code_of_root() and super()._is_one_graph()
+
+    # Edits
+
+    def _compile(self, graphs: list[fx.Graph]) -> None:
+        graph_set = self.graph_set()
+        before = [code.src for code in graph_set.code]
+        super()._compile(graphs)
+        if not before or before == [code.src for code in graph_set.code] or len(graphs) < 2:
+            return
+        # No call may get round an edit: neither through the other mode's graph, which may fit just
+        # as well, nor through one of the further graphs, which the user does not see.
+        train, evaluation = (provenance_or_blank(graph) for graph in graphs[:2])
+        if modes_assumed(train) == modes_assumed(evaluation) == []:
+            for graph, known, mode in ((graphs[0], train, True), (graphs[1], evaluation, False)):
+                known = known.adding([Fact("", "training", Equal(mode))])
+                torch_private.replace_codegen(graph, HookCodeGen(known))
+        edited, graph_set.baseline = graph_set.baseline.changed_modules, Baseline()
+        super()._compile(graphs[:2])
+        graph_set.mark_edited(self, edited)
 
     # Node hooks
 
@@ -159,6 +237,8 @@ class FeatureExtractor(SwitchingModule):
         for path in vars(self)[_LAYOUT].exempt[mode]:
             if (module := find_module(root, path)) is not None:
                 module.training = not mode
+        for follower in self._followers().values():
+            follower.hand_back_mode()
         return self
 
     def _set_mode(self, path: str, module: nn.Module, mode: bool) -> None:
@@ -212,10 +292,14 @@ class FeatureExtractor(SwitchingModule):
         return {**super()._extra_state(), **layout, "recipe": self.graph_set().recipe}
 
     def _restore(self, model: nn.Module, graphs: list[fx.Graph], extra: Mapping) -> None:
-        layout = Layout(extra["copies"], extra["exempt"], extra.get("order", []))
+        fields = {name: extra[name] for name in Layout._fields if name in extra}
+        layout = Layout(**{"order": []} | fields)
         FeatureExtractor.__init__(
             self, model, graphs, layout, extra.get("recipe"), extra.get("untraced")
         )
+        if "output_key" not in extra:  # in older files, the root's hooks are the extractor's own
+            for name in CALL_HOOK_STATE:
+                vars(self)[name], vars(model)[name] = vars(model)[name], vars(self)[name]
 
     def __deepcopy__(self, memo: dict[int, object]) -> nn.Module:  # type: ignore[override]
         result = super().__deepcopy__(memo)
@@ -226,15 +310,15 @@ class FeatureExtractor(SwitchingModule):
         return result
 
     def __prepare_scriptable__(self) -> nn.Module:
-        caller = sys._getframe(1)
-        if caller.f_back is not None and caller.f_back.f_code is caller.f_code:  # it has recursed
-            warnings.warn(
-                "TorchScript replaces a feature extractor with its stripped form inside the parent "
-                "module, where hooks on its blocks then no longer fire. Script a deep copy.",
-                UnreachableHookWarning,
-                stacklevel=2,
-            )
-        return strip(self)
+        return stripped_while_scripted(self)
+
+
+for _name in CALL_HOOK_STATE:  # this makes a table the extractor's own, and not its model's
+    setattr(FeatureExtractor, _name, None)
+
+
+def _is_being_traced() -> bool:
+    return nn.Module.__call__ is not MODULE_CALL or torch.compiler.is_compiling()
 
 
 class _Ranks(dict[str, int]):

@@ -3,29 +3,32 @@
 import weakref
 
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fxhooks.torch_private import CHILDREN, COMPILED_CALL, MEMBER_TABLES, MODULE_STATE
 
 _ABSENT = object()
+_followers_of = WeakIdKeyDictionary()  # for each original, a WeakSet of its followers
 
 
 class Follower:
-    """Hands on to a copy what has been assigned on its original: its mode, settings and members.
+    """Repeats on a copy the assignments to its original: its mode, settings and members.
 
-    The original is held weakly, and its values by id, so that unused weights can be freed.
+    The original is an ordinary module that tells nobody of an assignment, so the follower polls:
+    ``catch_up`` compares the original's attributes with those that it saw last. It holds the
+    original weakly, and the values by id, so that unused weights can be freed.
     """
 
     def __init__(self, original: nn.Module, copy: nn.Module) -> None:
-        self._original = weakref.ref(original)
-        self._copy = copy
+        self.original = weakref.ref(original)
+        self.copy = copy
         self._seen = [_ids(table) for table in _tables(original)]
-
-    def original(self) -> nn.Module | None:
-        return self._original()
+        self._seen_mode = original.training
+        _followers_of.setdefault(original, weakref.WeakSet()).add(self)
 
     def hand_back(self, name: str) -> None:
         """Repeat on the original an assignment that a graph has made on the copy."""
-        original, value = self._original(), getattr(self._copy, name, _ABSENT)
+        original, value = self.original(), getattr(self.copy, name, _ABSENT)
         if original is None or getattr(original, name, _ABSENT) is value:
             return
         if value is _ABSENT:
@@ -34,22 +37,42 @@ class Follower:
             setattr(original, name, value)
         self.catch_up()  # or a later assignment of the old value would not count as a change
 
+    def hand_back_mode(self) -> None:
+        """Put the original in the copy's mode, as the layers that they share are already.
+
+        Otherwise ``model.eval()`` after ``extractor.train()`` would go unnoticed whenever the
+        original had stayed in eval mode. Other copies, such as the next stage's, keep their modes.
+        """
+        original = self.original()
+        if original is None or original.training == self.copy.training:
+            return
+        for follower in _followers_of[original]:
+            follower.follow_mode()
+            follower._seen_mode = self.copy.training
+        original.training = self.copy.training
+
+    def follow_mode(self) -> None:
+        """The part of ``catch_up`` that ``torch.compile`` can trace."""
+        original = self.original()
+        if original is not None and original.training != self._seen_mode:
+            self.copy.training = self._seen_mode = original.training
+
     def catch_up(self) -> None:
-        original = self._original()
+        original = self.original()
         if original is None:
             return
-        for index, (table, own) in enumerate(
-            zip(_tables(original), _tables(self._copy), strict=True)
-        ):
+        self.follow_mode()
+        pairs = zip(_tables(original), _tables(self.copy), strict=True)
+        for index, (table, own) in enumerate(pairs):
             before, now = self._seen[index], _ids(table)
             if now == before:
                 continue
             self._seen[index] = now
             is_children = table is getattr(original, CHILDREN)
-            for name in before.keys() | now.keys():
+            for name in (before.keys() | now.keys()) - {*MODULE_STATE, COMPILED_CALL}:
+                # A member that the copy has dropped stays dropped. So does a new child.
                 is_held = name in own or (name not in before and not is_children)
-                is_shared = name == "training" or name not in (*MODULE_STATE, COMPILED_CALL)
-                if before.get(name) == now.get(name) or not (is_held and is_shared):
+                if before.get(name) == now.get(name) or not is_held:
                     continue
                 if name in table:
                     own[name] = table[name]

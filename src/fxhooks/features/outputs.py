@@ -2,22 +2,50 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterable
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from torch import fx, nn
 from torch.fx.node import Argument
+from torch.utils.checkpoint import checkpoint
 
-from fxhooks.errors import HookError
-from fxhooks.features import taps
-from fxhooks.features.requests import Request
-from fxhooks.graph import attention, call_tree, slices
+from fxhooks.errors import HookError, TraceError
+from fxhooks.features import sequences, taps
+from fxhooks.features.requests import Request, same_values
+from fxhooks.graph import attention, call_tree, names, safe_copies, slices
 from fxhooks.graph.call_tree import CallTree
 from fxhooks.graph.memory import Memory
 from fxhooks.graph.sites import Site, index_of
 from fxhooks.runtime import guards, modes, nodes, shims, structures
 from fxhooks.runtime.assumptions.facts import call_override
 from fxhooks.runtime.code.generator import provenance_or_blank
+
+_COPY_OF = "fxhooks_copy_of"  # a key of Node.meta: which value of which request a node sets aside
+
+
+class Resumed(NamedTuple):
+    """Where a run enters a graph midway, after a guard of an earlier graph has missed.
+
+    Attributes:
+        open: the serials of the calls and regions that the run has opened, and so must close.
+        branch: the serial of the first node that has not run.
+        copies: the serials of the features that the run has set aside already.
+    """
+
+    open: frozenset[object] = frozenset()
+    branch: float = 0
+    copies: Mapping[object, float] = {}
+
+    @classmethod
+    def at(cls, point: fx.Node, values: Mapping[int, object]) -> "Resumed":
+        spans = CallTree(point.graph).spans
+        opened = (span.start for span in spans if span.end and span.start <= point <= span.end)
+        branch = point.meta.get(nodes.BRANCH, point.meta.get(nodes.SERIAL, 0) + 1)
+        metas = (node.meta for node in point.graph.nodes if node.meta.get(nodes.SERIAL) in values)
+        copies = {meta[_COPY_OF]: meta[nodes.SERIAL] for meta in metas if _COPY_OF in meta}
+        return cls(frozenset(n.meta.get(nodes.SERIAL, -1) for n in opened), branch, copies)
 
 
 class Tapped(NamedTuple):
@@ -36,18 +64,31 @@ class _Feature:
     value: Argument = None
     tapped: Tapped | None = None
 
+    @property
+    def module(self) -> str:
+        """The path of the module whose call computes it."""
+        site = self.request.site
+        assert site is not None
+        return (self.tapped and self.tapped.module) or (site.place.module if site.place else "")
+
 
 def cut(
-    graph: fx.Graph, model: nn.Module, requests: list[Request], resumed: Collection[object] = ()
+    graph: fx.Graph,
+    model: nn.Module,
+    requests: list[Request],
+    resumed: Resumed | None = None,
+    lacking: Collection[str] = (),
 ) -> list[Site]:
     """Make ``graph`` return a dict of the requested values, and do nothing else.
 
     Args:
-        resumed: for a graph that is entered midway, the serials of what the run already holds.
+        lacking: the paths of members that the extractor has dropped.
 
     Returns:
         The sites in checkpointed modules, which need a ``Delivery`` as their node hook.
     """
+    resumed = resumed or Resumed()
+    sequences.narrow(graph)
     found = [_find(graph, model, number, request) for number, request in enumerate(requests)]
     features = [each for each in found if each is not None]
     features.sort(key=lambda each: not each.request.is_input)
@@ -56,18 +97,22 @@ def cut(
     for feature in features:
         _read(feature)
 
-    order, memory = list(graph.nodes)[:-1], Memory(graph, model)
+    order = list(graph.nodes)[:-1]
     wanted = {n for each in features for n in (each.end, *nodes.nodes_in(each.value))}
     wanted.update(node for each in features if each.tapped for node in each.tapped.holders)
     # What is open must be closed, and a value that this path skips may lie past any later guard.
     # If the model raises before it has come to a value, so does the extractor.
-    wanted.update(n for n in order if n.meta.get(nodes.SERIAL) in resumed and _is_opener(n))
+    wanted.update(n for n in order if n.meta.get(nodes.SERIAL) in resumed.open)
     if len(features) < len(requests) or not requests:
         wanted.update(n for n in order if nodes.target_in(n, (guards.guard, structures.throw)))
     reached = order[: max((i for i, node in enumerate(order) if node in wanted), default=0) + 1]
-    live = slices.needed_nodes(reached, wanted | slices.held_at_guards(reached), memory)
+    if all(each.tapped for each in features if each.end is reached[-1]):
+        sequences.stop_after(reached[-1], [each.module for each in features if each.tapped])
+    memory = Memory(graph, model)
+    live = slices.needed_nodes(reached, wanted | slices.held_at_guards(reached, lacking), memory)
 
-    values = {each.request.key: _protected(each, live, memory) for each in features}
+    protection = _Protection([node for node in reached if node in live], memory, resumed)
+    values = {each.request.key: protection.apply(each) for each in features}
     graph.output_node().args = (_with_taps(graph, features, values),)
     call_tree.erase(
         graph, [node for node in order if node not in live and node.op != "placeholder"]
@@ -76,24 +121,31 @@ def cut(
     return [each.request.site for each in delivered if each.request.site is not None]
 
 
-def _is_opener(node: fx.Node) -> bool:
-    return nodes.target_in(node, nodes.OPENERS)
-
-
 def _find(graph: fx.Graph, model: nn.Module, number: int, request: Request) -> _Feature | None:
     """Where a graph computes a requested value; ``None`` if it takes a path without it."""
     site = request.site
     if site is None:
         return _Feature(number, request, graph.output_node())
-    node = site.locate(graph)
-    if node is not None and (site.inner is None or nodes.target_in(node, attention.FUSED)):
-        if site.call == -1:
-            _hold_each_call(index_of(graph).calls[str(site.module)])
-        is_entry = request.is_input and node.target is shims.leave
-        return _Feature(number, request, node.all_input_nodes[0] if is_entry else node)
-    tapped = _tapped(graph, model, request, site, node)
-    if tapped is not None and tapped.holders:
-        return _Feature(number, request, tapped.holders[-1], tapped=tapped)
+    if site.inner is not None and site.locate(graph) is None:  # its function is no longer whole
+        site = names.named_sites(graph, model).get(site.name, site)
+        request = request._replace(site=site)
+    paths = [None] if site.module is None else same_values(model, site.module, request.is_input)
+    for path in paths:
+        alike = site if path == site.module else Site(site.name, path, -1)
+        node = alike.locate(graph)
+        if node is not None and (alike.inner is None or nodes.target_in(node, attention.FUSED)):
+            if alike.call == -1:
+                _hold_each_call(index_of(graph).calls[str(path)])
+            is_entry = request.is_input and node.target is shims.leave
+            return _Feature(number, request, node.all_input_nodes[0] if is_entry else node)
+        tapped = _tapped(graph, model, request, alike, node)
+        if tapped is not None and tapped.holders:
+            return _Feature(number, request, tapped.holders[-1], tapped=tapped)
+    if any(_lies_in(place, site.place) for place in index_of(graph).by_place):
+        raise TraceError(
+            f"The feature {site.name!r} is the result of a function that was kept whole for lack "
+            "of examples, and this graph opens. Give example inputs, and name one of its nodes."
+        )
     reason = site.kept_whole_in(graph)
     owner = "" if site.place is None else site.place.module
     if (
@@ -109,6 +161,14 @@ def _find(graph: fx.Graph, model: nn.Module, number: int, request: Request) -> _
             f"{reason}. Ask for a module's output instead."
         )
     return None
+
+
+def _lies_in(place: nodes.Place | None, call: nodes.Place | None) -> bool:
+    """Whether an operation is part of the function that is called at another place."""
+    if place is None or call is None or place[:2] != call[:2]:
+        return False
+    inner, outer = (each.chain if isinstance(each.chain, tuple) else () for each in (place, call))
+    return len(inner) > len(outer) > 0 and inner[: len(outer) - 1] == outer[:-1]
 
 
 def _tapped(
@@ -173,32 +233,55 @@ def _read(feature: _Feature) -> None:
         feature.end = node.prev
 
 
-def _protected(feature: _Feature, live: set[fx.Node], memory: Memory) -> Argument:
-    """The value, with a copy of each node in it that a later node may overwrite."""
-    order = list(feature.end.graph.nodes)
-    later = [node for node in order[order.index(feature.end) + 1 :] if node.op != "placeholder"]
-    copies: list[fx.Node] = []
+class _Protection:
+    """Gives a feature a copy of each of its values that a later node may overwrite.
 
-    def protect(node: fx.Node) -> fx.Node:
-        writers = [n for n in later if n in live and memory.group(node) in memory.written_by(n)]
+    Args:
+        live: the nodes that stay in the graph, in order.
+    """
+
+    def __init__(self, live: list[fx.Node], memory: Memory, resumed: Resumed) -> None:
+        self._memory, self._resumed = memory, resumed
+        self._writers: dict[object, list[fx.Node]] = defaultdict(list)
+        for node in live:
+            for group in memory.written_by(node):
+                self._writers[group].append(node)
+
+    def apply(self, feature: _Feature) -> Argument:
+        count = itertools.count(1)
+        return fx.map_arg(feature.value, lambda node: self._protect(node, feature, next(count)))
+
+    def _protect(self, node: fx.Node, feature: _Feature, index: int) -> fx.Node:
+        writers = [each for each in self._writers[self._memory.group(node)] if each > feature.end]
         if not writers or node.meta.get(nodes.TENSOR) is False:
             return node
-        # The copy comes after any guard, so that a graph which carries on from there makes its own.
-        before_writer = later[: later.index(writers[0])]
-        guard = next((n for n in reversed(before_writer) if n.target is guards.guard), None)
-        start = later[0] if guard is None else later[later.index(guard) + 1]
+        is_sure = any(self._memory.surely_overwrites(writer, node) for writer in writers)
+        is_plain = is_sure and node.meta.get(nodes.TENSOR)
+
+        # The copy comes at once, so that all later uses send their gradients through it. But a run
+        # that enters midway cannot go back: unless it has made the copy, it does so as it enters.
+        start = feature.end.next
+        serial = self._resumed.copies.get((feature.number, index))
+        if serial is None:
+            serial = _serial_near(feature.end, self._resumed.branch) + _fraction(feature, index)
+        while start.op == "placeholder" or start.meta.get(nodes.SERIAL, math.inf) < serial // 1:
+            start = start.next
         with node.graph.inserting_before(start):
-            if not node.meta.get(nodes.TENSOR):
-                copy = node.graph.call_function(structures.cloned, (node,))
-            elif any(memory.surely_overwrites(writer, node) for writer in writers):
-                copy = node.graph.call_function(structures.set_aside, (node,))
-            else:
-                copy = node.graph.call_method("clone", (node,))
-        copies.append(copy)
-        _number([copy], start, feature, first=len(copies))
+            function = structures.set_aside if is_plain else safe_copies.kept_safe
+            copy = node.graph.call_function(function, (node,))
+        copy.meta = {nodes.PLUMBING: True, nodes.SERIAL: serial, _COPY_OF: (feature.number, index)}
         return copy
 
-    return fx.map_arg(feature.value, protect)
+
+def _serial_near(node: fx.Node, least: float) -> float:
+    while nodes.SERIAL not in node.meta and node.op != "root":
+        node = node.prev
+    return max(node.meta.get(nodes.SERIAL, 0), least)
+
+
+def _fraction(feature: _Feature, step: int) -> float:
+    """What tells the serial of an added node from its neighbour's."""
+    return (feature.number * 2**8 + step) / 2**26
 
 
 def _with_taps(graph: fx.Graph, features: list[_Feature], values: Argument) -> Argument:
@@ -219,7 +302,12 @@ def _with_taps(graph: fx.Graph, features: list[_Feature], values: Argument) -> A
                 end = graph.call_function(modes.close_mode, (region,))
             _number([context, region, end], holder, feature, first=2)
         with graph.inserting_before(graph.output_node()):
-            values = graph.call_function(taps.add_to, (values, feature.request.key, tap))
+            last = holders[-1]
+            is_reentrant = (
+                last.target is checkpoint and last.kwargs.get("use_reentrant") is not False
+            )
+            given = (values, feature.request.key, tap, *([last] if is_reentrant else []))
+            values = graph.call_function(taps.add_to, given)
         _number([values], graph.output_node(), feature, first=1)
     return values
 
@@ -231,7 +319,7 @@ def _number(added: Iterable[fx.Node], beside: fx.Node, feature: _Feature, first:
     for step, node in enumerate(added, first):
         node.meta[nodes.PLUMBING] = True
         if nodes.SERIAL in beside.meta:
-            fraction = (feature.number * 2**8 + step) / 2**26
+            fraction = _fraction(feature, step)
             node.meta[nodes.SERIAL] = beside.meta[nodes.SERIAL] + (
                 fraction if node > beside else -fraction
             )

@@ -1,16 +1,15 @@
-"""The part of a model that an extractor holds."""
+"""The part of a model that an extractor or a stage holds."""
 
 import functools
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import fx, nn
 
 from fxhooks import torch_private
-from fxhooks.errors import UnreachableHookWarning
+from fxhooks.graph.call_tree import CallTree
 from fxhooks.graph.effects import module_in
-from fxhooks.runtime import nodes, shims
+from fxhooks.runtime import guards, nodes, shims
 from fxhooks.runtime.assumptions.facts import Fact
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.copies import shallow_copy
@@ -19,10 +18,19 @@ from fxhooks.torch_private import PRE_HOOKS, buffer_table, child_table, paramete
 
 
 class Pruning:
-    """Real modules where the graphs run them whole; elsewhere copies with only what is used.
+    """A model with only the weights that some graphs use. The model itself is left as it is.
+
+    - A leaf, or a module that the graphs hand to other code, is kept as it is.
+    - So is a module that they run to its end, unless it has a trainable weight that they do not
+      use, for whose gradient DDP would wait. It is then a copy without that weight.
+    - A module that they stop in, or only reach into, is a copy with only the members that they use.
+
+    A copy shares its original's hook tables, so a hook on either is on both.
 
     Args:
-        seen: all the paths that the model has been seen to use, if the others are to be kept.
+        seen: for graphs that can carry on after a guard, all the paths that the model has been seen
+            to use. A module whose own code has a guard keeps its other members, since the branch
+            that was not taken may use them.
 
     Attributes:
         root: the copy of the model.
@@ -35,24 +43,37 @@ class Pruning:
         self.model = model
         self._seen = seen
         self.copies: list[str] = []
-        every = [node for graph in graphs for node in graph.nodes]
         self._used = used_paths(graphs)
         self._above = nodes.prefixes(self._used)
-        self._cut = _ended_by(every, shims.abandon)
-        self._whole = _ended_by(every, shims.leave) - self._cut
-        self._whole.update(*map(whole_paths, graphs))
-        self.root = self._copy("", model)
-        self._give_own_hooks()
+        self._whole = {path for graph in graphs for path in whole_paths(graph)}
+        self._called: set[str | None] = {""}
+        self._cut: set[str | None] = set()
+        self._branching = set() if graphs else {""}
+        for graph in graphs:
+            tree = CallTree(graph)
+            self._called.update(span.path for span in tree.spans)
+            self._cut.update(span.path for span in tree.spans if span.is_cut)
+            found = graph.find_nodes(op="call_function", target=guards.guard)
+            self._branching.update(map(tree.module_at, found))
+        self._used_weights = {id(each) for path in self._whole for each in _weights_at(model, path)}
+        self.root = self._copy("", model, is_ended=False)
+        # The model's hooks for saving and loading may well need what has been dropped.
+        fresh = torch_private.fresh_hook_state()
+        vars(self.root).update({name: fresh[name] for name in torch_private.STATE_DICT_HOOK_STATE})
 
-    def _keep(self, path: str, module: nn.Module) -> nn.Module:
-        if "" in self._whole or path in self._whole:
+    def _keep(self, path: str, module: nn.Module, is_ended: bool) -> nn.Module:
+        """``is_ended`` says that the graphs run a module round this one to its end."""
+        if path in self._called:
+            is_ended = path not in self._cut
+        may_use_all = is_ended and torch_private.has_hooks(module)  # a hook may read any member
+        if "" in self._whole or path in self._whole or may_use_all:
             return module
-        count, result = len(self.copies), self._copy(path, module)
+        count, result = len(self.copies), self._copy(path, module, is_ended)
         is_same = path not in self._cut and all(
-            list(getattr(result, table)) == list(getattr(module, table))
+            len(getattr(result, table)) == len(getattr(module, table))
             for table in torch_private.MEMBER_TABLES
         )
-        if is_same and len(self.copies) == count + 1:  # such as a ModuleList that is all used
+        if is_same and len(self.copies) == count + 1:
             self.copies.pop()
             return module
         if path in self._cut:
@@ -60,41 +81,45 @@ class Pruning:
             result.register_forward_hook = functools.partial(_register, result, path)  # type: ignore[method-assign]
         return result
 
-    def _copy(self, path: str, module: nn.Module) -> nn.Module:
+    def _copy(self, path: str, module: nn.Module, is_ended: bool) -> nn.Module:
         self.copies.append(path)
         result, keeps_all = shallow_copy(module), "" in self._whole
+        keeps_unseen = self._seen is not None and self._caller_of(path) in self._branching
+
+        def is_needed(name: str, weights: Iterable[torch.Tensor]) -> bool:
+            if join(path, name) in self._above:
+                return True
+            if keeps_unseen and join(path, name) not in (self._seen or ()):
+                return True
+            return is_ended and all(
+                id(each) in self._used_weights for each in weights if each.requires_grad
+            )
+
         for name, child in child_table(module).items():
-            if child is not None and (keeps_all or join(path, name) in self._above):
-                child_table(result)[name] = self._keep(join(path, name), child)
-            elif child is not None and not self._may_be_needed(path, name, child):
+            if child is None:
+                continue
+            if keeps_all or join(path, name) in self._above:
+                child_table(result)[name] = self._keep(join(path, name), child, is_ended)
+            elif name == "parametrizations":  # its children have the names of the weights
+                if not any(is_needed(k, v.parameters()) for k, v in child_table(child).items()):
+                    del child_table(result)[name]
+            elif not is_needed(name, child.parameters()):
                 del child_table(result)[name]
-        # Pruning and weight norm compute a weight from others, in a pre-hook.
-        if not (
-            keeps_all or any(map(torch_private.is_weight_hook, getattr(module, PRE_HOOKS).values()))
-        ):
+        # Pruning and weight norm compute a weight from others, in a pre-hook. One on the root
+        # often normalizes the input, with a buffer.
+        pre_hooks = getattr(module, PRE_HOOKS).values()
+        reads_weights = any(not path or torch_private.is_weight_hook(each) for each in pre_hooks)
+        if not (keeps_all or reads_weights):
             for table in (parameter_table(result), buffer_table(result)):
-                for name in [k for k, v in table.items() if v is not None]:
-                    if join(path, name) not in self._used and not self._is_unseen(path, name):
-                        del table[name]
+                for name in [k for k, v in table.items() if not (v is None or is_needed(k, [v]))]:
+                    del table[name]
         return result
 
-    def _may_be_needed(self, path: str, name: str, child: nn.Module) -> bool:
-        if name == "parametrizations":
-            return any(
-                join(path, each) in self._used or self._is_unseen(path, each)
-                for each in child_table(child)
-            )
-        return self._is_unseen(path, name)
-
-    def _is_unseen(self, path: str, name: str) -> bool:
-        return self._seen is not None and join(path, name) not in self._seen
-
-    def _give_own_hooks(self) -> None:
-        """The extractor's output is not the model's, so the model's root hooks are not its own."""
-        vars(self.root).update(torch_private.fresh_hook_state())
-        for hook in filter(torch_private.is_weight_hook, getattr(self.model, PRE_HOOKS).values()):
-            self.root.register_forward_pre_hook(hook)
-        warn_of_root_hooks(self.model)
+    def _caller_of(self, path: str) -> str:
+        """The module whose code uses the members at ``path``: itself, unless it is never called."""
+        while path not in self._called:
+            path = path.rpartition(".")[0]
+        return path
 
     def still_applies(self, fact: Fact) -> bool:
         """Whether an assumption on the model can be checked on what is left of it."""
@@ -107,15 +132,12 @@ class Pruning:
         return fact.path not in self.copies and not fact.holds(owner, self.model)
 
 
-def warn_of_root_hooks(model: nn.Module) -> None:
-    hooks = (each for table in torch_private.hook_tables(model).values() for each in table.values())
-    if not all(map(torch_private.is_weight_hook, hooks)):
-        warnings.warn(
-            f"The hooks on the root of {type(model).__name__} do not fire in an extractor or a "
-            "stage. Register them on that module itself.",
-            UnreachableHookWarning,
-            stacklevel=3,
-        )
+def _weights_at(model: nn.Module, path: str) -> Iterable[torch.Tensor | None]:
+    above, _, name = path.rpartition(".")
+    module, owner = find_module(model, path), find_module(model, above)
+    if module is not None:
+        return module.parameters()
+    return () if owner is None else [parameter_table(owner).get(name)]
 
 
 def used_paths(graphs: list[fx.Graph]) -> set[str]:
@@ -146,10 +168,6 @@ def whole_paths(graph: fx.Graph) -> set[str]:
 
 def _assigns_to(user: fx.Node, module: fx.Node) -> bool:
     return nodes.target_in(user, (setattr, delattr)) and user.args[0] is module
-
-
-def _ended_by(every: list[fx.Node], shim: object) -> set[str]:
-    return {str(nodes.entered_path(n.all_input_nodes[0])) for n in every if n.target is shim}
 
 
 def _register(

@@ -3,12 +3,12 @@
 import dataclasses
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 
 from torch import fx, nn
 
 from fxhooks.features import requests
-from fxhooks.features.outputs import cut
+from fxhooks.features.outputs import Resumed, cut
 from fxhooks.features.remainder import Remainder
 from fxhooks.features.requests import Request, Wanted
 from fxhooks.graph import call_tree
@@ -45,6 +45,10 @@ class ExtractorRecipe:
     def max_graphs(self) -> int:
         return self.whole.max_graphs
 
+    @property
+    def method(self) -> str:
+        return getattr(self.whole, "method", "forward")
+
     def trace(
         self,
         model: nn.Module,
@@ -67,7 +71,7 @@ class ExtractorRecipe:
     ) -> fx.Graph:
         completed = self.remainder.completed(model)
         following = self.whole.trace_on(completed, graph, point, values, self._until(model))
-        return self._finish(following, model, completed, _open_at(point))
+        return self._finish(following, model, completed, Resumed.at(point, values))
 
     def for_child(self, path: str, method: str = "forward") -> Recipe:
         return self.whole.for_child(path, method)
@@ -86,7 +90,7 @@ class ExtractorRecipe:
         graph: fx.Graph,
         model: nn.Module,
         completed: nn.Module,
-        resumed: Collection[object] = (),
+        resumed: Resumed | None = None,
     ) -> fx.Graph:
         mode = model.training
         for span in CallTree(graph).open_at(graph.output_node()):  # the trace has stopped early
@@ -94,7 +98,8 @@ class ExtractorRecipe:
         raises = graph.find_nodes(op="call_function", target=structures.throw)
         if mode not in self.found and not raises:
             self.found[mode] = requests.resolve(graph, completed, self.wanted[mode], mode)
-        hidden = cut(graph, completed, self.found.get(mode, []), resumed)
+        lacking = self.remainder.lacking(model)
+        hidden = cut(graph, completed, self.found.get(mode, []), resumed, lacking)
         self.remainder.put_back(model, graph)
         if self.deliver is not None and (deliver := self.deliver()) is not None:
             deliver(hidden)
@@ -128,13 +133,6 @@ class _HasAll:
         self._pending = [site for site in self._pending if site is None or not is_here(site)]
         self._calls[ended] += 1
         return not self._pending
-
-
-def _open_at(point: fx.Node) -> set[object]:
-    """The serials of the calls and modes that are open when a graph reaches ``point``."""
-    spans = CallTree(point.graph).spans
-    opened = [span.start for span in spans if span.end and span.start <= point <= span.end]
-    return {node.meta[nodes.SERIAL] for node in opened if nodes.SERIAL in node.meta}
 
 
 def assume(

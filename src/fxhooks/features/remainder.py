@@ -17,7 +17,7 @@ import torch
 from torch import fx, nn
 
 from fxhooks import torch_private
-from fxhooks.errors import TraceError
+from fxhooks.errors import GuardError
 from fxhooks.features.pruning import used_paths, whole_paths
 from fxhooks.runtime import nodes
 from fxhooks.runtime.assumptions.patterns import find_module
@@ -187,15 +187,37 @@ class Remainder:
         return {old: new for old, new in pairs if old != new}
 
     def put_back(self, root: nn.Module, graph: fx.Graph) -> None:
-        """Give the pruned model what a new graph needs of the members that it has lost."""
-        needed, move = list(self._needed(root, graph)), self._move(root)
-        lost = [join(path, name) for path, _, name, real in needed if real is None]
-        if lost:
-            raise TraceError(
-                f"This call needs {lost[0]!r}, which the extractor dropped and which no longer "
-                "exists. Keep the model, or create the extractor with example inputs like these."
-            )
+        """Give the pruned model what a new graph needs of the members that it has lost.
+
+        Raises:
+            GuardError: one has been freed, or would silently miss its training.
+        """
+        whole, used = whole_paths(graph), nodes.prefixes(used_paths([graph]))
+        needed = [
+            (path, table, name, real)
+            for path, table, name, real in self._missing(root)
+            if join(path, name) in used or any(nodes.is_within(path, each) for each in whole)
+        ]
+        move = self._move(root)
         before = set(map(id, root.parameters()))
+        trainable = []
+        for path, _, name, real in needed:
+            if real is None:
+                raise GuardError(
+                    f"This call needs {join(path, name)!r}, which the extractor dropped and which "
+                    "no longer exists. Keep the model, or create the extractor with example inputs "
+                    "like these."
+                )
+            weights = real.parameters() if isinstance(real, nn.Module) else [real]
+            if any(each.requires_grad and id(each) not in before for each in weights):
+                trainable.append(join(path, name))
+        if trainable and torch.is_grad_enabled():
+            raise GuardError(
+                f"This call needs {trainable[0]!r}, which the extractor dropped, so an optimizer "
+                "of its parameters would never train that. Create the extractor from the model as "
+                "it is now, with example inputs like these; or call it under torch.no_grad(), "
+                "which takes the weights back, and then make the optimizer."
+            )
         for path, table, name, real in needed:
             owner = root.get_submodule(path)
             holder = nn.Module()  # so that a weight is moved as a module's is
@@ -205,26 +227,24 @@ class Remainder:
                 holder.to(target)  # type: ignore[call-overload]
             member = getattr(holder, table)["member"]
             _insert(getattr(owner, table), {name: member}, list(self._tables[path][table]))
-        new = [name for name, each in root.named_parameters() if id(each) not in before]
-        if new:
+        if trainable:
             warnings.warn(
-                f"This call needs weights that the extractor had dropped, such as {new[0]!r}. It "
-                "holds them from now on, but an optimizer that was made earlier does not.",
+                f"This call needs {trainable[0]!r}, which the extractor had dropped. It holds that "
+                "from now on, but an optimizer that was made earlier does not.",
                 stacklevel=2,
             )
 
-    def _needed(
-        self, root: nn.Module, graph: fx.Graph
-    ) -> Iterator[tuple[str, str, str, Member | None]]:
-        whole = whole_paths(graph)
-        used = nodes.prefixes(used_paths([graph]))
+    def lacking(self, root: nn.Module) -> set[str]:
+        """The paths of the members that the pruned model does not hold now."""
+        return {join(path, name) for path, _, name, _ in self._missing(root)}
+
+    def _missing(self, root: nn.Module) -> Iterator[tuple[str, str, str, Member | None]]:
+        """Each dropped member: its owner's path, its table, its name, and itself if it lives."""
         for path, tables in self._tables.items():
             owner = find_module(root, path)
             for table, names in tables.items() if owner is not None else ():
                 for name, dropped in names.items():
-                    if dropped is None or name in getattr(owner, table):
-                        continue
-                    if join(path, name) in used or any(nodes.is_within(path, p) for p in whole):
+                    if dropped is not None and name not in getattr(owner, table):
                         yield path, table, name, dropped.real()
 
 

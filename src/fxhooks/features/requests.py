@@ -1,7 +1,7 @@
 """What an extractor is asked for, and the sites that answer it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from torch import fx, nn
@@ -9,10 +9,11 @@ from torch import fx, nn
 from fxhooks.errors import UnknownNameError
 from fxhooks.graph import leaves, names, slices
 from fxhooks.graph.sites import Site, index_of
-from fxhooks.graph.torchvision_names import matching_nodes
+from fxhooks.graph.torchvision_names import CALL, node_for
 from fxhooks.runtime import shims
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.selection import glob, join
+from fxhooks.torch_private import child_table
 
 MODE_NAMES = {True: "train", False: "eval"}
 
@@ -73,7 +74,8 @@ def resolve(graph: fx.Graph, model: nn.Module, wanted: Wanted, training: bool) -
             for site in sites:
                 if is_input:
                     _require_call(site)
-                requests.append(Request(site.name if key == name else key, site, is_input))
+                is_glob = key == name and "*" in name
+                requests.append(Request(site.name if is_glob else key, site, is_input))
     if wanted.output_key is not None:
         requests.append(Request(wanted.output_key, None))
     requests = list(dict.fromkeys(requests))  # globs may overlap
@@ -81,10 +83,11 @@ def resolve(graph: fx.Graph, model: nn.Module, wanted: Wanted, training: bool) -
     return requests
 
 
-def _find(graph: fx.Graph, model: nn.Module, name: str, training: bool) -> list[Site]:
+def _find(graph: fx.Graph, model: nn.Module, query: str, training: bool) -> list[Site]:
+    index, name = index_of(graph), query.removesuffix(CALL)
     names.refuse_lost(model, name)
-    if found := matching_nodes(graph, name):  # torchvision's reading comes first
-        return [_last_call(graph, index_of(graph).site_of(found[-1], name))]
+    if (node := node_for(graph, index.names, query, model)) is not None:
+        return [_last_call(graph, index.site_of(node, name))]
     if (site := names.hidden_site(graph, model, name)) is not None:
         return [site]
     if name in names.named_sites(graph, model):
@@ -95,7 +98,7 @@ def _find(graph: fx.Graph, model: nn.Module, name: str, training: bool) -> list[
             return [_last_call(graph, site) for site in matches] + _in_leaves(graph, model, name)
         paths = [path for path, _ in model.named_modules() if glob(name).fullmatch(path)]
     inside = [Site(path, _called_last(model, path), 0) for path in paths]
-    if inside := [site for site in inside if slices.holders(graph, model, str(site.module))]:
+    if inside := [site for site in inside if _is_run(graph, model, str(site.module))]:
         return inside
     error = names.unknown_name(
         graph,
@@ -107,6 +110,23 @@ def _find(graph: fx.Graph, model: nn.Module, name: str, training: bool) -> list[
         f"{error} get_graph_node_names lists the names; where the modes differ, give "
         "train_return_nodes and eval_return_nodes."
     )
+
+
+def _is_run(graph: fx.Graph, model: nn.Module, path: str) -> bool:
+    return any(slices.holders(graph, model, each) for each in same_values(model, path, False))
+
+
+def same_values(model: nn.Module, path: str, is_input: bool) -> Iterator[str]:
+    """The path, and those of the modules that have the same output, or the same input.
+
+    A ``Sequential`` ends with its last child. So it has a value even where the model's code calls
+    the children itself, as it does to checkpoint each of them.
+    """
+    yield path
+    module = find_module(model, path)
+    if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
+        for name in list(child_table(module))[slice(1) if is_input else slice(-1, None)]:
+            yield from same_values(model, join(path, name), is_input)
 
 
 def _in_leaves(graph: fx.Graph, model: nn.Module, query: str) -> list[Site]:

@@ -3,17 +3,23 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import math
 import sys
 import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 from torch import fx, nn
 
 from fxhooks import torch_private
+from fxhooks.editing.leaving import takes_optional_input
 from fxhooks.errors import HookError, TraceError
 from fxhooks.features.requests import MODE_NAMES
-from fxhooks.graph.torchvision_names import node_names
+from fxhooks.graph import names
+from fxhooks.graph.sites import Site
+from fxhooks.graph.torchvision_names import listed_names
 from fxhooks.runtime import nodes, shims
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import NOT_COMPILED, Fact
@@ -21,15 +27,11 @@ from fxhooks.runtime.code.generator import HookCodeGen, provenance_of, provenanc
 from fxhooks.runtime.entry import EntryCheck, stale_graph
 from fxhooks.runtime.hooks.table import Hook
 from fxhooks.runtime.module import TracedModule
-from fxhooks.runtime.provenance import Recipe
+from fxhooks.runtime.provenance import Provenance, Recipe
 from fxhooks.tracing.api import graph_for_leaving
-from fxhooks.tracing.examples.shadows import copy_in_mode
 from fxhooks.tracing.failures import NeedsExamples
 from fxhooks.tracing.modules.inputs import Concrete
-from fxhooks.tracing.plan import Plan
-from fxhooks.tracing.recipe import Recipe as TracerRecipe
-from fxhooks.tracing.run import Replay
-from fxhooks.tracing.tracer import model_of, trace_like_stock
+from fxhooks.tracing.tracer import HookTracer, method_of, model_of, trace_like_stock
 
 
 @dataclasses.dataclass
@@ -43,6 +45,7 @@ class Source:
         recipe: how to trace further graphs; ``None`` if they would lack an edit.
         untraced: if there are no graphs, why the model needs examples.
         hooks: the node hooks of the module that was given.
+        method_of: for a trace of a method, the module whose hooks run round that method.
     """
 
     model: nn.Module
@@ -51,10 +54,16 @@ class Source:
     untraced: TraceError | None = None
     hooks: list[Hook] = dataclasses.field(default_factory=list)
     others: list[tuple[bool, fx.Graph]] = dataclasses.field(default_factory=list)
+    method_of: nn.Module | None = None
+
+    @property
+    def hooked(self) -> nn.Module:
+        """The module whose hooks a call of the graphs is to fire."""
+        return self.model if self.method_of is None else self.method_of
 
     def names(self, warn: bool) -> tuple[list[str], list[str]]:
         train, evaluation = (
-            list(node_names(self.graphs[mode]).values()) if mode in self.graphs else []
+            listed_names(self.graphs[mode], self.model) if mode in self.graphs else []
             for mode in (True, False)
         )
         if warn and train != evaluation and len(self.graphs) == 2:
@@ -64,12 +73,6 @@ class Source:
                 stacklevel=3,
             )
         return train, evaluation
-
-
-def _takes_optional_input(graph: fx.Graph) -> bool:
-    arguments = provenance_or_blank(graph).assumptions.arguments
-    optional = (node for node in graph.find_nodes(op="placeholder") if node.args == (None,))
-    return any(arguments[node.target] in (patterns.PRESENT, patterns.TENSOR) for node in optional)
 
 
 def source_of(
@@ -85,22 +88,34 @@ def source_of(
         for_calls: whether they are to run, and not only to give names.
         options: further arguments of the tracer.
     """
+    options |= _with_defaults(tracer_kwargs)
     if isinstance(given, TracedModule):
-        hooks = [hook for hook in given.graph_set().hooks if not hook.optional]
-        if given.graph_set().is_edited():
-            return _as_it_is(given, hooks)
-        model = given.viewed_model()
-    elif isinstance(given, fx.GraphModule) and _has_our_graph(given):
+        graph_set = given.graph_set()
+        if graph_set.is_edited():
+            source = _as_it_is(given)
+        else:
+            model = given.viewed_model()
+            source = _traced(model, graph_set.method, concrete_args, for_calls, options)
+        source.hooks = [hook for hook in graph_set.hooks if not hook.optional]
+        if graph_set.method != "forward" and given.fx_is_instance:
+            source.method_of = given
+        return source
+    if isinstance(given, fx.GraphModule) and _has_our_graph(given):
         return _from_a_pass(given)
-    else:
-        model, hooks = model_of(given), []
+    method = method_of(given)
+    source = _traced(model_of(given), method or "forward", concrete_args, for_calls, options)
+    source.method_of = nn.Module() if method not in (None, "forward") else None
+    return source
 
-    options |= _with_defaults(tracer_kwargs or {})
+
+def _traced(
+    model: nn.Module, method: str, concrete_args: Concrete, for_calls: bool, options: dict[str, Any]
+) -> Source:
     has_examples = any(options[name] is not None for name in ("example_args", "example_kwargs"))
-    source, failures = Source(model, {}, hooks=hooks), {}
+    source, failures = Source(model, {}), {}
     for mode in (True, False):
         trace = functools.partial(
-            trace_like_stock, model, mode, concrete_args=concrete_args, **options
+            trace_like_stock, model, mode, concrete_args=concrete_args, method=method, **options
         )
         if not has_examples:
             with contextlib.suppress(TraceError):  # it may not take all its optional inputs at once
@@ -108,14 +123,14 @@ def source_of(
         try:
             if mode not in source.graphs:
                 source.graphs[mode] = trace(optional_inputs=False)
-            elif for_calls and _takes_optional_input(source.graphs[mode]):
+            elif for_calls and takes_optional_input(source.graphs[mode]):
                 source.others.append((mode, trace(optional_inputs=False)))
         except TraceError as error:
             if mode not in source.graphs:
                 failures[mode] = error
     failure = failures.get(model.training)
     if isinstance(failure, NeedsExamples) and for_calls and options["max_graphs"] != 1:
-        return Source(model, {}, failure.recipe, failure, hooks)
+        return Source(model, {}, failure.recipe, failure)
     if failure is not None:
         raise failure
     for mode, failure in failures.items():
@@ -133,7 +148,7 @@ def source_of(
     return source
 
 
-def _as_it_is(gm: TracedModule, hooks: list[Hook]) -> Source:
+def _as_it_is(gm: TracedModule) -> Source:
     """An edited or transformed module, or another extractor."""
     graph_set = gm.graph_set()
     recipe = None if graph_set.baseline.is_changed else graph_set.recipe
@@ -141,12 +156,12 @@ def _as_it_is(gm: TracedModule, hooks: list[Hook]) -> Source:
         try:
             gm.fx_graphs()
         except TraceError as untraced:
-            return Source(gm.viewed_model(), {}, recipe, untraced, hooks)
+            return Source(gm.viewed_model(), {}, recipe, untraced)
     graph_set.hide_hooks()
     first = [each.graph for each in graph_set.first]
     graphs = {True: nodes.copy_graph(first[0]), False: nodes.copy_graph(first[:2][-1])}
     others = [(mode, nodes.copy_graph(each)) for each in first[2:] for mode in _root_modes(each)]
-    return Source(gm.viewed_model(), graphs, recipe, None, hooks, others)
+    return Source(gm.viewed_model(), graphs, recipe, others=others)
 
 
 def _root_modes(graph: fx.Graph) -> list[bool]:
@@ -178,70 +193,78 @@ def _from_a_pass(gm: fx.GraphModule) -> Source:
     return Source(model, graphs)
 
 
-def graphs_to_split(gm: fx.GraphModule) -> list[fx.Graph]:
-    """The graph that fits the model as it is now, and then the same for other modes."""
-    if not isinstance(gm, TracedModule):
-        codegen = type(torch_private.codegen_of(gm.graph))
-        if codegen.process_outputs is not fx.CodeGen.process_outputs:
-            raise HookError(
-                f"The graph of this {type(gm).__name__} flattens its inputs and outputs, which "
-                "stages would not. Split the result of fxhooks.symbolic_trace instead."
-            )
-        return [gm.graph]
-    shown, graph_set = gm.graph, gm.graph_set()
-    graph_set.hide_hooks()
-    whole = (each.graph for each in (*graph_set.first, *graph_set.later) if each.resumption is None)
-    graphs = list(dict.fromkeys([shown, *whole]))
-    if not graph_set.is_edited():
-        graphs += _in_other_modes(gm, graphs)
+def graphs_to_split(
+    gm: fx.GraphModule, queries: Sequence[str]
+) -> tuple[list[fx.Graph], list[Site]]:
+    """The graph that fits the model as it is now, then the same for other modes; and the cuts.
+
+    A stage cannot trace again, so graphs that were traced for leaving come first. The names are
+    still those of the user's own graphs, which serve if only they have the named values.
+    """
+    own, general = [gm.graph], []
+    if isinstance(gm, TracedModule):
+        graph_set = gm.graph_set()
+        graph_set.hide_hooks()
+        own += [each.graph for each in (*graph_set.first, *graph_set.later) if not each.resumption]
+        for mode in () if graph_set.is_edited() else (None, True, False):
+            start = general[0] if general else own[0]
+            if (graph := graph_for_leaving(gm.viewed_model(), start, mode)) is not None:
+                general.append(graph)
+    elif type(torch_private.codegen_of(gm.graph)).process_outputs is not fx.CodeGen.process_outputs:
+        raise HookError(
+            f"The graph of this {type(gm).__name__} flattens its inputs and outputs, which "
+            "stages would not. Split the result of fxhooks.symbolic_trace instead."
+        )
 
     def broken(graph: fx.Graph, ignoring_modes: bool = False) -> str | None:
         known = provenance_or_blank(graph).assumptions
         known = known.keeping(lambda fact: not (ignoring_modes and fact.name == "training"))
-        return EntryCheck(known, []).broken_fact(gm)
+        return EntryCheck(known, []).broken_fact(gm) if isinstance(gm, TracedModule) else None
 
-    present = next((graph for graph in graphs if broken(graph) is None), None)
-    if present is None:
+    graphs = list(dict.fromkeys([*general, *own]))
+    fitting = [graph for graph in graphs if broken(graph) is None]
+    if not fitting:
         advice = "Call the traced module once as the model is now, and then split it."
-        raise stale_graph(str(broken(shown)), advice)
+        raise stale_graph(str(broken(own[0])), advice)
+    named = next((graph for graph in own if graph in fitting), fitting[0])
+    sites = [site for query in queries for site in names.resolve([named], query, gm)]
+    present = next((g for g in fitting if all(site.locate(g) for site in sites)), named)
+
+    by_modes = {tuple(_modes(present)): present}
     arguments = provenance_or_blank(present).assumptions.arguments
-    alike = (g for g in graphs if provenance_or_blank(g).assumptions.arguments == arguments)
-    others = [g for g in alike if _modes(g) != _modes(present) and broken(g, True) is None]
-    return [present, *others]
+    for graph in graphs:
+        is_alike = provenance_or_blank(graph).assumptions.arguments == arguments
+        if is_alike and broken(graph, ignoring_modes=True) is None:
+            by_modes.setdefault(tuple(_modes(graph)), graph)
+    return list(by_modes.values()), sites
 
 
 def _modes(graph: fx.Graph) -> list[Fact]:
-    return [
-        each for each in provenance_or_blank(graph).assumptions.facts if each.name == "training"
-    ]
+    return modes_assumed(provenance_or_blank(graph))
 
 
-def _in_other_modes(gm: TracedModule, graphs: list[fx.Graph]) -> list[fx.Graph]:
-    """New graphs for the modes that have none, if the model was traced without examples."""
-    known, model = provenance_or_blank(graphs[0]), gm.viewed_model()
-    replay, recipe = known.replay, known.recipe
-    if not (isinstance(replay, Replay) and isinstance(recipe, TracerRecipe) and _modes(graphs[0])):
-        return []
-    if replay.options.has_examples or replay.options.concrete_args or recipe.max_graphs == 1:
-        return []
-    traced: list[fx.Graph] = []
-    for root in (model, copy_in_mode(model, True), copy_in_mode(model, False)):
-        if any(_fits_modes(graph, root) for graph in (*graphs, *traced)):
-            continue
-        options = dataclasses.replace(replay.options, original=model)
-        with contextlib.suppress(TraceError):
-            traced.append(recipe.make_tracer().trace_with(root, Replay(options, Plan()), recipe))
-    return traced
+def modes_assumed(known: Provenance) -> list[Fact]:
+    return [each for each in known.assumptions.facts if each.name == "training"]
 
 
-def _fits_modes(graph: fx.Graph, model: nn.Module) -> bool:
-    owners = ((fact, patterns.find_module(model, fact.path)) for fact in _modes(graph))
-    return all(owner is not None and fact.holds(owner, model) for fact, owner in owners)
-
-
-def _with_defaults(tracer_kwargs: dict[str, Any]) -> dict[str, Any]:
+def _with_defaults(tracer_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
     """The tracer's arguments plus torchvision's own. The caller's dict is left as it is."""
-    options = {k: v for k, v in tracer_kwargs.items() if k != "hooked"}
+    if not isinstance(tracer_kwargs, Mapping | None):
+        raise TypeError(
+            f"tracer_kwargs must be a dict, such as {{'leaf_modules': [Block]}}, not a "
+            f"{type(tracer_kwargs).__name__}."
+        )
+    options = {k: v for k, v in (tracer_kwargs or {}).items() if k != "hooked"}
+    known = inspect.signature(HookTracer).parameters
+    if unknown := [name for name in options if name not in known]:
+        raise TypeError(f"tracer_kwargs has no {unknown[0]!r}. It takes {', '.join(known)}.")
+    for name, kind in (("autowrap_modules", ModuleType), ("autowrap_functions", Callable)):
+        given = options.get(name, ())
+        if not (isinstance(given, Collection) and all(isinstance(each, kind) for each in given)):
+            raise TypeError(
+                f"tracer_kwargs[{name!r}] must be a list of {name.removeprefix('autowrap_')}, "
+                f"not {given!r}."
+            )
     modules, leaves = [math], []
     if operators := sys.modules.get("torchvision.ops"):  # no model can use it unless it is loaded
         modules.append(operators)

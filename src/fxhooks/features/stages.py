@@ -9,12 +9,15 @@ from typing import NamedTuple
 from torch import fx, nn
 from torch.fx.node import Argument
 
-from fxhooks.errors import HookError
+from fxhooks import torch_private
+from fxhooks.editing.stripping import refuse_own_call
+from fxhooks.errors import HookError, describe_path
 from fxhooks.features.boundary import Boundary, Cut
 from fxhooks.features.extractor import FeatureExtractor, Layout
 from fxhooks.features.pruning import Pruning, written_attributes
 from fxhooks.features.sources import graphs_to_split
-from fxhooks.graph import attention, names
+from fxhooks.graph import attention
+from fxhooks.graph.call_tree import CallTree
 from fxhooks.graph.sites import Site, leaf_round
 from fxhooks.runtime import nodes, retracing
 from fxhooks.runtime.assumptions.patterns import Equal
@@ -31,6 +34,7 @@ from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.provenance import Provenance
 from fxhooks.runtime.structures import LITERALS
 from fxhooks.selection import join
+from fxhooks.torch_private import CALL_HOOK_STATE, PRE_HOOKS
 
 
 def split(gm: fx.GraphModule, at: str | Sequence[str]) -> list[fx.GraphModule]:
@@ -59,10 +63,10 @@ def split(gm: fx.GraphModule, at: str | Sequence[str]) -> list[fx.GraphModule]:
         raise TypeError(f"at must be a name or a list of names, not a {type(at).__name__}.")
     if len(at) == 0:
         raise ValueError("Give at least one name at which to split.")
-    source, *other_modes = graphs_to_split(gm)
-    queries = [at] if isinstance(at, str) else at
-    sites = [site for query in queries for site in names.resolve([source], query, gm)]
+    refuse_own_call("split", gm)
+    (source, *other_modes), sites = graphs_to_split(gm, [at] if isinstance(at, str) else at)
     first = _divide(gm, source, sites)
+    _refuse_lost_hooks(gm, first.graphs)
     if not isinstance(gm, TracedModule):
         return [_plain_stage(gm, graph) for graph in first.graphs]
     versions = [first]
@@ -74,6 +78,27 @@ def split(gm: fx.GraphModule, at: str | Sequence[str]) -> list[fx.GraphModule]:
     if not gm.training:  # the graph for training comes first, as in an extractor
         versions[:2] = reversed(versions[:2])
     return _traced_stages(gm, versions, first.hooks)
+
+
+def _refuse_lost_hooks(gm: fx.GraphModule, graphs: list[fx.Graph]) -> None:
+    """A module that is cut never returns, so no stage could run its forward and backward hooks."""
+    spans = (span for graph in graphs for span in CallTree(graph).spans if span.is_cut)
+    paths = ["", *(str(span.path) for span in spans)]
+    modules = [(path, gm.get_submodule(path)) for path in paths]
+    # The first stage runs the pre-hooks of a traced module's root, but not those of an extractor.
+    runs_pre_hooks = isinstance(gm, TracedModule) and not isinstance(gm, FeatureExtractor)
+    if isinstance(gm, FeatureExtractor):
+        modules.append(("", gm.viewed_model()))
+    for path, module in modules:
+        tables = torch_private.hook_tables(module)
+        if runs_pre_hooks or module is not gm:
+            del tables["forward pre-hook"]
+        if kind := next((kind for kind, table in tables.items() if table), None):
+            raise HookError(
+                f"Cannot split: {describe_path(path)} has a {kind}, which no stage could run, "
+                "since the cut lies inside that module. Remove the hook, or register it on a stage "
+                "or on a module that lies in one stage."
+            )
 
 
 class _Version(NamedTuple):
@@ -166,6 +191,7 @@ def _traced_stages(
     for number in range(len(versions[0].graphs)):
         graphs = [version.graphs[number] for version in versions]
         pruning = Pruning(model, graphs)
+        _give_root_hooks(pruning.root, model if isinstance(gm, FeatureExtractor) else gm, number)
         for graph, version in zip(graphs, versions, strict=True):
             known = version.known.keeping(pruning.still_applies)
             if number > 0:  # only the first stage takes the model's arguments
@@ -176,11 +202,20 @@ def _traced_stages(
         copies = [*layout.copies, *pruning.copies]
         stage = FeatureExtractor(pruning.root, graphs, layout._replace(copies=copies))
         stage.meta = copy.copy(gm.meta)  # convert_fx reads what prepare_fx has left there
-        stage.fx_follow(model, pruning.copies)
+        stage.fx_follow(gm, model, pruning.copies)
         stage.fx_be_stage(model)
         stage.fx_take_hooks(hooks)
         stages.append(stage)
     return stages
+
+
+def _give_root_hooks(root: nn.Module, hooked: nn.Module, number: int) -> None:
+    """The first stage runs the hooks of ``hooked``. Others only those that compute a weight."""
+    tables = vars(nn.Module()) if number else {k: getattr(hooked, k) for k in CALL_HOOK_STATE}
+    vars(root).update({name: tables[name] for name in CALL_HOOK_STATE})
+    for hook in getattr(hooked, PRE_HOOKS).values() if number else ():
+        if torch_private.is_weight_hook(hook):
+            root.register_forward_pre_hook(hook)
 
 
 def _plain_stage(gm: nn.Module, graph: fx.Graph) -> fx.GraphModule:

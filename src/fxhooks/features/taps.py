@@ -14,8 +14,9 @@ import torch
 from torch import nn
 
 from fxhooks import torch_private
-from fxhooks.errors import UnreachableHookWarning
+from fxhooks.errors import HookError, UnreachableHookWarning
 from fxhooks.graph import attention
+from fxhooks.graph.safe_copies import copy_on_gradient_path
 from fxhooks.nesting import leaves, map_tensors
 
 OUTPUT, INPUT, WEIGHTS, NODE = "output", "input", "weights", "node"
@@ -48,7 +49,7 @@ class Tap:
 
     def take(self, value: object) -> None:
         if self in _open_taps():  # another thread may be calling the same module
-            self.taken = value, map_tensors(torch.clone, value), _versions(value)
+            self.taken = value, map_tensors(copy_on_gradient_path, value), _versions(value)
 
 
 @contextlib.contextmanager
@@ -61,8 +62,15 @@ def opened(tap: Tap) -> Iterator[None]:
         _open_taps().remove(tap)
 
 
-def add_to(features: dict[str, object], key: str, tap: Tap) -> dict[str, object]:
-    """Put in what a tap has taken, or the copy of that if it has been overwritten since."""
+def add_to(
+    features: dict[str, object], key: str, tap: Tap, reentrant: object = None
+) -> dict[str, object]:
+    """Put in what a tap has taken, or the copy of that if it has been overwritten since.
+
+    Args:
+        reentrant: the result of the code that the tap was open for, if that is a checkpoint which
+            runs its function without gradients.
+    """
     if tap.taken is None:
         warnings.warn(
             f"The feature {tap.name!r} is left out, as this call did not run it.",
@@ -71,7 +79,17 @@ def add_to(features: dict[str, object], key: str, tap: Tap) -> dict[str, object]
         )
         return {name: each for name, each in features.items() if name != key}
     value, copy, versions = tap.taken
-    return features | {key: value if versions and versions == _versions(value) else copy}
+    value = value if versions and versions == _versions(value) else copy
+    if _has_gradient(reentrant) and not _has_gradient(value):
+        raise HookError(
+            f"The feature {tap.name!r} would have no gradient, since it lies inside a checkpoint "
+            "with use_reentrant=True. Checkpoint with use_reentrant=False."
+        )
+    return features | {key: value}
+
+
+def _has_gradient(value: object) -> bool:
+    return any(isinstance(each, torch.Tensor) and each.requires_grad for _, each in leaves(value))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Slices of a graph: the nodes that some values need, and the graph without the others."""
 
 import math
+from collections.abc import Collection
 
 from torch import fx, nn
 
@@ -39,15 +40,27 @@ def needed_nodes(order: list[fx.Node], wanted: set[fx.Node], memory: Memory) -> 
     return live
 
 
-def held_at_guards(order: list[fx.Node]) -> set[fx.Node]:
-    """The values that the model's code could use, were it to go the other way at a guard."""
+def held_at_guards(order: list[fx.Node], lacking: Collection[str]) -> set[fx.Node]:
+    """The values that the model's code could use, were it to go the other way at a guard.
+
+    Those that are computed from a member in ``lacking`` are left out: that is not worth taking
+    back for a branch that may never run.
+    """
+    costly: set[fx.Node] = set()
+    for node in order if lacking else ():
+        is_member = node.op in ("get_attr", "call_module")
+        path = nodes.shim_path(node) or str(node.target)
+        if (is_member and not nodes.prefixes([path]).isdisjoint(lacking)) or not costly.isdisjoint(
+            node.all_input_nodes
+        ):
+            costly.add(node)
     held, branch = set(), math.inf  # the branch of the nearest guard that follows
     for node in reversed(order):
         if node.meta.get(nodes.HELD, -1) >= branch and node.op != "get_attr":
             held.add(node)
         if node.target is guards.guard:
             branch = min(branch, node.meta.get(nodes.BRANCH, math.inf))
-    return held
+    return held - costly
 
 
 def holders(graph: fx.Graph, model: nn.Module, path: str) -> list[fx.Node]:

@@ -1,16 +1,17 @@
 """Node names as torchvision's feature extractor gives them, and reads them."""
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterable
 
-from torch import fx
+from torch import fx, nn
 
 from fxhooks.graph.effects import IN_PLACE_OPERATORS, is_augmented_assignment
 from fxhooks.runtime import nodes, shims
+from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.selection import join
 
+CALL = "()"  # after a module's path, it rules out any other reading of that name
 _NUMBER = re.compile(r"(?<=.)_[0-9]+$")
 
 # A node, the path of the module that made it, and the FX name to go by if that is not its own
@@ -78,25 +79,51 @@ def _would_be_named(node: fx.Node) -> bool:
     return True
 
 
-def matching_nodes(graph: fx.Graph, query: str) -> list[fx.Node]:
-    """The nodes that a name or a module's path stands for, in order. The last is its value.
+def listed_names(graph: fx.Graph, model: nn.Module) -> list[str]:
+    """torchvision's names, with ``ln_2()`` in place of one that has two readings."""
+    return [
+        f"{node.target}{CALL}" if _is_path_of_another(node, name, model) else name
+        for node, name in node_names(graph).items()
+    ]
 
-    A node's name wins over a module's path: torchvision drops a trailing number from a layer's
-    name, so ``ln_1`` can be the name of the layer ``ln_2``.
+
+def _is_path_of_another(node: fx.Node, name: str, model: nn.Module) -> bool:
+    """Whether the name of a layer's call is also the path of some other module.
+
+    torchvision drops a trailing number from a layer's name, and then counts. So it calls the layers
+    ``ln_1`` and ``ln_2`` by the names ``ln`` and ``ln_1``.
     """
-    names = node_names(graph)
-    found = []
-    for node in graph.nodes:
-        name = names.get(node)
-        if node.target is shims.leave:
-            name = nodes.entered_path(node.args[0])
-        if name is not None and query and nodes.is_within(name, query):
-            found.append(node)
-    calls = [node for node in graph.find_nodes(op="call_module") if node.target == query]
-    if found and calls and found[-1].op == "call_module" and found[-1] not in calls:
-        warnings.warn(
-            f"{query!r} is torchvision's name for the layer {found[-1].target!r}, and that is the "
-            f"one used. The layer {query!r} has the name {names.get(calls[-1])!r}.",
-            stacklevel=2,
-        )
-    return found or calls[-1:]
+    other = find_module(model, name) if node.op == "call_module" and name != node.target else None
+    return other is not None and other is not find_module(model, str(node.target))
+
+
+def node_for(
+    graph: fx.Graph, names: dict[fx.Node, str], query: str, model: nn.Module
+) -> fx.Node | None:
+    """The node that a query means to torchvision: the last whose name starts with it.
+
+    Args:
+        names: the graph's ``node_names``.
+
+    Raises:
+        ValueError: the query is one layer's path, and torchvision's name for another.
+    """
+    path = query.removesuffix(CALL)
+    calls = graph.find_nodes(op="call_module", target=path)
+    if path != query and calls:  # of several calls, the one that is listed in this way
+        listed = (node for node in calls if _is_path_of_another(node, names.get(node, ""), model))
+        return next(listed, calls[-1])
+    for node in reversed(graph.nodes) if path else ():
+        is_end = node.target is shims.leave
+        name = nodes.entered_path(node.all_input_nodes[0]) if is_end else names.get(node)
+        if name is None or not nodes.is_within(name, path):
+            continue
+        if name == query and _is_path_of_another(node, name, model):
+            raise ValueError(
+                f"{query!r} has two readings: it is the path of a module, and torchvision's name "
+                f"for the layer {node.target!r}. Write '{query}{CALL}' for the first, or "
+                f"'{node.target}{CALL}' for the second."
+            )
+        if path == query or is_end or name != path:
+            return node
+    return calls[-1] if calls else None
