@@ -7,6 +7,7 @@ from typing import Any
 from torch import fx
 from torch.fx.node import Argument
 
+from fxhooks.graph.safe_copies import kept_from_hooks
 from fxhooks.runtime import nodes, shims, structures
 
 _CONTAINERS = (list, dict, structures.build)
@@ -62,6 +63,8 @@ class Folding:
             self._escape(args)
         elif node.target is shims.leave:
             self.values[node] = args[1]
+        elif node.target is kept_from_hooks:
+            self.values[node] = args[0]
         elif nodes.is_argument(node):
             self.values[node] = self.resolve(nodes.given_argument(node))
         elif nodes.target_in(node, _CONTAINERS) and args and not isinstance(args[-1], fx.Node):
