@@ -11,9 +11,10 @@ from torch import fx, nn
 from fxhooks import nesting, torch_private
 from fxhooks.editing import exported, module_edges
 from fxhooks.editing.alignment import Alignment, exported_origins
-from fxhooks.editing.correspondence import Correspondence, have_same_values
+from fxhooks.editing.correspondence import Correspondence
 from fxhooks.editing.shim_restoration import Restoration, restore_shims
 from fxhooks.editing.stripping import without_shims
+from fxhooks.equality import identical
 from fxhooks.errors import HookError, TraceError, UnreachableHookWarning
 from fxhooks.runtime import guards, nodes
 from fxhooks.runtime.assumptions import patterns
@@ -208,7 +209,7 @@ def _compare_exported(gm: fx.GraphModule, model: nn.Module) -> None:
                 "that was exported. If a pass has changed the weights, as quantization does, run "
                 "that pass with fxhooks.transform."
             )
-        if key in own and not _is_same_weight(value, own[key]):
+        if key in own and not _is_same_value(value, own[key]):
             raise _other_value(key, model)
     for node, is_training in exported.mode_flags(gm.graph).items():
         path = (exported.open_modules(node) or [""])[-1]
@@ -290,18 +291,10 @@ def _other_value(path: str, model: nn.Module) -> HookError:
 
 
 def _is_same_value(value: object, own: object) -> bool:
-    if isinstance(value, torch.Tensor):
-        return isinstance(own, torch.Tensor) and _is_same_weight(value, own)
+    """A model may have been moved or cast since it was traced."""
+    if isinstance(value, torch.Tensor) and isinstance(own, torch.Tensor):
+        return identical(value.to(own), own)
     return repr(value) == repr(own)
-
-
-def _is_same_weight(weight: torch.Tensor, own: torch.Tensor) -> bool:
-    if (weight.dtype, weight.device) != (own.dtype, own.device):
-        weight = weight.to(own)
-    if have_same_values(weight, own):
-        return True
-    may_have_nan = weight.is_floating_point() and weight.layout == torch.strided
-    return may_have_nan and weight.shape == own.shape and weight.allclose(own, 0, 0, equal_nan=True)
 
 
 def _align(source: fx.Graph, model: nn.Module, mode: bool | None, leaves: list[str]) -> Alignment:

@@ -11,6 +11,7 @@ from fxhooks import torch_private
 from fxhooks.editing import dataflow
 from fxhooks.editing.containers import spell_out_containers
 from fxhooks.editing.dataflow import Dataflow
+from fxhooks.equality import identical
 from fxhooks.graph import effects
 from fxhooks.graph.folding import Folding
 from fxhooks.runtime import nodes, shims
@@ -344,24 +345,4 @@ def _have_same_weights(old: nn.Module, new: nn.Module) -> bool:
 
 
 def _is_same_tensor(old: torch.Tensor, new: object) -> bool:
-    if not isinstance(new, torch.Tensor) or type(old) is not type(new):
-        return False
-    if (old.dtype, old.device) != (new.dtype, new.device):
-        return False
-    return have_same_values(old, new)
-
-
-def have_same_values(old: torch.Tensor, new: torch.Tensor) -> bool:
-    """As ``torch.equal``, also for sparse tensors and for subclasses that pack their values."""
-    if old is new or old.is_meta:
-        return True
-    try:
-        return torch.equal(old, new)
-    except NotImplementedError:
-        return torch.equal(_unpacked(old), _unpacked(new))
-
-
-def _unpacked(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.layout != torch.strided:
-        return tensor.to_dense()
-    return tensor.dequantize() if type(tensor) not in (torch.Tensor, nn.Parameter) else tensor
+    return isinstance(new, torch.Tensor) and type(old) is type(new) and identical(old, new)

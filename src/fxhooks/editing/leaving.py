@@ -83,7 +83,7 @@ def _whole_graphs(gm: TracedModule) -> list[fx.Graph]:
     shown, graph_set = gm.graph, gm.graph_set()
     graph_set.hide_hooks()
     whole = [each.graph for each in (*graph_set.first, *graph_set.later) if each.resumption is None]
-    whole.sort(key=lambda each: each is not shown)
+    whole.sort(key=lambda each: (provenance_or_blank(each).is_provisional, each is not shown))
     if not (graph_set.is_model or graph_set.baseline.is_changed):
         # An extractor shows torchvision's graph, but the usual call leaves optional inputs out.
         whole.sort(key=lambda each: (takes_optional_input(each), _takes_shortcuts(each)))

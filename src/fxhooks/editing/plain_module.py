@@ -39,21 +39,27 @@ class PlainModule(Container, fx.GraphModule):
 
     def __reduce__(self) -> tuple[object, ...]:
         if self.is_portable:
-            return shipping.reduce_portably(self)
+            return shipping.reduce_portably(self._rewritten(shipping.replace_helpers))
         return reduce_plain(self, PlainModule)
 
     def __prepare_scriptable__(self) -> nn.Module:
         if not any(map(einops_recipes.is_einops_call, self.graph.nodes)):
             return self
+        return self._rewritten(einops_recipes.make_scriptable)
+
+    def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:
+        source = self._rewritten(shipping.replace_helpers) if self.is_portable else self
+        shipping.write_folder(source, folder, module_name)
+
+    def _rewritten(self, rewrite: Callable[[fx.Graph], Members]) -> fx.GraphModule:
+        """A module with the same members, and with what ``rewrite`` returns for its graph."""
         result = fx.GraphModule(nn.Module(), fx.Graph(), type(self).__name__)
         vars(result).update(state_of(self))
         graph = nodes.copy_graph(self.graph)
-        vars(result).update(einops_recipes.make_scriptable(graph))
+        graph.owning_module = result
+        vars(result).update(rewrite(graph))
         result.graph = graph
         return result
-
-    def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:
-        shipping.write_folder(self, folder, module_name)
 
 
 def plain_module(

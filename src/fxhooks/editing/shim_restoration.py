@@ -72,6 +72,15 @@ def _places_served(match: Correspondence) -> dict[fx.Node, list[fx.Node]]:
     return found
 
 
+def _stretches(match: Correspondence) -> dict[fx.Node, int]:
+    """For each node, how many up to it write or are random. Only those keep an order."""
+    found: dict[fx.Node, int] = defaultdict(int)
+    for node in match.graph.nodes:
+        is_ordered = effects.is_random(node) or bool(effects.written_by(node, match.root))
+        found[node] = found[node.prev] + is_ordered
+    return found
+
+
 class Restoration:
     """One attempt at the new graph. It is right if ``failed`` is empty.
 
@@ -99,7 +108,9 @@ class Restoration:
         self._added: dict[fx.Node, fx.Node] = {}  # copies of the reference's shims and plumbing
         self._places = _places_served(match)
         self._names = {node.name for node in match.graph.nodes}
+        self._stretches = _stretches(match)
         for node in match.graph.nodes:
+            self._stretch = self._stretches[node.prev]
             if node not in self.copies and not self._can_wait(node):
                 self._emit(node)
         added = set(self._added.values())
@@ -129,6 +140,17 @@ class Restoration:
             for user in others
             if not dataflow.is_conversion(user, root)
         )
+
+    def _can_come_early(self, node: fx.Node) -> bool:
+        """Whether a node that the pass has made can run now, with the inputs that it still lacks.
+
+        ``replace_pattern`` puts its nodes just before their first user. That may be in the next
+        module, behind some of that module's own nodes.
+        """
+        if node in self.copies or node in self._match.origins:
+            return False
+        lacking = (each for each in node.all_input_nodes if each not in self.copies)
+        return self._stretches[node] == self._stretch and all(map(self._can_come_early, lacking))
 
     def _emit(self, node: fx.Node) -> None:
         place = self._match.places.get(node)
@@ -301,6 +323,9 @@ class Restoration:
             for each in self._match.made_from.get(node, ()):
                 if each in self._match.floating and each not in self.copies:
                     self._copy(each)
+            value = self._match.values.get(node)
+            if value is not None and self._order[node] < end and self._can_come_early(value):
+                self._copy(value)
             if self._folding.is_needless(node) or not self._is_plumbing(node):
                 continue
             if node.target is shims.enter:

@@ -6,17 +6,23 @@ import os
 import pkgutil
 import tempfile
 import textwrap
+import types
+from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx, nn
 
 from fxhooks.compat.codegen import import_block
-from fxhooks.runtime import encoding
+from fxhooks.graph.call_tree import CallTree
+from fxhooks.runtime import encoding, modes, nodes, structures
 from fxhooks.runtime.plain_saving import state_of
 
+_STORAGES = (OrderedDict, dict, list, tuple, types.SimpleNamespace, object)
+# The regions whose context managers are decorators too
+_DECORATORS = modes.CONTEXTS.keys() - {"device", "StreamContext"}
 _MODULE_FILE = """\
 from pathlib import Path
 
@@ -45,11 +51,91 @@ def write_folder(gm: fx.GraphModule, folder: str | os.PathLike[str], name: str) 
     Path(folder).mkdir(exist_ok=True)
     # A failure must not leave half a file, or destroy what an earlier call has written.
     with tempfile.TemporaryDirectory(dir=folder) as drafts:
-        torch.save(state_of(gm), Path(drafts, "state.pt"))
+        torch.save(_portable_state(gm), Path(drafts, "state.pt"))
         for filename, text in files.items():
             Path(drafts, filename).write_text(text, encoding="utf-8")
         for filename in ("state.pt", *files):
             os.replace(Path(drafts, filename), Path(folder, filename))
+
+
+def replace_helpers(graph: fx.Graph) -> dict[str, object]:
+    """Replace our nodes for regions and objects by others that need only PyTorch and Python.
+
+    Returns:
+        The attributes that the graph's module then needs.
+    """
+    attributes: dict[str, object] = {}
+
+    def constant(value: object) -> fx.Node:
+        name = f"_portable{len(attributes)}"
+        attributes[name] = value
+        return graph.create_node("get_attr", name)
+
+    _replace_objects(graph, constant)
+    _replace_regions(graph, constant)
+    return attributes
+
+
+def _replace_objects(graph: fx.Graph, constant: Callable[[object], fx.Node]) -> None:
+    """Spell out ``structures.build`` and ``amend``, which bypass the methods of the class."""
+    storages: dict[fx.Node, type] = {}
+    writes = []
+    for node in list(graph.nodes):
+        if not nodes.target_in(node, (structures.build, structures.amend)):
+            continue
+        value, items, fields = cast(tuple[fx.Node, dict, dict], node.args)
+        with graph.inserting_before(node):
+            if node.target is structures.build:
+                cls = nodes.fetch(graph.owning_module, str(value.target))
+                storage = next(each for each in _STORAGES if issubclass(cls, each))
+                given = (tuple(items.values()),) if storage is tuple else ()
+                value = graph.call_method("__new__", (constant(storage), value, *given))
+                storages[value], items = storage, {} if given else items
+            elif value not in storages and items:
+                continue
+            for key, item in items.items():
+                method = "append" if storages[value] is list else "__setitem__"
+                given = (item,) if storages[value] is list else (key, item)
+                writes.append(graph.call_method(method, (constant(storages[value]), value, *given)))
+            for field in fields.items():
+                writes.append(graph.call_method("__setattr__", (constant(object), value, *field)))
+        node.replace_all_uses_with(value)
+        graph.erase_node(node)
+    if writes:  # the result uses them, so that no pass takes them for dead code
+        output = graph.output_node()
+        with graph.inserting_before(output):
+            output.args = (graph.call_function(operator.getitem, ((*output.args, *writes), 0)),)
+
+
+def _replace_regions(graph: fx.Graph, constant: Callable[[object], fx.Node]) -> None:
+    """Run each node of a region under a decorator, as ``torch.no_grad()(self.fc)(x)`` does.
+
+    Stock code has no ``try``, so a region that one node opens would stay open after an error.
+    """
+    tree = CallTree(graph)
+    regions = [span for span in tree.spans if span.start.args[0] in _DECORATORS]
+    for node in list(graph.nodes):
+        around = [span.start for span in tree.open_at(node) if span in regions]
+        is_edge = nodes.target_in(node, (modes.open_mode, modes.close_mode))
+        if not around or is_edge or node.op == "get_attr":
+            continue
+        args = node.args
+        with graph.inserting_before(node):
+            if node.op == "call_module":
+                callee = graph.create_node("get_attr", node.target)
+            elif node.op == "call_method":
+                callee, args = graph.call_function(getattr, (args[0], node.target)), args[1:]
+            else:
+                callee = constant(node.target)
+            for start in around:
+                context = modes.CONTEXTS[str(start.args[0])]
+                decorator = graph.call_function(context, start.args[1:], start.kwargs)
+                callee = graph.call_method("__call__", (decorator, callee))
+            node.replace_all_uses_with(graph.call_method("__call__", (callee, *args), node.kwargs))
+        graph.erase_node(node)
+    for span in reversed(regions):
+        for node in (*span.start.users, span.start):
+            graph.erase_node(node)
 
 
 class _Later:
@@ -70,12 +156,21 @@ def reduce_portably(gm: fx.GraphModule) -> tuple[object, ...]:
     graph = _Later(fx.Graph)
     made: dict[fx.Node, Any] = {}
     for node in gm.graph.nodes:
-        target = encoding.encode_target(node.target)
-        if isinstance(target, encoding.ByName):
-            target = _Later(pkgutil.resolve_name, f"{target.module}:{target.name}")
         args, kwargs = fx.map_arg((node.args, node.kwargs), made.__getitem__)
-        fields = node.op, target, args, dict(kwargs), node.name, node.type
+        fields = node.op, _by_name(node.target), args, dict(kwargs), node.name, node.type
         made[node] = _Later(fx.Graph.create_node, graph, *fields)
     module = _Later(fx.GraphModule, nn.Module(), _Later(fx.Graph), type(gm).__name__)
     steps = [*made.values(), _Later(setattr, module, "graph", graph), module]
-    return operator.getitem, (steps, -1), state_of(gm)
+    return operator.getitem, (steps, -1), _portable_state(gm)
+
+
+def _portable_state(gm: fx.GraphModule) -> dict[str, object]:
+    return {name: _by_name(value) for name, value in state_of(gm).items()}
+
+
+def _by_name(value: object) -> object:
+    """Pickle cannot find an operator, or a function that goes by another name than its own."""
+    found = encoding.encode_target(value)
+    if isinstance(found, encoding.ByName):
+        return _Later(pkgutil.resolve_name, f"{found.module}:{found.name}")
+    return value
