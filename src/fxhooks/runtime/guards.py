@@ -55,8 +55,9 @@ def has_exact_type(value: Any, name: str) -> bool:
         return True
     else:
         # A compiler's own classes of tensor stand for plain ones.
-        is_fake = name == "Tensor" and torch.compiler.is_compiling()
-        return isinstance(value, torch.Tensor) if is_fake else type(value).__name__ == name
+        if name == "Tensor" and torch.compiler.is_compiling():
+            return isinstance(value, torch.Tensor)
+        return type(value).__name__.replace("FakeTensor", "Tensor") == name
 
 
 def is_constant(value: Any, expected: Any) -> bool:
