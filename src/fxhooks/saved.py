@@ -34,9 +34,11 @@ HOMES = {
     "features.recipe": "ExtractorRecipe",
     "features.remainder": "Dropped Home ModuleOutline Remainder TensorOutline",
     "features.requests": "Request Wanted",
+    "features.sequences": "run_in_turn",
     "features.taps": "Delivery Tap add_to opened",
     "graph.attention": "Weights layer_output layer_part layer_weights weights",
     "recording.manager": "ForwardHookManager Recorder",
+    "graph.safe_copies": "kept_from_hooks kept_safe",
     "graph.sites": "Site",
     "runtime.code.compiled": "refuse_outside",
     "runtime.code.generator": "load_plain",
@@ -48,7 +50,7 @@ HOMES = {
     "runtime.nodes": "Address Constant NodeHook Place",
     "runtime.retracing": "FurnishingCodeGen has_setting matches",
     "runtime.shims": "abandon enter leave",
-    "runtime.structures": """amend augment bind build cloned closure context_from enum_member
+    "runtime.structures": """amend augment bind build closure context_from enum_member
         global_variable partial raw_item refill set_aside throw""",
     "runtime.switching": "SwitchingModule",
     "runtime.view.stand_ins": "StandIn",
@@ -57,7 +59,9 @@ HOMES = {
 }
 
 # Today's name, by a name that older files hold
-RENAMED: dict[str, str] = {}
+RENAMED: dict[str, str] = {
+    "cloned": "kept_safe",
+}
 
 # Formats 1 and 2 name each symbol by the file that held it then. This list never changes.
 _OLD_PATHS = """
