@@ -92,6 +92,7 @@ TENSORS = [
     "checkpoint(lambda z: z.sin() + a, $T, use_reentrant=False)",
     # Arguments
     "y if y is not None else $T",
+    "$T if held is None else held",
     "batch['t'] if batch else $T",
     "options.t if options is not None else $T",
     "next(stream, $T) if stream is not None else x",
@@ -133,6 +134,8 @@ CALLS = {
     "child": [
         "self.child($T)",
         "self.child($T, y=$T)",
+        "self.child($T, y=self.maybe($T))",
+        "self.child($T, y=self.nothing($T), flag=self.sign($T))",
         "self.child($T, y, flag, k, options, batch, stream)",
         "self.child($T, flag=$C, k=$N)",
         "self.child($T, batch={'t': $T})",
@@ -256,6 +259,8 @@ CONDITIONS = [
     "id(a) == id(x)",
     "$T.data_ptr() == x.data_ptr()",
     "self.maybe($T) is None",
+    "held is None",
+    "self.sign($T) is True",
     "self.cache is None",
     "self.fc.bias is None",
     "isinstance($T, torch.Tensor)",
@@ -323,6 +328,15 @@ STATEMENTS = [
     "match self.maybe($T):\n    case None:\n        $B\n    case torch.Tensor() as b: pass",
     "match $T.shape:\n    case (3, _):\n        $B",
     "b = self.maybe($T)\nif b is None:\n    b = $T",
+    # What a leaf has returned is still held where a guard misses
+    "held = self.maybe($T)",
+    *[
+        f"held = self.{leaf}($T)\nif {condition}:\n    $B\na = a if held is None else a - held"
+        for leaf in ("maybe", "nothing")
+        for condition in ("x.shape[0] > 2", "$C")
+    ],
+    "pair = self.nothing($T), $T\nif x.shape[0] > 2:\n    $B\na = pair[pair[0] is None]",
+    "sign = self.sign($T)\nif x.shape[0] > 2:\n    $B\na = a if sign is False else -a",
     # Closures
     "def bump():\n    nonlocal a\n    a = $T\nbump()",
     "late = lambda: a\na = $T\nb = late()",
@@ -415,6 +429,7 @@ LOCALS = {
     "a": "a = x * 1",
     "b": "b = x",
     "n": "n = 1",
+    "held": "held = None",
     "items": "items = [x]",
     "table": "table = {'k': x}",
     "box": "box = types.SimpleNamespace(v=x)",
@@ -428,6 +443,8 @@ MEMBERS = {
     "same": "self.same = nn.Identity()",
     "both": "self.both = Both()",
     "maybe": "self.maybe = Maybe()",
+    "nothing": "self.nothing = Nothing()",
+    "sign": "self.sign = Sign()",
     "by_data": "self.by_data = ByData()",
     "picky": "self.picky = Picky()",
     "push": "self.push = Push()",

@@ -96,6 +96,18 @@ class Maybe(nn.Module):
         return x * 2 if x.sum() > 0 else None
 
 
+class Nothing(nn.Module):
+    """A leaf, as it looks at data, which returns what the code that makes a mask often does."""
+
+    def forward(self, x):
+        return x if x.isinf().all() else None
+
+
+class Sign(nn.Module):
+    def forward(self, x):
+        return bool(x.sum() > 0)
+
+
 class ByData(nn.Module):
     def forward(self, x):
         return x if x.sum() > 0 else -x
