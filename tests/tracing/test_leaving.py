@@ -9,6 +9,7 @@ from torch import nn
 from torch.fx.passes.shape_prop import ShapeProp
 
 import fxhooks
+from fxhooks.runtime.code.generator import provenance_or_blank
 from fxhooks.runtime.module import TracedModule
 from fxhooks.tracing.api import graph_for_leaving
 
@@ -114,3 +115,11 @@ def test_a_compiler_gets_the_general_graph_of_an_extractor(engine, examples):
         compiled = torch.export.export(extractor, (x, FULL), strict=engine != "export").module()
     for mask in (FULL, PADDED):
         assert_equal(compiled(x, mask)["body"], model.eval().body(x, mask))
+
+
+def test_a_text_among_the_examples_is_not_saved_with_the_recipe():
+    model = module(lambda self, batch: batch["x"] * 2)
+    tracer = fxhooks.HookTracer(example_args=({"x": data(), "file": "patient.png"},))
+    recipe = provenance_or_blank(tracer.trace(model)).recipe
+    assert recipe.inputs["example_args"][0]["file"] == "patient.png"
+    assert b"patient" not in pickle.dumps(recipe)

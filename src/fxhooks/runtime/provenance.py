@@ -51,6 +51,11 @@ class Recipe(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Provenance:
+    """What a graph assumes, what it keeps whole, and how to trace more graphs like it.
+
+    The graph's code generator carries it, so that it follows the graph into FX's copies.
+    """
+
     assumptions: Assumptions = dataclasses.field(default_factory=Assumptions)
     convention: Convention = dataclasses.field(default_factory=Convention)
     leaves: dict[str, str] = dataclasses.field(default_factory=dict)  # reasons, by path

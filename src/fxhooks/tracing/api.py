@@ -113,6 +113,4 @@ def _fits(assumptions: Assumptions, model: nn.Module, in_mode: nn.Module) -> boo
         owner = find_module(root, fact.path)
         if owner is None or not fact.holds(owner, root):
             return False
-    return all(each.holds() for each in assumptions.ambient) and all(
-        each.holds() for each in assumptions.variables
-    )
+    return all(each.holds() for each in assumptions.ambient + assumptions.variables)

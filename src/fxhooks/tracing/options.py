@@ -14,6 +14,8 @@ Until = Callable[[fx.Node], bool]
 
 @dataclasses.dataclass
 class Options:
+    """The arguments of ``HookTracer`` with paths in place of selectors, and who wants the graph."""
+
     example_args: Args | None = None
     example_kwargs: Kwargs | None = None
     concrete_args: Concrete = None

@@ -1,4 +1,4 @@
-"""How a traced module traces further graphs. Saved modules name this class by its path."""
+"""How a traced module traces further graphs. A recipe is saved with each graph."""
 
 import dataclasses
 import math
@@ -19,6 +19,8 @@ from fxhooks.tracing.run import Replay
 from fxhooks.tracing.values.branching import Branch, Missed
 
 _MATH = [each for name, each in vars(math).items() if name[0] != "_" and callable(each)]
+# The fields of `Options` that are the same in each trace of a model, and those of one call
+SETTINGS = ("method", "leaves", "hooked", "hookable", "auto_leaf", "autowrap", "like_stock")
 _INPUTS = ("example_args", "example_kwargs", "concrete_args", "optional_inputs")
 
 
@@ -53,16 +55,7 @@ class Recipe:
         return dataclasses.replace(self, inputs=specs.specs_of(inputs, model))
 
     def _options(self, **others: Any) -> Options:
-        return Options(
-            leaves=self.leaves,
-            hooked=self.hooked,
-            hookable=self.hookable,
-            auto_leaf=self.auto_leaf,
-            autowrap=self.autowrap,
-            method=self.method,
-            like_stock=self.like_stock,
-            **others,
-        )
+        return Options(**{name: getattr(self, name) for name in SETTINGS}, **others)
 
     def trace(
         self,
@@ -72,22 +65,16 @@ class Recipe:
         live: frozenset[Attribute] = frozenset(),
         until: Until | None = None,
     ) -> fx.Graph:
-        options = self._options(
-            example_args=tuple(args),
-            example_kwargs=dict(kwargs),
-            is_inside_a_call=True,
-            until=until,
-        )
+        """A whole graph for a call that is waiting for one."""
+        examples = {"example_args": tuple(args), "example_kwargs": dict(kwargs)}
+        options = self._options(**examples, is_inside_a_call=True, until=until)
         return self.make_tracer().trace_with(model, Replay(options, Plan(scheduled=live)), self)
 
     def trace_for_leaving(self, root: nn.Module, original: nn.Module, fill: int) -> fx.Graph:
         """Trace ``root``, which is ``original`` or a copy of it, on tensors full of ``fill``."""
         if self.inputs is None:
             raise TraceError("The inputs of the trace could not be saved with its graph.")
-        try:
-            inputs = specs.examples_from(self.inputs, original, fill)
-        except ValueError as error:
-            raise TraceError(str(error)) from None
+        inputs = specs.examples_from(self.inputs, original, fill)
         options = self._options(**inputs, original=original, is_for_leaving=True)
         return self.make_tracer().trace_with(root, Replay(options, Plan()), self)
 
@@ -99,6 +86,11 @@ class Recipe:
         values: Mapping[int, object],
         until: Until | None = None,
     ) -> fx.Graph:
+        """A continuation of ``graph``, for a call that has stopped at a guard or a shim.
+
+        The model's code runs again from its start, with the logged answers of the trace that made
+        ``graph``, and so makes the same nodes. At ``point`` it gets ``values`` and traces on.
+        """
         replay = provenance_or_blank(graph).replay
         if nodes.target_in(point, (shims.enter, shims.leave)) and nodes.SERIAL in point.meta:
             branch = Branch(point.meta[nodes.SERIAL] + 1, at_shim=True)
@@ -136,7 +128,8 @@ class Recipe:
         # A function that cannot be saved is traced through after loading, which computes the same.
         own = [each for each in self.autowrap if each not in _MATH and _can_be_saved(each)]
         wraps_math = all(each in self.autowrap for each in _MATH)
-        inputs = self.inputs if _can_be_saved(self.inputs) else None
+        is_safe = specs.holds_no_data(self.inputs) and _can_be_saved(self.inputs)
+        inputs = self.inputs if is_safe else None
         return {**vars(self), "autowrap": tuple(own), "wraps_math": wraps_math, "inputs": inputs}
 
     def __setstate__(self, state: dict[str, object]) -> None:

@@ -36,7 +36,6 @@ from fxhooks.tracing.journal import Journal
 from fxhooks.tracing.ledger import Ledger
 from fxhooks.tracing.modules.attempts import Attempts
 from fxhooks.tracing.modules.attributes import Attributes
-from fxhooks.tracing.modules.brackets import Brackets
 from fxhooks.tracing.modules.calls import Calls
 from fxhooks.tracing.modules.checkpoints import Checkpoints
 from fxhooks.tracing.modules.inputs import Inputs
@@ -60,7 +59,13 @@ from fxhooks.tracing.values.recorder import Recorder
 
 @dataclasses.dataclass(frozen=True)
 class Replay:
-    """All that is needed to make a trace, or to repeat one."""
+    """All that is needed to make a trace, or to repeat one.
+
+    Attributes:
+        answers: the log of the trace to repeat; ``None`` for a new trace.
+        branches: where to take over a call's values, in order. A continuation of a continuation
+            has two, and gets the values of the first from the log.
+    """
 
     options: Options
     plan: Plan
@@ -69,7 +74,12 @@ class Replay:
 
 
 class Trace:
-    """Builds the parts of one pass, each from those above it. No part knows this class."""
+    """One pass over a model. It builds each part from those above it, and no part knows it.
+
+    ``record`` can be called once. While it runs, this thread holds the tracing lock, and patches
+    are in place on ``nn.Module`` and on the functions that the model names. All are gone when it
+    returns or raises, also after Ctrl-C.
+    """
 
     def __init__(
         self, tracer: fx.Tracer, root: nn.Module, replay: Replay, missed: Missed | None
@@ -123,16 +133,7 @@ class Trace:
         )
         if options.is_inside_a_call:
             session.before_failing = attempts.wait_for_the_value
-        self.calls = Calls(
-            tracer,
-            recorder,
-            attempts,
-            Brackets(recorder),
-            shadows,
-            ledger,
-            variables,
-            options.hookable,
-        )
+        self.calls = Calls(tracer, recorder, attempts, shadows, ledger, variables, options.hookable)
         functions.handlers[Treatment.CHECKPOINT] = Checkpoints(self.calls).record
         self.attributes = Attributes(recorder, writes, functions, surroundings, shadows, ledger)
         self.inputs = Inputs(builder, operands, shadows, ledger, options)
@@ -203,10 +204,8 @@ class Trace:
     def _install(self, stack: contextlib.ExitStack) -> None:
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         stack.callback(self.regions.close_all)
-        stack.callback(
-            torch_private.set_fx_tracing,
-            torch_private.set_fx_tracing(self.options.admits_to_tracing),
-        )
+        was_fx_tracing = torch_private.set_fx_tracing(self.options.admits_to_tracing)
+        stack.callback(torch_private.set_fx_tracing, was_fx_tracing)
         if not self.replay.plan.keeps_autograd and torch_private.saved_tensor_hooks_are_allowed():
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _refuse_to_unpack))
         if gc.isenabled():

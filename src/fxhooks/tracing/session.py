@@ -34,9 +34,11 @@ class OpenCall:
     stack_trace: str = ""  # the model's lines that have led to this call
     # It is the root, or a missed guard lay in it. Either way it cannot become a leaf.
     has_started_for_real: bool = False
+    # How often each chain of source lines has made a node, for `nodes.Place`
     turns: dict[Hashable, int] = dataclasses.field(default_factory=dict)
     # The state that it has reached, with the functions that were running then
     watched: dict[int, tuple[Entry, list[Suspect]]] = dataclasses.field(default_factory=dict)
+    # The lists, dicts and objects that have passed through it, by id, which hooks may hold
     containers: dict[int, object] = dataclasses.field(default_factory=dict)
     given_away: list[object] = dataclasses.field(default_factory=list)  # to unseen code
     # Functions that the backward pass will call, with what their variables held when handed over
@@ -51,6 +53,17 @@ class OpenCall:
 
 
 class Session(Profiler):
+    """The state that all parts of a pass share: the phase, and the stack of open calls.
+
+    A failure is raised and also stored on the running call, so that the model cannot swallow it:
+    ``flag`` only stores one, and ``fail`` raises it too.
+
+    Attributes:
+        calls: the open calls, the root first. ``call`` is the last of them, which is running.
+        paths_that_pin_numbers: the modules in which ``int(size)`` gives a constant behind a guard.
+        before_failing: is told the cause of each ``fail``, and may end the trace instead.
+    """
+
     def __init__(
         self, root: nn.Module, patcher: Patcher, functions: FunctionIndex, auto_leaf: bool
     ) -> None:
@@ -85,6 +98,7 @@ class Session(Profiler):
         return any(not type(each).__module__.startswith("torch.nn") for each in inside)
 
     def has_a_helper_to_keep_whole(self) -> bool:
+        """Whether a running function could be one node, and hide none of the module's layers."""
         return self.auto_leaf and any(not each.has_module for each in self.suspects())
 
     def is_in_library(self) -> bool:
@@ -132,6 +146,7 @@ class Session(Profiler):
         return members.isdisjoint(code.co_names)
 
     def watch(self, entries: Iterable[Entry]) -> None:
+        """Note state that the running call reads. If that changes, the call cannot be recorded."""
         new = [each for each in entries if id(each) not in self.call.watched]
         suspects = self.suspects() if new else []
         self.call.watched.update({id(each): (each, suspects) for each in new})

@@ -26,7 +26,7 @@ from fxhooks.tracing.failures import Cause, NeedsExamples, Untraceable
 from fxhooks.tracing.modules.own_hooks import OwnHooks
 from fxhooks.tracing.options import AnyFunction, Args, Concrete, Kwargs, Options
 from fxhooks.tracing.plan import Plan
-from fxhooks.tracing.recipe import Recipe
+from fxhooks.tracing.recipe import SETTINGS, Recipe
 from fxhooks.tracing.run import Replay, Trace
 from fxhooks.tracing.values.branching import Missed
 from fxhooks.tracing.values.builder import MAX_NODES, TooLarge
@@ -55,7 +55,7 @@ def model_of(root: object) -> nn.Module:
         root = root.__self__  # type: ignore[attr-defined]
     if isinstance(root, TracedModule) and not root.is_edited():
         return root.viewed_model()
-    if isinstance(root, fx.GraphModule) and provenance_of(root.graph) is not None:
+    if _is_traced(root):
         raise TraceError(
             f"This {type(root).__name__} was traced by fxhooks and its graph has been changed "
             "since. Trace the model itself, or fxhooks.strip() of this module."
@@ -71,6 +71,12 @@ def model_of(root: object) -> nn.Module:
             "Trace the model inside it, and then wrap the traced module."
         )
     return root if isinstance(root, nn.Module) else Function(root)
+
+
+def _is_traced(module: object) -> bool:
+    if isinstance(module, TracedModule):
+        return True
+    return isinstance(module, fx.GraphModule) and provenance_of(module.graph) is not None
 
 
 def _paths(model: nn.Module, name: str, selector: Selector) -> frozenset[str]:
@@ -143,11 +149,8 @@ class HookTracer(fx.Tracer):
 
     def trace(self, root: nn.Module | AnyFunction, concrete_args: Concrete = None) -> fx.Graph:
         """The graph of ``root``, whose targets are paths in ``self.root``."""
-        if not isinstance(concrete_args, Mapping | tuple | None):
-            raise TypeError(
-                f"concrete_args must be a dict by parameter name, not a "
-                f"{type(concrete_args).__name__}. Give example inputs as example_args=(...)."
-            )
+        wanted = "a dict by parameter name (give example inputs as example_args=(...))"
+        _require("concrete_args", concrete_args, Mapping | tuple | None, wanted)
         self._refuse_ignored_overrides()
         model = self.root = model_of(root)
         hooked, own = [], OwnHooks(model)
@@ -161,30 +164,25 @@ class HookTracer(fx.Tracer):
             hookable=None if self._hookable is None else _paths(model, "hookable", self._hookable),
             method=method_of(root) or self.traced_func_name,
         )
-        self.recipe = Recipe(
-            HookTracer,
-            options.method,
-            self._max_graphs,
-            options.leaves,
-            options.hooked,
-            options.hookable,
-            options.auto_leaf,
-            options.autowrap,
-            options.like_stock,
-        )
+        settings = {name: getattr(options, name) for name in SETTINGS}
+        self.recipe = Recipe(HookTracer, max_graphs=self._max_graphs, **settings)
         return self.trace_with(model, Replay(options, Plan()), self.recipe)
 
+    @out_of_the_callers_sight()
     def trace_with(
         self, model: nn.Module, replay: Replay, recipe: Recipe, missed: Missed | None = None
     ) -> fx.Graph:
-        """Pass over the model until a pass learns nothing new. This is not for users."""
+        """Pass over the model until a pass adds nothing to the plan. This is not for users.
+
+        A child that fails is tried again within a pass. The root cannot be, so its failure ends
+        the pass, and the next starts with an empty graph: see ``modules/attempts.py``.
+        """
         self.root, name, plan = model, type(model).__name__, replay.plan
         self._lacked_values = False
         for _ in range(_MAX_PASSES):
             learned = plan.size()
             try:
-                with out_of_the_callers_sight():
-                    known = self._pass(replay, missed)
+                known = self._pass(replay, missed)
             except Untraceable as failure:
                 if plan.size() == learned:
                     replay = self._after_failure(failure, replay)
@@ -202,8 +200,7 @@ class HookTracer(fx.Tracer):
                 ) from None
             if plan.size() == learned:
                 if missed is None:
-                    with out_of_the_callers_sight():
-                        recipe = recipe.remembering(replay.options, model)
+                    recipe = recipe.remembering(replay.options, model)
                 codegen = HookCodeGen(dataclasses.replace(known, recipe=recipe))
                 codegen.model = weakref.ref(model)
                 self.graph.set_codegen(codegen)
@@ -227,7 +224,12 @@ class HookTracer(fx.Tracer):
             self._trace = None
 
     def _after_failure(self, failure: Untraceable, replay: Replay) -> Replay:
-        """Another way to trace, if there is one."""
+        """The settings for another pass, after one that failed and added nothing to the plan.
+
+        Raises:
+            NeedsExamples: no pass can succeed now, but the traced module can wait for a call.
+            TraceError: nothing is left to try.
+        """
         options = replay.options
         fails_on_examples = failure.cause is Cause.FAILS_ON_EXAMPLES
         may_need_autograd = fails_on_examples or isinstance(failure.raised, RuntimeError)
@@ -262,6 +264,7 @@ class HookTracer(fx.Tracer):
         )
 
     def _leaf_reason(self, module: nn.Module, path: str) -> str | None:
+        """Why a module is called whole, as ``explain`` words it; ``None`` to trace through it."""
         trace = self._trace
         if trace is not None and id(module) in trace.chosen_leaves:
             return "it is in leaf_modules"
@@ -271,9 +274,7 @@ class HookTracer(fx.Tracer):
             return "it is compiled by TorchScript"
         if is_parallel(module):
             return "it works with other processes or devices"
-        if isinstance(module, TracedModule) or (
-            isinstance(module, fx.GraphModule) and provenance_of(module.graph) is not None
-        ):
+        if _is_traced(module):
             return "it is already traced by fxhooks"
         if torch_private.COMPILED_CALL in vars(module):
             return "its compile method has been called"
@@ -283,34 +284,25 @@ class HookTracer(fx.Tracer):
         is_own_method = trace and trace.tree.path_of(getattr(forward, "__self__", None)) == path
         if forward is not None and not (trace and trace.options.like_stock and is_own_method):
             return "it has a forward set on the instance"
-        if (
-            path in trace.options.hooked
-            if trace
-            else self._hooked == "leaf" and torch_private.has_hooks(module)
-        ):
-            return "it had hooks when it was traced"
-        return None
+        if trace is None:
+            is_hooked = self._hooked == "leaf" and torch_private.has_hooks(module)
+        else:
+            is_hooked = path in trace.options.hooked
+        return "it had hooks when it was traced" if is_hooked else None
 
     def path_of_module(self, mod: nn.Module) -> str:
         path = self._trace.tree.path_of(mod) if self._trace else None
         return super().path_of_module(mod) if path is None else str(path)
 
-    def call_module(
-        self,
-        m: nn.Module,
-        forward: AnyFunction,
-        args: Args,
-        kwargs: Kwargs,
-    ) -> object:
+    def call_module(self, m: nn.Module, forward: AnyFunction, args: Args, kwargs: Kwargs) -> object:
         path, calls = self.path_of_module(m), self._running.calls
         # A graph serves any module at a leaf's path, so a replay may find another one there.
         if not self._running.log.ask(lambda: self.is_leaf_module(m, path)):
             return calls.trace_through(m, path, forward, args, kwargs)
         if effects.is_standard_layer(m):
             return calls.leaf(m, path, args, kwargs, None)
-        return calls.leaf(
-            m, path, args, kwargs, self._leaf_reason(m, path) or "is_leaf_module says so"
-        )
+        reason = self._leaf_reason(m, path) or "is_leaf_module says so"
+        return calls.leaf(m, path, args, kwargs, reason)
 
     def to_bool(self, obj: Any) -> bool:
         return bool(obj.fx_recording.decisions.truth(obj))

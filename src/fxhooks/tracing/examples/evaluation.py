@@ -27,6 +27,8 @@ Variables = dict[contextvars.ContextVar[Any], object]
 
 
 class Outcome(NamedTuple):
+    """What one operation did on the examples. With an ``error``, it has no value."""
+
     value: object
     findings: Findings
     containers: list[object]  # those that the code was given, as it has left them
@@ -60,9 +62,6 @@ class Evaluator:
         self.watcher = shadows.watcher
         self.log = log
         self.has_skipped = False
-        self._is_on_meta = any(
-            each.is_meta for each in itertools.islice(shadows.tree.root.parameters(), 1)
-        )
         self.context_variables: Callable[[], Variables] = dict  # as the graph would have set them
 
     def install(self, patcher: Patcher) -> None:
@@ -129,8 +128,9 @@ class Evaluator:
             self.has_skipped = True
             return None
         except Exception as error:
-            is_meta = any(each.is_meta for each in nesting.tensors_in(args))
-            if (is_meta or self._is_on_meta) and (findings.read_data or findings.shaped_by_data):
+            weight = itertools.islice(self.shadows.tree.root.parameters(), 1)
+            is_meta = any(each.is_meta for each in (*nesting.tensors_in(args), *weight))
+            if is_meta and (findings.read_data or findings.shaped_by_data):
                 return None  # such a tensor has no data to read
             # The code may miss what an earlier leaf has put in a cache, since that was undone.
             misses_a_write = unseen and any(e.was_written for e in self.watcher.entries.values())

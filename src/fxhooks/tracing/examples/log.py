@@ -20,6 +20,12 @@ class Diverged(BaseException):
 
 
 class Log:
+    """Each answer that real values gave, in order, with the id of the next node at that time.
+
+    A replay must ask the same questions at the same ids, or it raises ``Diverged``. It stops
+    replaying at the last branch, and logs all answers again, for a continuation of its own.
+    """
+
     def __init__(self, serial: Callable[[], int], earlier: list[tuple[int, Any]] | None) -> None:
         self.answers: list[tuple[int, Any]] = []
         self.is_replaying = earlier is not None

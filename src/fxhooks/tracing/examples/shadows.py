@@ -22,7 +22,12 @@ _MAX_OFFSET = 2**20  # elements. A batch may be a slice of a whole data set, whi
 
 
 class Shadows:
-    """Shallow copies of a model's modules, made as they are needed, on which leaves run."""
+    """Shallow copies of a model's modules, made as they are needed, on which leaves run.
+
+    A shadow holds aliases of the module's parameters, which the sandbox protects from writes,
+    clones of its other tensors, and copies of its containers. So a trace needs no second copy of
+    the weights, and leaves the model as it was. Each tensor has one stand-in, so ties are kept.
+    """
 
     def __init__(self, tree: Tree, watcher: Watcher) -> None:
         self.tree = tree

@@ -11,6 +11,8 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from fxhooks import nesting
+from fxhooks.errors import TraceError
 from fxhooks.runtime import structures
 
 Nest = TypeVar("Nest")
@@ -25,9 +27,15 @@ def examples_from(specs: Nest, model: nn.Module, fill: int) -> Nest:
     """A copy of a nested value with a tensor that is full of ``fill`` for each spec.
 
     Raises:
-        ValueError: an example was not a plain tensor, so its shape and dtype do not describe it.
+        TraceError: an example was not a plain tensor, so its shape and dtype do not describe it.
     """
     return structures.copy_with(partial(_example, _first_weight(model), fill), specs, {})
+
+
+def holds_no_data(specs: object) -> bool:
+    """False if there are texts or objects beside the tensors, which must not reach a saved file."""
+    parts = (part for _, part in nesting.leaves(specs))
+    return all(isinstance(part, torch.Tensor | int | float | None) for part in parts)
 
 
 def _first_weight(model: nn.Module) -> torch.Tensor:
@@ -50,6 +58,6 @@ def _example(weight: torch.Tensor, fill: int, spec: object) -> object:
     if not isinstance(spec, torch.Tensor):
         return spec
     if "own" not in vars(spec):
-        raise ValueError("An example was a sparse, nested or quantized tensor, or of a subclass.")
+        raise TraceError("An example was a sparse, nested or quantized tensor, or of a subclass.")
     options = {"device": weight.device, "dtype": weight.dtype, **vars(spec)["own"]}
     return torch.full(spec.shape, fill, **options)

@@ -82,7 +82,11 @@ def may_have(value: object, name: str) -> bool:
 
 
 class Writers:
-    """What the code that has run could have assigned to, to tell its writes from other threads'."""
+    """What the code that has run could have assigned to, to tell its writes from other threads'.
+
+    With one thread, each change is the model's. With more, a change to an attribute or a key is
+    the model's only if its bytecode stores to that name, or to a place that it computes.
+    """
 
     def __init__(self) -> None:
         self.is_alone = threading.active_count() == 1
@@ -148,15 +152,29 @@ def _is_opaque(value: object) -> bool:
 
 
 class Watcher:
+    """Snapshots of the Python objects that the model's code reaches and did not make itself.
+
+    An object is watched from the first time that an attribute, a global or an argument leads to
+    it. A graph cannot repeat a write to one, so ``Entry.settle`` undoes the write and reports it,
+    and ``restore`` does that for all of them when the pass ends.
+
+    Attributes:
+        sources: by id, how a graph can reach each object that was there before the trace.
+        entries: the watched pieces of state: objects, namespaces, globals and closure cells.
+        on_tensor: is told of each tensor inside a watched object, to protect it from writes.
+        reached: while a leaf runs on examples, the entries to settle when it returns.
+        modules: the ids of the modules outside the model that watched objects hold.
+    """
+
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
-        self.sources: dict[int, Source] = {}  # of all that was there before the trace, by id
+        self.sources: dict[int, Source] = {}
         self.entries: dict[Hashable, Entry] = {}
         self.on_tensor: Callable[[torch.Tensor], None] = id  # type: ignore[assignment]
         self.reached: dict[int, Entry] | None = None
         self._writers = Writers()
         self._module_writers = Writers()  # an ordinary assignment never reaches the real module
-        self.modules: set[int] = set()  # the ids of modules outside the model
+        self.modules: set[int] = set()
         self._reachable: dict[int, tuple[list[Reached], list[Entry]]] = {}
         self._copies: dict[int, tuple[object, object]] = {}
 

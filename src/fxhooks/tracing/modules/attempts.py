@@ -1,4 +1,33 @@
-"""Running a module's code on proxies, and taking back what it has recorded if that fails."""
+"""Running a module's code on proxies, and rolling back what it has recorded if that fails.
+
+A trace retries in four ways. Take this model::
+
+    def positive(x):
+        return x if x.sum() > 0 else -x         # a branch on data
+
+    class Block(nn.Module):
+        def forward(self, x):
+            return self.fc(positive(x))
+
+1. **Another attempt at a child.** The branch raises ``Untraceable``, whose suspects are the
+   functions that were running: here ``positive``. ``Attempts.attempt`` rolls the journal back to
+   the start of the block's call, has ``positive`` kept whole as one node, and runs
+   ``Block.forward`` again. Each attempt blames one more function, from the inside out. Where a
+   symbolic ``int(size)`` may have confused the code, one attempt first makes those constants.
+2. **A leaf.** Had the branch been in ``Block.forward`` itself, there would be no function to blame.
+   ``attempt`` returns the failure, and ``Calls`` records one node that calls the block.
+3. **Another pass.** The root cannot be a leaf, and is not rolled back. If ``Block`` is the root,
+   ``_learn`` writes "keep ``positive`` whole" into the ``Plan``, and ``HookTracer.trace_with``
+   starts again with an empty graph. It does so until a pass adds nothing to the plan. If such a
+   pass fails on the examples, it is repeated with autograd, and then, for a model with hooks or
+   wrappers, with the results of failed operations unknown.
+4. **A continuation.** A branch in the root's own ``forward`` becomes a guard. When a call misses
+   it, ``Recipe.trace_on`` replays the trace up to the guard, and traces on with the call's values.
+   The modules that are open at the guard have begun to run for real, so they cannot become leaves
+   either, and their failures lead to another pass, as in 3.
+
+The first three happen before the graph runs. Only the fourth comes in the middle of a call.
+"""
 
 import contextvars
 import copy
@@ -23,6 +52,16 @@ from fxhooks.tracing.values.proxies import Value
 
 
 class Attempts:
+    """Runs the code of each module's call, and decides what follows if that cannot be recorded.
+
+    When ``attempt`` returns a failure, the graph, the assumptions and the containers that the call
+    was given are as they were before it. Only the ids of its nodes are used up.
+
+    Attributes:
+        is_inside_a_call: whether a real call waits for this graph. An error that the model raises
+            on purpose is then the call's result, and ends the graph with a node that raises it.
+    """
+
     def __init__(
         self,
         decisions: Decisions,

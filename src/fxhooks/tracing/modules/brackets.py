@@ -1,4 +1,16 @@
-"""The pair of shims round a module that is traced through."""
+"""The pair of shims round a module that is traced through.
+
+For ``self.block(x, scale=2)`` the graph gets::
+
+    call = enter(block, (x,), {"scale": 2}, "block")    # runs the pre-hooks
+    x_1 = call[0]                                       # what they have made of `x`
+    ...                                                 # the nodes of `block.forward(x_1, scale=2)`
+    y_1 = leave(call, y)                                # runs the forward hooks
+
+A hook may replace any tensor, so the model's code goes on with the proxies ``x_1`` and ``y_1``.
+The constant ``2`` has no node. If a hook changes it, the shim stops the graph as a guard would,
+and the trace of the continuation takes the hook's value over at that shim.
+"""
 
 import operator
 from functools import partial
@@ -17,6 +29,8 @@ from fxhooks.tracing.values.recorder import Recorder
 
 
 class Brackets:
+    """Adds the shims of one call at a time, and holds no state of its own."""
+
     def __init__(self, recorder: Recorder) -> None:
         self.builder = recorder.builder
         self.decisions = recorder.decisions
@@ -55,18 +69,26 @@ class Brackets:
 
         self.decisions.settle()
         operands.flush()
-        result, shape = operands.lower(output, True, []), containers.layout(output)
-        node = helper(shims.leave, call, result, *([] if shape == LIVE else [shape]))
-        self.builder.place(node, "<result>")
-        changed = self._take_over(node)
+        node, changed = self._leave(call, output)
         for (container, outer, before), inner in zip(shared, received, strict=True):
             # The caller goes on with its own container, whatever a pre-hook gave the module.
             if layouts.change(before, container, ""):
                 self._require_same(path, inner.node, outer.node)
             containers.rebind(container, containers.layout(container), outer.node)
+        return self._result(output, node, changed)
+
+    def _leave(self, call: fx.Node, output: object) -> tuple[fx.Node, Value | None]:
+        """Add the closing shim. With it comes its proxy, if a hook has changed a constant there."""
+        result, shape = self.operands.lower(output, True, []), self.containers.layout(output)
+        node = self.builder.helper(shims.leave, call, result, *([] if shape == LIVE else [shape]))
+        self.builder.place(node, "<result>")
+        return node, self._take_over(node)
+
+    def _result(self, output: object, shim: fx.Node, changed: Value | None) -> object:
+        """What the caller gets: ``output`` with each tensor read from the closing shim."""
         if changed is not None:
             return self.recorder.present(changed)
-        return containers.rebind(output, containers.layout(output), node)
+        return self.containers.rebind(output, self.containers.layout(output), shim)
 
     def _take_over(self, shim: fx.Node) -> Value | None:
         """What a hook has made of the shim's value, in a call where it has changed a constant."""
@@ -86,14 +108,7 @@ class Brackets:
         output = self.recorder.record(
             "call_method", "__call__", (run, entered, given), {}, unseen=True, name="forward"
         )
-        shape = self.containers.layout(output)
-        result = self.operands.lower(output, True, [])
-        node = self.builder.helper(shims.leave, call, result, *([] if shape == LIVE else [shape]))
-        self.builder.place(node, "<result>")
-        changed = self._take_over(node)
-        if changed is not None:
-            return self.recorder.present(changed)
-        return self.containers.rebind(output, shape, node)
+        return self._result(output, *self._leave(call, output))
 
     def _require_same(self, path: str, inner: fx.Node, outer: fx.Node) -> None:
         self.builder.helper(

@@ -36,12 +36,21 @@ class Chooser(Protocol):
 
 
 class Calls:
+    """Stands in for ``nn.Module.__call__`` during a pass. What a call does depends on the phase.
+
+    On proxies it becomes nodes, and on example values it runs the module's shadow. Neither fires
+    the user's hooks. In the tracer's own code, and in other threads, it is an ordinary call.
+
+    Attributes:
+        failures: by path, why a module has become a leaf. Its later calls are not tried again.
+        own_hooks: the hooks of the model's own library, which do run on example values.
+    """
+
     def __init__(
         self,
         chooser: Chooser,
         recorder: Recorder,
         attempts: Attempts,
-        brackets: Brackets,
         shadows: Shadows,
         ledger: Ledger,
         variables: ContextVariables,
@@ -52,7 +61,7 @@ class Calls:
         self.chooser = chooser
         self.recorder = recorder
         self.attempts = attempts
-        self.brackets = brackets
+        self.brackets = Brackets(recorder)
         self.shadows = shadows
         self.ledger = ledger
         self.function_modes = torch_private.function_mode_count() + 1  # with the tracer's own
@@ -97,9 +106,10 @@ class Calls:
     def _start(
         self, module: nn.Module, override: AnyFunction | None, args: Args, kwargs: Kwargs
     ) -> object:
+        """Record a call on proxies. ``override`` is the ``__call__`` of the module's own class."""
         self.recorder.decisions.settle()
         self.recorder.builder.stop_if_finished()
-        self.recorder.operands.flush(only_stored=True)
+        self.recorder.operands.flush(only_stored=True)  # the module's hooks may read containers
         self.variables.catch_up()
         if self.variables.are_set():
             hooked = self.shadows.existing(module) or module
@@ -112,7 +122,7 @@ class Calls:
             if self.recorder.decisions.log.ask(lambda: is_hooked(hooked)):
                 self.variables.require()
         if self.session.in_root and not self.is_rehearsing:
-            self.attempts.journal.forget()
+            self.attempts.journal.forget()  # the root is never rolled back
         path = self.tree.path_of(module)
         if path is None:
             return self._call_outsider(module, args, kwargs)
@@ -126,17 +136,16 @@ class Calls:
         return self.recorder.identity.deliver(result)
 
     def _call_outsider(self, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
+        """Record a call of a module that is no descendant of the root."""
         if self.shadows.is_real(module):
-            return self._call_whole("__call__", module, args, kwargs)
+            given = (module, *args)
+            return self.recorder.record("call_method", "__call__", given, kwargs, unseen=True)
         # Shims need a path. This module has none: it is held in a plain list, or forward has just
         # made it, as `self.layers[:2]` does.
         if torch_private.has_hooks(module):
             self.session.fail(Cause.STATE, "it puts hooks on a module that it makes")
         self.ledger.assume_no_global_hooks()
         return self.session.run(Phase.TRACING, module.forward, *args, **kwargs)
-
-    def _call_whole(self, method: str, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
-        return self.recorder.record("call_method", method, (module, *args), kwargs, unseen=True)
 
     def _run_override(
         self, override: AnyFunction, module: nn.Module, /, *args: object, **kwargs: object

@@ -8,6 +8,8 @@ from fxhooks.tracing.options import AnyFunction, Args, Kwargs
 
 
 class OwnHooks:
+    """Tells these from the user's: their code is in an installed package that defines a module."""
+
     def __init__(self, root: nn.Module) -> None:
         self._packages = {type(each).__module__.partition(".")[0] for each in root.modules()}
 
@@ -26,6 +28,7 @@ class OwnHooks:
         return any(tables.values()) or not all(map(self.is_own, after))
 
     def run(self, module: nn.Module, args: Args, kwargs: Kwargs, output: object) -> object:
+        """Run a module's own forward hooks on example values, and return the output they leave."""
         with_kwargs = getattr(module, torch_private.HOOKS_WITH_KWARGS)
         for key, hook in list(getattr(module, torch_private.HOOKS).items()):
             if self.is_own(hook):

@@ -1,4 +1,25 @@
-"""The graph under construction: adding nodes, and tidying up at the end."""
+"""The graph under construction: adding nodes, and tidying up at the end.
+
+Each node gets an id, its *serial*, in ``meta[nodes.SERIAL]``: the number of nodes that the pass had
+made before it. An id is never used again, even if its node is rolled back or dropped. Take::
+
+    y = x.sin()
+    return y.cos() if x.shape[0] > 1 else -y
+
+    id   first graph          continuation, traced when a batch of one misses the guard
+    0    x                    x
+    1    sin                  sin             These are replayed, and are not run again. The
+    2    x.shape              x.shape         stopped graph hands over {0: x, 1: y, ...}: the values
+    3    shape[0]             shape[0]        that the model's code still held, by id.
+    4    shape[0] > 1         shape[0] > 1
+    5    guard                not             The decision began when 5 was the next id, so that is
+    6    cos                  guard           the guard's ``meta[nodes.BRANCH]``. From there on, an
+    7    output               neg             id means different nodes in the two graphs.
+
+A replay runs the same code with the same answers, failed attempts included, so the ids before a
+branch agree. A node's position or name would not: each graph drops other unused nodes at its end.
+To find one operation in graphs that share no prefix, as hooks must, there is ``nodes.Place``.
+"""
 
 import contextlib
 import functools
@@ -53,6 +74,15 @@ class Finished(BaseException):
 
 
 class GraphBuilder:
+    """Adds all nodes of a pass to the tracer's graph, each through the journal.
+
+    Attributes:
+        serial: the id of the next node. It only grows.
+        liveness: which values the model's code holds, and so a continuation may need.
+        droppable: the nodes that ``finish`` erases, unless something uses them.
+        branches_on_data: whether a guard has been made from the contents of an example.
+    """
+
     recording: Recording  # set by the recorder, which is built on this
 
     def __init__(
@@ -61,14 +91,14 @@ class GraphBuilder:
         self.tracer = tracer
         self.session = session
         self.journal = journal
-        self.serial = 0  # of the next node; nodes that are taken back keep theirs
+        self.serial = 0
         self.liveness = Liveness(lambda: self.serial)
-        self._until = until
+        self._until = until  # accepts the last node that is needed, as an extractor's last feature
         self._finished_at: int | None = None
         self._has_all = False
-        self.branches_on_data = False  # a guard has been made from what an example holds
+        self.branches_on_data = False
         self._held: list[Value] = []
-        self.droppable: set[fx.Node] = set()  # they go in the end, unless something uses them
+        self.droppable: set[fx.Node] = set()
         # The module of each node that has a name, and that name if it is not the node's own
         self._named: dict[fx.Node, tuple[str, str | None]] = {}
 
@@ -128,6 +158,7 @@ class GraphBuilder:
             self._until, self._has_all = until, had_all
 
     def stop_if_finished(self) -> None:
+        """End the trace if its last needed node is there. Guards and calls of modules ask this."""
         if self._has_all and not self.session.is_over:
             self.stop()
 
