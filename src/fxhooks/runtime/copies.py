@@ -1,8 +1,83 @@
-"""Shallow copies of modules."""
+"""Shallow copies of modules, and a ``forward`` on an instance that follows them."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
 from fxhooks import torch_private
+from fxhooks.compat.function_modes import REPLICATE
+
+
+class OwnForward:
+    """An object that takes the place of one module's ``forward``, as for its node hooks.
+
+    A shallow copy of the module, such as a replica of ``DataParallel``, gets one of its own, which
+    runs on that copy's weights.
+    """
+
+    __name__ = "forward"
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.replaced = vars(module).get("forward")
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The ``forward`` that the module would have. ``inspect.signature`` looks for this."""
+        return self.replaced or type(self.module).forward.__get__(self.module)
+
+    def install(self) -> Any:
+        vars(self.module).update({"forward": self, REPLICATE: self.replicate})
+        return self
+
+    def uninstall(self) -> None:
+        state = vars(self.module)
+        del state[REPLICATE]
+        if state.get("forward") is self:  # otherwise it has been wrapped since, and stays inside
+            del state["forward"]
+            if self.replaced is not None:
+                state["forward"] = self.replaced
+
+    def replicate(self) -> nn.Module:
+        return _rebound(getattr(type(self.module), REPLICATE)(self.module))
+
+
+def forward_of(module: nn.Module) -> OwnForward | None:
+    """The module's ``OwnForward``, also where a wrapper such as accelerate's now hides it."""
+    found = getattr(vars(module).get(REPLICATE), "__self__", None)
+    return found if isinstance(found, OwnForward) else None
+
+
+def _rebound(duplicate: nn.Module) -> nn.Module:
+    """Take out of a shallow copy what would send its calls to the original."""
+    state = vars(duplicate)
+    state.pop(torch_private.CALL_IMPL, None)
+    if (old := forward_of(duplicate)) is not None and state.get("forward") is old:
+        new = copy.copy(old)
+        new.module = duplicate
+        new.install()
+    return duplicate
+
+
+def without_own_forwards(root: nn.Module) -> nn.Module:
+    """The model as it is without its node hooks. Only modules that have some inside are copied."""
+    copies: dict[nn.Module, nn.Module] = {}
+
+    def plain(module: nn.Module) -> nn.Module:
+        if module not in copies:
+            table = torch_private.child_table(module)
+            children = {name: plain(each) for name, each in table.items() if each is not None}
+            copies[module] = module
+            if forward_of(module) or any(each is not table[key] for key, each in children.items()):
+                copies[module] = result = shallow_copy(module)
+                torch_private.child_table(result).update(children)
+                if (own := forward_of(result)) is not None and own.module is result:
+                    own.uninstall()
+        return copies[module]
+
+    return plain(root) if forward_of(root) else root
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:
@@ -14,7 +89,7 @@ def shallow_copy(module: nn.Module) -> nn.Module:
         if name not in torch_private.HOOK_STATE and isinstance(state.get(name), dict | set):
             state[name] = state[name].copy()
     object.__getattribute__(result, "__dict__").update(state)
-    return result
+    return _rebound(result)
 
 
 def with_own_containers(module: nn.Module) -> nn.Module:
