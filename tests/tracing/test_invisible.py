@@ -169,6 +169,27 @@ def test_a_write_that_no_schema_declares(forward):
     assert model[1].weight.untyped_storage().nbytes() == 16
 
 
+class Wrapper(torch.Tensor):
+    """A subclass with no memory of its own, as sharded and quantized weights are."""
+
+    def __new__(cls, inner):
+        return torch.Tensor._make_wrapper_subclass(cls, inner.shape)
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return cls(func(*(each.inner if type(each) is cls else each for each in args)))
+
+
+def test_a_write_to_a_weight_that_wraps_another_tensor():
+    weight = nn.Parameter(Wrapper(torch.ones(3)), requires_grad=False)
+    model = module(lambda self, x: (self.weight.mul_(2), x)[1], weight=weight)
+    fxhooks.symbolic_trace(model, example_args=data())
+    assert weight.inner.tolist() == [1, 1, 1]
+
+
 def test_a_scripted_child_keeps_its_state():
     model = nn.Sequential(torch.jit.script(Counting()))
     eager, traced = copy.deepcopy(model), fxhooks.symbolic_trace(model, example_args=data())
@@ -190,6 +211,26 @@ def test_weights_are_loaded_only_in_the_call(capsys):
     assert not capsys.readouterr().out
     assert_same(traced, model, data(1, 4))
     assert capsys.readouterr().out.count("loading") == 6
+
+
+@pytest.mark.filterwarnings("ignore::fxhooks.EagerFallbackWarning")
+@pytest.mark.parametrize(
+    "order", ["offload, then trace", "trace, then offload", "offload the trace"]
+)
+@pytest.mark.parametrize("examples", [None, data()])
+def test_a_guard_misses_under_offloading(order, examples, tmp_path):
+    offload = functools.partial(
+        pytest.importorskip("accelerate").disk_offload, offload_dir=tmp_path, execution_device="cpu"
+    )
+    model = nn.Sequential(*(module(by_rows, fc=nn.Linear(4, 4)) for _ in range(2)))
+    eager = copy.deepcopy(model)
+    if order == "offload, then trace":
+        offload(model)
+    traced = fxhooks.symbolic_trace(model, example_args=examples)
+    if order != "offload, then trace":
+        offload(traced if order == "offload the trace" else model)
+    for rows in (3, 1):
+        assert_same(traced, eager, data(rows, 4))
 
 
 @pytest.mark.parametrize(

@@ -242,7 +242,9 @@ class HookTracer(fx.Tracer):
             return dataclasses.replace(replay, options=lenient)
         may_help = self._lacked_values or (failure.examples_may_help and not options.has_examples)
         misses_hooks = failure.cause is Cause.RAISES and is_helped  # it may read what they store
-        waits = may_help or misses_hooks or (options.auto_leaf and failure.needs_own_forward)
+        is_wrapped = "forward" in vars(self.root) and not isinstance(self.root, Function)
+        needs_own_forward = failure.needs_own_forward or is_wrapped  # as it is for offloading
+        waits = may_help or misses_hooks or (options.auto_leaf and needs_own_forward)
         advice = failure.advice(options.has_examples, options.auto_leaf)
         if may_help and not options.is_inside_a_call:
             advice = "Call the traced module once, with max_graphs above 1"

@@ -9,6 +9,7 @@ import torch
 from fxhooks import torch_private
 from fxhooks.compat import tracing as compat
 from fxhooks.nesting import map_tensors
+from fxhooks.runtime import structures
 from fxhooks.tracing.examples.watcher import CannotTry
 from fxhooks.tracing.options import Args, Kwargs
 
@@ -69,9 +70,9 @@ class Sandbox(torch_private.DispatchMode):
         """Keep writes from this tensor's memory, and from its shape and strides."""
         self._objects.add(id(tensor))
         self._addresses.add(address_of(compat.outside_transforms(tensor)) or -1)
-        if hasattr(tensor, "__tensor_flatten__"):  # a wrapper, whose memory is in other tensors
-            for name in tensor.__tensor_flatten__()[0]:
-                if isinstance(inner := getattr(tensor, name), torch.Tensor):
+        if compat.has_own_dispatch(type(tensor)):  # a wrapper, whose memory is in other tensors
+            for inner in structures.attributes_of(tensor).values():
+                if isinstance(inner, torch.Tensor) and id(inner) not in self._objects:
                     self.protect(inner)
 
     def is_protected(self, tensor: torch.Tensor) -> bool:
