@@ -55,6 +55,7 @@ def calls(nets, run, **tolerance):
     return {name: lambda net=net: run(net) for name, net in nets.items()}
 
 
+@torch.compiler.disable  # or Dynamo would turn the NumPy in it into PyTorch
 def numpy_hook(module, args, output):
     numpy_hook.last = output.numpy().std()
 
@@ -65,7 +66,7 @@ def recording_hook(module, args, output):
 
 def llama():
     """Tiny 6-layer Llama, one hook that calls NumPy"""
-    nets = contenders(tiny_llama(), ["model.layers.3"], numpy_hook, (EAGER, STOCK, OURS))
+    nets = contenders(tiny_llama(), ["model.layers.3"], numpy_hook, (EAGER, STOCK, BARE, OURS))
     ids = torch.randint(1, 256, (1, 16))
     return calls(nets, torch.no_grad()(lambda net: net(ids).logits))
 
