@@ -1,0 +1,60 @@
+"""The private parts of Dynamo and AOTInductor. Importing this file loads neither."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+
+from fxhooks.compat.lookup import private
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+# Dynamo
+
+
+def is_dynamo_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def without_compiling() -> AbstractContextManager[object]:
+    """Run code that is under ``torch.compile`` as it is written."""
+    return torch.compiler.set_stance("force_eager")
+
+
+def constant_for_dynamo(function: Function) -> Function:
+    """Have Dynamo call a function while it compiles, and keep the result. This does not load it."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@constant_for_dynamo
+def guard_hook_tables() -> None:
+    """Have Dynamo compile again when a module that had no hooks gets one.
+
+    By default it puts no guard on an empty hook table, and so never sees a late hook. The setting
+    cannot be limited to one call: after a graph break, Dynamo compiles the model's own functions
+    one by one, whenever they first run.
+    """
+    torch._dynamo.config.skip_nnmodule_hook_guards = False
+
+
+# AOTInductor
+
+
+def compile_ahead_of_time(
+    module: torch.fx.GraphModule, args: Sequence[torch.Tensor], options: dict[str, Any]
+) -> Any:
+    """Compile with AOTInductor, and return the files that belong in a package."""
+    aot_compile = private("torch._inductor:aot_compile")
+    return aot_compile(module, tuple(args), options={"aot_inductor.package": True, **options})
+
+
+def write_package(path: str, files_by_name: dict[str, Any]) -> None:
+    private("torch._inductor.package:package_aoti")(path, files_by_name)
+
+
+def load_package(path: str, name: str) -> Any:
+    return private("torch._inductor.package:load_package")(path, name)
