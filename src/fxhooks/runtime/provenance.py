@@ -45,6 +45,9 @@ class Recipe(Protocol):
         ``values`` holds what the missed run has computed, by the serial of its node.
         """
 
+    def keeping_whole(self, paths: frozenset[str]) -> "Recipe":
+        """The same options, with the modules at these paths as leaves too."""
+
     def for_child(self, path: str, method: str = "forward") -> "Recipe":
         """The same options, for tracing a method of the module at ``path`` as a root."""
 

@@ -106,6 +106,9 @@ class Recipe:
         )
         return self.make_tracer().trace_with(model, again, self, Missed(graph, values))
 
+    def keeping_whole(self, paths: frozenset[str]) -> "Recipe":
+        return dataclasses.replace(self, leaves=self.leaves | paths)
+
     def for_child(self, path: str, method: str = "forward") -> "Recipe":
         def inside(paths: frozenset[str]) -> frozenset[str]:
             prefix = f"{path}." if path else ""

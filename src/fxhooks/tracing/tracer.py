@@ -5,7 +5,7 @@ import math
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx, nn
@@ -15,8 +15,9 @@ from fxhooks.compat.tracing import out_of_the_callers_sight
 from fxhooks.errors import TraceError, describe_path
 from fxhooks.graph import effects
 from fxhooks.nesting import as_arguments
+from fxhooks.runtime.assumptions.facts import MODEL
 from fxhooks.runtime.code.generator import HookCodeGen, provenance_of
-from fxhooks.runtime.module import TracedModule
+from fxhooks.runtime.copies import without_own_forwards
 from fxhooks.runtime.provenance import Provenance
 from fxhooks.selection import Selector, flatten, select
 from fxhooks.tracing.examples.log import Diverged
@@ -53,8 +54,8 @@ def model_of(root: object) -> nn.Module:
     """The module to trace for what the user has passed."""
     if method_of(root) is not None:
         root = root.__self__  # type: ignore[attr-defined]
-    if isinstance(root, TracedModule) and not root.is_edited():
-        return root.viewed_model()
+    if _is_traced(root) and MODEL in vars(root) and not cast(Any, root).is_edited():
+        return vars(root)[MODEL]
     if _is_traced(root):
         raise TraceError(
             f"This {type(root).__name__} was traced by fxhooks and its graph has been changed "
@@ -74,9 +75,10 @@ def model_of(root: object) -> nn.Module:
 
 
 def _is_traced(module: object) -> bool:
-    if isinstance(module, TracedModule):
-        return True
-    return isinstance(module, fx.GraphModule) and provenance_of(module.graph) is not None
+    """Whether this is a traced module, or a plain GraphModule that holds a graph of one."""
+    if not isinstance(module, fx.GraphModule):
+        return False
+    return MODEL in vars(module) or provenance_of(module.graph) is not None
 
 
 def _paths(model: nn.Module, name: str, selector: Selector) -> frozenset[str]:
@@ -212,7 +214,12 @@ class HookTracer(fx.Tracer):
 
     def _pass(self, replay: Replay, missed: Missed | None) -> Provenance:
         self.graph = fx.Graph()
-        self._trace = Trace(self, self.root, replay, missed)
+        # The model's own node hooks are no part of its code. No graph fits while it has any.
+        root = without_own_forwards(self.root)
+        if root is not self.root and replay.options.original is None:
+            options = dataclasses.replace(replay.options, original=self.root)
+            replay = dataclasses.replace(replay, options=options)
+        self._trace = Trace(self, root, replay, missed)
         self._trace.operands.asks_the_tracer = type(self).create_arg is not HookTracer.create_arg
         try:
             return self._trace.record()
