@@ -3,7 +3,8 @@
 import difflib
 import itertools
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from functools import partial
 
 from torch import fx, nn
 
@@ -32,6 +33,28 @@ def is_operation(node: fx.Node) -> bool:
     return node.op in ("call_function", "call_method", "call_module")
 
 
+def _same_operations(
+    expected: list[fx.Node], found: list[fx.Node]
+) -> Iterator[tuple[fx.Node, fx.Node]]:
+    """The common subsequence of two lists of operations, by a patience diff.
+
+    A plain diff is quadratic, since each block has the same functions. The paths of layers are
+    almost unique, so those are matched first, and then each short stretch between two of them.
+    """
+
+    def matches(left: list[fx.Node], right: list[fx.Node]) -> list[tuple[fx.Node, fx.Node]]:
+        tokens = list(map(_token, left)), list(map(_token, right))
+        blocks = difflib.SequenceMatcher(None, *tokens, autojunk=False).get_matching_blocks()
+        return [(left[a + step], right[b + step]) for a, b, size in blocks for step in range(size)]
+
+    layers = matches(*([n for n in each if n.op == "call_module"] for each in (expected, found)))
+    remaining = iter(expected), iter(found)
+    for ends in (*layers, (None, None)):
+        stretches = zip(remaining, ends, strict=True)
+        yield from matches(*(list(iter(partial(next, each, None), end)) for each, end in stretches))
+    yield from layers
+
+
 class Alignment:
     """Two nodes are twins if they do the same operation at the same place in the sequence.
 
@@ -45,14 +68,7 @@ class Alignment:
         self.graph, self.reference = graph, reference
         expected = [node for node in node_names(reference) if is_operation(node)]
         found = [node for node in graph.nodes if is_operation(node)]
-        matcher = difflib.SequenceMatcher(
-            None, list(map(_token, expected)), list(map(_token, found)), autojunk=False
-        )
-        self.twins: dict[fx.Node, fx.Node] = {
-            expected[block.a + step]: found[block.b + step]
-            for block in matcher.get_matching_blocks()
-            for step in range(block.size)
-        }
+        self.twins = dict(_same_operations(expected, found))
         inputs = (each.find_nodes(op="placeholder") for each in (reference, graph))
         self.twins.update(zip(*inputs, strict=False))
         self.twins[reference.output_node()] = graph.output_node()

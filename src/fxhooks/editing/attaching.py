@@ -144,10 +144,10 @@ def _note_unreachable(
     paths: list[str], graph: fx.Graph, model: nn.Module, lost: dict[str, None]
 ) -> None:
     reachable = {"", *map(nodes.entered_path, graph.nodes)}
-    leaves = [str(node.target) for node in graph.find_nodes(op="call_module")]
+    leaves = {str(node.target) for node in graph.find_nodes(op="call_module")}
     for path in dict.fromkeys(paths):
         is_module = patterns.find_module(model, path) is not None  # export makes some up
-        is_in_leaf = any(nodes.is_within(path, each) for each in leaves)
+        is_in_leaf = not leaves.isdisjoint(nodes.prefixes([path]))
         if is_module and path not in reachable and not is_in_leaf:
             lost[path] = None
 

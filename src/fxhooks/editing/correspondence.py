@@ -93,9 +93,10 @@ class Correspondence:
         self._handed_over: dict[fx.Node, list[fx.Node]] = {}
         for position, old in self._before.at.items():
             self._match(old, self._after.at.get(position, []))
+        taken = set(self.values.values())
         for node in work:
             if node not in self.values and node in self.made_from:
-                self._match_alone(node)
+                self._match_alone(node, taken)
         self.attributes: dict[object, fx.Node] = {}
         for node in graph.find_nodes(op="get_attr", sort=True):
             if node not in origins:
@@ -179,10 +180,10 @@ class Correspondence:
                     self.deleted.add(node)
         self._locate(survivor, new)
 
-    def _match_alone(self, node: fx.Node) -> None:
+    def _match_alone(self, node: fx.Node, taken: set[fx.Node]) -> None:
         """A node that the result does not depend on, or round which the pass has changed much."""
         own = self._exit_of(node)
-        if own is None or own in self.values.values():
+        if own is None or own in taken:
             return
         users = self._before.users.get(node, [])
         if all(user in self.made_from for user in users) or self._is_unchanged(node):
@@ -219,7 +220,9 @@ class Correspondence:
         with self.reference.inserting_after(position):
             marker = self.reference.call_function(hand_over, (node,))
         node.replace_all_uses_with(marker, lambda user: user is not marker)
-        self.skipped.update({key: marker for key, value in self.skipped.items() if value is node})
+        self.skipped.update(
+            {user: marker for user in marker.users if self.skipped.get(user) is node}
+        )
         return marker
 
     def _is_new_conversion(self, node: fx.Node) -> bool:

@@ -145,11 +145,16 @@ def open_modules(node: fx.Node) -> list[str]:
     return [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
 
 
+def calls_by_path(graph: fx.Graph) -> dict[object, list[fx.Node]]:
+    calls: dict[object, list[fx.Node]] = {}
+    for call in graph.find_nodes(op="call_module", sort=True):
+        calls.setdefault(call.target, []).append(call)
+    return calls
+
+
 def origins_of_layers(graph: fx.Graph, reference: fx.Graph) -> dict[fx.Node, fx.Node]:
     """For the nodes that a strict export has made of layers, the call that each is a part of."""
-    calls: dict[object, list[fx.Node]] = {}
-    for call in reference.find_nodes(op="call_module"):
-        calls.setdefault(call.target, []).append(call)
+    calls = calls_by_path(reference)
 
     def layer_of(node: fx.Node) -> str | None:
         return next((path for path in map(_as_path, open_modules(node)) if path in calls), None)

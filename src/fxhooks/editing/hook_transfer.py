@@ -101,7 +101,7 @@ class HookTransfer:
     def _was_called(self, path: str, has_copy: bool) -> bool:
         """Whether the model fires the module's hooks, other than by a function with a copy."""
         around = self._was_leaf if has_copy else self._was_whole
-        is_in_leaf = any(nodes.is_within(path, each) for each in around)
+        is_in_leaf = not around.isdisjoint({"", *nodes.prefixes([path])})
         return not path or path in self._was_entered or is_in_leaf or path in self._lost_earlier
 
     def _has_place(self, path: str, kind: str) -> bool:
@@ -109,7 +109,7 @@ class HookTransfer:
             return False
         if path in self._was_entered:
             return path in self._entered
-        return not path or any(nodes.is_within(path, each) for each in self._whole)
+        return not path or not self._whole.isdisjoint(nodes.prefixes([path]))
 
     def copy_node_hooks(self, hooks: dict[Hook, fx.Node | None], new: TracedModule) -> None:
         """``hooks`` has the node of the reference for each hook, if it is on that graph's path."""

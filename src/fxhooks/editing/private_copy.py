@@ -147,9 +147,9 @@ def origins_in(graph: fx.Graph, reference: fx.Graph) -> dict[fx.Node, fx.Node]:
             origins[node] = origin
     # A pass that drops each node's meta still calls the layers by their paths.
     taken = set(origins.values())
-    for path in {node.target for node in graph.find_nodes(op="call_module")}:
-        new = graph.find_nodes(op="call_module", target=path)
-        old = reference.find_nodes(op="call_module", target=path)
+    old_calls = exported.calls_by_path(reference)
+    for path, new in exported.calls_by_path(graph).items():
+        old = old_calls.get(path, [])
         if len(new) == len(old) and taken.isdisjoint(old) and origins.keys().isdisjoint(new):
             origins.update(zip(new, old, strict=True))
     if not any(old.op == "call_module" for old in origins.values()):
