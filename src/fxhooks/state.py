@@ -1,10 +1,12 @@
 """Saving, comparing and restoring Python state: one object at a time, and a walk over many."""
 
+import gc
 import io
 import random
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from operator import eq, is_
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -128,3 +130,19 @@ def _same_bytes(left: Any, right: Any) -> bool:
 def _listed(state: tuple[object, ...]) -> tuple[object, ...]:
     """Arrays as lists, since the text of a long array leaves out its middle."""
     return tuple(each.tolist() if hasattr(each, "tolist") else each for each in state)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Put off Python's collection of cycles, for a job that records an object for each value.
+
+    The records die with the job. Until then they would set off passes over the whole process's
+    objects, which take longer than the job.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -15,9 +15,10 @@ from fxhooks.display.summary import profile
 from fxhooks.errors import FxHooksError, UnknownNameError
 from fxhooks.runtime.module import TracedModule
 from fxhooks.selection import Selector, select
+from fxhooks.state import collector_paused
 from fxhooks.tables import describe_shapes
 from fxhooks.validation.inputs import as_inputs
-from fxhooks.validation.isolation import collector_paused, require_runnable
+from fxhooks.validation.isolation import require_runnable
 
 _FORMATS = ("svg", "png", "dot")
 _LONGEST_TOOLTIP = 1500  # escaped, it stays below the 16,384 bytes that dot allows in one string

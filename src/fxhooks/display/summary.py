@@ -13,6 +13,7 @@ from fxhooks.errors import EagerFallbackWarning, FxHooksError, UnknownNameError,
 from fxhooks.nesting import Args, Kwargs
 from fxhooks.runtime.module import TracedModule
 from fxhooks.selection import Predicate, Selector, flatten, glob, select
+from fxhooks.state import collector_paused
 from fxhooks.tables import (
     column_widths,
     counted,
@@ -24,7 +25,7 @@ from fxhooks.tables import (
 )
 from fxhooks.tracing.api import symbolic_trace
 from fxhooks.validation.inputs import as_inputs, copy_inputs
-from fxhooks.validation.isolation import collector_paused, preserved, require_runnable
+from fxhooks.validation.isolation import preserved, require_runnable
 
 _HEADER = ("Name", "Type", "Input", "Output", "Parameters", "ms", "Hooks", "Source")
 _NUMBERS = ("Parameters", "ms")

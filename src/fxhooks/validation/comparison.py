@@ -10,11 +10,12 @@ from torch import nn
 
 from fxhooks.equality import dense, shape_of
 from fxhooks.selection import Selector, select
+from fxhooks.state import collector_paused
 from fxhooks.tables import counted, html_table, path_label, text_table
 from fxhooks.torch_private import child_table
 from fxhooks.validation.feeding import Feeder, nesting_levels
 from fxhooks.validation.inputs import as_inputs
-from fxhooks.validation.isolation import collector_paused, require_runnable
+from fxhooks.validation.isolation import require_runnable
 from fxhooks.validation.mismatches import pair_events
 from fxhooks.validation.runs import END, START, Event, Run, Runner
 from fxhooks.validation.snapshots import holds_values, tensors_of

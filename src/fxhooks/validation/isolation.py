@@ -1,7 +1,6 @@
 """Putting back whatever a run of a model changes."""
 
 import copy
-import gc
 import random
 import sys
 from collections import deque
@@ -146,22 +145,6 @@ def on_copied_tensors(model: nn.Module) -> Iterator[None]:
                     if id(value) in copies:
                         table[name] = copies[id(value)]
         yield
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Put off Python's collection of cycles, for a job that records an object for each value.
-
-    The records die with the job. Until then they would set off passes over the whole process's
-    objects, which take longer than the job.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def require_runnable(module: object, name: str) -> None:

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from torch import nn
 
 from fxhooks.errors import ParityError
+from fxhooks.state import collector_paused
 from fxhooks.validation.differences import Tolerance
 from fxhooks.validation.inputs import as_inputs
-from fxhooks.validation.isolation import collector_paused, require_runnable
+from fxhooks.validation.isolation import require_runnable
 from fxhooks.validation.mismatches import report_on
 from fxhooks.validation.report import Mismatch, Report
 from fxhooks.validation.runs import Runner
