@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._C import _functorch
 
 from fxhooks import torch_private
+from fxhooks.compat.lookup import private
 
-inside_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+_functorch = private("torch._C:_functorch")
+inside_transform: Callable[[], bool] = private("torch._C:_are_functorch_transforms_active")
 """Whether ``vmap``, ``grad`` or another function transform is running on this thread."""
 
-running_backward: Callable[[], int] = torch._C._current_graph_task_id
+running_backward: Callable[[], int] = private("torch._C:_current_graph_task_id")
 """The number of the backward pass for which this thread is working, or -1."""
 
 
