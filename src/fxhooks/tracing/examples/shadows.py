@@ -144,7 +144,7 @@ def _is_freed(tensor: torch.Tensor) -> bool:
     """FSDP frees the memory under a tensor. To read that would crash the process."""
     if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout is not torch.strided:
         return False
-    return tensor.numel() > 0 and outside_transforms(tensor).untyped_storage().nbytes() == 0
+    return tensor.numel() > 0 and not outside_transforms(tensor).untyped_storage().nbytes()
 
 
 def _clone(tensor: torch.Tensor) -> torch.Tensor:

@@ -126,7 +126,7 @@ class Attempts:
         has_waited = self.whole.plan.start == builder.serial
         if cause is Cause.NO_EXAMPLES and is_stuck and not (has_waited or session.is_over):
             builder.stop_if_finished()
-            self.decisions.require(False, "a value is known that the trace could not compute")
+            self.decisions.require(builder.helper(bool), "a value is known that the trace lacked")
             builder.helper(
                 structures.throw, builder.helper(Constant(GuardError("The graph ends here.")))
             )
