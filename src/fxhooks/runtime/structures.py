@@ -25,7 +25,7 @@ import torch
 from torch import fx, nn
 from torch.compiler import is_dynamo_compiling
 
-from fxhooks.nesting import check_depth, make_tuple, map_tensors
+from fxhooks.nesting import check_depth, make_tuple
 from fxhooks.torch_private import is_operator
 
 Answer = TypeVar("Answer")
@@ -335,14 +335,6 @@ def set_aside(value: torch.Tensor) -> torch.Tensor:
     if kept.requires_grad:
         value.copy_(kept)
     return kept
-
-
-def cloned(value: torch.Tensor) -> torch.Tensor:
-    """A copy of a tensor, or of a nest of them, which TorchScript cannot express."""
-    if torch.jit.is_scripting():
-        return value.clone()
-    else:
-        return map_tensors(torch.clone, value)
 
 
 def bind(function: Any, owner: Any) -> Any:
