@@ -32,6 +32,8 @@ _WRITERS = (
     structures.refill,
     structures.amend,
 )
+_SIZE_ATTRIBUTES = ("shape", "ndim", "dtype", "device")
+_SIZE_CALLS = ("size", "dim", "ndimension", "numel", "len", "sym_size", "sym_numel", "sym_stride")
 _RANDOM = ("rand", "dropout", "bernoulli", "multinomial", "normal", "poisson", "gumbel", "rrelu")
 # They change their arguments, or what autograd does with them, under names that do not say so.
 _HIDDEN_WRITERS = (
@@ -64,6 +66,14 @@ _PASSING_LAYERS = (
 def name_of(node: fx.Node) -> str:
     target = node.target
     return target if isinstance(target, str) else str(getattr(target, "__name__", ""))
+
+
+def reads_size(node: fx.Node) -> bool:
+    """Whether a node only looks at its input's shape, dtype or device, and not at its values."""
+    if node.target is getattr:
+        return node.args[1] in _SIZE_ATTRIBUTES
+    is_call = node.op in ("call_function", "call_method")
+    return is_call and name_of(node).partition(".")[0] in _SIZE_CALLS
 
 
 def module_in(value: object) -> str | None:
@@ -217,7 +227,7 @@ def shared_with(node: fx.Node, root: nn.Module) -> list[fx.Node]:
     written = written_by(node, root)
     if written and name_of(node) not in _HIDDEN_WRITERS:
         return written
-    if node.target is getattr and node.args[1] in ("shape", "dtype", "device", "ndim"):
+    if reads_size(node):
         return []
     if nodes.target_in(node, (operator.getitem, getattr)) or node.op == "call_method":
         # A method that is no operator, such as float(), may return the tensor itself.
