@@ -318,7 +318,7 @@ class Decisions:
 
     def live_message(self, message: str) -> object:
         """An assertion's message, as a node that writes each call's own values into it."""
-        fields = {each.text: each.field for each in self.tentative if each.field}
+        fields = {str(each.text): each.field for each in self.tentative if each.field}
         fields = {text: field for text, field in fields.items() if text in message}
         if not fields:
             return message
