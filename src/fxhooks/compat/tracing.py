@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch._subclasses import FakeTensor
-from torch.utils._device import DeviceContext
+
+from fxhooks.compat.lookup import private
 
 _C: Any = torch._C
-
-without_function_modes = _C.DisableTorchFunction
+_DeviceContext = private("torch.utils._device:DeviceContext")
+_without_transforms = private("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
+without_function_modes = private("torch._C:DisableTorchFunction")
 
 
 @contextlib.contextmanager
@@ -22,9 +22,9 @@ def out_of_the_callers_sight() -> Iterator[None]:
     Each lies at the bottom of its stack.
     """
     with contextlib.ExitStack() as stack:
-        stack.enter_context(temporarily_clear_interpreter_stack())
+        stack.enter_context(_without_transforms())
         for index in reversed(range(_C._len_torch_function_stack())):
-            if not isinstance(_C._get_function_stack_at(index), DeviceContext):
+            if not isinstance(_C._get_function_stack_at(index), _DeviceContext):
                 stack.callback(_C._push_on_torch_function_stack, _C._pop_torch_function_stack())
         for index in reversed(range(_C._len_torch_dispatch_stack())):
             if not _C._get_dispatch_stack_at(index).is_infra_mode():
@@ -46,8 +46,8 @@ def outside_transforms(tensor: torch.Tensor) -> torch.Tensor:
 
 def has_own_dispatch(cls: type[torch.Tensor]) -> bool:
     """Whether a tensor subclass, as ``DTensor`` does, turns each operator into other operators."""
-    handler = cls.__torch_dispatch__
-    return handler is not torch.Tensor.__torch_dispatch__ and not issubclass(cls, FakeTensor)
+    is_plain = cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return not (is_plain or issubclass(cls, torch._subclasses.FakeTensor))
 
 
 def has_meta_kernel(operator: Any) -> bool:
