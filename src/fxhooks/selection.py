@@ -36,7 +36,7 @@ def glob(text: str) -> re.Pattern[str]:
 
 
 def join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
+    return ".".join((path, name)) if path else name  # an f-string would spell out an enum's class
 
 
 def first_lazy_path(root: nn.Module) -> str | None:

@@ -3,6 +3,8 @@
 import functools
 import itertools
 import operator
+import re
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -35,6 +37,11 @@ _WRITERS = (
 _SIZE_ATTRIBUTES = ("shape", "ndim", "dtype", "device")
 _SIZE_CALLS = ("size", "dim", "ndimension", "numel", "len", "sym_size", "sym_numel", "sym_stride")
 _RANDOM = ("rand", "dropout", "bernoulli", "multinomial", "normal", "poisson", "gumbel", "rrelu")
+COLLECTIVES = re.compile("all_|reduce|broadcast|gather|scatter|i?send|i?recv|.*barrier|batch_i")
+# They order the work of streams or of processes, which no edge of a graph shows.
+_WAITS = ("synchronize", "wait", "wait_stream", "wait_event", "record", "record_event")
+# Functions of Python and PyTorch that reach beyond their arguments
+_OUTSIDE = ("checkpoint", "print", "manual_seed", "next", "save", "from_file", "synchronize")
 # They change their arguments, or what autograd does with them, under names that do not say so.
 _HIDDEN_WRITERS = (
     *("batch_norm", "instance_norm", "embedding", "embedding_bag"),
@@ -125,12 +132,14 @@ def is_library_function(target: Any) -> bool:
     """Whether a function follows PyTorch's or Python's conventions on side effects."""
     package = str(getattr(target, "__module__", None) or "torch").partition(".")[0]
     known = package in ("torch", "einops", "math", "numpy", "_operator", "builtins", "fxhooks")
-    return known and getattr(target, "__name__", "") not in (
-        "checkpoint",
-        "print",
-        "manual_seed",
-        "next",
-    )
+    return known and getattr(target, "__name__", "") not in _OUTSIDE and not is_collective(target)
+
+
+def is_collective(target: object) -> bool:
+    """Whether this is a function of ``torch.distributed`` in which other processes take part."""
+    if type(target) is not FunctionType or not str(target.__module__).endswith("distributed_c10d"):
+        return False
+    return bool(COLLECTIVES.match(target.__name__))
 
 
 def is_opaque(node: fx.Node, root: nn.Module) -> bool:
@@ -196,7 +205,7 @@ def is_random(node: fx.Node) -> bool:
 
 
 def must_run(node: fx.Node) -> bool:
-    """Whether this node checks something, or switches something on or off."""
+    """Whether this node checks something, switches something, or keeps others in step."""
     checks = (
         guards.guard,
         guards.check,
@@ -204,7 +213,13 @@ def must_run(node: fx.Node) -> bool:
         torch_private.assert_true,
         torch_private.check_with,
     )
-    return nodes.target_in(node, checks) or name_of(node) in ("switch_grad", "manual_seed")
+    if nodes.target_in(node, checks) or is_collective(node.target):
+        return True
+    return node.op in ("call_function", "call_method") and name_of(node) in (
+        "switch_grad",
+        "manual_seed",
+        *_WAITS,
+    )
 
 
 def shared_with(node: fx.Node, root: nn.Module) -> list[fx.Node]:

@@ -46,6 +46,9 @@ LITERALS = (
 )
 ATOMS = (*LITERALS, bytes, range, frozenset, enum.Enum)
 CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
+UNSET = (
+    UnboundLocalError  # stands for a closure's variable that has no value; any pickle can name it
+)
 _STORAGES = (OrderedDict, dict, list, tuple, types.SimpleNamespace)
 # Their objects are services or values, and not data that is worth looking into.
 _SERVICES = ("logging", "os", "typing", "re", "importlib", "_frozen_importlib", "dataclasses")
@@ -215,7 +218,7 @@ def copy_with(
 
 def enum_member(module: str, cls: str, name: str) -> object:
     """A member of an enumeration that is written in C++, which pickle cannot always find."""
-    return getattr(getattr(sys.modules[module], cls), name)
+    return operator.attrgetter(f"{cls}.{name}")(sys.modules[module])
 
 
 def forward_of(call: Any, reachable: object) -> object:
@@ -306,6 +309,13 @@ def raw_item(value: Any, key: Any) -> Any:
     return storage_of(value).__getitem__(value, key)
 
 
+def contents_of_cell(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return UNSET
+
+
 def closure(template: Any, cells: tuple[Any, ...], defaults: Any, keywords: Any) -> Any:
     """A function like ``template`` that closes over other values."""
     function = types.FunctionType(
@@ -313,7 +323,7 @@ def closure(template: Any, cells: tuple[Any, ...], defaults: Any, keywords: Any)
         template.__globals__,
         template.__name__,
         defaults,
-        tuple(types.CellType(each) for each in cells),
+        tuple(types.CellType() if each is UNSET else types.CellType(each) for each in cells),
     )
     function.__qualname__ = template.__qualname__
     function.__kwdefaults__ = keywords and dict(keywords)

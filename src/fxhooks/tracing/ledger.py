@@ -12,7 +12,7 @@ from fxhooks.runtime.assumptions.facts import (
     ResultOf,
     Tied,
 )
-from fxhooks.runtime.assumptions.patterns import Pattern
+from fxhooks.runtime.assumptions.patterns import TENSOR, OfType, Pattern
 from fxhooks.runtime.nodes import Place
 from fxhooks.runtime.provenance import Attribute
 from fxhooks.tracing.journal import Journal
@@ -42,7 +42,10 @@ class Ledger:
         return (*attribute, None) in self._facts
 
     def assume_argument(self, name: str, pattern: Pattern) -> None:
-        self._journal.set(self._arguments, name, pattern)
+        if not (
+            pattern == TENSOR and isinstance(self._arguments.get(name), OfType)
+        ):  # a weaker one
+            self._journal.set(self._arguments, name, pattern)
 
     def assume(self, path: str, name: str, pattern: Pattern, variant: Hashable = None) -> None:
         """Note a fact about a module. Only the first counts for each name and ``variant``."""

@@ -1,8 +1,10 @@
 """What earlier passes over a model have learned, for the next pass to do differently."""
 
 import dataclasses
+from collections.abc import Iterable
 from types import FunctionType
 
+from fxhooks.nesting import Keys
 from fxhooks.runtime.provenance import Attribute
 
 
@@ -17,8 +19,9 @@ class Plan:
     whole: dict[FunctionType, tuple[int, str]] = dataclasses.field(default_factory=dict)
     # By id, what the root's own body calls or enters and the tracer does not understand
     opaque: dict[int, tuple[int, object]] = dataclasses.field(default_factory=dict)
+    # By place, the texts and arrays in the arguments, and whether the model's code reads them
+    labels: dict[Keys, bool] = dataclasses.field(default_factory=dict)
     pins_numbers: bool = False  # whether `int(size)` in the root gives a constant
-    allows_effects: bool = False  # whether code may write files and the like, run on examples
     keeps_autograd: bool = False  # whether example values need a graph, as for a backward pass
 
     def copy(self, start: int) -> "Plan":
@@ -30,6 +33,12 @@ class Plan:
             opaque=dict(self.opaque),
         )
 
+    def note_read(self, labels: Iterable[Keys]) -> bool:
+        """Have the next pass hand the model these labels themselves; say whether that is new."""
+        new = [] if self.start else [each for each in labels if not self.labels[each]]
+        self.labels.update(dict.fromkeys(new, True))
+        return bool(new)
+
     def size(self) -> int:
-        switches = self.pins_numbers, self.allows_effects, self.keeps_autograd
+        switches = self.pins_numbers, self.keeps_autograd, *self.labels.values()
         return len(self.written) + len(self.whole) + len(self.opaque) + sum(switches)

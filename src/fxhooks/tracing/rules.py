@@ -6,6 +6,7 @@ Most of PyTorch needs no rule: an operation on a proxy reaches the recorder by i
 import enum
 import logging
 import operator
+import queue
 import sys
 import warnings
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from torch.nn.attention import sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from fxhooks import torch_private
+from fxhooks.graph import effects
 
 
 class Treatment(enum.Enum):
@@ -25,6 +27,8 @@ class Treatment(enum.Enum):
     UNSEEN = enum.auto()  # one node, which may change whatever it is given
     CHECKPOINT = enum.auto()  # the same, with names for what the modules in it do
     STATEMENT = enum.auto()  # one node, which only matters for its effect and is not tried
+    EFFECT = enum.auto()  # one node, which reaches outside the process; no trace ever runs it
+    COLLECTIVE = enum.auto()  # one node; on the examples the sandbox only pretends to send
     QUERY = enum.auto()  # it asks for a setting of PyTorch, which is assumed or read live
     CHECK = enum.auto()  # an assertion whose message is a function
     AXES = enum.auto()  # it gives a dict of sizes, named by a pattern
@@ -41,6 +45,7 @@ def rules() -> tuple[Rule, ...]:
     return (
         Rule(Treatment.NODE, (einops.rearrange, einops.repeat, einops.reduce, einops.einsum)),
         Rule(Treatment.NODE, (einops.pack, einops.unpack, torch.Generator)),
+        Rule(Treatment.NODE, (torch.Stream, torch.Event, torch.cuda.Stream, torch.cuda.Event)),
         # Their argument parsers turn a proxy away before any override is asked.
         Rule(Treatment.NODE_ON_PROXIES, (torch.zeros, torch.ones, torch.empty, torch.rand)),
         Rule(Treatment.NODE_ON_PROXIES, (torch.randn, torch.finfo, torch.iinfo)),
@@ -56,6 +61,11 @@ def rules() -> tuple[Rule, ...]:
         Rule(Treatment.CHECKPOINT, (checkpoint,)),
         Rule(Treatment.STATEMENT, (print, warnings.warn, torch.manual_seed)),
         Rule(Treatment.STATEMENT, (logging.debug, logging.info, logging.warning, logging.error)),
+        Rule(Treatment.EFFECT, (torch.save, torch.jit.save, torch.export.save, torch.from_file)),
+        Rule(Treatment.EFFECT, (torch.cuda.synchronize, torch.accelerator.synchronize)),
+        Rule(Treatment.EFFECT, (queue.Queue.put,)),
+        Rule(Treatment.COLLECTIVE, _collectives()),
+        Rule(Treatment.QUERY, (torch.get_default_device,)),
         Rule(Treatment.QUERY, (torch.is_grad_enabled, torch.is_inference_mode_enabled)),
         Rule(Treatment.QUERY, (torch.is_autocast_enabled, torch.get_autocast_dtype)),
         Rule(Treatment.QUERY, (torch.get_default_dtype, torch.is_autocast_cpu_enabled)),
@@ -67,6 +77,10 @@ def rules() -> tuple[Rule, ...]:
         Rule(Treatment.REGION, (torch.cuda.device, torch.cuda.StreamContext)),
         Rule(Treatment.REGION, (torch.profiler.record_function, sdpa_kernel)),
     )
+
+
+def _collectives() -> tuple[object, ...]:
+    return tuple(filter(effects.is_collective, vars(torch.distributed).values()))
 
 
 def _numpy_functions() -> tuple[object, ...]:

@@ -1,11 +1,13 @@
 """Checking facts about a model, in full only when something has moved."""
 
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import nn
 
 from fxhooks import torch_private
+from fxhooks.compat.dynamo_guards import compile_again_unless
 from fxhooks.errors import GuardError, describe_path
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import MODEL as MODEL
@@ -25,10 +27,13 @@ class FactCheck:
         self.steady_snapshot: Snapshot | None = None
         self.snapshot: Snapshot | None = None
         self.last_broken: tuple[Fact, str] | None = None
+        # Dynamo runs this for real, which older releases only do for a function with no arguments.
+        held = weakref.ref(self)
+        self._ask_steady = torch_private.constant_for_dynamo(lambda: _first_unsteady(held))
 
     def first_broken(self, gm: nn.Module) -> str | None:
         """The first fact that does not hold, in words."""
-        return self._first_broken(gm) or (_first_unsteady(self) if self.steady else None)
+        return self._first_broken(gm) or (self._ask_steady() if self.steady else None)
 
     def _first_broken(self, gm: nn.Module) -> str | None:
         model = gm.__dict__.get(MODEL)
@@ -47,11 +52,11 @@ class FactCheck:
                 return f"{describe_path(fact.path)} exists"
             if not fact.holds(owner, model):
                 if not compiling:
-                    self.last_broken = fact, str(fact)
-                return str(fact)
+                    self.last_broken = fact, fact.__str__()
+                return fact.__str__()
         for variable in self.variables:
             if not variable.holds():
-                return str(variable)
+                return variable.__str__()  # an older Dynamo cannot follow str() here
         if not compiling:
             self.snapshot = Snapshot(root, facts, self.variables)
         return None
@@ -66,8 +71,17 @@ class FactCheck:
             )
 
 
-@torch_private.constant_for_dynamo
-def _first_unsteady(check: FactCheck) -> str | None:
+def _first_unsteady(held: Callable[[], FactCheck | None]) -> str | None:
+    """Dynamo cannot follow these reads, so it keeps the answer, behind a guard that asks again."""
+    answer = _check_steady(held())
+    if torch.compiler.is_compiling():
+        compile_again_unless(lambda: _check_steady(held()) == answer)
+    return answer
+
+
+def _check_steady(check: FactCheck | None) -> str | None:
+    if check is None:
+        return "its graph still exists"
     if check.steady_snapshot is not None and check.steady_snapshot.holds(_NO_MODEL, None):
         return None
     for variable in check.steady:

@@ -64,10 +64,12 @@ class CalledAs(Pattern):
     override: type | None
 
     def matches(self, value: object, root: nn.Module | None) -> bool:
-        return isinstance(value, nn.Module) and call_override(value) is self.override
+        if not isinstance(value, nn.Module) or getattr(value, torch_private.COMPILED_CALL):
+            return False
+        return call_override(value) is self.override
 
     def __str__(self) -> str:
-        return f"called by the __call__ of {(self.override or nn.Module).__name__}"
+        return f"called by the __call__ of {(self.override or nn.Module).__name__}, uncompiled"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Tied(Pattern):
     groups: tuple[tuple[tuple[str, str], ...], ...]
 
     def matches(self, value: object, root: nn.Module | None) -> bool:
-        if not isinstance(value, nn.Module) or torch.compiler.is_compiling():
+        if not isinstance(value, nn.Module):
             return True
         # An extractor or a stage has dropped the weights that it does not use.
         found = [ids for group in self.groups if (ids := _weight_ids(value, group))]
@@ -161,7 +163,7 @@ class GlobalFact(NamedTuple):
     namespace: Namespace
     name: str
     pattern: Pattern
-    # Code, and what belongs to a library: checked on entry only, and by Dynamo only as it compiles
+    # Code, and what belongs to a library: checked on entry only, and under Dynamo by a guard
     is_steady: bool = False
 
     def reader(self) -> Callable[[], object]:

@@ -4,10 +4,12 @@ A pattern names modules by path and leaves the values of tensors open, so it hol
 or a loaded model as it does for the original. ``str(pattern)`` reads after the word "is".
 """
 
+import array
 import hashlib
+import random
 import types
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +21,9 @@ from fxhooks.torch_private import MEMBER_TABLES, child_table, has_hooks, is_oper
 
 MISSING = object()
 MAX_DEPTH = 8  # objects inside objects; lists, tuples and dicts do not count
+_BUFFERS = (bytearray, memoryview, array.array)
+# Each use of one is a call that the tracer sees, so a graph serves any other of the same class.
+_INTERCHANGEABLE = (torch.Generator, random.Random, Iterator)
 
 
 class Pattern:
@@ -163,7 +168,7 @@ class Array(Pattern):
     is_setting = True
 
     def matches(self, value: object, root: nn.Module | None) -> bool:
-        return is_array(value) and _digest(value) == self.digest
+        return (is_array(value) or isinstance(value, _BUFFERS)) and _digest(value) == self.digest
 
 
 @dataclass(frozen=True)
@@ -211,7 +216,9 @@ class Parts(Pattern):
         if len(items) != len(self.items):
             return False
         for (expected, inner), (key, item) in zip(self.items, items.items(), strict=True):
-            if (key is not expected and _key(key) != expected) or not inner.matches(item, root):
+            if not (
+                (key is expected or is_same_constant(expected, key)) and inner.matches(item, root)
+            ):
                 return False
         for name, inner in self.attributes:
             if not inner.matches(attributes.get(name, MISSING), root):
@@ -243,22 +250,43 @@ class Entries(Pattern):
         return "{" + "".join(f"{key!r}: {inner}, " for key, inner in self.items[:8]) + "...}"
 
 
+@dataclass(frozen=True)
+class Registry(Entries):
+    """A library's table, which grows with each model that is built.
+
+    The code may have looked for a key in vain, so only keys about other models may come and go.
+    """
+
+    is_about_others: Callable[[object], bool]
+
+    def matches(self, value: object, root: nn.Module | None) -> bool:
+        if not (isinstance(value, dict) and super().matches(value, root)):
+            return False
+        return sum(not self.is_about_others(key) for key in dict.keys(value)) == len(self.items)
+
+
 ANYTHING, PRESENT, ABSENT, TENSOR, MODULE = Anything(), Present(), Absent(), AnyTensor(), ModuleAt()
 
 
 def describe(
     value: object,
     path_of: Callable[[nn.Module], str | None],
-    is_irrelevant: Callable[[object], bool] | None = None,
+    is_about_others: Callable[[object], bool] | None = None,
+    closed: list[tuple[str, object]] | None = None,
 ) -> Pattern:
     """The pattern that only values equal to this one match, whatever their tensors hold.
 
-    With ``is_irrelevant``, a dict that holds no plain settings is taken for a registry, which grows
-    with each model that is built. Its irrelevant keys, and those that come later, are left out.
+    An object that cannot be taken apart is only matched by itself.
+
+    Args:
+        path_of: gives the path of a module of the model.
+        is_about_others: given for a library's variable. It tells which keys of a ``Registry`` do
+            not concern this model.
+        closed: gets each object inside that was not taken apart, with the name that leads to it.
     """
     opened: set[int] = set()
 
-    def visit(value: object, depth: int) -> Pattern:
+    def visit(value: object, name: str, depth: int) -> Pattern:
         if value is MISSING:
             return ABSENT
         if isinstance(value, (*ATOMS, slice)) or is_value(value):
@@ -269,26 +297,39 @@ def describe(
             return ModuleAt(path_of(value))
         if isinstance(value, CODE) or is_operator(value):
             return Identical(value)
-        if is_array(value):
+        if is_array(value) or isinstance(value, _BUFFERS):
             return Array(_digest(value))
         if isinstance(value, set):
-            return Members(frozenset(each for each in value if isinstance(each, ATOMS)), len(value))
-        inside = contents(value)
-        if inside is None or id(value) in opened or depth >= MAX_DEPTH:
+            return Members(frozenset(value), len(value))
+        if id(value) in opened:  # objects may point at each other
             return OfType(type(value))
-        if type(value) is not tuple:  # objects may point at each other
-            opened.add(id(value))
-        depth += type(value) not in (tuple, list, dict)
-        if is_irrelevant and isinstance(value, dict) and _is_registry(value):
-            kept = [(k, each) for k, each in inside[0].items() if not is_irrelevant(k)]
-            return Entries(tuple((key, visit(each, depth)) for key, each in kept))
-        items = tuple((_key(key), visit(each, depth)) for key, each in inside[0].items())
-        attributes = tuple((name, visit(each, depth)) for name, each in inside[1].items())
-        if type(value) in (list, dict):  # one that is held twice is described twice
-            opened.discard(id(value))
-        return Parts(type(value), items, attributes)
+        inside = contents(value)
+        if inside is None or depth >= MAX_DEPTH:
+            if closed is not None and name:
+                closed.append((name, value))
+            is_generator = str(type(value).__module__).startswith("numpy.random")
+            is_any = is_generator or isinstance(value, _INTERCHANGEABLE)
+            return OfType(type(value)) if is_any else Identical(value)
+        opened.add(id(value))
+        count, is_object = len(opened), type(value) not in (tuple, list, dict)
 
-    return visit(value, 0)
+        def parts(group: dict[Any, object]) -> tuple[tuple[Any, Pattern], ...]:
+            return tuple(
+                (key, visit(each, key if type(key) is str else name, depth + is_object))
+                for key, each in group.items()
+            )
+
+        if is_about_others and isinstance(value, dict) and _is_registry(value):
+            kept = {key: each for key, each in inside[0].items() if not is_about_others(key)}
+            pattern: Pattern = Registry(parts(kept), is_about_others)
+        else:
+            pattern = Parts(type(value), parts(inside[0]), parts(inside[1]))
+        # What is held twice is described twice, unless that could take exponential time.
+        if not is_object or len(opened) == count:
+            opened.discard(id(value))
+        return pattern
+
+    return visit(value, "", 0)
 
 
 def _is_registry(table: dict[object, object]) -> bool:
@@ -312,15 +353,10 @@ def find_module(root: nn.Module, path: str) -> Any:
     return root
 
 
-def _digest(array: Any) -> tuple[object, ...]:
-    return str(array.dtype), array.shape, hashlib.sha256(array.tobytes()).hexdigest()
-
-
-def _key(key: Hashable) -> Hashable:
-    """Keys that are objects do not survive a copy, so only their place is kept."""
-    if isinstance(key, tuple):
-        return tuple(_key(each) for each in key)
-    return key if isinstance(key, ATOMS) else None
+def _digest(values: Any) -> tuple[object, ...]:
+    if not is_array(values):
+        return type(values).__name__, len(values), hashlib.sha256(bytes(values)).hexdigest()
+    return str(values.dtype), values.shape, hashlib.sha256(values.tobytes()).hexdigest()
 
 
 def _is(value: object, expected: object) -> bool:

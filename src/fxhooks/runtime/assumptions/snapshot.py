@@ -142,6 +142,8 @@ class Snapshot:
 
     def _pin_fact(self, fact: Fact, owner: nn.Module) -> bool:
         name, state = fact.name, vars(owner)
+        if name == CALL:
+            self._pin_slot(state, torch_private.COMPILED_CALL)
         if name in (INSTANCE_OF, CALL, CLASS):
             return True  # every owner's type is compared
         if name == TIES:
@@ -154,7 +156,7 @@ class Snapshot:
         value: Any = lookup(owner, name)
         tables = [table for table in MEMBER_TABLES if name in getattr(owner, table)]
         if isinstance(value, torch.Tensor):
-            if not tables:
+            if not tables or fact.pattern != patterns.TENSOR:
                 return False
             self._tensor_tables.append(getattr(owner, tables[0]))
             self._tensor_names.append(name)
@@ -177,6 +179,8 @@ class Snapshot:
             return is_there and self._owner(pattern.path) is value
         if isinstance(pattern, patterns.Members):
             self._sequences[id(value)] = [value]
+        if isinstance(pattern, patterns.Registry):
+            self._sized[id(value)] = dict.keys(value)
         if isinstance(pattern, patterns.Entries):
             for key, _ in pattern.items:
                 self._pin_slot(value, key)

@@ -1,5 +1,6 @@
 """The saved form of assumptions: tuples that start with a tag, so that no class is named."""
 
+from types import ModuleType
 from typing import Any
 
 from fxhooks.runtime.assumptions import facts, patterns
@@ -54,6 +55,8 @@ def _encode(pattern: Pattern) -> Saved:
     tag, fields = _TAGS[type(pattern)], list(vars(pattern).values())
     if tag == "declared":  # looked up again on loading: properties and wrappers do not pickle
         return tag, fields[0]
+    if tag == "identical" and not (callable(fields[0]) or isinstance(fields[0], ModuleType)):
+        tag, fields = "type", [type(fields[0])]  # such as a lock, which its owner saves no copy of
     if tag == "entries":
         return tag, tuple((key, _encode(each)) for key, each in fields[0])
     if tag in ("identical", "type", "parts"):

@@ -70,26 +70,31 @@ class Builtins:
         # Subclasses such as nn.Parameter, and legacy classes that stand for a dtype
         is_exact = any(_tells_tensors_apart(each) for each in listed)
         known = proxy.fx_known
-        kind = self.decisions.class_of(proxy, is_exact and known.is_known and not known.identity)
+        if is_exact and known.origin and known.identity:
+            # A weight may be another kind of tensor under `functional_call`, with the same answer.
+            answer = self.decisions.log.ask(lambda: isinstance(known.value, classes))
+            self.ledger.assume(*known.origin, patterns.InstanceOf(classes, answer), classes)
+            return answer
+        kind = self.decisions.class_of(proxy, is_exact)
         if known.is_tensor and any(type(each) is type(torch.FloatTensor) for each in listed):
             return self.decisions.answer(proxy, isinstance, classes)
-        return isinstance(known.value, classes) if known.identity else issubclass(kind, classes)
+        return issubclass(kind, classes)
 
     def _hasattr(self, value: object, name: str) -> bool:
         if type(value) is Value:
             known = value.fx_known
-            # Any tensor may be given attributes of its own.
-            if known.is_mutable or (
-                known.is_known and known.is_tensor and not hasattr(torch.Tensor, name)
-            ):
+            if known.is_mutable:
                 return self.decisions.answer(value, hasattr, name)
             kind = self.decisions.class_of(value, False)
+            if known.is_tensor and not hasattr(torch.Tensor, name):  # any may be given attributes
+                return self.decisions.answer(value, hasattr, name)
             return self.decisions.log.ask(
                 lambda: hasattr(known.value if known.is_known else kind, name)
             )
         return bool(self.session.run(Phase.TRACING, hasattr, value, name))
 
     def _getattr(self, value: object, name: str, *default: object) -> object:
+        name = self.decisions.fix(name) if type(name) is Value else name  # type: ignore[comparison-overlap]
         if type(value) is Value and default and not self._hasattr(value, name):
             return default[0]
         return self.session.run(Phase.TRACING, getattr, value, name, *default)
@@ -128,10 +133,7 @@ class Builtins:
         if rest:
             return type(value, *rest)
         if type(value) is Value:
-            known = value.fx_known
-            if known.identity and known.is_known:
-                return type(known.value)
-            return self.decisions.class_of(value, known.is_known)
+            return self.decisions.class_of(value, True)
         path = self.tree.path_of(value)
         # The running module's own class is not assumed, since parametrize swaps it.
         if path and path != self.session.call.path:

@@ -18,13 +18,13 @@ from fxhooks.graph import effects
 from fxhooks.runtime import guards, shims, structures
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import AmbientFact, GlobalFact, ResultOf
-from fxhooks.tracing.catching import views
+from fxhooks.tracing.catching import purity, views
 from fxhooks.tracing.catching.regions import Regions
-from fxhooks.tracing.cpython import frames
+from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples import evaluation
-from fxhooks.tracing.examples.watcher import Watcher
+from fxhooks.tracing.examples.watcher import CannotTry, Watcher
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.ledger import Ledger
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
@@ -37,6 +37,7 @@ from fxhooks.tracing.values.recorder import Recorder
 
 _ONLY_ON_PROXIES = (Treatment.NODE_ON_PROXIES, Treatment.NUMBER)
 _NUMBERS = (int, float, bool, torch.Size)
+_SERVICES = (logging.Logger, torch.Stream, torch.Event)  # each use of one is a node
 CACHED = type(functools.cache(len))
 
 
@@ -86,6 +87,8 @@ class Functions:
             Treatment.NUMBER: self._number,
             Treatment.UNSEEN: self._unseen,
             Treatment.STATEMENT: self._statement,
+            Treatment.EFFECT: partial(self._effect, False),
+            Treatment.COLLECTIVE: partial(self._effect, True),
             Treatment.QUERY: self._query,
             Treatment.CHECK: self._check,
             Treatment.AXES: self._axes,
@@ -124,17 +127,15 @@ class Functions:
         """A substitute for ``value`` if it is a function to catch; otherwise ``value`` itself."""
         if value in self.substitutes or isinstance(value, nn.Module | Value):
             return value
-        if not (
-            callable(value) or isinstance(value, logging.Logger) or id(value) in self.plan.opaque
-        ):
+        if not (callable(value) or isinstance(value, _SERVICES) or id(value) in self.plan.opaque):
             return value
         if id(value) not in self._made:  # one for each, so that `is` still works
             self._made[id(value)] = value, self._make_substitute(value)
         return self._made[id(value)][1]
 
     def _make_substitute(self, function: Any) -> object:
-        if isinstance(function, logging.Logger):
-            return self._service(function, is_silenced=True)
+        if isinstance(function, _SERVICES):
+            return self._service(function, is_silenced=isinstance(function, logging.Logger))
         is_bound = isinstance(function, types.BuiltinFunctionType | types.MethodType)
         if isinstance(function, type) and hasattr(function, "__exit__"):
             return function
@@ -173,6 +174,10 @@ class Functions:
                 return self.session.run(Phase.TRACING, evaluation.apply, op, target, args, kwargs)
             if id(service) not in self.watcher.sources:
                 self.watcher.note_source(service, None)
+            if target == "__enter__":
+                return self.regions.open_unknown(service, service)
+            if target == "__exit__":
+                return self.regions.close_unknown(type(service).__exit__, *args)  # type: ignore[attr-defined]
             is_statement = is_silenced and op == "call_method" and not views.is_a_question(target)
             result = self.recorder.record(
                 op,
@@ -214,6 +219,9 @@ class Functions:
 
     def _treat(self, treatment: Treatment, target: object, original: AnyFunction) -> AnyFunction:
         handler = partial(self.handlers[treatment], target)
+        if treatment is Treatment.EFFECT:
+            outside = functools.wraps(original)(partial(self._unless_trying, original))
+            return self.substitutes.note(self.substitutes.make(outside, handler), original)
         return self.substitutes.make(original, handler, silenced=treatment is Treatment.STATEMENT)
 
     def _node_on_proxies(self, function: AnyFunction, /, *args: object, **kwargs: object) -> object:
@@ -227,6 +235,25 @@ class Functions:
 
     def _statement(self, function: AnyFunction, /, *args: object, **kwargs: object) -> None:
         self.recorder.record("call_function", function, args, kwargs, run=False)
+
+    def _effect(
+        self, run: bool, function: AnyFunction, /, *args: object, **kwargs: object
+    ) -> object:
+        if "object" in function.__name__:  # it fills a list with objects that nothing can stand for
+            failure = self.session.flag(Cause.EFFECT, f"it calls {function.__name__}()")
+            failure.needs_own_forward = True
+            raise failure
+        self.recorder.evaluator.has_skipped |= not run
+        frame = frames.running_frame()
+        is_dropped = bytecode.scan(frame.f_code).discards(frame.f_lasti)
+        return self.recorder.record(
+            "call_function", function, args, kwargs, unseen=True, run=run, is_dropped=is_dropped
+        )
+
+    def _unless_trying(self, function: AnyFunction, /, *args: object, **kwargs: object) -> object:
+        if self.session.current_phase() is Phase.EVALUATING:
+            raise CannotTry
+        return function(*args, **kwargs)
 
     def _apply(self, cls: type, /, *args: object, **kwargs: object) -> object:
         return self.recorder.record("call_method", "apply", (cls, *args), kwargs, unseen=True)
@@ -251,7 +278,8 @@ class Functions:
     def cached(self, function: AnyFunction, /, *args: object, **kwargs: object) -> object:
         """Call a memoised function for real, so that its cache never holds a proxy."""
         if not _holds((args, kwargs), Value):
-            outcome = self.recorder.evaluator.evaluate("call_function", function, args, kwargs)
+            evaluate = self.recorder.evaluator.evaluate
+            outcome = evaluate("call_function", _without_effects, (function, args, kwargs), {})
             if outcome is not None and not _holds(outcome.value, torch.Tensor):
                 if not _holds(args, nn.Module):  # the cache may be cleared, and then say otherwise
                     call = ResultOf(function, args, kwargs, f"{function.__name__}()")
@@ -288,6 +316,23 @@ class Functions:
 
         vars(substitute)["__self__"] = owner
         return self.substitutes.note(substitute, function)
+
+
+def _without_effects(function: AnyFunction, args: Args, kwargs: Kwargs) -> object:
+    """Call a function, but stop it before a write to a file or the like.
+
+    Its writes to Python's state stay, unlike a leaf's: a cache would never let them happen again.
+    """
+
+    def watch(frame: types.FrameType, event: str, callee: Any) -> None:
+        if event == "c_call" and purity.is_irreversible(callee, frame):
+            raise CannotTry
+
+    sys.setprofile(watch)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        sys.setprofile(None)
 
 
 def _holds(value: object, cls: type) -> bool:

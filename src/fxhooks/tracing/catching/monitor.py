@@ -33,6 +33,7 @@ from fxhooks.tracing.cpython.frames import Origin
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.watcher import CannotTry
 from fxhooks.tracing.failures import Cause
+from fxhooks.tracing.values import handlers
 from fxhooks.tracing.values.identity import Identity
 
 _READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
@@ -46,13 +47,21 @@ _TRANSPARENT = (contextlib.nullcontext, contextlib.ExitStack, contextlib.closing
 
 
 class Monitor:
+    """The listener of the profile function, which reports what no proxy can notice.
+
+    When a function starts, its globals and its closure are patched, watched and assumed
+    (``surroundings.py``). When C code is called, ``purity.py`` says whether the call may simply
+    run. If it may not, the running function is blamed while tracing, and is later kept whole;
+    while a leaf runs on example values, ``CannotTry`` ends that run before the call is made.
+    """
+
     def __init__(
         self,
         identity: Identity,
         surroundings: Surroundings,
         regions: Regions,
         context_variables: ContextVariables,
-        allows_effects: bool,
+        unused: bool = False,
     ) -> None:
         self.session = surroundings.session
         self.variables = surroundings.variables
@@ -62,7 +71,6 @@ class Monitor:
         self.surroundings = surroundings
         self.regions = regions
         self.context_variables = context_variables
-        self._allows_effects = allows_effects
         self._met: dict[int, tuple[object, Globals]] = {}
 
     def forget_unwound_frames(self) -> None:
@@ -81,9 +89,9 @@ class Monitor:
             if origin >= Origin.TORCH:
                 self._met[id(code)] = code, self.surroundings.of_function(frame, origin)
         found = self._met[id(code)][1]
+        self.variables.use(found.reach, phase)
         if origin > Origin.TORCH:
             self.surroundings.on_start(frame, found, phase)
-            self.variables.use(found.reach, phase)
             if code.co_freevars and not functions.is_local(code):
                 self.variables.use(self.surroundings.of_closure(frame, origin), phase)
         if code in _ASKS_FOR_A_COMPILER and frame.f_back and frames.is_the_models(frame.f_back):
@@ -92,6 +100,12 @@ class Monitor:
             return
         if code in torch_private.ASKS_FOR_FX and frames.is_the_models(frame.f_back or frame):
             self.ledger.has_guessed |= torch_private.is_fx_tracing()
+        if (
+            origin is Origin.TORCH
+            and found.reach.entries
+            and frames.is_the_models(frame.f_back or frame)
+        ):
+            handlers.refuse_setting(self.session, code.co_name)  # it assigns to a global
         if code is _READ_ENVIRONMENT:
             key = frame.f_locals["key"]
             self.ledger.assume_ambient(AmbientFact(ENVIRONMENT, (key,), os.environ.get(key)))
@@ -104,6 +118,11 @@ class Monitor:
                     self.session.flag(Cause.UNSUPPORTED, f"it catches errors, and changes {name}")
         if origin >= Origin.TORCH:
             self.identity.check_locals(frame)
+            if unknown := bytecode.scan(code).unknown:
+                reason = f"it has the instruction {unknown[0]}, which this release does not know"
+                self.session.flag(Cause.UNSUPPORTED, reason).needs_own_forward = True
+        if origin > Origin.TORCH:
+            self.variables.refuse_hidden_state(code)
         if (
             origin > Origin.TORCH
             and self.session.can_keep_whole
@@ -153,36 +172,42 @@ class Monitor:
         self.watcher.note_builtin(builtin)
         if isinstance(owner, random.Random | torch.Generator):
             self.watcher.watch(owner, "a random generator")
-        kind = purity.classify(builtin)
+        kind, name = purity.classify(builtin), builtin.__name__
         if phase is Phase.EVALUATING:
-            if not self._allows_effects and self._is_irreversible(builtin, kind, frame):
+            if self._cannot_be_tried(builtin, kind, frame):
                 raise CannotTry
         elif isinstance(owner, contextvars.ContextVar):
-            self._on_context_variable(owner, builtin.__name__)
+            self._on_context_variable(owner, name)
         elif builtin is globals and not self.session.can_keep_whole:
             self._assume_globals_named_in(frame)
-        elif kind is Call.GETTER:
-            self._assume_setting(builtin)
+        elif isinstance(owner, purity.LOCKS) and frame.f_globals.get("__name__") == "logging":
+            pass  # it guards the table of loggers, and none of the model's code
+        elif name == "__exit__" or (name == "release" and isinstance(owner, purity.LOCKS)):
+            self._on_leaving(owner)
         elif kind is Call.SETTER:
-            reason = f"it changes PyTorch's settings with {builtin.__name__}"
-            self.session.fail(Cause.SETTING, reason)
+            handlers.refuse_setting(self.session, name)
+        elif kind is Call.GETTER and self._assume_setting(builtin):
+            pass
         elif kind is not Call.PURE or is_autograd_apply(builtin):
-            reason = f"it calls {builtin.__name__}(), which may not do the same at each call"
+            reason = f"it calls {name}(), which may not do the same at each call"
             failure = self.session.flag(Cause.EFFECT, reason)
             failure.opaque = builtin if isinstance(owner, ModuleType | None) else owner
             raise failure
 
-    def _is_irreversible(self, builtin: BuiltinFunctionType, kind: Call, frame: FrameType) -> bool:
+    def _on_leaving(self, context: object) -> None:
+        """Of a context manager in C only the end is reported. It must still run, to free a lock."""
+        if not isinstance(context, torch.device):  # its mode hands each operation the device
+            failure = self.session.flag(Cause.HANDLER, f"it enters a {type(context).__name__}")
+            failure.opaque = context if id(context) in self.watcher.sources else None
+
+    def _cannot_be_tried(self, builtin: BuiltinFunctionType, kind: Call, frame: FrameType) -> bool:
         owner = builtin.__self__
+        if isinstance(owner, purity.LOCKS):  # a run that is cut short would leave it locked
+            return builtin.__name__ in ("acquire", "release") and frames.is_the_models(frame)
         if kind is Call.UNKNOWN:  # a method of something that was there before, and is not watched
-            is_object = id(owner) in self.watcher.sources and not isinstance(
-                owner, type | ModuleType
-            )
-            return is_object and id(owner) not in self.watcher.entries
-        is_reading = builtin.__name__ == "open" and not frames.is_the_models(frame)
-        return (
-            kind is Call.IRREVERSIBLE and not is_reading and id(owner) not in self.watcher.entries
-        )
+            is_old = id(owner) in self.watcher.sources and not isinstance(owner, type | ModuleType)
+            return is_old and id(owner) not in self.watcher.entries
+        return kind is Call.IRREVERSIBLE and purity.is_irreversible(builtin, frame)
 
     def _on_context_variable(self, variable: contextvars.ContextVar[object], method: str) -> None:
         if method == "reset":
@@ -201,17 +226,20 @@ class Monitor:
             self.variables.add(reach, frame.f_globals, name, Origin.USER, code)
         self.variables.use(reach, Phase.TRACING)
 
-    def _assume_setting(self, getter: BuiltinFunctionType) -> None:
+    def _assume_setting(self, getter: BuiltinFunctionType) -> bool:
+        """Have the entry check ask the same question; say whether that is possible."""
         try:
             answer = getter()
-        except Exception:  # it needs arguments, which the profile function is not told
-            return
-        if isinstance(answer, structures.ATOMS):
-            if self.regions.switches and any(w in getter.__name__ for w in ("grad", "autocast")):
-                self.session.fail(Cause.VARIES, f"it asks {getter.__name__}() inside a region")
-            namespace = ResultOf(getter, (), {}, f"{getter.__name__}()")
-            fact = GlobalFact(namespace, getter.__name__, patterns.Equal(answer), True)
-            self.ledger.assume_variable(fact)
+        except Exception as error:  # any other error is about to meet the model's own call too
+            return not isinstance(error, TypeError)  # it needs arguments, which are not reported
+        if not isinstance(answer, structures.ATOMS):
+            return False
+        if self.regions.switches and any(w in getter.__name__ for w in ("grad", "autocast")):
+            self.session.fail(Cause.VARIES, f"it asks {getter.__name__}() inside a region")
+        namespace = ResultOf(getter, (), {}, f"{getter.__name__}()")
+        fact = GlobalFact(namespace, getter.__name__, patterns.Equal(answer), True)
+        self.ledger.assume_variable(fact)
+        return True
 
 
 def _is_at_a_yield(frame: FrameType) -> bool:

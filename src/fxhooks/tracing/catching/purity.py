@@ -1,4 +1,9 @@
-"""Which calls into C are understood. The code that makes any other is kept whole."""
+"""Which calls into C are understood. The code that makes any other is kept whole.
+
+The tracer sees Python's code run, but of a call into C it only learns the callee. So each callee
+has to be listed here to be trusted at all. One that is not listed is ``IRREVERSIBLE``: it might
+write a file, send a message or launch a kernel, and so never runs during a trace.
+"""
 
 import collections
 import contextvars
@@ -6,9 +11,9 @@ import datetime
 import decimal
 import enum
 import io
+import mmap
 import random
 import re
-import socket
 import sys
 import threading
 import types
@@ -16,15 +21,18 @@ import weakref
 
 import torch
 
+from fxhooks.graph import effects
+
 
 class Call(enum.Enum):
     PURE = enum.auto()  # it only computes, or changes an object that is watched
     GETTER = enum.auto()  # it reads a setting, of PyTorch or of Python
     SETTER = enum.auto()
-    UNKNOWN = enum.auto()  # it may give another result next time
-    IRREVERSIBLE = enum.auto()  # and it must not even be tried on examples
+    UNKNOWN = enum.auto()  # it may give another result next time, but is harmless to try
+    IRREVERSIBLE = enum.auto()  # it must not even be tried on examples
 
 
+LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _PURE_MODULES = frozenset(
     """builtins math cmath _operator itertools _functools _collections _abc _struct _sre _heapq
     _bisect _json _weakref unicodedata _string _typing _statistics _hashlib _codecs binascii
@@ -34,25 +42,31 @@ _PURE_OWNERS: tuple[type, ...] = (
     *(str, bytes, int, float, complex, tuple, list, dict, set, frozenset, range, slice, property),
     *(collections.deque, types.MappingProxyType, types.FunctionType, types.CodeType),
     *(types.GeneratorType, BaseException, re.Pattern, re.Match, weakref.ref, decimal.Decimal),
-    *(datetime.date, datetime.timedelta, type(threading.Lock()), type(threading.RLock())),
+    *(datetime.date, datetime.timedelta, type({}.keys()), type({}.items())),
     *(contextvars.ContextVar, contextvars.Context),  # context_variables.py follows these
-    *(type({}.keys()), type({}.items())),
+    *(torch.Tensor, torch.dtype, torch.device),  # operations reach the recorder by themselves
 )
 _PURE_NAMES = frozenset(
     "_getframe exc_info exception intern audit fspath _path_normpath".split()  # noqa: SIM905
 )
-# `_get_extobj_dict` is how NumPy reads its settings for errors.
-_IMPURE_NAMES = frozenset(
-    """input breakpoint globals now utcnow today fromfile tofile start_new_thread
-    _get_extobj_dict""".split()  # noqa: SIM905
+# Exceptions to the lists above. `_get_extobj_dict` is how NumPy reads its settings for errors.
+_CHANGING_NAMES = ("globals", "now", "utcnow", "today", "fromfile", "_get_extobj_dict")
+_IRREVERSIBLE_NAMES = re.compile("input|breakpoint|open|tofile|start_(new|joinable)_thread")
+_HARMLESS_MODULES = ("time", "sys", "gc", "zlib", "_random", "_locale", "_imp", "_datetime")
+_QUESTIONS = re.compile(
+    "get|l?stat|listdir|scandir|cpu_count|urandom|read|tell|seek|is|fileno|loads|text_encoding"
 )
-_SYSTEM = ("posix", "nt", "_posixsubprocess", "_socket", "_sqlite3", "_multiprocessing")
-_READS = re.compile(
-    "get|l?stat|listdir|scandir|cpu_count|urandom|read|tell|is|fileno|acquire|release"
+
+# PyTorch's operators, and the functions with which it decides where to send a call
+_OPERATORS = re.compile(r"torch\._ops|torch\._C\._(nn|fft|linalg|special|nested|sparse)$")
+_DISPATCHING = re.compile(
+    "torch_function|dispatch|tracing|functorch|eval_frame|saved_tensors|_make_(wrapper_)?subclass"
+    "|_log_api_usage|_jit_get_operation|_get_operation_overload|_get_schema|_infer_size"
+    "|StreamCapturing"  # as with a compiler, the answer picks a way to compute and not the result
 )
 _SETTERS = re.compile(r"(?!.*torch_function)(_?set_|.*_push_|_\w+_set[A-Z_])")
-_GETTERS = re.compile(r"_?get_|_?is_\w+_enabled")
-_OF_THE_TRACER = re.compile("torch_function|dispatch|tracing|functorch|eval_frame|saved_tensors")
+_GETTERS = re.compile(r"_?(get|is|has)_|_\w+_(get|is)[A-Z_]")
+_WRITERS = re.compile("save|write|export|dump|file")
 
 
 def classify(builtin: types.BuiltinFunctionType) -> Call:
@@ -63,26 +77,59 @@ def classify(builtin: types.BuiltinFunctionType) -> Call:
     if is_function or builtin.__module__:
         home = builtin.__module__ or getattr(owner, "__name__", "torch")
     package = str(home).partition(".")[0]
-    if isinstance(owner, random.Random | torch.Generator) or home.startswith("numpy.random"):
+    if isinstance(owner, (random.Random, torch.Generator, io.StringIO, io.BytesIO, *LOCKS)):
         return Call.UNKNOWN
-    if package == "torch":
-        return _classify_torchs(name) if is_function or builtin.__module__ else Call.PURE
+    if name in _CHANGING_NAMES or home.startswith("numpy.random"):
+        return Call.UNKNOWN
+    if _IRREVERSIBLE_NAMES.fullmatch(name):
+        return Call.IRREVERSIBLE
     if builtin is sys.getrecursionlimit:
         return Call.GETTER
-    if name in _PURE_NAMES:
+    # The dunder methods are those of `object` and `type`, whatever they are bound to.
+    is_listed = name in _PURE_NAMES or name.startswith("__") or package in _PURE_MODULES
+    if is_listed or issubclass(type(owner), _PURE_OWNERS):
         return Call.PURE
-    if package in _SYSTEM or name == "open" or isinstance(owner, io.IOBase | socket.socket):
-        return Call.UNKNOWN if _READS.match(name) else Call.IRREVERSIBLE
-    if name in _IMPURE_NAMES:
-        return Call.IRREVERSIBLE if name in ("input", "tofile") else Call.UNKNOWN
-    # Those of `object` and `type`, such as __setattr__ and __new__, whatever they are bound to
-    if package in _PURE_MODULES or name.startswith("__") or isinstance(owner, _PURE_OWNERS):
-        return Call.PURE
-    return Call.UNKNOWN
+    if package == "torch":
+        return _classify_torchs(builtin, home)
+    is_question = package in sys.stdlib_module_names and _QUESTIONS.match(name)
+    return Call.UNKNOWN if is_question or package in _HARMLESS_MODULES else Call.IRREVERSIBLE
 
 
-def _classify_torchs(name: str) -> Call:
-    """Operations reach the recorder by themselves."""
+def _classify_torchs(builtin: types.BuiltinFunctionType, home: str) -> Call:
+    name = builtin.__name__
+    if _OPERATORS.match(home) or builtin.__qualname__.startswith("_VariableFunctions"):
+        return Call.PURE
+    if "distributed" in home:
+        is_question = name in ("rank", "size", "name", "wait") or _GETTERS.match(name)
+        return Call.UNKNOWN if is_question else Call.IRREVERSIBLE
     if _SETTERS.match(name):
         return Call.SETTER
-    return Call.GETTER if _GETTERS.match(name) and not _OF_THE_TRACER.search(name) else Call.PURE
+    if _DISPATCHING.search(name):
+        return Call.PURE
+    if _GETTERS.match(name):
+        return Call.GETTER
+    return Call.IRREVERSIBLE if _WRITERS.search(name) else Call.UNKNOWN
+
+
+def is_unreported(value: object) -> bool:
+    """Whether this is foreign code whose calls Python does not report to a profile function.
+
+    Those are the functions of Cython and ctypes, and the classes that open a file as they are made.
+    """
+    kinds = [each.__name__ for each in type(value).__mro__]
+    if "cython_function_or_method" in kinds:
+        return not str(value.__module__).startswith("numpy")
+    return "CFuncPtr" in kinds or "CDLL" in kinds or value is io.FileIO or value is mmap.mmap
+
+
+def is_irreversible(builtin: types.BuiltinFunctionType, caller: types.FrameType) -> bool:
+    """Whether a trace must not make this call, even on example values."""
+    home, name = str(caller.f_globals.get("__name__")), caller.f_code.co_name
+    if home.endswith("distributed_c10d") and effects.COLLECTIVES.match(name):
+        return name == "monitored_barrier"  # the others go through operators, and so the sandbox
+    if builtin.__name__ == "open":
+        # Arguments are not reported, but `Path.open`, `gzip.open` and their like have a `mode`.
+        is_wrapper = home.partition(".")[0] in ("torch", *sys.stdlib_module_names)
+        mode = caller.f_locals.get("mode") if is_wrapper else None
+        return home != "tokenize" and mode not in ("r", "rb", "rt")
+    return classify(builtin) is Call.IRREVERSIBLE

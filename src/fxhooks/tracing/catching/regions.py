@@ -17,6 +17,7 @@ from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.options import AnyFunction, Args
+from fxhooks.tracing.values import handlers
 from fxhooks.tracing.values.builder import GraphBuilder, erase
 from fxhooks.tracing.values.containers import Containers
 from fxhooks.tracing.values.knowledge import Knowledge
@@ -40,7 +41,7 @@ class Regions:
         self.switches: list[fx.Node] = []  # the nodes that have changed a setting so far
         self._arguments: dict[int, tuple[Context, Args]] = {}
         self._classes: list[type] = []
-        self._unknown: dict[int, fx.Node] = {}
+        self._unknown: dict[int, list[fx.Node]] = {}  # a reentrant lock may be open twice
         self._unentered: dict[int, fx.Node] = {}
         self._open: list[tuple[Context, fx.Node]] = []
 
@@ -52,10 +53,10 @@ class Regions:
             self.patcher.redirect(target, lambda original: self._while_tracing(original, handler))
             return
         self._classes.append(target)
-        handlers: dict[str, AnyFunction] = {"__enter__": self._enter, "__exit__": self._exit}
+        methods: dict[str, AnyFunction] = {"__enter__": self._enter, "__exit__": self._exit}
         if target not in (torch.no_grad, torch.enable_grad):
-            handlers["__init__"] = self._initialise
-        for method, each in handlers.items():
+            methods["__init__"] = self._initialise
+        for method, each in methods.items():
             patch = self._while_tracing(getattr(target, method), partial(each, name))
             self.patcher.set_attribute(target, method, patch)
 
@@ -71,7 +72,7 @@ class Regions:
         """
         for method, handler in (
             ("__enter__", self._enter_unknown),
-            ("__exit__", self._exit_unknown),
+            ("__exit__", self.close_unknown),
         ):
             self.patcher.set_attribute(
                 cls, method, self._while_tracing(getattr(cls, method), handler)
@@ -87,20 +88,26 @@ class Regions:
         if is_traced or self.session.can_keep_whole or not is_the_models:
             return self.session.run(Phase.TRACING, original, context)
         if generator is None:
-            made = self.operands.lower(context, True, [])
-        else:
-            given = self.operands.lower((context.func, context.args, dict(context.kwds)), True, [])
-            made = self.builder.helper(structures.context_from, *given)
-        opened = self._unknown[id(context)] = self.builder.helper(modes.open_mode, "context", made)
+            return self.open_unknown(context, context)
+        given = self.operands.lower((context.func, context.args, dict(context.kwds)), True, [])
+        return self.open_unknown(context, self.builder.helper(structures.context_from, *given))
+
+    def open_unknown(self, context: object, made: object) -> object:
+        """Have the graph enter ``made``, which is ``context`` or a node that makes one like it."""
+        if self.session.can_keep_whole:
+            self.session.fail(Cause.EFFECT, f"it enters a {type(context).__name__}")
+        node = made if isinstance(made, fx.Node) else self.operands.lower(made, True, [])
+        opened = self.builder.helper(modes.open_mode, "context", node)
+        self._unknown.setdefault(id(context), []).append(opened)
         self.builder.hold(opened)
         self.builder.journal.append(self.switches, opened)
         entered = self.builder.helper(getattr, opened, "entered")
         return self.builder.proxy(entered, Knowledge(foreign=True, uncertain=True))
 
-    def _exit_unknown(self, original: AnyFunction, context: Context, *error: object) -> object:
-        if id(context) not in self._unknown:
+    def close_unknown(self, original: AnyFunction, context: object, *error: object) -> object:
+        if not self._unknown.get(id(context)):
             return self.session.run(Phase.TRACING, original, context, *error)
-        self.builder.helper(modes.close_mode, self._unknown.pop(id(context)))
+        self.builder.helper(modes.close_mode, self._unknown[id(context)].pop())
         return None
 
     def close_all(self) -> None:
@@ -140,7 +147,8 @@ class Regions:
         original(context, *self._examples_for(name, given))
         self._arguments[id(context)] = context, given
         if name == "set_grad_enabled":  # it acts at once, whether or not it is then entered
-            self._unentered[id(context)] = self._switch(modes.switch_grad, *given)
+            node = self._unentered[id(context)] = self._switch(modes.switch_grad, *given)
+            handlers.refuse_to_lose_a_cleanup(self.session, node)
 
     def _examples_for(self, name: str, given: Args) -> Any:
         inputs: list[Value] = []

@@ -8,8 +8,9 @@ import sys
 import types
 from collections.abc import Mapping
 
+from fxhooks.runtime import structures
 from fxhooks.runtime.assumptions.facts import AttributesOf, GlobalFact
-from fxhooks.runtime.assumptions.patterns import MISSING, AbsentOr
+from fxhooks.runtime.assumptions.patterns import MISSING, AbsentOr, Equal
 from fxhooks.tracing.catching import views
 from fxhooks.tracing.catching.functions import Functions
 from fxhooks.tracing.catching.variables import Reach, Variables
@@ -18,6 +19,9 @@ from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.watcher import ModuleVariable
+
+# A graph is also for use inside a compiler, and no trace can undo that a device was initialised.
+_NOT_SETTINGS = ("torch.compiler", "torch._", "torch.jit", "torch.cuda")
 
 
 @dataclasses.dataclass
@@ -82,12 +86,17 @@ class Surroundings:
                 self.variables.add(found.reach, namespace, name, origin, code)
             elif is_models:  # a global of that name may be defined later
                 found.reach.facts.append(GlobalFact(namespace, name, AbsentOr(value), True))
+            elif name in namespace and not home.startswith(_NOT_SETTINGS):
+                found.reach.facts += _settings_in(namespace, name, code)
         for name in scan.imports:  # no view can come between, so the module itself is patched
             for module in filter(None, map(sys.modules.get, (name, name.partition(".")[0]))):
                 self._patch_imported(found.reach, module, code, set())
         if is_models:
             self.variables.add_method(found.reach, frame)
-            for name in scan.globals_written:
+        for name in scan.globals_written:
+            if is_models or (
+                _is_a_setting(namespace.get(name)) and not home.startswith(_NOT_SETTINGS)
+            ):
                 found.reach.entries.append(self.watcher.watch_variable(namespace, name))
         return found
 
@@ -112,8 +121,11 @@ class Surroundings:
     def of_closure(self, frame: types.FrameType, origin: Origin) -> Reach:
         """Called at each call, since functions that share their code have cells of their own."""
         code, function = frame.f_code, self.session.functions.closure_of(frame)
-        if function is None or function in self._closures:
-            return Reach() if function is None else self._closures[function]
+        if function is None:  # after `gc.freeze()`, a search finds nothing
+            is_method = code.co_freevars == ("__class__",)
+            return Reach(not_understood=[] if is_method else [("its closure", code)])
+        if function in self._closures:
+            return self._closures[function]
         reach = self._closures[function] = Reach()
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             value = self.substitutes.original(frame.f_locals.get(name, MISSING))
@@ -177,3 +189,25 @@ class Surroundings:
         namespace[name] = previous
         if previous is MISSING:
             del namespace[name]
+
+
+def _settings_in(namespace: dict[str, object], name: str, code: types.CodeType) -> list[GlobalFact]:
+    """What to assume of a global of PyTorch's that ``code`` reads.
+
+    It may be a setting, as ``forward_ad._current_level`` is. Or it may be an object that holds
+    one behind a property, as ``_world`` holds the default process group.
+    """
+    value = namespace[name]
+    if _is_a_setting(value):
+        return [GlobalFact(namespace, name, Equal(value), True)]
+    held = structures.attributes_of(value) if structures.storage_of(value) is object else {}
+    return [
+        GlobalFact(AttributesOf(value, f"{name}.{key}"), key, Equal(each), True)
+        for key, each in held.items()
+        if key.lstrip("_") in code.co_names and _is_a_setting(each)
+    ]
+
+
+def _is_a_setting(value: object) -> bool:
+    is_group = type(value).__name__ == "ProcessGroup"
+    return is_group or isinstance(value, bool | int | float | str | None)

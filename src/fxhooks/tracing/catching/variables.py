@@ -3,10 +3,11 @@
 import contextvars
 import dataclasses
 import enum
+import functools
 import sys
 import types
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from fxhooks.runtime import structures
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import AttributesOf, GlobalFact, Namespace
 from fxhooks.runtime.assumptions.patterns import MISSING, Identical, Pattern
+from fxhooks.tracing.catching import purity
 from fxhooks.tracing.cpython import bytecode
 from fxhooks.tracing.cpython.frames import Origin, origin_of, origin_of_class, running_frame
 from fxhooks.tracing.cpython.functions import classes_of_first_argument
@@ -36,9 +38,17 @@ class Reach:
     entries: list[Entry] = dataclasses.field(default_factory=list)
     facts: list[GlobalFact] = dataclasses.field(default_factory=list)
     not_understood: list[tuple[str, object]] = dataclasses.field(default_factory=list)
+    # By attribute or key, the class of each part that can change with no assumption noticing
+    hidden: dict[str, type] = dataclasses.field(default_factory=dict)
 
 
 class Variables:
+    """Works out, once for each variable, the ``Reach`` of the code that names it.
+
+    A reach is used each time that its code starts: its state is then watched for writes, and its
+    facts go into the ledger. So a rollback takes back the assumptions of the code that it undoes.
+    """
+
     def __init__(
         self,
         session: Session,
@@ -54,21 +64,26 @@ class Variables:
         self.plan = plan
         self._classes: dict[type, Reach] = {}
         self._namespaces: dict[type, Namespace] = {}
-        self._patterns: dict[int, tuple[object, Pattern]] = {}
+        self._patterns: dict[int, tuple[object, Pattern, dict[str, type]]] = {}
+        self._hidden: dict[object, type] = {}
 
     def use(self, reach: Reach, phase: Phase) -> None:
         """The code that reaches these is about to run."""
         for name, value in reach.not_understood:
-            if phase is Phase.EVALUATING and self.watcher.holds_an_iterator(value):
+            is_unsafe = purity.is_unreported(value) or self.watcher.holds_an_iterator(value)
+            if phase is Phase.EVALUATING and is_unsafe:
                 raise CannotTry
             if phase is Phase.TRACING and id(value) not in self.plan.opaque:
                 reason = f"it uses {name}, a {type(value).__name__} whose state is out of sight"
                 failure = self.session.flag(Cause.STATE, reason)
-                failure.opaque = value
+                failure.opaque = None if isinstance(value, type) else value
                 raise failure
         self.watcher.note_reached(reach.entries)
         if phase is Phase.TRACING:
             self.session.watch(reach.entries)
+            if reach.hidden:
+                self._hidden |= reach.hidden
+                self.refuse_hidden_state(running_frame().f_code)
             for fact in reach.facts:
                 self.ledger.assume_variable(fact)
 
@@ -92,6 +107,10 @@ class Variables:
 
         if isinstance(value, structures.ATOMS) or structures.is_value(value):
             assume(patterns.Equal(value))
+        elif purity.is_unreported(value):
+            assume(Identical(value), is_code=True)
+            self.watcher.note_source(value, source)
+            reach.not_understood.append((label, value))
         elif isinstance(value, structures.CODE) or (callable(value) and origin <= Origin.TORCH):
             assume(Identical(value), is_code=True)
             self._add_code(reach, value, source, code)
@@ -117,24 +136,39 @@ class Variables:
                 reach.not_understood.append((label, value))
             assume(Identical(value), is_code=callable(value))
             if not (isinstance(value, torch.Tensor) or id(value) in self.watcher.modules):
-                assume(self._describe(value, origin))
+                assume(self.describe(reach, value, origin))
                 self.add_classes_in(reach, value)
 
-    def _describe(self, value: object, origin: Origin) -> Pattern:
+    def describe(self, reach: Reach, value: object, origin: Origin) -> Pattern:
+        """The pattern of a value. The parts that no pattern vouches for go into ``reach``."""
         if id(value) not in self._patterns:
-            is_irrelevant = self._is_about_others if origin is Origin.INSTALLED else None
-            pattern = patterns.describe(value, self.watcher.tree.path_of, is_irrelevant)
-            self._patterns[id(value)] = value, pattern
-        return self._patterns[id(value)][1]
+            closed: list[tuple[str, object]] = []
+            is_about_others = self._is_about_others if origin is Origin.INSTALLED else None
+            pattern = patterns.describe(value, self.watcher.tree.path_of, is_about_others, closed)
+            hidden = {
+                name: type(each)
+                for name, each in closed
+                if structures.contents(each) or not self.watcher.is_understood(each)
+            }
+            self._patterns[id(value)] = value, pattern, hidden
+        _, pattern, hidden = self._patterns[id(value)]
+        reach.hidden |= hidden
+        return pattern
 
-    def _is_about_others(self, key: object) -> bool:
-        """Whether a key of a library's registry is a module or a class of some other model."""
-        subject = key() if isinstance(key, weakref.ref) else key
-        if isinstance(subject, type) and issubclass(subject, nn.Module):
-            return not any(isinstance(each, subject) for each in self.watcher.tree.modules.values())
-        return (subject is None or isinstance(subject, nn.Module)) and self.watcher.tree.path_of(
-            subject
-        ) is None
+    def refuse_hidden_state(self, code: types.CodeType) -> None:
+        """A read of a plain object is not seen, so any code that names such a part may read it."""
+        for name in self._hidden.keys() & {*code.co_names, *code.co_consts} if self._hidden else ():
+            reason = (
+                f"it reads `{name}`, a {self._hidden[name].__name__} whose state is out of sight"
+            )
+            self.session.flag(Cause.STATE, reason).needs_own_forward = True
+
+    @functools.cached_property
+    def _is_about_others(self) -> Callable[[object], bool]:
+        modules = self.watcher.tree.modules.values()
+        classes = {cls for each in modules for cls in type(each).__mro__}
+        own = frozenset([*map(id, (*modules, *classes)), *map(str, classes)])
+        return functools.partial(_is_about_others, own)
 
     def _add_code(
         self, reach: Reach, value: object, source: Source, code: types.CodeType | None
@@ -172,6 +206,7 @@ class Variables:
                 self._add_attributes(found, base, origin, names)
             reach.entries += found.entries
             reach.facts += found.facts
+            reach.hidden |= found.hidden
             if origin is Origin.USER:
                 reach.facts += self._not_overridden(base, names)
 
@@ -237,3 +272,15 @@ class Variables:
                     reach.facts.append(GlobalFact(namespace, name, Identical(defaults), True))
             if bytecode.scan(code).stored and origin_of(code.co_filename) > Origin.TORCH:
                 reach.entries += self.watcher.watch_function(function)
+
+
+def _is_about_others(own: frozenset[object], key: object) -> bool:
+    """Whether a key of a library's registry stands for a module or a class of some other model.
+
+    ``own`` has the ids of this model's modules and classes, and the ``str()`` of those classes.
+    """
+    subject = key() if isinstance(key, weakref.ref) else key
+    if isinstance(subject, str):
+        return subject.startswith("<class ") and subject not in own
+    is_class = isinstance(subject, type) and issubclass(subject, nn.Module)
+    return (is_class or isinstance(subject, nn.Module | None)) and id(subject) not in own

@@ -80,6 +80,12 @@ def service_view(
         def __call__(self, *args: object, **kwargs: object) -> object:
             return use("call_method", "__call__", *args, **kwargs)
 
+        def __enter__(self) -> object:
+            return use("call_method", "__enter__")
+
+        def __exit__(self, *error: object) -> Any:
+            return use("call_method", "__exit__", *error)
+
         def __next__(self) -> object:
             return use("call_function", next)
 

@@ -49,6 +49,7 @@ class Scan:
     compares_items: bool = False  # `values[0] is x`, where no proxy is made that could be checked
     matches_classes: bool = False
     may_return_true: bool = False
+    unknown: list[str] = dataclasses.field(default_factory=list)  # opcodes of a newer Python
     recovering: list[range] = dataclasses.field(default_factory=list)  # offsets in a `try`
     cleanup_lines: set[int] = dataclasses.field(default_factory=set)  # those in a `finally`
 
@@ -73,6 +74,18 @@ class Scan:
         statement = takewhile(lambda step: step.name not in ("POP_TOP", "STORE"), earlier)
         is_field = self.step_at(offset).name.startswith(("FORMAT_", "CONVERT_VALUE"))
         return is_field and any(step.value == callee for step in statement)
+
+    def discards(self, offset: int) -> bool:
+        """Whether the instruction at ``offset`` is a call whose result is dropped at once."""
+        index = self._index(offset)
+        return self.steps[index].name in _CALLS and self.steps[index + 1].name == "POP_TOP"
+
+    def may_read_later(self, variable: str, offset: int) -> bool:
+        """Whether some path from the instruction at ``offset`` loads a local variable."""
+        later = (
+            self.steps[i] for i in instructions.reachable(self.steps, self.step_at(offset).offset)
+        )
+        return any(step.name == "LOCAL" and step.value == variable for step in later)
 
     def unpacks(self, offset: int) -> int | None:
         step = self.step_at(offset)
@@ -110,8 +123,10 @@ def _scan(_: int, code: CodeType) -> Scan:
 def _note_names(found: Scan, code: CodeType) -> None:
     for before, step in zip([found.steps[0], *found.steps], found.steps, strict=False):
         name = str(step.value)
-        if step.name == "LOAD_GLOBAL":
+        if step.name in ("LOAD_GLOBAL", "LOAD_NAME"):  # the second is in code that `eval` runs
             found.globals_read.add(name)
+        elif step.name == "UNKNOWN":
+            found.unknown.append(name)
         elif step.name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             found.globals_written.add(name)
             found.stored.add(name)
@@ -224,6 +239,8 @@ def _original(steps: list[Step], index: int) -> int:
 
 def _note_handlers(found: Scan, code: CodeType) -> None:
     steps = found.steps
+    # The lines of a `finally` are compiled twice, so they are on the usual path too.
+    usual = {steps[index].line for index in instructions.reachable(steps, 0)}
     for span, handlers in instructions.handlers_of(code, steps):
         for handler in handlers:
             body = instructions.reachable(steps, handler)
@@ -232,6 +249,15 @@ def _note_handlers(found: Scan, code: CodeType) -> None:
                 continue
             if any(steps[i].name == "POP_EXCEPT" and steps[i + 1].name != "RERAISE" for i in body):
                 found.recovering.append(span)
+            elif any(_has_effect(found, i) and steps[i].line not in usual for i in body):
+                found.recovering.append(span)  # `except: undo(); raise`
             elif "RERAISE" in names and not any("EXC_MATCH" in name for name in names):
                 works = ("STORE_ATTR", "STORE_SUBSCR", "BINARY_OP", *_CALLS)
                 found.cleanup_lines.update(steps[i].line for i in body if steps[i].name in works)
+
+
+def _has_effect(found: Scan, index: int) -> bool:
+    step = found.steps[index]
+    return step.name in ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL") or found.discards(
+        step.offset
+    )

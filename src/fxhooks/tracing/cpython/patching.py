@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ from fxhooks.runtime.assumptions.facts import GENERATED
 from fxhooks.runtime.assumptions.patterns import MISSING
 
 _HANDLER = "<handler>"
+# The functions that `redirect` has made. Those of an earlier trace may await the collector.
+COPIES: weakref.WeakSet[types.FunctionType] = weakref.WeakSet()
 
 
 class Patcher:
@@ -68,6 +71,7 @@ class Patcher:
             function.__closure__,
         )
         original.__kwdefaults__ = function.__kwdefaults__
+        COPIES.add(original)
         # The collector cannot see into code, so a cycle through its constants would never be freed.
         handler = [make_handler(original)]
         self._stack.callback(handler.__setitem__, 0, original)

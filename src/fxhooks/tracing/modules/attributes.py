@@ -326,7 +326,7 @@ class Attributes:
         if isinstance(value, type):
             variables.add_class(reach, value, None)
         variables.add_classes_in(reach, given)
-        return value, given, patterns.describe(value, self.tree.path_of), reach
+        return value, given, variables.describe(reach, value, Origin.USER), reach
 
     def _large_table(self, path: str, name: str, value: dict[Any, object]) -> LargeTable:
         def assume(key: object) -> None:

@@ -1,25 +1,40 @@
-"""The root's arguments: a placeholder for each parameter, and what is assumed of its value."""
+"""The root's arguments: a placeholder for each parameter, and what is assumed of its value.
+
+A tensor or a number becomes a proxy. A container is rebuilt round its proxies, and its structure
+is assumed. Anything else is handed to the model as it is, and assumed to stay equal.
+
+A *label* is a string, a path or an array, or a list of those, as a batch has for its file names.
+It differs at each call, and most models never look at it. So a label is a proxy too, and only its
+class is assumed. If the model's code turns out to use one, the plan notes that, and the next pass
+hands out the label itself.
+"""
 
 import contextlib
 import inspect
 import operator
+import sys
+import types
 import typing
 from collections.abc import Callable
 from functools import partial
 from inspect import Parameter
+from pathlib import PurePath
 from typing import Any
 
 import torch
 from torch import fx
 
+from fxhooks import nesting
 from fxhooks.errors import TraceError
-from fxhooks.runtime import guards, structures
+from fxhooks.nesting import Keys
+from fxhooks.runtime import guards, nodes, structures
 from fxhooks.runtime.assumptions import facts, patterns
 from fxhooks.runtime.code.signature import Convention, parameters_of
 from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.failures import NeedsExamples
 from fxhooks.tracing.ledger import Ledger
 from fxhooks.tracing.options import AnyFunction, Args, Concrete, Kwargs, Options
+from fxhooks.tracing.plan import Plan
 from fxhooks.tracing.values.builder import GraphBuilder, erase
 from fxhooks.tracing.values.knowledge import UNKNOWN, Knowledge
 from fxhooks.tracing.values.operands import Operands
@@ -36,7 +51,9 @@ class Inputs:
         shadows: Shadows,
         ledger: Ledger,
         options: Options,
+        plan: Plan | None = None,
     ) -> None:
+        self.plan = plan or Plan()
         self.builder = builder
         self.operands = operands
         self.shadows = shadows
@@ -62,7 +79,16 @@ class Inputs:
             self.builder.place(inputs[-1], name)
         values = []
         for node, (name, (value, is_fixed)) in zip(inputs, given.items(), strict=True):
-            adopted, pattern = self._adopt(value, lambda node=node: node, is_fixed)  # type: ignore[misc]
+            # A plain string is more often a setting than a label, until a call brings another.
+            is_given = value is not signature.parameters[name].default and not is_fixed
+            is_varied = type(value) is not str or self.log.ask(
+                lambda: self.options.is_inside_a_call
+            )
+            place = (name,) if is_given and is_varied else None
+            if _has_a_cycle(value):
+                adopted, pattern = self._whole(self.shadows.private_copy(value), node)
+            else:
+                adopted, pattern = self._adopt(value, lambda node=node: node, is_fixed, place)  # type: ignore[misc]
             if isinstance(adopted, Value):
                 self._refine(adopted, hints.get(name))
             if not str(node.target).startswith("*"):  # the caller sees it, even after an error
@@ -88,7 +114,12 @@ class Inputs:
         """The signature, and for each parameter its value and whether that is to be constant."""
         options = self.options
         args, kwargs = options.example_args or (), options.example_kwargs or {}
-        signature = inspect.signature(forward)
+        declared = getattr(type(root := self.shadows.tree.root), options.method, None)
+        # An object that is set as `forward` may wrap the class's function, and pass `self` itself.
+        if not inspect.isroutine(forward) and inspect.unwrap(forward) is inspect.unwrap(declared):
+            signature = inspect.signature(types.MethodType(forward, root))
+        else:
+            signature = inspect.signature(forward)
         try:
             examples = signature.bind_partial(*args, **kwargs).arguments
         except TypeError as error:
@@ -157,7 +188,7 @@ class Inputs:
         )
 
     def _adopt(
-        self, value: object, make_node: Callable[[], fx.Node], is_fixed: bool
+        self, value: object, make_node: Callable[[], fx.Node], is_fixed: bool, place: Keys | None
     ) -> tuple[object, patterns.Pattern]:
         """What the model's code gets for an argument, and the pattern that later ones must fit."""
         cls = type(value)
@@ -165,11 +196,7 @@ class Inputs:
             known = Knowledge(visible=True, from_data=True, foreign=True)
             return self.builder.proxy(make_node(), known), patterns.PRESENT
         if isinstance(value, torch.Tensor):
-            example = (
-                self.shadows.private_copy(value, self._copies)
-                if self.options.run_examples
-                else UNKNOWN
-            )
+            example = self.shadows.private_copy(value, self._copies)
             known = Knowledge(example, self.log.ask(lambda: cls), visible=True, from_data=True)
             return self.builder.proxy(make_node(), known), patterns.TENSOR
         if cls in (int, float) and not is_fixed:
@@ -180,20 +207,20 @@ class Inputs:
             adopted, first, pattern = self._containers[id(value)]
             self._require(self.builder.helper(operator.is_, make_node(), first), "are one object")
             return adopted, pattern
-        if structures.storage_of(value) is None and not self.shadows.watcher.is_understood(value):
-            known = Knowledge(self.shadows.watcher.private(value), cls, foreign=True, stateful=True)
+        if place and _is_label(value) and not self.plan.labels.setdefault(place, False):
+            on_read = partial(self.plan.note_read, [place])
+            known = Knowledge(self.shadows.private_copy(value), cls, on_read=on_read)
             return self.builder.proxy(make_node(), known), patterns.OfType(cls)
         if structures.storage_of(value) is None:
-            if not isinstance(value, structures.ATOMS):
-                node = make_node()
-                self.builder.droppable.discard(node)
-                self.shadows.watcher.watch(value, "an argument", node)
-            return value, patterns.describe(value, lambda _: None)
+            return self._adopt_closed(value, make_node)
         node = make_node()
         groups = [
             {
                 key: self._adopt(
-                    each, partial(self.operands.part, node, value, is_item, key), is_fixed
+                    each,
+                    partial(self.operands.part, node, value, is_item, key),
+                    is_fixed,
+                    place and (*place, key),
                 )
                 for key, each in group.items()
             }
@@ -206,6 +233,30 @@ class Inputs:
             self.operands.set_binding(result, node)
             self._containers[id(value)] = result, node, pattern
         return result, pattern
+
+    def _adopt_closed(
+        self, value: object, make_node: Callable[[], fx.Node]
+    ) -> tuple[object, patterns.Pattern]:
+        """The same for a value that cannot be rebuilt, such as a set, a file or a generator."""
+        watcher = self.shadows.watcher
+        if isinstance(value, structures.ATOMS):
+            return value, patterns.Equal(value)
+        node = make_node()
+        # Each pass may get another copy of the value, so the plan knows it by its node.
+        key = sys.intern(f"the argument at {node.meta[nodes.SERIAL]}")
+        if self.log.ask(lambda: id(key) in self.plan.opaque) or not watcher.is_understood(value):
+            return self._whole(self.shadows.private_copy(value), node)
+        self.builder.droppable.discard(node)
+        entries = watcher.watch(value, "an argument", node)
+        for entry in entries:  # if the model writes to it, the next pass makes it a proxy
+            entry.holder = key
+            self.builder.session.call.watched[id(entry)] = entry, []
+        return value, patterns.describe(value, lambda _: None)
+
+    def _whole(self, example: object, node: fx.Node) -> tuple[Value, patterns.Pattern]:
+        """One proxy for a whole object, each use of which is then a node."""
+        known = Knowledge(example, type(example), foreign=True, stateful=True, from_unseen=True)
+        return self.builder.proxy(node, known), patterns.OfType(type(example))
 
     def _require(self, condition: fx.Node, what: str) -> fx.Node:
         message = f"The graph only covers calls in which two containers in the arguments {what}."
@@ -231,6 +282,31 @@ class Inputs:
         )
         if self._distinct is not None and not is_changed:
             erase(self._distinct)
+
+
+def _is_label(value: object) -> bool:
+    if type(value) in (list, tuple):
+        return bool(value) and all(map(_is_label, value))  # type: ignore[call-overload]
+    return type(value) in (str, bytes) or isinstance(value, PurePath) or structures.is_array(value)
+
+
+def _has_a_cycle(value: object) -> bool:
+    """Whether an argument has a part that leads back to it, so that no graph could rebuild it.
+
+    Raises:
+        ValueError: it is nested too deeply.
+    """
+    on_the_way: list[object] = []  # the containers that lead to the one being visited
+    for visit in nesting.walk(value, _raw_parts):
+        on_the_way[len(visit.keys) :] = [visit.value]
+        inside = (_raw_parts(visit.value) or {}).values()
+        if not set(map(id, inside)).isdisjoint(map(id, on_the_way)):
+            return True
+    return False
+
+
+def _raw_parts(value: object) -> dict[object, object] | None:
+    return operator.or_(*structures.parts(value)) if structures.storage_of(value) else None
 
 
 def _annotations(forward: AnyFunction) -> Kwargs:

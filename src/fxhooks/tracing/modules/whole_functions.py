@@ -7,7 +7,7 @@ import torch
 
 from fxhooks.runtime.nodes import Constant
 from fxhooks.tracing.cpython import bytecode
-from fxhooks.tracing.cpython.patching import Patcher
+from fxhooks.tracing.cpython.patching import COPIES, Patcher
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.failures import Cause, Untraceable
 from fxhooks.tracing.ledger import Ledger
@@ -40,7 +40,6 @@ class WholeFunctions:
         self.writes = writes
         self.plan = plan
         self._reasons: dict[tuple[str, FunctionType], str] = {}  # by the path of the caller
-        self._bodies: set[FunctionType] = set()  # copies, which run where one is not kept whole
         self._caught: set[FunctionType] = set()
 
     def install(self) -> None:
@@ -50,13 +49,16 @@ class WholeFunctions:
     def blame_a_function(self, failure: Untraceable) -> bool:
         """Keep whole the innermost function that is not yet; say whether there is one."""
         call = self.session.call
+        is_confused = failure.cause in (Cause.RAISES, Cause.UNSUPPORTED, Cause.FAILS_ON_EXAMPLES)
+        if is_confused and self.plan.note_read(self.plan.labels):
+            return False  # code in C may have turned away a proxy for a string
         if failure.cause in (Cause.FAILS_ON_EXAMPLES, Cause.SETTING) or not self.session.auto_leaf:
             return False
         for code, has_module in failure.suspects:
             if call.has_started_for_real and has_module and failure.cause in _DECISIONS:
                 return False
             for function in self.session.functions.with_code(code):
-                if function in self._bodies:
+                if function in COPIES:
                     continue
                 if call.has_started_for_real and function not in self.plan.whole:
                     self.plan.whole[function] = self.plan.start, str(failure)
@@ -73,7 +75,6 @@ class WholeFunctions:
             self.patcher.redirect(function, partial(self._substitute, function))
 
     def _substitute(self, function: FunctionType, body: FunctionType) -> object:
-        self._bodies.add(body)
         return self.substitutes.make(body, partial(self._call, function, body))
 
     def _reason(self, function: FunctionType) -> str | None:

@@ -12,6 +12,7 @@ from torch import fx
 
 from fxhooks.runtime import structures
 from fxhooks.runtime.layouts import FIXED, LIVE
+from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.examples.watcher import Watcher
 from fxhooks.tracing.values.builder import GraphBuilder
@@ -36,6 +37,7 @@ class Containers:
         self.shadows = shadows
         self.watcher = watcher
         self.is_local = builder.session.functions.is_local
+        self._exposed: dict[int, object] = {}  # by id, those that a hook or a leaf has seen
 
     def is_structure(self, value: object) -> bool:
         """Whether this is a container or object that the traced code made."""
@@ -83,7 +85,7 @@ class Containers:
         if isinstance(value, tuple):
             return structures.build(type(value), items, attributes)
         structures.refill(value, items, attributes)
-        self.operands.set_binding(value, node)
+        self._expose(value, node)
         return value
 
     def mutable_in(self, values: Iterable[object], nested: bool) -> Iterator[object]:
@@ -96,7 +98,7 @@ class Containers:
             seen.add(id(value))
             if isinstance(value, types.FunctionType):
                 if nested and self.is_local(value.__code__):
-                    pending += _captured(value)
+                    pending += closure_of(value)
                 continue
             is_callable = isinstance(value, types.MethodType | functools.partial)
             if not (self.is_structure(value) or (nested and is_callable)):
@@ -129,19 +131,45 @@ class Containers:
         for container in found:
             self._absorb(container, found, copies)
 
-    def note_closures(self, values: Iterable[object]) -> None:
-        """The graph gives a closure its variables as they are now, so they must stay that way."""
+    def kept_elsewhere(self, given: Iterable[object]) -> list[object]:
+        """The containers to ``absorb`` after a call, besides those that it is ``given``.
+
+        A hook or a leaf may have kept a list that it saw earlier, and change it during this call.
+        That matters for each such list or dict that the running code may go on to read.
+        """
+        found = {
+            id(each): each
+            for frame in (frames.of_the_model() if self._exposed else ())
+            for name, each in frame.f_locals.items()
+            if id(each) in self._exposed
+            and bytecode.scan(frame.f_code).may_read_later(name, frame.f_lasti)
+        }
+        for each in self.mutable_in(given, nested=True) if found else ():
+            found.pop(id(each), None)
+        self.operands.lower(tuple(found.values()), True, [])  # that code must find them up to date
+        return list(found.values())
+
+    def _expose(self, container: object, node: fx.Node) -> None:
+        self.operands.set_binding(container, node)
+        if isinstance(container, list | dict):
+            self.builder.journal.set(self._exposed, id(container), container)
+
+    def note_closures(self, values: Iterable[object], is_for_later: bool) -> None:
+        """The graph gives a closure its variables as they are now, so they must stay that way.
+
+        That matters for one that the backward pass calls, or that waits for a variable to be set.
+        """
         for each in values:
             if isinstance(each, types.FunctionType) and self.is_local(each.__code__):
-                self.builder.session.call.kept_closures.append((each, _captured(each)))
+                cells = list(closure_of(each)[0])
+                if is_for_later or any(cell is structures.UNSET for cell in cells):
+                    self.builder.session.call.kept_closures.append((each, cells))
 
     def has_a_closure_changed(self) -> bool:
         return any(
             now is not before
-            for function, captured in self.builder.session.call.kept_closures
-            for now, before in zip(
-                _cells_in(_captured(function)), _cells_in(captured), strict=False
-            )
+            for function, cells in self.builder.session.call.kept_closures
+            for now, before in zip(closure_of(function)[0], cells, strict=True)
         )
 
     def confirm(self, stored: object) -> None:
@@ -194,7 +222,7 @@ class Containers:
                 else:
                     result[key] = self._reread(part, old.get(key), each if is_known else UNKNOWN)
         structures.refill(container, *fresh)
-        self.operands.set_binding(container, node)
+        self._expose(container, node)
 
     def _reread(self, make_node: Callable[[], fx.Node], old: object, example: object) -> object:
         if isinstance(old, torch.Tensor):
@@ -250,14 +278,3 @@ class Containers:
             copies[id(value)] = structures.build(cls, *groups)
             return copies[id(value)]
         return value
-
-
-def _cells_in(captured: list[Any]) -> tuple[object, ...]:
-    return captured[0] if captured else ()
-
-
-def _captured(function: types.FunctionType) -> list[object]:
-    try:
-        return list(closure_of(function))
-    except ValueError:  # a variable that it closes over has no value yet
-        return []

@@ -63,11 +63,16 @@ class Decisions:
         self.tentative: list[_Tentative] = []
         self._guards: dict[tuple[fx.Node, str], fx.Node] = {}
         self._began = 0
+        self._arrived: int | None = None
 
     def begin(self) -> bool:
         """Start a decision, and say whether the proxies have just been given new values."""
         self._began = self.builder.serial
-        return not self.session.is_over and self.branching.arrive()
+        if not self.session.is_over and self.branching.arrive():
+            self._arrived = self._began
+        return (
+            self._arrived == self._began
+        )  # an earlier decision at this point may have added no node
 
     def require(self, condition: fx.Node, what: str) -> fx.Node:
         message = (
@@ -81,6 +86,8 @@ class Decisions:
 
     def guard(self, proxy: Value, what: str, test: Callable[[fx.Node], fx.Node]) -> fx.Node | None:
         """Add a guard and return it, unless the graph has it already."""
+        if proxy.fx_known.on_read:
+            proxy.fx_known.on_read()
         self.builder.stop_if_finished()
         earlier = self._guards.get((proxy.node, what))
         if self.session.is_over or not (earlier is None or torch_private.is_erased(earlier)):
@@ -94,7 +101,7 @@ class Decisions:
         """The proxy; or its value behind a guard, where no proxy can pass for it."""
         self.begin()
         known = proxy.fx_known
-        if known.value is None or isinstance(known.value, str):
+        if known.value is None or (isinstance(known.value, str) and not known.on_read):
             known.from_data = False
             return self.fix(proxy)
         if known.from_unseen and known.is_known:
@@ -260,6 +267,8 @@ class Decisions:
         kind = known.kind = known.kind or torch.Tensor
         is_input = proxy.node.op == "placeholder" and not self.branching.has_branched
         is_exact = is_exact and known.is_tensor
+        if is_exact and known.is_known:
+            kind = self.log.ask(lambda: type(known.value))
         if is_input and (is_exact or not known.is_known):
             pattern = patterns.OfType(kind) if is_exact else patterns.TENSOR
             self.ledger.assume_argument(str(proxy.node.target), pattern)
@@ -277,10 +286,16 @@ class Decisions:
 
     @paused
     def answer(self, proxy: Value, question: Callable[..., bool], *args: object) -> bool:
-        """What a function such as ``hasattr`` says of a value, behind a guard."""
+        """What a function such as ``hasattr`` says of a value, behind a guard.
+
+        A tensor with no example is taken to have the attributes of a plain one.
+        """
         self.begin()
         real = [each.fx_known.value if isinstance(each, Value) else each for each in args]
-        answer: bool = self._ask(proxy, lambda value: question(value, *real), structural=True)
+        if question is hasattr and proxy.fx_known.is_tensor and not proxy.fx_known.is_known:
+            answer = hasattr(torch.Tensor, str(args[0]))
+        else:
+            answer = self._ask(proxy, lambda value: question(value, *real), structural=True)
 
         def test(node: fx.Node) -> fx.Node:
             given = [self._operand(each) for each in args]

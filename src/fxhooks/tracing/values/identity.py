@@ -44,7 +44,7 @@ class Identity:
         is_read = step.name.startswith("LOAD") and step.value == "__class__"
         if is_read or step.name == "MATCH_CLASS" or (self.is_in_isinstance and "CALL" in step.name):
             self.is_in_isinstance = False
-            return self.decisions.class_of(proxy, is_read and proxy.fx_known.is_known)
+            return self.decisions.class_of(proxy, True)  # the class that it is tested for is unseen
         return Value
 
     def note_key(self, proxy: Value, frame: FrameType) -> None:

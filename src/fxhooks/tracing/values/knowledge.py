@@ -31,6 +31,7 @@ class Knowledge:
     uncertain: bool = False  # it could be anything, None included
     has_read_data: bool = False  # the leaf that made it turned a tensor's contents into a number
     assume: Callable[[], None] | None = None  # fixes it by the entry check instead of a guard
+    on_read: Callable[[], object] | None = None  # for a label in the arguments: see inputs.py
     origin: tuple[str, str] | None = None  # the module attribute that holds this very tensor
     identity: int | None = None  # the id of that tensor
     unnamed: tuple[fx.Node, ...] = ()  # attribute reads, which stock FX names at their first use
@@ -59,7 +60,7 @@ class Knowledge:
     def handed_on(self) -> "Knowledge":
         """The same value, after hooks have had the chance to replace it."""
         result = object.__new__(Knowledge)
-        result.__dict__.update(
-            self.__dict__, foreign=True, from_unseen=False, assume=None, origin=None, owner=None
-        )
+        result.__dict__.update(self.__dict__, foreign=True, assume=None, origin=None, owner=None)
+        # A shim notices a value that has become None, but not a part of one.
+        result.from_unseen &= not (self.is_tensor or self.kind in IMMUTABLE)
         return result

@@ -56,7 +56,7 @@ class Binding(NamedTuple):
 
 
 def closure_of(function: types.FunctionType) -> tuple[Any, ...]:
-    cells = tuple(each.cell_contents for each in function.__closure__ or ())
+    cells = tuple(map(structures.contents_of_cell, function.__closure__ or ()))
     return cells, function.__defaults__, function.__kwdefaults__
 
 
@@ -200,7 +200,8 @@ class Operands:
             return helper(Constant(value))
         if _is_member_of_a_c_enum(value):
             cls = type(value)
-            return helper(structures.enum_member, cls.__module__, cls.__name__, value.name)
+            name = cls.__qualname__ if "." in cls.__qualname__ else cls.__name__
+            return helper(structures.enum_member, cls.__module__, name, value.name)
         if home := _home_of(value):
             return helper(structures.global_variable, *home)
         if id(value) in self.watcher.sources:
@@ -379,7 +380,12 @@ class Operands:
             node = graph.helper(Constant(tensor))
         else:
             # Eager would make it anew at each call, with from_numpy or a legacy constructor.
-            self._made[id(tensor)] = tensor, tensor.clone()
+            plain = tensor.as_subclass(torch.Tensor)
+            self._made[id(tensor)] = plain, plain.clone()
             node = graph.helper_method("clone", graph.helper(Constant(self._made[id(tensor)][1])))
+            if type(tensor) is not torch.Tensor:
+                node = graph.helper_method("as_subclass", node, self.lower(type(tensor), True, []))
+            if vars(tensor):
+                graph.helper(structures.amend, node, {}, self._lower_items(vars(tensor), True, []))
             self.builder.journal.set(self.lifted, id(tensor), self.builder.proxy(node, known))
         return self.builder.proxy(node, known)

@@ -17,11 +17,10 @@ from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.examples import evaluation
 from fxhooks.tracing.examples.evaluation import Evaluator
 from fxhooks.tracing.examples.watcher import may_have
-from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
 from fxhooks.tracing.session import paused
 from fxhooks.tracing.tree import Tree
-from fxhooks.tracing.values import inference
+from fxhooks.tracing.values import handlers, inference
 from fxhooks.tracing.values.builder import GraphBuilder
 from fxhooks.tracing.values.containers import Containers
 from fxhooks.tracing.values.identity import Identity
@@ -44,6 +43,7 @@ _CHANGES = (
     "reverse",
 )
 _ITEM_CHANGES = (operator.setitem, operator.delitem, operator.iadd, setattr)
+_READS = (getattr, operator.getitem)
 _STATEMENTS = (operator.setitem, operator.delitem, setattr, delattr)
 
 
@@ -108,7 +108,7 @@ class Recorder:
                 lambda: may_have(known.value, name)
             )
             if not is_there:
-                if known.is_mutable or known.foreign:
+                if known.is_mutable or known.foreign or known.is_tensor:
                     self.decisions.answer(owner, hasattr, name)
                 raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
         # Methods of a tensor, but fields of what max() or sort() returns
@@ -155,7 +155,7 @@ class Recorder:
         if id(func) == id(torch.device) and not any(isinstance(each, Value) for each in args):
             return func(*args, **kwargs)
         if name.startswith("_set_"):
-            self.session.fail(Cause.SETTING, f"it changes PyTorch's settings with {name}")
+            handlers.refuse_setting(self.session, name)
         return self.record("call_function", func, args, kwargs)
 
     @paused
@@ -171,6 +171,7 @@ class Recorder:
         live: bool = False,
         name: str | None = None,
         is_named: bool = True,
+        is_dropped: bool = False,
     ) -> object:
         """Add a node, and return what stands for its result.
 
@@ -180,6 +181,7 @@ class Recorder:
             live: whether it keeps the containers that it is given, as unseen code may.
             name: a name for the node, if its target would not tell what it does.
             is_named: whether it may have one of the feature extractor's names.
+            is_dropped: whether the model's code drops the result, which then needs no guard.
         """
         if self.session.is_over:
             return _run_after_the_trace(op, target, args, kwargs)
@@ -198,8 +200,13 @@ class Recorder:
         may_change_a_container = self._may_change_what_was_given_away(op, target, args)
         if may_change_a_container:
             self.operands.flush()
+        is_function = unseen and op != "call_module"  # `calls.py` does the same for modules
+        kept = self.containers.kept_elsewhere([*args, *kwargs.values()]) if is_function else []
         inputs: list[Value] = []
         lowered, keywords = self.operands.lower_operation(args, kwargs, live or unseen, inputs)
+        for each in () if unseen else inputs:
+            if each.fx_known.on_read:
+                each.fx_known.on_read()
         node = self.builder.add(op, target, lowered, keywords, name)
         callee = self.tree.modules[target] if op == "call_module" else target
         name = name or (str(args[1]) if target is getattr else effects.name_of(node))
@@ -231,21 +238,23 @@ class Recorder:
         if is_named:
             self._name(node, known, args, inputs)
         if target is not getattr:
-            self.session.refuse_to_lose_a_cleanup()
+            handlers.refuse_to_lose_a_cleanup(self.session, node)
         if known.is_tensor or not (name in inference.SIZES or name in inference.PROPERTIES):
-            self.session.refuse_to_lose_a_handler()
-        is_nothing = known.value is None and not known.foreign and target is not getattr
-        is_statement = is_nothing or not run or target in _STATEMENTS
+            handlers.refuse_to_lose_a_handler(self.session)
+        is_nothing = known.value is None and not known.foreign and target not in _READS
+        is_statement = is_nothing or is_dropped or not (run or unseen) or target in _STATEMENTS
         result = None if is_statement else self.builder.proxy(node, known)
         if unseen:
             self.containers.absorb([*args, *kwargs.values()], copies)
             self.session.call.given_away += self.containers.mutable_in(
                 [*args, *kwargs.values()], True
             )
+        if kept:
+            self.containers.absorb(kept, {})
         if may_change_a_container:
             self.containers.absorb(self.session.call.given_away, {})
-        if name in ("register_hook", "checkpoint"):
-            self.containers.note_closures(args)
+        if unseen or name == "register_hook":
+            self.containers.note_closures(args, name in ("register_hook", "checkpoint"))
         return None if result is None else self.present(result)
 
     def present(self, proxy: Value) -> object:

@@ -1,0 +1,164 @@
+"""A trace touches no file. Only a call does, and then once, as in eager."""
+
+import csv
+import ctypes
+import functools
+import gzip
+import io
+import os
+import pickle
+import queue
+import shutil
+import sqlite3
+import threading
+
+import numpy as np
+import pytest
+import torch
+from support import module
+from torch import nn
+
+import fxhooks
+
+X = torch.ones(3)
+LIBC = ctypes.CDLL(None)
+
+
+def in_a_thread(x, path):
+    thread = threading.Thread(target=path.write_text, args=("new",))
+    thread.start()
+    thread.join()
+
+
+def with_open(x, path):
+    with open(path, "a") as file:
+        file.write("new")
+
+
+def with_gzip(x, path):
+    with gzip.open(path, "wb") as file:
+        file.write(b"new")
+
+
+def with_safetensors(x, path):
+    from safetensors.torch import save_file
+
+    save_file({"x": x}, path)
+
+
+@functools.cache
+def cached(path):
+    path.write_text("new")
+
+
+WRITERS = {
+    "open": with_open,
+    "gzip": with_gzip,
+    "write_bytes": lambda x, path: path.write_bytes(b"new"),
+    "FileIO": lambda x, path: io.FileIO(path, "w").close(),
+    "os.open": lambda x, path: os.close(os.open(path, os.O_WRONLY | os.O_TRUNC)),
+    "unlink": lambda x, path: path.unlink(),
+    "rename": lambda x, path: os.rename(path, f"{path}.old"),
+    "mkdir": lambda x, path: os.makedirs(f"{path}.d"),
+    "copy": lambda x, path: shutil.copy(path, f"{path}.copy"),
+    "sqlite": lambda x, path: sqlite3.connect(f"{path}.db").close(),
+    "torch.save": lambda x, path: torch.save(x, path),
+    "torch.save of a constant": lambda x, path: torch.save([1], f"{path}.é"),
+    "from_file": lambda x, path: torch.from_file(f"{path}.map", shared=True, size=4),
+    "np.save": lambda x, path: np.save(f"{path}.npy", x.numpy()),
+    "tofile": lambda x, path: x.numpy().tofile(str(path)),
+    "safetensors": with_safetensors,
+    "ctypes": lambda x, path: LIBC.unlink(bytes(path)),
+    "thread": in_a_thread,
+    "cache": lambda x, path: cached(path),
+}
+
+
+def files_in(folder):
+    return {each.name: each.is_file() and each.read_bytes() for each in folder.iterdir()}
+
+
+@pytest.mark.filterwarnings("ignore::fxhooks.EagerFallbackWarning")
+@pytest.mark.parametrize("examples", [None, X], ids=["blind", "examples"])
+@pytest.mark.parametrize("place", ["root", "child", "leaf"])
+@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+def test_only_a_call_writes(write, place, examples, tmp_path):
+    path = tmp_path / "results"
+    path.write_bytes(b"earlier")
+
+    def forward(self, x):
+        write(x, path)
+        return x * 2
+
+    model = module(forward) if place == "root" else nn.Sequential(module(forward))
+    leaves = ["0"] if place == "leaf" else []
+    traced = fxhooks.symbolic_trace(model, example_args=examples, leaf_modules=leaves)
+    assert files_in(tmp_path) == {"results": b"earlier"}
+    assert torch.equal(traced(X), X * 2)
+    assert files_in(tmp_path) != {"results": b"earlier"}
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda file: file.write("new"),
+        lambda file: print("new", file=file),
+        lambda file: csv.writer(file).writerow(["new"]),
+        lambda file: pickle.dump("new", file.buffer),
+        lambda file: torch.save("new", file.buffer),
+    ],
+    ids=["write", "print", "csv", "pickle", "torch.save"],
+)
+@pytest.mark.parametrize("leaves", [[], ["0"]], ids=["child", "leaf"])
+def test_a_file_that_is_open_already(write, leaves, tmp_path):
+    def forward(self, x):
+        write(self.file)
+        return x
+
+    with open(tmp_path / "log", "w") as file:
+        model = nn.Sequential(module(forward, file=file))
+        traced = fxhooks.symbolic_trace(model, example_args=X, leaf_modules=leaves)
+        assert file.tell() == 0
+        traced(X)
+        assert file.tell() > 0
+
+
+def test_a_queue_of_a_writing_thread_gets_nothing():
+    jobs, waiting = queue.Queue(), []
+    reader = threading.Thread(target=lambda: waiting.append(jobs.get()))
+    reader.start()
+    model = nn.Sequential(module(lambda self, x: (self.jobs.put(x), x)[1], jobs=jobs))
+    traced = fxhooks.symbolic_trace(model, example_args=X, leaf_modules=["0"])
+    traced(X * 5)
+    reader.join()
+    assert torch.equal(waiting[0], X * 5)
+
+
+def test_a_leaf_that_only_reads_is_tried_on_the_examples(tmp_path):
+    path = tmp_path / "gain"
+    path.write_text("2")
+
+    def forward(self, x):
+        y = self.scale(x)
+        return y.sum() if y.dim() == 1 else y
+
+    model = module(forward, scale=module(lambda self, x: x * int(path.read_text())))
+    assert fxhooks.symbolic_trace(model, example_args=X, max_graphs=1)(X) == 6
+
+
+def test_an_effect_that_the_root_depends_on_waits_for_the_first_call(tmp_path):
+    path = tmp_path / "log"
+
+    def log(self, x):
+        with_open(x, path)
+        return x
+
+    def forward(self, x):
+        y = self.log(x)
+        return y * 2 if y.dim() == 1 else y
+
+    traced = fxhooks.symbolic_trace(module(forward, log=module(log)), example_args=X)
+    assert not path.exists()
+    assert torch.equal(traced(X), X * 2)
+    assert torch.equal(traced(X[None]), X[None])
+    assert path.read_text() == "newnew"
