@@ -124,7 +124,7 @@ class Trace:
         outside = Variables(session, substitutes, watcher, ledger, plan)
         builtins = Builtins(recorder, outside, options.admits_to_tracing).by_name()
         surroundings = Surroundings(functions, outside, builtins, patcher)
-        session.listener = Monitor(identity, surroundings, regions, variables, False)
+        session.listener = Monitor(identity, surroundings, regions, variables)
 
         self.writes = writes = Writes(recorder, shadows, ledger, plan)
         self.whole = whole = WholeFunctions(recorder, substitutes, patcher, ledger, writes, plan)
@@ -136,7 +136,7 @@ class Trace:
         self.calls = Calls(tracer, recorder, attempts, shadows, ledger, variables, options.hookable)
         functions.handlers[Treatment.CHECKPOINT] = Checkpoints(self.calls).record
         self.attributes = Attributes(recorder, writes, functions, surroundings, shadows, ledger)
-        self.inputs = Inputs(builder, operands, shadows, ledger, options)
+        self.inputs = Inputs(builder, operands, shadows, ledger, options, plan)
 
     def record(self) -> Provenance:
         """Fill the tracer's graph. Raises ``Untraceable`` if the root cannot be traced."""

@@ -173,35 +173,6 @@ class Session(Profiler):
         self.quietly(self.before_failing, cause)
         raise self.flag(cause, reason)
 
-    def refuse_to_lose_a_handler(self) -> None:
-        """An operation that raised in a graph would find no ``except`` to recover from it."""
-        for call in self.calls:
-            for running, spans in call.recovering.items():
-                if call.failure is None and any(running.f_lasti in span for span in spans):
-                    self._lose_handler(call, running)
-
-    def refuse_to_lose_a_cleanup(self) -> None:
-        """After an error, a graph would not run the nodes of a ``finally`` or an ``__exit__``."""
-        running = frames.of_the_model()
-        for index, frame in enumerate(running):
-            code = frame.f_code
-            if origin_of(code.co_filename) <= Origin.TORCH:
-                continue
-            if code.co_name == "__exit__" or frame.f_lineno in bytecode.scan(code).cleanup_lines:
-                failure = Untraceable(Cause.UNSUPPORTED, "it has work to do even after an error")
-                failure.suspects = self.suspects(running[index:])
-                if not self.in_root or (self.auto_leaf and failure.suspects):
-                    self.blame(failure)
-
-    def _lose_handler(self, call: OpenCall, running: FrameType) -> None:
-        inner, self.call = self.call, call
-        failure = Untraceable(Cause.UNSUPPORTED, "it catches the errors of a tensor operation")
-        failure.suspects = self.suspects(frames.of_this_call(running))
-        self.call = inner
-        # The root cannot be a leaf. It loses the handler, as it does in stock FX.
-        if call is not self.calls[0] or (self.auto_leaf and failure.suspects):
-            call.failure = failure
-
 
 def _names_added_by(cls: type) -> set[str]:
     """The names that a class of modules adds to those of ``nn.Module``."""

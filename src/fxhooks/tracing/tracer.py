@@ -248,7 +248,7 @@ class HookTracer(fx.Tracer):
             lenient = dataclasses.replace(options, ignores_errors=True)
             return dataclasses.replace(replay, options=lenient)
         may_help = self._lacked_values or (failure.examples_may_help and not options.has_examples)
-        misses_hooks = failure.cause is Cause.RAISES and is_helped  # it may read what they store
+        misses_hooks = failure.examples_may_help and is_helped  # it may read what they store
         is_wrapped = "forward" in vars(self.root) and not isinstance(self.root, Function)
         needs_own_forward = failure.needs_own_forward or is_wrapped  # as it is for offloading
         waits = may_help or misses_hooks or (options.auto_leaf and needs_own_forward)

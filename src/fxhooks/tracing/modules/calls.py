@@ -132,7 +132,9 @@ class Calls:
             forward = partial(self._run_override, override, module)
         if torch_private.function_mode_count() > self.function_modes:
             self.session.fail(Cause.SETTING, "it calls a module under a torch function mode")
+        kept = self.recorder.containers.kept_elsewhere([*args, *kwargs.values()])
         result = self.chooser.call_module(module, forward, args, kwargs)
+        self.recorder.containers.absorb(kept, {})
         return self.recorder.identity.deliver(result)
 
     def _call_outsider(self, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
