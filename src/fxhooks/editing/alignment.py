@@ -56,7 +56,10 @@ def _same_operations(
 
 
 class Alignment:
-    """Two nodes are twins if they do the same operation at the same place in the sequence.
+    """Pairs a foreign graph's nodes with the model's own, and judges which calls it has whole.
+
+    Two nodes are *twins* if they do the same operation at the same place in the sequence. That is
+    a guess, as in any diff, so ``is_intact`` also compares how a call's twins are wired.
 
     Args:
         graph: the graph without shims, which a pass may have edited.

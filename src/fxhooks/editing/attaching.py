@@ -25,9 +25,11 @@ from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.provenance import Provenance
 from fxhooks.runtime.structures import LITERALS
 from fxhooks.runtime.switching import SwitchingModule
+from fxhooks.state import collector_paused
 from fxhooks.tracing.tracer import trace_like_stock
 
 
+@collector_paused()
 def attach(gm: fx.GraphModule, model: nn.Module) -> fx.GraphModule:
     """A new module that computes ``gm``'s graph on ``model``'s modules, and fires their hooks.
 

@@ -31,10 +31,12 @@ def hand_over(value: object) -> object:
 class Correspondence:
     """Pairs the nodes of a pass's result with those of the reference, which is the model's trace.
 
-    Many nodes come through a pass with their origin on them. The others are placed by the known
-    nodes around them. If ``add`` and ``relu`` are gone from between two convolutions, and there is
-    a ``quantized.add_relu`` between the same two, then that gives the value of ``relu``, and the
-    value of ``add`` exists no more.
+    Many nodes come through a pass with their origin on them. The others are placed by their
+    *position*: the nearest known nodes that they are computed from, and the nearest that they flow
+    into (see ``Dataflow``). Nodes of the two graphs that have one position do the same part of the
+    work. If ``add`` and ``relu`` are gone from between two convolutions, and there is a
+    ``quantized.add_relu`` between the same two, then that gives the value of ``relu``, and the
+    value of ``add`` exists no more. ``_match`` shows each case.
 
     Args:
         reference: the trace, with shims. It is given ``hand_over`` nodes.
@@ -47,8 +49,8 @@ class Correspondence:
         values: for a node of the reference, the node of the graph that gives the same value.
         places: for a node of the graph, the node of the reference whose work it does.
         skipped: the nodes of the reference that are gone, with the input that stands for each.
-        floating: the nodes of the graph that only take an item, and need not be at their place.
         deleted: those of them that did real work.
+        floating: the nodes of the graph that only take an item, and need not be at their place.
         attributes: by path, the graph's first node that reads an attribute and has no origin.
         result: what the reference returns, with its containers whole.
     """
@@ -129,9 +131,39 @@ class Correspondence:
         return name in _IDLE and name not in self._new_names
 
     def _match(self, old: list[fx.Node], new: list[fx.Node]) -> None:
-        """Pair the nodes that the two graphs have at one position."""
+        """Pair the nodes that the two graphs have at one position.
+
+        A position has at most one node with a known origin, the *survivor*, and it comes first. In
+        the examples here and below, the reference is on the left and the pass's result on the
+        right, ``fc`` is the next known node, and ``*`` marks the node that gives a located value.
+
+        First, nodes that have kept their names are paired from the end::
+
+            a = conv(x)          a = quantized_conv(x)
+            b = dropout(a)       b = quantized.dropout(a)   *
+            c = fc(b)            c = fc(b)
+
+        If nothing is known of what remains, the last new node stands for the last old one. The
+        values before it, such as the sum, exist no more::
+
+            a = x + y
+            b = relu(a)          b = quantized.add_relu(x, y)   *
+            c = fc(b)            c = fc(b)
+
+        A survivor whose weights have changed has taken in the nodes after it::
+
+            a = conv(x)
+            b = bn(a)            b = conv(x)   *
+            c = fc(b)            c = fc(b)
+
+        But if the next node was replaced too, it may have taken in some of that work. Then the
+        survivor only stands for what passes fold into a layer, and the product has no value::
+
+            a = bn(conv(x))      a = conv(x)   *
+            b = a * 2
+            c = b + y            c = quantized.add(a, y)
+        """
         real = [node for node in new if not self._is_new_conversion(node)]
-        # Pair from the end what has kept its name, as `dropout` has in `quantized.dropout`.
         while len(old) > 1 and len(real) > 1 and self._is_namesake(old[-1], real[-1]):
             start = new.index(real.pop())
             self.places[new[start]] = old[-1]
@@ -139,54 +171,68 @@ class Correspondence:
             old, new = old[:-1], new[:start]
         if not real:
             return
-        last, end = real[-1], new.index(real[-1]) + 1
-        survivor = old[0] if old[0] in self.made_from else None
-        gone = [node for node in old if node is not survivor]
-        is_replaced = last not in self.origins
-        if survivor is not None and self._is_unchanged(survivor):
-            own = self._exit_of(survivor)
-            if own is None or own not in new:
+        has_survivor, is_replaced = old[0] in self.made_from, real[-1] not in self.origins
+        if has_survivor and self._is_unchanged(old[0]):
+            if not self._match_unchanged(old, new, is_replaced):
                 return
-            if not gone:
-                self._locate(survivor, new[new.index(own) :])
-                return
-            if is_replaced:
-                self.values[survivor] = own
-            else:
-                self._match_deletion(survivor, gone, new[new.index(own) :])
-                return
-        elif survivor is not None and not is_replaced:
-            # Work that comes just before a node that was replaced may have gone into that node.
-            users = self._before.users[old[-1]]
-            if not all(user in self.made_from for user in users):
-                old = [survivor, *_leading(gone, self.model)]
+        elif has_survivor and not is_replaced and not self._has_known_users(old[-1]):
+            old = [old[0], *_leading(old[1:], self.model)]
+        end = new.index(real[-1]) + 1
         if self._before.is_funnel(old) and self._after.is_funnel(new[:end]):
             self.places.update({node: old[-1] for node in new[:end] if node not in self.origins})
             self._locate(old[-1], new[end - 1 :])
 
+    def _match_unchanged(self, old: list[fx.Node], new: list[fx.Node], is_replaced: bool) -> bool:
+        """Locate a survivor that is as it was, and say whether nodes after it remain to be paired.
+
+        Nodes that the pass has added after it run between its module's hooks and the next one's::
+
+            a = conv(x)          a = conv(x)   *
+                                 b = clamp(a)
+            c = fc(a)            c = fc(b)
+
+        If the nodes after it were replaced, the survivor keeps its value, and those remain::
+
+            a = conv(x)          a = conv(x)   *
+            b = relu(a)          b = gelu(a)
+            c = fc(b)            c = fc(b)
+
+        If they were deleted, their users now get the survivor's value::
+
+            a = conv(x)          a = conv(x)   *
+            b = tanh(a)
+            c = fc(b)            c = fc(a)
+        """
+        survivor, *gone = old
+        own = self._exit_of(survivor)
+        if own is None or own not in new:
+            return False
+        if gone and is_replaced:
+            self.values[survivor] = own
+            return True
+        members = set(old)
+        for node in gone if self._has_known_users(old[-1]) else ():
+            inputs = (each for each in node.all_input_nodes if self.source(each) in members)
+            if (first := next(inputs, None)) is not None:
+                self.skipped[node] = first
+                self.deleted.add(node)
+        self._locate(survivor, new[new.index(own) :])
+        return False
+
+    def _has_known_users(self, node: fx.Node) -> bool:
+        """Whether all the users of a node of the reference have come through the pass."""
+        return all(user in self.made_from for user in self._before.users.get(node, ()))
+
     def _is_namesake(self, old: fx.Node, new: fx.Node) -> bool:
         name = dataflow.operation_name(old, self.model)
         return new not in self.origins and name == dataflow.operation_name(new, self.root)
-
-    def _match_deletion(self, survivor: fx.Node, gone: list[fx.Node], new: list[fx.Node]) -> None:
-        """The nodes after one that is as it was are gone, and nothing has taken their place."""
-        if all(user in self.made_from for user in self._before.users[gone[-1]]):
-            members = {survivor, *gone}
-            for node in gone:
-                inputs = (each for each in node.all_input_nodes if self.source(each) in members)
-                first = next(inputs, None)
-                if first is not None:
-                    self.skipped[node] = first
-                    self.deleted.add(node)
-        self._locate(survivor, new)
 
     def _match_alone(self, node: fx.Node, taken: set[fx.Node]) -> None:
         """A node that the result does not depend on, or round which the pass has changed much."""
         own = self._exit_of(node)
         if own is None or own in taken:
             return
-        users = self._before.users.get(node, [])
-        if all(user in self.made_from for user in users) or self._is_unchanged(node):
+        if self._has_known_users(node) or self._is_unchanged(node):
             self.values[node] = own
 
     def _locate(self, node: fx.Node, run: list[fx.Node]) -> None:

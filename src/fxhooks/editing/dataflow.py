@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from torch import fx, nn
 
 from fxhooks.graph import effects
+from fxhooks.graph.effects import reads_size
 
 # The nearest known nodes that a value is computed from, and the nearest that it flows into.
 Position = tuple[frozenset[fx.Node], frozenset[fx.Node]]
-
-_SIZE_READERS = ("size", "dim", "numel", "len", "sym_size", "sym_numel", "sym_stride")
-_SIZE_ATTRIBUTES = ("shape", "ndim", "dtype", "device")
 
 
 def operation_name(node: fx.Node, root: nn.Module) -> str:
@@ -20,14 +18,6 @@ def operation_name(node: fx.Node, root: nn.Module) -> str:
     if node.op == "call_module":
         name = type(root.get_submodule(name)).__name__
     return name.partition(".")[0].replace("_", "").lower()
-
-
-def reads_size(node: fx.Node) -> bool:
-    """Whether a node only looks at its input's shape or type."""
-    if node.target is getattr:
-        return node.args[1] in _SIZE_ATTRIBUTES
-    is_call = node.op in ("call_function", "call_method")
-    return is_call and effects.name_of(node).partition(".")[0] in _SIZE_READERS
 
 
 def returns_its_input(node: fx.Node) -> bool:
@@ -69,6 +59,17 @@ def is_conversion(node: fx.Node, root: nn.Module) -> bool:
 
 class Dataflow:
     """The nodes on which a graph's result depends, and the position of each.
+
+    A node's position is a pair of sets: the nearest *known* nodes above it, and the nearest below.
+    A known node is its own nearest above. With ``conv`` and ``fc`` known::
+
+        a = conv(x)     # ({conv}, {fc})
+        b = bn(a)       # ({conv}, {fc})
+        c = b + x       # ({conv, x}, {fc})
+        d = fc(c)
+
+    A pass that fuses or replaces the unknown nodes leaves these pairs as they were. Reading a size
+    does not count as a use, since passes move such reads freely.
 
     A value may also reach the result through a write, as in ``self.last = y`` or ``out[0] = y``.
     So the nodes that only lead to a known node count too, without affecting the others.

@@ -236,7 +236,7 @@ def _lines_of(code: types.CodeType) -> set[tuple[str, int | None]]:
     return {(code.co_filename, line) for *_, line in code.co_lines()}
 
 
-# What an exported graph requires of its inputs. These paths are part of the saved format.
+# What an exported graph requires of its inputs.
 
 
 @fx.has_side_effect

@@ -20,7 +20,10 @@ from fxhooks.runtime.module import TracedModule
 
 
 class HookTransfer:
-    """A hook has a place in the result if it would see there the values that it saw before.
+    """Copies a traced module's hooks to the result of a pass, and lists those that it cannot.
+
+    A hook has a *place* in the result if it would see there the values that it saw before: its
+    module has its shims back, or is still called on the model's input and gives the model's output.
 
     Attributes:
         fused: the paths of layers that are still called, but whose output is not the model's.
@@ -35,6 +38,7 @@ class HookTransfer:
         self._was_leaf = {node.target for node in match.reference.find_nodes(op="call_module")}
         self._entered = set(map(nodes.entered_path, restoration.graph.nodes))
         self._whole = _run_whole(restoration.graph, match.root) & self._was_whole
+        # Of a model that is itself the result of a pass
         self._lost_earlier = set(getattr(match.model, "out_of_reach", ()))
         self._rewired: set[str] = set()  # layers whose input is not the model's
         self.fused: set[str] = set()

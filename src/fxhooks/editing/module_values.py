@@ -2,8 +2,6 @@
 
 A traced graph takes the model's own module there. A plain GraphModule is for passes, which replace
 and delete the children of any module that they can reach, so it gets modules of its own.
-
-This module's path and its class's name are part of the saved format.
 """
 
 from torch import fx, nn

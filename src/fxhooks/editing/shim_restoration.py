@@ -87,6 +87,18 @@ class Restoration:
     The graph's nodes keep their order and their names. Wherever the model's code reads a value
     through shims, the node that does the same work now reads it through copies of those shims.
 
+    The two graphs are walked side by side. Before a node of the pass's result is copied, the shims
+    that the reference has in front of that node's place are added::
+
+        reference                pass's result       new graph
+        call = enter(block, x)                       call = enter(block, x)
+        a = conv(call[0])        b = conv(x)         b = conv(call[0])
+        b = bn(a)
+        y = leave(call, b)                           y = leave(call, b)
+
+    A call *fails* if one of its shims needs a value that the result does not have, or if a value
+    crosses its edge without going through a shim. ``restore_shims`` then tries again without it.
+
     Attributes:
         graph: the new graph.
         copies: its node for each of the pass's result.
@@ -267,7 +279,7 @@ class Restoration:
 
     def _check_direct_read(self, user: fx.Node, places: list[fx.Node], node: fx.Node) -> None:
         """A value that the pass sends across a module's edge would get past its hooks."""
-        if node not in self._match.places or user.op == "output" or dataflow.reads_size(user):
+        if node not in self._match.places or user.op == "output" or effects.reads_size(user):
             return
         start = self._enclosing[self._match.places[node]]
         for place in places:

@@ -13,8 +13,10 @@ from fxhooks.runtime.code.compiled import CompiledGraph
 from fxhooks.runtime.code.generator import provenance_of, provenance_or_blank
 from fxhooks.runtime.guards import guard
 from fxhooks.runtime.module import TracedModule
+from fxhooks.state import collector_paused
 
 
+@collector_paused()
 def strip(gm: fx.GraphModule, *, guards: bool = True) -> fx.GraphModule:
     """A new, plain GraphModule with no shims, which shares the layers and weights that it uses.
 

@@ -4,7 +4,6 @@ import operator
 
 from torch import fx, nn
 
-from fxhooks.editing.dataflow import reads_size
 from fxhooks.graph import effects
 from fxhooks.graph.memory import Memory
 from fxhooks.runtime import guards, nodes
@@ -36,7 +35,8 @@ def _merge_sizes(graph: fx.Graph, model: nn.Module) -> None:
     for node in list(graph.nodes):
         inputs = node.all_input_nodes
         last_write.update(dict.fromkeys(memory.written_by(node), node))
-        if reads_size(node) or (inputs and sizes.issuperset(inputs) and _is_arithmetic(node)):
+        follows_sizes = bool(inputs) and sizes.issuperset(inputs) and _is_arithmetic(node)
+        if effects.reads_size(node) or follows_sizes:
             writes = [last_write.get(memory.group(each)) for each in inputs if each not in sizes]
             twin = first.setdefault(repr((node.target, node.args, node.kwargs, writes)), node)
             sizes.add(twin)

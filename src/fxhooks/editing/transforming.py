@@ -32,6 +32,7 @@ from fxhooks.runtime.code.signature import Convention
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.provenance import Provenance
 from fxhooks.runtime.retracing import is_mode, is_mode_fact, mode_fact
+from fxhooks.state import collector_paused
 
 Pass = Callable[[fx.GraphModule], "nn.Module | torch.export.ExportedProgram | PassResult | None"]
 
@@ -61,22 +62,34 @@ def transform(gm: fx.GraphModule, fn: Pass) -> fx.GraphModule:
         )
     if not callable(fn):
         raise TypeError(f"The pass must be callable, not a {type(fn).__name__}.")
-    model = gm.viewed_model()
     stripping.refuse_own_call("transform", gm)
-    reference = leaving.leaving_graph(gm, "transform", opens_hooked=True)
-    before = private_copy.prepare_reference(
-        reference, model, gm.graph_set().baseline.changed_modules
-    )
-    node_hooks = {
-        hook: hook.site.locate(reference) for hook in gm.graph_set().hooks if not hook.optional
-    }
-    plain = private_copy.private_copy(reference, before, model, type(gm).__name__)
+    with collector_paused():
+        model, edited = gm.viewed_model(), gm.graph_set().baseline.changed_modules
+        reference = leaving.leaving_graph(gm, "transform", opens_hooked=True)
+        before = private_copy.prepare_reference(reference, model, edited)
+        plain = private_copy.private_copy(reference, before, model, type(gm).__name__)
     if isinstance(model, Transformed):  # convert_fx reads what prepare_fx has left there
         plain.meta = copy.copy(gm.meta)
         transformed.take_over_state(plain, model)
+    return _with_hooks(gm, reference, before, plain, _graph_module(fn(plain), plain))
 
-    result = _graph_module(fn(plain), plain)
 
+@collector_paused()
+def _with_hooks(
+    gm: TracedModule,
+    reference: fx.Graph,
+    before: Provenance,
+    plain: fx.GraphModule,
+    result: fx.GraphModule,
+) -> TransformedView:
+    """A traced module that computes what a pass has made of ``plain``, with the hooks of ``gm``.
+
+    Args:
+        reference: the graph that ``plain`` was made from, with its shims.
+        before: what is known of that graph.
+    """
+    model, hooks = gm.viewed_model(), gm.graph_set().hooks
+    node_hooks = {hook: hook.site.locate(reference) for hook in hooks if not hook.optional}
     root = Transformed(result)
     root.is_exported = isinstance(model, Transformed) and model.is_exported
     convention = before.convention

@@ -18,6 +18,13 @@ _READERS = (operator.getitem, getattr, structures.raw_item)
 class Folding:
     """For each shim, and each node that reads from one, the value that it would pass on.
 
+    This is copy propagation. With no hook, ``y`` below is ``fc(x)``::
+
+        call = enter(block, (x,), {})     # needless
+        a = call[0]                       # resolves to x
+        b = fc(a)
+        y = leave(call, b)                # resolves to b
+
     Lists and objects that only exist for hooks to see are looked through as well.
 
     Args:

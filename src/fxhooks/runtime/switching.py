@@ -1,4 +1,4 @@
-"""A traced module with a graph for each mode. This class's path is part of the saved format."""
+"""A traced module with a graph for each mode."""
 
 from collections.abc import Mapping
 

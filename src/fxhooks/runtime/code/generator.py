@@ -21,7 +21,16 @@ from fxhooks.runtime.view import stand_ins
 
 
 class HookCodeGen(torch_private.CustomCodeGen):
-    """FX hands a graph's generator on to copies and rewrites, and the entry check with it."""
+    """Writes the ``forward`` of a traced graph, and holds what is known of that graph.
+
+    FX hands a graph's generator on to copies and rewrites, so they keep the entry check. It also
+    calls the generator whenever a GraphModule is built from the graph or an ``Interpreter`` runs
+    it, which is the only chance to refuse what those would get wrong.
+
+    Attributes:
+        model: the model that was traced.
+        owner: the module whose graph this is. A copy has none until its code is first written.
+    """
 
     def __init__(self, provenance: Provenance) -> None:
         super().__init__()
