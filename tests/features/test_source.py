@@ -262,3 +262,36 @@ def test_feature_that_a_reentrant_checkpoint_would_leave_without_gradient():
         extractor(x)
     with torch.no_grad():
         assert_equal(extractor(x), {"block.fc": model.block.fc(x)})
+
+
+# Hooks that work in place
+
+
+@pytest.mark.parametrize("path", ["", "blocks", "blocks.1", "blocks.1.fc"])
+def test_feature_is_kept_from_a_later_hook_that_works_in_place(path):
+    model, x = Net(), data()
+    extractor = create_feature_extractor(model, ["blocks.0", "blocks.1", "head"], output_key="out")
+    hooked = model.get_submodule(path)
+    if path in ("", "blocks"):
+        hooked.register_forward_hook(lambda module, args, output: output.mul_(2))
+    else:
+        hooked.register_forward_pre_hook(lambda module, args: args[0].mul_(2))
+    want = {}
+    handles = [
+        model.get_submodule(name).register_forward_hook(
+            lambda module, args, output, name=name: want.update({name: output.clone()})
+        )
+        for name in ("blocks.0", "blocks.1", "head")
+    ]
+    with torch.no_grad():
+        want["out"] = model(x)
+        for handle in handles:
+            handle.remove()
+        assert_equal(extractor(x), want)
+
+
+def test_without_hooks_a_feature_is_not_copied():
+    extractor = create_feature_extractor(Net(), ["blocks.0", "head"], return_inputs={"blocks.1": 1})
+    features = extractor(data())
+    assert features["blocks.0"] is features["1"]
+    assert "kept" not in fxhooks.strip(extractor).code

@@ -1,16 +1,34 @@
-"""One boundary between two stages: which values cross it, and in what form."""
+"""One boundary between two stages: which values cross it, and in what form.
+
+Only tensors may cross, so that a pipeline can send them. For this code, cut after ``fc``::
+
+    batch = x.size(0)
+    state = State(seen=[x])
+    y = self.fc(x)
+    return self.use(y, state).view(batch, -1)
+
+| The second stage needs | The first returns | The second then |
+|---|---|---|
+| A tensor, ``y`` | ``y`` | takes it |
+| A container that the graph builds, ``state`` | its tensors, ``x`` | builds it again |
+| A size, ``batch`` | ``x``, or else an empty tensor of its shape | reads the size again |
+| A weight or a constant | nothing | reads it again |
+| A value of unknown type, such as a leaf's result | what ``pack`` makes of it | unpacks it |
+
+The first stage checks that each value is what the graph took it for, since a hook may replace it.
+"""
 
 import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torch import fx, nn
+from torch import fx
 from torch.fx.node import Argument
 
-from fxhooks.features import carriers
-from fxhooks.features.evidence import (
+from fxhooks.features import packing
+from fxhooks.features.value_analysis import (
     Contents,
-    Evidence,
+    ValueAnalysis,
     is_hook_weight,
     is_metadata,
     is_read,
@@ -18,74 +36,53 @@ from fxhooks.features.evidence import (
     uses_as_object,
 )
 from fxhooks.graph import call_tree, effects
-from fxhooks.graph.call_tree import CallTree
 from fxhooks.graph.memory import Memory
 from fxhooks.runtime import guards, modes, nodes, shims, structures
 
 
 class Cut(NamedTuple):
-    """A stage ends after the node ``last``, and returns ``value`` first."""
+    """A stage ends after the node ``value``, and returns that first."""
 
     name: str
-    last: fx.Node
-    value: Argument
+    value: fx.Node
 
 
 class Boundary:
-    """Ends ``head`` at a cut, and moves all that follows to the new graph ``tail``.
+    """Ends the graph ``head`` at a cut, and moves all that follows to the new graph ``tail``.
 
-    ``constants`` and ``written`` are as for ``Evidence``.
+    A graph is cut from its last cut to its first, so that each node is moved only once.
     """
 
-    def __init__(
-        self,
-        head: fx.Graph,
-        model: nn.Module,
-        constants: dict[fx.Node, Argument],
-        written: set[str],
-    ) -> None:
-        self.head, self.tail = head, fx.Graph()
-        self._model = model
-        self._end = head.output_node()  # what is added to the head goes before this node
-        self._after: dict[fx.Node, None] = {}
-        self._evidence = Evidence(head, model, self._after, constants, written)
+    def __init__(self, values: ValueAnalysis, cut: Cut) -> None:
+        self.head, self.tail = values.graph, fx.Graph()
+        self._values = values
         self._copies: dict[fx.Node, Argument] = {}  # what stands for each node in the tail
         self._containers: dict[fx.Node, Argument] = {}  # the same, for the nodes that build them
         self._sent: dict[fx.Node, fx.Node] = {}  # each result of the head, and its placeholder
         self._outlines: dict[fx.Node, tuple[fx.Node, fx.Node]] = {}
+        self._added: set[fx.Node] = set()  # to the head
+        self._after = dict.fromkeys(drop_unused(values, after=cut.value))  # the nodes to move
+        self._end = next(iter(self._after))  # what is added to the head goes before this node
+        values.after.update(self._after)
+        self._divide(cut)
 
-    def divide(self, cut: Cut, later: list[Cut]) -> list[Cut]:
-        """Make the two graphs, and return the later cuts as they lie in the tail."""
-        order, last = list(self.head.nodes), cut.last
-        while last.next.op == "placeholder":
-            last = last.next
-        self._end = last.next
-        self._after.update(dict.fromkeys(order[order.index(self._end) :]))
+    def _divide(self, cut: Cut) -> None:
         self._hoist_reads(cut)
-        spans = CallTree(self.head).spans
-        opened = [s.start for s in spans if s.start not in self._after and s.end in self._after]
         self._send_named(cut)
-        for node in opened:
+        opened = [span.start for span in self._values.calls.open_at(cut.value)]
+        for node in reversed(opened):  # a region starts again in the tail, and a call is not ended
             if node.target is modes.open_mode:
                 self._copies[node] = self._copy(node)
-        ends = {}
         for node in self._after:
             if nodes.target_in(node, (shims.leave, shims.abandon)) and node.args[0] in opened:
                 self._copies[node] = self._bring(node.args[1]) if node.args[1:] else None
             elif node.target is not guards.keep or node.args[0] in self._after:
                 self._copies[node] = self._copy(node)
-            ends[node] = next(iter(reversed(self.tail.nodes)))
-        first = next(iter(self.tail.nodes))
-        values = [self._bring(each.value) for each in later]
         self._send_outlines()
-        clones = self._protect_inputs()
-        self._close_head()
-        values = fx.map_arg(values, lambda node: clones.get(node, node))
-        earliest = max(clones.values(), default=first)  # nodes compare by their position
-        return [
-            Cut(each.name, max(ends.get(each.last, first), earliest), value)
-            for each, value in zip(later, values, strict=True)
-        ]
+        self._protect_inputs()
+        output = self.head.output_node()
+        output.args, output.type = (tuple(self._sent),), None
+        call_tree.erase(self.head, [node for node in self._after if node is not output])
 
     def origins(self) -> list[object]:
         """What each result of the head is, in terms that hold in all graphs of the model."""
@@ -106,7 +103,7 @@ class Boundary:
                 is_early = is_read(node) and self._is_only_read(inputs[0], cut)
             if is_early:
                 if inputs == [cut.value]:
-                    self._add(carriers.require_container, cut.value, cut.name)
+                    self._add(packing.require_container, cut.value, cut.name)
                 hoisted.add(node)
                 self._hoist(node)
 
@@ -114,18 +111,19 @@ class Boundary:
         users = [user for user in source.users if user in self._after]
         if (
             source in self._after
-            or self._evidence.is_tensor(source)
-            or self._evidence.is_stored(source)
+            or self._values.is_tensor(source)
+            or self._values.is_stored(source)
         ):
             return False
         if not all(map(is_read, users)):
             return False
         if source is cut.value and any(user.target is getattr for user in users):
             return False  # it may be a tensor, whose replacement must take effect
-        return self._evidence.contents(self._evidence.resolve(source)) is None
+        return self._values.contents(self._values.resolve(source)) is None
 
     def _hoist(self, node: fx.Node) -> None:
         del self._after[node]
+        self._values.after.remove(node)
         if node is self._end:
             self._end = node.next
         else:
@@ -134,27 +132,22 @@ class Boundary:
     def _is_computed_by_hook(self, node: fx.Node) -> bool:
         """Whether this is a pruned or normalized weight, of a module that the head has entered."""
         owner = str(node.target).rpartition(".")[0]
-        calls = self.head.find_nodes(op="call_function", target=shims.enter, sort=False)
-        return is_hook_weight(self._model, str(node.target)) and any(
-            nodes.entered_path(call) == owner and call not in self._after for call in calls
+        return is_hook_weight(self._values.model, str(node.target)) and any(
+            call.start not in self._values.after for call in self._values.calls.calls_of(owner)
         )
 
     def _send_named(self, cut: Cut) -> None:
         value = cut.value
-        if isinstance(value, fx.Node):
-            checks = [user for user in value.users if user.target is carriers.require_container]
-            if checks:
-                self._bring(self._parts_needed(value))
-            elif self._evidence.contents(self._evidence.resolve(value)) is not None:
-                self._bring(value)
-            else:
-                is_sure = self._evidence.is_tensor(value)
-                sent = value if is_sure else self._add(carriers.tensor, value, cut.name)
-                self._copies[value] = self._send(sent)
-        else:
+        if any(user.target is packing.require_container for user in value.users):
+            self._bring(self._parts_needed(value))
+        elif self._values.contents(self._values.resolve(value)) is not None:
             self._bring(value)
+        else:
+            is_sure = self._values.is_tensor(value)
+            sent = value if is_sure else self._add(packing.tensor, value, cut.name)
+            self._copies[value] = self._send(sent)
         if not self._sent:
-            carriers.refuse(cut.name, "it holds no tensor")
+            packing.refuse(cut.name, "it holds no tensor")
 
     def _parts_needed(self, container: fx.Node) -> list[fx.Node]:
         parts = []
@@ -173,7 +166,7 @@ class Boundary:
         return copy
 
     def _bring(self, value: Argument) -> Argument:
-        return fx.map_arg(value, lambda node: self._carry(node, self._evidence.resolve(node)))
+        return fx.map_arg(value, lambda node: self._carry(node, self._values.resolve(node)))
 
     def _carry(self, node: fx.Node, known: Argument) -> Argument:
         """What stands for ``node`` in the tail. ``known`` is its value when no hook changes it."""
@@ -182,62 +175,60 @@ class Boundary:
         return self._copies[node]
 
     def _cross(self, node: fx.Node, known: Argument) -> Argument:
-        name = self._evidence.name(node)
-        if node in self._evidence.constants:
-            return self._evidence.constants[node]
+        name = self._values.name(node)
+        if node in self._values.constants:
+            return self._values.constants[node]
         if is_metadata(node):
             return self._read_outline(node)
-        if self._evidence.can_repeat(node):
+        if self._values.can_repeat(node):
             return self._copy(node)
         if not isinstance(known, fx.Node | tuple) and known is not ...:
-            self._add(carriers.require_constant, node, name, known)
+            self._add(packing.require_constant, node, name, known)
             return known
         if (
             isinstance(known, fx.Node)
-            and self._evidence.is_stored(known)
-            and not self._evidence.is_tensor(known)
+            and self._values.is_stored(known)
+            and not self._values.is_tensor(known)
         ):
-            self._add(carriers.require_constant, node, name, known)
+            self._add(packing.require_constant, node, name, known)
             return self._bring(known)
-        if (contents := self._evidence.contents(known)) is not None:
+        if (contents := self._values.contents(known)) is not None:
             if not isinstance(known, fx.Node):
                 return self._rebuild(node, contents)
             if known not in self._containers:
                 self._containers[known] = self._rebuild(node, contents)
             return self._containers[known]
-        if self._evidence.is_tensor(node) or (
-            isinstance(known, fx.Node) and self._evidence.is_tensor(known)
+        if self._values.is_tensor(node) or (
+            isinstance(known, fx.Node) and self._values.is_tensor(known)
         ):
             return self._send(node)
         if any(uses_as_object(user, node) for user in node.users):
-            carriers.refuse(name, "it is an object that the graph does not build")
-        placeholder = self._send(self._add(carriers.pack, node, name))
-        unpacked = self.tail.call_function(carriers.unpack, (placeholder,))
-        self._evidence.names[unpacked] = name
-        return unpacked
+            packing.refuse(name, "it is an object that the graph does not build")
+        placeholder = self._send(self._add(packing.pack, node, name))
+        return self.tail.call_function(packing.unpack, (placeholder,))
 
     def _send(self, node: fx.Node) -> fx.Node:
         inputs = list(self._sent.values())
         with self.tail.inserting_after(inputs[-1]) if inputs else self.tail.inserting_before(None):
             placeholder = self.tail.placeholder(f"value_{len(inputs)}")
-        placeholder.meta[nodes.TENSOR] = True
+        node.meta[nodes.TENSOR] = placeholder.meta[nodes.TENSOR] = True
         self._sent[node] = placeholder
         return placeholder
 
     def _rebuild(self, node: fx.Node, contents: Contents) -> Argument:
-        cls, name = contents.cls, self._evidence.name(node)
+        cls, name = contents.cls, self._values.name(node)
         keys = tuple(contents.items), tuple(contents.attributes)
-        self._add(carriers.require_parts, node, name, cls, *keys)
+        self._add(packing.require_parts, node, name, cls, *keys)
 
         def part(reader: Callable[..., object], key: object, known: Argument) -> Argument:
             existing = (u for u in node.users if u.target is reader and u.args[1:] == (key,))
             read = next((u for u in existing if u not in self._after and cls is tuple), None)
             read = read or self._add(reader, node, key)
             read.meta[nodes.PART] = True
-            self._evidence.names.setdefault(
+            self._values.names.setdefault(
                 read, f"{name}.{key}" if reader is getattr else f"{name}[{key!r}]"
             )
-            return self._carry(read, self._evidence.resolve(read) if known is ... else known)
+            return self._carry(read, self._values.resolve(read) if known is ... else known)
 
         reader = operator.getitem if cls in (tuple, list, dict) else structures.raw_item
         items = {key: part(reader, key, known) for key, known in contents.items.items()}
@@ -256,7 +247,7 @@ class Boundary:
         """Read a size or a dtype again in the tail, from a tensor that is like its source."""
         source = node.all_input_nodes[0]
         if source not in self._outlines:
-            self._outlines[source] = node, self.tail.call_function(carriers.like, (None,))
+            self._outlines[source] = node, self.tail.call_function(packing.like, (None,))
         args = (self._outlines[source][1], *self._bring(node.args[1:]))  # type: ignore[misc]
         return self.tail.create_node(node.op, node.target, args, dict(node.kwargs), node.name)
 
@@ -269,18 +260,19 @@ class Boundary:
                 continue
             with self.head.inserting_before(reader):
                 outline = self.head.call_function(
-                    carriers.outline, (source, self._evidence.name(source))
+                    packing.outline, (source, self._values.name(source))
                 )
             like.args = (self._send(outline),)
 
-    def _protect_inputs(self) -> dict[fx.Node, fx.Node]:
+    def _protect_inputs(self) -> None:
         """Let the tail write only to copies of its inputs, so that it can run on them again."""
-        in_tail = Memory(self.tail, self._model)
+        in_tail = Memory(self.tail, self._values.model)
         writers = {n: in_tail.written_by(n) for n in self.tail.nodes if not effects.only_rebinds(n)}
-        sure = (n for n, to in writers.items() if to and effects.writes_for_sure(n, self._model))
+        sure = (
+            n for n, to in writers.items() if to and effects.writes_for_sure(n, self._values.model)
+        )
         overwritten = {each for writer in sure for each in in_tail.sources(writer)}
         start = next(node for node in self.tail.nodes if node.op != "placeholder")
-        clones = {}
         for node, placeholder in self._sent.items():
             if not any(in_tail.group(placeholder) in groups for groups in writers.values()):
                 continue
@@ -288,30 +280,44 @@ class Boundary:
                 self._require_apart(node)
             users = list(placeholder.users)
             with self.tail.inserting_before(start):
-                clones[placeholder] = self.tail.call_method("clone", (placeholder,))
-            clones[placeholder].meta[nodes.TENSOR] = True
+                clone = self.tail.call_method("clone", (placeholder,))
+            clone.meta[nodes.TENSOR] = True
             for user in users:
-                user.replace_input_with(placeholder, clones[placeholder])
-        return clones
+                user.replace_input_with(placeholder, clone)
 
     def _require_apart(self, node: fx.Node) -> None:
-        memory = Memory(self.head, self._model)
-        stored = [n for n in self.head.find_nodes(op="get_attr") if n not in self._after]
-        others = [n for n in (*self._sent, *stored) if memory.group(n) == memory.group(node)]
+        memory = self._values.memory
+        # The nodes that this cut has added read a part of another, and may share its memory.
+        group = {n: memory.group(self._source_of(n)) for n in self._sent}
+        others = [n for n in self._sent if group[n] == group[node]]
+        if group[node] in memory.lasting:
+            stored = (n for n in self.head.find_nodes(op="get_attr") if n not in self._after)
+            others += [n for n in stored if memory.group(n) == group[node]]
         others.remove(node)
         if others:
-            self._add(carriers.require_apart, node, self._evidence.name(node), *others)
+            self._add(packing.require_apart, node, self._values.name(node), *others)
 
-    def _close_head(self) -> None:
-        self.head.output_node().args = (tuple(self._sent),)
-        self.head.output_node().type = None
-        call_tree.erase(self.head, [node for node in self._after if node.op != "output"])
-        for node in reversed(self.head.nodes):
-            if not node.users and (self._evidence.can_repeat(node) or is_metadata(node)):
-                self.head.erase_node(node)
+    def _source_of(self, node: fx.Node) -> fx.Node:
+        while node in self._added:
+            node = node.all_input_nodes[0]
+        return node
 
     def _add(self, target: Callable[..., object], *args: object) -> fx.Node:
         with self.head.inserting_before(self._end):
             node = self.head.call_function(target, args)  # type: ignore[arg-type]
         node.meta[nodes.PLUMBING] = True
+        self._added.add(node)
         return node
+
+
+def drop_unused(values: ValueAnalysis, after: fx.Node | None = None) -> list[fx.Node]:
+    """Erase the reads that only later stages used, and return the other nodes after ``after``."""
+    left = []
+    for node in reversed(values.graph.nodes):
+        if node is after or node.op == "placeholder":
+            break
+        if not node.users and (values.can_repeat(node) or is_metadata(node)):
+            values.graph.erase_node(node)
+        else:
+            left.append(node)
+    return left[::-1]

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from torch import fx, nn
@@ -12,15 +12,16 @@ from torch.fx.node import Argument
 from torch.utils.checkpoint import checkpoint
 
 from fxhooks.errors import HookError, TraceError
-from fxhooks.features import sequences, taps
+from fxhooks.features import attention_parts, sequences, taps
 from fxhooks.features.requests import Request, same_values
 from fxhooks.graph import attention, call_tree, names, safe_copies, slices
 from fxhooks.graph.call_tree import CallTree
 from fxhooks.graph.memory import Memory
-from fxhooks.graph.sites import Site, index_of
+from fxhooks.graph.sites import Site, index_of, module_ended_by
 from fxhooks.runtime import guards, modes, nodes, shims, structures
 from fxhooks.runtime.assumptions.facts import call_override
 from fxhooks.runtime.code.generator import provenance_or_blank
+from fxhooks.runtime.view import stand_ins
 
 _COPY_OF = "fxhooks_copy_of"  # a key of Node.meta: which value of which request a node sets aside
 
@@ -65,10 +66,14 @@ class _Feature:
     tapped: Tapped | None = None
 
     @property
+    def site(self) -> Site:
+        assert self.request.site is not None
+        return self.request.site
+
+    @property
     def module(self) -> str:
         """The path of the module whose call computes it."""
-        site = self.request.site
-        assert site is not None
+        site = self.site
         return (self.tapped and self.tapped.module) or (site.place.module if site.place else "")
 
 
@@ -133,7 +138,7 @@ def _find(graph: fx.Graph, model: nn.Module, number: int, request: Request) -> _
     for path in paths:
         alike = site if path == site.module else Site(site.name, path, -1)
         node = alike.locate(graph)
-        if node is not None and (alike.inner is None or nodes.target_in(node, attention.FUSED)):
+        if node is not None and (alike.inner is None or _can_expose(node, model)):
             if alike.call == -1:
                 _hold_each_call(index_of(graph).calls[str(path)])
             is_entry = request.is_input and node.target is shims.leave
@@ -161,6 +166,10 @@ def _find(graph: fx.Graph, model: nn.Module, number: int, request: Request) -> _
             f"{reason}. Ask for a module's output instead."
         )
     return None
+
+
+def _can_expose(node: fx.Node, model: nn.Module) -> bool:
+    return nodes.target_in(node, attention.FUSED) or attention_parts.is_softmax(node, model)
 
 
 def _lies_in(place: nodes.Place | None, call: nodes.Place | None) -> bool:
@@ -192,26 +201,22 @@ def _hold_each_call(calls: list[fx.Node]) -> None:
 
 
 def _open_nodes(features: list[_Feature], model: nn.Module) -> None:
-    """Give nodes of their own to attention weights, and to a leaf's inputs after its pre-hooks."""
-    for feature in features:
-        node, site = feature.end, feature.request.site
-        if feature.tapped or site is None:
+    """Give nodes of their own to parts of attention, and to a leaf's inputs after its pre-hooks."""
+    placed = [each for each in features if each.request.site and not each.tapped]
+    values = {each.site: each.end for each in placed if not each.request.is_input}
+    values = attention_parts.expose(values, model)
+    for feature in placed:
+        feature.end = feature.end if feature.request.is_input else values[feature.site]
+    for node in dict.fromkeys(each.end for each in placed if each.request.is_input):
+        if node.op != "call_module" or call_override(model.get_submodule(str(node.target))):
             continue
-        if site.inner is not None and nodes.target_in(node, attention.FUSED):
-            opened, result = attention.expose(node, site.name)
-        elif feature.request.is_input and node.op == "call_module":
-            if call_override(model.get_submodule(str(node.target))) is not None:
-                continue
-            result = CallTree.wrap(node)
-            opened = result.all_input_nodes[0]
-        else:
-            continue
+        end = CallTree.wrap(node)
+        start, work = end.all_input_nodes
         for each in features:
             if each.tapped and node in each.tapped.holders:
-                each.tapped.holders[each.tapped.holders.index(node)] = result.all_input_nodes[1]
+                each.tapped.holders[each.tapped.holders.index(node)] = work
             if each.end is node:
-                is_inside = each.request.is_input or (each.request.site or site).inner is not None
-                each.end = opened if is_inside and not each.tapped else result
+                each.end = start if each.request.is_input and not each.tapped else end
 
 
 def _read(feature: _Feature) -> None:
@@ -243,34 +248,60 @@ class _Protection:
     def __init__(self, live: list[fx.Node], memory: Memory, resumed: Resumed) -> None:
         self._memory, self._resumed = memory, resumed
         self._writers: dict[object, list[fx.Node]] = defaultdict(list)
+        self._calls: dict[object, list[fx.Node]] = defaultdict(list)  # whose hooks see a group
         for node in live:
             for group in memory.written_by(node):
                 self._writers[group].append(node)
+            if node.op == "call_module" or nodes.target_in(node, (shims.enter, shims.leave)):
+                for group in set(map(memory.group, node.all_input_nodes)):
+                    self._calls[group].append(node)
 
     def apply(self, feature: _Feature) -> Argument:
         count = itertools.count(1)
         return fx.map_arg(feature.value, lambda node: self._protect(node, feature, next(count)))
 
     def _protect(self, node: fx.Node, feature: _Feature, index: int) -> fx.Node:
-        writers = [each for each in self._writers[self._memory.group(node)] if each > feature.end]
-        if not writers or node.meta.get(nodes.TENSOR) is False:
+        group = self._memory.group(node)
+        writers = [each for each in self._writers[group] if each > feature.end]
+        calls = [each for each in self._calls[group] if each > feature.end]
+        if not (writers or calls) or node.meta.get(nodes.TENSOR) is False:
             return node
+        function: Callable[..., object] = (
+            safe_copies.kept_safe if writers else safe_copies.kept_from_hooks
+        )
         is_sure = any(self._memory.surely_overwrites(writer, node) for writer in writers)
-        is_plain = is_sure and node.meta.get(nodes.TENSOR)
+        if is_sure and node.meta.get(nodes.TENSOR):
+            function = structures.set_aside
+        purpose = feature.number, index, node.meta.get(nodes.SERIAL), bool(writers)
+        if not writers:  # the other side of a later guard may write to it, and need a real copy
+            node.meta[nodes.HELD] = math.inf
 
         # The copy comes at once, so that all later uses send their gradients through it. But a run
         # that enters midway cannot go back: unless it has made the copy, it does so as it enters.
-        start = feature.end.next
-        serial = self._resumed.copies.get((feature.number, index))
+        serial = self._resumed.copies.get(purpose)
         if serial is None:
             serial = _serial_near(feature.end, self._resumed.branch) + _fraction(feature, index)
-        while start.op == "placeholder" or start.meta.get(nodes.SERIAL, math.inf) < serial // 1:
-            start = start.next
-        with node.graph.inserting_before(start):
-            function = structures.set_aside if is_plain else safe_copies.kept_safe
-            copy = node.graph.call_function(function, (node,))
-        copy.meta = {nodes.PLUMBING: True, nodes.SERIAL: serial, _COPY_OF: (feature.number, index)}
+        with node.graph.inserting_before(_place_for(serial, feature.end)):
+            paths = dict.fromkeys(module_ended_by(n) or nodes.entered_path(n) for n in calls)
+            targets = [] if writers else [stand_ins.target_for(str(path)) for path in paths]
+            modules = [node.graph.create_node("get_attr", target) for target in targets]
+            copy = node.graph.call_function(function, (node, *modules))
+        for each in modules:
+            each.meta[nodes.PLUMBING] = True
+        copy.meta = {nodes.PLUMBING: True, nodes.SERIAL: serial, _COPY_OF: purpose}
         return copy
+
+
+def _place_for(serial: float, earliest: fx.Node) -> fx.Node:
+    """The node in front of which one with this serial goes, if it must follow ``earliest``."""
+    last, node = earliest, earliest.next
+    while node.op != "output":
+        if node.op == "placeholder" or node.meta.get(nodes.SERIAL, math.inf) < serial // 1:
+            last = node
+        elif nodes.SERIAL in node.meta:
+            break
+        node = node.next
+    return last.next
 
 
 def _serial_near(node: fx.Node, least: float) -> float:

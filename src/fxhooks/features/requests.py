@@ -1,6 +1,7 @@
 """What an extractor is asked for, and the sites that answer it."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from torch import fx, nn
 from fxhooks.errors import UnknownNameError
 from fxhooks.graph import leaves, names, slices
 from fxhooks.graph.sites import Site, index_of
-from fxhooks.graph.torchvision_names import CALL, node_for
+from fxhooks.graph.torchvision_names import CALL, Queries
 from fxhooks.runtime import shims
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.selection import glob, join
@@ -52,7 +53,7 @@ def make_wanted(outputs: dict[str, str], inputs: dict[str, str], output_key: obj
 
 
 def _refuse_repeated(keys: list[str | None]) -> None:
-    repeated = next((key for key in keys if keys.count(key) > 1), None)
+    repeated = next((key for key, count in Counter(keys).items() if count > 1), None)
     if repeated is not None:
         raise ValueError(
             f"Two requests have the output key {repeated!r}, so one would be lost. Give each its "
@@ -62,10 +63,10 @@ def _refuse_repeated(keys: list[str | None]) -> None:
 
 def resolve(graph: fx.Graph, model: nn.Module, wanted: Wanted, training: bool) -> list[Request]:
     """The requests of one mode, from a graph of that mode."""
-    requests = []
+    requests, queries = [], Queries(graph, model)
     for is_input, keys in ((False, wanted.outputs), (True, wanted.inputs)):
         for name, key in keys.items():
-            sites = _find(graph, model, name, training)
+            sites = _find(graph, model, queries, name, training)
             if len(sites) > 1 and key != name:
                 raise ValueError(
                     f"{name!r} matches {len(sites)} values, which cannot all have the key {key!r}. "
@@ -83,10 +84,12 @@ def resolve(graph: fx.Graph, model: nn.Module, wanted: Wanted, training: bool) -
     return requests
 
 
-def _find(graph: fx.Graph, model: nn.Module, query: str, training: bool) -> list[Site]:
+def _find(
+    graph: fx.Graph, model: nn.Module, queries: Queries, query: str, training: bool
+) -> list[Site]:
     index, name = index_of(graph), query.removesuffix(CALL)
     names.refuse_lost(model, name)
-    if (node := node_for(graph, index.names, query, model)) is not None:
+    if (node := queries.node_for(query)) is not None:
         return [_last_call(graph, index.site_of(node, name))]
     if (site := names.hidden_site(graph, model, name)) is not None:
         return [site]

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,14 +13,17 @@ from torch.fx.node import Argument
 from fxhooks import torch_private
 from fxhooks.editing.stripping import refuse_own_call
 from fxhooks.errors import HookError, describe_path
-from fxhooks.features.boundary import Boundary, Cut
+from fxhooks.features import attention_parts
+from fxhooks.features.boundary import Boundary, Cut, drop_unused
 from fxhooks.features.extractor import FeatureExtractor, Layout
 from fxhooks.features.pruning import Pruning, written_attributes
 from fxhooks.features.sources import graphs_to_split
+from fxhooks.features.value_analysis import ValueAnalysis
 from fxhooks.graph import attention
 from fxhooks.graph.call_tree import CallTree
 from fxhooks.graph.sites import Site, leaf_round
 from fxhooks.runtime import nodes, retracing
+from fxhooks.runtime.assumptions.facts import Fact
 from fxhooks.runtime.assumptions.patterns import Equal
 from fxhooks.runtime.code.generator import (
     HookCodeGen,
@@ -106,6 +110,7 @@ class _Version(NamedTuple):
 
     graphs: list[fx.Graph]
     known: Provenance
+    facts: dict[str, list[Fact]]  # the assumptions in `known`, by the path of their module
     crossing: list[object]  # which values each stage returns
     hooks: list[Hook]  # the node hooks that are not nodes of the graphs
 
@@ -114,7 +119,9 @@ def _divide(gm: fx.GraphModule, source: fx.Graph, sites: list[Site]) -> _Version
     graph = nodes.copy_graph(source)
     copies = dict(zip(source.nodes, graph.nodes, strict=True))
     known = dataclasses.replace(provenance_or_blank(source), recipe=None, replay=None)
-    version = _Version([graph], known, [], [])
+    version = _Version([graph], known, defaultdict(list), [], [])
+    for fact in known.assumptions.facts:
+        version.facts[fact.path].append(fact)
     hooks = gm.graph_set().hooks if isinstance(gm, TracedModule) else ()
     for hook in (each for each in hooks if not each.optional):
         node = hook.site.locate(source)
@@ -124,18 +131,23 @@ def _divide(gm: fx.GraphModule, source: fx.Graph, sites: list[Site]) -> _Version
             put = insertion.put_before if hook.before else insertion.put_after
             put(copies[node], hook.function)
 
-    cuts = _cuts(graph, {site: copies.get(site.locate(source)) for site in sites}, len(sites))
     model = gm.viewed_model() if isinstance(gm, TracedModule) else gm
+    cuts = _cuts(
+        graph, model, {site: copies.get(site.locate(source)) for site in sites}, len(sites)
+    )
     written = {join(*each) for each in known.written}
-    while cuts:
-        boundary = Boundary(graph, model, _constants(graph, known), written)
-        cuts, graph = boundary.divide(cuts[0], cuts[1:]), boundary.tail
-        version.graphs.append(graph)
+    values = ValueAnalysis(graph, model, _constants(graph, known), written)
+    for cut in reversed(cuts):
+        boundary = Boundary(values, cut)
+        version.graphs.insert(1, boundary.tail)
         version.crossing.append(boundary.origins())
+    drop_unused(values)
     return version
 
 
-def _cuts(graph: fx.Graph, located: dict[Site, fx.Node | None], count: int) -> list[Cut]:
+def _cuts(
+    graph: fx.Graph, model: nn.Module, located: dict[Site, fx.Node | None], count: int
+) -> list[Cut]:
     """A cut after each site, in the order of the graph."""
     ends: dict[Site, fx.Node] = {}
     for site, node in located.items():
@@ -147,22 +159,18 @@ def _cuts(graph: fx.Graph, located: dict[Site, fx.Node | None], count: int) -> l
         if node.op == "output" or nodes.target_in(node, (*nodes.OPENERS, *nodes.CLOSERS[1:])):
             raise HookError(f"Cannot split at {site.name!r}: that node has no value.")
         is_whole = node.target is attention.MULTI_HEAD or node.op == "call_method"
-        if site.inner is not None and is_whole:
+        if site.inner is not None and is_whole and not attention_parts.is_softmax(node, model):
             raise HookError(f"Cannot split at {site.name!r}: it lies inside a function of PyTorch.")
         if site.inner is not None and site.inner.layer not in (None, node.target):
             raise HookError(
                 f"Cannot split at {site.name!r}: {leaf_round(graph, str(node.target))}."
             )
         ends[site] = node
-    if len({(node, site.inner) for site, node in ends.items()}) < count:
+    ends = attention_parts.expose(ends, model)
+    if len(set(ends.values())) < count:
         raise ValueError("Two of the names at which to split stand for one value.")
-    for site in [each for each in ends if each.inner is not None]:
-        fused = ends[site]
-        weights, result = attention.expose(fused, site.name)
-        ends = {each: result if node is fused else node for each, node in ends.items()}
-        ends[site] = weights
-    cuts = [Cut(site.name, _after_hooks(node), _after_hooks(node)) for site, node in ends.items()]
-    return sorted(cuts, key=lambda cut: cut.last)
+    cuts = [Cut(site.name, _after_hooks(node)) for site, node in ends.items()]
+    return sorted(cuts, key=lambda cut: cut.value)
 
 
 def _after_hooks(node: fx.Node) -> fx.Node:
@@ -191,9 +199,13 @@ def _traced_stages(
     for number in range(len(versions[0].graphs)):
         graphs = [version.graphs[number] for version in versions]
         pruning = Pruning(model, graphs)
+        paths = [path for path, _ in pruning.root.named_modules(remove_duplicate=False)]
         _give_root_hooks(pruning.root, model if isinstance(gm, FeatureExtractor) else gm, number)
         for graph, version in zip(graphs, versions, strict=True):
-            known = version.known.keeping(pruning.still_applies)
+            about_stage = (fact for path in paths for fact in version.facts.get(path, ()))
+            facts = tuple(filter(pruning.still_applies, about_stage))
+            assumptions = dataclasses.replace(version.known.assumptions, facts=facts)
+            known = dataclasses.replace(version.known, assumptions=assumptions)
             if number > 0:  # only the first stage takes the model's arguments
                 assumptions = dataclasses.replace(known.assumptions, arguments={})
                 known = dataclasses.replace(known, assumptions=assumptions, convention=Convention())

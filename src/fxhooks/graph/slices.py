@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from torch import fx, nn
 
-from fxhooks.graph import call_tree, effects
+from fxhooks.graph import effects
 from fxhooks.graph.call_tree import CallTree
 from fxhooks.graph.folding import Folding
 from fxhooks.graph.memory import Memory
@@ -87,6 +87,3 @@ def holders(graph: fx.Graph, model: nn.Module, path: str) -> list[fx.Node]:
         return node.op.startswith("call") and is_work and is_given(node)
 
     return list(filter(holds, graph.nodes))
-
-
-put_shims_round, number_before = CallTree.wrap, call_tree.number_before

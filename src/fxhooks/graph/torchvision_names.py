@@ -1,7 +1,7 @@
 """Node names as torchvision's feature extractor gives them, and reads them."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from torch import fx, nn
@@ -97,33 +97,37 @@ def _is_path_of_another(node: fx.Node, name: str, model: nn.Module) -> bool:
     return other is not None and other is not find_module(model, str(node.target))
 
 
-def node_for(
-    graph: fx.Graph, names: dict[fx.Node, str], query: str, model: nn.Module
-) -> fx.Node | None:
-    """The node that a query means to torchvision: the last whose name starts with it.
+class Queries:
+    """Reads queries as torchvision does: each means the last node whose name starts with it."""
 
-    Args:
-        names: the graph's ``node_names``.
+    def __init__(self, graph: fx.Graph, model: nn.Module) -> None:
+        self._model, self._names = model, node_names(graph)
+        self._last: dict[str, fx.Node] = {}  # by each name, and by each path above a name
+        self._calls: dict[str, list[fx.Node]] = defaultdict(list)  # of each leaf
+        self._ends: dict[str | None, fx.Node] = {}  # of the last call of each other module
+        for node in graph.nodes:
+            name = self._names.get(node)
+            if node.target is shims.leave:
+                name = nodes.entered_path(node.all_input_nodes[0])
+                self._ends[name] = node
+            elif node.op == "call_module":
+                self._calls[str(node.target)].append(node)
+            self._last.update(dict.fromkeys(nodes.prefixes([name]) if name else (), node))
 
-    Raises:
-        ValueError: the query is one layer's path, and torchvision's name for another.
-    """
-    path = query.removesuffix(CALL)
-    calls = graph.find_nodes(op="call_module", target=path)
-    if path != query and calls:  # of several calls, the one that is listed in this way
-        listed = (node for node in calls if _is_path_of_another(node, names.get(node, ""), model))
-        return next(listed, calls[-1])
-    for node in reversed(graph.nodes) if path else ():
-        is_end = node.target is shims.leave
-        name = nodes.entered_path(node.all_input_nodes[0]) if is_end else names.get(node)
-        if name is None or not nodes.is_within(name, path):
-            continue
-        if name == query and _is_path_of_another(node, name, model):
+    def node_for(self, query: str) -> fx.Node | None:
+        """Raises a ``ValueError`` if the query is a module's path, and the name of another."""
+        path = query.removesuffix(CALL)
+        calls, node = self._calls.get(path, []), self._last.get(path)
+        if path != query:  # of several calls, take the one that is listed in this way
+            listed = [each for each in calls if self._has_two_readings(each)]
+            return (listed or calls)[-1] if calls else self._ends.get(path)
+        if node is not None and self._names.get(node) == query and self._has_two_readings(node):
             raise ValueError(
                 f"{query!r} has two readings: it is the path of a module, and torchvision's name "
                 f"for the layer {node.target!r}. Write '{query}{CALL}' for the first, or "
                 f"'{node.target}{CALL}' for the second."
             )
-        if path == query or is_end or name != path:
-            return node
-    return calls[-1] if calls else None
+        return node or (calls[-1] if calls else None)
+
+    def _has_two_readings(self, node: fx.Node) -> bool:
+        return _is_path_of_another(node, self._names.get(node, ""), self._model)

@@ -1,7 +1,8 @@
 """What a graph shows of a value that has to cross from one stage to the next."""
 
+import functools
 import operator
-from collections.abc import Container
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +10,11 @@ from torch import fx, nn
 from torch.fx.node import Argument
 
 from fxhooks import torch_private
+from fxhooks.features import packing
 from fxhooks.graph import effects
-from fxhooks.graph.folding import Folding
+from fxhooks.graph.call_tree import CallTree
+from fxhooks.graph.folding import REFILLS, Folding
+from fxhooks.graph.memory import Memory
 from fxhooks.graph.torchvision_names import node_names
 from fxhooks.runtime import nodes, shims, structures
 from fxhooks.runtime.assumptions.patterns import find_module
@@ -30,27 +34,42 @@ class Contents(NamedTuple):
     attributes: dict[str, Argument]
 
 
-class Evidence:
-    """Answers questions on the values of ``graph``, as they are at a cut.
+class ValueAnalysis:
+    """What kind of thing each value of a graph is: a tensor, a container, a size, a constant.
+
+    It is made once, before the graph is cut, and serves all cuts from the last to the first.
 
     Args:
-        after: the nodes that follow the cut.
         constants: the arguments whose values the first stage checks, which need not cross.
         written: the paths of attributes that a call assigns to, which cannot be read again.
+
+    Attributes:
+        after: the nodes that follow the cut at hand, also those that are in later stages by now.
+        names: what errors call each value.
+        resolve: gives a value as it would be if no hook changed it.
     """
 
     def __init__(
         self,
         graph: fx.Graph,
         model: nn.Module,
-        after: Container[fx.Node],
         constants: dict[fx.Node, Argument],
         written: set[str],
     ) -> None:
-        self._graph, self._model, self._after, self._written = graph, model, after, written
+        self.graph, self.model, self._written = graph, model, written
         self.constants, self.names = constants, node_names(graph)
-        # Gives a value as it would be if no hook changed it.
+        self.after: set[fx.Node] = set()
         self.resolve = Folding(graph).resolve
+        self.calls = CallTree(graph)
+        self._changes: dict[fx.Node, list[tuple[fx.Node, Argument]]] = defaultdict(list)
+        for node in graph.nodes:
+            if nodes.target_in(node, REFILLS):
+                container, *parts = self.resolve(node.args)
+                self._changes[container].append((node, parts))
+
+    @functools.cached_property
+    def memory(self) -> Memory:
+        return Memory(self.graph, self.model)
 
     def name(self, node: fx.Node) -> str:
         """What to call a value in an error."""
@@ -71,7 +90,7 @@ class Evidence:
         """Whether this is a constant, an attribute of the model, or a part of one."""
         if node.op == "get_attr":
             path = str(node.target)
-            return path not in self._written and not is_hook_weight(self._model, path)
+            return path not in self._written and not is_hook_weight(self.model, path)
         is_part = is_read(node) and (node.meta.get(nodes.PART) or node.args[-1] == "__self__")
         return _is_fixed(node) or bool(is_part and self.is_stored(node.all_input_nodes[0]))
 
@@ -106,10 +125,8 @@ class Evidence:
             contents = Contents(dict, dict(resolve(known.args[0])), {})
         if contents is None:
             return self._unpacked_tuple(known)
-        for node in self._graph.nodes:
-            is_change = nodes.target_in(node, (structures.refill, structures.amend))
-            if is_change and node not in self._after and resolve(node.args[0]) is known:
-                items, attributes = resolve(node.args[1:])
+        for node, (items, attributes) in self._changes.get(known, ()):
+            if node not in self.after:
                 if node.target is structures.amend and issubclass(contents.cls, list):
                     items = dict(enumerate([*contents.items.values(), *items.values()]))
                 if node.target is structures.amend:
@@ -122,7 +139,7 @@ class Evidence:
         is_unpacked = any(user.target is len and nodes.is_plumbing(user) for user in node.users)
         reads = [user for user in node.users if is_read(user) and user.target is not len]
         keys = [read.args[1] for read in reads if is_unpacked or read.meta.get(nodes.PART)]
-        is_passed_whole = any(not is_read(u) and u in self._after for u in node.users)
+        is_passed_whole = any(not is_read(u) and u in self.after for u in node.users)
         if not (is_passed_whole and keys) or set(keys) != set(range(len(set(keys)))):
             return None
         return Contents(tuple, dict.fromkeys(range(len(set(keys))), ...), {})
@@ -159,7 +176,7 @@ def origin(node: fx.Node) -> object:
 
 
 def uses_as_object(user: fx.Node, node: fx.Node) -> bool:
-    is_change = nodes.target_in(user, (structures.refill, structures.amend))
+    is_change = nodes.target_in(user, REFILLS)
     is_part = user.target is getattr and bool(user.meta.get(nodes.PART))
     return (is_change or is_part) and user.args[0] is node
 
@@ -174,4 +191,5 @@ def is_metadata(node: fx.Node) -> bool:
         return any(each.meta.get(nodes.TENSOR) for each in node.all_input_nodes)
     if node.target is getattr and not node.meta.get(nodes.PART):
         return isinstance(node.args[0], fx.Node) and node.args[1] in _METADATA
-    return node.op == "call_method" and node.target in _METADATA_METHODS
+    is_method = node.op == "call_method" and node.target in _METADATA_METHODS
+    return is_method or node.target is packing.outline
