@@ -13,6 +13,8 @@ from fxhooks.display.explanation import explain
 from fxhooks.display.picture import draw
 from fxhooks.display.summary import summary
 from fxhooks.editing.attaching import attach
+from fxhooks.editing.hook_list import list_hooks
+from fxhooks.editing.hook_points import add_hook_points
 from fxhooks.editing.node_hooks import register_node_hook, register_node_pre_hook
 from fxhooks.editing.stripping import strip
 from fxhooks.editing.transforming import transform
@@ -48,6 +50,7 @@ __all__ = [
     "ParityError",
     "TraceError",
     "UnreachableHookWarning",
+    "add_hook_points",
     "assert_parity",
     "attach",
     "capture",
@@ -60,6 +63,7 @@ __all__ = [
     "get_device_index",
     "get_graph_node_names",
     "include_dir",
+    "list_hooks",
     "register_forward_hook_with_dict",
     "register_node_hook",
     "register_node_pre_hook",

@@ -13,7 +13,7 @@ tracers = pytest.mark.parametrize("trace", [fx.symbolic_trace, fxhooks.symbolic_
 
 
 def zero(node, args, output):
-    assert node.graph.owning_module is not None
+    assert node.meta["name"]
     return output * 0
 
 
@@ -80,10 +80,9 @@ def test_hook_is_never_skipped_by_a_fallback():
     model = Net()
     gm = fxhooks.symbolic_trace(model, max_graphs=1)
     model.blocks[0].scale = 3
-    with fxhooks.register_node_hook(gm, "head", zero), pytest.raises(fxhooks.GuardError):
-        gm(data())
-    with pytest.warns(fxhooks.EagerFallbackWarning):
-        assert_same(gm, model, data())
+    with fxhooks.register_node_hook(gm, "head", zero), pytest.warns(fxhooks.EagerFallbackWarning):
+        assert not gm(data()).any()
+    assert_same(gm, model, data())
 
 
 def test_hook_on_an_extractor_holds_in_both_modes_and_in_copies():
@@ -106,8 +105,8 @@ def test_bad_requests_change_nothing():
         fxhooks.register_node_hook(gm, "output", zero)
     with pytest.raises(fxhooks.HookError, match="no arguments"):
         fxhooks.register_node_pre_hook(gm, "x", zero)
-    with pytest.raises(TypeError, match="Trace it first"):
-        fxhooks.register_node_hook(Net(), "x", zero)
+    with pytest.raises(TypeError, match="Pass an nn.Module"):
+        fxhooks.register_node_hook(gm.forward, "x", zero)
     assert gm.code == code
     fxhooks.register_node_pre_hook(gm, "head", lambda node, args: (*args, 1))
     with pytest.raises(fxhooks.HookError, match="returned 2 arguments"):
@@ -201,7 +200,7 @@ def test_hook_holds_in_a_graph_that_numbers_its_nodes_otherwise():
         assert_equal(gm(x, x), -model(x, x))
 
 
-def test_hook_in_a_module_that_another_graph_keeps_whole_is_an_error():
+def test_hook_in_a_module_that_another_graph_keeps_whole_fires():
     def forward(self, x):
         x = x + 1
         return x * 2 if not self.training and x.sum() > 0 else x
@@ -209,20 +208,19 @@ def test_hook_in_a_module_that_another_graph_keeps_whole_is_an_error():
     model = nested(forward)
     gm = fxhooks.symbolic_trace(model)
     with fxhooks.register_node_hook(gm, "1.add", zero):
-        with pytest.raises(fxhooks.HookError, match="'1.add'.*leaf"):
-            gm.eval()(data())
+        assert not gm.eval()(data()).any()
         assert not gm.train()(data()).any()
     assert_same(gm.eval(), model, data())
 
 
-def test_hook_in_a_function_that_another_graph_keeps_whole_is_an_error():
+def test_hook_in_a_function_that_another_graph_keeps_whole_fires():
     def helper(x, careful):
         x = x + 1
         return x * 2 if careful and x.sum() > 0 else x
 
     gm = fxhooks.symbolic_trace(nested(lambda self, x: helper(x, not self.training)))
-    with fxhooks.register_node_hook(gm, "1.add", zero), pytest.raises(fxhooks.HookError):
-        gm.eval()(data())
+    with fxhooks.register_node_hook(gm, "1.add", zero):
+        assert not gm.eval()(data()).any()
 
 
 @tracers

@@ -62,10 +62,6 @@ def test_past_max_graphs_the_model_runs_and_the_warning_says_what_varies():
     assert_same(traced, model, x, how="mean")
     with pytest.warns(fxhooks.EagerFallbackWarning, match="`how`.*max_graphs=2"):
         assert_same(traced, model, x, how="amax")
-    with fxhooks.register_node_hook(traced, "sub", lambda *_: None):
-        traced(x, how="mean")
-        with pytest.raises(fxhooks.GuardError, match="max_graphs=2"):
-            traced(x, how="amax")
     assert count(traced) == 2
 
 

@@ -175,7 +175,7 @@ def test_hook_that_changes_a_constant_is_followed_or_refused(register, change):
     with pytest.raises(fxhooks.HookError, match=f"'inner'.*{change}.*leaf_modules"):
         single(data())
     if change == "what args holds":  # the model cannot take that either
-        with pytest.raises(fxhooks.HookError, match="missing 1 required"):
+        with pytest.raises(TypeError, match="missing 1 required"):
             traced(data())
     else:
         assert_same(traced, model, data())

@@ -56,6 +56,7 @@ def test_methods_run_on_the_graph_with_the_models_attributes(clone):
     assert (traced.temperature, type(traced).temperature) == (5.0, 1.0)
     assert inspect.signature(traced.forward) == inspect.signature(model.forward)
     want = model.predict(x)
+    traced(x)  # a loaded module traces again at its first call
     with fxhooks.register_node_hook(traced, "head", negate), never_runs(model):
         assert_equal(traced.predict(x), -want)
 
@@ -232,20 +233,6 @@ def test_other_threads_and_copies_are_not_routed():
         assert_equal(traced.meanwhile(x), [model.blocks(x)] * 3)
 
 
-def test_a_hook_on_a_methods_own_operation_is_warned_of():
-    class Parted(Net):
-        def embed(self, x):
-            return self.stem(x) - 1
-
-        def forward(self, x):
-            return self.head(self.embed(x))
-
-    traced = fxhooks.symbolic_trace(Parted())
-    fxhooks.register_node_hook(traced, "sub", negate)
-    with pytest.warns(fxhooks.UnreachableHookWarning, match="'sub'.*`embed`"):
-        traced.embed(data())
-
-
 def test_a_method_that_checkpoints_a_hooked_child_has_eagers_gradient():
     class Frugal(Net):
         def features(self, x):
@@ -262,14 +249,14 @@ def test_a_method_that_checkpoints_a_hooked_child_has_eagers_gradient():
     assert_equal(gradient(traced), want)
 
 
-def test_an_edit_in_a_child_that_a_method_calls_is_warned_of():
+def test_an_edit_in_a_child_that_a_method_calls_is_refused():
     traced = fxhooks.symbolic_trace(Student())
     traced.graph.find_nodes(op="call_module", target="blocks.1.act")[0].target = "blocks.1.fc"
     traced.recompile()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         traced.predict(data())
-    with pytest.warns(fxhooks.UnreachableHookWarning, match="blocks.1"):
+    with pytest.raises(fxhooks.HookError, match="blocks.1"):
         traced.features(data())
 
 

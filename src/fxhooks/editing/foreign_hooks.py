@@ -9,10 +9,11 @@ from torch import fx, nn
 from fxhooks import torch_private
 from fxhooks.errors import HookError
 from fxhooks.graph import attention
+from fxhooks.graph.sites import Site
 from fxhooks.runtime import nodes
 from fxhooks.runtime.code.generator import make_savable
 from fxhooks.runtime.hooks import insertion
-from fxhooks.runtime.hooks.table import Hook
+from fxhooks.runtime.hooks.table import Hook, lone_node
 from fxhooks.runtime.module import TracedModule
 
 
@@ -36,17 +37,29 @@ def insert(gm: fx.GraphModule, hooks: list[Hook]) -> Callable[[fx.GraphModule], 
         for hook, node in found:
             if node is not None and hook.site.inner is not None:
                 watched.setdefault(node, []).append(hook)
-            elif node is not None and hook.keywords:
-                if node.kwargs:
-                    targets.append(insertion.put_on_keywords(node, hook.function).target)
             elif node is not None:
+                node.meta[nodes.FULL_NAME] = hook.site.name
                 put = insertion.put_before if hook.before else insertion.put_after
-                targets.append(put(node, hook.function).target)
+                targets.append(put(node, hook.function, hook.with_kwargs).target)
     # Our saved format has no place for the pytrees of an exported program.
     if not hasattr(torch_private.codegen_of(gm.graph), "pytree_info"):
         make_savable(gm)
     gm.recompile()
     return functools.partial(_remove, hooks, targets)
+
+
+def hooks_in(gm: fx.GraphModule) -> list[tuple[Hook, Callable[[], None]]]:
+    """The hooks in the graph that ``gm`` runs, each with a function that takes it out."""
+    found: list[tuple[Hook, Callable[[], None]]] = []
+    for node in gm.graph.nodes:
+        target = node.target
+        if isinstance(target, Watched):
+            found += [(each, functools.partial(_remove, [each], [], gm)) for each in target.hooks]
+        elif isinstance(target, nodes.NodeHook):
+            site = Site(target.name)
+            hook = Hook(site, target.hook, len(node.args) == 1, with_kwargs=target.with_kwargs)
+            found.append((hook, functools.partial(_remove, [], [target], gm)))
+    return found
 
 
 def _remove(hooks: list[Hook], targets: list[object], gm: fx.GraphModule) -> None:
@@ -61,7 +74,7 @@ def _remove(hooks: list[Hook], targets: list[object], gm: fx.GraphModule) -> Non
 
 
 class Watched:
-    """The target of a node that runs another node's call, and shows hooks its attention weights.
+    """The target of a node that runs another node's call, and shows hooks its attention's parts.
 
     The node's first argument holds the leaf that is called, if it is one, and each hook's layer.
     """
@@ -70,7 +83,6 @@ class Watched:
 
     def __init__(self, node: fx.Node, hooks: list[Hook]) -> None:
         self.name, self.op, self.target, self.hooks = node.name, node.op, node.target, hooks
-        self.node = node
 
     def __call__(
         self, modules: tuple[nn.Module, ...], /, *args: object, **kwargs: object
@@ -78,8 +90,12 @@ class Watched:
         leaf, *layers = modules
         with contextlib.ExitStack() as stack:
             for hook, layer in zip(self.hooks, layers, strict=True):
-                visit = functools.partial(hook.function, self.node, ())
-                stack.enter_context(attention.watching(layer, visit))  # type: ignore[arg-type]
+                assert hook.site.inner is not None
+                node = lone_node(hook.site.name, self.op, self.target)
+                visit = nodes.NodeHook(hook.function, node, hook.with_kwargs).on_part
+                stack.enter_context(attention.watching(layer, visit, part=hook.site.inner.part))
+            if self.op == "call_method":
+                return getattr(args[0], str(self.target))(*args[1:], **kwargs)
             return (leaf if isinstance(self.target, str) else self.target)(*args, **kwargs)
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -3,17 +3,18 @@
 import dataclasses
 import itertools
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.errors import HookError, UnknownNameError, suggest
-from fxhooks.graph import attention, leaves
+from fxhooks.graph import attention, leaves, unseen
 from fxhooks.graph.attention import Weights
 from fxhooks.graph.sites import Index, Site, index_of, leaf_round, module_ended_by, modules_round
 from fxhooks.graph.torchvision_names import without_number
+from fxhooks.graph.unseen import from_the_end as from_the_end
 from fxhooks.runtime import nodes, shims
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.code.generator import provenance_or_blank
@@ -21,11 +22,17 @@ from fxhooks.runtime.nodes import Place
 from fxhooks.selection import glob, join
 
 
-def resolve(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> list[Site]:
+def resolve(
+    graphs: Sequence[fx.Graph], query: str, root: nn.Module, with_unseen: bool = False
+) -> list[Site]:
     """The sites that a name or a glob stands for, in order. The first graph to know it decides.
 
     A module's path wins over a node's name, and that over the name that FX gave to a node. A glob
     matches the modules that are called, or else the nodes, and those that later graphs add.
+
+    Args:
+        graphs: none, for an eager model.
+        with_unseen: whether to look inside the code that the graphs keep whole, too.
 
     Raises:
         UnknownNameError: nothing matches.
@@ -33,12 +40,29 @@ def resolve(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> list[Sit
     """
     if not isinstance(query, str):
         raise TypeError(f"A node is named by a string, not by a {type(query).__name__}.")
+    query = from_the_end(root, query)
+    if query.endswith("()") and find_module(root, query[:-2]) is not None:
+        query = query[:-2]
+    elif graphs:
+        warn_of_other_reading(graphs[0], query)
     refuse_lost(root, query)
+    found = _in_graphs(graphs, query, root)
+    if (with_unseen or not graphs) and (not found or is_glob(graphs[0], query, root)):
+        inside = unseen_sites(graphs, query, root)
+        are_modules = [each for each in (*found, *inside) if is_path(each)]
+        found = are_modules or found + inside
+    if found:
+        return found
+    if not graphs:
+        raise unseen.unknown_name(root, query)
+    raise unknown_name(graphs[0], query, root, f"{type(root).__name__} has no node {query!r}.")
+
+
+def _in_graphs(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> list[Site]:
     for count, graph in enumerate(graphs, 1):
         found = _in_graph(graph, query, root)
         if found and is_glob(graph, query, root):
-            leaves.warn_of_passing_over(graph, query, passed_over(graph, query, root))
-            return found + _later_matches(graphs, count, query, root, _is_path(found[0]))
+            return found + _later_matches(graphs, count, query, root, is_path(found[0]))
         if found:
             return found
         if count > 1 and (site := added_sites(graphs[:count], root).get(query)) is not None:
@@ -48,7 +72,36 @@ def resolve(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> list[Sit
             return [index.site_of(node, query)]
         if (site := hidden_site(index.graph, root, query)) is not None:
             return [site]
-    raise unknown_name(graphs[0], query, root, f"{type(root).__name__} has no node {query!r}.")
+    return []
+
+
+def unseen_sites(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> list[Site]:
+    """The sites of a name or a glob that have no node, and that the graphs may compute."""
+    if graphs and not any(index_of(graph).has_unseen_code(root) for graph in graphs):
+        return []
+    return only_unseen(graphs, unseen.sites(root, query), root)
+
+
+def only_unseen(graphs: Sequence[fx.Graph], found: list[Site], root: nn.Module) -> list[Site]:
+    def is_unseen(site: Site) -> bool:
+        has_node = any(nodes_for(site, graph, root) for graph in graphs)
+        return not has_node and any(holders(graph, site.owner) for graph in graphs)
+
+    return list(filter(is_unseen, found)) if graphs else found
+
+
+def holders(graph: fx.Graph, path: str) -> list[fx.Node]:
+    return index_of(graph).holders(path)
+
+
+def nodes_for(site: Site, graph: fx.Graph, root: nn.Module) -> list[tuple[Site, fx.Node]]:
+    """The nodes that a site has in a graph. A bare one is looked up by its name, or its glob."""
+    found = [site]
+    if site.is_bare:
+        table = named_sites(graph, root)
+        names = filter(glob(site.name).fullmatch, table) if "*" in site.name else [site.name]
+        found = [table[name] for name in names if name in table and not is_path(table[name])]
+    return [(each, node) for each in found if (node := each.locate(graph)) is not None]
 
 
 def refuse_lost(root: nn.Module, path: str) -> None:
@@ -96,9 +149,9 @@ def added_sites(graphs: Sequence[fx.Graph], root: nn.Module) -> dict[str, Site]:
 
     seen, taken, added = set(map(identify, known.values())), {*known, *table}, {}
     for name, site in table.items():
-        if identify(site) in seen or (name in known and _is_path(site)):
+        if identify(site) in seen or (name in known and is_path(site)):
             continue
-        name = _free_name(without_number(name), taken) if name in known else name
+        name = free_name(without_number(name), taken) if name in known else name
         added[name] = dataclasses.replace(site, name=name)
     index.added[key] = added
     return added
@@ -139,8 +192,11 @@ def passed_over(graph: fx.Graph, query: str, root: nn.Module) -> list[str]:
     return index.passed_over[query]
 
 
-def _is_path(site: Site) -> bool:
-    return site.module == site.name
+def is_path(site: Site) -> bool:
+    """Whether a site is named as a module. A shared module's ``module`` is its first path."""
+    return (
+        site.module == site.name or site.is_by_alias or (site.is_call and site.within is not None)
+    )
 
 
 def _later_matches(
@@ -148,13 +204,12 @@ def _later_matches(
 ) -> list[Site]:
     pattern, later = glob(query), range(start + 1, len(graphs) + 1)
     added = (site for count in later for site in added_sites(graphs[:count], root).values())
-    return [site for site in added if _is_path(site) == of_modules and pattern.fullmatch(site.name)]
+    return [site for site in added if is_path(site) == of_modules and pattern.fullmatch(site.name)]
 
 
 def _in_graph(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
     index, table = index_of(graph), named_sites(graph, root)
-    if query in table and _is_path(table[query]):
-        warn_of_other_reading(graph, query)
+    if query in table and is_path(table[query]):
         return [table[query]]
     if is_glob(graph, query, root):
         return matches(graph, query, root)
@@ -166,7 +221,7 @@ def _in_graph(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
 def _matching(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
     index, pattern = index_of(graph), glob(query)
     found = [site for name, site in named_sites(graph, root).items() if pattern.fullmatch(name)]
-    modules = {site.name: site for site in found if _is_path(site)}
+    modules = {site.name: site for site in found if is_path(site)}
     # A container is left out, since it has no output of its own.
     dissolved = index.dissolved & {path for node in index.names for path in modules_round(node)}
     for path in filter(pattern.fullmatch, dissolved - _lost_modules(root)):
@@ -182,11 +237,12 @@ def warn_of_other_reading(graph: fx.Graph, path: str) -> None:
     """Warn if the path of a module, such as ``ln_1``, is also the name of another node."""
     index = index_of(graph)
     other = index.by_name.get(path)
-    if other in index.names and index.names[other] == path and module_ended_by(other) != path:
+    is_other = other in index.names and index.names[other] == path
+    if path in index.calls and is_other and module_ended_by(other) != path:
         meaning = f"the layer {other.target!r}" if other.op == "call_module" else "another node"
         warnings.warn(
-            f"{path!r} is the path of a module, and that is the one used. To torchvision and to "
-            f"create_feature_extractor it is the name of {meaning}.",
+            f"{path!r} is the path of a module, and that is the one used. To torchvision it is "
+            f"the name of {meaning}. Write {path + '()'!r} to say that you mean the module.",
             stacklevel=leaves.users_level(),
         )
 
@@ -195,12 +251,17 @@ def warn_of_other_reading(graph: fx.Graph, path: str) -> None:
 
 
 def _name_sites(graph: fx.Graph, index: Index, root: nn.Module) -> dict[str, Site]:
-    # A module's path stands for the call that torchvision gives that name, or else for the last.
+    aliases: dict[nn.Module, list[str]] = defaultdict(list)
+    for path, module in root.named_modules(remove_duplicate=False):
+        if not unseen.is_hook_point(module):
+            aliases[module].append(path)
     paths = {}
     for path, calls in index.calls.items():
-        paths[next((each for each in calls if index.names.get(each) == path), calls[-1])] = path
+        # A module's path stands for the call that torchvision gives that name, or else the last.
+        chosen = next((each for each in calls if index.names.get(each) == path), calls[-1])
+        paths |= _by_parent(root, aliases.get(find_module(root, path), []), calls) or {chosen: path}
     # A module that is never called has a path all the same, and capture takes that for the module.
-    modules = {*index.calls, *(path for path, _ in root.named_modules(remove_duplicate=False))}
+    modules = {*index.calls, *itertools.chain(*aliases.values())}
     taken = {*modules, *index.names.values()}
     table: dict[str, Site] = {}
     for node in graph.nodes:
@@ -208,19 +269,32 @@ def _name_sites(graph: fx.Graph, index: Index, root: nn.Module) -> dict[str, Sit
         if name is None:
             continue
         if node not in paths and name in modules:  # a module's path hides torchvision's name
-            name = _free_name(name, taken)
+            name = free_name(name, taken)
         site = index.site_of(node, name)
-        for owner, inner in _attention_in(node, root):
-            weights = _weights_site(site, _free_name(join(owner, attention.NAME), taken), inner)
+        if node in paths and name != site.module:
+            site = dataclasses.replace(site, is_by_alias=True)
+        for owner, inner in _attention_in(node, index, root):
+            part = _weights_site(site, free_name(join(owner, inner.part), taken), inner)
             is_only = index.only_attention(site.place) is node
-            table[weights.name] = dataclasses.replace(weights, is_only=is_only)
+            table[part.name] = dataclasses.replace(part, is_only=is_only)
         table[name] = site
     for site in _hidden_sites(graph, root, taken):
         table.setdefault(site.name, site)
     return table
 
 
-def _free_name(stem: str, taken: set[str]) -> str:
+def _by_parent(root: nn.Module, paths: list[str], calls: list[fx.Node]) -> dict[fx.Node, str]:
+    """For a module that several parents share, the call that each of its paths stands for."""
+    found: dict[fx.Node, str] = {}
+    for path in paths if len(paths) > 1 else ():
+        parent = unseen.caller_of(root, path)
+        own = [call for call in calls if ["", *modules_round(call)][-2:-1] == [parent]]
+        if own:
+            found.setdefault(own[0] if own[0].op == "call_module" else own[-1], path)
+    return found
+
+
+def free_name(stem: str, taken: set[str]) -> str:
     numbered = (f"{stem}_{number}" for number in itertools.count(1))
     name = next(each for each in itertools.chain([stem], numbered) if each not in taken)
     taken.add(name)
@@ -231,21 +305,31 @@ def _weights_site(holder: Site, name: str, inner: Weights) -> Site:
     return dataclasses.replace(holder, name=name, module=None, inner=inner)
 
 
-def _attention_in(node: fx.Node, root: nn.Module) -> Iterator[tuple[str, Weights]]:
-    """The attention that a node computes, each with the path of the module that it belongs to."""
+def _attention_in(node: fx.Node, index: Index, root: nn.Module) -> Iterator[tuple[str, Weights]]:
+    """The parts of the attention that a node computes, each with the path of its module."""
+    is_leaf = node.op == "call_module"
     if attention.is_function(node):
-        yield nodes.innermost_module(node), Weights()
+        yield from ((nodes.innermost_module(node), Weights(None, each)) for each in attention.PARTS)
     elif (layer := attention.layer_run_by(node, root)) is not None:
-        yield layer, Weights(layer)
-    elif node.op == "call_module":
-        yield from _attention_layers(root, str(node.target))
+        yield from _attention_layers(root, layer)
+    elif node.op.startswith("call"):
+        function = find_module(root, str(node.target)) if is_leaf else node.target
+        if attention.parts_of(function, node.args, node.kwargs) == attention.SOFTMAX_PARTS:
+            around = ["", *modules_round(node)]
+            owner = around[-2] if is_leaf and len(around) > 1 else around[-1]
+            if not index.has_fused_attention(owner):
+                yield from ((owner, Weights(None, each)) for each in attention.SOFTMAX_PARTS)
+        elif is_leaf:
+            yield from _attention_layers(root, str(node.target))
 
 
 def _attention_layers(root: nn.Module, path: str) -> Iterator[tuple[str, Weights]]:
     leaf = find_module(root, path)
     for inside, module in () if leaf is None else leaf.named_modules(prefix=path):
-        if isinstance(module, nn.MultiheadAttention) and attention.is_layer(module):
-            yield inside, Weights(inside)
+        if isinstance(module, nn.MultiheadAttention) and (
+            inside == path or attention.is_layer(module)
+        ):
+            yield from ((inside, Weights(inside, each)) for each in attention.PARTS)
 
 
 def _hidden_sites(graph: fx.Graph, root: nn.Module, taken: set[str]) -> Iterator[Site]:
@@ -259,16 +343,16 @@ def _hidden_sites(graph: fx.Graph, root: nn.Module, taken: set[str]) -> Iterator
     }
     blocks = {place.module for place in hidden.values()} - set(index_of(graph).calls)
     for name, place in hidden.items():
-        layer, site = layers[name], Site(name, place=place, hidden=True)
+        layer, site = layers[name], Site(name, place=place, hidden=True, within=place.module)
         if layer is not None and counts[layer] == 1:
             site = Site(layer, layer, 0, place, hidden=True)
         elif counts[name] == 1:  # a module's path hides torchvision's name
-            site = Site(_free_name(name, taken), place=place, hidden=True)
+            site = Site(free_name(name, taken), place=place, hidden=True, within=place.module)
         owner, _, operation = without_number(name).rpartition(".")
         if operation in (attention.FUSED[0].__name__, attention.MULTI_HEAD.__name__):
-            yield _weights_site(site, _free_name(join(owner, attention.NAME), taken), Weights())
+            yield _weights_site(site, free_name(join(owner, attention.NAME), taken), Weights())
         for owner, inner in _attention_layers(root, layer) if layer is not None else ():
-            yield _weights_site(site, _free_name(join(owner, attention.NAME), taken), inner)
+            yield _weights_site(site, free_name(join(owner, inner.part), taken), inner)
         yield site
         for path in sorted(blocks & nodes.prefixes([place.module]), reverse=True):
             if last_inside[path] == name:

@@ -1,18 +1,22 @@
 """Sites: what a name stands for, in a form that holds in every graph of a model."""
 
 import dataclasses
-from collections import defaultdict
+import functools
+from collections import Counter, defaultdict
+from typing import Any, cast
 
-from torch import fx
+from torch import fx, nn
 
 from fxhooks import torch_private
+from fxhooks.autowrap import EINOPS
 from fxhooks.errors import describe_path
-from fxhooks.graph import attention
+from fxhooks.graph import attention, effects
 from fxhooks.graph.attention import Weights
 from fxhooks.graph.torchvision_names import node_names
 from fxhooks.runtime import nodes, shims
+from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.code.generator import provenance_of, provenance_or_blank
-from fxhooks.runtime.nodes import Place
+from fxhooks.runtime.nodes import Address, Place
 
 _INDEX = "_fxhooks_index"
 
@@ -31,6 +35,11 @@ class Site:
         hidden: whether it lies in a checkpointed module, and so has no node in the model's graph.
         is_only: whether it is the weights of the one attention in its module's call. It then also
             stands for those on another branch, such as that for a call without a mask.
+        address: where the model's own code computes it, if it is an operation on tensors.
+        within: set if it was found without a graph. It is the path of the module whose own code
+            computes the value, or makes the call.
+        is_from_glob: whether a glob has led to it, so that it need not exist.
+        is_by_alias: whether its name is a second path of ``module``.
     """
 
     name: str
@@ -41,6 +50,37 @@ class Site:
     inner: Weights | None = None
     hidden: bool = False
     is_only: bool = False
+    address: Address | None = None
+    within: str | None = None
+    is_from_glob: bool = False
+    is_by_alias: bool = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Format 2 knew an operation under a checkpoint by a place that no graph has.
+        if state.get("hidden") and state["module"] is None:
+            state = {**state, "within": state["place"].module}
+        vars(self).update(state)
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether nothing but its name is known, which may end in a glob."""
+        return self.within is not None and self.module is None
+
+    @property
+    def is_call(self) -> bool:
+        """Whether it is one call of a module, known by its number."""
+        return self.module is not None and self.call is not None
+
+    @property
+    def owner(self) -> str:
+        """The path of the module that has to be watched for it, where no graph runs."""
+        layer = self.module if self.is_call else self.inner and self.inner.layer
+        found = (layer, self.within, self.place and self.place.module)
+        return next((each for each in found if isinstance(each, str)), self.name.rpartition(".")[0])
+
+    @property
+    def ending(self) -> str:
+        return self.name.removeprefix(f"{self.owner}.")
 
     def locate(self, graph: fx.Graph) -> fx.Node | None:
         """The node that computes this value; ``None`` if the graph takes a path without it."""
@@ -67,21 +107,6 @@ class Site:
         else:
             owner = self.name.rpartition(".")[0] if self.place is None else self.place.module
         return leaf_round(graph, owner) or _function_round(graph, self.place)
-
-    def relative_to(self, path: str) -> "Site":
-        """The same site in a graph whose root is the module at ``path``."""
-
-        def shorten(full: str | None) -> str | None:
-            return None if full is None else f"{full}.".removeprefix(f"{path}.")[:-1]
-
-        place, inner = self.place, self.inner
-        if place is not None and nodes.is_within(place.module, path):
-            call = 0 if place.module == path else place.call
-            place = place._replace(module=shorten(place.module) or "", call=call)
-        if inner is not None:
-            inner = Weights(shorten(inner.layer))
-        module, node = shorten(self.module), shorten(self.node)
-        return Site(self.name, module, self.call, place, node, inner, is_only=self.is_only)
 
 
 def _function_round(graph: fx.Graph, place: Place | None) -> str | None:
@@ -155,18 +180,65 @@ class Index:
         """The site of a node of this graph, under the given name."""
         path, own = module_ended_by(node), self.names.get(node, node.name)
         place = _place_of(node) if node in self.names else None
+        address = self.addresses.get(node)
         if path is None:
-            return Site(name, place=place, node=own)
+            return Site(name, place=place, node=own, address=address)
         calls = self.calls[path]
         if node.target is shims.leave:
             return Site(name, path, calls.index(node))
         # A layer that is called once is that layer wherever another graph calls it from.
-        return Site(name, path, 0 if len(calls) == 1 else None, place, own)
+        return Site(name, path, 0 if len(calls) == 1 else None, place, own, address=address)
+
+    @functools.cached_property
+    def addresses(self) -> dict[fx.Node, Address]:
+        """The address of each operation that a torch function mode would see, and each leaf's."""
+        found, turns = {}, Counter[tuple[object, ...]]()
+        has_examples = any("tensor_meta" in node.meta for node in self.names)
+        for node in self.graph.nodes:
+            place = _place_of(node)
+            operation = _operation_at(node, place, has_examples)
+            if place is not None and operation is not None:
+                lines = node.meta.get(nodes.LINES, cast(tuple, place.chain)[:-1])
+                key = place.module, place.call, lines, operation
+                found[node] = Address(*key, turns[key])
+                turns[key] += 1
+        return found
+
+    @functools.cached_property
+    def _unseen(self) -> dict[str, list[fx.Node]]:
+        found = defaultdict(list)
+        for node in self.graph.nodes:
+            if node.op == "call_module":
+                found[str(node.target)].append(node)
+            elif (place := _place_of(node)) is not None and _runs_unseen_code(node):
+                found[place.module].append(node)
+        return found
+
+    def holders(self, path: str) -> list[fx.Node]:
+        """The nodes that may run code of the module at ``path`` which has no nodes of its own."""
+        ends = self.calls.get(path, [])
+        is_open = not path or any(end.target is shims.leave for end in ends)
+        above = [path] if is_open else ["", *nodes.prefixes([path])]
+        return [node for each in above for node in self._unseen.get(each, ())]
 
     def only_attention(self, place: Place | None) -> fx.Node | None:
         """The attention in the module's call that holds ``place``, if there is just one."""
         found = [] if place is None else self._attention.get((place.module, place.call), [])
         return found[0] if len(found) == 1 else None
+
+    def has_fused_attention(self, path: str) -> bool:
+        return any(module == path for module, _ in self._attention)
+
+    def has_unseen_code(self, root: nn.Module) -> bool:
+        """Whether the graph runs anything whole but layers without children."""
+        return any(
+            node.op != "call_module"
+            or (leaf := find_module(root, path)) is None
+            or not effects.is_standard_layer(leaf)
+            or torch_private.child_table(leaf)
+            for path, found in self._unseen.items()
+            for node in found
+        )
 
     def first_leaf_round(self, path: str) -> fx.Node | None:
         above = (node for each in nodes.prefixes([path]) for node in self.calls.get(each, ()))
@@ -180,6 +252,34 @@ def _leaf_count(graph: fx.Graph) -> int:
 
 def _place_of(node: fx.Node) -> Place | None:
     return None if node.op == "placeholder" else node.meta.get(nodes.PLACE)
+
+
+def _runs_unseen_code(node: fx.Node) -> bool:
+    """Whether this calls a function that is kept whole. A leaf is not asked about."""
+    return not nodes.is_plumbing(node) and effects.is_opaque(node, nn.Module())
+
+
+def _operation_at(node: fx.Node, place: Place | None, has_examples: bool) -> str | None:
+    """The name under which a mode sees the node's operation; ``None`` if it sees nothing."""
+    last = None if place is None else cast(tuple, place.chain)[-1]
+    if not isinstance(last, str) or node.op == "get_attr" or node.target is shims.leave:
+        return None
+    if node.op == "call_module":
+        return last
+    if _runs_unseen_code(node) and effects.name_of(node) not in EINOPS:
+        return None
+    home = getattr(node.target, "__module__", None)
+    if node.op == "call_method" or home in ("_operator", "builtins", "math"):
+        # Such a function also takes sizes and tuples. Without examples, few are known as such.
+        is_binary = home == "_operator" and last not in ("getitem", "setitem")
+        operands = nodes.nodes_in(node.args) if is_binary else node.args[:1]
+        found = (each.meta for each in operands if isinstance(each, fx.Node))
+        if not any(meta.get(nodes.TENSOR, not has_examples) for meta in found):
+            return None
+    if node.target is getattr:
+        return last if node.meta.get(nodes.TENSOR, not has_examples) else None
+    plain = effects.IN_PLACE_OPERATORS.get(node.target) if home == "_operator" else None
+    return plain.__name__ if plain else last.replace(".", "_").lower()
 
 
 def modules_round(node: fx.Node) -> list[str]:

@@ -1,7 +1,9 @@
 """Shallow copies of modules, and a ``forward`` on an instance that follows them."""
 
 import copy
+import inspect
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -27,6 +29,11 @@ class OwnForward:
     def __wrapped__(self) -> Callable[..., Any]:
         """The ``forward`` that the module would have. ``inspect.signature`` looks for this."""
         return self.replaced or type(self.module).forward.__get__(self.module)
+
+    @property
+    def __code__(self) -> CodeType:
+        """``torch.export`` takes ``forward`` for a function."""
+        return inspect.unwrap(self).__code__
 
     def install(self) -> Any:
         vars(self.module).update({"forward": self, REPLICATE: self.replicate})

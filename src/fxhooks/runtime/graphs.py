@@ -1,56 +1,69 @@
-"""The graphs of one traced module, and the choice between them at each call."""
+"""The graphs of one traced module, and the choice between them at each call.
 
+A call goes down this list until something serves it:
+
+1. The generated ``forward`` runs the first graph, if its entry check is open and holds.
+2. Another whole graph whose entry check holds runs.
+3. A new graph is traced on this call's arguments, and kept.
+4. The model's own code runs, with a warning.
+5. ``GuardError``.
+
+A graph that has started may stop at a guard. A *continuation* then takes over its values, and
+finishes the call. Take a ViT that was traced in eval mode on 224 pixels. In training, ``training is
+False`` fails at the entry, so step 3 adds a whole graph. On 256 pixels the entry check holds, since
+it knows no sizes. The guard before the position embedding misses, and a continuation is added.
+"""
+
+import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Protocol, cast
+from collections.abc import Callable, Iterable, Mapping
+from typing import cast
 
 import torch
 from torch import fx, nn
 
-from fxhooks.errors import FxHooksError, TraceError, UnreachableHookWarning
-from fxhooks.runtime import guards, nodes, retracing
-from fxhooks.runtime.assumptions import patterns
+from fxhooks.errors import FxHooksError, GuardError, TraceError, UnreachableHookWarning
+from fxhooks.nesting import Args, Kwargs
+from fxhooks.runtime import guards, retracing
 from fxhooks.runtime.assumptions.facts import NOT_COMPILED
-from fxhooks.runtime.code.compiled import CompiledGraph, Program
+from fxhooks.runtime.code.compiled import CompiledGraph, Program, Standing
 from fxhooks.runtime.code.exits import Stop
-from fxhooks.runtime.code.writer import Resumption
+from fxhooks.runtime.copies import forward_of
 from fxhooks.runtime.entry import Values, stale_graph
-from fxhooks.runtime.hooks.routes import Forward, ends_of_calls, routes_for
-from fxhooks.runtime.hooks.routing import Route
-from fxhooks.runtime.hooks.table import Hook, Request
+from fxhooks.runtime.hooks.registry import NodeHooks
+from fxhooks.runtime.hooks.table import Hook
 from fxhooks.runtime.provenance import Recipe
 from fxhooks.runtime.view.edits import Baseline
 from fxhooks.runtime.view.fallbacks import FALLBACKS, own_method, refuse_circle
-from fxhooks.runtime.view.growth import Growth, kind_of
-from fxhooks.runtime.view.lock import exclusively, held, may_trace
+from fxhooks.runtime.view.growth import Growth, View, assumption_in, kind_of
+from fxhooks.runtime.view.lock import exclusively, may_trace, uncompiled
 
 GRAPHS = "_fxhooks_graphs"  # a key in a traced module's __dict__
 
 
-class View(Protocol):
-    """What the set needs of the traced module that is being called. Replicas share one set."""
+@dataclasses.dataclass(frozen=True)
+class NoGraph:
+    """Why no graph serves a call.
 
-    def viewed_model(self) -> nn.Module: ...
+    Attributes:
+        cause: what the nearest graph assumes in vain.
+        obstacle: why none is traced, as a sentence; ``None`` if that is nothing to warn of.
+    """
 
-    def fx_adopt(self, graph: fx.Graph) -> fx.Graph: ...
-
-    def fx_child(
-        self, purpose: str, path: str, call: int, hooks: list[Hook], method: str = "forward"
-    ) -> Forward | None: ...
-
-
-def _view(gm: nn.Module) -> View:
-    return cast(View, gm)
+    cause: str
+    obstacle: str | None = None
 
 
 class GraphSet:
-    """The module's ``forward`` is the first graph's, and hands over every call that needs more.
+    """Holds the graphs and the node hooks of a traced module. Its replicas share one set.
+
+    The module's ``forward`` is the first graph's code, and hands ``serve`` every call that needs
+    more. Lists here are replaced, never changed, so a call in another thread needs no lock.
 
     Attributes:
         first: the graphs that the module was made with. Users can reach and edit only these.
         later: those that were traced on demand, continuations included.
-        hooks: the node hooks, which hold in all of them.
         listeners: each is called with a new graph before that runs.
         is_model: whether the graphs were made to compute what the model's own method does.
     """
@@ -61,8 +74,7 @@ class GraphSet:
         self.first: list[CompiledGraph] = []
         self.later: list[CompiledGraph] = []
         self.code: list[fx.graph.PythonCode] = []  # of each of the first graphs
-        self.hooks: dict[Hook, None] = {}
-        self.requests: list[Request] = []
+        self.hooks = NodeHooks(self._every, self._refresh)
         self.listeners: list[Callable[[fx.Graph], object]] = []
         self.baseline = Baseline()
         self.compiler: Callable[..., Program | None] | None = None  # see `fxhooks.compile`
@@ -70,11 +82,6 @@ class GraphSet:
         self._whole: list[CompiledGraph] = []  # those that a call can start in
         self._for_compilers: list[CompiledGraph] = []  # the same, the most general first
         self._last: CompiledGraph | None = None  # the one that served the last call
-        self._routes: dict[str, Route] | None = None
-        self._ends = functools.cache(ends_of_calls)
-        self._outdated: list[CompiledGraph] = []  # to trace again at the first call that fits
-        # Calls that would stop for good in mid-graph, by graph and kind of input (None for all).
-        self._hopeless: dict[tuple[CompiledGraph, Hashable], tuple[str, str]] = {}
 
     # The graphs
 
@@ -83,19 +90,18 @@ class GraphSet:
         self.hide_hooks()
         first = [CompiledGraph(each, "the first trace", self._carry_on) for each in graphs]
         code = [each.write_forward() for each in first]
-        placed = _placed_hooks(self.first)
+        placed = self._placed_hooks()
         if self.first:  # someone may still hold the old `forward`
             self.first[0].check.is_open = False
-        self.first, self.code, self._last = first, code, None
-        self._ends.cache_clear()
+        self.first, self.later, self.code = first, [], code
         self.baseline.compare(graphs, [each.src for each in code])
-        self.later, self._whole, self._hopeless, self._routes = [], first, {}, None
-        self._outdated = [each for each in first if self._can_grow() and _is_outdated(each)]
         first[0].check.serve = self.serve
         for each in first:
-            self._install_hooks(gm, each, is_needed=each is not first[0])
-        self._open_or_close(gm)
-        for hook in placed - _placed_hooks(first):
+            if self._can_grow() and (each.provenance.is_provisional or _cannot_carry_on(each)):
+                each.standing = Standing.TO_RETRACE
+            self._make_ready(gm, each, needs_program=each is not first[0])
+        self._refresh(gm)
+        for hook in placed - self._placed_hooks():
             warnings.warn(
                 f"The node hook on {hook.site.name!r} no longer fires, since an edit has removed "
                 "its node. Register it again, on the node that replaces it.",
@@ -110,13 +116,12 @@ class GraphSet:
         return [each.graph for each in self.first]
 
     def all_graphs(self) -> list[fx.Graph]:
-        """Every graph and continuation, for finding names in."""
-        return [each.graph for each in (*self.first, *self.later)]
+        """The graphs and continuations in which names are found."""
+        return [each.graph for each in self._every() if each.root.standing is not Standing.GONE]
 
     def descriptions(self) -> list[tuple[fx.Graph, str]]:
         """Each graph that can serve calls, with why it was traced."""
-        live = (each for each in (*self.first, *self.later) if each.root in self._whole)
-        return [(each.graph, each.reason) for each in live]
+        return [(each.graph, each.reason) for each in self._every() if each.root in self._whole]
 
     def is_edited(self) -> bool:
         """Whether the graphs, node hooks aside, may differ from what the model does."""
@@ -125,14 +130,20 @@ class GraphSet:
     def mark_edited(self, gm: nn.Module, modules: set[str]) -> None:
         """Take note that the graphs were edited by hand before they were copied or saved."""
         self.baseline.mark_changed(modules)
-        self._outdated = []
-        self._open_or_close(gm)
+        for each in self.first:
+            each.standing = Standing.SERVING
+        self._refresh(gm)
+
+    def mark_loaded(self, gm: nn.Module) -> None:
+        """Take note that the graphs were saved. The model's code may have changed since."""
+        for each in self.first if self._can_grow() else ():
+            each.standing = Standing.TO_RETRACE
+        self._refresh(gm)
 
     def use_compiler(self, gm: nn.Module, compiler: Callable[..., Program | None]) -> None:
         """From now on, ask ``compiler`` for the program of each graph that is about to run."""
         self.compiler = compiler
-        if self.first:
-            self._open_or_close(gm)
+        self._refresh(gm)
 
     def is_simple(self, gm: nn.Module) -> bool:
         """Whether the first graph is all that a call is known to need now."""
@@ -141,94 +152,126 @@ class GraphSet:
             return False
         return not first.check.is_closed_to_compilers and first.check.broken_fact(gm) is None
 
-    def needs_hooks(self) -> bool:
-        return bool(self.requests) or any(not hook.optional for hook in self.hooks)
+    def is_tentative(self) -> bool:
+        """Whether the names may yet change, as no graph has been traced on real values."""
+        due = Standing.TO_RETRACE
+        return all(each.standing is due and each.provenance.is_provisional for each in self._whole)
+
+    def _every(self) -> list[CompiledGraph]:
+        return [*self.first, *self.later]
 
     def _can_grow(self) -> bool:
         has_recipe = self.recipe is not None and self.recipe.max_graphs > 1
         return has_recipe and not self.baseline.is_changed
 
-    def _is_full(self) -> bool:
-        return self.recipe is None or len(self.descriptions()) >= self.recipe.max_graphs
+    def _make_ready(self, gm: nn.Module, new: CompiledGraph, needs_program: bool = True) -> None:
+        self.hooks.install(gm, new)
+        if needs_program:
+            new.prepare(gm, with_hooks=bool(self.hooks))
+        new.note_modules(cast(View, gm).viewed_model())
 
-    def _can_fall_back(self) -> bool:
-        return not (self.is_edited() or self.needs_hooks())
+    def _add(self, gm: nn.Module, new: CompiledGraph) -> None:
+        self._make_ready(gm, new)
+        self.later = [*self.later, new]
+        self._announce(new.graph)
 
-    def _open_or_close(self, gm: nn.Module) -> None:
-        """Let ``forward`` run its own graph, unless the set has to see every call."""
-        first = self.first[0]
-        # `forward` has a variable for each node, which makes stopping at a guard slow.
-        is_open = not (self.hooks or self._hopeless or self._outdated or first.continuations)
-        is_open &= self.compiler is None
-        if not is_open or first not in self._whole or _takes_shortcuts(first):
-            first.prepare(gm, with_hooks=bool(self.hooks))
-        first.check.is_open = is_open and first in self._whole
-        self._for_compilers = sorted(self._whole, key=_takes_shortcuts)
-        first.check.is_closed_to_compilers = _takes_shortcuts(first)
-
-    def _add(self, gm: nn.Module, compiled: CompiledGraph) -> CompiledGraph:
-        self._install_hooks(gm, compiled, is_needed=True)
-        self.later, self._routes = [*self.later, compiled], None
-        self.announce(compiled.graph)
-        return compiled
-
-    def announce(self, graph: fx.Graph) -> None:
+    def _announce(self, graph: fx.Graph) -> None:
         for listener in list(self.listeners):
             listener(graph)
+
+    def _refresh(self, gm: nn.Module) -> None:
+        """Follow a change. ``forward`` runs its own graph, unless the set must see every call."""
+        if not self.first:
+            return
+        first, can_start = self.first[0], (Standing.SERVING, Standing.TO_RETRACE)
+        self.later = [each for each in self.later if each.root.standing is not Standing.GONE]
+        self._whole = [e for e in self._every() if e.root is e and e.standing in can_start]
+        self._for_compilers, self._last = sorted(self._whole, key=_takes_shortcuts), None
+        # `forward` has a variable for each node, which makes stopping at a guard slow.
+        is_plain = first.standing is Standing.SERVING and not (
+            first.dead_ends or first.continuations
+        )
+        is_open = is_plain and not self.hooks and self.compiler is None
+        if not is_open or _takes_shortcuts(first):
+            first.prepare(gm, with_hooks=bool(self.hooks))
+        first.check.is_open, first.check.is_closed_to_compilers = is_open, _takes_shortcuts(first)
 
     # Serving a call
 
     def serve(self, gm: nn.Module, values: Values) -> object:
         """Answer a call that ``forward`` has not run its own graph for."""
-        if self.first[0].check.is_closed_to_compilers and torch.compiler.is_compiling():
-            if self._can_fall_back():
-                return self._fall_back(gm, values, "", None)
+        is_compiling = torch.compiler.is_compiling()
+        if is_compiling and self.first[0].check.is_closed_to_compilers:
+            if not (self.hooks.all or self.is_edited()):
+                return self._fall_back(gm, values, NoGraph(""))
             for each in self._for_compilers:
-                if each.serves(gm, values):
+                if each.check.holds(gm, values):
                     return self._run(gm, each, values, {})
+        if self.hooks.all and not is_compiling:
+            return self.hooks.serving(gm, functools.partial(self._serve_hooked, gm, values))
+        return self._serve(gm, values)
+
+    def _serve_hooked(self, gm: nn.Module, values: Values) -> object:
+        model = cast(View, gm).viewed_model()
+        if self.hooks.firing.is_checkpointed_by_hooks(model, self.hooks.all):
+            return self._fall_back(gm, values, NoGraph("no hooked module is checkpointed by hooks"))
+        return self._serve(gm, values)
+
+    def _serve(self, gm: nn.Module, values: Values) -> object:
         chosen = self._choose(gm, values)
-        if chosen is not None and not (self._hopeless or self._outdated):
+        if chosen is not None and chosen.standing is Standing.SERVING and not chosen.dead_ends:
             return self._run(gm, chosen, values, {})
         if retracing.has_proxies(values):
             return self._replay(gm, values)
-        if not may_trace():
-            if chosen is not None:
-                return self._run(gm, chosen, values, {})
-            return self._fall_back(gm, values, *self._under_compiler(gm, values))
-        if chosen is None or chosen in self._outdated:
-            found = exclusively(functools.partial(self._trace_for, gm, values))
-            if isinstance(found, str):
-                return self._fall_back(gm, values, self._cause(gm, values), found)
-            chosen = found
-        if self._hopeless and self._can_fall_back():
-            excuse = self._hopeless.get((chosen, None)) or self._hopeless.get(
-                (chosen, kind_of(values))
-            )
-            if excuse is not None:
-                return self._fall_back(gm, values, *excuse)
-        return self._run(gm, chosen, values, {})
+        found = self._second_choice(gm, values, chosen)
+        if isinstance(found, NoGraph):
+            return self._fall_back(gm, values, found)
+        return self._run(gm, found, values, {})
 
     def _choose(self, gm: nn.Module, values: Values) -> CompiledGraph | None:
-        """A graph that fits and fires every hook, other than the one ``forward`` has tried."""
+        """A graph that fits, other than the one that ``forward`` has tried."""
         last, first = self._last, self.first[0]
         tried = first if first.check.is_open else None
-        if last is not None and last is not tried and last.serves(gm, values):
+        if last is not None and last is not tried and last.check.holds(gm, values):
             return last
         for each in self._whole:
-            if each is not tried and each is not last and each.serves(gm, values):
+            if each is not tried and each is not last and each.check.holds(gm, values):
                 if not torch.compiler.is_compiling():
                     self._last = each
                 return each
         return None
 
+    def _second_choice(
+        self, gm: nn.Module, values: Values, chosen: CompiledGraph | None
+    ) -> CompiledGraph | NoGraph:
+        """For a call that no graph fits, or only one that has something against it."""
+        view = cast(View, gm)
+        if forward_of(view.viewed_model()) is not None:  # only its own code fires them
+            return NoGraph("the model itself has no node hooks")
+        if not may_trace():
+            if chosen is not None:
+                return chosen
+            if view.fx_has_own_code() and self._can_grow():  # a trace would have found a graph
+                return NoGraph("")
+            advice = "Call the module once like this outside the compiler, or trace it again."
+            return NoGraph(self._cause(gm, values), advice)
+        found: CompiledGraph | NoGraph | None = chosen
+        if chosen is None or chosen.standing is Standing.TO_RETRACE:
+            found = exclusively(functools.partial(self._trace_for, gm, values))
+        if isinstance(found, CompiledGraph) and found.dead_ends and view.fx_has_own_code():
+            why = found.dead_ends.get(None) or found.dead_ends.get(kind_of(values))
+            return found if why is None else NoGraph(*why)
+        return cast(CompiledGraph | NoGraph, found)
+
     def _run(
         self, gm: nn.Module, compiled: CompiledGraph, values: Values, carried: Mapping
     ) -> object:
-        if compiled.elsewhere and compiled.routes is None:
-            children = functools.partial(_view(gm).fx_child, "checkpoints")
-            compiled.watch_checkpoints(children)
-            compiled.routes = self._make_routes(gm, "checkpoints", compiled.elsewhere, ())
-        return compiled.run(gm, values, carried, self.compiler)
+        program = compiled.program(gm, self.compiler)
+        may_be_watched = self.hooks.all or self.baseline.is_changed  # if a method is the caller
+        if not compiled.elsewhere and (not may_be_watched or torch.compiler.is_compiling()):
+            return program(gm, values, compiled.active, carried)
+        run = functools.partial(self.hooks.firing.run_graph, gm, self.method, compiled, program)
+        return uncompiled(run, values, carried) if compiled.elsewhere else run(values, carried)
 
     def _cause(self, gm: nn.Module, values: Values) -> str:
         """What the first graph, or else the one that comes nearest, assumes in vain."""
@@ -244,27 +287,102 @@ class GraphSet:
                 each.show_hooks()
                 return retracing.replay(gm, each.graph, each.provenance.assumptions, values)
         obstacle = "Call the module once as it is now, before another tracer does."
-        return self._fall_back(gm, values, self._cause(gm, values), obstacle)
+        return self._fall_back(gm, values, NoGraph(self._cause(gm, values), obstacle))
 
-    def _under_compiler(self, gm: nn.Module, values: Values) -> tuple[str, str | None]:
-        """Nothing is traced there. That no graph fits is then no fault to warn of."""
-        if self._can_fall_back() and self._can_grow():
-            return "", None
-        advice = "Call the module once like this outside the compiler, or trace the model again."
-        return self._cause(gm, values), advice
+    # The model's own code
 
-    def _fall_back(self, gm: nn.Module, values: Values, cause: str, obstacle: str | None) -> object:
-        if not self._can_fall_back():
-            raise stale_graph(cause, obstacle)
-        model = _view(gm).viewed_model()
-        if obstacle is not None:
-            if not torch.compiler.is_compiling():
-                refuse_circle(model)
+    def _fall_back(self, gm: nn.Module, values: Values, why: NoGraph) -> object:
+        if not cast(View, gm).fx_has_own_code():
+            raise stale_graph(why.cause, why.obstacle)
         args, kwargs = self.first[0].unbind(values)
-        result = own_method(model, self.method)(*args, **kwargs)
-        if obstacle is not None:  # only now, since a call that the model refuses needs no graph
-            vars(gm)[FALLBACKS].note(model, cause, obstacle)
+        return self._run_own_code(gm, tuple(args), kwargs, why)
+
+    def _run_own_code(self, gm: nn.Module, args: Args, kwargs: Kwargs, why: NoGraph) -> object:
+        model = cast(View, gm).viewed_model()
+        if why.obstacle is not None and not torch.compiler.is_compiling():
+            refuse_circle(model)
+        result = cast(View, gm).fx_own_code(args, kwargs)
+        if why.obstacle is not None:  # only now, since a call that the model refuses needs no graph
+            vars(gm)[FALLBACKS].note(model, why.cause, why.obstacle)
         return result
+
+    def run_model(self, model: nn.Module, method: str, args: Args, kwargs: Kwargs) -> object:
+        """Call the model's own method in place of a graph, and fire the node hooks in it."""
+        if not self.hooks.all:
+            return own_method(model, method)(*args, **kwargs)
+        return uncompiled(self.hooks.firing.run_model, model, method, self.hooks.all, args, kwargs)
+
+    def run_method(
+        self, gm: nn.Module, method: Callable[..., object], args: Args, kwargs: Kwargs
+    ) -> object:
+        """Call another of the model's methods on the traced module, and fire the hooks in it."""
+        state = self.hooks.all, self.baseline, self.all_graphs()
+        return uncompiled(self.hooks.firing.run_method, gm, method, *state, args, kwargs)
+
+    # Tracing a whole graph
+
+    def serve_first_call(
+        self, gm: nn.Module, args: Args, kwargs: Kwargs, adopt: Callable[[fx.Graph], None]
+    ) -> object:
+        """Serve a call of a module that has no graph yet, and give ``adopt`` its first one."""
+        view, obstacle = cast(View, gm), None
+        if may_trace() and forward_of(view.viewed_model()) is None:
+            try:
+                exclusively(functools.partial(self._trace_first, gm, args, kwargs, adopt))
+            except TraceError as error:
+                if not view.fx_has_own_code():
+                    raise
+                obstacle = str(error)
+            else:
+                return type(gm).forward(gm, *args, **kwargs)
+        if not view.fx_has_own_code():
+            raise GuardError(
+                f"This {type(gm).__name__} is traced at its first call, which cannot be inside a "
+                "compiler. Call it once outside, or trace it with example inputs."
+            )
+        for request in self.hooks.requests:
+            if not request.hooks:  # this raises, as only a graph could have had its name
+                request.resolve([], gm)
+        return self._run_own_code(gm, args, kwargs, NoGraph("a call can be traced", obstacle))
+
+    def _trace_first(
+        self, gm: nn.Module, args: Args, kwargs: Kwargs, adopt: Callable[[fx.Graph], None]
+    ) -> None:
+        if self._growth is not None and not self.first:  # another thread may have been quicker
+            graph = self._growth.first_graph(cast(View, gm), args, kwargs)
+            self.hooks.resolve_requests(gm, [graph])
+            adopt(graph)
+            self._announce(graph)
+
+    def _trace_for(self, gm: nn.Module, values: Values) -> CompiledGraph | NoGraph:
+        # Another thread may have been quicker, or the caller may hold a `forward` of earlier code.
+        found = next((each for each in self._whole if each.check.holds(gm, values)), None)
+        if found is not None:
+            found.prepare(gm, with_hooks=bool(self.hooks))
+            if found.standing is Standing.SERVING:
+                return found
+        cause = self._cause(gm, values)
+        self._drop_dead_graphs(gm)
+        obstacle = None if found else self._obstacle()
+        if obstacle is not None or self._growth is None:
+            return NoGraph(cause, obstacle)
+        reason = found.reason if found else f"an earlier graph assumes that {cause}"
+        try:
+            new = self._growth.whole_graph(gm, self.first[0], self._whole, values, cause, reason)
+        except TraceError as error:
+            # The model's own code is right, where a guess or a loaded graph may not be.
+            if found is None or cast(View, gm).fx_has_own_code():
+                cause = "a call can be traced" if found else cause
+                return NoGraph(cause, f"Tracing it for this call failed. {error}")
+            return found
+        if self.is_tentative():
+            others = [each.graph for each in self._whole if each is not found]
+            self.hooks.resolve_requests(gm, [new.graph, *others])
+        self._add(gm, new)
+        if found is not None:  # a guess may have numbered its nodes in another way
+            found.standing = Standing.GONE if found.provenance.is_provisional else Standing.REPLACED
+        self._refresh(gm)
+        return new
 
     def _obstacle(self) -> str | None:
         """Why no further graph may be traced, as a sentence of a message."""
@@ -272,199 +390,79 @@ class GraphSet:
             return "An edit by hand belongs to one graph. Trace the model again, and repeat it."
         if self.recipe is None:
             return "Trace the model again as it is now, with example inputs like these."
-        if self._is_full():
+        if self.recipe.max_graphs == 1 or len(self.descriptions()) >= self.recipe.max_graphs:
             return (
                 f"The module has max_graphs={self.recipe.max_graphs} graphs already. Raise that, "
                 "or keep the module that reads what varies whole, with leaf_modules=."
             )
         return None
 
-    def _trace_for(self, gm: nn.Module, values: Values) -> CompiledGraph | str:
-        """A graph for this call, or why there is none."""
-        # Another thread may have been quicker, or the caller may hold a `forward` of earlier code.
-        fitting = [each for each in self._whole if each.check.holds(gm, values)]
-        found = min(fitting, key=lambda each: bool(each.lost), default=None)
-        if found is not None:
-            found.prepare(gm, with_hooks=bool(self.hooks))
-        replaced = found if found in self._outdated else None
-        is_good = found is not None and replaced is None and not found.lost
-        obstacle = None if replaced else self._obstacle()
-        if obstacle is not None or self._growth is None or is_good:
-            return found or str(obstacle)
-        model, cause = _view(gm).viewed_model(), self._cause(gm, values)
-        for each in self._whole:
-            self._growth.note_numbers(model, each.provenance.assumptions.facts)
-        reason = replaced.reason if replaced else f"an earlier graph assumes that {cause}"
-        # A graph that keeps a hooked place whole may cover this call, though another need not.
-        needed = list(found.lost) if found else []
-        trace = functools.partial(self._trace, gm, values, reason, needed)
-        try:
-            new = self._growth.attempt((cause, *needed), kind_of(values), trace)
-        except TraceError as error:
-            result: CompiledGraph | str = f"Tracing it for this call failed. {error}"
-            if replaced and replaced.provenance.is_provisional and self._can_fall_back():
-                return result
-            result = found or result
-        else:
-            result = self._last = self._add(gm, new)
-            self._whole = [*(each for each in self._whole if each is not replaced), new]
-        self._outdated = [each for each in self._outdated if each is not replaced]
-        self._open_or_close(gm)
-        return result
-
-    def _trace(
-        self, gm: nn.Module, values: Values, reason: str, needed: list[Hook]
-    ) -> CompiledGraph:
-        assert self._growth is not None
-        view = _view(gm)
-        graph = self._growth.trace(view.viewed_model(), *self.first[0].unbind(values))
-        new = CompiledGraph(view.fx_adopt(graph), reason, self._carry_on)
-        if new.check.names != self.first[0].check.names:
-            raise TraceError("Its forward has other parameters now.")
-        broken = new.check.broken_argument(values) or new.check.broken_fact(gm)
-        if broken is not None:
-            raise TraceError(f"The new graph assumes that {broken}, which does not hold either.")
-        if any(hook.site.kept_whole_in(graph) for hook in needed):
-            raise TraceError("The new graph keeps a hooked place whole too.")
-        return new
+    def _drop_dead_graphs(self, gm: nn.Module) -> None:
+        """Drop each graph that does not fit, and was made while a module lived that is gone."""
+        stale = [each for each in self._whole if each.check.broken_fact(gm) is not None]
+        for each in self._every():
+            if each.root in stale or each.root not in self._whole:
+                each.check.state.snapshot = None  # it would keep replaced modules alive
+        for each in stale if self._can_grow() else ():
+            if each.has_lost_a_module():
+                each.standing = Standing.GONE
+        self._refresh(gm)
 
     # Carrying on after a guard or a hook has stopped a graph
 
     def _carry_on(self, stopped: CompiledGraph, gm: nn.Module, stop: Stop) -> object:
-        branch = stop.point.branch
         try:
-            following = self._continuation(stopped, gm, stop)
-            if following is None:
-                trace = functools.partial(self._trace_on, stopped, gm, stop)
-                following = exclusively(trace)
-            following.refuse_lost_hooks()
+            following = stopped.continuation_for(gm, stop) or exclusively(
+                functools.partial(self._trace_on, stopped, gm, stop)
+            )
         except BaseException as error:
             stop.give_up(error)
             raise
+        branch = stop.point.branch
         carried = {serial: value for serial, value in stop.values.items() if serial < branch}
         return self._run(gm, following, stop.inputs, carried)
 
-    def _continuation(
-        self, stopped: CompiledGraph, gm: nn.Module, stop: Stop
-    ) -> CompiledGraph | None:
-        for each in stopped.continuations.get(stop.point.position, ()):
-            fits = each.fits.matches(stop.outcome(), _view(gm).viewed_model())
-            if fits and each.check.broken_fact(gm) is None:
-                return each
-        return None
-
     def _trace_on(self, stopped: CompiledGraph, gm: nn.Module, stop: Stop) -> CompiledGraph:
-        found = self._continuation(stopped, gm, stop)
-        if found is not None:
+        if (found := stopped.continuation_for(gm, stop)) is not None:
             return found
         is_possible = self._can_grow() and stopped.provenance.replay is not None
         if self._growth is None or not is_possible or not may_trace():
             raise stop.error()
-        cause, kind, obstacle = _assumption_in(stop), kind_of(stop.inputs), self._obstacle()
-        if obstacle is not None:
-            if not self._can_fall_back():
-                raise _with_reason(stop.error(), obstacle)
-            # One last graph finishes this call. Later ones go to the model before anything runs.
-            self._hopeless[stopped.root, None] = cause, obstacle
-            self._open_or_close(gm)
-        trace = functools.partial(self._trace_continuation, stopped, gm, stop)
+        root, cause, obstacle = stopped.root, assumption_in(stop), self._obstacle()
+        if obstacle is not None and not cast(View, gm).fx_has_own_code():
+            raise _with_reason(stop.error(), obstacle)
         try:
-            new = self._growth.attempt(stop.point.node, kind, trace)
+            new = self._growth.continuation(gm, stopped, stop)
         except TraceError as error:
-            obstacle = f"Tracing on from there failed. {error}"
-            self._hopeless[stopped.root, kind] = cause, obstacle
-            self._open_or_close(gm)
-            raise _with_reason(stop.error(), obstacle) from error
+            failure = f"Tracing on from there failed. {error}"
+            root.dead_ends[kind_of(stop.inputs)] = cause, failure
+            self._refresh(gm)
+            raise _with_reason(stop.error(), failure) from error
         if obstacle is not None:
-            self._install_hooks(gm, new, is_needed=True)
-            return new
-        others = stopped.continuations.get(stop.point.position, [])
-        stopped.continuations[stop.point.position] = [*others, self._add(gm, new)]
-        self._open_or_close(gm)
-        return new
-
-    def _trace_continuation(
-        self, stopped: CompiledGraph, gm: nn.Module, stop: Stop
-    ) -> CompiledGraph:
-        assert self.recipe is not None
-        view, branch = _view(gm), stop.point.branch
-        model = view.viewed_model()
-        stopped.hide_hooks()
-        graph = self.recipe.trace_on(
-            model, stopped.graph, stop.point.node, cast(Mapping, stop.values)
-        )
-        order = list(view.fx_adopt(graph).nodes)
-        earlier = [
-            i for i, node in enumerate(order) if node.meta.get(nodes.SERIAL, branch) < branch
-        ]
-        given = {serial for serial in stop.values if serial < branch}
-        resumption = Resumption(max(earlier, default=-1) + 1, given, stop.point.serial)
-        reason = f"an earlier graph assumes that {_assumption_in(stop)}"
-        new = CompiledGraph(graph, reason, self._carry_on, stopped, resumption)
-        if stop.call is not None:
-            paths = {id(module): path for path, module in model.named_modules()}
-            new.fits = patterns.describe(stop.outcome(), lambda module: paths.get(id(module)))
-        new.prepare(gm, with_hooks=bool(self.hooks))
+            # One last graph finishes this call. Later ones go to the model before anything runs.
+            root.dead_ends[None] = cause, obstacle
+            self._make_ready(gm, new)
+        else:
+            self._add(gm, new)
+            others = stopped.continuations.get(stop.point.position, [])
+            stopped.continuations[stop.point.position] = [*others, new]
+        if self._growth.learns_to_keep_whole(cast(View, gm).viewed_model(), root, stop):
+            root.standing = Standing.TO_RETRACE
+        self._refresh(gm)
         return new
 
     # Node hooks
 
     def add_hooks(self, gm: nn.Module, hooks: Iterable[Hook]) -> None:
-        hooks = list(hooks)
-        with held():
-            self.hooks = self.hooks | dict.fromkeys(hooks)
-            try:
-                for each in (*self.first, *self.later):
-                    each.prepare(gm, with_hooks=True)
-                    for hook in hooks:
-                        each.add_hook(hook)
-            except BaseException:
-                self.remove_hooks(gm, hooks)
-                raise
-            self._hooks_changed(gm)
-
-    def remove_hooks(self, gm: nn.Module, hooks: Iterable[Hook]) -> None:
-        gone = set(hooks)
-        with held():
-            self.hooks = {hook: None for hook in self.hooks if hook not in gone}
-            for each in (*self.first, *self.later):
-                each.remove_hooks(gone)
-            self._hooks_changed(gm)
-
-    def _hooks_changed(self, gm: nn.Module) -> None:
-        self._routes = None
-        if self.first:
-            self._open_or_close(gm)
-
-    def _install_hooks(self, gm: nn.Module, compiled: CompiledGraph, is_needed: bool) -> None:
-        if self.hooks or is_needed:
-            compiled.prepare(gm, with_hooks=bool(self.hooks))
-        for hook in self.hooks:
-            compiled.add_hook(hook)
+        self.hooks.add(gm, hooks)
 
     def hide_hooks(self) -> None:
         """Take the nodes that show the hooks out of the graphs."""
-        for each in (*self.first, *self.later):
+        for each in self._every():
             each.hide_hooks()
 
-    def routes(self, gm: nn.Module) -> Mapping[str, Route]:
-        """The routes for the time that one of the model's methods runs."""
-        if self._routes is None:
-            self._routes = self._make_routes(
-                gm, "methods", self.hooks, self.baseline.changed_modules
-            )
-        return self._routes
-
-    def _make_routes(
-        self, gm: nn.Module, purpose: str, hooks: Iterable[Hook], edited: Iterable[str]
-    ) -> dict[str, Route]:
-        view = _view(gm)
-        model, children = view.viewed_model(), functools.partial(view.fx_child, purpose)
-        return exclusively(
-            functools.partial(
-                routes_for, model, hooks, self.all_graphs(), edited, children, self._ends
-            )
-        )
+    def _placed_hooks(self) -> set[Hook]:
+        return {hook for hook in self.hooks if any(e.has_place_for(hook) for e in self.first)}
 
 
 def _takes_shortcuts(compiled: CompiledGraph) -> bool:
@@ -472,22 +470,10 @@ def _takes_shortcuts(compiled: CompiledGraph) -> bool:
     return NOT_COMPILED in compiled.provenance.assumptions.ambient
 
 
-def _placed_hooks(graphs: list[CompiledGraph]) -> set[Hook]:
-    return {hook for each in graphs for at in each.active.values() for hook in at.hooks}
-
-
-def _is_outdated(compiled: CompiledGraph) -> bool:
-    """Whether a graph rests on a guess, or was loaded and so cannot carry on after a guard."""
-    if compiled.provenance.is_provisional:
-        return True
+def _cannot_carry_on(compiled: CompiledGraph) -> bool:
+    """A continuation replays the trace that made a graph, and a copy has lost that trace's log."""
     has_guards = compiled.graph.find_nodes(op="call_function", target=guards.guard)
     return bool(has_guards) and compiled.provenance.replay is None
-
-
-def _assumption_in(stop: Stop) -> str:
-    if stop.call is None:
-        return f"this guard holds: {str(stop.error()).partition('. Trace ')[0]}"
-    return f"this does not happen: {str(stop.error()).partition('. The graph ')[0]}"
 
 
 def _with_reason(error: FxHooksError, reason: str) -> FxHooksError:

@@ -16,7 +16,8 @@ from torch.fx.graph import PythonCode
 from torch.utils.hooks import RemovableHandle
 
 from fxhooks import torch_private
-from fxhooks.errors import GuardError, HookError, TraceError
+from fxhooks.errors import HookError, TraceError
+from fxhooks.nesting import Args, Kwargs
 from fxhooks.runtime import encoding, listing, nodes, shims
 from fxhooks.runtime.assumptions.facts import MODEL, Fact
 from fxhooks.runtime.assumptions.patterns import MODULE, Absent, ModuleAt, Names, Parts, find_module
@@ -24,15 +25,13 @@ from fxhooks.runtime.code.exporting import graph_that_calls
 from fxhooks.runtime.code.generator import HookCodeGen, load_graph, provenance_of, save_graph
 from fxhooks.runtime.copies import shallow_copy
 from fxhooks.runtime.graphs import GRAPHS, GraphSet
-from fxhooks.runtime.hooks import insertion, routing
-from fxhooks.runtime.hooks.routes import warn_of_own_operations
+from fxhooks.runtime.hooks import insertion
 from fxhooks.runtime.hooks.table import Hook, Request
 from fxhooks.runtime.parametrizing import follow_class_change
 from fxhooks.runtime.provenance import Provenance, Recipe
 from fxhooks.runtime.retracing import FurnishingCodeGen
 from fxhooks.runtime.view import classes, stand_ins
-from fxhooks.runtime.view.fallbacks import FALLBACKS, Fallbacks, own_method
-from fxhooks.runtime.view.lock import exclusively, may_trace
+from fxhooks.runtime.view.fallbacks import FALLBACKS, Fallbacks
 from fxhooks.selection import join
 from fxhooks.torch_private import CALL_HOOK_STATE, CODE, GRAPH, child_table
 
@@ -40,7 +39,6 @@ from fxhooks.torch_private import CALL_HOOK_STATE, CODE, GRAPH, child_table
 _UNTRACED = "_fxhooks_untraced"  # why it has no graph yet
 _OWN_HOOKS = "_fxhooks_own_hooks"  # the keys of the hooks that were registered on it, not the model
 _WRAPPERS = "_fxhooks_wrappers"  # the model's methods as they run while there are node hooks
-_CHILDREN = "_fxhooks_children"  # traced modules for the children that methods call directly
 
 _CONTAINER_METHODS = ("__getitem__", "__iter__", "__len__", "__contains__")
 
@@ -105,7 +103,7 @@ class TracedModule(torch_private.ModuleView):
         # The properties below are what is read; these entries are for code that uses __dict__.
         shared = (name for name in torch_private.MODULE_STATE if not self._has_own(name))
         vars(self).update({name: getattr(model, name) for name in shared})
-        vars(self).update({MODEL: model, FALLBACKS: Fallbacks(), _CHILDREN: {}})
+        vars(self).update({MODEL: model, FALLBACKS: Fallbacks()})
 
     def _has_own(self, name: str) -> bool:
         """Whether an attribute belongs to the traced module, and not to the model."""
@@ -129,7 +127,7 @@ class TracedModule(torch_private.ModuleView):
 
     def is_edited(self) -> bool:
         """Whether the graph may compute something other than the model's ``forward``."""
-        return self.graph_set().is_edited() or self.graph_set().needs_hooks()
+        return self.graph_set().is_edited() or self.graph_set().hooks.change_results()
 
     def fx_graphs(self) -> list[fx.Graph]:
         """The graphs that the module was made with."""
@@ -234,32 +232,21 @@ class TracedModule(torch_private.ModuleView):
         graph.owning_module = self
         return graph
 
-    def fx_first_call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    def fx_first_call(self, args: Args, kwargs: Kwargs) -> object:
         """Serve a call that may be the first, of a model that cannot be traced without examples."""
-        graph_set = self.graph_set()
-        if not graph_set.first and not may_trace():
-            if self.is_edited():
-                raise GuardError(
-                    f"This {type(self).__name__} is traced at its first call, which cannot be "
-                    "inside a compiler. Call it once outside, or trace it with example inputs."
-                )
-            return own_method(self.viewed_model(), graph_set.method)(*args, **kwargs)
-        if not graph_set.first:
-            exclusively(functools.partial(self._trace_first, args, kwargs))
-        return type(self).forward(self, *args, **kwargs)
-
-    def _trace_first(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         graph_set = self.graph_set()
         if graph_set.first or graph_set.recipe is None:
             self.fx_graphs()
-            return
-        graph = self.fx_adopt(graph_set.recipe.trace(self.viewed_model(), args, kwargs))
-        for request in graph_set.requests:
-            request.hooks[:] = request.resolve([graph], self)
-        waiting, graph_set.requests = graph_set.requests, []
-        graph_set.add_hooks(self, [hook for request in waiting for hook in request.hooks])
-        self._compile([graph])
-        graph_set.announce(graph)
+            return type(self).forward(self, *args, **kwargs)
+        return graph_set.serve_first_call(self, args, kwargs, lambda new: self._compile([new]))
+
+    def fx_has_own_code(self) -> bool:
+        """Whether ``fx_own_code`` gives what a graph would, for a call that none fits."""
+        return not self.graph_set().is_edited()
+
+    def fx_own_code(self, args: Args, kwargs: Kwargs) -> object:
+        graph_set = self.graph_set()
+        return graph_set.run_model(self.viewed_model(), graph_set.method, args, kwargs)
 
     # The model's methods, and its hooks
 
@@ -267,30 +254,12 @@ class TracedModule(torch_private.ModuleView):
         """One of the model's methods, bound to this module."""
         graph_set = self.graph_set()
         # Hooks may be added after the method has been read, as by `capture(fn=traced.encode)`.
-        if graph_set.hooks or graph_set.baseline.changed_modules or not is_dynamo_compiling():
+        if graph_set.hooks.all or graph_set.baseline.is_changed or not is_dynamo_compiling():
             wrappers = self.__dict__[_WRAPPERS]
             if function not in wrappers:
-                wrappers[function] = _routed(function)
+                wrappers[function] = _firing_hooks(function)
             return types.MethodType(wrappers[function], self)
         return function.__get__(self)  # the one way to bind that Dynamo can follow
-
-    def fx_child(
-        self, purpose: str, path: str, call: int, hooks: list[Hook], method: str = "forward"
-    ) -> Callable[..., object] | None:
-        """Graphs with these node hooks, to run as the ``forward`` of the module at ``path``."""
-        recipe, module = self.graph_set().recipe, find_module(self.viewed_model(), path)
-        if recipe is None or module is None:
-            return None
-        child = vars(self)[_CHILDREN].get((purpose, path, call, method))
-        if child is None or child.viewed_model() is not module:
-            child = TracedModule(module, [], recipe=recipe.for_child(path, method))
-            vars(self)[_CHILDREN][purpose, path, call, method] = child
-        graph_set = child.graph_set()
-        # Another thread may be running the child, so its hooks stay if they can.
-        if list(map(vars, graph_set.hooks)) != list(map(vars, hooks)):
-            graph_set.remove_hooks(child, graph_set.hooks)
-            graph_set.add_hooks(child, hooks)
-        return lambda *args, **kwargs: child.forward(*args, **kwargs)
 
     def fx_call_with_hooks(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         """Call ``forward``, and give each of the root's hooks the object it was registered on."""
@@ -405,10 +374,14 @@ class TracedModule(torch_private.ModuleView):
     def _additions(self) -> dict[str, object]:
         """What users have added to any traced module. Format 1 has none of it."""
         graph_set = self.graph_set()
+        # A request's hooks are made again from its name, and those that only record are left out.
+        requests = graph_set.hooks.requests
+        requested = {hook for request in requests for hook in request.hooks}
+        hooks = [hook for hook in graph_set.hooks if not (hook.optional or hook in requested)]
         return {
             "edits": graph_set.baseline.changed_modules if graph_set.baseline.is_changed else None,
-            "node hooks": [tuple(vars(h).values()) for h in graph_set.hooks if not h.optional],
-            "requests": [request.resolve for request in graph_set.requests],
+            "node hooks": [tuple(vars(hook).values()) for hook in hooks],
+            "requests": [request.resolve for request in requests if not request.optional],
             "own hooks": vars(self)[_OWN_HOOKS],
             "tables": {name: vars(self)[name] for name in CALL_HOOK_STATE if self._has_own(name)},
         }
@@ -421,9 +394,10 @@ class TracedModule(torch_private.ModuleView):
             graph_set = self.graph_set()
             if additions["edits"] is not None:
                 graph_set.mark_edited(self, additions["edits"])
-            graph_set.requests = [Request(resolve) for resolve in additions["requests"]]
             if additions["node hooks"]:
                 graph_set.add_hooks(self, [Hook(*fields) for fields in additions["node hooks"]])
+            for resolve in additions["requests"]:
+                graph_set.hooks.add_request(self, Request(resolve), graph_set.all_graphs())
             vars(self).update({_OWN_HOOKS: additions["own hooks"], **additions["tables"]})
 
     def _bare_graphs(self) -> list[fx.Graph]:
@@ -461,6 +435,7 @@ class TracedModule(torch_private.ModuleView):
         model = _usable(state["model"])
         graphs = [load_graph(each, model) for each in state["graphs"]]
         self._rebuild(model, graphs, state, state.get("additions"))
+        self.graph_set().mark_loaded(self)
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return self.__reduce__()
@@ -498,13 +473,12 @@ def _first_forward(cls: type, method: str) -> Callable[..., object]:
     return forward
 
 
-def _routed(method: Callable[..., object]) -> Callable[..., object]:
+def _firing_hooks(method: Callable[..., object]) -> Callable[..., object]:
     def run(self: TracedModule, /, *args: object, **kwargs: object) -> object:
         graph_set = self.graph_set()
-        if not (graph_set.hooks or graph_set.baseline.changed_modules):
+        if not (graph_set.hooks.all or graph_set.baseline.is_changed):
             return method(self, *args, **kwargs)
-        warn_of_own_operations(method.__name__, graph_set.hooks)
-        return routing.run(self, graph_set.routes(self), method, (self, *args), kwargs)
+        return graph_set.run_method(self, method, args, kwargs)
 
     return functools.wraps(method)(run)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from fxhooks.errors import HookError
+from fxhooks.nesting import Args, Kwargs
 from fxhooks.runtime import guards, modes, shims, structures
 from fxhooks.runtime.view import stand_ins
 
@@ -21,6 +22,7 @@ BRANCH = "fxhooks_branch"  # on a guard: the serial at which its decision began
 HELD = "fxhooks_held"  # the serial up to which the model's code held its value
 PART = "fxhooks_part"  # it only reads a part of a container, and may be computed again
 PLACE = "fxhooks_place"
+FULL_NAME = "name"  # on a node that is given to a hook: the name under which it was hooked
 LINES = "fxhooks_lines"  # the frames of its place that are not PyTorch's, if some are
 SOURCE = "fxhooks_source"  # the file and the number of the model's line
 
@@ -88,31 +90,66 @@ class Constant:
 
 
 class NodeHook:
-    """The target of a node that runs a user's hook on the node named ``subject``."""
+    """A user's hook on the node named ``subject``. In a graph, it is the target of a node."""
 
     __name__ = "node_hook"
+    with_kwargs = False
 
-    def __init__(self, hook: Callable[..., Any], node: fx.Node) -> None:
+    def __init__(self, hook: Callable[..., Any], node: fx.Node, with_kwargs: bool = False) -> None:
         self.hook = hook
         self.node = node
         self.subject = node.name
+        self.with_kwargs = with_kwargs
+        self.name = node.meta.get(FULL_NAME, node.name)
 
-    def __call__(self, args: tuple[Any, ...], *output: Any) -> Any:
-        result = self.hook(self.node, args, *output)
-        if output:
-            return output[0] if result is None else result
+    def call_hook(self, args: Args, kwargs: Kwargs, *output: Any) -> Any:
+        if self.with_kwargs:
+            return self.hook(self.node, args, kwargs, *output)
+        return self.hook(self.node, args, *output)
+
+    def before(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        result = self.call_hook(args, kwargs)
         if result is None:
-            return args
+            return args, kwargs
+        if self.with_kwargs:
+            if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+                raise HookError(
+                    f"A pre-hook with with_kwargs=True on node {self.subject!r} must return None "
+                    f"or (args, kwargs), not a {type(result).__name__}."
+                )
+            return tuple(result[0]), result[1]
         result = result if isinstance(result, tuple) else (result,)
         if len(result) != len(args):
             raise HookError(
                 f"A pre-hook on node {self.subject!r} returned {len(result)} arguments, and the "
                 f"node takes {len(args)}. Return None, or one value for each argument."
             )
-        return result
+        return result, kwargs
+
+    def after(self, args: Args, kwargs: Kwargs, output: Any) -> Any:
+        result = self.call_hook(args, kwargs, output)
+        return output if result is None else result
+
+    def on_part(self, value: Any) -> Any:
+        """A part of an attention has no arguments."""
+        return self.call_hook((), {}, value)
+
+    def __call__(self, args: Args, *output: Any, kwargs: Kwargs | None = None) -> Any:
+        """The output; or for a pre-hook, the arguments and then the values of the keywords."""
+        kwargs = dict(kwargs or {})
+        if output:
+            return self.after(args, kwargs, output[0])
+        keys = list(kwargs)
+        new_args, kwargs = self.before(args, kwargs)
+        if len(new_args) != len(args) or kwargs.keys() != set(keys):
+            raise HookError(
+                f"A pre-hook on node {self.subject!r} added or removed an argument, which a plain "
+                "graph cannot follow. Only replace values, or hook the traced module or the model."
+            )
+        return (*new_args, *(kwargs[key] for key in keys))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"hook": self.hook, "subject": self.subject}
+        return {key: value for key, value in vars(self).items() if key != "node"}
 
 
 def relink_node_hooks(graph: fx.Graph) -> None:
@@ -120,7 +157,9 @@ def relink_node_hooks(graph: fx.Graph) -> None:
     by_name = {node.name: node for node in graph.nodes}
     for node in by_name.values():
         if isinstance(node.target, NodeHook):
-            retarget(node, NodeHook(node.target.hook, by_name.get(node.target.subject, node)))
+            hook, subject = node.target, by_name.get(node.target.subject, node)
+            subject.meta[FULL_NAME] = getattr(hook, "name", subject.name)
+            retarget(node, NodeHook(hook.hook, subject, hook.with_kwargs))
 
 
 def retarget(node: fx.Node, target: Any, args: tuple[Any, ...] | None = None) -> fx.Node:

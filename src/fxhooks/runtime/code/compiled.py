@@ -1,30 +1,49 @@
 """One graph of a traced module, with the functions that run it."""
 
+import dataclasses
+import enum
 import functools
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-import torch
 from torch import fx, nn
 from torch.fx.graph import PythonCode
-from torch.utils.checkpoint import checkpoint
 
 from fxhooks import torch_private
+from fxhooks.eager.scope import Scope
 from fxhooks.errors import HookError
-from fxhooks.runtime import shims
+from fxhooks.graph import attention, names
+from fxhooks.graph.sites import index_of
+from fxhooks.runtime import nodes, shims
+from fxhooks.runtime.assumptions.facts import MODEL
 from fxhooks.runtime.assumptions.patterns import ANYTHING, Pattern
 from fxhooks.runtime.code import writer
 from fxhooks.runtime.code.exits import Exits, Serial, Stop
 from fxhooks.runtime.code.generator import provenance_or_blank
 from fxhooks.runtime.code.signature import parameters_of
 from fxhooks.runtime.entry import EntryCheck, Values
-from fxhooks.runtime.hooks import insertion, routing
-from fxhooks.runtime.hooks.checkpoints import OwnCheckpoint
-from fxhooks.runtime.hooks.routes import Children
+from fxhooks.runtime.hooks import insertion
 from fxhooks.runtime.hooks.table import AtNode, Hook
 
 Program = Callable[[nn.Module, Values, Mapping[int, object], Mapping[Serial, object]], object]
 CarryOn = Callable[["CompiledGraph", nn.Module, Stop], object]
+
+
+class Standing(enum.Enum):
+    """What a traced module does with a whole graph.
+
+    | From | When | To |
+    |---|---|---|
+    | ``SERVING`` | It rests on a guess, was loaded, or its guards keep missing | ``TO_RETRACE`` |
+    | ``TO_RETRACE`` | A call fits it, and is traced | ``REPLACED``; or ``GONE``, if a guess |
+    | Either | It does not fit, and one of the model's modules was freed | ``GONE`` |
+    """
+
+    SERVING = enum.auto()
+    TO_RETRACE = enum.auto()  # it only serves where no trace can run, as inside a compiler
+    REPLACED = enum.auto()  # it serves no call, but names keep the meaning that it gave them
+    GONE = enum.auto()
 
 
 class CompiledGraph:
@@ -35,8 +54,10 @@ class CompiledGraph:
         continuations: by the position of a guard or shim that has missed, those that carry on.
         fits: for a continuation after a shim, what the hooks must have made of the values there.
         active: the node hooks, by the position of their node.
-        elsewhere: the node hooks that only unseen code can reach, as under a checkpoint.
-        lost: the node hooks whose sites the graph keeps whole, with the reason.
+        elsewhere: the node hooks whose values may lie in code that the graph runs whole.
+        dead_ends: the calls that would stop for good in mid-graph, by kind of input (``None`` for
+            all), each with the assumption that fails and why no continuation is traced.
+        missed: for each continuation after a guard, the path of the module that holds the guard.
     """
 
     def __init__(
@@ -61,11 +82,14 @@ class CompiledGraph:
         self.cuts: Any = None  # what the compiler of `fxhooks.compile` has made of this graph
         self.active: dict[int, AtNode] = {}
         self.elsewhere: list[Hook] = []
-        self.lost: dict[Hook, str] = {}
-        self.routes: Mapping[str, routing.Route] | None = None  # for `elsewhere`, made when needed
-        self._carry_on = functools.partial(carry_on, self)
+        self.standing = Standing.SERVING
+        self.dead_ends: dict[Hashable, tuple[str, str]] = {}
+        self.missed: list[str] = []
+        self.carry_on = carry_on
         self._programs: dict[bool, Program] = {}
-        self._checkpoints: dict[int, OwnCheckpoint] = {}
+        self._modules: list[weakref.ref[nn.Module]] = []
+        # What each registered hook is at a node. A glob may be several, each with its own name.
+        self._placed: dict[Hook, list[tuple[Hook, fx.Node]]] = {}
         self._shown: dict[Hook, fx.Node | None] = {}
 
     # Code
@@ -95,37 +119,27 @@ class CompiledGraph:
     def _connect(self, namespace: Mapping[str, object]) -> None:
         for each in namespace.values():
             if isinstance(each, Exits):
-                each.carry_on = self._carry_on
+                each.carry_on = functools.partial(self.carry_on, self)
 
-    def serves(self, gm: nn.Module, values: Values) -> bool:
-        return not self.lost and self.check.holds(gm, values)
-
-    def refuse_lost_hooks(self) -> None:
-        if self.lost:
-            hook, reason = next(iter(self.lost.items()))
-            raise HookError(
-                f"The node hook on {hook.site.name!r} cannot fire in this call: {reason}. Remove "
-                "the hook, or put a forward hook on the module that is kept whole."
-            )
-
-    def run(
-        self,
-        gm: nn.Module,
-        inputs: Values,
-        carried: Mapping[Serial, object],
-        compiler: Callable[..., Program | None] | None = None,
-    ) -> object:
-        self.refuse_lost_hooks()
-        hooked: Mapping[int, object] = self.active
-        if self.elsewhere:
-            own = self._checkpoints.items()
-            hooked = {**hooked, **{key: each.around(self.active.get(key)) for key, each in own}}
-        program = self._programs.get(bool(hooked)) or self._programs[True]
+    def program(self, gm: nn.Module, compiler: Callable[..., Any] | None) -> Program:
+        program = self._programs.get(bool(self.active or self.elsewhere)) or self._programs[True]
         if compiler is not None and not self.elsewhere:
-            program = compiler(self, gm, hooked) or program
-        if self.routes or routing.is_active():
-            return routing.run(gm, self.routes or {}, program, (gm, inputs, hooked, carried), {})
-        return program(gm, inputs, hooked, carried)
+            program = compiler(self, gm, self.active) or program
+        return program
+
+    def continuation_for(self, gm: nn.Module, stop: Stop) -> "CompiledGraph | None":
+        for each in self.continuations.get(stop.point.position, ()):
+            fits = each.fits.matches(stop.outcome(), vars(gm)[MODEL])
+            if fits and each.check.broken_fact(gm) is None:
+                return each
+        return None
+
+    def note_modules(self, model: nn.Module) -> None:
+        self._modules = list(map(weakref.ref, model.modules()))
+
+    def has_lost_a_module(self) -> bool:
+        """Whether one of the modules that the model had, when this graph was made, is gone."""
+        return any(each() is None for each in self._modules)
 
     def unbind(self, values: Values) -> tuple[list[object], dict[str, object]]:
         """The arguments of a call, from the value of each parameter."""
@@ -137,23 +151,54 @@ class CompiledGraph:
     def _positions(self) -> dict[fx.Node, int]:
         return {node: position for position, node in enumerate(self.order)}
 
-    def add_hook(self, hook: Hook) -> None:
-        node = hook.site.locate(self.graph)
-        if node is not None:
-            self._set(node, (*self._hooks_on(node), hook))
-        elif self._is_under_checkpoint(hook):
-            self.elsewhere, self.routes = [*self.elsewhere, hook], None
-        elif not hook.optional and (reason := hook.site.kept_whole_in(self.graph)):
-            self.lost[hook] = reason
+    def add_hook(self, hook: Hook, root: nn.Module | None = None) -> None:
+        found = names.nodes_for(hook.site, self.graph, nn.Module() if root is None else root)
+        # A multi-head layer is a leaf, whose own code has to be watched for the parts.
+        at_nodes = [(site, node) for site, node in found if not (site.inner and site.inner.layer)]
+        placed = []
+        for site, node in at_nodes:
+            if not (hook.before and site.inner):
+                own = dataclasses.replace(hook, site=site) if site is not hook.site else hook
+                before = attention.reshapes_before(node) if site.inner else []
+                placed += [(own, each) for each in (*before, node)]
+        for own, node in placed:
+            self._set(node, (*self._hooks_on(node), own))
+        self._placed[hook] = placed
+        is_missing = not found and names.holders(self.graph, hook.site.owner)
+        if is_missing or len(at_nodes) < len(found):
+            self.elsewhere = [*self.elsewhere, hook]
 
     def remove_hooks(self, gone: set[Hook]) -> None:
+        self.elsewhere = [hook for hook in self.elsewhere if hook not in gone]
         for hook in gone:
             self._hide(hook)
-            self.lost.pop(hook, None)
-        if not gone.isdisjoint(self.elsewhere):
-            self.elsewhere, self.routes = [h for h in self.elsewhere if h not in gone], None
-        for node in {at.node for at in self.active.values() if not gone.isdisjoint(at.hooks)}:
-            self._set(node, tuple(each for each in self._hooks_on(node) if each not in gone))
+        placed = [each for hook in gone for each in self._placed.pop(hook, ())]
+        unwanted = {own for own, _ in placed}
+        for own in unwanted:
+            self._hide(own)
+        for node in {node for _, node in placed}:
+            self._set(node, tuple(each for each in self._hooks_on(node) if each not in unwanted))
+
+    def refuse_lost_hooks(self) -> None:
+        """For a graph that leaves the traced module, and so can only fire hooks at its nodes."""
+        for hook in self.elsewhere:
+            if not hook.optional:
+                refuse_outside(hook.site.name)
+
+    def has_place_for(self, hook: Hook) -> bool:
+        return bool(self._placed.get(hook))
+
+    def hooked_within(self, scope: Scope) -> dict[int, AtNode]:
+        """``active``, and for the hooks in ``elsewhere`` the functions that are kept whole."""
+        hooked, index = dict(self.active), index_of(self.graph)
+        for path, target in scope.targets.items():
+            for node in index.holders(path) if target.watches_own_code else ():
+                place = node.meta.get(nodes.PLACE)
+                if node.op != "call_module" and place.module == path and writer.is_hookable(node):
+                    lines = node.meta.get(nodes.LINES, place.chain[:-1])
+                    through = functools.partial(scope.run_whole_function, path, place.call, lines)
+                    hooked[self._positions[node]] = AtNode(node, self._hooks_on(node), through)
+        return hooked
 
     def _hooks_on(self, node: fx.Node) -> tuple[Hook, ...]:
         if node not in self._positions:
@@ -173,19 +218,6 @@ class CompiledGraph:
                 del active[self._positions[each]]
         self.active = active
 
-    def _is_under_checkpoint(self, hook: Hook) -> bool:
-        hidden, site = self.provenance.hidden, hook.site
-        module = site.module or (site.inner and site.inner.layer)
-        if module and (module in hidden or any(module == each.module for each in hidden.values())):
-            return True
-        return site.place in hidden.values()
-
-    def watch_checkpoints(self, children: Children) -> None:
-        """Reach the hooks in a module that checkpoints its own ``forward``, without a call."""
-        calls = self.graph.find_nodes(op="call_function", target=checkpoint)
-        found = {node: OwnCheckpoint.at(node, self.elsewhere, children) for node in calls}
-        self._checkpoints = {self._positions[node]: each for node, each in found.items() if each}
-
     def show_hooks(self) -> None:
         """Put the node hooks into the graph as nodes, for code that reads or copies the graph."""
         placed = [(hook, at.node) for at in self.active.values() for hook in at.hooks]
@@ -199,7 +231,7 @@ class CompiledGraph:
                 self._shown[hook] = insertion.put_after(node, refusal)
             else:
                 put = insertion.put_before if hook.before else insertion.put_after
-                self._shown[hook] = put(node, hook.function)
+                self._shown[hook] = put(node, hook.function, hook.with_kwargs)
 
     def hide_hooks(self) -> None:
         for hook in list(self._shown):
@@ -211,7 +243,7 @@ class CompiledGraph:
             insertion.take_out(node)
 
 
-def refuse_outside(name: str, node: fx.Node, args: Values, output: torch.Tensor) -> None:
+def refuse_outside(name: str, *_: object) -> None:
     raise HookError(
         f"The hook on {name!r} is on a value that has no node, so only the traced module itself "
         "can fire it. Remove the hook before you hand the graph to another tool."

@@ -1,164 +1,155 @@
-"""Node hooks as a traced module holds them: by site, so that they apply in each of its graphs."""
+"""Node hooks as a module holds them: by site, so that they apply in each graph, and with none."""
 
-import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
-import torch
 from torch import fx, nn
 
-from fxhooks.runtime import layouts, shims
+from fxhooks.graph import attention
+from fxhooks.graph.sites import Site
+from fxhooks.nesting import Args, Kwargs
+from fxhooks.runtime import layouts, nodes, shims
 from fxhooks.runtime.assumptions.patterns import find_module
-from fxhooks.runtime.nodes import NodeHook, Place
-
-Arguments = tuple[object, ...]
-
-
-class Inner(Protocol):
-    """A value that is computed while a node runs, such as the weights of fused attention."""
-
-    @property
-    def layer(self) -> str | None: ...
-
-    def watch(
-        self, root: nn.Module, visit: Callable[[torch.Tensor], Any]
-    ) -> contextlib.AbstractContextManager[None]: ...
-
-
-class Site(Protocol):
-    """One value of a model. ``fxhooks.graph.sites`` has the class, and describes its members."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def module(self) -> str | None: ...
-
-    @property
-    def place(self) -> Place | None: ...
-
-    @property
-    def inner(self) -> Inner | None: ...
-
-    def locate(self, graph: fx.Graph) -> fx.Node | None: ...
-
-    def kept_whole_in(self, graph: fx.Graph) -> str | None: ...
-
-    def relative_to(self, path: str) -> "Site": ...
+from fxhooks.runtime.nodes import NodeHook
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Hook:
-    """A user's function at one site.
+    """A user's function at one site. Saved modules hold these fields, in this order.
 
     Attributes:
         before: whether it is a pre-hook.
-        optional: whether a call may skip it, as when the site lies in a leaf. Such hooks only look.
-        keywords: whether it is an optional pre-hook whose one argument is the node's keywords.
+        optional: whether it only records, for ``capture`` and the like. Such a hook is neither
+            copied nor saved, and a call that cannot reach its site is no error.
+        with_kwargs: whether the function takes the keyword arguments, after the others.
     """
 
     site: Site
     function: Callable[..., object]
     before: bool = False
     optional: bool = False
-    keywords: bool = False
+    with_kwargs: bool = False
 
     @classmethod
     def on_keywords(cls, site: Site, function: Callable[..., object]) -> "Hook":
-        return cls(site, function, before=True, optional=True, keywords=True)
+        def show(node: fx.Node, args: Args, kwargs: Kwargs) -> None:
+            if kwargs:
+                function(node, (dict(kwargs),))
+
+        return cls(site, show, before=True, optional=True, with_kwargs=True)
 
 
 @dataclasses.dataclass(eq=False)
 class Request:
-    """A hook that was registered before the first trace, when its name could not be resolved."""
+    """A name that is resolved again when a traced module gets its first graph of a real call.
+
+    Attributes:
+        optional: as for a ``Hook``.
+        hooks: what it stands for until then.
+    """
 
     resolve: Callable[[Sequence[fx.Graph], nn.Module], list[Hook]]
+    optional: bool = False
     hooks: list[Hook] = dataclasses.field(default_factory=list)
 
 
+def lone_node(name: str, op: str, target: Any) -> fx.Node:
+    """A node to give to a hook, for a value that has none in any graph."""
+    node = fx.Graph().create_node(op, target, name=name.rpartition(".")[2])
+    node.meta[nodes.FULL_NAME] = name
+    return node
+
+
 class AtNode:
-    """The hooks on one node, which generated code calls in place of that node."""
+    """The hooks on one node, which generated code calls in place of that node.
 
-    def __init__(self, node: fx.Node, hooks: Sequence[Hook]) -> None:
-        self.hooks = tuple(hooks)
+    Attributes:
+        through: if set, the node's call is made as ``through(function, *args, **kwargs)``.
+    """
+
+    def __init__(
+        self, node: fx.Node, hooks: Sequence[Hook], through: Callable[..., object] | None = None
+    ) -> None:
+        self.hooks, self.through = tuple(hooks), through
         self.node, self.op, self.target = node, node.op, node.target
-        calls = [(hook, NodeHook(hook.function, node)) for hook in hooks]
-        self._before = [call for hook, call in calls if hook.before and not hook.keywords]
-        self._on_keywords = [call for hook, call in calls if hook.keywords]
-        self._after = [call for hook, call in calls if not hook.before and not hook.site.inner]
-        self._inside = [
-            (hook.site.inner, functools.partial(hook.function, node, ()))
-            for hook in hooks
-            if hook.site.inner
-        ]
+        self._before: list[NodeHook] = []
+        self._after: list[NodeHook] = []
+        self._parts: list[tuple[str, attention.Visit]] = []
+        for hook in hooks:
+            if hook.site.inner is None:
+                node.meta[nodes.FULL_NAME] = node.meta.get(nodes.FULL_NAME, hook.site.name)
+                calls = self._before if hook.before else self._after
+                calls.append(NodeHook(hook.function, node, hook.with_kwargs))
+            else:
+                part = lone_node(hook.site.name, node.op, node.target)
+                call = NodeHook(hook.function, part, hook.with_kwargs)
+                self._parts.append((hook.site.inner.part, call.on_part))
 
-    def before(self, args: Arguments, kwargs: Mapping[str, object]) -> Arguments:
+    def before(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         for call in self._before:
-            args = call(args)
-        for call in self._on_keywords if kwargs else ():
-            call((dict(kwargs),))
-        return args
+            args, kwargs = call.before(args, kwargs)
+        return args, kwargs
 
-    def after(self, args: Arguments, output: object) -> object:
+    def after(self, args: Args, output: object, kwargs: Kwargs | None = None) -> object:
         for call in self._after:
-            output = call(args, output)
+            output = call.after(args, kwargs or {}, output)
         return output
 
-    def around(
-        self,
-        root: nn.Module,
-        function: Callable[..., object],
-        args: Arguments,
-        kwargs: Mapping[str, object],
-    ) -> object:
-        args = self.before(args, kwargs)
-        if not self._inside:
-            return self.after(args, function(*args, **kwargs))
-        with contextlib.ExitStack() as stack:
-            for inner, visit in self._inside:
-                stack.enter_context(inner.watch(root, visit))
+    def around(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+        args, kwargs = self.before(args, kwargs)
+        if self.through is not None:
+            output = self.through(function, *args, **kwargs)
+        elif not self._parts:
             output = function(*args, **kwargs)
-        return self.after(args, output)
+        else:  # the node is the attention, or a reshape before it that may fold the heads
+            output = attention.run(function, args, kwargs, self._parts)
+            attention.note_call(function, args, output)
+        return self.after(args, output, kwargs)
 
     def __call__(
-        self, gm: nn.Module, args: Arguments, kwargs: Mapping[str, object] | None = None
+        self, gm: nn.Module, args: Args, kwargs: Mapping[str, object] | None = None
     ) -> object:
         function = self.target
         if isinstance(function, str):
             is_method = self.op == "call_method"
-            function = _method(function) if is_method else find_module(gm, function)
-        return self.around(gm, function, args, kwargs or {})
+            function = _Method(function) if is_method else find_module(gm, function)
+        return self.around(function, args, dict(kwargs or {}))
 
     # A module that is traced through has its hooks round its shims.
 
     def start(
         self,
         module: nn.Module,
-        args: Arguments,
-        kwargs: dict[str, object],
+        args: Args,
+        kwargs: Kwargs,
         path: str = "",
         layout: layouts.Layout = None,
     ) -> shims.Call:
         if not self._before:
             return shims.start(module, args, kwargs, path, layout)
-        before = layouts.outline_each(dict(enumerate(args)), layout and layout[0])
-        call = shims.start(module, self.before(args, kwargs), kwargs, path, layout)
-        call.note(
-            "node pre-hook", layouts.change_in_any(before, dict(enumerate(call.args)), "args")
-        )
+        positional = layouts.outline_each(dict(enumerate(args)), layout and layout[0])
+        keywords = layouts.outline_each(kwargs, layout and layout[1])
+        call = shims.start(module, *self.before(args, dict(kwargs)), path, layout)
+        change = layouts.change_in_any(positional, dict(enumerate(call.args)), "args")
+        call.note("node pre-hook", change or layouts.change_in_any(keywords, call.kwargs, "kwargs"))
         return call
 
     def finish(self, call: shims.Call, output: object, layout: layouts.Layout = None) -> object:
         before = None if layout is None else layouts.outline(output, layout)
         output = shims.finish(call, output, layout)
         call.hooked = False  # the module's own hooks have run, whatever happens next
-        output = self.after(call.args, output)
+        output = self.after(call.args, output, call.kwargs)
         if before is not None:
             call.note("node hook", layouts.change(before, output, "the output"))
         return output
 
 
-def _method(name: str) -> Callable[..., object]:
-    return lambda owner, /, *args, **kwargs: getattr(owner, name)(*args, **kwargs)
+class _Method:
+    """The target of a ``call_method`` node, as a function."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __call__(self, owner: object, /, *args: object, **kwargs: object) -> object:
+        return getattr(owner, self.__name__)(*args, **kwargs)

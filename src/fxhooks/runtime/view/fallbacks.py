@@ -29,7 +29,7 @@ class Fallbacks:
                 f"{type(model).__name__} was traced on the assumption that {cause}. That does not "
                 f"hold, so its own forward runs instead of the graph. {obstacle}",
                 EagerFallbackWarning,
-                stacklevel=_callers_level(),
+                stacklevel=callers_level(),
             )
             self.causes.add(cause)
 
@@ -55,7 +55,7 @@ def refuse_circle(model: nn.Module) -> None:
             )
 
 
-def _callers_level() -> int:
+def callers_level() -> int:
     """The ``stacklevel`` of the user's call, above the frames of fxhooks and PyTorch."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
     packages = (str(frame.f_globals.get("__name__", "torch")).partition(".")[0] for frame in frames)

@@ -13,7 +13,7 @@ from fxhooks import torch_private
 Result = TypeVar("Result")
 
 
-_REASON = "fxhooks cannot trace a graph or route node hooks inside Dynamo"
+_REASON = "fxhooks cannot trace a graph, or fire node hooks without one, inside Dynamo"
 
 
 class _Thread(threading.local):
@@ -37,6 +37,10 @@ def tracing() -> Iterator[None]:
             yield
         finally:
             _thread.is_tracing = was_tracing
+
+
+def is_tracing() -> bool:
+    return _thread.is_tracing
 
 
 def may_trace() -> bool:

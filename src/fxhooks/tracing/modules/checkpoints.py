@@ -10,8 +10,9 @@ from fxhooks.runtime import nodes
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.failures import Untraceable
 from fxhooks.tracing.modules.calls import Calls, codes_of
-from fxhooks.tracing.options import AnyFunction
+from fxhooks.tracing.options import AnyFunction, Args, Kwargs
 
+IN_CHECKPOINT = "fxhooks_in_checkpoint"  # in Node.meta, where a checkpoint was traced through
 _OWN_OPTIONS = (
     "use_reentrant",
     "context_fn",
@@ -29,12 +30,24 @@ class Checkpoints:
         self.calls = calls
 
     def record(self, checkpoint: AnyFunction, /, *args: object, **kwargs: object) -> object:
+        if getattr(self.calls.chooser, "opens_checkpoints", False):
+            return self._trace_through(args, kwargs)
         self.calls.recorder.decisions.settle()
         if args and callable(args[0]) and self.session.call.failure is None:
             given = {name: each for name, each in kwargs.items() if name not in _OWN_OPTIONS}
             for name, place in self._rehearse(args[0], args[1:], given).items():
                 self.calls.ledger.note_hidden(name, place)
         return self.calls.recorder.record("call_function", checkpoint, args, kwargs, unseen=True)
+
+    def _trace_through(self, args: Args, kwargs: Kwargs) -> object:
+        """For a graph that is only read for its names."""
+        function, start = args[0], self.builder.serial
+        given = {name: each for name, each in kwargs.items() if name not in _OWN_OPTIONS}
+        result = self.session.run(Phase.TRACING, function, *args[1:], **given)
+        for node, path, _ in self.builder.names_since(start):
+            if path == self.session.call.path:
+                node.meta[IN_CHECKPOINT] = True
+        return result
 
     def _rehearse(
         self, function: AnyFunction, args: tuple[object, ...], kwargs: dict[str, object]

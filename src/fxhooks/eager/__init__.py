@@ -1,0 +1,1 @@
+"""Node hooks that are fired by the model's own code, with no graph."""

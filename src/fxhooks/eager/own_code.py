@@ -1,0 +1,390 @@
+"""Firing node hooks on the operations of one call of one module, as its own code runs.
+
+A torch function mode is open meanwhile, and is shown each operation on tensors. A hook that comes
+from a graph has the ``Address`` of its operation, which the running frames give away. A hook that
+only has a name, such as ``add_1``, needs the operation's name:
+
+1. By counting, if nothing that the mode cannot see can have taken a number before it.
+2. Otherwise from a trace: see ``naming.py``. In a module that no trace opens, the count decides.
+
+A name that was given in full is then pinned to that address, so that it stays the same value in a
+call that takes another path, as it does on a traced module.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import inspect
+import operator
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxhooks import torch_private
+from fxhooks.eager import operations, switches
+from fxhooks.eager.naming import Naming
+from fxhooks.eager.switches import Call, OwnCodeMode
+from fxhooks.eager.targets import Target
+from fxhooks.errors import HookError
+from fxhooks.graph import attention, effects
+from fxhooks.graph.torchvision_names import without_number
+from fxhooks.graph.unseen import can_be_called, is_hook_point
+from fxhooks.nesting import Args, Kwargs
+from fxhooks.runtime import nodes, shims
+from fxhooks.runtime.hooks.table import AtNode, lone_node
+from fxhooks.runtime.nodes import Address, Lines, NodeHook
+from fxhooks.runtime.view.fallbacks import own_method
+from fxhooks.selection import glob, join
+from fxhooks.tracing.cpython.frames import Origin, origin_of
+
+
+@dataclasses.dataclass
+class Pass:
+    """What has happened since the outermost of the modules with hooks in them was called.
+
+    Attributes:
+        calls: how often each module has been called, by path.
+        counts: how many operations each module has made, by path and stem.
+        unsure: the keys of ``counts`` for which a trace may count otherwise.
+        endings: the name of each operation so far, without its module's path.
+        open: the paths of the modules whose calls are under way.
+        own_code: that of the innermost module, if it is being watched.
+    """
+
+    naming: Naming | None
+    calls: Counter[str] = dataclasses.field(default_factory=Counter)
+    counts: Counter[tuple[str, str]] = dataclasses.field(default_factory=Counter)
+    unsure: set[tuple[str, str]] = dataclasses.field(default_factory=set)
+    endings: dict[Address, str | None] = dataclasses.field(default_factory=dict)
+    open: tuple[str, ...] = ()
+    own_code: "OwnCode | None" = None
+
+    def snapshot(self, frame: FrameType | None) -> "Pass":
+        """A copy from which a checkpoint that was opened at ``frame`` can start again."""
+        result = Pass(None, self.calls.copy(), self.counts.copy(), self.unsure, self.endings)
+        result.open = self.open
+        if self.own_code is not None:
+            result.own_code = self.own_code.resumed(result, frame)
+        return result
+
+
+class OwnCode:
+    """One call of the module at ``path``, with the counts of the operations in it so far.
+
+    Args:
+        pins: the address that each full name stands for. It outlasts the pass.
+        before_change: is called before anything is counted.
+        outer_lines: set if only a function of the module's code will run, as one node of a graph
+            or as a recomputation. They lead from ``forward`` to that function.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        path: str,
+        call: int,
+        target: Target,
+        state: Pass,
+        pins: dict[str, Address | None],
+        before_change: Callable[[], None],
+        outer_lines: Lines | None = None,
+        method: str = "forward",
+    ) -> None:
+        self.module, self.path, self.call, self.target = module, path, call, target
+        self.state, self.pins, self.before_change = state, pins, before_change
+        self.outer_lines = outer_lines
+        self.body = _innermost_code(own_method(module, method))
+        self.children = dict(_callable_children(module))
+        self.turns: Counter[tuple[Lines, str]] = Counter()
+        # A trace only names what depends on an input or a weight. These tensors are known to.
+        self.live: set[int] = set()
+        self.holds_numbers = False
+
+    def resumed(self, state: Pass, frame: FrameType | None) -> "OwnCode":
+        result = copy.copy(self)
+        result.state, result.turns = state, self.turns.copy()
+        result.outer_lines = self.outer_lines if frame is None else self._lines(frame) or ()
+        return result
+
+    def run(self, function: Call, /, *args: object, **kwargs: object) -> object:
+        """Call the module's ``forward``, or a part of that, and fire the hooks meanwhile."""
+        target, state, outer = self.target, self.state, self.state.own_code
+        if target.impossible and self.outer_lines is None:
+            raise no_operation(target.impossible[0].site.name)
+        if attention.is_layer(self.module) and not target.on_operations:
+            visits = self._visits(attention.PARTS, attention.MULTI_HEAD)
+            return attention.run_layer(self.module, function, args, kwargs, visits)
+        given = [*args, *kwargs.values()]
+        self.live.update(map(id, given[:1]), map(id, self.module.parameters(recurse=False)))
+        self.holds_numbers = _has_numbers(given)
+        needs_einops = operations.einops_as_operations if target.needs_einops else None
+        try:
+            state.own_code = self
+            with (
+                switches.switched(self.children),
+                (needs_einops or contextlib.nullcontext)(_is_watching),
+                _Watch(self),
+            ):
+                return function(*args, **kwargs)
+        finally:
+            state.own_code = outer
+
+    # What the mode and the switches see
+
+    def operation(self, function: Any, args: Args, kwargs: Kwargs, caller: FrameType) -> object:
+        name = operations.name_of(function, caller)
+        self.holds_numbers |= name in operations.GIVES_NUMBERS
+        is_live = not self.live.isdisjoint(map(id, _flat([*args, *kwargs.values()])))
+        if getattr(function, "__name__", "") in operations.REFLECTED:
+            function, args = getattr(operator, name), args[::-1]
+        call = function
+        if self.target.on_parts and attention.parts_of(function, args, kwargs):
+            call = self._with_parts(function, function, args, kwargs, caller)
+        is_named = name in operations.PROPERTIES or getattr(function, "__name__", "") != "__get__"
+        if is_named and not name.startswith("__"):
+            is_sure = self._is_counted_alike(name, args, is_live)
+            call = self._with_hooks(call, function, name, name, is_sure, caller)
+        result = call(*args, **kwargs)
+        if self.target.on_parts:
+            attention.note_call(function, args, result)
+        self._note_result(result, is_live)
+        return result
+
+    def child_call(self, child: nn.Module, call: Call, args: Args, kwargs: Kwargs) -> object:
+        """In a trace, a layer's call is an operation too: its second one is ``relu_1``."""
+        is_layer, caller = effects.is_standard_layer(child), sys._getframe(1)
+        is_live = is_layer or not self.live.isdisjoint(map(id, _flat([*args, *kwargs.values()])))
+        if self.target.on_parts and attention.parts_of(child, args, kwargs) == _SOFTMAX:
+            call = self._with_parts(call, child, args, kwargs, caller)
+        ending = self.children[child]
+        call = self._with_hooks(call, child, ending.rpartition(".")[2], ending, False, caller)
+        result = call(*args, **kwargs)
+        self.holds_numbers |= _has_numbers([result]) or (is_layer and type(result) is tuple)
+        self._note_result(result, is_live)
+        return result
+
+    def _note_result(self, result: object, is_live: bool) -> None:
+        # An id may be that of an earlier tensor, which has been freed.
+        (self.live.update if is_live else self.live.difference_update)(map(id, _flat([result])))
+
+    def _is_counted_alike(self, name: str, args: Args, is_live: bool) -> bool:
+        """Whether a trace is sure to have a name for this operation, and none for others."""
+        if name == "truediv" and id(args[0]) not in self.live:  # on a buffer, FX says `div`
+            self.state.unsure.add((self.path, "div"))
+            return False
+        if not is_live or name == "getitem" or name in operations.PROPERTIES:
+            return False
+        return not (self.holds_numbers and operations.also_applies_to_numbers(name))
+
+    def _lines(self, frame: FrameType | None) -> Lines | None:
+        """The model's frames from ``forward`` down to ``frame``, if that is in its own code."""
+        lines = []
+        while frame is not None and id(code := frame.f_code) not in _NOT_OWN_CODE:
+            if code is _RUN:
+                is_inside = self.outer_lines is not None or self.body is None
+                return (*(self.outer_lines or ()), *reversed(lines)) if is_inside else None
+            if origin_of(code.co_filename) > Origin.TORCH:
+                if str(frame.f_globals.get("__name__")).startswith("einops."):
+                    return None
+                lines.append((code.co_name, (frame.f_lineno or 0) - code.co_firstlineno))
+            if code is self.body:
+                return tuple(reversed(lines))
+            frame = frame.f_back
+        return None
+
+    # Matching
+
+    def _with_hooks(
+        self, call: Call, subject: Any, operation: str, stem: str, is_sure: bool, caller: FrameType
+    ) -> Call:
+        """Count an operation, and return ``call`` with the hooks that are on it."""
+        stems, state = self.target.stems, self.state
+        if stems is not None and operations.stem_of(operation) not in stems:
+            return call
+        if (lines := self._lines(caller)) is None:
+            return call
+        self.before_change()
+        address = Address(self.path, self.call, lines, operation, self.turns[lines, operation])
+        self.turns[lines, operation] += 1
+        stem = operations.stem_of(stem)
+        key = self.path, stem
+        count = state.counts[key]
+        state.counts[key] += 1
+        # A trace may keep a helper function whole, and counts a layer with a function of its name.
+        if not is_sure or len(lines) > 1 or stem in map(without_number, self.children.values()):
+            state.unsure.add(key)
+        counted = f"{stem}_{count}" if count else stem
+        is_first_call = isinstance(subject, nn.Module) and not count
+
+        def ending() -> str | None:
+            if address not in state.endings:
+                is_unsure = key in state.unsure
+                state.endings[address] = self._traced(address, count, counted, is_unsure)
+            return state.endings[address]
+
+        hooks, name = [], ""
+        for hook in self.target.on_operations:
+            site = hook.site
+            if not site.is_bare:
+                found = site.name if site.address == address else None
+            elif "*" in site.ending:  # a layer's first call goes by its path, as a module
+                own = None if is_first_call else ending()
+                found = own and glob(site.ending).fullmatch(own) and join(self.path, own)
+            else:
+                is_it = stem in operations.stems_named(
+                    without_number(site.ending)
+                ) and self._is_named(site.name, address, counted, ending)
+                found = site.name if is_it else None
+            if found:
+                hooks.append(hook)
+                name = found
+        if not hooks:
+            return call
+        at_node = AtNode(_node_for(name, subject, caller), hooks)
+        return lambda *args, **kwargs: at_node.around(call, args, kwargs)
+
+    def _is_named(
+        self, name: str, address: Address, counted: str, ending: Callable[[], str | None]
+    ) -> bool:
+        """Whether a name that was given in full stands for the operation at ``address``."""
+        if name not in self.pins:
+            is_it = (own := ending()) is not None and join(self.path, own) == name
+            if is_it:
+                self.pins[name] = address
+            return is_it
+        is_pinned, is_counted = self.pins[name] == address, join(self.path, counted) == name
+        if is_pinned != is_counted and self.pins[name] is not None:
+            naming = self.state.naming
+            if naming is None or naming.names().opens(self.module):
+                return is_pinned
+            self.pins[name] = None  # in a leaf, the count decides in each call
+        return is_counted
+
+    def _traced(self, address: Address, count: int, counted: str, is_unsure: bool) -> str | None:
+        naming = self.state.naming
+        if not is_unsure or naming is None:
+            return counted
+        names = naming.names()
+        if not names.agrees(self.module, address, count):
+            names = naming.fresh_names()
+        return names.ending(self.module, address, count) if names.opens(self.module) else counted
+
+    # Attention
+
+    def _with_parts(
+        self, call: Call, subject: Any, args: Args, kwargs: Kwargs, caller: FrameType
+    ) -> Call:
+        parts = attention.parts_of(subject, args, kwargs)
+        if self._lines(caller) is None or (parts == _SOFTMAX and self._has_fused_attention()):
+            return call
+        self.before_change()
+        visits = self._visits(parts, subject)
+        if not visits:
+            return call
+        if not isinstance(subject, nn.Module):
+            return lambda *args, **kwargs: attention.run(subject, args, kwargs, visits)
+
+        def softmax(input: object, dim: int) -> object:  # calling the layer would lead back here
+            return call(input)
+
+        return lambda input: attention.run(softmax, (input, -1), {}, visits)
+
+    def _has_fused_attention(self) -> bool:
+        """A softmax beside a fused attention is something else, such as a gate."""
+        naming = self.state.naming
+        may_have = self.body is not None and attention.FUSED[0].__name__ in self.body.co_names
+        return may_have and naming is not None and naming.names().has_fused_attention(self.module)
+
+    def _visits(self, parts: Iterable[str], subject: object) -> attention.Hooks:
+        """Count an attention, and return the hooks on its parts."""
+        count = self.state.counts[self.path, attention.WEIGHTS]
+        self.state.counts[self.path, attention.WEIGHTS] += 1
+        visits = []
+        for part in parts:
+            name = join(self.path, f"{part}_{count}" if count else part)
+            for hook in self.target.on_parts:
+                if glob(hook.site.name).fullmatch(name):
+                    self.pins[name] = None
+                    node = _node_for(name, subject, None)
+                    visits.append((part, NodeHook(hook.function, node, hook.with_kwargs).on_part))
+        return visits
+
+
+class _Watch(OwnCodeMode):
+    def __init__(self, own_code: OwnCode) -> None:
+        super().__init__()
+        self.own_code = own_code
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        return self.own_code.operation(func, args, kwargs or {}, sys._getframe(1))
+
+
+_SOFTMAX = attention.SOFTMAX_PARTS
+_RUN = OwnCode.run.__code__
+# Below these frames runs another module, or a hook.
+_NOT_OWN_CODE = {
+    id(each.__code__)
+    for each in (torch_private.MODULE_CALL_IMPL, shims.call_with_hooks, NodeHook.call_hook)
+}
+
+
+def no_operation(name: str) -> HookError:
+    return HookError(
+        f"The node hook on {name!r} cannot fire here. No graph is running, and that value is no "
+        "operation on tensors, but an input, a size, an item of a tuple or the result of a wrapped "
+        "function. Hook the operation or the module that gives it, or call a traced module."
+    )
+
+
+def _is_watching() -> bool:
+    return isinstance(torch_private.innermost_function_mode(), _Watch)
+
+
+def _node_for(name: str, subject: Any, caller: FrameType | None) -> fx.Node:
+    """What a hook is given as its node."""
+    if isinstance(subject, nn.Module):
+        node = lone_node(name, "call_module", without_number(name))
+    elif getattr(subject, "__qualname__", "").startswith(("Tensor.", "TensorBase.")):
+        node = lone_node(name, "call_method", subject.__name__)
+    else:
+        node = lone_node(name, "call_function", subject)
+    while caller is not None and origin_of(caller.f_code.co_filename) <= Origin.TORCH:
+        caller = caller.f_back
+    if caller is not None:
+        node.meta[nodes.SOURCE] = caller.f_code.co_filename, caller.f_lineno
+    return node
+
+
+def _innermost_code(function: Any) -> CodeType | None:
+    """The code of a ``forward`` under its decorators, and under wrappers such as accelerate's."""
+    function = inspect.unwrap(function)
+    return getattr(getattr(function, "func", function), "__code__", None)
+
+
+def _callable_children(module: nn.Module, path: str = "") -> Iterable[tuple[nn.Module, str]]:
+    """The children with their paths, and for a container such as a ``ModuleList`` its children."""
+    for name, child in reversed(torch_private.child_table(module).items()):
+        if child is None or is_hook_point(child):
+            continue
+        if can_be_called(child):
+            yield child, join(path, name)
+        else:
+            yield from _callable_children(child, join(path, name))
+
+
+def _flat(values: list[Any]) -> list[Any]:
+    """The values, with the items of each tuple or list in its place."""
+    return [
+        item for each in values for item in (each if isinstance(each, tuple | list) else [each])
+    ]
+
+
+def _has_numbers(values: list[Any]) -> bool:
+    return any(type(each) in (int, float, torch.Size) for each in _flat(values))

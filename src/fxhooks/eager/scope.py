@@ -1,0 +1,286 @@
+"""A set of node hooks, in force for one thread while the model's own code runs."""
+
+import contextlib
+import copy
+import functools
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FrameType
+
+from torch import nn
+
+from fxhooks import torch_private
+from fxhooks.compat.checkpoints import is_composable_checkpoint
+from fxhooks.compat.function_modes import is_compiled
+from fxhooks.eager import operations, recomputation, switches
+from fxhooks.eager.naming import Naming
+from fxhooks.eager.own_code import OwnCode, Pass, no_operation
+from fxhooks.eager.switches import Call, OwnCodeMode, Proceed, Wrappers
+from fxhooks.eager.targets import Target
+from fxhooks.errors import HookError, UnreachableHookWarning
+from fxhooks.graph.torchvision_names import without_number
+from fxhooks.graph.unseen import can_be_called, module_at
+from fxhooks.nesting import Args, Kwargs
+from fxhooks.runtime import structures
+from fxhooks.runtime.assumptions.patterns import find_module
+from fxhooks.runtime.hooks.table import AtNode, Hook, lone_node
+from fxhooks.runtime.nodes import Address, Lines
+from fxhooks.runtime.view.fallbacks import callers_level
+
+
+class Resolved:
+    """What the calls so far have shown about some hooks' names.
+
+    Attributes:
+        pins: the address of each full name that has been reached; ``None`` if it goes by count.
+        reported: the names of which the user has been told that they were not reached.
+    """
+
+    def __init__(self) -> None:
+        self.pins: dict[str, Address | None] = {}
+        self.reported: set[str] = set()
+
+    def keeping(self, hooks: Iterable[Hook]) -> "Resolved":
+        names, result = {hook.site.name for hook in hooks}, Resolved()
+        result.pins = {name: each for name, each in list(self.pins.items()) if name in names}
+        result.reported = self.reported & names
+        return result
+
+
+class Scope:
+    """Fires hooks in the modules that ordinary Python calls. Each thread's call has its own.
+
+    It sees the calls of the modules that hold the hooked values, and of those above them. The
+    outermost such call is a *pass*, within which calls and operations are numbered.
+
+    Args:
+        owner: whose hooks these are. A scope hides the thread's earlier scope of that owner.
+        modules: the module at each path of ``targets``.
+        calls_in_a_pass: by path, after how many calls a module's numbering starts again. A method
+            such as ``generate`` may run the same modules over and over.
+    """
+
+    def __init__(
+        self,
+        owner: object,
+        targets: Mapping[str, Target],
+        modules: Mapping[str, nn.Module],
+        resolved: Resolved,
+        calls_in_a_pass: Callable[[str], int] | None = None,
+    ) -> None:
+        self.owner, self.targets, self.resolved = owner, targets, resolved
+        self.modules = modules
+        self.calls_in_a_pass = calls_in_a_pass
+        self.paths: dict[nn.Module, list[str]] = defaultdict(list)
+        for path, module in sorted(modules.items()):
+            if can_be_called(module):
+                self.paths[module].append(path)
+        self.is_compiled = any(map(is_compiled, self.paths))
+        self.state: Pass | None = None
+
+    @classmethod
+    def under(
+        cls,
+        root: nn.Module,
+        owner: object,
+        targets: Mapping[str, Target],
+        resolved: Resolved,
+        calls_in_a_pass: Callable[[str], int] | None = None,
+    ) -> "Scope":
+        found = {path: module_at(root, path) for path in targets}
+        modules = {path: module for path, module in found.items() if module is not None}
+        scope = cls(owner, targets, modules, resolved, calls_in_a_pass)
+        wrappers = (find_module(root, path) for path in targets)
+        scope.is_compiled |= any(each is not None and is_compiled(each) for each in wrappers)
+        return scope
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        # Code that Dynamo has compiled goes straight into the modules, past their switches.
+        uncompiled = torch_private.without_compiling if self.is_compiled else contextlib.nullcontext
+        with switches.switched(self.paths), switches.handled_by(self.owner, self), uncompiled():
+            yield
+
+    @contextlib.contextmanager
+    def a_pass(self, root: nn.Module, method: str, args: Args, kwargs: Kwargs) -> Iterator[Pass]:
+        """Number what follows from the start, as a trace of this call would."""
+        if any(self._may_need_a_trace(hook) for hook in self._operation_hooks()):
+            # By the time that a trace is needed, the model may have changed a cache among these.
+            args, kwargs = structures.copy_with(lambda part: part, (args, kwargs), {})
+        outer, self.state = self.state, Pass(Naming(root, method, args, kwargs))
+        try:
+            yield self.state
+            self._report_unreached(self.state)
+        finally:
+            self.state = outer
+
+    def run_root(self, method: str, function: Call, args: Args, kwargs: Kwargs) -> object:
+        """Make a pass of one of the root's methods, which ``function`` runs."""
+        with self.in_force(), self.a_pass(self.modules[""], method, args, kwargs) as state:
+            state.calls[""], state.open = 1, ("",)
+            if not self.targets[""].watches_own_code:
+                return function(*args, **kwargs)
+            return self._own_code("", 0, method=method).run(function, *args, **kwargs)
+
+    def run_whole_function(
+        self, path: str, call: int, lines: Lines, function: Call, /, *args: object, **kwargs: object
+    ) -> object:
+        """Call a function that a graph keeps whole, as a part of the own code of its module."""
+        return self._own_code(path, call, lines).run(function, *args, **kwargs)
+
+    # Calls of modules
+
+    def handle(
+        self, module: nn.Module, proceed: Proceed, wrappers: Wrappers, args: Args, kwargs: Kwargs
+    ) -> object:
+        if self.state is None:
+            if module not in self.paths:
+                return proceed(wrappers, *args, **kwargs)
+            self._remember()
+            with self.a_pass(module, "forward", args, kwargs):
+                return self.handle(module, proceed, wrappers, args, kwargs)
+        call = functools.partial(self._enter, module, proceed, wrappers)
+        caller = self.state.own_code
+        if caller is not None and module in caller.children:
+            return caller.child_call(module, call, args, kwargs)
+        return call(*args, **kwargs)
+
+    def _enter(
+        self,
+        module: nn.Module,
+        proceed: Proceed,
+        wrappers: Wrappers,
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        state, path = self.state, self._path_of(module)
+        assert state is not None
+        outer = state.open, state.own_code
+        try:
+            if path is None:
+                state.own_code = None
+                return proceed(wrappers, *args, **kwargs)
+            self._remember()
+            if is_composable_checkpoint(module):  # it will call the module again, as of now
+                wrappers = (*wrappers, functools.partial(self._remember_as, self._snapshot(None)))
+            target, number = self.targets[path], self._count_call(state, path)
+            state.open, state.own_code = (*state.open, path), None
+            if target.watches_own_code:
+                wrappers = (*wrappers, self._own_code(path, number).run)
+            elif isinstance(module, nn.TransformerEncoderLayer):
+                wrappers = (*wrappers, _off_the_fast_path)
+            call = functools.partial(proceed, wrappers)
+            if hooks := [hook for hook in target.on_calls if _is_for_call(hook, number)]:
+                node = lone_node(hooks[0].site.name, "call_module", path)
+                return AtNode(node, hooks).around(call, args, kwargs)
+            return call(*args, **kwargs)
+        finally:
+            state.open, state.own_code = outer
+
+    def _path_of(self, module: nn.Module) -> str | None:
+        """The path under which this call is made. A shared module has one in each parent."""
+        assert self.state is not None
+        paths, opened = self.paths.get(module, []), self.state.open
+        for path in paths:
+            if not opened or self._caller_of(path) == opened[-1]:
+                return path
+        if not paths or not self.targets[paths[0]].is_by_parent:
+            return next(iter(paths), None)
+        places = self.modules[opened[0]].named_modules(remove_duplicate=False)
+        return paths[0] if sum(each is module for _, each in places) < 2 else None
+
+    def _caller_of(self, path: str) -> str:
+        above = path.rpartition(".")[0]
+        is_callable = above in self.modules and self.modules[above] in self.paths
+        return above if is_callable or not above else self._caller_of(above)
+
+    def _count_call(self, state: Pass, path: str) -> int:
+        if self.calls_in_a_pass is not None and state.calls[path] >= self.calls_in_a_pass(path):
+            state.calls[path] = 0
+            for key in [key for key in state.counts if key[0] == path]:
+                del state.counts[key]
+        state.calls[path] += 1
+        return state.calls[path] - 1
+
+    def _own_code(
+        self, path: str, call: int, lines: Lines | None = None, method: str = "forward"
+    ) -> OwnCode:
+        assert self.state is not None
+        module, target, pins = self.modules[path], self.targets[path], self.resolved.pins
+        return OwnCode(module, path, call, target, self.state, pins, self._remember, lines, method)
+
+    # Checkpoints
+
+    def _remember(self) -> None:
+        recomputation.remember(self.owner, self._snapshot)
+
+    def _remember_as(
+        self, restore: recomputation.Restore, forward: Call, /, *args: object, **kwargs: object
+    ) -> object:
+        recomputation.remember(self.owner, lambda _: restore)
+        return forward(*args, **kwargs)
+
+    def _snapshot(self, frame: FrameType | None) -> recomputation.Restore:
+        return functools.partial(self._recompute, self.state and self.state.snapshot(frame))
+
+    def _recompute(self, saved: Pass | None, function: Callable[[], object]) -> object:
+        scope = copy.copy(self)
+        scope.state = saved and saved.snapshot(None)  # there may be several backward passes
+        own_code = scope.state and scope.state.own_code
+        with scope.in_force():
+            if own_code is None:
+                return function()
+            own_code.before_change = scope._remember
+            return own_code.run(function)
+
+    # Names that were not reached
+
+    def _operation_hooks(self) -> Iterator[Hook]:
+        return (hook for target in self.targets.values() for hook in target.on_operations)
+
+    def _may_need_a_trace(self, hook: Hook) -> bool:
+        return hook.site.is_bare and hook.site.name not in self.resolved.pins
+
+    def _report_unreached(self, state: Pass) -> None:
+        """Speak up, once, for a name in full whose module has run without computing it."""
+        for path, target in self.targets.items():
+            for hook in (*target.on_operations, *target.on_parts) if state.calls[path] else ():
+                site, known = hook.site, self.resolved
+                if (
+                    not self._may_need_a_trace(hook)
+                    or site.is_from_glob
+                    or site.name in known.reported
+                ):
+                    continue
+                stem = without_number(site.ending)
+                may_be_none = stem == "getattr" or operations.also_applies_to_numbers(stem)
+                if may_be_none and state.naming is not None:  # noqa: SIM102
+                    if state.naming.names().is_no_operation(self.modules[path], site.ending):
+                        raise no_operation(site.name)
+                known.reported.add(site.name)
+                if not hook.optional:
+                    warnings.warn(
+                        f"The node hook on {site.name!r} did not fire, as this call did not "
+                        "compute that value. fxhooks.summary lists the names of a call.",
+                        UnreachableHookWarning,
+                        stacklevel=callers_level(),
+                    )
+
+
+def _is_for_call(hook: Hook, number: int) -> bool:
+    """A block's path means its last call, which only a graph can tell in advance."""
+    if hook.site.call == -1 and number and not hook.optional:
+        raise HookError(
+            f"Module {hook.site.name!r} is called several times in one pass. A node hook on its "
+            "path means the last call, which is not known until the pass is over. Put a forward "
+            "hook on the module, or trace the model."
+        )
+    return hook.site.call in (number, -1)
+
+
+def _off_the_fast_path(forward: Call, /, *args: object, **kwargs: object) -> object:
+    """On its fast path the layer calls none of its children. It leaves that under any mode."""
+    with OwnCodeMode():
+        return forward(*args, **kwargs)

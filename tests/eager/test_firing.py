@@ -1,0 +1,327 @@
+"""A node hook fires however its module comes to run, and leaves nothing behind."""
+
+import copy
+import gc
+import inspect
+import pickle
+import threading
+import weakref
+
+import pytest
+import torch
+from support import Block, Net, data, module
+from torch import fx, nn
+from torch.utils.checkpoint import checkpoint
+
+import fxhooks
+
+NAME = "blocks.0.add"
+
+
+def double(node, args, output):
+    return output * 2
+
+
+def by_hand(model, x):
+    """The result of a ``Net`` when the sum in its first block is doubled."""
+    first, x = model.blocks[0], model.stem(x)
+    x = first.act((first.fc(x) * first.gain + x) * 2) * first.scale
+    return model.head(model.blocks[1](x))
+
+
+def attributes(model):
+    return [{key for key in vars(each) if "compile" not in key} for each in model.modules()]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, x: model(x),
+        lambda model, x: model.forward(x),
+        lambda model, x: model.head(model.blocks(model.stem(x))),
+        lambda model, x: nn.Sequential(model)(x),
+        lambda model, x: copy.deepcopy(model)(x),
+        lambda model, x: pickle.loads(pickle.dumps(model))(x),
+        lambda model, x: fxhooks.symbolic_trace(model)(x),
+        lambda model, x: torch.vmap(model)(x),
+        lambda model, x: torch.compile(model, backend="eager")(x),
+        lambda model, x: torch.export.export(model, (x,)).module()(x),
+    ],
+)
+def test_a_hook_fires_however_the_model_is_called(call):
+    model, x = Net(), data()
+    want, before = by_hand(model, x), attributes(model)
+    with fxhooks.register_node_hook(model, NAME, double):
+        torch.testing.assert_close(call(model, x), want)
+    assert attributes(model) == before
+
+
+def test_a_module_that_was_traced_before_the_hook_fires_it_and_then_returns_to_its_graph():
+    model, x = Net(), data()
+    traced, plain, want = fxhooks.symbolic_trace(model), model(x), by_hand(model, x)
+    with fxhooks.register_node_hook(model, NAME, double):
+        assert torch.equal(traced(x), want)
+    assert torch.equal(traced(x), plain)
+    assert len(fxhooks.explain(traced).graphs) == 1
+
+
+@pytest.mark.parametrize(
+    "tool", [fx.symbolic_trace, lambda m: fxhooks.strip(fxhooks.symbolic_trace(m))]
+)
+def test_a_tool_that_would_lose_the_hook_raises(tool):
+    model = Net()
+    fxhooks.register_node_hook(model, NAME, double)
+    with pytest.raises(fxhooks.FxHooksError, match="node hook|`forward` of"):
+        tool(model)
+
+
+def test_a_copy_of_a_block_takes_its_hook_and_not_the_model():
+    model, x = Net(), data()
+    with fxhooks.register_node_hook(model, NAME, double):
+        block, want = copy.deepcopy(model.blocks[0]), model.blocks[0](x)
+        assert len(pickle.dumps(model.blocks[0])) < len(pickle.dumps(model)) / 2
+    assert torch.equal(block(x), want) and not torch.equal(model.blocks[0](x), want)
+
+
+def test_a_replica_runs_on_its_own_weights():
+    model, x = Net(), data()
+    with fxhooks.register_node_hook(model.blocks[0], "add", double):
+        replica = model.blocks[0]._replicate_for_data_parallel()
+        replica.gain = torch.zeros(4)
+        assert torch.equal(replica(x), (x * 2).tanh() * 2)
+
+
+def test_a_hooked_model_keeps_its_signature_and_is_freed():
+    model = Net()
+    handle, freed = fxhooks.register_node_hook(model, NAME, double), weakref.ref(model)
+    assert list(inspect.signature(model.forward).parameters) == ["x"]
+    model(data())
+    del model
+    gc.collect()
+    assert freed() is None
+    handle.remove()
+
+
+@pytest.mark.parametrize("trace", [False, True])
+def test_a_hook_on_a_path_runs_after_the_modules_own_hooks(trace):
+    model, x = nn.Sequential(nn.Identity()), data()
+    net = fxhooks.symbolic_trace(model) if trace else model
+    with fxhooks.register_node_hook(net, "0", double):
+        model[0].register_forward_hook(lambda m, a, out: out + 1)
+        assert torch.equal(net(x), (x + 1) * 2)
+
+
+def test_what_a_hook_computes_is_not_counted():
+    model, x = nn.Sequential(module(lambda self, x: self.inner(x + 1) + 2, inner=nn.Tanh())), data()
+    model[0].register_forward_pre_hook(lambda m, args: args[0] + 0)
+    model[0].inner.register_forward_hook(lambda m, a, out: out + 0)
+    with (
+        fxhooks.register_node_hook(model, "0.add", lambda n, a, out: out + 0),
+        fxhooks.register_node_hook(model[0], "add_1", double),
+    ):
+        assert torch.equal(model(x), ((x + 1).tanh() + 2) * 2)
+
+
+def test_a_layer_on_its_fast_path_still_shows_its_children():
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    x, seen = data(2, 3, 8), []
+    with torch.no_grad(), fxhooks.register_node_hook(layer, "linear1", lambda *a: seen.append(1)):
+        layer(x)
+    assert seen == [1]
+
+
+def test_threads_do_not_disturb_each_other():
+    model, x, wrong = Net(), data(), []
+    want = by_hand(model, x)
+
+    def work():
+        for _ in range(50):
+            with fxhooks.register_node_hook(model, "blocks.1.mul_1", lambda *_: None):
+                wrong.extend([1] * (not torch.equal(model(x), want)))
+
+    with fxhooks.register_node_hook(model, NAME, double):
+        threads = [threading.Thread(target=work) for _ in range(3)]
+        [each.start() for each in threads], [each.join() for each in threads]
+    assert not wrong and attributes(model) == attributes(Net())
+
+
+# Checkpoints
+
+
+def round_the_model(net, x, reentrant):
+    return checkpoint(net, x, use_reentrant=reentrant)
+
+
+def round_the_blocks(self, x, reentrant):
+    return self.head(checkpoint(self.blocks, self.stem(x), use_reentrant=reentrant))
+
+
+@pytest.mark.parametrize("trace", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("hooked_in", ["forward", "backward"])
+def test_a_recomputation_has_the_hooks_of_its_forward_pass(hooked_in, inside, reentrant, trace):
+    parts, x = Net(), data().requires_grad_()
+    result = by_hand(parts, x) if hooked_in == "forward" else parts(x)
+    (want,) = torch.autograd.grad(result.sum(), x)
+    model = module(round_the_blocks, **dict(parts.named_children())) if inside else parts
+    args = (x, reentrant) if inside else (x,)
+    net = fxhooks.symbolic_trace(model, example_args=args) if trace else model
+
+    def loss():
+        return (net(*args) if inside else round_the_model(net, x, reentrant)).sum()
+
+    if hooked_in == "forward":
+        with fxhooks.register_node_hook(net, NAME, double):
+            computed = loss()
+        computed.backward()
+    else:
+        computed = loss()
+        with fxhooks.register_node_hook(net, NAME, double):
+            computed.backward()
+    torch.testing.assert_close(x.grad, want)
+
+
+@pytest.mark.parametrize("trace", [False, True])
+@pytest.mark.parametrize("way", ["composable", "wrapper"])
+def test_a_block_can_be_checkpointed_after_it_is_hooked(way, trace):
+    from torch.distributed._composable import checkpoint as composable
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model, x = Net(), data()
+    want = torch.autograd.grad(by_hand(model, x).sum(), model.stem.weight)
+    net = fxhooks.symbolic_trace(model) if trace else model
+    with fxhooks.register_node_hook(net, NAME, double):
+        model.blocks[0] = (composable if way == "composable" else checkpoint_wrapper)(
+            model.blocks[0]
+        )
+        loss = net(x).sum()
+    torch.testing.assert_close(torch.autograd.grad(loss, model.stem.weight), want)
+    assert not any("forward" in vars(each) for each in model.modules())
+
+
+# A traced module, where no graph runs
+
+
+class WithMethods(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = Block()
+
+    def features(self, x):
+        return self.block(x) - 1
+
+    def twice(self, x):
+        return self.features(x), self.features(x)
+
+    def forward(self, x, scale=None):
+        return self.features(x if scale is None else x * scale).exp()
+
+
+@pytest.mark.parametrize("name", ["sub", "block.add", "block.fc", "block"])
+def test_a_method_fires_the_hooks_that_forward_does(name):
+    traced, x = fxhooks.symbolic_trace(WithMethods()), data()
+    plain = traced.features(x)
+    with fxhooks.register_node_hook(traced, name, double):
+        want = traced(x).log()
+        torch.testing.assert_close([traced.features(x), *traced.twice(x)], [want] * 3)
+    assert not torch.allclose(want, plain)
+
+
+@pytest.mark.parametrize("operation", ["sub", "mul"])
+def test_a_method_refuses_to_skip_an_edit(operation):
+    traced = fxhooks.symbolic_trace(WithMethods())
+    node = next(each for each in traced.graph.nodes if each.name == operation)
+    node.update_arg(1, 5)
+    traced.recompile()
+    with pytest.raises(fxhooks.HookError, match="edits to the nodes of"):
+        traced.features(data())
+
+
+def test_hooks_fire_when_the_models_own_forward_serves():
+    model, x = WithMethods(), data()
+    traced = fxhooks.symbolic_trace(model, max_graphs=1)
+    with fxhooks.register_node_hook(traced, ["sub", "block.add"], double):
+        want = traced(x * 3)
+        with pytest.warns(fxhooks.EagerFallbackWarning, match="max_graphs=1"):
+            assert torch.equal(traced(x, 3), want)
+    fxhooks.register_node_hook(traced, "x", double)
+    with pytest.raises(fxhooks.HookError, match="no operation on tensors"):
+        traced(x, 3)
+
+
+def test_a_compiled_leaf_does_not_skip_a_hook():
+    model, x = Net(), data()
+    want = by_hand(model, x)
+    model.blocks.compile(backend="eager")
+    traced = fxhooks.symbolic_trace(model, example_args=(x,))
+    traced(x)
+    with fxhooks.register_node_hook(traced, NAME, double):
+        assert torch.equal(traced(x), want)
+
+
+# Lists, keywords, hook points
+
+NETS = {"eager": lambda m: m, "traced": fxhooks.symbolic_trace, "stock": fx.symbolic_trace}
+
+
+@pytest.mark.parametrize("kind", NETS)
+def test_keywords_can_be_read_and_replaced(kind):
+    net, x, seen = NETS[kind](nn.Sequential(module(lambda self, x: x.sum(dim=0)))), data(), []
+
+    def look(node, args, kwargs, output):
+        seen.append((node.meta["name"], kwargs))
+
+    with (
+        fxhooks.register_node_hook(net, ["0.sum", "*.sum"], look, with_kwargs=True),
+        fxhooks.register_node_pre_hook(
+            net, "0.sum", lambda n, a, k: (a, {"dim": 1}), with_kwargs=True
+        ),
+    ):
+        assert torch.equal(net(x), x.sum(1))
+    assert seen == [("0.sum", {"dim": 1})]
+    assert torch.equal(net(x), x.sum(0))
+
+
+@pytest.mark.parametrize("kind", NETS)
+def test_listed_hooks_can_be_removed(kind):
+    model, x = Net(), data()
+    net, want = NETS[kind](model), model(x)
+    net.stem.register_forward_pre_hook(lambda m, a, k: ((a[0] * 0,), k), with_kwargs=True)
+    fxhooks.register_node_hook(net, NAME, double)
+    found = fxhooks.list_hooks(net)
+    assert {(each.name, each.kind) for each in found} == {
+        ("stem", "forward pre-hook"),
+        (NAME, "node hook"),
+    }
+    assert "double" in repr(found)
+    [each.remove() for each in found]
+    assert torch.equal(net(x), want) and fxhooks.list_hooks(net) == []
+
+
+@pytest.mark.parametrize("kind", ["eager", "traced"])
+def test_a_hook_point_is_a_module_that_goes_along_with_a_copy(kind):
+    model, x = Net(), data()
+    net, want, plain, before = NETS[kind](model), by_hand(model, x), model(x), attributes(model)
+    with fxhooks.add_hook_points(net, "blocks.*.add"):
+        twin = copy.deepcopy(net)
+        twin.get_submodule(NAME).register_forward_hook(double)
+        assert torch.equal(twin(x), want) and torch.equal(net(x), plain)
+        with fxhooks.register_node_hook(net, NAME, double):
+            assert torch.equal(net(x), want)
+    assert attributes(model) == before
+
+
+def test_a_hook_point_cannot_hide_a_method():
+    model = nn.Sequential(module(lambda self, x: x.float()))
+    with pytest.raises(fxhooks.HookError, match="has an attribute 'float'"):
+        fxhooks.add_hook_points(model, "0.float")
+    assert not fxhooks.list_hooks(model)
+
+
+def test_names_reach_a_traced_module_inside_a_wrapper():
+    model, x = Net(), data()
+    wrapper = module(lambda self, x: self.inner(x) + 0, inner=fxhooks.symbolic_trace(model))
+    for name in (f"inner.{NAME}", "**.0.add"):
+        with fxhooks.register_node_hook(wrapper, name, double):
+            assert torch.equal(wrapper(x), by_hand(model, x))
