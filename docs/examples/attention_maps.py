@@ -35,8 +35,7 @@ pixels = to_tensor(photo)[None] * 2 - 1
 
 model = ViTForImageClassification.from_pretrained(CHECKPOINT, attn_implementation="sdpa")
 with torch.no_grad():
-    traced = fxhooks.symbolic_trace(model, example_args=(pixels,))
-    _, values = fxhooks.capture(traced, "**.attention_weights")(pixels)
+    _, values = fxhooks.capture(model, "**.attention_weights")(pixels)
     maps = [each["output"] for each in values.values()]  # each is [batch, heads, queries, keys]
 
     # The model gives the same maps only if it is switched to its slower, unfused attention.
