@@ -382,7 +382,7 @@ def test_keyword_inputs_are_copied_before_the_call(trace):
 
 def test_bad_arguments_say_what_to_do():
     model, x = network(), torch.randn(3, 4)
-    with pytest.raises(fxhooks.FxHooksError, match=r"matches '0\.2'. The nearest"):
+    with pytest.raises(fxhooks.FxHooksError, match=r"has no .* '0\.2'.* The nearest"):
         fxhooks.capture(model, "0.2")
     with pytest.raises(TypeError, match="Pass a function that calls the model as fn="):
         fxhooks.capture(loss_of(model), "0")

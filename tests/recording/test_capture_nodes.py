@@ -31,6 +31,13 @@ class Attends(nn.Module):
         return nn.functional.scaled_dot_product_attention(x, x, x)
 
 
+FORMS = {
+    "eager": lambda model: model,
+    "traced": fxhooks.symbolic_trace,
+    "leaf": lambda model: fxhooks.symbolic_trace(model, leaf_modules="0"),
+}
+
+
 @pytest.fixture
 def model():
     return nn.Sequential(Block(), Block()).eval()
@@ -42,10 +49,11 @@ def x():
 
 
 @pytest.mark.parametrize("transform", [lambda run: run, torch.vmap], ids=["plain", "vmap"])
-def test_nodes_and_modules_with_copies_from_before_each_change(model, x, transform):
-    run = fxhooks.capture(fxhooks.symbolic_trace(model), ["*.add", "0.add", "0.tanh", "0.fc"])
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_nodes_and_modules_with_copies_from_before_each_change(model, x, form, transform):
+    run = fxhooks.capture(form(model), ["*.add", "0.add", "0.tanh", "0.fc"])
     result, io = transform(run)(x)
-    assert list(io) == ["0.fc", "0.add", "1.add", "0.tanh"]
+    assert set(io) == {"0.fc", "0.add", "1.add", "0.tanh"}
     y = model[0].fc(x)
     assert_close(io["0.add"], {"input": (y, x), "output": y + x})
     assert_close(io["0.tanh"], {"input": y + x, "output": (y + x).tanh()})
@@ -104,8 +112,9 @@ def test_a_stock_graph_and_a_wrapper_round_a_traced_module(model, x):
     assert_close(fxhooks.capture(wrapper, "0.0.add")(x)[1]["0.0.add"]["output"], expected)
 
 
-def test_threads_get_their_own_nodes(model):
-    run = fxhooks.capture(fxhooks.symbolic_trace(model), "0.add")
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_threads_get_their_own_nodes(model, form):
+    run = fxhooks.capture(form(model), "0.add")
     batches = [torch.randn(size, 4) for size in range(1, 41)]
     with ThreadPoolExecutor(4) as pool:
         for batch, (_, io) in zip(batches, pool.map(run, batches), strict=True):
@@ -121,12 +130,9 @@ def test_a_path_wins_over_a_numbered_name_with_a_warning(x):
 
 
 def test_unknown_names_say_what_to_do(model):
-    with pytest.raises(ValueError, match="trace the model with fxhooks.symbolic_trace"):
-        fxhooks.capture(model, "0.add")
-    with pytest.raises(ValueError, match=r"The nearest are '0\.add'"):
-        fxhooks.capture(fxhooks.symbolic_trace(model), "0.addd")
-    with pytest.raises(ValueError, match="module '0' is a leaf"):
-        fxhooks.capture(fxhooks.symbolic_trace(model, leaf_modules="0"), "0.add")
+    for net in (model, fxhooks.symbolic_trace(model)):
+        with pytest.raises(ValueError, match=r"The nearest are '0\.add'"):
+            fxhooks.capture(net, "0.addd")
 
 
 @pytest.mark.parametrize("name", ["model.layers.0", "model.layers.0.add_1"])
@@ -188,3 +194,70 @@ def test_a_plain_graph_keeps_nothing_that_was_captured(model, x):
     value = weakref.ref(run(x)[1]["0.add"]["output"])
     gc.collect()
     assert value() is None
+
+
+@pytest.mark.parametrize("transform", [lambda run: run, torch.vmap], ids=["plain", "vmap"])
+def test_gradients_at_a_node_of_an_eager_model_under_a_checkpoint(model, x, transform):
+    def loss(x):
+        is_plain = transform is not torch.vmap  # transforms forbid checkpoints
+        return (checkpoint(model, x, use_reentrant=False) if is_plain else model(x)).sum()
+
+    entry = transform(fxhooks.capture(model, "-1.add", fn=loss, grads=True))(x)[1]["-1.add"]
+    slope = 2 * (1 - entry["output"].tanh() ** 2)
+    assert_close((entry["grad_input"], entry["grad_output"]), ((slope, slope), slope))
+    assert "calls" not in entry
+
+
+@pytest.mark.parametrize("where", ["0.add", "0.ad*"])
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_stop_at_a_node(model, x, form, where):
+    net, later = form(model), []
+    model[1].register_forward_pre_hook(lambda *_: later.append(None))
+    io = fxhooks.capture(net, where, stop=True)(x)[1]
+    assert_close(io["0.add"]["output"], model[0].fc(x) + x)
+    assert not later or "*" in where  # without a graph, a glob may always match more
+
+
+@pytest.mark.parametrize("stop", [False, True])
+@pytest.mark.parametrize("path", ["0", "0.fc"])
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_a_node_hook_at_a_modules_path_is_recorded(model, x, form, path, stop):
+    net, want = form(model), {"input": x, "output": torch.ones(3, 4)}
+    fxhooks.register_node_hook(net, path, lambda node, args, output: torch.ones_like(output))
+    assert_close(fxhooks.capture(net, path, stop=stop)(x)[1][path], want)
+    with fxhooks.ForwardHookManager("cpu") as manager:
+        manager.add_hook(net, path, accumulates=True)
+        net(x)
+        assert_close(manager.pop_io_dict()[path], {key: [each] for key, each in want.items()})
+    assert len(fxhooks.list_hooks(net)) == 1
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_a_shared_module_is_recorded_under_the_parent_that_was_named(x, form):
+    shared = nn.Tanh()
+    model = nn.Sequential(nn.Sequential(shared), nn.Sequential(shared), shared)
+    io = fxhooks.capture(form(model), ["0.0", "1.0", "2"])(x)[1]
+    assert_close([each["input"] for each in io.values()], [x, x.tanh(), x.tanh().tanh()])
+    assert not any("calls" in each for each in io.values())
+
+
+@pytest.mark.parametrize("form", [*FORMS.values(), fx.symbolic_trace], ids=[*FORMS, "stock"])
+def test_the_manager_records_a_node_that_is_later_overwritten(model, x, form):
+    net, y = form(model), model[0].fc(x)
+    with fxhooks.ForwardHookManager("cpu") as manager:
+        manager.add_hook(net, "0.add")
+        manager.add_hook(net, "0.add_1", requires_input=False)
+        net(x)
+        io = manager.pop_io_dict()
+        with pytest.raises(ValueError, match="is a glob"):
+            manager.add_hook(net, "*.add")
+    assert_close(io["0.add"], {"input": (y, x), "output": y + x})
+    assert_close(io["0.add_1"], {"output": (y + x).tanh()})
+
+
+@pytest.mark.parametrize("name", ["0", "0.add"])
+def test_a_recomputation_is_no_call_for_the_manager(model, x, name):
+    with fxhooks.ForwardHookManager("cpu") as manager:
+        manager.add_hook(model, name, accumulates=True)
+        checkpoint(model, x, use_reentrant=False).sum().backward()
+        assert len(manager.pop_io_dict()[name]["output"]) == 1

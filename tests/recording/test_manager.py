@@ -182,7 +182,7 @@ def test_it_records_on_a_feature_extractor():
         manager.add_hook(extractor, "body.0")
         extractor(x)
         assert torch.equal(manager.pop_io_dict()["body.0"]["output"], model.body[0](x))
-        with pytest.raises(fxhooks.FxHooksError, match="has no module 'named'"):
+        with pytest.raises(fxhooks.FxHooksError, match="has no node 'named'"):
             manager.add_hook(extractor, "named")
 
 

@@ -8,11 +8,17 @@ import torch
 from torch import nn
 
 from fxhooks.compat.recording import inside_transform, uncompiled
+from fxhooks.editing.node_hooks import observe
 from fxhooks.recording.manager import IoDict
-from fxhooks.recording.node_queries import sort_targets
 from fxhooks.recording.probes import map_leaves
 from fxhooks.recording.recording import Plan, Recording
-from fxhooks.recording.targets import require_callable, require_hookable
+from fxhooks.recording.targets import (
+    full_name,
+    ignore,
+    require_hookable,
+    shared_callers,
+    sort_targets,
+)
 from fxhooks.selection import Selector, flatten
 
 _VALUE_KEYS = ("input", "kwargs", "output")
@@ -49,8 +55,8 @@ def capture(
     Args:
         model: An eager or a traced model.
         where: The modules to record: a path or glob, a class, a predicate of ``(path, module)``,
-            or a list of these. On a traced model, a name or a glob that matches no module names
-            nodes, as ``summary`` lists them.
+            or a list of these. A name or a glob that matches no module names values
+            between modules, as ``summary`` lists them.
         fn: What to call, by default ``model``.
         grads: Add ``"grad_input"`` and ``"grad_output"``, the gradients of the scalar that ``fn``
             returns. No ``.grad`` is touched.
@@ -77,14 +83,22 @@ def capture(
             "Leave one of them out."
         )
     keys = _keys_to_record(only, grads)
-    members = list(model.modules())
-    modules, queries = sort_targets(model, where)
-    require_hookable(members, modules)
-    named = [part for part in flatten(where) if isinstance(part, str) and "*" not in part]
-    for path in filter(modules.__contains__, named):
-        require_callable(modules[path], path)
+    everything = dict(model.named_modules(remove_duplicate=False))
+    modules, names = sort_targets(everything, where)
+    require_hookable(everything.values(), modules)
+    if names:
+        observe(model, names, ignore, ignore).remove()  # to refuse an unknown name at once
+    given = [part for part in flatten(where) if isinstance(part, str) and "*" not in part]
     plan = Plan(
-        model, members, modules, queries, named, keys, lists_every_call=only is not None, keep=keep
+        model,
+        members=list(everything.values()),
+        modules=modules,
+        names=names,
+        spellings={full_name(model, name): name for name in given},
+        shared=shared_callers(everything, modules),
+        keys=keys,
+        lists_every_call=only is not None,
+        keep=keep,
     )
     function = model if fn is None else uncompiled(fn)
 

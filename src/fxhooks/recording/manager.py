@@ -13,11 +13,19 @@ from torch import nn
 from torch.nn.parallel.scatter_gather import gather
 from torch.utils.hooks import RemovableHandle
 
+from fxhooks.compat.checkpoints import is_recomputing
 from fxhooks.compat.recording import compilable_attributes, inside_transform, uncompiled
+from fxhooks.editing.node_hooks import observe
 from fxhooks.errors import HookError, describe_path
 from fxhooks.nesting import Args, tensors_in
 from fxhooks.recording.copies import Copier, Snapshot
-from fxhooks.recording.targets import modules_along, require_forward, require_hookable
+from fxhooks.recording.targets import (
+    ignore,
+    modules_along,
+    patches_of_outputs,
+    require_forward,
+    require_hookable,
+)
 from fxhooks.recording.transforms import escaped_from_vmap
 from fxhooks.torch_private import PRE_HOOKS
 
@@ -67,7 +75,9 @@ def register_forward_hook_with_dict(
     _require(io_dict, MutableMapping, "io_dict", "a dict")
     require_forward(root_module, module_path)
     recorder = Recorder(module_path, requires_input, requires_output, accumulates)
-    return recorder.attach(root_module, io_dict, Copier())
+    io_dict[module_path] = {}
+    recorder.connect(io_dict, Copier())
+    return recorder.attach(root_module)
 
 
 class Recorder:
@@ -94,9 +104,7 @@ class Recorder:
         self.saw_transform = False
         io_dict.setdefault(self.path, {})
 
-    def attach(self, module: nn.Module, io_dict: IoDict, copier: Copier) -> RemovableHandle:
-        io_dict[self.path] = {}
-        self.connect(io_dict, copier)
+    def attach(self, module: nn.Module) -> RemovableHandle:
         handle = module.register_forward_hook(self.after)
         if self.has_input:  # under the same key, so that the one handle removes both
             pre_hooks = getattr(module, PRE_HOOKS)
@@ -104,13 +112,16 @@ class Recorder:
             handle.extra_dict_ref += (weakref.ref(pre_hooks),)
         return handle
 
-    def before(self, module: object, args: Args) -> None:
-        """Copy the arguments now, since the module may overwrite them."""
-        if self.io_dict is not None:
+    def before(self, source: object, args: Args, kwargs: object = None) -> None:
+        """Copy the arguments now, since the module or the node may overwrite them."""
+        if self.has_input and self.io_dict is not None and not _is_repeat():
             self._inputs[_thread()] = args, self._snapshot("input", args)
 
-    def after(self, module: object, args: Args, output: object) -> None:
-        if self.io_dict is None:
+    def after_node(self, name: str, args: Args, kwargs: object, output: object) -> None:
+        self.after(name, args, output)
+
+    def after(self, source: object, args: Args, output: object) -> None:
+        if self.io_dict is None or _is_repeat():
             return
         self.saw_transform = self.saw_transform or inside_transform()
         entry, device = self.io_dict.setdefault(self.path, {}), _device_key(output)
@@ -120,6 +131,14 @@ class Recorder:
                 snapshot = self._snapshot("input", args)  # a later pre-hook has replaced them
             self._store(entry, "input", device, snapshot)
         if self.has_output:
+            self._store(entry, "output", device, self._snapshot("output", output))
+
+    def after_patch(self, name: str, args: Args, kwargs: object, output: object) -> None:
+        """Take the module's output again, as a node hook has left it."""
+        if self.has_output and self.io_dict is not None and not _is_repeat():
+            entry, device = self.io_dict[self.path], _device_key(output)
+            if self.accumulates:
+                entry["output"].data[device].pop()
             self._store(entry, "output", device, self._snapshot("output", output))
 
     def _snapshot(self, kind: str, value: object) -> Snapshot:
@@ -159,6 +178,20 @@ def is_idle(hook: object) -> bool:
     """Whether this is the copy of a manager's hook, which does nothing."""
     recorder = getattr(hook, "__self__", None)
     return isinstance(recorder, Recorder) and recorder.io_dict is None
+
+
+def _observe_one(model: nn.Module, name: str, recorder: Recorder) -> Any:
+    if "*" in name:
+        raise ValueError(
+            f"add_hook takes one path or name, and {name!r} is a glob. Call it for each, or use "
+            "fxhooks.capture."
+        )
+    return observe(model, name, recorder.before, recorder.after_node)
+
+
+def _is_repeat() -> bool:
+    """Whether a checkpoint is computing again, for the backward pass, what is recorded already."""
+    return not torch.compiler.is_dynamo_compiling() and is_recomputing()
 
 
 def _thread() -> int:
@@ -206,7 +239,7 @@ class ForwardHookManager:
     def __init__(self, target_device: torch.device | str) -> None:
         self.target_device = _as_device(target_device, "target_device")
         self.uses_cuda = self.target_device.type == "cuda"
-        self.hook_list: list[tuple[str, RemovableHandle]] = []
+        self.hook_list: list[tuple[str, Any]] = []
         self._records: IoDict = {}
         self._recorders: list[Recorder] = []
         self._copier = Copier()
@@ -215,7 +248,9 @@ class ForwardHookManager:
         self._stacking_module_paths: set[str] = set()
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_records": {}, "_copier": None}
+        # The hooks on values between modules do not go along with a model's copy.
+        hooks = [each for each in self.hook_list if isinstance(each[1], RemovableHandle)]
+        return vars(self) | {"hook_list": hooks, "_records": {}, "_copier": None}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """A manager that is copied along with its model records that model's copy."""
@@ -258,11 +293,12 @@ class ForwardHookManager:
         accumulates: bool = False,
         stacks_accumulated: bool = False,
     ) -> None:
-        """Start recording the module at ``module_path``.
+        """Start recording the module at ``module_path``, or the value of that name.
 
         Args:
             root_module: The model, which may be wrapped in DataParallel, DDP or FSDP.
             module_path: A dotted path, such as ``"layer4.-1.conv2"``; ``""`` is the root.
+                Or the name of a value between modules, such as ``"layer4.1.add"``.
             requires_input: Record the module's positional arguments.
             requires_output: Record its result.
             accumulates: Keep every call until the next pop, rather than the last.
@@ -276,13 +312,21 @@ class ForwardHookManager:
         _require(root_module, nn.Module, "root_module", "an nn.Module")
         _require(module_path, str, "module_path", "a string such as 'layer1.0'")
         recorder = Recorder(module_path, requires_input, requires_output, accumulates)
-        way = modules_along(root_module, module_path)
-        require_hookable(way[1:], {module_path: way[-1]})
-        require_forward(way[-1], module_path)
+        way, module = modules_along(root_module, module_path)
+        if module is None:
+            handles = [_observe_one(way[0], module_path, recorder)]
+        else:
+            require_hookable(way, {module_path: module})
+            require_forward(module, module_path)
+            handles = [recorder.attach(module)]
+            if patch := patches_of_outputs(way).get(module):
+                handles.append(observe(*patch, ignore, recorder.after_patch))
         if any(uncompiled(each) is not each for *_, each in compilable_attributes(way)):
             torch.compiler.reset()  # Code that is compiled already would not notice the hook.
-        self.hook_list.append((module_path, recorder.attach(way[-1], self._records, self._copier)))
+        self._records[module_path] = {}
+        recorder.connect(self._records, self._copier)
         self._recorders.append(recorder)
+        self.hook_list += [(module_path, handle) for handle in handles]
         if accumulates:
             self._accumulating_module_paths.add(module_path)
         if stacks_accumulated:

@@ -85,7 +85,8 @@ def with_zero(body: Callable[[torch.Tensor], Nest]) -> Nest:
         results.append(body(zero.clone()))  # every running transform wraps the clone
         return zero, tensors_in(results)
 
-    returned: Any = torch.func.vjp(flat_body, zero, has_aux=True)
+    with torch.inference_mode(False):  # inference tensors do not count their changes
+        returned: Any = torch.func.vjp(flat_body, zero, has_aux=True)
     return with_tensors(results[0], returned[-1])
 
 

@@ -3,7 +3,7 @@
 import sys
 import threading
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
@@ -12,26 +12,27 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from fxhooks.compat import recording as compat
-from fxhooks.editing.node_hooks import add_hooks, graphs_of
+from fxhooks.compat.checkpoints import is_recomputing
+from fxhooks.editing.node_hooks import observe
 from fxhooks.errors import HookError, UnreachableHookWarning, describe_path
+from fxhooks.graph.unseen import can_be_called
 from fxhooks.nesting import Args, Kwargs, map_tensors
 from fxhooks.recording import threads
 from fxhooks.recording.aliases import Aliases, memory_of
 from fxhooks.recording.copies import Copier
 from fxhooks.recording.manager import IoDict, unwrap_single
-from fxhooks.recording.node_queries import NodeQuery, on_new_graphs
 from fxhooks.recording.probes import Probed, differentiate, with_zero
-from fxhooks.recording.targets import can_be_called
+from fxhooks.recording.targets import ignore, patches_of_outputs
 from fxhooks.recording.transforms import escaped_from_vmap, shed_finished
+from fxhooks.selection import glob
 from fxhooks.torch_private import saved_tensor_hooks_are_allowed
 
 # PyTorch numbers hooks from a counter that has no lock.
 _REGISTRATION = threading.RLock()
-_Target = nn.Module | str  # a node goes by its name
 
 
 @dataclass(eq=False)
@@ -41,7 +42,9 @@ class Plan:
     Attributes:
         members: all the modules of the model.
         modules: those that are selected, by path.
-        named: the paths and names that were given in full, and so are expected to run.
+        names: the names and globs of values between modules.
+        spellings: each path or name that was given in full, and how it was written.
+        shared: for a module with several paths, the modules above it along each of them.
         keys: the keys of an entry.
         lists_every_call: whether ``"calls"``, if among the keys, is there for a single call too.
     """
@@ -49,8 +52,9 @@ class Plan:
     model: nn.Module
     members: list[nn.Module]
     modules: dict[str, nn.Module]
-    queries: list[NodeQuery]
-    named: list[str]
+    names: list[str]
+    spellings: dict[str, str]
+    shared: dict[str, dict[str, list[nn.Module]]]
     keys: frozenset[str]
     lists_every_call: bool
     keep: Callable[[Tensor], object] | None
@@ -87,15 +91,16 @@ class Recording:
         self._plan = plan
         self._thread = threading.get_ident()
         self._undo = ExitStack()
-        self._targets: dict[str, _Target] = dict(plan.modules)
-        self._unresolved = list(plan.queries)
         self._copier = Copier()
-        self._open_calls: dict[tuple[int, _Target], list[_Call]] = defaultdict(list)  # by thread
-        self._calls: dict[_Target, list[_Call]] = defaultdict(list)
-        self._strays: set[_Target] = set()  # what has run on a thread that no caller accounts for
+        self._calls: dict[str, list[_Call]] = {path: [] for path in plan.modules}
+        self._open_calls: dict[tuple[int, str], list[_Call]] = defaultdict(list)  # by thread
+        self._open_callers: Counter[tuple[int, nn.Module]] = Counter()  # those of shared modules
+        self._patched: set[str] = set()  # the modules whose output a node hook may replace
+        self._strays: set[str] = set()  # what has run on a thread that no caller accounts for
         self._saw_transform = False
         # For stop=True
-        self._awaited: set[_Target] | None = None  # what has yet to run
+        self._expected: list[str] = []  # the values between modules that may run
+        self._awaited: set[str] | None = None  # what has yet to run
         self._has_stopped = False
         # For grads=True
         self._zero: Tensor | None = None
@@ -125,34 +130,38 @@ class Recording:
         self._aliases, self._zero, self._backward = Aliases(), None, None
 
     def _add_hooks(self) -> None:
-        for module in dict.fromkeys(self._plan.modules.values()):
-            self._undo.push(module.register_forward_pre_hook(self._on_start, with_kwargs=True))
-            self._undo.push(module.register_forward_hook(self._on_end))
-        for gm in dict.fromkeys(query.gm for query in self._unresolved):
-            if graphs_of(gm):
-                self._hook_nodes(gm)
-            else:
-                self._undo.enter_context(on_new_graphs(gm, partial(self._hook_nodes, gm)))
-
-    def _hook_nodes(self, gm: fx.GraphModule, _: fx.Graph | None = None) -> None:
-        """All at once, since another tracer's graph is compiled again for each addition."""
-        hooks = []
-        for query in [each for each in self._unresolved if each.gm is gm]:
-            self._unresolved.remove(query)
-            hooks += query.hooks(
-                self._on_node_start, self._on_keywords, self._on_node_end, skipping=self._targets
+        plan, undo = self._plan, self._undo
+        for path, module in plan.modules.items():
+            start, end = partial(self._on_module_start, path), partial(self._on_module_end, path)
+            undo.push(module.register_forward_pre_hook(start, with_kwargs=True))
+            undo.push(module.register_forward_hook(end))
+        ways = (way for each in plan.shared.values() for way in each.values())
+        for caller in {module for way in ways for module in way}:
+            undo.push(caller.register_forward_pre_hook(partial(self._count_open, 1)))
+            undo.push(caller.register_forward_hook(partial(self._count_open, -1)))
+        patches = patches_of_outputs(plan.members)
+        for path, module in plan.modules.items() if patches else ():
+            if module in patches:
+                undo.push(observe(*patches[module], ignore, partial(self._on_patched, path)))
+                self._patched.add(path)
+        if plan.names:
+            handle = undo.enter_context(
+                observe(plan.model, plan.names, self._on_start, self._on_node_end)
             )
-            self._targets.update({name: name for name in query.names()})
-            if self._awaited is not None:
-                self._awaited.update(query.names())
-        self._undo.push(add_hooks(gm, hooks))
+            known = [*handle.names, *handle.candidates]
+            # A module that is traced at its first call cannot tell yet what a glob matches.
+            unknown = (each for each in plan.names if not any(map(glob(each).fullmatch, known)))
+            self._expected = [*known, *unknown]
+            self._calls.update(
+                {name: [] for name in (*handle.names, *plan.names) if "*" not in name}
+            )
 
     # Stopping early, and gradients
 
     def run_until_recorded(self, function: Callable[[], object]) -> None:
         # A glob takes in containers such as ModuleList, which are never called.
-        targets = self._targets.values()
-        self._awaited = {each for each in targets if isinstance(each, str) or can_be_called(each)}
+        modules = (path for path, module in self._plan.modules.items() if can_be_called(module))
+        self._awaited = {*modules, *self._expected}
         try:
             function()
         except (_Stop, Exception):  # a handler of the model's may have raised another in its place
@@ -211,26 +220,27 @@ class Recording:
     def io_dict(self) -> IoDict:
         self._settle()
         io_dict: IoDict = {}
-        for path, target in self._targets.items():
-            entries = [call.values for call in self._calls[target]]
-            io_dict[path] = dict(entries[-1]) if entries else {}
-            if "calls" in self._plan.keys and (len(entries) > 1 or self._plan.lists_every_call):
-                io_dict[path]["calls"] = list(map(dict, entries))
-        self._report_missing(
-            [path for path, each in self._targets.items() if not self._calls[each]]
-        )
+        for name, calls in self._calls.items():
+            entry = io_dict[self._plan.spellings.get(name, name)] = {}
+            if calls:
+                entry.update(calls[-1].values)
+            if "calls" in self._plan.keys and (len(calls) > 1 or self._plan.lists_every_call):
+                entry["calls"] = [call.values for call in calls]
+        self._report_missing()
         return io_dict
 
-    def _report_missing(self, paths: list[str]) -> None:
-        for path in paths:
-            if self._targets[path] in self._strays:
+    def _report_missing(self) -> None:
+        for name in self._strays:
+            if not self._calls.get(name):
                 raise HookError(
-                    f"{path!r} ran only on a thread that this call did not start, so its values "
+                    f"{name!r} ran only on a thread that this call did not start, so its values "
                     "cannot be told from another caller's. Start the model's work with "
                     "threading.Thread or a ThreadPoolExecutor, or use ForwardHookManager."
                 )
-        if len(paths) < len(self._targets):
-            paths = [path for path in paths if path in self._plan.named]
+        if any(self._calls.values()):
+            paths = [name for name in self._plan.spellings if not self._calls.get(name)]
+        else:
+            paths = [*self._plan.modules, *self._plan.names]
         if paths:
             warnings.warn(
                 f"The call never reached {', '.join(map(repr, paths))}, so nothing is recorded "
@@ -244,19 +254,19 @@ class Recording:
         """Bring the recorded values out of the transforms that ``fn`` itself applied."""
         if not self._saw_transform:
             return
-        for path, target in self._targets.items():
-            if escaped_from_vmap([call.values for call in self._calls[target]]):
+        for path, calls in self._calls.items():
+            if escaped_from_vmap([call.values for call in calls]):
                 raise HookError(
                     f"fn calls {describe_path(path)} under a torch.vmap of its own, from which "
                     "values cannot be taken. Apply vmap to the captured function instead: "
                     "torch.vmap(fxhooks.capture(model, where, fn=fn_of_one_sample))"
                 )
-            for call in self._calls[target]:
+            for call in calls:
                 call.values = map_tensors(shed_finished, call.values)
 
     # The hooks
 
-    def _is_mine(self, target: _Target) -> bool:
+    def _is_mine(self, name: str) -> bool:
         """Whether this thread is working for this call."""
         if self._has_stopped:  # and a handler of the model's has carried on
             return False
@@ -265,51 +275,80 @@ class Recording:
         if current is self or self._backward == compat.running_backward():
             return True
         if not threads.open_calls() and not any(each is self._plan.model for each in _callers()):
-            self._strays.add(target)
+            self._strays.add(name)
         return False
 
-    def _on_node_start(self, name: str, node: fx.Node, args: Args) -> Args | None:
-        replaced = self._on_start(name, args, {})
-        return None if replaced is None else replaced[0]
+    def _count_open(self, step: int, module: nn.Module, *_: object) -> None:
+        self._open_callers[threading.get_ident(), module] += step
 
-    def _on_keywords(self, name: str, node: fx.Node, args: Args) -> None:
-        if self._is_mine(name) and (started := self._open_calls[threading.get_ident(), name]):
-            self._record(started[-1], name, "kwargs", args[0])
+    def _is_under(self, path: str) -> bool:
+        """Whether a module is being called under this one of its paths.
 
-    def _on_node_end(self, name: str, node: fx.Node, args: Args, output: object) -> object:
-        if not self._open_calls[threading.get_ident(), name]:  # it has no arguments, and no start
-            self._on_start(name, (), {})
-        return self._on_end(name, args, output)
+        If one activation is ``act``, ``a.act`` and ``b.act``, then while ``b`` runs it is
+        ``b.act``: that path has the most open modules, and then the fewest that are not open.
+        """
+        if path not in self._plan.shared:
+            return True
 
-    def _on_start(
-        self, target: _Target, args: Args, kwargs: Kwargs | None = None
-    ) -> tuple[Args, Kwargs | None] | None:
+        def fit(way: list[nn.Module]) -> tuple[int, int]:
+            opened = sum(self._open_callers[threading.get_ident(), each] > 0 for each in way)
+            return opened, opened - len(way)
+
+        ways = self._plan.shared[path]
+        return fit(ways[path]) == max(map(fit, ways.values()))
+
+    def _on_module_start(
+        self, path: str, module: nn.Module, args: Args, kwargs: Kwargs | None = None
+    ) -> tuple[Args, Kwargs] | None:
         """PyTorch gives no ``kwargs`` if another thread is just then removing this hook."""
-        if not self._is_mine(target):
+        return self._on_start(path, args, kwargs or {}) if self._is_under(path) else None
+
+    def _on_module_end(self, path: str, module: nn.Module, args: Args, output: object) -> object:
+        started = self._open_calls.get((threading.get_ident(), path))
+        if not started or not self._is_mine(path):
+            return None
+        return self._finish(path, started.pop(), output, is_final=path not in self._patched)
+
+    def _on_patched(
+        self, path: str, name: str, args: Args, kwargs: Kwargs, output: object
+    ) -> object:
+        """Take a module's output again, as a node hook has left it."""
+        if not self._is_mine(path):
+            return None
+        is_listed = self._calls[path] and not is_recomputing()
+        return self._finish(path, self._calls[path].pop() if is_listed else _Call({}), output)
+
+    def _on_node_end(self, name: str, args: Args, kwargs: Kwargs, output: object) -> object:
+        if not self._is_mine(name):
+            return None
+        started = self._open_calls[threading.get_ident(), name]
+        if not started:  # it has no arguments, and so no start
+            self._on_start(name, (), {})
+        return self._finish(name, started.pop(), output)
+
+    def _on_start(self, name: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+        if not self._is_mine(name):
             return None
         call = _Call({})
-        self._record(call, target, "input", args)
+        self._record(call, name, "input", args)
         if kwargs:
-            self._record(call, target, "kwargs", kwargs)
-        self._open_calls[threading.get_ident(), target].append(call)
+            self._record(call, name, "kwargs", kwargs)
+        self._open_calls[threading.get_ident(), name].append(call)
         if self._zero is None or "grad_input" not in self._plan.keys:
             return None
         call.inputs = [Probed(argument, self._zero, self._aliases) for argument in args]
         return tuple(argument.value for argument in call.inputs), kwargs
 
-    def _on_end(self, target: _Target, args: Args, output: object) -> object:
-        started = self._open_calls.get((threading.get_ident(), target))
-        if not started or not self._is_mine(target):
-            return None
-        call = started.pop()
-        self._record(call, target, "output", output)
+    def _finish(self, name: str, call: _Call, output: object, is_final: bool = True) -> object:
+        self._record(call, name, "output", output)
         # A checkpoint's recomputation needs its probes, to save the same tensors, but is no call.
-        if self._backward is None:
+        if not is_recomputing():
+            calls = self._calls.setdefault(name, [])
             if "calls" not in self._plan.keys:
-                self._calls[target].clear()
-            self._calls[target].append(call)
-        if self._awaited is not None:
-            self._awaited.discard(target)
+                calls.clear()
+            calls.append(call)
+        if self._awaited is not None and is_final:
+            self._awaited.discard(name)
             self._stop_if_complete()
         for argument in call.inputs:
             argument.write_back()
@@ -319,17 +358,17 @@ class Recording:
         return call.output.value
 
     def _stop_if_complete(self) -> None:
-        if self._awaited or self._unresolved or threading.get_ident() != self._thread:
+        if self._awaited or threading.get_ident() != self._thread:
             return
         self._has_stopped = True
         modules = (*self._plan.members, *_callers())
         raise _StopAsError if compat.has_always_call_hooks(modules) else _Stop
 
-    def _record(self, call: _Call, target: _Target, key: str, value: object) -> None:
-        if key in self._plan.keys and self._backward is None:
+    def _record(self, call: _Call, name: str, key: str, value: object) -> None:
+        if key in self._plan.keys and not is_recomputing():
             self._saw_transform = self._saw_transform or compat.inside_transform()
             value = unwrap_single(value)
-            call.values[key] = self._copier.copy(value, (target, key), self._stored, self._held)
+            call.values[key] = self._copier.copy(value, (name, key), self._stored, self._held)
 
     def _stored(self, tensor: Tensor) -> object:
         tensor = tensor.detach() if self._detaches else tensor

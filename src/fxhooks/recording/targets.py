@@ -1,13 +1,20 @@
-"""Finding the module to record, and making sure that a hook on it can fire."""
+"""Finding what is to be recorded, and making sure that a hook on it can fire."""
 
+from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 from torch import fx, nn
 
-from fxhooks.errors import HookError, UnknownNameError, describe_path, suggest
+from fxhooks.editing.hook_list import node_hooks_of
+from fxhooks.editing.node_hooks import graphs_of
+from fxhooks.errors import HookError, describe_path
+from fxhooks.graph.names import warn_of_other_reading
+from fxhooks.graph.sites import index_of
+from fxhooks.graph.unseen import can_be_called, from_the_end, module_at
 from fxhooks.runtime.module import TracedModule
-from fxhooks.runtime.nodes import fires_hooks
-from fxhooks.selection import join
+from fxhooks.runtime.nodes import fires_hooks, prefixes
+from fxhooks.selection import Selector, flatten, glob, join, select
 from fxhooks.torch_private import child_table
 
 _WRAPPERS = {"DataParallel", "DistributedDataParallel", "FullyShardedDataParallel"}
@@ -31,27 +38,97 @@ def _is_wrapper(cls: type) -> bool:
     )
 
 
-def modules_along(root: nn.Module, path: str) -> list[nn.Module]:
-    """The modules on the way from ``root`` to the one at ``path``, which is the last.
+def sort_targets(
+    modules: dict[str, nn.Module], where: Selector
+) -> tuple[dict[str, nn.Module], list[str]]:
+    """The modules that ``where`` selects, and the strings in it that match none and so name nodes.
+
+    Args:
+        modules: all those of the model, by path.
+    """
+    model, paths, names = modules[""], set(), []
+    for part in flatten(where):
+        if not isinstance(part, str):
+            paths.update(select(model, part))
+        elif (path := full_name(model, part)) in modules:
+            require_callable(modules[path], part)
+            paths.add(path)
+            if isinstance(model, fx.GraphModule) and path == part:
+                for graph in graphs_of(model)[:1]:
+                    warn_of_other_reading(graph, path)
+        elif found := list(filter(glob(path).fullmatch, filter(None, modules))):
+            paths.update(found)
+        else:
+            names.append(path)
+    return {path: module for path, module in modules.items() if path in paths}, names
+
+
+def full_name(model: nn.Module, name: str) -> str:
+    """``blocks.11`` for ``blocks.-1``, and ``ln_2`` for ``ln_2()``."""
+    return from_the_end(model, name.removesuffix("()"))
+
+
+def shared_callers(
+    modules: dict[str, nn.Module], selected: dict[str, nn.Module]
+) -> dict[str, dict[str, list[nn.Module]]]:
+    """For each selected module that has several paths: the modules above it, along each path."""
+    paths = defaultdict(list)
+    for path, module in modules.items():
+        paths[module].append(path)
+
+    def above(path: str) -> list[nn.Module]:
+        return [modules[each] for each in prefixes([path]) - {path, ""}]
+
+    shared = {path: paths[module] for path, module in selected.items() if len(paths[module]) > 1}
+    return {
+        path: {alias: list(filter(can_be_called, above(alias))) for alias in aliases}
+        for path, aliases in shared.items()
+    }
+
+
+def modules_along(root: nn.Module, path: str) -> tuple[list[nn.Module], nn.Module | None]:
+    """The modules on the way along ``path``, and the one at its end, if that is a module.
 
     As in torchdistill, a path may skip parallel wrappers, count from the end, and lead through an
     attribute that is no module.
     """
-    way: list[object] = [root, unwrap(root)]
-    for name in path.split(".") if path else ():
+    way: list[object] = [unwrap(root)]
+    names = path.split(".") if path else []
+    for index, name in enumerate(names):
         parent = way[-1]
+        if _has_lost(parent, ".".join(names[index:])):
+            raise _dissolved(path)
         child = _child(parent, name)
         if child is None and isinstance(parent, nn.Module):
             child = _child(unwrap(parent), name)
         way.append(child)
     modules = [each for each in way if isinstance(each, nn.Module)]
-    if modules[-1] is way[-1]:
-        return modules
-    known = dict(modules[1].named_modules(remove_duplicate=False))
-    message = f"{type(modules[1]).__name__} has no module {path!r}. {suggest(path, known)}"
-    if _is_husk(modules[-1]) or _is_foreign_graph(modules[-1]):
-        message += f" Tracing may have dissolved it. {_USE_ATTACH}"
-    raise UnknownNameError(message)
+    return modules, modules[-1] if modules[-1] is way[-1] else None
+
+
+def _has_lost(parent: Any, path: str) -> bool:
+    """Whether stock FX has dissolved the module at ``path``, or the children that it counts."""
+    if _is_foreign_graph(parent):
+        return module_at(parent, path) is None and path in index_of(parent.graph).dissolved
+    return _is_husk(parent) and path.startswith("-")
+
+
+def patches_of_outputs(owners: Iterable[nn.Module]) -> dict[nn.Module, tuple[nn.Module, str]]:
+    """Each module on whose output one of ``owners`` has a node hook, with that owner and the name.
+
+    Such a hook runs after the module's forward hooks, which therefore miss what it changes.
+    """
+    found = {}
+    for owner in owners:
+        may_have_some = "forward" in vars(owner) or isinstance(owner, fx.GraphModule)
+        for hook, _ in node_hooks_of(owner) if may_have_some else ():
+            if hook.site.module and not (hook.optional or hook.before or hook.site.inner):
+                found[module_at(owner, hook.site.module)] = owner, hook.site.name
+    return {module: patch for module, patch in found.items() if module is not None}
+
+
+def ignore(*_: object) -> None:
+    """A hook that does nothing."""
 
 
 def require_hookable(round_them: Iterable[nn.Module], targets: dict[str, nn.Module]) -> None:
@@ -103,10 +180,6 @@ def _dissolved_modules(gm: fx.GraphModule, among: set[nn.Module]) -> set[nn.Modu
     }
 
 
-def can_be_called(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
-
-
 def require_forward(module: nn.Module, path: str) -> None:
     if _is_husk(module):
         raise _dissolved(path)
@@ -124,7 +197,7 @@ def _is_husk(module: nn.Module) -> bool:
     return type(module) is nn.Module and "forward" not in vars(module)
 
 
-def _is_foreign_graph(module: nn.Module) -> bool:
+def _is_foreign_graph(module: object) -> bool:
     return isinstance(module, fx.GraphModule) and not isinstance(module, TracedModule)
 
 
