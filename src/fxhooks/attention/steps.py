@@ -87,11 +87,11 @@ def with_kernel_strides(
                 query, key, value, attn_mask, dropout_p, is_causal,
                 scale=scale, enable_gqa=enable_gqa,
             )  # fmt: skip
-        output = laid_out_like(output, fused)
+        output = _laid_out_like(output, fused)
     return output
 
 
-def laid_out_like(tensor: Tensor, other: Tensor) -> Tensor:
+def _laid_out_like(tensor: Tensor, other: Tensor) -> Tensor:
     """``tensor`` with its axes in memory in the order that those of ``other`` have."""
     strides = other.stride()
     order = sorted(range(other.dim()), key=lambda axis: -strides[axis])

@@ -1,10 +1,12 @@
 """What the parts of attention must know of PyTorch's own attention code."""
 
+import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.nn import functional
 
 
@@ -18,6 +20,27 @@ def multi_head_with(kernel: Callable[..., Tensor]) -> Callable[..., Any]:
     replaced = {"scaled_dot_product_attention": kernel, "has_torch_function": lambda _: False}
     namespace = original.__globals__ | replaced
     return types.FunctionType(original.__code__, namespace, argdefs=original.__defaults__)
+
+
+def running_layer() -> nn.Module | None:
+    """The multi-head layer whose ``forward`` is running. Its weights may be another layer's too."""
+    return _layer_variables().get("self")
+
+
+def has_left_its_fast_path() -> bool:
+    """Whether that layer would be on its fast path, were it not for a function mode."""
+    variables = _layer_variables()
+    if variables.get("why_not_fast_path") != "some Tensor argument has_torch_function":
+        return False
+    needs_gradient = any(each.requires_grad for each in variables["tensor_args"])
+    return not (needs_gradient and torch.is_grad_enabled())
+
+
+def _layer_variables() -> Mapping[str, Any]:
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not nn.MultiheadAttention.forward.__code__:
+        frame = frame.f_back
+    return {} if frame is None else frame.f_locals
 
 
 def materialized(mask: Any, like: Tensor) -> Tensor | None:

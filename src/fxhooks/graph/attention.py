@@ -13,9 +13,7 @@ import dataclasses
 import functools
 import inspect
 import re
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +25,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fxhooks import torch_private
 from fxhooks.attention import steps
 from fxhooks.attention.steps import attend as attend
-from fxhooks.compat.attention import multi_head_with
+from fxhooks.compat.attention import has_left_its_fast_path, multi_head_with, running_layer
 from fxhooks.errors import HookError
 from fxhooks.graph import effects
 from fxhooks.graph.call_tree import CallTree, number_before
@@ -151,7 +149,10 @@ def run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: Hoo
     if function in FUSED:
         return _run_fused(hooks, *args, **kwargs)
     if function is MULTI_HEAD:
-        return _run_multi_head(hooks, args, kwargs)
+        output, weights = _run_multi_head(hooks, args, kwargs)
+        if has_left_its_fast_path():  # which would have put the batch first in memory
+            output = output.transpose(0, 1).contiguous().transpose(0, 1)
+        return output, weights
     if not parts_of(function, args, kwargs):
         return function(*args, **kwargs)
     if args:
@@ -170,8 +171,8 @@ def run_layer(
 ) -> Any:
     """``run`` for a multi-head layer. ``forward`` is its bound method, or a wrapper round that.
 
-    In inference the layer may have a fast path, which has no parts. It takes nested tensors, as
-    ``nn.TransformerEncoder`` makes of a padded batch, and lays out its result in another way.
+    In inference the layer may have a fast path, which has no parts. Only that takes nested
+    tensors, as ``nn.TransformerEncoder`` makes of a padded batch, so they are padded again here.
     """
     given = _LAYER_SIGNATURE.bind(layer, *args, **kwargs).arguments
     query = given["query"]
@@ -187,8 +188,6 @@ def run_layer(
     if lengths is not None:
         rows = [row[:length] for row, length in zip(output, lengths, strict=True)]
         output = torch.nested.as_nested_tensor(rows)
-    elif layer.batch_first and not layer.training and not query.requires_grad:
-        output = steps.laid_out_like(output, forward(*args, **kwargs)[0])
     return output, weights
 
 
@@ -350,18 +349,10 @@ class _Watch(TorchFunctionMode):
         kwargs = kwargs or {}
         if not parts_of(func, args, kwargs):
             return func(*args, **kwargs)
-        layer = _running_layer() if func is MULTI_HEAD else None
+        layer = running_layer() if func is MULTI_HEAD else None
         watchers = sorted(self.watchers, key=lambda each: each.last)
         hooks = [(each.part, each.visit) for each in watchers if each.layer in (None, layer)]
         return run(func, args, kwargs, hooks) if hooks else func(*args, **kwargs)
-
-
-def _running_layer() -> nn.Module | None:
-    """The multi-head layer whose ``forward`` is running. Its weights may be another layer's too."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not nn.MultiheadAttention.forward.__code__:
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals["self"]
 
 
 # Parts as nodes

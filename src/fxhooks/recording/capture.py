@@ -19,6 +19,7 @@ from fxhooks.recording.targets import (
     shared_callers,
     sort_targets,
 )
+from fxhooks.runtime.view import lock
 from fxhooks.selection import Selector, flatten
 
 _VALUE_KEYS = ("input", "kwargs", "output")
@@ -103,7 +104,10 @@ def capture(
     function = model if fn is None else uncompiled(fn)
 
     def run(*args: object, **kwargs: object) -> tuple[object, IoDict]:
-        call = partial(function, *args, **kwargs)
+        # Under torch.compile the hooks would be compiled in, or missed by code that is compiled.
+        return lock.uncompiled(record, partial(function, *args, **kwargs))
+
+    def record(call: Callable[[], object]) -> tuple[object, IoDict]:
         with Recording(plan) as recording:
             if grads:
                 result = recording.run_with_gradients(call, has_aux, create_graph)

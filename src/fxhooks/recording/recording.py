@@ -28,6 +28,7 @@ from fxhooks.recording.manager import IoDict, unwrap_single
 from fxhooks.recording.probes import Probed, differentiate, with_zero
 from fxhooks.recording.targets import ignore, patches_of_outputs
 from fxhooks.recording.transforms import escaped_from_vmap, shed_finished
+from fxhooks.runtime.view.fallbacks import callers_level
 from fxhooks.selection import glob
 from fxhooks.torch_private import saved_tensor_hooks_are_allowed
 
@@ -247,7 +248,7 @@ class Recording:
                 "there. If fn calls a traced or compiled version of the model, give that to "
                 "capture as the model.",
                 UnreachableHookWarning,
-                stacklevel=4,
+                stacklevel=callers_level(),
             )
 
     def _settle(self) -> None:
