@@ -8,6 +8,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
+import fxhooks
 from fxhooks.graph import attention
 from fxhooks.graph.attention import KEY, OUTPUT, PARTS, QUERY, SCORES, VALUE, WEIGHTS
 
@@ -85,6 +86,19 @@ def test_a_layer_on_nested_tensors():
     want, weights = layer(x, x, x, average_attn_weights=False)
     assert_close(got.unbind(), want.unbind())
     assert_close(seen[WEIGHTS][:, :, :2], weights[:, :, :2])
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@torch.no_grad()
+def test_an_encoder_that_drops_padding_keeps_its_result_and_the_weights_their_shape():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True]] * 2)
+    name = "layers.0.self_attn.attention_weights"
+    result, io = fxhooks.capture(model, name)(x, src_key_padding_mask=padding)
+    want = model.layers[0].self_attn(x, x, x, padding, average_attn_weights=False)[1]
+    assert_close(result, model(x, src_key_padding_mask=padding))
+    assert io[name]["output"].shape == want.shape
+    assert_close(io[name]["output"][:, :, :2], want[:, :, :2])
 
 
 @pytest.mark.parametrize("backend", [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION])

@@ -24,21 +24,28 @@ def multi_head_with(kernel: Callable[..., Tensor]) -> Callable[..., Any]:
 
 def running_layer() -> nn.Module | None:
     """The multi-head layer whose ``forward`` is running. Its weights may be another layer's too."""
-    return _layer_variables().get("self")
+    return _variables_in(nn.MultiheadAttention).get("self")
 
 
 def has_left_its_fast_path() -> bool:
     """Whether that layer would be on its fast path, were it not for a function mode."""
-    variables = _layer_variables()
+    variables = _variables_in(nn.MultiheadAttention)
     if variables.get("why_not_fast_path") != "some Tensor argument has_torch_function":
         return False
     needs_gradient = any(each.requires_grad for each in variables["tensor_args"])
     return not (needs_gradient and torch.is_grad_enabled())
 
 
-def _layer_variables() -> Mapping[str, Any]:
+def length_before_nesting() -> int | None:
+    """The padded length of the batch that a running ``nn.TransformerEncoder`` has nested."""
+    source = _variables_in(nn.TransformerEncoder).get("src")
+    return None if source is None or source.is_nested else source.size(1)
+
+
+def _variables_in(cls: type[nn.Module]) -> Mapping[str, Any]:
+    """The local variables of the innermost running ``forward`` of this class."""
     frame: types.FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not nn.MultiheadAttention.forward.__code__:
+    while frame is not None and frame.f_code is not cls.forward.__code__:
         frame = frame.f_back
     return {} if frame is None else frame.f_locals
 

@@ -25,7 +25,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fxhooks import torch_private
 from fxhooks.attention import steps
 from fxhooks.attention.steps import attend as attend
-from fxhooks.compat.attention import has_left_its_fast_path, multi_head_with, running_layer
+from fxhooks.compat.attention import (
+    has_left_its_fast_path,
+    length_before_nesting,
+    multi_head_with,
+    running_layer,
+)
 from fxhooks.errors import HookError
 from fxhooks.graph import effects
 from fxhooks.graph.call_tree import CallTree, number_before
@@ -178,7 +183,8 @@ def run_layer(
     query = given["query"]
     lengths = [len(each) for each in query.unbind()] if query.is_nested else None
     if lengths is not None:
-        padded = query.to_padded_tensor(0.0)
+        size = len(lengths), length_before_nesting() or max(lengths), layer.embed_dim
+        padded = query.to_padded_tensor(0.0, size)
         positions = torch.arange(padded.size(1), device=padded.device)
         is_padding = positions >= positions.new_tensor(lengths)[:, None]
         given |= {"query": padded, "key": padded, "value": padded, "key_padding_mask": is_padding}
