@@ -27,7 +27,7 @@ HOMES = {
     "editing.plain_module": "PlainModule",
     "editing.stripping": "_KeywordCodeGen",
     "editing.transformed": "Container ItemContainer Transformed TransformedView",
-    "features.carriers": """like outline pack require_apart require_constant require_container
+    "features.packing": """like outline pack require_apart require_constant require_container
         require_parts tensor unpack""",
     "features.extractor": "FeatureExtractor",
     "features.pruning": "_register",
