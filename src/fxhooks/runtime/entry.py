@@ -11,9 +11,6 @@ from fxhooks.runtime import retracing
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.check import FactCheck
 from fxhooks.runtime.assumptions.facts import Assumptions, describe_argument
-from fxhooks.runtime.assumptions.shortcut import shortcut_for, size_of
-
-_WORTH_A_SHORTCUT = 12  # patterns
 
 Values = tuple[object, ...]  # one for each parameter of a generated forward
 
@@ -25,9 +22,6 @@ class EntryCheck:
         self.assumptions = assumptions
         self.names = names
         self.arguments = [assumptions.arguments.get(name, patterns.ANYTHING) for name in names]
-        # Worth its compilation only for nested arguments, such as a cache of keys and values.
-        self._wants_shortcut = sum(map(size_of, self.arguments)) > _WORTH_A_SHORTCUT
-        self._shortcut: Callable[[Values], bool] | None = None
         self.state = FactCheck(assumptions.facts, assumptions.variables)
         # A traced module has other ways to serve a call, and may want to see every one.
         self.serve: Callable[[nn.Module, Values], object] | None = None
@@ -43,15 +37,9 @@ class EntryCheck:
         return self.is_open and self.holds(gm, values)
 
     def holds(self, gm: nn.Module, values: Values) -> bool:
-        is_sure = (
-            self._shortcut is not None and not is_dynamo_compiling() and self._shortcut(values)
-        )
-        if not is_sure:
-            for index, pattern in enumerate(self.arguments):
-                if not pattern.matches(values[index], None):
-                    return False
-            if self._wants_shortcut and not is_dynamo_compiling():
-                self._shortcut, self._wants_shortcut = shortcut_for(self.arguments, values), False
+        for index, pattern in enumerate(self.arguments):
+            if not pattern.matches(values[index], None):
+                return False
         return self.broken_fact(gm) is None
 
     def broken_argument(self, values: Iterable[object]) -> str | None:
