@@ -2,12 +2,14 @@
 
 import time
 
+import einops
 import pytest
 import torch
 from torch import fx, nn
 from torch.utils.checkpoint import checkpoint
 
 import fxhooks
+from fxhooks.display.profiler import shapes_in
 from fxhooks.torch_private import hook_tables
 
 
@@ -87,7 +89,7 @@ def test_a_model_that_cannot_be_traced_with_a_module_that_runs_twice():
     with pytest.raises(fxhooks.TraceError):
         fxhooks.symbolic_trace(Loops(), example_args=torch.tensor([22.0]))
     found = fxhooks.summary(Loops(), torch.tensor([22.0]))
-    assert [row.name for row in found.rows] == ["", "fc", "tanh", "fc", "tanh_1"]
+    assert [row.name for row in found.rows] == ["", "fc", "tanh", "fc_1", "tanh_1"]
     assert all(row.source.endswith(": x = self.fc(x).tanh()") for row in found.rows[1:])
     assert found.parameters == 2
 
@@ -118,7 +120,9 @@ def test_each_name_hooks_the_value_that_its_row_shows(traced_in_training, traini
     rows = fxhooks.summary(traced, x, where="0.*").rows
     assert len(calls) == 1
     assert [row.name.removeprefix("0.") for row in rows] == [
-        *["ln_1", "act", "getitem", "attention_weights", "scaled_dot_product_attention"],
+        *["ln_1", "act", "getitem"],
+        *(f"attention_{part}" for part in ("query", "key", "value", "scores", "weights", "output")),
+        "scaled_dot_product_attention",
         *["exp"] * training,
         *["ln_2", "act_1", "mul_1"],
     ]
@@ -127,7 +131,7 @@ def test_each_name_hooks_the_value_that_its_row_shows(traced_in_training, traini
         with fxhooks.register_node_hook(traced, row.name, lambda n, a, out, s=seen: s.append(out)):
             traced(x)
         assert [list(each.shape) for each in seen] == row.outputs
-    assert rows[3].outputs == [[5, 1, 3, 3]]
+    assert rows[7].outputs == [[5, 1, 3, 3]]
     assert [row.name for row in fxhooks.summary(model, x, where="0.*").rows] == [
         r.name for r in rows
     ]
@@ -214,18 +218,12 @@ def test_hooks_are_listed_and_run_once_and_their_work_is_not_a_row():
 
 
 def test_time_goes_to_the_module_that_takes_it():
-    class Sleep(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            time.sleep(0.05)
-            return x.clone()
-
     class Slow(nn.Module):
         def forward(self, x):
-            return Sleep.apply(x)
+            return x.clone().apply_(lambda value: time.sleep(0.05) or value)
 
     model = nn.Sequential(nn.Identity(), Slow())
-    root, quick, slow, function = fxhooks.summary(model, torch.ones(1)).rows
+    root, quick, slow, _, function = fxhooks.summary(model, torch.ones(1)).rows
     assert slow.seconds >= function.seconds >= 0.05
     assert root.seconds >= slow.seconds + quick.seconds
 
@@ -266,6 +264,38 @@ def test_the_table_fits_on_a_screen_and_never_cuts_a_name():
     assert all(row.name in text.split() for row in found.rows[1:])
 
 
+def test_each_name_of_an_eager_model_is_taken_by_its_hooks():
+    class Splits(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.mha = Attends(), nn.MultiheadAttention(2, 1)
+
+        def forward(self, x):
+            left, right = self.inner(x).chunk(2)
+            y = einops.rearrange(left * right, "b h n d -> n (b h) d")
+            return self.mha(y, y, y)[0]
+
+    model, x = Splits().eval(), torch.randn(4, 1, 3, 4)
+    rows = [row for row in fxhooks.summary(model, x).rows if row.type == "function"]
+    names = [row.name for row in rows]
+    assert {"rearrange", "inner.mul_1", "inner.attention_key", "mha.attention_scores"} <= {*names}
+    for row in rows:
+        seen = []
+        with fxhooks.register_node_hook(model, row.name, lambda n, a, out, s=seen: s.append(out)):
+            model(x)
+        assert list(map(shapes_in, seen)) == [row.outputs], row.name
+
+
+def test_a_module_that_waits_for_its_first_call_is_traced_as_for_any_call():
+    class Sized(nn.Sequential):
+        def forward(self, x):
+            return self[0](x) if x.shape[0] > 2 else x
+
+    traced = fxhooks.symbolic_trace(Sized(Block()))
+    assert "0.add" in [row.name for row in fxhooks.summary(traced, torch.ones(3, 4)).rows]
+    assert not fxhooks.explain(traced).leaves
+
+
 def test_a_notebook_gets_a_table_in_which_names_stay_text():
     model = nn.Sequential()
     model.add_module("<b>", nn.Linear(2, 2))
@@ -285,7 +315,7 @@ def test_each_call_of_a_block_and_each_layer_of_a_transformer_has_a_source():
     assert all(row.source for row in rows[1:])
     sources = {row.name: row.source for row in rows}
     assert "self.linear1(" in sources["1.linear1"]
-    assert "self.self_attn(" in sources["1.self_attn.attention_weights"]
+    assert "multi_head_attention_forward(" in sources["1.self_attn.attention_weights"]
 
 
 def test_rows_under_a_checkpoint_are_those_without_it():

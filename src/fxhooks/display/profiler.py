@@ -4,24 +4,33 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import torch
 from torch import fx, nn
 
+from fxhooks.eager.naming import Naming
+from fxhooks.editing.hook_list import list_hooks
+from fxhooks.editing.node_hooks import graphs_of, observe
 from fxhooks.equality import shape_of
+from fxhooks.graph.sites import index_of
 from fxhooks.nesting import Args, Kwargs, tensors_in
+from fxhooks.recording.node_queries import on_new_graphs
+from fxhooks.runtime import nodes
+from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.tables import describe_line
 from fxhooks.torch_private import cuda_devices_in_use
-from fxhooks.validation.user_hooks import hook_labels, unwatchable, watched_calls, wrapped_hooks
+from fxhooks.tracing.cpython.frames import Origin, origin_of
+from fxhooks.validation.inputs import copy_inputs
+from fxhooks.validation.isolation import preserved
+from fxhooks.validation.user_hooks import hook_label, unwatchable, watched_calls
 
 FUNCTION = "function"
-_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_MODULE_FILE = nn.modules.module.__file__
-_LAYERS_FOLDER = os.path.dirname(_MODULE_FILE) + os.sep
+_LAYERS_FOLDER = os.path.dirname(nn.modules.__file__) + os.sep
+_ONLY_PASS_CALLS_ON = (nn.modules.module.__file__, nn.modules.container.__file__)
 
 
 @dataclass
@@ -53,102 +62,129 @@ class Row:
 
 
 class Profiler:
-    """Sees modules through hooks. Others tell it of the functions between them.
+    """Makes one call of a model, which it leaves as it was, and a row of each call within that.
+
+    Module hooks give the rows of modules, and node hooks those of the values between them. So a
+    row's name is one that a hook takes, whether a graph runs or the model's own code. Each
+    callback is given the time on a clock that stands still while the profiler itself works.
 
     Attributes:
         modules: The module of each row that is a module's, by the row's id.
-        open_calls: The modules that are running, each with its row and the time of its start.
-        last_ended: The row of the module that returned last.
-        graph: The graph of the model that ran last, if it is a GraphModule.
-        muted: Whether what runs now is a hook or the profiler's own work, and not the model.
+        graphs: For each GraphModule in the model, the graph that was last seen to run.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, args: Args, kwargs: Kwargs) -> None:
         self.rows: list[Row] = []
         self.modules: dict[int, nn.Module] = {}
-        self.open_calls: list[tuple[nn.Module, Row, float]] = []
-        self.last_ended: Row | None = None
-        self.graph: fx.Graph | None = None
-        self.muted = False
-        self._hooks = {module: hook_labels(module) for module in model.modules()}
+        self.graphs: dict[nn.Module | None, fx.Graph] = {}
+        self._open_calls: list[tuple[Row, float]] = []  # of modules, each with its start
+        self._last_ended: Row | None = None
+        self._started: dict[str, tuple[float, list[list[int]]]] = {}  # each function's inputs too
         self._overhead = 0.0
+        self._hooks: dict[str, list[str]] = defaultdict(list)
+        for hook in list_hooks(model):
+            self._hooks[hook.name].append(hook_label(hook.kind, hook.function))
+        traced = [each for each in model.modules() if isinstance(each, fx.GraphModule)]
+        with preserved(model, args, kwargs):
+            self._run(model, traced, *copy_inputs(args, kwargs)[:2])
+        for gm in traced:
+            self._add_sources(gm)
 
-    def run(self, args: Args, kwargs: Kwargs) -> None:
-        paths = {module: path for path, module in self.model.named_modules()}
-        skipped = unwatchable(self.model)
-        watched = {module: path for module, path in paths.items() if path not in skipped}
-        with (
-            wrapped_hooks(paths, self._call_users_hook),
-            watched_calls(watched, self._on_start, self._on_end),
-        ):
-            self.model(*args, **kwargs)
+    def _run(
+        self, model: nn.Module, traced: list[fx.GraphModule], args: Args, kwargs: Kwargs
+    ) -> None:
+        if not traced:  # else the trace that finds the names would count as a module's time
+            Naming(model, "forward", args, kwargs).names()
+        skipped = unwatchable(model)
+        watched = {module: path for path, module in model.named_modules() if path not in skipped}
+        with ExitStack() as handles, ExitStack() as node_hooks:
 
-    def add_function(self, name: str, inputs: list[list[int]], output: object) -> Row | None:
-        """A row for a function that has returned ``output``, if there is a tensor in that."""
-        outputs = shapes_in(output)
-        if not outputs:
-            return None
-        self.rows.append(Row(name, FUNCTION, len(self.open_calls), inputs, outputs))
-        return self.rows[-1]
+            def watch_values(*_: object) -> None:
+                node_hooks.close()
+                callbacks = self._timed(self._on_function_start), self._timed(self._on_value)
+                node_hooks.push(observe(model, None, *callbacks, with_node=True))
 
-    @contextmanager
-    def paused(self) -> Iterator[float]:
-        """Gives the time on a clock that stands still while the profiler itself works."""
-        for device in cuda_devices_in_use():
-            torch.cuda.synchronize(device)
-        entered = time.perf_counter()
-        was_muted, self.muted = self.muted, True
-        try:
-            yield entered - self._overhead
-        finally:
-            self.muted = was_muted
+            watch_values()
+            for gm in traced:  # a graph that is traced for this call has values of its own
+                handles.enter_context(on_new_graphs(gm, self._timed(watch_values)))
+            callbacks = self._timed(self._on_module_start), self._timed(self._on_module_end)
+            with watched_calls(watched, *callbacks):
+                model(*args, **kwargs)
+
+    def _timed(self, callback: Callable[..., None]) -> Callable[..., None]:
+        def call(*given: object) -> None:
+            for device in cuda_devices_in_use():
+                torch.cuda.synchronize(device)
+            entered = time.perf_counter()
+            callback(entered - self._overhead, *given)
             self._overhead += time.perf_counter() - entered
 
-    def _on_start(self, path: str, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
-        with self.paused() as now:
-            row = Row(path, type(module).__name__, len(self.open_calls), shapes_in((args, kwargs)))
-            row.parameters = sum(parameter.numel() for parameter in module.parameters())
-            row.hooks, row.source = list(self._hooks[module]), calling_line()
-            self.rows.append(row)
-            self.modules[id(row)] = module
-            self.open_calls.append((module, row, now))
+        return call
 
-    def _on_end(
-        self, _: str, module: nn.Module, args: Args, kwargs: Kwargs, output: object
+    def _on_module_start(
+        self, now: float, path: str, module: nn.Module, args: Args, kwargs: Kwargs
     ) -> None:
-        with self.paused() as now:
-            while self.open_calls:  # more than once if a call inside raised, and was caught
-                opened, row, started = self.open_calls.pop()
-                row.seconds = now - started
-                if opened is module:
-                    row.outputs, self.last_ended = shapes_in(output), row
-                    break
+        row = Row(path, type(module).__name__, len(self._open_calls), shapes_in((args, kwargs)))
+        row.parameters = sum(parameter.numel() for parameter in module.parameters())
+        row.hooks, row.source = list(self._hooks[path]), _calling_line()
+        self.rows.append(row)
+        self.modules[id(row)] = module
+        self._open_calls.append((row, now))
 
-    def _call_users_hook(self, hook: Callable[..., object], kind: str, *given: object) -> object:
-        was_muted, self.muted = self.muted, True
-        try:
-            return hook(*given)
-        finally:
-            self.muted = was_muted
+    def _on_module_end(self, now: float, _: str, module: nn.Module, *call: object) -> None:
+        while self._open_calls:  # more than once if a call inside raised, and was caught
+            row, started = self._open_calls.pop()
+            row.seconds = now - started
+            if self.modules[id(row)] is module:
+                row.outputs, self._last_ended = shapes_in(call[-1]), row
+                break
+
+    def _on_function_start(self, now: float, _: fx.Node, name: str, *inputs: object) -> None:
+        self._started[name] = now, shapes_in(inputs)
+
+    def _on_value(self, now: float, node: fx.Node, name: str, *call: object) -> None:
+        self.graphs[node.graph.owning_module] = node.graph
+        # A part of an attention has no start: it is computed while the attention's own call runs.
+        started, inputs = self._started.pop(name, (now, None))
+        if node.op == "call_module" and inputs is not None:
+            if self._last_ended:  # a layer's later call, whose row its module hooks have made
+                self._last_ended.name = name
+                self._last_ended.hooks += self._hooks[name]
+        elif node.op.startswith("call_") and (outputs := shapes_in(call[-1])):
+            row = Row(name, FUNCTION, len(self._open_calls), inputs or [], outputs)
+            row.seconds, row.hooks = now - started, self._hooks[name]
+            row.source = _source_of(node) or _calling_line()
+            self.rows.append(row)
+
+    def _add_sources(self, gm: fx.GraphModule) -> None:
+        """No line of the model runs when a graph calls a module, but the node remembers one."""
+        graph = self.graphs.get(gm) or next(iter(graphs_of(gm)), fx.Graph())
+        calls = {find_module(gm, path): iter(ends) for path, ends in index_of(graph).calls.items()}
+        for row in self.rows:
+            if id(row) in self.modules and self.modules[id(row)] in calls:
+                end = next(calls[self.modules[id(row)]], None)
+                row.source = _source_of(end) if end else row.source
 
 
 def shapes_in(value: object) -> list[list[int]]:
     return [shape_of(each) for each in tensors_in(value)]
 
 
-def calling_line() -> str:
+def _source_of(node: fx.Node) -> str:
+    source = node.meta.get(nodes.SOURCE)
+    return describe_line(*source) if source else ""
+
+
+def _calling_line() -> str:
     """The line of the model's own code that is running; empty if a graph's code is.
 
-    Where only PyTorch's layers are running, as in ``nn.Transformer``, it is the line in those.
+    A layer with code of its own, such as ``nn.Transformer``, counts as the model's.
     """
-    in_layer = ""
     for frame, line in traceback.walk_stack(sys._getframe()):
         filename = frame.f_code.co_filename
-        if frame.f_code is Profiler.run.__code__ or filename.startswith("<eval_with_key>"):
+        if frame.f_code is Profiler._run.__code__ or filename.startswith("<eval_with_key>"):
             break
-        if not filename.startswith((_OWN_FOLDER, _TORCH_FOLDER)):
+        is_layer = filename.startswith(_LAYERS_FOLDER) and filename not in _ONLY_PASS_CALLS_ON
+        if is_layer or origin_of(filename) > Origin.TORCH:
             return describe_line(filename, line)
-        if not in_layer and filename.startswith(_LAYERS_FOLDER) and filename != _MODULE_FILE:
-            in_layer = describe_line(filename, line)
-    return in_layer
+    return ""

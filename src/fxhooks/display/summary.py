@@ -1,17 +1,12 @@
 """A table of what one call of a model runs."""
 
-import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 
-from torch import fx, nn
+from torch import nn
 
-from fxhooks.display.function_rows import CallRows, NodeRows
 from fxhooks.display.profiler import FUNCTION, Profiler, Row
-from fxhooks.errors import EagerFallbackWarning, FxHooksError, UnknownNameError, suggest
-from fxhooks.nesting import Args, Kwargs
-from fxhooks.runtime.module import TracedModule
+from fxhooks.errors import UnknownNameError, suggest
 from fxhooks.selection import Predicate, Selector, flatten, glob, select
 from fxhooks.state import collector_paused
 from fxhooks.tables import (
@@ -23,15 +18,13 @@ from fxhooks.tables import (
     short_source,
     text_table,
 )
-from fxhooks.tracing.api import symbolic_trace
-from fxhooks.validation.inputs import as_inputs, copy_inputs
-from fxhooks.validation.isolation import preserved, require_runnable
+from fxhooks.validation.inputs import as_inputs
+from fxhooks.validation.isolation import require_runnable
 
 _HEADER = ("Name", "Type", "Input", "Output", "Parameters", "ms", "Hooks", "Source")
 _NUMBERS = ("Parameters", "ms")
 _SCREEN = 120  # columns of a terminal
 _LEAST_ROOM = 30  # for the last column, below which the inputs are left out
-_Parts = list[str | type | Predicate]
 
 
 @dataclass(frozen=True, repr=False)
@@ -106,9 +99,8 @@ def summary(
     """Run ``model`` once, and list its modules and the functions between them.
 
     Each row has the name that node hooks and ``capture`` take, the shapes going in and out, the
-    parameters, the time, the hooks present and the line of source. An eager model gets the names
-    that its trace would have. The model is left as it was, as are the inputs and the random
-    generators; its hooks run once.
+    parameters, the time, the hooks present and the line of source. The model is left as it was,
+    as are the inputs and the random generators; its hooks run once.
 
     Args:
         model: Any module, eager or traced. It need not be traceable.
@@ -121,72 +113,27 @@ def summary(
         UnknownNameError: A name or a glob in ``where`` matches no row.
     """
     require_runnable(model, "model")
-    inputs = as_inputs(args, kwargs)
     parts = None if where is None else flatten(where)
-    if isinstance(model, fx.GraphModule):
-        profiler = profile(model, inputs, {"": model}, parts)
-    else:
-        profiler = _profile_trace(model, inputs, parts) or profile(model, inputs, {}, parts)
+    profiler = Profiler(model, *as_inputs(args, kwargs))
     rows = profiler.rows if parts is None else _selected(model, profiler, parts)
     total = sum(each.numel() for each in model.parameters())
     trainable = sum(each.numel() for each in model.parameters() if each.requires_grad)
     return Summary(rows, total, trainable)
 
 
-def profile(
-    model: nn.Module,
-    inputs: tuple[Args, Kwargs],
-    graphs: Mapping[str, fx.GraphModule],
-    parts: _Parts | None,
-) -> Profiler:
-    """Run the model. Its functions are the nodes of ``graphs``, or else PyTorch's calls."""
-
-    def is_wanted(name: str) -> bool:
-        return parts is None or any(_matches(part, name) for part in parts)
-
-    with preserved(model, inputs), ExitStack() as watchers:
-        args, kwargs, _ = copy_inputs(*inputs)
-        profiler = Profiler(model)
-        for path, gm in graphs.items():
-            watchers.enter_context(NodeRows(profiler, gm, path, is_wanted).hooked())
-        if not graphs:
-            watchers.enter_context(CallRows(profiler))
-        profiler.run(args, kwargs)
-    return profiler
-
-
-def _profile_trace(
-    model: nn.Module, inputs: tuple[Args, Kwargs], parts: _Parts | None
-) -> Profiler | None:
-    """Profile a trace of an eager model; ``None`` if no trace can serve this call."""
-    args, kwargs = inputs
-    try:
-        traced = symbolic_trace(model, example_args=args, example_kwargs=kwargs, hooked="inline")
-    except Exception:  # if the fault is the call's, the model itself will say so
-        return None
-    # A traced module in a wrapper stays whole in the wrapper's trace, and has names of its own.
-    inside = {path: each for path, each in model.named_modules() if isinstance(each, TracedModule)}
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", EagerFallbackWarning)
-        try:
-            return profile(traced, inputs, {"": traced, **inside}, parts)
-        except (FxHooksError, EagerFallbackWarning):
-            return None
-
-
 def _matches(part: str | type | Predicate, name: str) -> bool:
     return isinstance(part, str) and (part == name or bool(name and glob(part).fullmatch(name)))
 
 
-def _selected(model: nn.Module, profiler: Profiler, parts: _Parts) -> list[Row]:
+def _selected(
+    model: nn.Module, profiler: Profiler, parts: list[str | type | Predicate]
+) -> list[Row]:
     by_path = dict(model.named_modules(remove_duplicate=False))
     chosen: set[int] = set()
     for part in parts:
         found = {id(row) for row in profiler.rows if _matches(part, row.name)}
         if not isinstance(part, str) or part in by_path:  # all calls, under whichever name
             modules = set(select(model, part).values())
-            if model in modules:
-                modules.add(profiler.model)
             found.update(key for key, module in profiler.modules.items() if module in modules)
         if isinstance(part, str) and not found:
             known = dict.fromkeys(row.name for row in profiler.rows)

@@ -12,7 +12,7 @@ from fxhooks.validation.isolation import require_runnable
 from fxhooks.validation.mismatches import report_on
 from fxhooks.validation.report import Mismatch, Report
 from fxhooks.validation.runs import Runner
-from fxhooks.validation.user_hooks import unwatchable
+from fxhooks.validation.user_hooks import node_hooks_to_lend, unwatchable
 
 
 @collector_paused()
@@ -30,8 +30,9 @@ def validate(
 
     Each side runs twice. The first run is the call that you would make, and its result and the
     state that it leaves are compared. The second has a hook on every module, and also shows which
-    hooks fire, in what order and on what values. Your own hooks fire in both. Both modules, the
-    inputs and the random generators are left as they were found.
+    hooks fire, in what order and on what values. Your own hooks fire in both, and the node hooks
+    of ``traced`` also on the model. Both modules, the inputs and the random generators are left as
+    they were found.
 
     Args:
         model: The eager model.
@@ -51,7 +52,7 @@ def validate(
     require_runnable(model, "model")
     require_runnable(traced, "traced")
     tolerance = Tolerance(rtol, atol)
-    runner = Runner(model, traced, as_inputs(args, kwargs))
+    runner = Runner(model, traced, as_inputs(args, kwargs), node_hooks_to_lend(model, traced))
     input_gradients = backward
     eager_run = runner.run(model, None, backward, input_gradients)
     if backward and eager_run.error is not None:

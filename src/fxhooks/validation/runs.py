@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxhooks.editing.node_hooks import observe
 from fxhooks.errors import EagerFallbackWarning
 from fxhooks.nesting import Args, Kwargs, tensors_by_place
 from fxhooks.runtime.assumptions.check import MODEL
+from fxhooks.runtime.hooks.table import Hook
 from fxhooks.runtime.view.fallbacks import FALLBACKS, Fallbacks
 from fxhooks.torch_private import buffer_table, parameter_table
 from fxhooks.validation.differences import ABSENT, EXACT, differences
@@ -21,7 +23,7 @@ from fxhooks.validation.gradients import backpropagate
 from fxhooks.validation.inputs import copy_inputs, named_arguments, subscript
 from fxhooks.validation.isolation import MODULE_FIELDS, SavedState
 from fxhooks.validation.snapshots import Camera, Snapshot
-from fxhooks.validation.user_hooks import hook_label, watched_calls, wrapped_hooks
+from fxhooks.validation.user_hooks import hook_label, lend, watched_calls, wrapped_hooks
 
 START, END = "start", "end"
 _BOOKKEEPING = MODULE_FIELDS - {"training"}
@@ -34,7 +36,7 @@ class Event:
     """The start or the end of a module's call, or a call of one of the user's hooks.
 
     Attributes:
-        what: ``START``, ``END``, or the label of the hook.
+        what: ``START``, ``END``, or the label of the hook. A node hook's path is its name.
         occurrence: How often this path has had such an event, this one included.
     """
 
@@ -67,10 +69,20 @@ class Runner:
 
     The state of both modules, the inputs and the random generators is saved once, and rolled back
     after each run. So every run starts from the same state, and the user's is left as it was.
+
+    Attributes:
+        lent: Node hooks of the other module, which the model also has during its own runs. A run
+            with hooks has an event for each of their values.
     """
 
-    def __init__(self, model: nn.Module, other: nn.Module, inputs: tuple[Args, Kwargs]) -> None:
-        self.model, self.inputs = model, inputs
+    def __init__(
+        self,
+        model: nn.Module,
+        other: nn.Module,
+        inputs: tuple[Args, Kwargs],
+        lent: Sequence[Hook] = (),
+    ) -> None:
+        self.model, self.inputs, self.lent = model, inputs, lent
         self.camera = Camera()
         self.paths = {side: _paths_in_model(model, side) for side in (model, other)}
         self._saved = SavedState(
@@ -96,7 +108,12 @@ class Runner:
         observer = _Observer(self.paths[side], self.camera, backward, feed)
         seen, changes = observer.seen, None
         try:
-            observer.run(side, self.inputs, owners, unwatched, input_gradients)
+            with observer.handles:
+                for hook in self.lent if side is self.model else ():
+                    observer.handles.push(lend(side, hook))
+                if unwatched is not None:
+                    observer.watch(side, unwatched, [hook.site.name for hook in self.lent])
+                observer.run(side, self.inputs, owners, unwatched is None, input_gradients)
             generators = {name: each.read() for name, each in self._saved.generators.items()}
             seen.generators = self.camera.snapshots(generators)
             changes = self._saved.find_changes()
@@ -167,33 +184,35 @@ class _Observer:
         self.open_calls: list[str] = []
         self.handles = ExitStack()
 
+    def watch(self, side: nn.Module, unwatched: Collection[str], values: list[str]) -> None:
+        watched = {module: path for module, path in self.paths.items() if path not in unwatched}
+        if values:
+            self.handles.push(observe(side, values, lambda *_: None, self._on_value))
+        self.handles.enter_context(wrapped_hooks(self.paths, self._call_users_hook))
+        self.handles.enter_context(watched_calls(watched, self._on_start, self._on_end))
+
     def run(
         self,
         side: nn.Module,
         inputs: tuple[Args, Kwargs],
         owners: dict[nn.Module, str],
-        unwatched: Collection[str] | None,
+        is_plain: bool,
         input_gradients: bool,
     ) -> None:
-        with self.handles:
-            if unwatched is not None:
-                watched = {each: path for each, path in self.paths.items() if path not in unwatched}
-                self.handles.enter_context(wrapped_hooks(self.paths, self._call_users_hook))
-                self.handles.enter_context(watched_calls(watched, self._on_start, self._on_end))
+        if self.backward:
+            self.handles.enter_context(torch.inference_mode(False))
+            self.handles.enter_context(torch.enable_grad())
+        self.handles.enter_context(self._noting_fallback())
+        args, kwargs, sources = copy_inputs(*inputs, input_gradients)
+        try:
+            output = side(*args, **kwargs)
+            if is_plain:
+                self._on_end("", side, args, kwargs, output)
             if self.backward:
-                self.handles.enter_context(torch.inference_mode(False))
-                self.handles.enter_context(torch.enable_grad())
-            self.handles.enter_context(self._noting_fallback())
-            args, kwargs, sources = copy_inputs(*inputs, input_gradients)
-            try:
-                output = side(*args, **kwargs)
-                if unwatched is None:
-                    self._on_end("", side, args, kwargs, output)
-                if self.backward:
-                    self._run_backward(output, sources, owners)
-            except Exception as error:
-                self.seen.error = error
-                self.seen.error_path = self.open_calls[-1] if self.open_calls else ""
+                self._run_backward(output, sources, owners)
+        except Exception as error:
+            self.seen.error = error
+            self.seen.error_path = self.open_calls[-1] if self.open_calls else ""
 
     def _run_backward(
         self, output: object, inputs: dict[str, torch.Tensor], owners: dict[nn.Module, str]
@@ -245,6 +264,10 @@ class _Observer:
             if tensor.requires_grad:
                 key = (len(self.seen.events) - 1, subscript("output", keys))
                 self.handles.push(tensor.register_hook(partial(self._on_gradient, key)))
+
+    def _on_value(self, name: str, args: Args, kwargs: Kwargs, output: object) -> None:
+        # Only the result: a graph may spell the arguments in another way, as `view(*shape)`.
+        self._record(name, "node hook", {}).results["output"] = self.camera.snapshot(output)
 
     def _on_gradient(self, key: tuple[int, str], gradient: torch.Tensor) -> None:
         self.seen.output_gradients[key] = self.camera.snapshot(gradient)

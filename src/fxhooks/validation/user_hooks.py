@@ -1,5 +1,6 @@
 """Naming the user's hooks, and seeing them and the modules' calls during one run."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -8,10 +9,20 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxhooks.editing.node_hooks import graphs_of
+from fxhooks.editing.hook_list import node_hooks_of
+from fxhooks.editing.node_hooks import (
+    NodeHookHandle,
+    graphs_of,
+    register_node_hook,
+    register_node_pre_hook,
+)
+from fxhooks.graph import unseen
+from fxhooks.graph.sites import Site
 from fxhooks.runtime.assumptions.facts import UNHOOKED
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.code.generator import provenance_of
+from fxhooks.runtime.hooks.table import Hook
+from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.nodes import entered_path
 from fxhooks.runtime.shims import abandon
 from fxhooks.torch_private import global_hook_tables, has_hooks, hook_tables
@@ -22,11 +33,6 @@ def hook_label(kind: str, hook: object) -> str:
     while isinstance(hook, partial):
         hook = hook.func
     return f"{kind} {getattr(hook, '__name__', type(hook).__name__)!r}"
-
-
-def hook_labels(module: nn.Module) -> list[str]:
-    tables = hook_tables(module).items()
-    return [hook_label(kind, hook) for kind, table in tables for hook in table.values()]
 
 
 @contextmanager
@@ -61,6 +67,34 @@ def watched_calls(
     finally:
         for handle in handles:
             handle.remove()
+
+
+def node_hooks_to_lend(model: nn.Module, traced: nn.Module) -> list[Hook]:
+    """The node hooks of a traced module that its model lacks, and whose values its code has.
+
+    A hook that was on the model when it was traced, or that the user has put on both, is left out.
+    """
+    own = Counter((hook.site.name, hook.before) for hook, _ in node_hooks_of(model))
+    lent = []
+    for hook, _ in node_hooks_of(traced) if isinstance(traced, TracedModule) else ():
+        key = hook.site.name, hook.before
+        own[key] -= 1
+        if own[key] < 0 and not hook.optional and _is_in_code(hook.site, model):
+            lent.append(hook)
+    return lent
+
+
+def _is_in_code(site: Site, model: nn.Module) -> bool:
+    """Not so an input, an item of a tuple, or a node that is called by the name that FX gave it."""
+    is_operation = site.address is not None and site.address.module == site.name.rpartition(".")[0]
+    has_value = is_operation or site.module or site.inner or site.is_bare
+    return bool(has_value and unseen.sites(model, site.name))
+
+
+def lend(model: nn.Module, hook: Hook) -> NodeHookHandle:
+    """Register a hook by its name, as a user would, so that the name is put to the test too."""
+    register = register_node_pre_hook if hook.before else register_node_hook
+    return register(model, hook.site.name, hook.function, with_kwargs=hook.with_kwargs)
 
 
 def unwatchable(root: nn.Module) -> dict[str, str]:
