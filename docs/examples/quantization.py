@@ -1,4 +1,4 @@
-"""Quantize a pretrained ResNet with its hooks alive, and see how much each block loses.
+"""Quantize a pretrained ResNet with its hooks alive, and see how much error each block adds.
 
     python quantization.py [PHOTO ...]
 
@@ -45,6 +45,6 @@ small = fxhooks.transform(fxhooks.symbolic_trace(model), quantize)
 stock = quantize(copy.deepcopy(model))
 assert torch.equal(small(images), stock(images)), "the result differs from stock FX's"
 
-table = fxhooks.compare(model, small, (images,), where="layer*.*")
+table = fxhooks.compare(model, small, (images,), where="layer*.*", isolate=True)
 assert len(table.rows) == 8, "a block has lost its hooks"
 print(table)
