@@ -73,6 +73,14 @@ def test_one_graph_serves_batches_with_and_without_padding(leave, example):
         assert_same(result, model, IDS, mask)
 
 
+def test_vit_with_stochastic_depth_changes_its_mode():
+    model = vit(drop_path_rate=0.5, attn_drop_rate=0.3)
+    traced = fxhooks.symbolic_trace(model, example_args=IMAGES)
+    result = fxhooks.transform(traced, fx.symbolic_trace)
+    for mode in (True, False):
+        assert_same(result.train(mode), model.train(mode), IMAGES)
+
+
 def test_quantization_aware_training_of_a_vit_is_stock_fxs():
     def prepare(net):
         mapping = get_default_qat_qconfig_mapping(torch.backends.quantized.engine)

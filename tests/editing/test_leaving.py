@@ -159,6 +159,43 @@ def test_attribute_that_is_a_constant_now_cannot_be_set(derive, then, make, path
     assert_same(derived, model, data())
 
 
+@pytest.mark.parametrize("derive", EXITS.values(), ids=EXITS)
+def test_child_is_replaced_if_it_is_called_and_refused_if_it_is_not(derive):
+    def forward(self, x):
+        return self.fc(self.block(x if isinstance(self.norm, nn.Identity) else self.norm(x)))
+
+    model = module(forward, block=Block(), norm=nn.Identity(), fc=nn.Linear(4, 4))
+    derived = derive(fxhooks.symbolic_trace(model))
+    for name in ("block", "norm"):
+        with pytest.raises(fxhooks.GuardError, match=f"Setting `{name}`"):
+            setattr(derived, name, Block())
+    derived.fc = model.fc = nn.Linear(4, 2)
+    assert_same(derived, model, data())
+
+
+def test_node_hook_inside_a_leaf_goes_with_a_pass_and_is_refused_by_strip():
+    traced = fxhooks.symbolic_trace(Net(), leaf_modules="blocks.1")
+    fxhooks.register_node_hook(traced, "blocks.*.mul", lambda node, args, out: out + 1)
+    assert_same(unchanged(traced), traced, data())
+    with pytest.raises(fxhooks.HookError, match="blocks.*mul"):
+        fxhooks.strip(traced)
+
+
+@pytest.mark.parametrize("derive", EXITS.values(), ids=EXITS)
+def test_node_hook_of_the_eager_model_is_not_dropped(derive):
+    model = Block()
+    traced = fxhooks.symbolic_trace(model)
+    fxhooks.register_node_hook(model, "mul", lambda node, args, out: out + 1)
+    with pytest.raises(fxhooks.HookError, match="node hooks of its own"):
+        derive(traced)
+
+
+def test_stripped_module_that_takes_any_keywords_is_exported():
+    model = module(lambda self, x, **options: x * 2 if options else x + 1)
+    stripped = fxhooks.strip(fxhooks.symbolic_trace(model))
+    assert_same(torch.export.export(stripped, (data(),)).module(), model, data())
+
+
 def test_change_inside_an_attribute_of_a_result_is_noticed_and_spares_the_model():
     model = nested(lambda self, x: x * self.gains[0], gains=[2])
     result = unchanged(unchanged(fxhooks.symbolic_trace(model)))

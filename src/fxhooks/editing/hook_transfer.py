@@ -12,11 +12,14 @@ from fxhooks.editing.shim_restoration import Restoration
 from fxhooks.editing.stripping import runs_foreign_root_hooks
 from fxhooks.editing.transformed import is_bare
 from fxhooks.errors import describe_path
-from fxhooks.graph.sites import index_of, module_ended_by
+from fxhooks.graph import names
+from fxhooks.graph.sites import Site, index_of, module_ended_by
 from fxhooks.runtime import nodes, shims
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.hooks.table import Hook
 from fxhooks.runtime.module import TracedModule
+
+Located = list[tuple[Site, fx.Node]]
 
 
 class HookTransfer:
@@ -85,10 +88,10 @@ class HookTransfer:
             if torch_private.has_hooks(module):
                 paths.setdefault(module, []).append(path)
         wholes = [each for each in new.children() if isinstance(each, WholeModule)]
-        for module, names in paths.items():
-            in_wholes = [whole.find(path) for whole in wholes for path in names]
+        for module, aliases in paths.items():
+            in_wholes = [whole.find(path) for whole in wholes for path in aliases]
             has_copy = any(each is not None for each in in_wholes)
-            called = [path for path in names if self._was_called(path, has_copy)]
+            called = [path for path in aliases if self._was_called(path, has_copy)]
             for kind, table in torch_private.hook_tables(module).items():
                 keys = [key for key in table if not torch_private.is_weight_hook(table[key])]
                 places = [find_module(new, path) for path in called if self._has_place(path, kind)]
@@ -115,21 +118,24 @@ class HookTransfer:
             return path in self._entered
         return not path or not self._whole.isdisjoint(nodes.prefixes([path]))
 
-    def copy_node_hooks(self, hooks: dict[Hook, fx.Node | None], new: TracedModule) -> None:
-        """``hooks`` has the node of the reference for each hook, if it is on that graph's path."""
+    def copy_node_hooks(self, hooks: dict[Hook, Located], new: TracedModule) -> None:
+        """``hooks`` has the sites of each hook that have a node in the reference."""
         moved = []
-        for hook, before in hooks.items():
-            node = None if before is None else self._node_for(hook, before)
-            if node is None:
+        for hook, found in hooks.items():
+            places = [(site, self._node_for(hook, site, before)) for site, before in found]
+            graphs = self._match.reference, new.graph
+            if not found and all(names.holders(each, hook.site.owner) for each in graphs):
+                moved.append(hook)  # its value lies in a leaf, which the result still runs
+            elif not found or any(node is None for _, node in places):
                 self.homeless.append(f"node hook {_name_of(hook.function)} on {hook.site.name!r}")
-            else:
-                site = index_of(new.graph).site_of(node, hook.site.name)
-                site = dataclasses.replace(site, inner=hook.site.inner)  # type: ignore[arg-type]
-                moved.append(dataclasses.replace(hook, site=site))
+            for old, node in places:
+                if node is not None and (site := index_of(new.graph).site_of(node, old.name)):
+                    site = dataclasses.replace(site, inner=old.inner)
+                    moved.append(dataclasses.replace(hook, site=site))
         if moved:
             node_hooks.add_hooks(new, moved)
 
-    def _node_for(self, hook: Hook, before: fx.Node) -> fx.Node | None:
+    def _node_for(self, hook: Hook, site: Site, before: fx.Node) -> fx.Node | None:
         ends = [user for user in before.users if module_ended_by(user) == before.target]
         if ends and ends[0].target is shims.leave:
             before = ends[0]  # the layer is not called any more, and has shims instead
@@ -137,7 +143,7 @@ class HookTransfer:
         if hook.before and before.op == "call_module":
             calls = [new for new in self._match.made_from[before] if new.target == before.target]
             return None if before.target in self._rewired else self._restoration.copies[calls[0]]
-        if node is not None and (hook.before or hook.site.inner is not None):
+        if node is not None and (hook.before or site.inner is not None):
             # These depend on the operation itself, and not only on its value.
             return node if node.target == before.target else None
         return node

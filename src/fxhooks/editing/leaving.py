@@ -11,19 +11,20 @@ has left it cannot, so it must be as general as possible:
 import dataclasses
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
 from fxhooks import torch_private
-from fxhooks.errors import GuardError
+from fxhooks.errors import GuardError, HookError
 from fxhooks.graph.call_tree import CallTree
 from fxhooks.runtime import guards, nodes, structures
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import NOT_COMPILED
 from fxhooks.runtime.code.generator import HookCodeGen, provenance_or_blank
+from fxhooks.runtime.copies import forward_of
 from fxhooks.runtime.entry import EntryCheck
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.retracing import is_mode, is_mode_fact
@@ -32,33 +33,52 @@ from fxhooks.tracing.api import graph_for_leaving
 from fxhooks.tracing.recipe import Recipe
 
 
-def leaving_graph(gm: TracedModule, verb: str, opens_hooked: bool = False) -> fx.Graph:
+def leaving_graph(
+    gm: TracedModule, verb: str, for_pass: Callable[[fx.Graph], None] | None = None
+) -> fx.Graph:
     """A new graph for the model as it is now, with shims and without node hooks.
 
     Args:
         verb: what the user has asked for, for the error.
-        opens_hooked: whether to trace through the modules that are leaves only for their hooks.
+        for_pass: edits the graph of each mode before the two are compared. With it, the modules
+            that are leaves only for their hooks are traced through.
 
     Raises:
         GuardError: no graph fits, and none can be traced.
     """
+
+    def prepared(graph: fx.Graph) -> fx.Graph:
+        graph = nodes.copy_graph(graph)
+        nodes.use_stand_ins(graph)
+        if for_pass is not None:
+            for_pass(graph)
+        return graph
+
     model, graphs = gm.viewed_model(), _whole_graphs(gm)
-    graph = next((each for each in graphs if broken_fact(each, gm) is None), graphs[0])
-    if not gm.graph_set().is_edited():
-        start = _without_hooked_leaves(graph) if opens_hooked else graph
+    can_trace = not gm.graph_set().is_edited()
+    graph = next((each for each in graphs if broken_fact(each, gm) is None), None)
+    if graph is None and forward_of(model) is not None:
+        raise HookError(
+            f"Cannot {verb} {type(gm).__name__}: its model has node hooks of its own, which no "
+            "graph fires. Remove them, and register them on the traced module."
+        )
+    graph = graph or graphs[0]
+    if can_trace:
+        start = graph if for_pass is None else _without_hooked_leaves(graph)
         general = graph_for_leaving(model, start)
         graph = graph if general in (None, start) else general
-        if _modes(graph):
-            graphs = [graph_for_leaving(model, graph, not model.training) or graph]
     require_fit(graph, gm, verb)
-    graph = nodes.copy_graph(graph)
-    nodes.use_stand_ins(graph)
-    for other in graphs:
-        nodes.use_stand_ins(other)
+    result = prepared(graph)
+    if not _modes(result):
+        return result
+    if can_trace:
+        graphs = [graph_for_leaving(model, graph, not model.training) or graph]
+    for other in (each for each in graphs if each is not graph):
         settings = provenance_or_blank(other).assumptions.keeping(lambda f: not is_mode_fact(f))
-        if EntryCheck(settings, []).broken_fact(gm) is None and _merge_modes(graph, other):
+        fits = EntryCheck(settings, []).broken_fact(gm) is None
+        if fits and _merge_modes(result, prepared(other)):
             break
-    return graph
+    return result
 
 
 def broken_fact(graph: fx.Graph, gm: fx.GraphModule) -> str | None:

@@ -60,7 +60,7 @@ def open_traced(call: fx.Node, child: TracedModule) -> Provenance | None:
     """
     try:
         stripping.refuse_own_call("open", child)
-        inner = leaving.leaving_graph(child, "open", opens_hooked=True)
+        inner = leaving.leaving_graph(child, "open", for_pass=lambda graph: None)
     except FxHooksError:
         return None
     known, path = provenance_or_blank(inner), str(call.target)

@@ -18,9 +18,8 @@ from fxhooks.editing.transformed import is_bare
 from fxhooks.errors import HookError
 from fxhooks.graph.call_tree import CallTree
 from fxhooks.runtime import nodes
-from fxhooks.runtime.code.generator import provenance_or_blank
+from fxhooks.runtime.code.generator import HookCodeGen, provenance_or_blank
 from fxhooks.runtime.module import TracedModule
-from fxhooks.runtime.provenance import Provenance
 from fxhooks.runtime.retracing import is_mode_fact
 from fxhooks.state import walk
 
@@ -29,14 +28,11 @@ ORIGIN = "fxhooks_origin"
 _DEPTH = 4  # how far into a module's attributes to look for the results of earlier calls
 
 
-def prepare_reference(graph: fx.Graph, model: nn.Module, edited: Collection[str]) -> Provenance:
+def choose_leaves(graph: fx.Graph, model: nn.Module, edited: Collection[str]) -> None:
     """Edit a traced graph so that its leaves are those that a pass should see.
 
     Args:
         edited: the paths of modules whose nodes differ from what their own ``forward`` does.
-
-    Returns:
-        What is known of the graph afterwards.
     """
     known = provenance_or_blank(graph)
     leaves = dict(known.leaves)
@@ -68,7 +64,7 @@ def prepare_reference(graph: fx.Graph, model: nn.Module, edited: Collection[str]
                 leaves[path] = reason
     made = {path for path, worked in whole.items() if worked}
     known = known.keeping(lambda fact: made.isdisjoint(nodes.prefixes([fact.path])))
-    return dataclasses.replace(known, leaves=leaves)
+    torch_private.replace_codegen(graph, HookCodeGen(dataclasses.replace(known, leaves=leaves)))
 
 
 def _computes_weights(module: nn.Module) -> bool:
@@ -77,16 +73,14 @@ def _computes_weights(module: nn.Module) -> bool:
     return is_parametrized or any(map(torch_private.is_weight_hook, hooks))
 
 
-def private_copy(
-    reference: fx.Graph, known: Provenance, model: nn.Module, name: str
-) -> fx.GraphModule:
+def private_copy(reference: fx.Graph, model: nn.Module, name: str) -> fx.GraphModule:
     """A GraphModule that shares nothing with the model. Each node names its origin."""
     if _computes_weights(model):
         raise HookError(
             f"Cannot transform {name}: its root module computes a weight at each call, as after "
             "pruning. Make that permanent first, or wrap the model, as in nn.Sequential(model)."
         )
-    graph = stripping.without_shims(reference)
+    graph, known = stripping.without_shims(reference), provenance_or_blank(reference)
     for node in reversed(graph.nodes):
         node.meta["custom"] = {**node.meta.get("custom", {}), ORIGIN: node.name}
         if mode_behind(node) is not None:  # quantization would take it for a tensor

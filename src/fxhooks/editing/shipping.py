@@ -78,7 +78,7 @@ def replace_helpers(graph: fx.Graph) -> dict[str, object]:
 
 def _replace_objects(graph: fx.Graph, constant: Callable[[object], fx.Node]) -> None:
     """Spell out ``structures.build`` and ``amend``, which bypass the methods of the class."""
-    storages: dict[fx.Node, type] = {}
+    storages: dict[fx.Node, Any] = {n: n.target for n in graph.nodes if n.target in (list, dict)}
     writes = []
     for node in list(graph.nodes):
         if not nodes.target_in(node, (structures.build, structures.amend)):

@@ -78,7 +78,7 @@ def runs_foreign_root_hooks(gm: fx.GraphModule) -> bool:
 def _insert_node_hooks(graph: fx.Graph, gm: TracedModule) -> None:
     compiled = CompiledGraph(graph, "strip", carry_on=lambda *_: None)
     for hook in gm.graph_set().hooks:
-        compiled.add_hook(hook)
+        compiled.add_hook(hook, gm)
     compiled.refuse_lost_hooks()
     compiled.show_hooks()
 

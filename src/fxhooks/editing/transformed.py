@@ -24,11 +24,11 @@ class Container(nn.Module):
     """What is left of a module whose operations are nodes of a graph now.
 
     It holds the module's children, so that ``small.layer1[0]`` finds a block, and refuses a new
-    value for an attribute that the graph holds as a constant.
+    value for an attribute that the graph holds as a constant, or for a child that it has dissolved.
 
     Attributes:
         item_names: the names of the items that the model has here, those that are gone included.
-        fixed_names: the attributes that are constants of the graph.
+        fixed_names: the names of those attributes and children.
     """
 
     item_names: tuple[str, ...] = ()
@@ -38,8 +38,8 @@ class Container(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.fixed_names and not is_same_constant(getattr(self, name, MISSING), value):
             raise GuardError(
-                f"Setting `{name}` would have no effect, since the graph holds it as a constant. "
-                "Set it on the model, and make this module again."
+                f"Setting `{name}` would have no effect, since the graph was made for its old "
+                "value. Set it on the model, and make this module again."
             )
         super().__setattr__(name, value)
 
@@ -95,12 +95,17 @@ def imitate(module: nn.Module, original: nn.Module, is_wanted: Callable[[object]
 
 
 def fix_attributes(root: nn.Module, known: Provenance) -> None:
-    """Tell each ``Container`` which of its attributes the graph has assumed, and never writes."""
-    for fact in known.assumptions.facts:
-        owner = find_module(root, fact.path)
-        is_fixed = fact.is_setting and (fact.path, fact.name) not in known.written
-        if isinstance(owner, Container) and is_fixed and fact.name != "training":
-            vars(owner)["fixed_names"] = owner.fixed_names | {fact.name}
+    """Tell each ``Container`` what the graph has assumed of it, and which children it dissolved."""
+    facts = known.assumptions.facts
+    fixed = {(fact.path, fact.name) for fact in facts if fact.is_setting} - known.written
+    for path in {*dict(root.named_modules()), *(fact.path for fact in facts)}:
+        module = find_module(root, path)
+        if path and (module is None or is_bare(module)):
+            fixed.add(path.rpartition(".")[::2])
+    for path, name in fixed:
+        owner = find_module(root, path)
+        if isinstance(owner, Container) and name != "training":
+            vars(owner)["fixed_names"] = owner.fixed_names | {name}
 
 
 class Transformed(Container):

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -24,10 +25,11 @@ from fxhooks.editing.leaving import mode_behind
 from fxhooks.editing.shim_restoration import Restoration, restore_shims
 from fxhooks.editing.transformed import Transformed, TransformedView
 from fxhooks.errors import GuardError, HookError, describe_path
+from fxhooks.graph import names
 from fxhooks.runtime import nodes
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import Fact
-from fxhooks.runtime.code.generator import HookCodeGen
+from fxhooks.runtime.code.generator import HookCodeGen, provenance_or_blank
 from fxhooks.runtime.code.signature import Convention
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.provenance import Provenance
@@ -65,32 +67,27 @@ def transform(gm: fx.GraphModule, fn: Pass) -> fx.GraphModule:
     stripping.refuse_own_call("transform", gm)
     with collector_paused():
         model, edited = gm.viewed_model(), gm.graph_set().baseline.changed_modules
-        reference = leaving.leaving_graph(gm, "transform", opens_hooked=True)
-        before = private_copy.prepare_reference(reference, model, edited)
-        plain = private_copy.private_copy(reference, before, model, type(gm).__name__)
+        prepare = functools.partial(private_copy.choose_leaves, model=model, edited=edited)
+        reference = leaving.leaving_graph(gm, "transform", for_pass=prepare)
+        plain = private_copy.private_copy(reference, model, type(gm).__name__)
     if isinstance(model, Transformed):  # convert_fx reads what prepare_fx has left there
         plain.meta = copy.copy(gm.meta)
         transformed.take_over_state(plain, model)
-    return _with_hooks(gm, reference, before, plain, _graph_module(fn(plain), plain))
+    return _with_hooks(gm, reference, plain, _graph_module(fn(plain), plain))
 
 
 @collector_paused()
 def _with_hooks(
-    gm: TracedModule,
-    reference: fx.Graph,
-    before: Provenance,
-    plain: fx.GraphModule,
-    result: fx.GraphModule,
+    gm: TracedModule, reference: fx.Graph, plain: fx.GraphModule, result: fx.GraphModule
 ) -> TransformedView:
     """A traced module that computes what a pass has made of ``plain``, with the hooks of ``gm``.
 
     Args:
         reference: the graph that ``plain`` was made from, with its shims.
-        before: what is known of that graph.
     """
-    model, hooks = gm.viewed_model(), gm.graph_set().hooks
-    node_hooks = {hook: hook.site.locate(reference) for hook in hooks if not hook.optional}
-    root = Transformed(result)
+    model, hooks = gm.viewed_model(), [hook for hook in gm.graph_set().hooks if not hook.optional]
+    node_hooks = {hook: names.nodes_for(hook.site, reference, gm) for hook in hooks}
+    root, before = Transformed(result), provenance_or_blank(reference)
     root.is_exported = isinstance(model, Transformed) and model.is_exported
     convention = before.convention
     if exported.is_flattened(result.graph):

@@ -65,7 +65,8 @@ def add_entry_guards(graph: fx.Graph, assumptions: Assumptions) -> None:
             case patterns.OfType(type() as cls):
                 condition = check(guards.has_exact_type, node, cls.__name__)
             case patterns.Parts(cls, items) if cls in (tuple, list, dict):
-                require_match(node, patterns.OfType(cls), assumption)
+                if not str(node.target).startswith("*"):  # an Interpreter makes a list of those
+                    require_match(node, patterns.OfType(cls), assumption)
                 require(check(operator.eq, check(len, node), len(items)), assumption)
                 for key, item in items:
                     if cls is dict:
