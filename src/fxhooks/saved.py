@@ -20,7 +20,9 @@ import types
 # The names that each file defines, by its path in the package
 HOMES = {
     "attention.steps": "attend folded_heads normalize refold scores unfold with_kernel_strides",
+    "eager.lasting": "LastingHooks Trigger",
     "editing.exported": "require_shape require_structure require_value",
+    "editing.hook_points": "HookPoint HookPoints points_for",
     "editing.module_values": "WholeModule",
     "editing.node_hooks": "hooks_for",
     "editing.plain_code": "PlainCodeGen",
@@ -37,9 +39,9 @@ HOMES = {
     "features.sequences": "run_in_turn",
     "features.taps": "Delivery Tap add_to opened",
     "graph.attention": "Weights layer_output layer_part layer_weights weights",
-    "recording.manager": "ForwardHookManager Recorder",
     "graph.safe_copies": "kept_from_hooks kept_safe",
     "graph.sites": "Site",
+    "recording.manager": "ForwardHookManager Recorder",
     "runtime.code.compiled": "refuse_outside",
     "runtime.code.generator": "load_plain",
     "runtime.encoding": "ByName InnerFunction Memoised NodeReference new_module",

@@ -55,7 +55,7 @@ def assert_runs_as_eager(model, *args, leaves=(), **kwargs):
     assert_equal(traced(*args, **kwargs), model(*args, **kwargs))
 
 
-@pytest.mark.parametrize("name", [each for each in ODD_NAMES if each is not Key.GAIN], ids=ascii)
+@pytest.mark.parametrize("name", ODD_NAMES, ids=ascii)
 def test_any_name_for_a_module(name):
     inner, model = nn.Sequential(), nn.Sequential()
     inner._modules[name], model._modules[name] = Block(), inner
@@ -113,6 +113,7 @@ def test_an_error_names_the_module_and_the_models_line(how, depth):
         fxhooks.register_node_hook(traced, "0", lambda *_: None)
     if how == "loaded":
         traced = pickle.loads(pickle.dumps(traced))
+        traced(X)
     source, first = inspect.getsourcelines(Block.forward)
     line = (
         f'File "{__file__}", line {first + len(source) - 1}, in forward\n    {source[-1].strip()}'

@@ -29,6 +29,8 @@ with zipfile.ZipFile(saved_format2.PATH) as _archive:
 
 def load(name):
     """The saved module, its eager model and their input."""
+    if name == "exported" and torch.__version__ < "2.14":
+        pytest.skip("It holds a pytree, which PyTorch 2.14 saved in a form of its own.")
     return torch.load(io.BytesIO(FILES[name]), weights_only=False)
 
 
