@@ -42,7 +42,12 @@ class Programs:
 
 
 class Exporter:
-    """Exports ``model`` with taps on ``points``, which names each module once."""
+    """Exports ``model`` with taps on ``points``, which names each module once.
+
+    It guesses which dimension is the batch, and takes the first guess for which the exported graph
+    does what the model does. If there is none, it exports for the example's shapes alone. Every
+    ``Program`` that it returns has been compared with the model on all of its ``trials``.
+    """
 
     def __init__(self, model: nn.Module, args: Args, points: dict[str, nn.Module]) -> None:
         self._model, self._args, self._points = model, args, points

@@ -308,11 +308,6 @@ class Weights:
     layer: str | None = None
     part: str = WEIGHTS
 
-    def watch(self, root: nn.Module, visit: Visit) -> contextlib.AbstractContextManager[None]:
-        """Hand the part to ``visit`` whenever this thread computes it within the context."""
-        layer = None if self.layer is None else root.get_submodule(self.layer)
-        return watching(layer, visit, part=self.part)
-
 
 class _Watcher(NamedTuple):
     layer: nn.Module | None
@@ -362,12 +357,6 @@ class _Watch(TorchFunctionMode):
 
 
 # Parts as nodes
-
-
-def expose(node: fx.Node, name: str) -> tuple[fx.Node, fx.Node]:
-    """``expose_parts`` for the weights alone."""
-    exposed, result = expose_parts(node, {WEIGHTS: name})
-    return exposed[WEIGHTS], result
 
 
 def expose_parts(node: fx.Node, names: Mapping[str, str]) -> tuple[dict[str, fx.Node], fx.Node]:

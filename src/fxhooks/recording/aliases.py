@@ -50,7 +50,17 @@ class Link:
 
 
 class Aliases(TorchFunctionMode):
-    """While active, repeats each in-place change of a tensor on the tensors linked to it."""
+    """While active, repeats each in-place change of a tensor on the tensors linked to it.
+
+    Between operations, the two tensors of each link hold the same values::
+
+        y = fc(x)
+        z = identity(y)  # in eager z is y; with a hook that passes on a copy, the two are linked
+        z.mul_(2)        # z's version counter moves, so y is given z's new values
+
+    A change is found by comparing the operands' version counters round each operation. Links are
+    indexed by memory, so that a write through a view finds them too.
+    """
 
     def __init__(self) -> None:
         super().__init__()

@@ -89,13 +89,13 @@ def capture(
     require_hookable(everything.values(), modules)
     if names:
         observe(model, names, ignore, ignore).remove()  # to refuse an unknown name at once
-    given = [part for part in flatten(where) if isinstance(part, str) and "*" not in part]
+    in_full = [part for part in flatten(where) if isinstance(part, str) and "*" not in part]
     plan = Plan(
         model,
         members=list(everything.values()),
         modules=modules,
         names=names,
-        spellings={full_name(model, name): name for name in given},
+        spellings={full_name(model, name): name for name in in_full},
         shared=shared_callers(everything, modules),
         keys=keys,
         lists_every_call=only is not None,

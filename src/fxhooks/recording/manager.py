@@ -232,6 +232,8 @@ class ForwardHookManager:
             model(images)
             features = manager.pop_io_dict()["layer2"]["output"]
 
+    Each record is the value as it was computed, whatever the model later does in place.
+
     Args:
         target_device: Where values recorded on several GPUs are gathered.
     """

@@ -46,7 +46,8 @@ def sort_targets(
     Args:
         modules: all those of the model, by path.
     """
-    model, paths, names = modules[""], set(), []
+    model, names = modules[""], []
+    paths: set[str] = set()
     for part in flatten(where):
         if not isinstance(part, str):
             paths.update(select(model, part))
