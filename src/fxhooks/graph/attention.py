@@ -14,6 +14,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,6 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fxhooks import torch_private
 from fxhooks.attention import steps
 from fxhooks.attention.steps import attend as attend
 from fxhooks.compat.attention import (
@@ -189,7 +189,8 @@ def run_layer(
         is_padding = positions >= positions.new_tensor(lengths)[:, None]
         given |= {"query": padded, "key": padded, "value": padded, "key_padding_mask": is_padding}
     del given["self"]
-    with _Watch([_Watcher(None, part, visit) for part, visit in hooks]):
+    watchers = (_Watcher(layer, part, visit) for part, visit in hooks)
+    with _watched_by((*_watchers.get(), *watchers)), _Watch():
         output, weights = forward(**given)
     if lengths is not None:
         rows = [row[:length] for row, length in zip(output, lengths, strict=True)]
@@ -316,6 +317,9 @@ class _Watcher(NamedTuple):
     last: bool = False
 
 
+_watchers: ContextVar[tuple[_Watcher, ...]] = ContextVar("fxhooks_attention_watchers", default=())
+
+
 @contextlib.contextmanager
 def watching(
     layer: nn.Module | None, visit: Visit, last: bool = False, part: str = WEIGHTS
@@ -324,25 +328,24 @@ def watching(
 
     Watchers come in the order in which they began, except for those that ask to be last.
     """
-    watcher = _Watcher(layer, part, visit, last)
-    mode = torch_private.innermost_function_mode()
-    if isinstance(mode, _Watch):
-        mode.watchers.append(watcher)
-        try:
-            yield
-        finally:
-            mode.watchers.pop()
-    else:
-        with _Watch([watcher]):
-            yield
+    with _watched_by((*_watchers.get(), _Watcher(layer, part, visit, last))), _Watch():
+        yield
+
+
+@contextlib.contextmanager
+def _watched_by(watchers: tuple[_Watcher, ...]) -> Iterator[None]:
+    token = _watchers.set(watchers)
+    try:
+        yield
+    finally:
+        _watchers.reset(token)
 
 
 class _Watch(TorchFunctionMode):
-    """Catches attention. Under any such mode, PyTorch's layers also leave their fast paths."""
+    """Catches attention. Under any such mode, PyTorch's layers also leave their fast paths.
 
-    def __init__(self, watchers: list[_Watcher]) -> None:
-        super().__init__()
-        self.watchers = watchers
+    The innermost one serves all watchers, since ``run`` never makes the call that it replaces.
+    """
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -351,9 +354,10 @@ class _Watch(TorchFunctionMode):
         if not parts_of(func, args, kwargs):
             return func(*args, **kwargs)
         layer = running_layer() if func is MULTI_HEAD else None
-        watchers = sorted(self.watchers, key=lambda each: each.last)
+        watchers = sorted(_watchers.get(), key=lambda each: each.last)
         hooks = [(each.part, each.visit) for each in watchers if each.layer in (None, layer)]
-        return run(func, args, kwargs, hooks) if hooks else func(*args, **kwargs)
+        with _watched_by(()):  # the steps of this attention are no attention of their own
+            return run(func, args, kwargs, hooks) if hooks else func(*args, **kwargs)
 
 
 # Parts as nodes
