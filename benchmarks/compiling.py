@@ -1,6 +1,6 @@
 """Hooks at compiled speed: ``fxhooks.compile`` beside eager and ``torch.compile``, with Inductor.
 
-    python benchmarks/compiling.py [--seconds 5] [job ...]
+    python benchmarks/compiling.py [--seconds 5] [--device cuda] [--mode reduce-overhead] [job ...]
 
 Each contender has its own copy of the model. Compilation is not timed. The pretrained jobs
 download distilgpt2 and timm's ResNet-18.
@@ -9,7 +9,6 @@ download distilgpt2 and timm's ResNet-18.
 import argparse
 import copy
 
-import timm
 import torch
 import transformers
 from measuring import interleave, keep_freed_memory, milliseconds, ratio
@@ -18,6 +17,7 @@ from torch.testing import assert_close
 import fxhooks
 
 EAGER, STOCK, BARE, OURS = "eager", "torch.compile", "torch.compile, no hook", "fxhooks.compile"
+SETTINGS = argparse.Namespace(device="cpu", mode=None)  # the command line fills it in
 
 
 def tiny_llama():
@@ -38,12 +38,12 @@ def contenders(model, paths, hook, names):
     """The model under each of these names, with the hook on each path."""
     made = {}
     for name in names:
-        net = copy.deepcopy(model)
+        net = copy.deepcopy(model).to(SETTINGS.device)
         for path in paths if name != BARE else ():
             net.get_submodule(path).register_forward_hook(hook)
         if name in (STOCK, BARE):
-            net.forward = torch.compile(net.forward)  # so that `generate` reaches it too
-        made[name] = fxhooks.compile(net) if name == OURS else net
+            net.forward = torch.compile(net.forward, mode=SETTINGS.mode)
+        made[name] = fxhooks.compile(net, mode=SETTINGS.mode) if name == OURS else net
     return made
 
 
@@ -52,12 +52,13 @@ def calls(nets, run, **tolerance):
     expected = run(nets[EAGER])
     for net in nets.values():
         assert_close(run(net), expected, **(tolerance or {"rtol": 1e-3, "atol": 1e-3}))
-    return {name: lambda net=net: run(net) for name, net in nets.items()}
+    finish = torch.get_device_module(SETTINGS.device).synchronize
+    return {name: lambda net=net: (run(net), finish()) for name, net in nets.items()}
 
 
 @torch.compiler.disable  # or Dynamo would turn the NumPy in it into PyTorch
 def numpy_hook(module, args, output):
-    numpy_hook.last = output.numpy().std()
+    numpy_hook.last = output.cpu().numpy().std()
 
 
 def recording_hook(module, args, output):
@@ -67,14 +68,14 @@ def recording_hook(module, args, output):
 def llama():
     """Tiny 6-layer Llama, one hook that calls NumPy"""
     nets = contenders(tiny_llama(), ["model.layers.3"], numpy_hook, (EAGER, STOCK, BARE, OURS))
-    ids = torch.randint(1, 256, (1, 16))
+    ids = torch.randint(1, 256, (1, 16), device=SETTINGS.device)
     return calls(nets, torch.no_grad()(lambda net: net(ids).logits))
 
 
 def generate():
     """The same, with `generate` for 16 tokens"""
     nets = contenders(tiny_llama(), ["model.layers.3"], numpy_hook, (EAGER, OURS))
-    ids = torch.randint(1, 256, (1, 8))
+    ids = torch.randint(1, 256, (1, 8), device=SETTINGS.device)
     return calls(nets, lambda net: net.generate(ids, max_new_tokens=16, do_sample=False))
 
 
@@ -83,27 +84,32 @@ def distilgpt2():
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
     paths = [f"transformer.h.{index}" for index in (0, 2, 4)]
     nets = contenders(model, paths, recording_hook, (EAGER, BARE, OURS))
-    ids = torch.randint(1, 50000, (1, 32))
+    ids = torch.randint(1, 50000, (1, 32), device=SETTINGS.device)
     return calls(nets, torch.no_grad()(lambda net: net(ids).logits))
 
 
 def resnet():
     """Pretrained ResNet-18, hooks on 3 blocks"""
+    import timm
+
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     nets = contenders(
         model, ["layer1.1", "layer2.1", "layer3.1"], recording_hook, (EAGER, BARE, OURS)
     )
-    images = torch.randn(1, 3, 224, 224)
+    images = torch.randn(1, 3, 224, 224, device=SETTINGS.device)
     return calls(nets, torch.no_grad()(lambda net: net(images)))
 
 
 def distillation():
     """A distillation step on a tiny ViT, with a loss on 3 features"""
+    import timm
+
     sizes = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 6, "num_heads": 2}
     model, features = timm.models.VisionTransformer(num_classes=10, **sizes), []
     paths = ["blocks.1", "blocks.3", "blocks.5"]
     nets = contenders(model, paths, lambda m, a, out: features.append(out), (EAGER, OURS))
-    images, targets = torch.randn(4, 3, 32, 32), torch.randn(3, 4, 17, 32)
+    images = torch.randn(4, 3, 32, 32, device=SETTINGS.device)
+    targets = torch.randn(3, 4, 17, 32, device=SETTINGS.device)
 
     def step(net):
         features.clear()
@@ -132,7 +138,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
     parser.add_argument("--seconds", type=float, default=5)
-    options = parser.parse_args()
+    parser.add_argument("--device")
+    parser.add_argument("--mode", help="of torch.compile")
+    options = parser.parse_args(namespace=SETTINGS)
     keep_freed_memory()
     torch.set_num_threads(1)
     print(f"| Job | {EAGER}, ms | To {EAGER} | To {STOCK} | To {BARE} |\n|---|---|---|---|---|")

@@ -12,6 +12,7 @@ from torch import fx, nn
 from torch.utils.hooks import RemovableHandle
 
 from fxhooks import torch_private
+from fxhooks.compat.compilers import count_compiled_calls
 from fxhooks.errors import UnknownNameError
 from fxhooks.graph import names
 from fxhooks.runtime import nodes, shims
@@ -82,6 +83,12 @@ class Compiler:
         """
         if not may_trace() or torch_private.body_transformer(compiled.graph) is not None:
             return None
+        if compiled.elsewhere:  # node hooks inside leaves and whole functions
+            owners = {hook.site.owner for hook in compiled.elsewhere}
+            holders = {node for path in owners for node in names.holders(compiled.graph, path)}
+            hooked = {*hooked, *(i for i, node in enumerate(compiled.order) if node in holders)}
+        if compiled.resumption is None:
+            count_compiled_calls(1)
         cuts: _Cuts | None = compiled.cuts
         if cuts is None or not (cuts.positions.issuperset(hooked) and cuts.scan(gm)):
             with held():

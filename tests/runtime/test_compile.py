@@ -173,6 +173,43 @@ def test_a_late_hook_in_code_that_is_kept_whole(call):
     assert backend.layers == 1  # the traced module that was given is not compiled
 
 
+def test_a_node_hook_inside_a_leaf_leaves_the_rest_compiled():
+    model, backend = blocks(), Backend()
+    fast = fxhooks.compile(fxhooks.symbolic_trace(model, leaf_modules="1"), backend=backend)
+    fast(X)
+    backend.layers = 0
+    with fxhooks.register_node_hook(fast, "1.add", lambda node, args, out: out * 2):
+        assert_equal(fast(X), model[2](model[:2](X) * 2))
+    assert backend.layers == 2
+
+
+@pytest.mark.parametrize("leaves", [(), "1"], ids=["traced through", "leaf"])
+def test_a_late_node_hook_on_the_model_itself_fires(leaves):
+    model = blocks()
+    fast = fxhooks.compile(fxhooks.symbolic_trace(model, leaf_modules=leaves), backend="eager")
+    fast(X)
+    expected = model[2](model[:2](X) * 2)
+    with fxhooks.register_node_hook(model, "1.add", lambda node, args, out: out * 2):
+        assert_equal(fast(X), expected)
+    assert_equal(fast(X), model(X))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")
+@pytest.mark.parametrize("is_training", [False, True])
+def test_cuda_graphs_keep_the_results_of_earlier_segments(is_training):
+    def step(net, x):
+        seen = []
+        with net[1].register_forward_hook(lambda m, args, out: seen.append(out)):
+            loss = (net(x) + seen[0]).sum()
+        return loss.clone(), torch.autograd.grad(loss, net[0].fc.weight) if is_training else ()
+
+    model = blocks().cuda()
+    fast = fxhooks.compile(model, mode="reduce-overhead")
+    with torch.set_grad_enabled(is_training):
+        for x in torch.randn(5, 3, 4, device="cuda"):
+            assert_equal(step(fast, x), step(model, x))
+
+
 class Branching(nn.Module):
     def __init__(self):
         super().__init__()

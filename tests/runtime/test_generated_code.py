@@ -58,7 +58,7 @@ def assert_runs_as_eager(model, *args, leaves=(), **kwargs):
 @pytest.mark.parametrize("name", ODD_NAMES, ids=ascii)
 def test_any_name_for_a_module(name):
     inner, model = nn.Sequential(), nn.Sequential()
-    inner._modules[name], model._modules[name] = Block(), inner
+    inner._modules[name], model._modules["".join(name)] = Block(), inner
     assert_runs_as_eager(model, X)
 
 

@@ -75,6 +75,8 @@ def test_no_two_symbols_share_a_name():
     assert set(saved.RENAMED.values()) <= set(names)
 
 
+# A loaded module traces again, and today's tracer leaves a root that calls fork_rng to itself.
+@pytest.mark.filterwarnings("ignore:.*fork_rng:fxhooks.EagerFallbackWarning")
 @pytest.mark.parametrize("name", SINGLE_MODULES)
 def test_module_runs_as_eager_and_can_be_copied_and_saved_again(name):
     module, eager, x = load(name)

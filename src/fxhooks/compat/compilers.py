@@ -41,6 +41,15 @@ def guard_hook_tables() -> None:
     torch._dynamo.config.skip_nnmodule_hook_guards = False
 
 
+def count_compiled_calls(change: int) -> None:
+    """Correct Dynamo's count of the calls of compiled functions, which each such call raises by 1.
+
+    CUDA graphs take a new count for a new step, in which they may overwrite their earlier results.
+    ``cudagraph_mark_step_begin`` would make every other user in the process mark its steps too.
+    """
+    torch._dynamo.mutation_guard.GenerationTracker.generation += change
+
+
 # AOTInductor
 
 

@@ -25,6 +25,7 @@ import torch
 from torch import fx, nn
 
 from fxhooks import torch_private
+from fxhooks.compat.compilers import count_compiled_calls
 from fxhooks.runtime import guards, modes, nodes, shims
 from fxhooks.runtime.code.exits import Miss
 from fxhooks.runtime.code.lifetimes import NEVER_STORED
@@ -114,7 +115,7 @@ class SegmentWriter(Writer):
             ending = f"return None, [{', '.join(made.values())}]\n"
             source = "\n    ".join([f"def forward(self, {inputs}):", *straight, ending])
             function = torch_private.compile_forward(source, code.globals)
-            self.segments[positions] = _restoring_grad_mode(torch.compile(function, **self.options))
+            self.segments[positions] = _as_segment(torch.compile(function, **self.options))
 
         ended = {node: name for node, name in given.items() if node not in left}
         # A call that a hook has opened must be ended by ordinary code.
@@ -157,9 +158,12 @@ def _computes(node: fx.Node) -> bool:
     return node.op != "get_attr" and not nodes.is_plumbing(node)
 
 
-def _restoring_grad_mode(compiled: Segment) -> Segment:
+def _as_segment(compiled: Segment) -> Segment:
+    """A compiled function, for generated code to call. An error leaves the grad mode as it was."""
+
     def segment(gm: Any, *values: object) -> tuple[int | None, object]:
         grad_mode = torch.is_grad_enabled()
+        count_compiled_calls(-1)  # all the segments of a call are one step for CUDA graphs
         try:
             # The model has the same members as its traced module, and takes Dynamo fewer guards.
             return compiled(gm.viewed_model(), *values)
