@@ -123,7 +123,7 @@ class CompiledGraph:
 
     def program(self, gm: nn.Module, compiler: Callable[..., Any] | None) -> Program:
         program = self._programs.get(bool(self.active or self.elsewhere)) or self._programs[True]
-        if compiler is not None and not self.elsewhere:
+        if compiler is not None:
             program = compiler(self, gm, self.active) or program
         return program
 
