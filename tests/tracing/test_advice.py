@@ -38,6 +38,14 @@ def test_bad_examples_are_not_blamed_on_a_module(auto_leaf):
     assert "leaf_modules" not in str(caught.value)
 
 
+def test_a_bad_input_that_misses_a_guard_gets_the_models_own_error():
+    model = module(lambda self, x: x if len(x) == 3 else self.net(x), net=Net())
+    traced = fxhooks.symbolic_trace(model, example_args=data())
+    with pytest.raises(RuntimeError, match="^mat1 and mat2 shapes"):
+        traced(data(2, 5))
+    assert_same(traced, model, data(2, 4))
+
+
 def test_examples_are_not_asked_for_twice(tmp_path):
     def forward(self, x):
         x.numpy().tofile(tmp_path / "values")

@@ -137,6 +137,16 @@ def test_a_custom_operator_runs_only_in_the_call(operator):
     assert len(KERNEL_RUNS) == 6
 
 
+def test_no_node_runs_twice_where_a_region_needs_an_unknown_value():
+    def forward(self, x):
+        y = undescribed(x.add_(1) if x.dim() == 2 else x)
+        with torch.set_grad_enabled(y.shape[0] > 1):
+            return y + x[0]
+
+    model = module(forward)
+    assert_same(fxhooks.symbolic_trace(model), model, data())
+
+
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()

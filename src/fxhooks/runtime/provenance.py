@@ -48,9 +48,6 @@ class Recipe(Protocol):
     def keeping_whole(self, paths: frozenset[str]) -> "Recipe":
         """The same options, with the modules at these paths as leaves too."""
 
-    def for_child(self, path: str, method: str = "forward") -> "Recipe":
-        """The same options, for tracing a method of the module at ``path`` as a root."""
-
 
 @dataclasses.dataclass(frozen=True)
 class Provenance:

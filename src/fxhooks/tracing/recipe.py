@@ -109,20 +109,6 @@ class Recipe:
     def keeping_whole(self, paths: frozenset[str]) -> "Recipe":
         return dataclasses.replace(self, leaves=self.leaves | paths)
 
-    def for_child(self, path: str, method: str = "forward") -> "Recipe":
-        def inside(paths: frozenset[str]) -> frozenset[str]:
-            prefix = f"{path}." if path else ""
-            return frozenset(each[len(prefix) :] for each in paths if each.startswith(prefix))
-
-        return dataclasses.replace(
-            self,
-            method=method,
-            inputs=None,
-            leaves=inside(self.leaves),
-            hooked=inside(self.hooked),
-            hookable=None if self.hookable is None else inside(self.hookable),
-        )
-
     def __deepcopy__(self, memo: dict[int, object]) -> "Recipe":
         return self
 

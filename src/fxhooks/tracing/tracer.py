@@ -244,7 +244,8 @@ class HookTracer(fx.Tracer):
             replay.plan.keeps_autograd = True
             return replay
         is_helped = torch_private.has_global_hooks() or any(map(_is_helped, self.root.modules()))
-        if fails_on_examples and is_helped and not options.ignores_errors:
+        # A call that is half done cannot fall back. Its graph will raise the error, as eager would.
+        if fails_on_examples and (is_helped or replay.branches) and not options.ignores_errors:
             lenient = dataclasses.replace(options, ignores_errors=True)
             return dataclasses.replace(replay, options=lenient)
         may_help = self._lacked_values or (failure.examples_may_help and not options.has_examples)

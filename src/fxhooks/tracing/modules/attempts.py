@@ -19,8 +19,8 @@ A trace retries in four ways. Take this model::
 3. **Another pass.** The root cannot be a leaf, and is not rolled back. If ``Block`` is the root,
    ``_learn`` writes "keep ``positive`` whole" into the ``Plan``, and ``HookTracer.trace_with``
    starts again with an empty graph. It does so until a pass adds nothing to the plan. If such a
-   pass fails on the examples, it is repeated with autograd, and then, for a model with hooks or
-   wrappers, with the results of failed operations unknown.
+   pass fails on the examples, it is repeated with autograd, and then, in a continuation or for a
+   model with hooks or wrappers, with the results of failed operations unknown.
 4. **A continuation.** A branch in the root's own ``forward`` becomes a guard. When a call misses
    it, ``Recipe.trace_on`` replays the trace up to the guard, and traces on with the call's values.
    The modules that are open at the guard have begun to run for real, so they cannot become leaves
@@ -37,7 +37,7 @@ from collections.abc import Callable
 import torch
 
 from fxhooks.errors import GuardError
-from fxhooks.runtime import structures
+from fxhooks.runtime import nodes, structures
 from fxhooks.runtime.nodes import Constant
 from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.frames import Origin
@@ -124,12 +124,13 @@ class Attempts:
         builder, session = self.decisions.builder, self.session
         is_stuck = not (session.can_keep_whole or session.has_a_helper_to_keep_whole())
         has_waited = self.whole.plan.start == builder.serial
-        if cause is Cause.NO_EXAMPLES and is_stuck and not (has_waited or session.is_over):
-            builder.stop_if_finished()
-            self.decisions.require(builder.helper(bool), "a value is known that the trace lacked")
-            builder.helper(
-                structures.throw, builder.helper(Constant(GuardError("The graph ends here.")))
-            )
+        if cause is not Cause.NO_EXAMPLES or not is_stuck or has_waited or session.is_over:
+            return
+        builder.stop_if_finished()
+        never = builder.helper(bool)
+        guard = self.decisions.require(never, "a value is known that the trace lacked")
+        if guard.meta[nodes.BRANCH] == never.meta[nodes.SERIAL]:  # a continuation can start here
+            builder.helper(structures.throw, builder.helper(Constant(GuardError("No graph."))))
             builder.stop()
 
     def begin(self, args: Args, kwargs: Kwargs) -> int:
