@@ -91,7 +91,7 @@ ARCHITECTURES = {
         _resnet,
         lambda rng: {"x": _images(rng, rows=(2, 3))},
         ["bn1", "layer1.0", "layer2.0.bn2", "layer3.0"],
-        ["layer1.0.iadd", "layer3.0.iadd"],
+        ["layer1.0.add", "layer3.0.add"],
         _as_timm,
     ),
     "vit": Architecture(

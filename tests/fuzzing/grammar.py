@@ -401,7 +401,7 @@ STATEMENTS = [
     "with self.fc.register_forward_hook(double_output):\n    a = self.fc(a)",
 ]
 
-# The root's own body is documented to lose these handlers, so they are only written elsewhere.
+# These keep their function whole, so they are written less often than other statements.
 RECOVERING = [
     "try:\n    $B\nexcept Exception:\n    $B",
     "try:\n    a = a.view(3, 4) * 2\nexcept RuntimeError:\n    $B\nelse:\n    $B",
@@ -498,6 +498,12 @@ CHANGES = [
     ("", "model.requires_grad_(False)"),
     ("", "remove_hooks(model)"),
     ("", "model.register_forward_pre_hook(double_input)"),
+    # Each function starts with `a = x * 1`, so that is `mul` on every path.
+    ("", "hook_node(model, 'mul', double_output)"),
+    ("", "hook_node(model, 'mul', note_node)"),
+    ("self.child(", "hook_node(model, 'child.mul', double_output)"),
+    ("self.child(", "hook_node(model, 'child.mul', note_node)"),
+    ("self.child(", "hook_node(model, 'child.mul', double_input, before=True)"),
     ("self.child", "model.child.train(not model.child.training)"),
     ("self.child", "model.child.register_forward_hook(double_output)"),
     ("self.child", "model.child.register_forward_pre_hook(double_input)"),
@@ -505,7 +511,8 @@ CHANGES = [
     ("self.child", "model.child.register_forward_hook(note_end, always_call=True)"),
     ("self.child", "model.child.register_full_backward_hook(note_gradient)"),
     ("self.child", "Child.forward = lambda self, x, *args, **kwargs: x - 1"),
-    ("self.child", "model.child = Child()"),
+    # An eager model's node hooks go with its child, and a traced module's stay with the path.
+    ("self.child", "remove_hooks(model); model.child = Child()"),
     ("self.method", "Base.method = lambda self, x, **kwargs: x - 1"),
     ("self.fc", "$M.fc.register_forward_hook(double_output)"),
     ("self.fc", "$M.fc = nn.Linear(4, 4, bias=False)"),

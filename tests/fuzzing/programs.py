@@ -60,7 +60,6 @@ class _Writer:
         self.rng = rng
         self.without = without and re.compile(without)
         self.calls = []
-        self.may_recover = True
 
     def choose(self, templates):
         for _ in range(20):
@@ -84,7 +83,7 @@ class _Writer:
             templates = self.calls
         elif kind == "S" and depth <= 1:
             templates = [each for each in templates if "$B" not in each]
-        elif kind == "S" and self.may_recover and self.rng.random() < 0.06:
+        elif kind == "S" and self.rng.random() < 0.06:
             templates = grammar.RECOVERING
         elif kind in _EXPRESSIONS and depth <= 0:
             templates = [each for each in templates if "$" not in each]
@@ -105,7 +104,6 @@ class _Writer:
             result = self.fill("T", rng.choice(_RETURNS), 2)
             functions[name] = self.function(rng.choice(counts), result, callee)
             self.calls += grammar.CALLS[name]
-        self.may_recover = False
         callee = rng.choice(["child"] * 6 + ["method", "helper", None, None])
         count = rng.choice([0, 0, 1, 2] if callee else [1, 2, 3])
         functions["root"] = self.function(count, self.node("R", 1), callee)
@@ -128,7 +126,8 @@ class _Writer:
             changes = ["note_calls(model)"] if index == 1 and rng.random() < 0.6 else []
             for _ in range(rng.choice([0, 1, 1, 2] if index else [0, 0, 1])):
                 change = self.choose(specific if specific and rng.random() < 0.7 else general)
-                changes.append(change.replace("$M", rng.choice(owners)))
+                if index or "hook_node" not in change:  # those are for the graph, once it is there
+                    changes.append(change.replace("$M", rng.choice(owners)))
             for name in names:
                 if rng.random() < (0.2 if index else 0.6):
                     keywords[name] = self.choose(grammar.KEYWORDS[name])

@@ -35,7 +35,11 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+import fxhooks
+
 EVENTS = []  # what hooks, context managers and the logger have seen during the current call
+TRACED = []  # the traced module of the twin that is running, once it has one
+NODE_HOOKS = []  # that twin's handles
 
 Pair = collections.namedtuple("Pair", "left right")
 Level = enum.Enum("Level", "LOW HIGH")
@@ -248,7 +252,19 @@ def _note_call(path, module, args, kwargs, output):
     EVENTS.append((path, snapshot((args, kwargs, output)), settings()))
 
 
+def hook_node(model, name, hook, before=False):
+    """Hook a value: on the traced module for one twin, and on the eager model for the other."""
+    register = fxhooks.register_node_pre_hook if before else fxhooks.register_node_hook
+    NODE_HOOKS.append(register(TRACED[0] if TRACED else model, name, hook))
+
+
+def note_node(node, args, output):
+    EVENTS.append((node.meta["name"], snapshot((args, output)), settings()))
+
+
 def remove_hooks(model):
+    while NODE_HOOKS:
+        NODE_HOOKS.pop().remove()
     for module in model.modules():
         module._forward_hooks.clear()
         module._forward_pre_hooks.clear()

@@ -18,6 +18,7 @@ from torch import fx, nn
 
 _ATOMS = (type(None), bool, int, float, str, bytearray, torch.dtype, np.generic, itertools.count)
 _MODULE_STATE = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+_NODE_HOOK_STATE = ("forward", "_replicate_for_data_parallel")  # of an eager model
 
 
 def settings():
@@ -82,7 +83,8 @@ def snapshot(value, seen=None):
 
 def _contents(value):
     if isinstance(value, nn.Module):
-        return {name: each for name, each in vars(value).items() if name not in _MODULE_STATE}
+        hidden = _MODULE_STATE.union(_NODE_HOOK_STATE)
+        return {name: each for name, each in vars(value).items() if name not in hidden}
     if isinstance(value, dict):
         return list(value.items()) if isinstance(value, collections.OrderedDict) else value
     if isinstance(value, list | collections.deque):

@@ -18,6 +18,7 @@ from fuzzing import grammar, props
 from fuzzing.snapshots import generators, leftovers, snapshot
 
 import fxhooks
+from fxhooks.errors import UnknownNameError
 
 SAME = "the same as eager"
 FELL_BACK = "the same as eager, with an EagerFallbackWarning"
@@ -55,10 +56,12 @@ def compare(source, trace=fxhooks.symbolic_trace):
         code = compile(source, f"{folder}/{_NAME}.py", "exec")
     try:
         eager = _isolated(code, None)
-    except (AttributeError, NameError) as error:  # shrinking has removed what a step changes
+    except (AttributeError, NameError, UnknownNameError) as error:  # a step's subject is gone
         return Outcome(INVALID, detail=str(error))
     try:
         traced = _isolated(code, trace)
+    except UnknownNameError as error:  # a graph shows at once that no call computes the value
+        return Outcome(REFUSED_CALL, detail=str(error))
     except Exception as error:
         symptom = f"the model can no longer be changed or inspected ({type(error).__name__})"
         return Outcome(FAILED, symptom, traceback.format_exc())
@@ -111,7 +114,7 @@ def _isolated(code, trace):
         with torch.enable_grad(), contextlib.redirect_stdout(io.StringIO()):
             return contextvars.copy_context().run(_live, code, vars(module), trace)
     finally:
-        del sys.modules[_NAME]
+        del sys.modules[_NAME], props.TRACED[:], props.NODE_HOOKS[:]
         os.environ.pop(_VARIABLE, None)
 
 
@@ -162,6 +165,7 @@ def _live(code, namespace, trace):
             runner = observe(
                 "tracing", lambda: trace(model, **options) if trace else model, examples
             )
+            props.TRACED[:] = [runner] if isinstance(runner, torch.nn.Module) else []
         if runner is None or isinstance(moments[-1].error, fxhooks.FxHooksError):
             break
         call = _call(runner, around, x, kwargs)
