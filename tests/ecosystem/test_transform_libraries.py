@@ -73,6 +73,14 @@ def test_one_graph_serves_batches_with_and_without_padding(leave, example):
         assert_same(result, model, IDS, mask)
 
 
+def test_extractor_of_a_language_model_is_scripted():
+    model, name = distilbert(), "transformer.layer.0"
+    extractor = fxhooks.create_feature_extractor(model, [name], example_args=(IDS, PADDED)).eval()
+    scripted = torch.jit.script(extractor)
+    for mask in (PADDED[:, :4], torch.ones_like(IDS[:, :4])):
+        assert_equal(scripted(IDS[:, :4], mask)[name], extractor(IDS[:, :4], mask)[name])
+
+
 def test_vit_with_stochastic_depth_changes_its_mode():
     model = vit(drop_path_rate=0.5, attn_drop_rate=0.3)
     traced = fxhooks.symbolic_trace(model, example_args=IMAGES)

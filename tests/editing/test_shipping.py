@@ -132,3 +132,16 @@ def test_einops_is_scripted(forward):
     stripped = fxhooks.strip(fxhooks.symbolic_trace(model, example_args=data(2, 3, 2, 4)))
     assert_same(torch.jit.script(stripped), model, data(3, 2, 5, 4))
     assert "einops" in stripped.code and "recipe" not in stripped.code
+
+
+@pytest.mark.parametrize("guards", [True, False])
+def test_optional_inputs_numbers_and_unused_keywords_are_scripted(guards):
+    def forward(self, x=None, mask=None, count=1, flag=False, **options):
+        return (x if mask is None else x * mask).repeat(count, 1) * (2 if flag or options else 3)
+
+    model = module(forward)
+    traced = fxhooks.symbolic_trace(model, example_args=(data(), data()))
+    scripted = torch.jit.script(fxhooks.strip(traced, guards=guards))
+    assert_same(scripted, model, data(), data(), 2)
+    with pytest.raises(torch.jit.Error, match="a tensor as its argument mask"):
+        scripted(data())

@@ -4,30 +4,26 @@ import operator
 
 import einops
 import torch
-from einops._torch_specific import apply_for_scriptable_torch
-from einops.einops import _compactify_pattern_for_einsum, _prepare_recipes_for_all_dims
 from torch import fx
+
+from fxhooks.compat.lookup import private
 
 _PATTERN_FUNCTIONS = (einops.rearrange, einops.repeat, einops.reduce)
 _FUNCTIONS = (*_PATTERN_FUNCTIONS, einops.einsum, einops.pack, einops.unpack)
 
 
-def is_einops_call(node: fx.Node) -> bool:
-    return any(node.target is each for each in _FUNCTIONS)
-
-
 def make_scriptable(graph: fx.Graph) -> dict[str, object]:
     """Rewrite each einops call. Returns the attributes that the graph's module then needs."""
     attributes: dict[str, object] = {}
-    for node in list(filter(is_einops_call, graph.nodes)):
+    for node in [each for each in graph.nodes if each.target in _FUNCTIONS]:
         with graph.inserting_before(node):
             if node.target in _PATTERN_FUNCTIONS:
                 new = _apply_recipe(node, attributes, *node.args, **node.kwargs)
             elif node.target is einops.einsum:
-                equation = _compactify_pattern_for_einsum(node.args[-1])
+                equation = private("einops.einops:_compactify_pattern_for_einsum")(node.args[-1])
                 new = graph.call_function(torch.einsum, (equation, *node.args[:-1]))
             else:
-                *values, pattern = *node.args, *node.kwargs.values()
+                *values, pattern = [*node.args, *node.kwargs.values()]
                 before, after = (len(side.split()) for side in pattern.split("*"))
                 function = pack if node.target is einops.pack else unpack
                 new = graph.call_function(function, (*values, before, after))
@@ -48,13 +44,16 @@ def _apply_recipe(
     """A pattern has a recipe for each rank, since it may have an ellipsis."""
     graph, operation = node.graph, reduction or node.target.__name__  # type: ignore[union-attr]
     name = f"_recipes{len(attributes)}"
-    attributes[name] = _prepare_recipes_for_all_dims(pattern, operation, tuple(sizes))
+    prepare = private("einops.einops:_prepare_recipes_for_all_dims")
+    attributes[name] = prepare(pattern, operation, tuple(sizes))
     if isinstance(tensor, list | tuple):
         tensor = graph.call_function(torch.stack, (list(tensor),))
     rank = graph.call_method("dim", (tensor,))
     recipe = graph.call_function(operator.getitem, (graph.create_node("get_attr", name), rank))
     arguments = recipe, tensor, operation, list(sizes.items())
-    return graph.call_function(apply_for_scriptable_torch, arguments)
+    # This is looked up late, since older releases of einops load Dynamo with that file.
+    apply = private("einops._torch_specific:apply_for_scriptable_torch")
+    return graph.call_function(apply, arguments)
 
 
 def pack(

@@ -9,6 +9,7 @@ has left it cannot, so it must be as general as possible:
 """
 
 import dataclasses
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator
@@ -189,9 +190,9 @@ def _merge_modes(graph: fx.Graph, other: fx.Graph) -> bool:
     for node, path in owners.items():
         with graph.inserting_before(node):
             chosen = iter([choose(path, *pair) for pair in _operands(node, twins[node])])
-        node.args, node.kwargs = fx.node.map_aggregate(
-            (node.args, node.kwargs), lambda _, chosen=chosen: next(chosen)
-        )
+        # `next` takes the old operand as its default, which it never needs.
+        replace = functools.partial(next, chosen)
+        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), replace)
     above = {"", *nodes.prefixes(path.rpartition(".")[0] for path in switched)}
     is_certain = set(owners.values()) == set(switched) and above.isdisjoint(switched)
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):

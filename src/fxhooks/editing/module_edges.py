@@ -1,7 +1,7 @@
 """Edits of a traced graph that change which modules are single nodes, and which have shims."""
 
 import inspect
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -66,13 +66,13 @@ def open_traced(call: fx.Node, child: TracedModule) -> Provenance | None:
     known, path = provenance_or_blank(inner), str(call.target)
     inputs = inner.find_nodes(op="placeholder", sort=True)
 
-    def arguments() -> list[Argument]:
+    def arguments() -> list[Any]:
         bound = inspect.signature(child.forward).bind(*call.args, **call.kwargs)
         bound.apply_defaults()
         return list(bound.arguments.values())
 
     def fits(node: fx.Node, value: Argument) -> bool:
-        pattern = known.assumptions.arguments.get(node.target, patterns.ANYTHING)
+        pattern = known.assumptions.arguments.get(str(node.target), patterns.ANYTHING)
         return pattern.matches(fx.map_arg(value, lambda _: torch.empty(0)), None)
 
     has_own_work = child.graph_set().hooks or stripping.runs_foreign_root_hooks(child)
@@ -84,7 +84,7 @@ def open_traced(call: fx.Node, child: TracedModule) -> Provenance | None:
     with call.graph.inserting_before(call):
         result = call.graph.graph_copy(inner, copies)
     for old in (node for node in inner.nodes if node.op not in ("placeholder", "output")):
-        _move_under(path, cast(fx.Node, copies[old]), call)
+        _move_under(path, copies[old], call)
     replace_by(call, result)
     modes = filter(is_mode_fact, known.assumptions.facts)
     facts = tuple(fact._replace(path=join(path, fact.path).rstrip(".")) for fact in modes)

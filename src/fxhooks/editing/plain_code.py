@@ -5,6 +5,7 @@ expect both, so both are done to the graph before it is replayed, where they cha
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import fx, nn
@@ -59,7 +60,7 @@ def _constants(graph: fx.Graph, gm: nn.Module) -> dict[str, object]:
     memory = Memory(graph, gm)
     written = {group for node in graph.nodes for group in memory.written_by(node)}
     whole = nodes.whole_modules(graph)
-    found: dict[str, object] = {}
+    found: dict[str, Any] = {}
     for node in graph.nodes:
         if not is_mode(node) and memory.group(node) in written:
             continue

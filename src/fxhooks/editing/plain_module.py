@@ -9,7 +9,6 @@ import torch
 from torch import fx, nn
 
 from fxhooks import torch_private
-from fxhooks.compat import einops_recipes
 from fxhooks.editing import module_values, shipping
 from fxhooks.editing.transformed import Container, add_module, fix_attributes, imitate, is_bare
 from fxhooks.errors import HookError
@@ -43,9 +42,9 @@ class PlainModule(Container, fx.GraphModule):
         return reduce_plain(self, PlainModule)
 
     def __prepare_scriptable__(self) -> nn.Module:
-        if not any(map(einops_recipes.is_einops_call, self.graph.nodes)):
-            return self
-        return self._rewritten(einops_recipes.make_scriptable)
+        """TorchScript puts the result in this module's place in a parent, so avoid a copy."""
+        rewritten = self._rewritten(shipping.make_scriptable)
+        return self if rewritten.code == self.code else rewritten
 
     def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:
         source = self._rewritten(shipping.replace_helpers) if self.is_portable else self
@@ -77,7 +76,7 @@ def plain_module(
     """
     own = module_values.give_own_modules(graph, model)
     constants = _store_constants(graph, model)
-    _suit_stock_code(graph)
+    _suit_stock_code(graph, known)
     nodes.relink_node_hooks(graph)
     members = copy_members(_attributes(model, graph, own, constants)) | constants
     result = PlainModule(nn.Module(), fx.Graph(), name)
@@ -130,7 +129,7 @@ def _store_constants(graph: fx.Graph, model: nn.Module) -> Members:
     return constants
 
 
-def _suit_stock_code(graph: fx.Graph) -> None:
+def _suit_stock_code(graph: fx.Graph, known: Provenance) -> None:
     """Rewrite what stock code generation would get wrong."""
     order = {node: index for index, node in enumerate(graph.nodes)}
     for node in list(graph.nodes):
@@ -148,8 +147,14 @@ def _suit_stock_code(graph: fx.Graph) -> None:
             # Stock FX writes (-2) ** x as -2 ** x.
             index, node = order[node], nodes.retarget(node, pow)
             order[node] = index
-        elif node.op == "placeholder" and node.args == (None,) and node.type is None:
-            node.type = torch.Tensor | None  # TorchScript would take it for a tensor
+        elif node.op == "placeholder" and node.type is None:  # TorchScript would expect a tensor
+            match known.assumptions.arguments.get(node.target):
+                case _ if node.args == (None,):
+                    node.type = torch.Tensor | None
+                case patterns.OfType(type() as cls) if cls in (int, float):
+                    node.type = cls
+                case patterns.Equal(bool() | int() | float() | str() as value):
+                    node.type = type(value)
         retracing.mark_wrapped(node)
 
 

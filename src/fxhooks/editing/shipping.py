@@ -1,4 +1,4 @@
-"""Files of a stripped module that are loaded somewhere else, perhaps without fxhooks."""
+"""The ways out for a stripped module: TorchScript, a folder, and a pickle without fxhooks."""
 
 import keyword
 import operator
@@ -15,9 +15,11 @@ from typing import Any, cast
 import torch
 from torch import fx, nn
 
+from fxhooks.compat import einops_recipes
 from fxhooks.compat.codegen import import_block
+from fxhooks.errors import GuardError
 from fxhooks.graph.call_tree import CallTree
-from fxhooks.runtime import encoding, modes, nodes, structures
+from fxhooks.runtime import encoding, guards, modes, nodes, structures
 from fxhooks.runtime.plain_saving import state_of
 
 _STORAGES = (OrderedDict, dict, list, tuple, types.SimpleNamespace, object)
@@ -58,6 +60,37 @@ def write_folder(gm: fx.GraphModule, folder: str | os.PathLike[str], name: str) 
             os.replace(Path(drafts, filename), Path(folder, filename))
 
 
+def make_scriptable(graph: fx.Graph) -> dict[str, object]:
+    """Rewrite what TorchScript cannot compile. Returns the attributes that the module needs."""
+    body = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in graph.find_nodes(op="placeholder"):
+        if node.target.startswith("*") and all(map(_is_only_checked, node.users)):
+            _erase_with_users(node)  # it was empty in the trace
+        elif node.type == torch.Tensor | None and not all(map(_is_only_checked, node.users)):
+            # A graph never uses an argument that it has assumed to be None.
+            with graph.inserting_before(body):
+                tensor = graph.call_function(require_tensor, (node, node.target))
+            node.replace_all_uses_with(tensor, lambda user, tensor=tensor: user is not tensor)
+    return einops_recipes.make_scriptable(graph)
+
+
+def require_tensor(value: torch.Tensor | None, name: str) -> torch.Tensor:
+    if value is None:
+        raise GuardError("This graph was traced with a tensor as its argument " + name)
+    return value
+
+
+def _is_only_checked(node: fx.Node) -> bool:
+    is_condition = node.meta.get(nodes.PLUMBING) and node.users
+    return all(map(_is_only_checked, node.users)) if is_condition else node.target is guards.guard
+
+
+def _erase_with_users(node: fx.Node) -> None:
+    while node.users:
+        _erase_with_users(next(iter(node.users)))
+    node.graph.erase_node(node)
+
+
 def replace_helpers(graph: fx.Graph) -> dict[str, object]:
     """Replace our nodes for regions and objects by others that need only PyTorch and Python.
 
@@ -88,7 +121,7 @@ def _replace_objects(graph: fx.Graph, constant: Callable[[object], fx.Node]) -> 
             if node.target is structures.build:
                 cls = nodes.fetch(graph.owning_module, str(value.target))
                 storage = next(each for each in _STORAGES if issubclass(cls, each))
-                given = (tuple(items.values()),) if storage is tuple else ()
+                given: tuple[Any, ...] = (tuple(items.values()),) if storage is tuple else ()
                 value = graph.call_method("__new__", (constant(storage), value, *given))
                 storages[value], items = storage, {} if given else items
             elif value not in storages and items:
@@ -134,8 +167,7 @@ def _replace_regions(graph: fx.Graph, constant: Callable[[object], fx.Node]) -> 
             node.replace_all_uses_with(graph.call_method("__call__", (callee, *args), node.kwargs))
         graph.erase_node(node)
     for span in reversed(regions):
-        for node in (*span.start.users, span.start):
-            graph.erase_node(node)
+        _erase_with_users(span.start)
 
 
 class _Later:

@@ -60,7 +60,8 @@ def refuse_own_call(verb: str, gm: fx.GraphModule) -> None:
     """A traced module runs its model's own ``__call__`` round the graph, and a copy would not."""
     cls = type(gm.viewed_model()) if isinstance(gm, TracedModule) else fx.GraphModule
     is_run = isinstance(gm, cls) and not issubclass(cls, fx.GraphModule)
-    if is_run and not torch_private.has_usual_call(cls):
+    is_run_by_extractor = getattr(gm, "fx_runs_code_of_root", lambda: False)()
+    if is_run_by_extractor or (is_run and not torch_private.has_usual_call(cls)):
         raise HookError(
             f"Cannot {verb} {cls.__name__}: its root module has a __call__ of its own, which is "
             "not in the graph. Wrap the model, as in nn.Sequential(model), and trace that."

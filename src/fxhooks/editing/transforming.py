@@ -163,8 +163,8 @@ def _graph_module(result: object, plain: fx.GraphModule) -> fx.GraphModule:
             f"The pass returned a {type(result).__name__}. It must return a GraphModule or an "
             "exported program, or None if it has edited the module that it was given."
         )
-    if hasattr(result, "run_folding"):  # constant folding would do that in its first call
-        result.run_folding()
+    if callable(fold := getattr(result, "run_folding", None)):  # its __call__ would do this once
+        fold()
         return result
     # The first class is the one that FX makes for each GraphModule.
     for cls in type(result).__mro__[1 : type(result).__mro__.index(fx.GraphModule)]:
