@@ -87,6 +87,7 @@ def test_a_stream_is_waited_for_at_each_call(wait, place, examples):
     traced = fxhooks.symbolic_trace(model, example_args=examples)
     traced(X)
     assert calls_into_c(traced, X)["synchronize"] == 1
+    assert graph_count(traced) == 1
 
 
 def gathered(x):
@@ -229,6 +230,16 @@ def test_an_error_frees_the_roots_lock():
     assert not model.lock.locked()
 
 
+@places
+@may_fall_back
+def test_a_device_as_a_context(place):
+    def forward(self, x):
+        with torch.device("meta"):
+            return torch.zeros(x.shape[0])
+
+    assert fxhooks.symbolic_trace(build(place, forward)[0], example_args=X)(X).is_meta
+
+
 # Objects that cannot be taken apart
 
 
@@ -327,8 +338,9 @@ class Batch:
         lambda n: [f"{i}.jpg" for i in range(n)],
         lambda n: (pathlib.Path(f"{n}.jpg"),),
         lambda n: np.arange(n),
+        lambda n: [{"id": i, "source": None, "size": (i, i)} for i in range(n)],
     ],
-    ids=["string", "list", "path", "array"],
+    ids=["string", "list", "path", "array", "records"],
 )
 def test_a_label_that_is_never_read_needs_no_graph(label):
     inner = module(lambda self, batch: batch.image * (2 if batch.task == "double" else 3))
@@ -381,6 +393,14 @@ def test_an_argument_with_a_link_to_its_parent(place):
     traced = fxhooks.symbolic_trace(model, example_args=(tree(X),))
     assert torch.equal(traced(tree(X * 2)), model(tree(X * 2)))
     assert torch.equal(traced(Tree(X)), X)
+
+
+def test_an_argument_whose_parts_are_shared_many_times():
+    nest = X
+    for _ in range(40):
+        nest = (nest, nest)
+    traced = fxhooks.symbolic_trace(module(lambda self, nest: len(nest[0])), example_args=(nest,))
+    assert traced(nest) == 2
 
 
 # The classes of tensors
@@ -513,6 +533,15 @@ def test_a_registry_that_gains_a_key_which_was_looked_for():
     assert graph_count(traced) == 1
     library["TABLE"]["own"] = torch.neg
     assert torch.equal(traced(X), -X)
+
+
+@pytest.mark.parametrize("owner", ["module", "class", "instance"])
+def test_an_attribute_that_was_looked_for_in_vain(owner):
+    settings = types.ModuleType("settings") if owner == "module" else type("Settings", (), {})
+    subject = settings() if owner == "instance" else settings
+    traced = fxhooks.symbolic_trace(module(lambda self, x: x * getattr(subject, "gain", 1)))
+    settings.gain = 5
+    assert torch.equal(traced(X), X * 5)
 
 
 def test_a_global_that_eval_reads(monkeypatch):

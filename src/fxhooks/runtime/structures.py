@@ -4,7 +4,6 @@ Unlike ``nesting``, this sees the raw contents of any object written in Python, 
 its constructor: the graph already holds whatever ``__init__`` computed.
 """
 
-import array
 import contextlib
 import contextvars
 import copy
@@ -53,7 +52,6 @@ _STORAGES = (OrderedDict, dict, list, tuple, types.SimpleNamespace)
 # Their objects are services or values, and not data that is worth looking into.
 _SERVICES = ("logging", "os", "typing", "re", "importlib", "_frozen_importlib", "dataclasses")
 _NOT_DATA = (pathlib.PurePath, threading.Thread, threading.local)
-_MUTABLE_IN_C = (set, deque, bytearray, memoryview, array.array, types.MappingProxyType, Iterator)
 _BUILT_IN = ("builtins", "collections", "types")
 _NEVER_OPENED = (
     *ATOMS,
@@ -158,8 +156,8 @@ def is_value(value: object) -> bool:
     cls = type(value)
     if cls.__eq__ is object.__eq__ or callable(value) or cls.__module__ in ("builtins", "os"):
         return False
-    if isinstance(value, (torch.Tensor, fx.Proxy, *_MUTABLE_IN_C)) or is_array(value):
-        return False
+    if cls.__hash__ is None or isinstance(value, torch.Tensor | Iterator) or is_array(value):
+        return False  # by Python's convention, what can change has no hash
     return storage_of(value) is None and cls.__module__ != "weakref"
 
 

@@ -7,7 +7,9 @@ import torch
 from torch import fx, nn
 
 from fxhooks.runtime.assumptions import facts, patterns
+from fxhooks.runtime.assumptions.patterns import MISSING
 from fxhooks.tracing.catching.variables import Variables
+from fxhooks.tracing.cpython.frames import Origin, origin_of_class
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.watcher import CannotTry
 from fxhooks.tracing.failures import Cause
@@ -91,12 +93,17 @@ class Builtins:
             return self.decisions.log.ask(
                 lambda: hasattr(known.value if known.is_known else kind, name)
             )
-        return bool(self.session.run(Phase.TRACING, hasattr, value, name))
+        return self._getattr(value, name, MISSING) is not MISSING
 
     def _getattr(self, value: object, name: str, *default: object) -> object:
         name = self.decisions.fix(name) if type(name) is Value else name  # type: ignore[comparison-overlap]
         if type(value) is Value and default and not self._hasattr(value, name):
             return default[0]
+        cls = value if isinstance(value, type) else type(value)
+        is_own = origin_of_class(cls) > Origin.TORCH and not isinstance(value, nn.Module)
+        if default and is_own and not hasattr(cls, name):  # the class may be given it later
+            namespace = facts.AttributesOf(cls, f"{cls.__name__}.{name}")
+            self.ledger.assume_variable(facts.GlobalFact(namespace, name, patterns.ABSENT, True))
         return self.session.run(Phase.TRACING, getattr, value, name, *default)
 
     def _id(self, value: object) -> object:

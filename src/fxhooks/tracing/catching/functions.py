@@ -20,7 +20,7 @@ from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import AmbientFact, GlobalFact, ResultOf
 from fxhooks.tracing.catching import purity, views
 from fxhooks.tracing.catching.regions import Regions
-from fxhooks.tracing.cpython import bytecode, frames
+from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples import evaluation
@@ -244,11 +244,7 @@ class Functions:
             failure.needs_own_forward = True
             raise failure
         self.recorder.evaluator.has_skipped |= not run
-        frame = frames.running_frame()
-        is_dropped = bytecode.scan(frame.f_code).discards(frame.f_lasti)
-        return self.recorder.record(
-            "call_function", function, args, kwargs, unseen=True, run=run, is_dropped=is_dropped
-        )
+        return self.recorder.record("call_function", function, args, kwargs, unseen=True, run=run)
 
     def _unless_trying(self, function: AnyFunction, /, *args: object, **kwargs: object) -> object:
         if self.session.current_phase() is Phase.EVALUATING:

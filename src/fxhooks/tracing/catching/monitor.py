@@ -61,7 +61,6 @@ class Monitor:
         surroundings: Surroundings,
         regions: Regions,
         context_variables: ContextVariables,
-        unused: bool = False,
     ) -> None:
         self.session = surroundings.session
         self.variables = surroundings.variables
@@ -183,7 +182,9 @@ class Monitor:
         elif isinstance(owner, purity.LOCKS) and frame.f_globals.get("__name__") == "logging":
             pass  # it guards the table of loggers, and none of the model's code
         elif name == "__exit__" or (name == "release" and isinstance(owner, purity.LOCKS)):
-            self._on_leaving(owner)
+            # Only the end of such a block is reported. That must still run, to free the lock.
+            failure = self.session.flag(Cause.HANDLER, f"it enters a {type(owner).__name__}")
+            failure.opaque = owner if id(owner) in self.watcher.sources else None
         elif kind is Call.SETTER:
             handlers.refuse_setting(self.session, name)
         elif kind is Call.GETTER and self._assume_setting(builtin):
@@ -193,12 +194,6 @@ class Monitor:
             failure = self.session.flag(Cause.EFFECT, reason)
             failure.opaque = builtin if isinstance(owner, ModuleType | None) else owner
             raise failure
-
-    def _on_leaving(self, context: object) -> None:
-        """Of a context manager in C only the end is reported. It must still run, to free a lock."""
-        if not isinstance(context, torch.device):  # its mode hands each operation the device
-            failure = self.session.flag(Cause.HANDLER, f"it enters a {type(context).__name__}")
-            failure.opaque = context if id(context) in self.watcher.sources else None
 
     def _cannot_be_tried(self, builtin: BuiltinFunctionType, kind: Call, frame: FrameType) -> bool:
         owner = builtin.__self__

@@ -141,7 +141,7 @@ class Surroundings:
     def _read_from(
         self, module: types.ModuleType, name: str, frame: types.FrameType, phase: Phase
     ) -> object:
-        value = self.substitutes.original(getattr(module, name))
+        value = self.substitutes.original(getattr(module, name, MISSING))
         is_models = origin_of(frame.f_code.co_filename) > Origin.TORCH
         if is_models:
             known = self._read.get((id(module), name))
@@ -151,6 +151,8 @@ class Surroundings:
                 origin, source = frames.origin_of_module(module), ModuleVariable(module, name)
                 self.variables.add(known[1], namespace, name, origin, frame.f_code, source)
             self.variables.use(known[1], phase)
+        if value is MISSING:  # which has now been assumed
+            return getattr(module, name)
         if isinstance(value, types.ModuleType):
             return self.substitute(value)
         if bytecode.scan(frame.f_code).is_callee(frame.f_lasti):

@@ -75,10 +75,12 @@ class Scan:
         is_field = self.step_at(offset).name.startswith(("FORMAT_", "CONVERT_VALUE"))
         return is_field and any(step.value == callee for step in statement)
 
-    def discards(self, offset: int) -> bool:
-        """Whether the instruction at ``offset`` is a call whose result is dropped at once."""
+    def discarded_call(self, offset: int) -> str | None:
+        """The name of the callee, if the instruction is a call whose result is dropped at once."""
         index = self._index(offset)
-        return self.steps[index].name in _CALLS and self.steps[index + 1].name == "POP_TOP"
+        if self.steps[index].name not in _CALLS or self.steps[index + 1].name != "POP_TOP":
+            return None
+        return str(self.steps[instructions.callee_of(self.steps, index)].value)
 
     def may_read_later(self, variable: str, offset: int) -> bool:
         """Whether some path from the instruction at ``offset`` loads a local variable."""
@@ -258,6 +260,5 @@ def _note_handlers(found: Scan, code: CodeType) -> None:
 
 def _has_effect(found: Scan, index: int) -> bool:
     step = found.steps[index]
-    return step.name in ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL") or found.discards(
-        step.offset
-    )
+    is_store = step.name in ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL")
+    return is_store or found.discarded_call(step.offset) is not None

@@ -3,7 +3,7 @@
 A tensor or a number becomes a proxy. A container is rebuilt round its proxies, and its structure
 is assumed. Anything else is handed to the model as it is, and assumed to stay equal.
 
-A *label* is a string, a path or an array, or a list of those, as a batch has for its file names.
+A *label* is a string, a path, an array or a container of plain values, as a batch's file names are.
 It differs at each call, and most models never look at it. So a label is a proxy too, and only its
 class is assumed. If the model's code turns out to use one, the plan notes that, and the next pass
 hands out the label itself.
@@ -18,7 +18,6 @@ import typing
 from collections.abc import Callable
 from functools import partial
 from inspect import Parameter
-from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -40,6 +39,7 @@ from fxhooks.tracing.values.knowledge import UNKNOWN, Knowledge
 from fxhooks.tracing.values.operands import Operands
 from fxhooks.tracing.values.proxies import Value
 
+_MAX_SHARED = 12  # each shared part may double the places that an assumption has to check
 _STARS: dict[object, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
 
 
@@ -51,9 +51,9 @@ class Inputs:
         shadows: Shadows,
         ledger: Ledger,
         options: Options,
-        plan: Plan | None = None,
+        plan: Plan,
     ) -> None:
-        self.plan = plan or Plan()
+        self.plan = plan
         self.builder = builder
         self.operands = operands
         self.shadows = shadows
@@ -84,8 +84,8 @@ class Inputs:
             is_varied = type(value) is not str or self.log.ask(
                 lambda: self.options.is_inside_a_call
             )
-            place = (name,) if is_given and is_varied else None
-            if _has_a_cycle(value):
+            place = (node.target,) if is_given and is_varied else None
+            if _is_tangled(value):
                 adopted, pattern = self._whole(self.shadows.private_copy(value), node)
             else:
                 adopted, pattern = self._adopt(value, lambda node=node: node, is_fixed, place)  # type: ignore[misc]
@@ -207,9 +207,16 @@ class Inputs:
             adopted, first, pattern = self._containers[id(value)]
             self._require(self.builder.helper(operator.is_, make_node(), first), "are one object")
             return adopted, pattern
-        if place and _is_label(value) and not self.plan.labels.setdefault(place, False):
+        is_spread = place and len(place) == 1 and str(place[0]).startswith("*")  # as `**kwargs` is
+        if (
+            place
+            and not is_spread
+            and _is_label(value)
+            and not self.plan.labels.setdefault(place, False)
+        ):
             on_read = partial(self.plan.note_read, [place])
             known = Knowledge(self.shadows.private_copy(value), cls, on_read=on_read)
+            known.foreign = known.from_unseen = True
             return self.builder.proxy(make_node(), known), patterns.OfType(cls)
         if structures.storage_of(value) is None:
             return self._adopt_closed(value, make_node)
@@ -285,24 +292,30 @@ class Inputs:
 
 
 def _is_label(value: object) -> bool:
-    if type(value) in (list, tuple):
-        return bool(value) and all(map(_is_label, value))  # type: ignore[call-overload]
-    return type(value) in (str, bytes) or isinstance(value, PurePath) or structures.is_array(value)
+    if type(value) not in (list, tuple, dict):
+        is_object = structures.is_value(value) and not isinstance(value, structures.ATOMS)
+        return type(value) in (str, bytes) or is_object or structures.is_array(value)
+    inside = [each for _, each in nesting.leaves(value)]
+    is_size = type(value) is tuple and not any(map(_is_label, inside))
+    is_plain = all(isinstance(each, structures.ATOMS) or _is_label(each) for each in inside)
+    return bool(inside) and is_plain and not is_size
 
 
-def _has_a_cycle(value: object) -> bool:
-    """Whether an argument has a part that leads back to it, so that no graph could rebuild it.
+def _is_tangled(value: object) -> bool:
+    """Whether an argument leads back to itself, or shares so many parts that it is no tree.
 
     Raises:
         ValueError: it is nested too deeply.
     """
     on_the_way: list[object] = []  # the containers that lead to the one being visited
+    skipped = 1  # parts that the walk did not visit again
     for visit in nesting.walk(value, _raw_parts):
         on_the_way[len(visit.keys) :] = [visit.value]
         inside = (_raw_parts(visit.value) or {}).values()
+        skipped += len(inside) - 1
         if not set(map(id, inside)).isdisjoint(map(id, on_the_way)):
             return True
-    return False
+    return skipped > _MAX_SHARED
 
 
 def _raw_parts(value: object) -> dict[object, object] | None:

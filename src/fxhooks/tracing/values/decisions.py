@@ -101,7 +101,9 @@ class Decisions:
         """The proxy; or its value behind a guard, where no proxy can pass for it."""
         self.begin()
         known = proxy.fx_known
-        if known.value is None or (isinstance(known.value, str) and not known.on_read):
+        if known.on_read and known.value is not None:  # a label, which only a use pins down
+            return proxy
+        if known.value is None or isinstance(known.value, str):
             known.from_data = False
             return self.fix(proxy)
         if known.from_unseen and known.is_known:

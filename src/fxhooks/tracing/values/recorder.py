@@ -13,7 +13,7 @@ from fxhooks.errors import TraceError
 from fxhooks.graph import effects
 from fxhooks.graph.effects import IN_PLACE_OPERATORS
 from fxhooks.runtime import guards
-from fxhooks.tracing.cpython import frames
+from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.examples import evaluation
 from fxhooks.tracing.examples.evaluation import Evaluator
 from fxhooks.tracing.examples.watcher import may_have
@@ -171,7 +171,6 @@ class Recorder:
         live: bool = False,
         name: str | None = None,
         is_named: bool = True,
-        is_dropped: bool = False,
     ) -> object:
         """Add a node, and return what stands for its result.
 
@@ -181,7 +180,6 @@ class Recorder:
             live: whether it keeps the containers that it is given, as unseen code may.
             name: a name for the node, if its target would not tell what it does.
             is_named: whether it may have one of the feature extractor's names.
-            is_dropped: whether the model's code drops the result, which then needs no guard.
         """
         if self.session.is_over:
             return _run_after_the_trace(op, target, args, kwargs)
@@ -242,6 +240,7 @@ class Recorder:
         if known.is_tensor or not (name in inference.SIZES or name in inference.PROPERTIES):
             handlers.refuse_to_lose_a_handler(self.session)
         is_nothing = known.value is None and not known.foreign and target not in _READS
+        is_dropped = unseen and _is_a_statement(name.rpartition(".")[2])  # so it needs no guard
         is_statement = is_nothing or is_dropped or not (run or unseen) or target in _STATEMENTS
         result = None if is_statement else self.builder.proxy(node, known)
         if unseen:
@@ -283,6 +282,12 @@ class Recorder:
             self.builder.name(
                 node, "div" if is_buffer and node.target is operator.truediv else None
             )
+
+
+def _is_a_statement(callee: str) -> bool:
+    """Whether the running code calls something of this name, and drops the result."""
+    frame = frames.running_frame()
+    return bytecode.scan(frame.f_code).discarded_call(frame.f_lasti) == callee
 
 
 def _run_after_the_trace(op: str, target: object, args: Args, kwargs: Kwargs) -> object:
