@@ -69,17 +69,13 @@ def calls_into_c(function, *args):
 @places
 @either_way
 @pytest.mark.parametrize(
-    "wait",
-    [
-        lambda self: self.stream.synchronize(),
-        lambda self: self.streams[0].synchronize(),
-        lambda self: torch.Stream(device="cpu").synchronize(),
-    ],
+    "stream",
+    [lambda self: self.stream, lambda self: self.streams[0], lambda _: torch.Stream(device="cpu")],
     ids=["attribute", "item", "new"],
 )
-def test_a_stream_is_waited_for_at_each_call(wait, place, examples):
+def test_a_stream_is_waited_for_at_each_call(stream, place, examples):
     def forward(self, x):
-        wait(self)
+        stream(self).synchronize()
         return self.fc(x)
 
     streams = {"stream": torch.Stream(device="cpu"), "streams": [torch.Stream(device="cpu")]}

@@ -3,12 +3,12 @@
 Other threads find these too, and for them each is the thing that it stands for.
 """
 
-import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
 from fxhooks.runtime.assumptions.facts import ORIGINAL
+from fxhooks.tracing.cpython.frames import running_frame
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.session import Session
 
@@ -28,7 +28,7 @@ def module_view(
             phase = session.current_phase()
             if phase is Phase.PAUSED or name.startswith("__"):
                 return getattr(module, name)
-            return session.quietly(read, module, name, sys._getframe(1), phase)
+            return session.quietly(read, module, name, running_frame(), phase)
 
         def __setattr__(self, name: str, value: object) -> None:
             if session.current_phase() is not Phase.PAUSED:
