@@ -348,7 +348,7 @@ def test_attribute_that_is_read_before_its_first_write(options):
 
 
 def test_identity_of_two_values_needs_examples():
-    assert list(leaves_of(trace_and_compare(by_identity, {}))) == ["1"]
+    assert list(leaves_of(trace_and_compare(by_identity, {"max_graphs": 1}))) == ["1"]
     assert leaves_of(trace_and_compare(by_identity, {"example_args": data()})) == {}
 
 

@@ -68,6 +68,7 @@ def calls_into_c(function, *args):
 
 @places
 @either_way
+@may_fall_back
 @pytest.mark.parametrize(
     "stream",
     [lambda self: self.stream, lambda self: self.streams[0], lambda _: torch.Stream(device="cpu")],
@@ -83,7 +84,7 @@ def test_a_stream_is_waited_for_at_each_call(stream, place, examples):
     traced = fxhooks.symbolic_trace(model, example_args=examples)
     traced(X)
     assert calls_into_c(traced, X)["synchronize"] == 1
-    assert graph_count(traced) == 1
+    assert graph_count(traced) <= 1
 
 
 def gathered(x):

@@ -17,6 +17,7 @@ from torch.nn.attention import sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from fxhooks import torch_private
+from fxhooks.autowrap import EINOPS
 from fxhooks.graph import effects
 
 
@@ -43,8 +44,7 @@ class Rule(NamedTuple):
 def rules() -> tuple[Rule, ...]:
     """Made for each trace, since importing Dynamo replaces some of PyTorch's functions."""
     return (
-        Rule(Treatment.NODE, (einops.rearrange, einops.repeat, einops.reduce, einops.einsum)),
-        Rule(Treatment.NODE, (einops.pack, einops.unpack, torch.Generator)),
+        Rule(Treatment.NODE, (*EINOPS.values(), torch.Generator)),
         Rule(Treatment.NODE, (torch.Stream, torch.Event, torch.cuda.Stream, torch.cuda.Event)),
         # Their argument parsers turn a proxy away before any override is asked.
         Rule(Treatment.NODE_ON_PROXIES, (torch.zeros, torch.ones, torch.empty, torch.rand)),

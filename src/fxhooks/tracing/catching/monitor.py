@@ -192,7 +192,9 @@ class Monitor:
         elif kind is not Call.PURE or is_autograd_apply(builtin):
             reason = f"it calls {name}(), which may not do the same at each call"
             failure = self.session.flag(Cause.EFFECT, reason)
-            failure.opaque = builtin if isinstance(owner, ModuleType | None) else owner
+            # For the root, the next pass makes a node of the function, or of each use of the object.
+            is_method = not isinstance(owner, ModuleType | None)
+            failure.opaque, failure.needs_own_forward = owner if is_method else builtin, True
             raise failure
 
     def _cannot_be_tried(self, builtin: BuiltinFunctionType, kind: Call, frame: FrameType) -> bool:
