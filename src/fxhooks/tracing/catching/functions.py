@@ -227,6 +227,7 @@ class Functions:
     def _node_on_proxies(self, function: AnyFunction, /, *args: object, **kwargs: object) -> object:
         if not _holds((args, kwargs), Value):
             return self.session.run(Phase.TRACING, function, *args, **kwargs)
+        self.recorder.refuse_to_miss_a_device()
         unseen = not effects.is_library_function(function)
         return self.recorder.record("call_function", function, args, kwargs, unseen=unseen)
 

@@ -31,7 +31,7 @@ from fxhooks.tracing.catching.variables import Reach
 from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.frames import Origin
 from fxhooks.tracing.cpython.profile import Phase
-from fxhooks.tracing.examples.watcher import CannotTry
+from fxhooks.tracing.examples.watcher import CannotTry, Entry
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.values import handlers
 from fxhooks.tracing.values.identity import Identity
@@ -99,12 +99,6 @@ class Monitor:
             return
         if code in torch_private.ASKS_FOR_FX and frames.is_the_models(frame.f_back or frame):
             self.ledger.has_guessed |= torch_private.is_fx_tracing()
-        if (
-            origin is Origin.TORCH
-            and found.reach.entries
-            and frames.is_the_models(frame.f_back or frame)
-        ):
-            handlers.refuse_setting(self.session, code.co_name)  # it assigns to a global
         if code is _READ_ENVIRONMENT:
             key = frame.f_locals["key"]
             self.ledger.assume_ambient(AmbientFact(ENVIRONMENT, (key,), os.environ.get(key)))
@@ -139,6 +133,11 @@ class Monitor:
         if frames.origin_of(frame.f_code.co_filename) >= Origin.TORCH:
             self.identity.check_locals(frame)
             self.identity.check_returned(result, frame.f_back)
+        if frames.origin_of(frame.f_code.co_filename) is Origin.TORCH and frame.f_back:
+            # As `set_fastpath_enabled` does. The model may set it back before anything else looks.
+            assigned = self._met[id(frame.f_code)][1].reach.entries
+            if assigned and frames.is_the_models(frame.f_back) and any(map(Entry.settle, assigned)):
+                handlers.refuse_setting(self.session, frame.f_code.co_name)
 
     def _on_context(self, frame: FrameType, caller: FrameType, origin: Origin) -> None:
         context = frame.f_locals[frame.f_code.co_varnames[0]]
@@ -181,18 +180,20 @@ class Monitor:
             self._assume_globals_named_in(frame)
         elif isinstance(owner, purity.LOCKS) and frame.f_globals.get("__name__") == "logging":
             pass  # it guards the table of loggers, and none of the model's code
+        elif isinstance(owner, torch.device):
+            pass  # as a context it is a function mode, which hands each operation the device
         elif name == "__exit__" or (name == "release" and isinstance(owner, purity.LOCKS)):
             # Only the end of such a block is reported. That must still run, to free the lock.
             failure = self.session.flag(Cause.HANDLER, f"it enters a {type(owner).__name__}")
             failure.opaque = owner if id(owner) in self.watcher.sources else None
         elif kind is Call.SETTER:
-            handlers.refuse_setting(self.session, name)
+            raise handlers.refuse_setting(self.session, name)
         elif kind is Call.GETTER and self._assume_setting(builtin):
             pass
         elif kind is not Call.PURE or is_autograd_apply(builtin):
             reason = f"it calls {name}(), which may not do the same at each call"
             failure = self.session.flag(Cause.EFFECT, reason)
-            # For the root, the next pass makes a node of the function, or of each use of the object.
+            # In the root, the next pass makes a node of the call, or of each use of the object.
             is_method = not isinstance(owner, ModuleType | None)
             failure.opaque, failure.needs_own_forward = owner if is_method else builtin, True
             raise failure

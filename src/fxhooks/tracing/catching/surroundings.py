@@ -98,6 +98,8 @@ class Surroundings:
                 _is_a_setting(namespace.get(name)) and not home.startswith(_NOT_SETTINGS)
             ):
                 found.reach.entries.append(self.watcher.watch_variable(namespace, name))
+                if not is_models and name in namespace:  # a write of the same value is not seen
+                    found.reach.facts += _settings_in(namespace, name, code)
         return found
 
     def _patch_imported(

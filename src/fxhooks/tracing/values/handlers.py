@@ -6,7 +6,6 @@ has no graph and the model's own ``forward`` runs.
 """
 
 from types import FrameType
-from typing import NoReturn
 
 from torch import fx
 
@@ -49,8 +48,8 @@ def refuse_to_lose_a_cleanup(session: Session, node: fx.Node) -> None:
                 session.blame(failure)
 
 
-def refuse_setting(session: Session, setter: str) -> NoReturn:
-    """A setting of PyTorch is about to change, which no node can do."""
+def refuse_setting(session: Session, setter: str) -> Untraceable:
+    """Blame the running code for changing a setting of PyTorch, which no node can do."""
     models = [each for each in frames.of_the_model() if frames.is_the_models(each)]
     is_restored = session.in_root and any(
         bytecode.scan(each.f_code).cleanup_lines or each.f_code.co_name == "__enter__"
@@ -58,7 +57,7 @@ def refuse_setting(session: Session, setter: str) -> NoReturn:
     )
     failure = session.flag(Cause.SETTING, f"it changes PyTorch's settings with {setter}")
     failure.needs_own_forward = is_restored
-    raise failure
+    return failure
 
 
 def _is_cleaning_up(frame: FrameType) -> bool:

@@ -17,6 +17,7 @@ from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.examples import evaluation
 from fxhooks.tracing.examples.evaluation import Evaluator
 from fxhooks.tracing.examples.watcher import may_have
+from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
 from fxhooks.tracing.session import paused
 from fxhooks.tracing.tree import Tree
@@ -155,7 +156,7 @@ class Recorder:
         if id(func) == id(torch.device) and not any(isinstance(each, Value) for each in args):
             return func(*args, **kwargs)
         if name.startswith("_set_"):
-            handlers.refuse_setting(self.session, name)
+            raise handlers.refuse_setting(self.session, name)
         return self.record("call_function", func, args, kwargs)
 
     @paused
@@ -189,6 +190,7 @@ class Recorder:
             args = (*args[:-1], self.decisions.live_message(args[-1]))
         self.decisions.settle(target)
         if unseen:
+            self.refuse_to_miss_a_device()
             self.operands.flush(only_stored=True)
             for callback in self.before_unseen_code:
                 callback()
@@ -255,6 +257,11 @@ class Recorder:
         if unseen or name == "register_hook":
             self.containers.note_closures(args, name in ("register_hook", "checkpoint"))
         return None if result is None else self.present(result)
+
+    def refuse_to_miss_a_device(self) -> None:
+        """For a call that has bypassed the mode with which ``with torch.device(...)`` works."""
+        if type(torch_private.innermost_function_mode()).__name__ == "DeviceContext":
+            self.session.flag(Cause.SETTING, "it sets the default device").needs_own_forward = True
 
     def present(self, proxy: Value) -> object:
         """What the model's code gets for a new value."""
