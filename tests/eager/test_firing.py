@@ -325,3 +325,11 @@ def test_names_reach_a_traced_module_inside_a_wrapper():
     for name in (f"inner.{NAME}", "**.0.add"):
         with fxhooks.register_node_hook(wrapper, name, double):
             assert torch.equal(wrapper(x), by_hand(model, x))
+
+
+def test_the_models_own_hooks_fire_before_those_of_its_traced_module():
+    model, x = nn.Sequential(module(lambda self, x: x + 1)), data()
+    fxhooks.register_node_hook(model, "0.add", double)
+    traced = fxhooks.symbolic_trace(model)
+    fxhooks.register_node_hook(traced, "0.add", lambda n, a, out: out + 5)
+    assert torch.equal(traced(x), (x + 1) * 2 + 5)

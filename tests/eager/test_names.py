@@ -207,3 +207,38 @@ def test_a_trace_inside_a_call_is_logged(caplog):
         traced(data(), False)
     (record,) = caplog.records
     assert "argument `first` is True" in record.message
+
+
+@pytest.mark.parametrize("trace", [False, True])
+def test_an_operation_of_a_shared_block_goes_by_either_path(trace):
+    shared = module(lambda self, x: x.tanh())
+    units = [module(lambda self, x: self.act(x * 2), act=shared) for _ in range(3)]
+    model, x = nn.Sequential(*units), data()
+    net = fxhooks.symbolic_trace(model) if trace else model
+    for name in ("0.act.tanh_2", "2.act.tanh"):
+        torch.testing.assert_close(values_of(net, name, x), [model(x)])
+
+
+OUTSIDER = module(lambda self, x: x.neg())
+
+
+def test_a_module_outside_the_model_is_part_of_its_callers_code():
+    model, x = nn.Sequential(module(lambda self, x: OUTSIDER(x).neg() + 1)), data()
+    want = values_of(fxhooks.symbolic_trace(model, example_args=(x,)), "0.neg", x)
+    torch.testing.assert_close(values_of(model, "0.neg", x), want)
+
+
+def test_a_scripted_module_has_a_path_and_nothing_inside():
+    model, x = nn.Sequential(torch.jit.script(Block()), Block()), data()
+    torch.testing.assert_close(values_of(model, "0", x), [model[0](x)])
+    assert len(values_of(model, "**.add", x)) == 1
+    with pytest.raises(fxhooks.HookError, match="TorchScript"):
+        values_of(model, "0.fc", x)
+
+
+def test_a_glob_takes_in_what_a_later_graph_adds():
+    traced = fxhooks.symbolic_trace(module(branches), example_args=(data(), False))
+    seen = []
+    with fxhooks.register_node_hook(traced, "add*", lambda n, a, out: seen.append(out.item())):
+        traced(torch.zeros(1), True)
+    assert seen == [1, 11]

@@ -93,11 +93,13 @@ class Names:
         found = self._endings.get(self._own(module, address))
         return not self.opens(module) or (found is not None and found[1] == count)
 
-    def ending(self, module: nn.Module, address: Address, count: int) -> str | None:
+    def ending(self, module: nn.Module, address: Address, count: int, is_call: bool) -> str | None:
         """The name of an operation of a module that the trace opens, if it has one."""
         address = self._own(module, address)
         if address in self._endings:
             ending = self._endings[address][0]
+        elif is_call:  # of a module that the trace goes through
+            ending = None
         else:  # it lies in a function that the trace keeps whole, and is numbered after the rest
             ending = free_name(stem_of(address.operation), self._taken[address.module])
             self._on_tensors.add(f"{address.module}.{ending}".removeprefix("."))

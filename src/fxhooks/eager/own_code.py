@@ -18,7 +18,7 @@ import inspect
 import operator
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
@@ -48,26 +48,30 @@ class Pass:
     """What has happened since the outermost of the modules with hooks in them was called.
 
     Attributes:
+        modules: gives the paths of each module under the outermost one.
         calls: how often each module has been called, by path.
         counts: how many operations each module has made, by path and stem.
         unsure: the keys of ``counts`` for which a trace may count otherwise.
         endings: the name of each operation so far, without its module's path.
+        passed_over: the paths of shared modules that were called under another parent.
         open: the paths of the modules whose calls are under way.
         own_code: that of the innermost module, if it is being watched.
     """
 
     naming: Naming | None
+    modules: Callable[[], Mapping[nn.Module, list[str]]]
     calls: Counter[str] = dataclasses.field(default_factory=Counter)
     counts: Counter[tuple[str, str]] = dataclasses.field(default_factory=Counter)
     unsure: set[tuple[str, str]] = dataclasses.field(default_factory=set)
     endings: dict[Address, str | None] = dataclasses.field(default_factory=dict)
+    passed_over: set[str] = dataclasses.field(default_factory=set)
     open: tuple[str, ...] = ()
     own_code: "OwnCode | None" = None
 
     def snapshot(self, frame: FrameType | None) -> "Pass":
         """A copy from which a checkpoint that was opened at ``frame`` can start again."""
-        result = Pass(None, self.calls.copy(), self.counts.copy(), self.unsure, self.endings)
-        result.open = self.open
+        result = dataclasses.replace(self, naming=None, own_code=None)
+        result.calls, result.counts = self.calls.copy(), self.counts.copy()
         if self.own_code is not None:
             result.own_code = self.own_code.resumed(result, frame)
         return result
@@ -185,6 +189,9 @@ class OwnCode:
         """The model's frames from ``forward`` down to ``frame``, if that is in its own code."""
         lines = []
         while frame is not None and id(code := frame.f_code) not in _NOT_OWN_CODE:
+            # A trace goes through a module that is no part of the model, as through a function.
+            if code is _MODULE_CALL and frame.f_locals["self"] in self.state.modules():
+                return None
             if code is _RUN:
                 is_inside = self.outer_lines is not None or self.body is None
                 return (*(self.outer_lines or ()), *reversed(lines)) if is_inside else None
@@ -224,7 +231,8 @@ class OwnCode:
         def ending() -> str | None:
             if address not in state.endings:
                 is_unsure = key in state.unsure
-                state.endings[address] = self._traced(address, count, counted, is_unsure)
+                is_call = isinstance(subject, nn.Module)
+                state.endings[address] = self._traced(address, count, counted, is_unsure, is_call)
             return state.endings[address]
 
         hooks, name = [], ""
@@ -265,14 +273,20 @@ class OwnCode:
             self.pins[name] = None  # in a leaf, the count decides in each call
         return is_counted
 
-    def _traced(self, address: Address, count: int, counted: str, is_unsure: bool) -> str | None:
+    def _traced(
+        self, address: Address, count: int, counted: str, is_unsure: bool, is_call: bool
+    ) -> str | None:
         naming = self.state.naming
         if not is_unsure or naming is None:
             return counted
         names = naming.names()
         if not names.agrees(self.module, address, count):
             names = naming.fresh_names()
-        return names.ending(self.module, address, count) if names.opens(self.module) else counted
+        return (
+            names.ending(self.module, address, count, is_call)
+            if names.opens(self.module)
+            else counted
+        )
 
     # Attention
 
@@ -328,11 +342,9 @@ class _Watch(OwnCodeMode):
 
 _SOFTMAX = attention.SOFTMAX_PARTS
 _RUN = OwnCode.run.__code__
+_MODULE_CALL = torch_private.MODULE_CALL_IMPL.__code__
 # Below these frames runs another module, or a hook.
-_NOT_OWN_CODE = {
-    id(each.__code__)
-    for each in (torch_private.MODULE_CALL_IMPL, shims.call_with_hooks, NodeHook.call_hook)
-}
+_NOT_OWN_CODE = {id(shims.call_with_hooks.__code__), id(NodeHook.call_hook.__code__)}
 
 
 def no_operation(name: str) -> HookError:

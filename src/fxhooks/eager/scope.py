@@ -108,7 +108,8 @@ class Scope:
         if any(self._may_need_a_trace(hook) for hook in self._operation_hooks()):
             # By the time that a trace is needed, the model may have changed a cache among these.
             args, kwargs = structures.copy_with(lambda part: part, (args, kwargs), {})
-        outer, self.state = self.state, Pass(Naming(root, method, args, kwargs))
+        modules = functools.cache(functools.partial(_paths_by_module, root))
+        outer, self.state = self.state, Pass(Naming(root, method, args, kwargs), modules)
         try:
             yield self.state
             self._report_unreached(self.state)
@@ -186,10 +187,15 @@ class Scope:
         for path in paths:
             if not opened or self._caller_of(path) == opened[-1]:
                 return path
-        if not paths or not self.targets[paths[0]].is_by_parent:
-            return next(iter(paths), None)
-        places = self.modules[opened[0]].named_modules(remove_duplicate=False)
-        return paths[0] if sum(each is module for _, each in places) < 2 else None
+        if not paths:
+            return None
+        target, others = self.targets[paths[0]], self.state.modules().get(module, [])
+        # As in a graph, operations under a module's first path are numbered over all its calls.
+        is_first = others[:1] == [paths[0][len(opened[0]) :].lstrip(".")] and not target.on_calls
+        if is_first or len(others) < 2 or not target.is_by_parent:
+            return paths[0]
+        self.state.passed_over.update(paths)
+        return None
 
     def _caller_of(self, path: str) -> str:
         above = path.rpartition(".")[0]
@@ -244,29 +250,37 @@ class Scope:
         return hook.site.is_bare and hook.site.name not in self.resolved.pins
 
     def _report_unreached(self, state: Pass) -> None:
-        """Speak up, once, for a name in full whose module has run without computing it."""
+        """Speak up, once, for a name in full whose module has run without coming to it."""
         for path, target in self.targets.items():
-            for hook in (*target.on_operations, *target.on_parts) if state.calls[path] else ():
-                site, known = hook.site, self.resolved
-                if (
-                    not self._may_need_a_trace(hook)
-                    or site.is_from_glob
-                    or site.name in known.reported
-                ):
-                    continue
-                stem = without_number(site.ending)
-                may_be_none = stem == "getattr" or operations.also_applies_to_numbers(stem)
-                if may_be_none and state.naming is not None:  # noqa: SIM102
-                    if state.naming.names().is_no_operation(self.modules[path], site.ending):
-                        raise no_operation(site.name)
-                known.reported.add(site.name)
-                if not hook.optional:
-                    warnings.warn(
-                        f"The node hook on {site.name!r} did not fire, as this call did not "
-                        "compute that value. fxhooks.summary lists the names of a call.",
-                        UnreachableHookWarning,
-                        stacklevel=callers_level(),
-                    )
+            if state.calls[path]:
+                hooks = filter(self._may_need_a_trace, (*target.on_operations, *target.on_parts))
+            else:  # a shared module may have run under its other parents alone
+                hooks = filter(None, target.on_calls if path in state.passed_over else ())
+            for hook in hooks:
+                if not hook.site.is_from_glob and hook.site.name not in self.resolved.reported:
+                    self._report(hook, state.naming)
+
+    def _report(self, hook: Hook, naming: Naming | None) -> None:
+        site, stem = hook.site, without_number(hook.site.ending)
+        may_be_unseen = stem == "getattr" or operations.also_applies_to_numbers(stem)
+        names = naming.names() if may_be_unseen and naming is not None else None
+        if names is not None and names.is_no_operation(self.modules[site.owner], site.ending):
+            raise no_operation(site.name)
+        self.resolved.reported.add(site.name)
+        if not hook.optional:
+            warnings.warn(
+                f"The node hook on {site.name!r} did not fire, as this call did not compute that "
+                "value. fxhooks.summary lists the names of a call.",
+                UnreachableHookWarning,
+                stacklevel=callers_level(),
+            )
+
+
+def _paths_by_module(root: nn.Module) -> dict[nn.Module, list[str]]:
+    found = defaultdict(list)
+    for path, module in root.named_modules(remove_duplicate=False):
+        found[module].append(path)
+    return dict(found)
 
 
 def _is_for_call(hook: Hook, number: int) -> bool:

@@ -67,7 +67,7 @@ class Switch:
         return lock.uncompiled(self._call, args, kwargs)
 
     def _call(self, args: Args, kwargs: Kwargs) -> object:
-        handlers = () if lock.is_tracing() else tuple(_thread.handlers.values())
+        handlers = () if lock.is_tracing() else tuple(dict.fromkeys(_thread.handlers.values()))
         return without_modes(self._proceed, handlers, (), *args, **kwargs)
 
     def _proceed(

@@ -158,8 +158,9 @@ def add_by_name(
     errors = []
     try:
         for path, module, own in parts:
+            request = Request(resolver(path, own), optional, any("*" in each for each in own))
             try:
-                hooks = _add(module, Request(resolver(path, own), optional), handle)
+                hooks = _add(module, request, handle)
             except UnknownNameError as error:
                 if not all("*" in each for each in own):
                     raise
@@ -217,7 +218,7 @@ def _by_graph_module(
 
 
 def _add(module: nn.Module, request: Request, handle: NodeHookHandle) -> list[Hook]:
-    if isinstance(module, TracedModule) and module.graph_set().is_tentative():
+    if isinstance(module, TracedModule) and (request.is_glob or module.graph_set().is_tentative()):
         module.graph_set().hooks.add_request(module, request, graphs_of(module))
         handle.on_removal(module, lambda gm: gm.graph_set().hooks.remove_request(gm, request))
         return request.hooks

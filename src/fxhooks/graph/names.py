@@ -68,11 +68,33 @@ def _in_graphs(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> list[
         if count > 1 and (site := added_sites(graphs[:count], root).get(query)) is not None:
             return [site]
     for index in map(index_of, graphs):
+        if (site := _under_second_path(index, query, root)) is not None:
+            return [site]
         if (node := index.named(query)) is not None:
             return [index.site_of(node, query)]
         if (site := hidden_site(index.graph, root, query)) is not None:
             return [site]
     return []
+
+
+def _under_second_path(index: Index, query: str, root: nn.Module) -> Site | None:
+    """A value in a shared block, named through a parent other than the block's first.
+
+    If ``0.block`` is ``1.block``, the graph calls the two sums ``0.block.add`` and
+    ``0.block.add_1``. The second is also ``1.block.add``.
+    """
+    path, _, ending = query.rpartition(".")
+    module, parent = find_module(root, path), unseen.caller_of(root, path)
+    first = next((each for each in index.calls if find_module(root, each) is module), path)
+    stem = without_number(ending)
+    found = [
+        site
+        for site in (sites(index.graph, root) if first != path else ())
+        if without_number(site.name) == join(first, stem)
+        and parent in ["", *modules_round(site.locate(index.graph) or index.graph.output_node())]
+    ]
+    number = int(ending[len(stem) + 1 :] or 0)
+    return dataclasses.replace(found[number], name=query) if number < len(found) else None
 
 
 def unseen_sites(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> list[Site]:

@@ -14,10 +14,12 @@ from torch.nn import functional
 
 from fxhooks.autowrap import EINOPS
 from fxhooks.compat.function_modes import operator_names
-from fxhooks.errors import UnknownNameError, suggest
+from fxhooks.errors import HookError, UnknownNameError, suggest
 from fxhooks.graph import attention, effects
 from fxhooks.graph.sites import Site
 from fxhooks.graph.torchvision_names import without_number
+from fxhooks.runtime import nodes
+from fxhooks.runtime.copies import class_forward
 from fxhooks.selection import glob, join
 from fxhooks.torch_private import child_table
 
@@ -31,6 +33,9 @@ def sites(root: nn.Module, query: str) -> list[Site]:
     """What a name or a glob may stand for. A glob matches modules, or else operations."""
     if "*" in query:
         return _matching(root, query)
+    above = (module_at(root, each) for each in nodes.prefixes([query]) - {query})
+    if any(isinstance(each, torch.jit.ScriptModule) for each in above):
+        raise HookError(f"{query!r} lies in a module that TorchScript runs, where no hook fires.")
     if query and (module := module_at(root, query)) is not None and not is_hook_point(module):
         return [_call_of(root, query)]
     path, _, ending = query.rpartition(".")
@@ -63,13 +68,15 @@ def _matching(root: nn.Module, query: str) -> list[Site]:
 def operations(root: nn.Module, query: str) -> list[Site]:
     """A bare site for each module in whose own code a glob may match."""
     pattern, modules = glob(query), dict(_modules_that_run(root, ""))
-    # The last part of the glob, with a name that it matches to try on each module
+    # The last part of the glob. A name that this matches is tried on each module.
     ending = re.sub(r".*\*\*", "*", query.rpartition(".")[2])
-    sample, is_part = ending.replace("*", "x"), any(map(glob(ending).fullmatch, attention.PARTS))
     if "*" not in ending and not _is_operation(without_number(ending)):
         paths = [path for path in modules if _may_compute(root, path, ending)]
     else:
-        paths = [path for path, each in modules.items() if _has_own_code(path, each, is_part)]
+        paths = [path for path, each in modules.items() if _has_own_code(path, each, ending)]
+    # As in a graph, the operations of a shared module go by its first path.
+    first_paths = {modules[path]: path for path in reversed(modules)}
+    paths, sample = [p for p in paths if first_paths[modules[p]] == p], ending.replace("*", "x")
     found = (join(path, ending) for path in paths if pattern.fullmatch(join(path, sample)))
     return [Site(name, within=caller_of(root, name), is_from_glob=True) for name in found]
 
@@ -77,7 +84,7 @@ def operations(root: nn.Module, query: str) -> list[Site]:
 def _modules_that_run(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
     """``named_modules`` without the parts of a layer, such as the ``out_proj`` of an attention."""
     yield path, module
-    if path and isinstance(module, fx.GraphModule):  # it is asked for its own names
+    if path and _hides_its_code(module):
         return
     is_layer = effects.is_standard_layer(module) and can_be_called(module)
     if not is_layer or _is_transformer(module) or is_wrapper(module):
@@ -86,14 +93,19 @@ def _modules_that_run(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Mo
                 yield from _modules_that_run(child, join(path, name))
 
 
-def _has_own_code(path: str, module: nn.Module, for_attention: bool) -> bool:
+def _hides_its_code(module: nn.Module) -> bool:
+    """A GraphModule is asked for its own names, and TorchScript runs no Python."""
+    return isinstance(module, fx.GraphModule | torch.jit.ScriptModule)
+
+
+def _has_own_code(path: str, module: nn.Module, ending: str) -> bool:
     """Whether a glob looks for values in this module. It leaves PyTorch's layers alone."""
+    may_be_a_part = any(map(glob(ending).fullmatch, attention.PARTS))
     if effects.is_standard_layer(module):
-        return for_attention and attention.is_layer(module)
-    is_graph = bool(path) and isinstance(module, fx.GraphModule)
-    return (
-        can_be_called(module) and not is_graph and type(module).forward is not nn.Sequential.forward
-    )
+        return may_be_a_part and attention.is_layer(module)
+    if class_forward(module) is nn.Sequential.forward:  # it only calls layers
+        return may_be_a_part or "*" in ending
+    return can_be_called(module) and not (path and _hides_its_code(module))
 
 
 def _is_transformer(module: nn.Module) -> bool:
@@ -103,6 +115,8 @@ def _is_transformer(module: nn.Module) -> bool:
 def _may_compute(root: nn.Module, path: str, ending: str) -> bool:
     """Whether this is the name of an operation, or that of a layer's later call."""
     stem, module = without_number(ending), module_at(root, path)
+    if module is not None and path and _hides_its_code(module):
+        return False
     if module is not None and stem in map(without_number, child_table(module)):
         return True
     return module is not None and can_be_called(module) and _is_operation(stem)
@@ -143,7 +157,7 @@ def is_hook_point(module: nn.Module) -> bool:
 
 
 def can_be_called(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+    return class_forward(module) is not nn.Module.forward or "forward" in vars(module)
 
 
 def module_at(root: nn.Module, path: str) -> nn.Module | None:
@@ -152,7 +166,8 @@ def module_at(root: nn.Module, path: str) -> nn.Module | None:
     for name in path.split(".") if path else ():
         while name not in child_table(module) and is_wrapper(module):
             module = next(module.children())
-        if (module := child_table(module).get(name)) is None:
+        children = child_table(module)  # a script module's is no dict
+        if name not in children or (module := children[name]) is None:
             return None
     while path and is_wrapper(module):
         module = next(module.children())
@@ -161,10 +176,10 @@ def module_at(root: nn.Module, path: str) -> nn.Module | None:
 
 def is_wrapper(module: nn.Module) -> bool:
     """Whether this is one of PyTorch's wrappers, which only call the one module that they hold."""
-    if len(child_table(module)) != 1:
+    if len(child_table(module)) != 1 or isinstance(module, torch.jit.ScriptModule):
         return False
-    cls = type(module)  # FSDP2 makes a subclass of the model's class, which keeps its `forward`
-    home = cls.__module__ if cls.forward is nn.Module.forward else cls.forward.__module__
+    forward = class_forward(module)  # FSDP2 makes a subclass of the model's class, and keeps this
+    home = type(module).__module__ if forward is nn.Module.forward else forward.__module__
     return home.startswith(_WRAPPER_PACKAGES)
 
 

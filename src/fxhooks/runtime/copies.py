@@ -28,7 +28,7 @@ class OwnForward:
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The ``forward`` that the module would have. ``inspect.signature`` looks for this."""
-        return self.replaced or type(self.module).forward.__get__(self.module)
+        return self.replaced or class_forward(self.module).__get__(self.module, type(self.module))
 
     @property
     def __code__(self) -> CodeType:
@@ -49,6 +49,11 @@ class OwnForward:
 
     def replicate(self) -> nn.Module:
         return _rebound(getattr(type(self.module), REPLICATE)(self.module))
+
+
+def class_forward(module: nn.Module) -> Any:
+    """The ``forward`` of a module's class. A script module's cannot be read as an attribute."""
+    return next(vars(cls)["forward"] for cls in type(module).__mro__ if "forward" in vars(cls))
 
 
 def forward_of(module: nn.Module) -> OwnForward | None:

@@ -382,6 +382,7 @@ class GraphSet:
         if found is not None:  # a guess may have numbered its nodes in another way
             found.standing = Standing.GONE if found.provenance.is_provisional else Standing.REPLACED
         self._refresh(gm)
+        self.hooks.extend_globs(gm, self.all_graphs())
         return new
 
     def _obstacle(self) -> str | None:
@@ -444,6 +445,7 @@ class GraphSet:
             self._make_ready(gm, new)
         else:
             self._add(gm, new)
+            self.hooks.extend_globs(gm, self.all_graphs())
             others = stopped.continuations.get(stop.point.position, [])
             stopped.continuations[stop.point.position] = [*others, new]
         if self._growth.learns_to_keep_whole(cast(View, gm).viewed_model(), root, stop):

@@ -375,7 +375,7 @@ class TracedModule(torch_private.ModuleView):
         """What users have added to any traced module. Format 1 has none of it."""
         graph_set = self.graph_set()
         # A request's hooks are made again from its name, and those that only record are left out.
-        requests = graph_set.hooks.requests
+        requests = graph_set.hooks.requests if graph_set.is_tentative() else []
         requested = {hook for request in requests for hook in request.hooks}
         hooks = [hook for hook in graph_set.hooks if not (hook.optional or hook in requested)]
         return {

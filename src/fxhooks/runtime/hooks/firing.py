@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from torch import fx, nn
 
 from fxhooks.compat.checkpoints import is_composable_checkpoint
-from fxhooks.eager import switches
+from fxhooks.eager import lasting, switches
 from fxhooks.eager.scope import Resolved, Scope
 from fxhooks.eager.targets import Target, for_method, targets_of
 from fxhooks.errors import HookError
@@ -22,6 +22,8 @@ from fxhooks.runtime.view.edits import Baseline
 from fxhooks.runtime.view.fallbacks import own_method
 
 Call = Callable[..., object]
+
+_MAX_SORTED = 64
 
 
 class Firing:
@@ -65,7 +67,11 @@ class Firing:
     def run_model(
         self, model: nn.Module, method: str, hooks: tuple[Hook, ...], args: Args, kwargs: Kwargs
     ) -> object:
-        return self._scope(model, hooks).run_root(method, own_method(model, method), args, kwargs)
+        """Call the model's method. Node hooks of its own share the scope, and so fire first."""
+        own = lasting.hooks_on(model)
+        scope = self._scope(model, hooks if own is None else own.hooks + hooks)
+        with switches.handled_by(own, None if own is None else scope):
+            return scope.run_root(method, own_method(model, method), args, kwargs)
 
     def run_method(
         self, gm: nn.Module, unbound: Call, hooks: tuple[Hook, ...], edits: Baseline,
@@ -105,6 +111,8 @@ class Firing:
     def _sorted(self, hooks: tuple[Hook, ...]) -> dict[str, Target]:
         targets = self._targets.get(hooks)
         if targets is None:
+            if len(self._targets) > _MAX_SORTED:  # the model's own hooks come and go unannounced
+                self._targets = {}
             targets = self._targets[hooks] = targets_of(hooks)
         return targets
 

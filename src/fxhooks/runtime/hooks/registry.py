@@ -13,6 +13,7 @@ from fxhooks.runtime.code.compiled import CompiledGraph
 from fxhooks.runtime.hooks.firing import Firing
 from fxhooks.runtime.hooks.table import Hook, Request
 from fxhooks.runtime.view.lock import held
+from fxhooks.selection import glob
 
 
 class NodeHooks:
@@ -23,7 +24,7 @@ class NodeHooks:
         on_change: is called with the traced module whenever the hooks have changed.
 
     Attributes:
-        requests: the names that are resolved again when there is a graph of a real call.
+        requests: the names whose sites may change with a new graph.
     """
 
     def __init__(
@@ -102,13 +103,24 @@ class NodeHooks:
         self.remove(gm, [hook])
 
     def resolve_requests(self, gm: nn.Module, graphs: Sequence[fx.Graph]) -> None:
-        """Resolve each name for good. If one matches nothing, this raises and changes nothing."""
+        """Resolve each name anew. If one matches nothing, this raises and changes nothing."""
         resolved = [(request, request.resolve(graphs, gm)) for request in self.requests]
-        self.requests = []
+        self.requests = [request for request in self.requests if request.is_glob]
         for request, hooks in resolved:
             self.remove(gm, request.hooks)
             request.hooks = hooks
             self.add(gm, hooks)
+
+    def extend_globs(self, gm: nn.Module, graphs: Sequence[fx.Graph]) -> None:
+        """Hook what the globs match in the last of these graphs, which is new."""
+        for request in self.requests:
+            names = {hook.site.name for hook in request.hooks}
+            patterns = [glob(name) for name in names if "*" in name]
+            with contextlib.suppress(UnknownNameError):  # its values were in a graph that is gone
+                found = (h for h in request.resolve(graphs, gm) if h.site.name not in names)
+                new = [h for h in found if not any(p.fullmatch(h.site.name) for p in patterns)]
+                request.hooks = request.hooks + new
+                self.add(gm, new)
 
     # A checkpoint round the whole traced module
 

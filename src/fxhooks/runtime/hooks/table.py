@@ -31,26 +31,20 @@ class Hook:
     optional: bool = False
     with_kwargs: bool = False
 
-    @classmethod
-    def on_keywords(cls, site: Site, function: Callable[..., object]) -> "Hook":
-        def show(node: fx.Node, args: Args, kwargs: Kwargs) -> None:
-            if kwargs:
-                function(node, (dict(kwargs),))
-
-        return cls(site, show, before=True, optional=True, with_kwargs=True)
-
 
 @dataclasses.dataclass(eq=False)
 class Request:
-    """A name that is resolved again when a traced module gets its first graph of a real call.
+    """Names that are resolved again when a traced module gets its first graph of a real call.
 
     Attributes:
         optional: as for a ``Hook``.
-        hooks: what it stands for until then.
+        is_glob: whether it also takes in what each later graph adds.
+        hooks: what it stands for now.
     """
 
     resolve: Callable[[Sequence[fx.Graph], nn.Module], list[Hook]]
     optional: bool = False
+    is_glob: bool = False
     hooks: list[Hook] = dataclasses.field(default_factory=list)
 
 
