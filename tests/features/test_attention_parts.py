@@ -182,3 +182,19 @@ def test_exposed_parts_are_those_that_hooks_see(finish):
     gm.recompile()
     q, k = torch.randn(2, 4, 3, 8), torch.randn(2, 2, 5, 8)
     assert_close(finish(gm)(q, k), written_out(q, k, k))
+
+
+def test_weights_compile_in_one_graph_with_free_sizes():
+    class Attends(nn.Module):
+        def forward(self, x):
+            heads = x.transpose(1, 2)
+            return fused(heads, heads, heads).transpose(1, 2).view(x.size(0), -1)
+
+    model, x = Attends(), torch.randn(3, 5, 2, 4)
+    parts, _ = written_out(*[x.transpose(1, 2)] * 3)
+    options = {"backend": "eager", "fullgraph": True, "dynamic": True}
+    extractor = fxhooks.create_feature_extractor(model, [WEIGHTS], output_key="out")
+    assert_close(torch.compile(extractor, **options)(x), {WEIGHTS: parts[WEIGHTS], "out": model(x)})
+    traced = fxhooks.symbolic_trace(model)
+    with fxhooks.register_node_hook(traced, WEIGHTS, lambda node, args, weights: weights * 2):
+        assert_close(torch.compile(traced, **options)(x), model(x) * 2)

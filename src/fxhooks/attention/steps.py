@@ -93,8 +93,11 @@ def with_kernel_strides(
 
 def _laid_out_like(tensor: Tensor, other: Tensor) -> Tensor:
     """``tensor`` with its axes in memory in the order that those of ``other`` have."""
-    strides = other.stride()
-    order = sorted(range(other.dim()), key=lambda axis: -strides[axis])
+    # An insertion sort by falling stride, since Dynamo cannot trace `sorted` on symbolic sizes
+    order: list[int] = []
+    for axis in range(other.dim()):
+        ahead = [each for each in order if other.stride(each) >= other.stride(axis)]
+        order.insert(len(ahead), axis)
     inverse = [order.index(axis) for axis in range(other.dim())]
     return tensor.permute(order).contiguous().permute(inverse)
 

@@ -21,7 +21,6 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fxhooks.attention import steps
 from fxhooks.attention.steps import attend as attend
@@ -112,14 +111,20 @@ def _name_of(function: object) -> str:
 
 # Heads that are folded into the query axis. Only the reshape before the attention shows that.
 
-_shapes_before_folding = WeakIdKeyDictionary()  # by the reshaped tensor
+_SHAPE_BEFORE = "_fxhooks_shape_before_folding"  # an attribute of the reshaped tensor
 
 
 def note_call(function: object, args: Sequence[Any], result: Any) -> None:
     """Tell ``run`` of an operation that came before the attention, in case it folded heads."""
-    is_reshaped = isinstance(result, Tensor) and _is_reshape(function, args)
-    if is_reshaped and not result.is_nested and steps.is_fold(args[0].shape, result.shape):
-        _shapes_before_folding[result] = args[0].shape
+    if not (args and isinstance(args[0], Tensor) and isinstance(result, Tensor)):
+        return
+    is_dense = not (args[0].is_nested or result.is_nested)
+    if (
+        is_dense
+        and steps.is_fold([*args[0].shape], [*result.shape])
+        and _is_reshape(function, args)
+    ):
+        setattr(result, _SHAPE_BEFORE, list(args[0].shape))
 
 
 def reshapes_before(node: fx.Node) -> list[fx.Node]:
@@ -206,8 +211,8 @@ def _run_fused(hooks: Hooks, *args: Any, **kwargs: Any) -> Tensor:
             "Attention over nested tensors has no scores and no weights. Pad them, and give a mask."
         )
     heads = 0
-    if (before := _shapes_before_folding.get(query)) is not None:
-        heads = steps.folded_heads(query, before, key, _shapes_before_folding.get(key, []))
+    if (before := getattr(query, _SHAPE_BEFORE, None)) is not None:
+        heads = steps.folded_heads(query, before, key, getattr(key, _SHAPE_BEFORE, []))
 
     def show(part: str, value: Tensor) -> Tensor:
         if not heads or part in (KEY, VALUE):
