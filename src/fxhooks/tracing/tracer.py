@@ -279,7 +279,7 @@ class HookTracer(fx.Tracer):
         if trace is not None and id(module) in trace.chosen_leaves:
             return "it is in leaf_modules"
         if trace is not None and path in trace.calls.failures:
-            return str(trace.calls.failures[path])
+            return trace.calls.failures[path]
         if isinstance(module, torch.jit.ScriptModule):
             return "it is compiled by TorchScript"
         if is_parallel(module):

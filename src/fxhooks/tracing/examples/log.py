@@ -47,6 +47,12 @@ class Log:
         logged: Answer = self._earlier[index][1]
         return logged
 
+    def skip_to(self, position: int) -> None:
+        """In a replay, go on as if this many questions had been asked."""
+        if self.is_replaying:
+            del self.answers[position:]
+            self.answers += self._earlier[len(self.answers) : position]
+
 
 _BLANKS: dict[type, torch.Tensor] = {}
 

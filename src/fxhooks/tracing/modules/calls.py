@@ -1,8 +1,9 @@
 """Calls of modules: a node for a leaf, or the module's own nodes between two shims."""
 
+import contextlib
 from functools import partial
 from types import CodeType, FunctionType
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import nn
 
@@ -14,6 +15,7 @@ from fxhooks.tracing.catching.context_variables import ContextVariables
 from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
+from fxhooks.tracing.examples.log import Diverged
 from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.failures import Cause, Untraceable
 from fxhooks.tracing.ledger import Ledger
@@ -66,7 +68,7 @@ class Calls:
         self.ledger = ledger
         self.function_modes = torch_private.function_mode_count() + 1  # with the tracer's own
         self.is_rehearsing = False  # what is recorded now will be taken back
-        self.failures: dict[str, Untraceable] = {}
+        self.failures: dict[str, str] = {}
         self._hookable = None if hookable is None else self.tree.ids_at(hookable)
         self._counts: dict[str, int] = {}
         self.variables = variables
@@ -185,12 +187,24 @@ class Calls:
         self, module: nn.Module, path: str, forward: AnyFunction, args: Args, kwargs: Kwargs
     ) -> object:
         """Record a module's own nodes. If that fails, take them back and make it a leaf."""
+        builder, log = self.recorder.builder, self.recorder.decisions.log
         open_call = partial(self._next_call, path, module)
-        result = self.attempts.attempt(open_call, forward, args, kwargs)
-        if not isinstance(result, Untraceable):
+        attempt = partial(self.attempts.attempt, open_call, forward, args, kwargs)
+        ending: list[Any] = log.ask(list)  # filled in if the attempts fail, for a replay to find
+        if ending:
+            # The graph assumes nothing of a leaf, whose code or state may have changed since. So a
+            # replay tries it only for what that teaches, and then goes on from the logged ending.
+            mark = self.attempts.begin(args, kwargs)
+            with contextlib.suppress(Diverged, Exception):  # logged answers may not fit now
+                attempt()
+            self.attempts.take_back(mark)
+        elif isinstance(result := attempt(), Untraceable):
+            ending += [str(result), builder.serial, len(log.answers)]
+        else:
             return result
-        self.failures[path] = result
-        return self.leaf(module, path, args, kwargs, str(result))
+        self.failures[path], builder.serial, position = ending
+        log.skip_to(position)
+        return self.leaf(module, path, args, kwargs, self.failures[path])
 
     def forward_of(self, module: nn.Module, name: str = "forward") -> AnyFunction:
         """The module's ``forward``, read as the model's code would, so that it is assumed."""

@@ -77,7 +77,7 @@ class GraphBuilder:
     """Adds all nodes of a pass to the tracer's graph, each through the journal.
 
     Attributes:
-        serial: the id of the next node. It only grows.
+        serial: the id of the next node. It grows, except where a replay skips to a logged id.
         liveness: which values the model's code holds, and so a continuation may need.
         droppable: the nodes that ``finish`` erases, unless something uses them.
         branches_on_data: whether a guard has been made from the contents of an example.
