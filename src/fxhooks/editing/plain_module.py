@@ -3,6 +3,8 @@
 import copy
 import operator
 import os
+import types
+import typing
 from collections.abc import Callable
 
 import torch
@@ -155,6 +157,8 @@ def _suit_stock_code(graph: fx.Graph, known: Provenance) -> None:
                     node.type = cls
                 case patterns.Equal(bool() | int() | float() | str() as value):
                     node.type = type(value)
+        if isinstance(node.type, types.UnionType):  # PyTorch 2.9 cannot import `a | b` by name
+            node.type = typing.Union[typing.get_args(node.type)]  # noqa: UP007
         retracing.mark_wrapped(node)
 
 
