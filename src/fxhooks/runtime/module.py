@@ -145,8 +145,9 @@ class TracedModule(torch_private.ModuleView):
             return vars(self)[GRAPH]
         if self._model_has("graph") and classes.is_asked_by_model(self):
             return self.viewed_model().graph  # type: ignore[return-value]
-        # torch.export interprets this graph, and so would miss the others and the own __call__.
-        if torch.compiler.is_exporting() and not self._is_one_graph():
+        # torch.export interprets this graph, and so would miss the others, and all round it.
+        has_hooks = torch_private.has_hooks(self) or torch_private.has_hooks(self.viewed_model())
+        if torch.compiler.is_exporting() and (has_hooks or not self._is_one_graph()):
             return graph_that_calls(self)
         return self.fx_graphs()[self.fx_shown()]
 
