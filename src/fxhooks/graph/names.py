@@ -106,8 +106,8 @@ def unseen_sites(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> lis
 
 def only_unseen(graphs: Sequence[fx.Graph], found: list[Site], root: nn.Module) -> list[Site]:
     def is_unseen(site: Site) -> bool:
-        has_node = any(nodes_for(site, graph, root) for graph in graphs)
-        return not has_node and any(holders(graph, site.owner) for graph in graphs)
+        is_held = any(holders(graph, site.owner) for graph in graphs)  # the cheaper test
+        return is_held and not any(nodes_for(site, graph, root) for graph in graphs)
 
     return list(filter(is_unseen, found)) if graphs else found
 

@@ -4,7 +4,8 @@ import dataclasses
 import enum
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from torch import fx, nn
@@ -152,6 +153,16 @@ class CompiledGraph:
         return {node: position for position, node in enumerate(self.order)}
 
     def add_hook(self, hook: Hook, root: nn.Module | None = None) -> None:
+        self.add_hooks([hook], root)
+
+    def add_hooks(self, hooks: Iterable[Hook], root: nn.Module | None = None) -> None:
+        added: dict[fx.Node, list[Hook]] = defaultdict(list)
+        for hook in hooks:
+            for own, node in self._place(hook, root):
+                added[node].append(own)
+        self._set({node: (*self._hooks_on(node), *new) for node, new in added.items()})
+
+    def _place(self, hook: Hook, root: nn.Module | None) -> list[tuple[Hook, fx.Node]]:
         found = names.nodes_for(hook.site, self.graph, nn.Module() if root is None else root)
         # A multi-head layer is a leaf, whose own code has to be watched for the parts.
         at_nodes = [(site, node) for site, node in found if not (site.inner and site.inner.layer)]
@@ -161,12 +172,11 @@ class CompiledGraph:
                 own = dataclasses.replace(hook, site=site) if site is not hook.site else hook
                 before = attention.reshapes_before(node) if site.inner else []
                 placed += [(own, each) for each in (*before, node)]
-        for own, node in placed:
-            self._set(node, (*self._hooks_on(node), own))
         self._placed[hook] = placed
         is_missing = not found and names.holders(self.graph, hook.site.owner)
         if is_missing or len(at_nodes) < len(found):
             self.elsewhere = [*self.elsewhere, hook]
+        return placed
 
     def remove_hooks(self, gone: set[Hook]) -> None:
         self.elsewhere = [hook for hook in self.elsewhere if hook not in gone]
@@ -176,8 +186,8 @@ class CompiledGraph:
         unwanted = {own for own, _ in placed}
         for own in unwanted:
             self._hide(own)
-        for node in {node for _, node in placed}:
-            self._set(node, tuple(each for each in self._hooks_on(node) if each not in unwanted))
+        held = {node: self._hooks_on(node) for _, node in placed}
+        self._set({node: tuple(h for h in held[node] if h not in unwanted) for node in held})
 
     def refuse_lost_hooks(self) -> None:
         """For a graph that leaves the traced module, and so can only fire hooks at its nodes."""
@@ -209,13 +219,14 @@ class CompiledGraph:
         found = self.active.get(self._positions[node])
         return found.hooks if found else ()
 
-    def _set(self, node: fx.Node, hooks: tuple[Hook, ...]) -> None:
+    def _set(self, changed: dict[fx.Node, tuple[Hook, ...]]) -> None:
         active = dict(self.active)  # a call that is under way keeps the table that it began with
-        ends = [node.all_input_nodes[0], node] if node.target is shims.leave else [node]
-        for each in ends:
-            active[self._positions[each]] = AtNode(node, hooks)
-            if not hooks:
-                del active[self._positions[each]]
+        for node, hooks in changed.items():
+            ends = [node.all_input_nodes[0], node] if node.target is shims.leave else [node]
+            for each in ends:
+                active[self._positions[each]] = AtNode(node, hooks)
+                if not hooks:
+                    del active[self._positions[each]]
         self.active = active
 
     def show_hooks(self) -> None:

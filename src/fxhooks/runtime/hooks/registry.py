@@ -73,8 +73,7 @@ class NodeHooks:
 
     def _place(self, gm: nn.Module, compiled: CompiledGraph, hooks: Iterable[Hook]) -> None:
         compiled.prepare(gm, with_hooks=True)
-        for hook in hooks:
-            compiled.add_hook(hook, gm)
+        compiled.add_hooks(hooks, gm)
 
     def _changed(self, gm: nn.Module) -> None:
         self.firing.forget(self.all)

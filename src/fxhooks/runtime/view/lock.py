@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ _REASON = "fxhooks cannot trace a graph, or fire node hooks without one, inside 
 
 class _Thread(threading.local):
     is_tracing = False
+    seconds = 0.0
 
 
 _thread = _Thread()
@@ -30,13 +32,18 @@ if hasattr(os, "register_at_fork"):  # the thread that holds the lock does not e
 @contextlib.contextmanager
 def tracing() -> Iterator[None]:
     """Held by the tracer, for the time of one trace."""
-    was_tracing = _thread.is_tracing
+    was_tracing, origin = _thread.is_tracing, time.perf_counter() - _thread.seconds
     with _locks[-1]:
         try:
             _thread.is_tracing = True
             yield
         finally:
-            _thread.is_tracing = was_tracing
+            _thread.is_tracing, _thread.seconds = was_tracing, time.perf_counter() - origin
+
+
+def seconds_spent_tracing() -> float:
+    """By this thread so far. A profiler takes it off the time of the call that needed the trace."""
+    return _thread.seconds
 
 
 def is_tracing() -> bool:
