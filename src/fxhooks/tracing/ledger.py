@@ -19,6 +19,13 @@ from fxhooks.tracing.journal import Journal
 
 
 class Ledger:
+    """Collects the assumptions that become the entry check, and the reasons that ``explain`` gives.
+
+    Every entry is written through the journal, so code that is rolled back and kept whole leaves
+    no assumption behind. Where two entries are about one thing the first stands, since it describes
+    the state at the start of the call.
+    """
+
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._arguments: dict[str, Pattern] = {}

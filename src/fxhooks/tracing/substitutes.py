@@ -18,6 +18,12 @@ Substitute = TypeVar("Substitute")
 
 
 class Substitutes:
+    """The registry of stand-ins, each with the original that it stands for.
+
+    The model's code can hand a substitute on as a value. Whatever compares, assumes or stores
+    such a value must first map it back with ``original``, so that no graph ever holds a substitute.
+    """
+
     def __init__(self, session: Session) -> None:
         self.session = session
         self._originals: dict[int, tuple[object, object]] = {}

@@ -20,6 +20,17 @@ _NO_MODEL = nn.Module()
 
 
 class FactCheck:
+    """Checks one graph's facts about its model, and about the variables outside the model.
+
+    A full check reads each fact in Python. After one has passed, a ``Snapshot`` remembers the
+    very objects that it found, and later calls only compare identities.
+
+    Attributes:
+        variables: the user's own globals. A hook may change one, so ``confirm`` checks them too.
+        steady: functions, classes and the variables of libraries, which are checked on entry only.
+        last_broken: the fact that failed last, with its words. It is tried first.
+    """
+
     def __init__(self, facts: Iterable[Fact], variables: tuple[GlobalFact, ...] = ()) -> None:
         self.facts = list(facts)
         self.variables = tuple(each for each in variables if not each.is_steady)

@@ -24,6 +24,13 @@ def _tells_tensors_apart(cls: object) -> bool:
 
 
 class Builtins:
+    """Replacements for ``isinstance``, ``type``, ``len`` and their like, in the model's globals.
+
+    The real ones would describe the proxy, or insist on a constant. These answer for the value
+    that the proxy stands for, and leave a guard or an assumption behind for each answer that
+    another call could change. Given anything but a proxy, each does what the built-in does.
+    """
+
     def __init__(self, recorder: Recorder, variables: Variables, admits_to_tracing: bool) -> None:
         self.admits_to_tracing = admits_to_tracing
         self.session = recorder.session
@@ -96,7 +103,7 @@ class Builtins:
         return self._getattr(value, name, MISSING) is not MISSING
 
     def _getattr(self, value: object, name: str, *default: object) -> object:
-        name = self.decisions.fix(name) if type(name) is Value else name  # type: ignore[comparison-overlap]
+        name = self.decisions.fix(name) if type(name) is Value else name
         if type(value) is Value and default and not self._hasattr(value, name):
             return default[0]
         cls = value if isinstance(value, type) else type(value)

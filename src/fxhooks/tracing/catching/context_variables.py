@@ -32,6 +32,13 @@ class _Setting:
 
 
 class ContextVariables:
+    """Follows the ``ContextVar``s that the model's code has set and not yet reset.
+
+    Each has an ``open_mode`` node from the first module call after its ``set``. At its ``reset``
+    that node gets a ``close_mode`` if a hook or a leaf could have read the variable in between,
+    and is erased otherwise.
+    """
+
     def __init__(self, containers: Containers) -> None:
         self.builder = containers.builder
         self.session = containers.builder.session

@@ -56,7 +56,15 @@ class OperationMode(TorchFunctionMode):
 
 
 class Functions:
-    """A function in Python is caught by its code; any other, by the names that lead to it."""
+    """Puts a substitute in the place of each function that has a rule in ``rules.py``.
+
+    A function in Python is caught by swapping its code, so it is caught however it was imported.
+    One in C has no code: it is caught by the names that lead to it, for which ``surroundings.py``
+    calls ``substitute``. There is one substitute for each original, so ``is`` still works.
+
+    A *service* is an object whose every use becomes a node: a logger, a stream, an event, or
+    something that the root uses and the tracer does not understand (``Plan.opaque``).
+    """
 
     def __init__(
         self,

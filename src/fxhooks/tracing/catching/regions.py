@@ -28,7 +28,12 @@ Context = contextlib.AbstractContextManager[object]
 
 
 class Regions:
-    """The contexts also take effect while tracing, so that example values have eager's dtypes."""
+    """Turns a ``with`` block into an ``open_mode`` node and a ``close_mode`` node.
+
+    A context that has a rule, such as ``autocast``, also takes effect while tracing, so that the
+    example values have eager's dtypes. An unknown one is only recorded, and only where its
+    function cannot be kept whole. Regions close in the reverse of the order in which they opened.
+    """
 
     def __init__(
         self, builder: GraphBuilder, operands: Operands, containers: Containers, patcher: Patcher

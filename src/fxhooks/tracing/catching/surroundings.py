@@ -34,6 +34,14 @@ class Globals:
 
 
 class Surroundings:
+    """Prepares the globals and the closure of each function, when that function first starts.
+
+    The bytecode tells which names the function reads and writes. A name that holds a function
+    with a rule gets its substitute, and one that holds a Python module gets a view that reports
+    each attribute read. Every patch goes through the ``Patcher``, except the stand-ins for classes
+    such as ``int``: those are swapped in and out round each call, in ``on_start`` and ``on_end``.
+    """
+
     def __init__(
         self,
         functions: Functions,

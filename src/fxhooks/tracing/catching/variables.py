@@ -65,7 +65,7 @@ class Variables:
         self._classes: dict[type, Reach] = {}
         self._namespaces: dict[type, Namespace] = {}
         self._patterns: dict[int, tuple[object, Pattern, dict[str, type]]] = {}
-        self._hidden: dict[object, type] = {}
+        self._hidden: dict[str, type] = {}
 
     def use(self, reach: Reach, phase: Phase) -> None:
         """The code that reaches these is about to run."""

@@ -30,6 +30,12 @@ class Test(enum.Flag):
 
 @dataclasses.dataclass
 class Scan:
+    """The static analysis of one code object. It is cached, and must not be changed once made.
+
+    An *offset* is a position in the bytecode, as ``frame.f_lasti`` gives. An *index* is a position
+    in ``steps``, where one instruction may have become several steps.
+    """
+
     steps: list[Step]
     offsets: list[int]
     globals_read: set[str] = dataclasses.field(default_factory=set)

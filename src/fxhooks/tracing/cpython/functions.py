@@ -6,6 +6,13 @@ from types import CodeType, FrameType, FunctionType, MethodType
 
 
 class FunctionIndex:
+    """The function objects that a trace has come across, by their code.
+
+    A frame only leads to its code, but a function's closure and defaults have to be assumed, and
+    keeping it whole means patching it. Most are noted as the model's code loads them. For the rest
+    the garbage collector is asked who refers to the code.
+    """
+
     def __init__(self) -> None:
         self._local: dict[int, CodeType] = {}
         self._functions: dict[int, list[FunctionType]] = {}

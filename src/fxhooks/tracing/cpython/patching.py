@@ -16,6 +16,12 @@ COPIES: weakref.WeakSet[types.FunctionType] = weakref.WeakSet()
 
 
 class Patcher:
+    """Makes patches, and undoes them newest first.
+
+    A patch is visible to all threads, so each replacement must pass through for the others.
+    Patches of names can be suspended, since an import during the trace would copy them for good.
+    """
+
     def __init__(self) -> None:
         stack = self._stack = contextlib.ExitStack()
         self._names: list[tuple[dict[str, object], str, object, object]] = []

@@ -35,7 +35,12 @@ class Listener(Protocol):
 
 
 class Profiler:
-    """Holds the interpreter's profile function during a trace, but not while paused."""
+    """Owns the interpreter's profile function (``sys.setprofile``) during a trace, and the phase.
+
+    The function is installed while the model's code runs, and removed while the tracer's own does,
+    for speed. It passes each event to ``listener`` with the phase set to ``PAUSED``. Events in the
+    tracer's own frames, in imports, in finalizers and in signal handlers are not passed on.
+    """
 
     listener: Listener
 

@@ -44,6 +44,15 @@ _STARS: dict[object, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWOR
 
 
 class Inputs:
+    """Makes the placeholders, and the arguments with which the root's ``forward`` is traced.
+
+    The model's code never gets the user's own tensors or containers, only copies. A container that
+    appears twice in the examples is one object in the trace too, behind a guard.
+
+    Attributes:
+        convention: how a call's arguments map to the placeholders, once ``make`` has run.
+    """
+
     def __init__(
         self,
         builder: GraphBuilder,
@@ -85,6 +94,7 @@ class Inputs:
                 lambda: self.options.is_inside_a_call
             )
             place = (node.target,) if is_given and is_varied else None
+            adopted: object
             if _is_tangled(value):
                 adopted, pattern = self._whole(self.shadows.private_copy(value), node)
             else:
@@ -114,7 +124,7 @@ class Inputs:
         """The signature, and for each parameter its value and whether that is to be constant."""
         options = self.options
         args, kwargs = options.example_args or (), options.example_kwargs or {}
-        declared = getattr(type(root := self.shadows.tree.root), options.method, None)
+        declared: Any = getattr(type(root := self.shadows.tree.root), options.method, None)
         # An object that is set as `forward` may wrap the class's function, and pass `self` itself.
         if not inspect.isroutine(forward) and inspect.unwrap(forward) is inspect.unwrap(declared):
             signature = inspect.signature(types.MethodType(forward, root))

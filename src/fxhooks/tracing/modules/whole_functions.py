@@ -23,6 +23,14 @@ _DECISIONS = (Cause.DATA, Cause.NO_EXAMPLES, Cause.VARIES, Cause.RAISES)
 
 
 class WholeFunctions:
+    """Chooses the functions to keep whole, and records each call of one as a single node.
+
+    A failure lists the functions that were running, innermost first. Each attempt blames the first
+    that has not been blamed, so the unit that is kept whole grows until the trace succeeds. For a
+    child the choice holds under that module's path. For the root it goes into the plan, since the
+    root can only be tried again by another pass.
+    """
+
     def __init__(
         self,
         recorder: Recorder,

@@ -24,6 +24,13 @@ UNCHANGED = object()  # the attribute is as it was before the call, and may be a
 
 
 class Writes:
+    """Records ``self.name = value`` as a node, and makes later reads of that attribute nodes too.
+
+    An attribute is either assumed or live, never both: one that is read as a constant and written
+    later goes into ``read_too_early``, and the next pass reads it live from the start. The write
+    only reaches the module's shadow, so the model itself is unchanged.
+    """
+
     def __init__(self, recorder: Recorder, shadows: Shadows, ledger: Ledger, plan: Plan) -> None:
         self.session = recorder.session
         self.builder = recorder.builder

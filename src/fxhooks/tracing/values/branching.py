@@ -35,7 +35,12 @@ class Missed:
 
 
 class Branching:
-    """``branches`` ends with the one that has just missed; the graph began at the others."""
+    """Tells a replay when it has reached the guard that missed, and switches it to real values.
+
+    Up to that point the log answers every question, and nothing is computed. A continuation can
+    itself miss a guard, so there may be several branches, in the order of their node ids. The
+    last is the one that has just missed; the earlier ones are replayed from the log as well.
+    """
 
     def __init__(
         self,

@@ -23,6 +23,14 @@ from fxhooks.tracing.values.proxies import Method, Value
 
 
 class Containers:
+    """Keeps the lists, dicts and objects of the model's code in step with those of the graph.
+
+    The model's code holds a real container with proxies in it. Once that crosses a module's edge,
+    a node makes its twin at run time (``Operands.bindings``). The model's changes flow to the twin
+    as ``amend`` or ``refill`` nodes. The changes of hooks and leaves flow back when ``rebind`` or
+    ``absorb`` replaces each proxy in the container with a new read of the twin.
+    """
+
     def __init__(
         self,
         builder: GraphBuilder,

@@ -51,6 +51,20 @@ class _Tentative(NamedTuple):
 
 
 class Decisions:
+    """Answers Python when it needs a real value: for an ``if``, a loop, an index or a string.
+
+    Each answer comes from the example, through the log, and has one of three outcomes:
+
+    - The entry check can vouch for it (``Knowledge.assume``), as for ``self.training``.
+    - A guard checks it at each call, as for ``x.dim() == 3``.
+    - A guard would miss on ordinary calls, as for ``x.sum() > 0``, or there is no example. Then
+      the running code fails, and is kept whole. ``_obstacle`` makes that choice.
+
+    Attributes:
+        tentative: answers whose guards ``settle`` may still take back, since the asker may only
+            have been testing the value's type or writing an assertion's message.
+    """
+
     def __init__(
         self, builder: GraphBuilder, branching: Branching, ledger: Ledger, is_inside_a_call: bool
     ) -> None:

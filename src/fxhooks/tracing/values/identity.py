@@ -27,6 +27,13 @@ _SINGLETONS = (torch.dtype, torch.layout)
 
 
 class Identity:
+    """Makes identity tests on proxies come out as they would on the real values.
+
+    ``deliver`` runs as a value is made, and can still hand out the constant itself, or the earlier
+    proxy for the same tensor. The ``check_`` methods run when it is too late for that, and blame
+    the running function if one of its tests would come out wrong.
+    """
+
     def __init__(self, decisions: Decisions) -> None:
         self.session = decisions.session
         self.decisions = decisions

@@ -49,6 +49,33 @@ _STATEMENTS = (operator.setitem, operator.delitem, setattr, delattr)
 
 
 class Recorder:
+    """Turns each operation on proxies into a node, and works out the ``Knowledge`` of its result.
+
+    ``record`` does that in four steps:
+
+    1. ``inference.before_running`` merges the flags of the inputs, and guesses the result's class.
+    2. If all inputs have example values, the operation runs on them, and ``inference.learn``
+       notes the value and what the sandbox saw, such as a shape that follows data.
+    3. ``inference.tell_sizes_from_data`` clears ``from_data`` for a size or a dtype.
+    4. ``present`` gives the model a proxy, or the value itself if that is ``None`` or a string.
+
+    The flags change no node. They matter later, when Python needs a value and ``Decisions`` must
+    choose between a guard and keeping the code whole. In a child, with ``x`` of shape (2, 4):
+
+    =======================  =========  =========  ========  ==============================
+    Expression               value      from_data  volatile  An ``if`` on it gives
+    =======================  =========  =========  ========  ==============================
+    ``x``                    a tensor   yes        no
+    ``x.shape[0] == 2``      ``True``   no         no        a guard, which rarely misses
+    ``x.sum() > 0``          a tensor   yes        no        a leaf: the answer follows data
+    ``x[x > 0]``             a tensor   yes        yes
+    ``len(x[x > 0]) == 2``   ``False``  no         yes       a leaf: this size follows data
+    =======================  =========  =========  ========  ==============================
+
+    With no examples each value is ``UNKNOWN``, only its class is guessed, and all three give a
+    leaf. The root cannot be a leaf, so there they give guards, or wait for the first call.
+    """
+
     def __init__(
         self,
         tree: Tree,
