@@ -1,4 +1,4 @@
-"""Steer distilgpt2 with a node hook on the residual stream, and generate on the graph."""
+"""Steer distilgpt2 with a node hook on the residual stream. Nothing is traced."""
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -16,13 +16,12 @@ options = {
 }
 options["pad_token_id"] = tokenizer.eos_token_id
 
-traced = fxhooks.symbolic_trace(model, example_kwargs=dict(prompt))
 RESIDUAL = "transformer.h.2.add_1"  # the last sum of the third block
 
 
 def residual_after(text):
     with torch.no_grad():
-        _, values = fxhooks.capture(traced, RESIDUAL)(**tokenizer(text, return_tensors="pt"))
+        _, values = fxhooks.capture(model, RESIDUAL)(**tokenizer(text, return_tensors="pt"))
     return values[RESIDUAL]["output"][0, -1]
 
 
@@ -33,13 +32,13 @@ def steer(node_or_module, args, output):
     return output + 0.7 * direction
 
 
-with fxhooks.register_node_hook(traced, RESIDUAL, steer):
-    steered = traced.generate(**prompt, **options)
+with fxhooks.register_node_hook(model, RESIDUAL, steer):
+    steered = model.generate(**prompt, **options)
 
-# That sum is also the block's output, so a module hook on the eager model can check the result.
+# That sum is also the block's output, so a module hook can check the result.
 with model.transformer.h[2].register_forward_hook(steer):
     assert torch.equal(steered, model.generate(**prompt, **options))
-plain = traced.generate(**prompt, **options)
+plain = model.generate(**prompt, **options)
 assert not torch.equal(steered, plain)
 
 print(f"Plain:   {tokenizer.decode(plain[0])!r}")

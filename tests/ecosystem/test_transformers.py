@@ -33,6 +33,15 @@ def test_gpt2_validates_at_another_length_and_can_be_steered():
     assert not torch.allclose(steered.logits, plain)
 
 
+def test_gpt2_without_examples_gives_eagers_logits_and_text():
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    traced, tokens = fxhooks.symbolic_trace(model), torch.randint(1000, (2, 8))
+    options = {"max_new_tokens": 6, "do_sample": False, "pad_token_id": 50256}
+    with torch.no_grad():
+        assert_equal(traced(tokens).logits, model(tokens).logits)
+    assert torch.equal(traced.generate(tokens, **options), model.generate(tokens, **options))
+
+
 def tiny_gpt2():
     config = transformers.GPT2Config(vocab_size=32, n_embd=16, n_layer=2, n_head=2, use_cache=False)
     return transformers.GPT2LMHeadModel(config).eval()

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Iterable
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from fxhooks.compat.checkpoints import is_recomputing
 from fxhooks.eager import switches
@@ -21,7 +22,6 @@ from fxhooks.eager.switches import Call, Wrappers
 from fxhooks.eager.targets import targets_of
 from fxhooks.errors import HookError
 from fxhooks.graph.unseen import can_be_called, module_at
-from fxhooks.nesting import Args, Kwargs
 from fxhooks.runtime import nodes, retracing
 from fxhooks.runtime.copies import OwnForward, forward_of
 from fxhooks.runtime.hooks.table import Hook
@@ -62,15 +62,14 @@ class Trigger(OwnForward):
         self.paths: dict[LastingHooks, str] = {}
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        return lock.uncompiled(self._call, args, kwargs)
-
-    def _call(self, args: Args, kwargs: Kwargs) -> object:
+        if is_dynamo_compiling():
+            return lock.uncompiled(self, *args, **kwargs)
         call = self.__wrapped__
         for hooks, path in list(self.paths.items()):
             scope = switches.handler_of(hooks)
             is_handled = isinstance(scope, Scope) and self.module in scope.paths
             if path in hooks.targets and not is_handled and not lock.is_tracing():
-                call = functools.partial(self._open_scope, hooks, path, call)
+                call = functools.partial(lock.uncompiled, self._open_scope, hooks, path, call)
         return call(*args, **kwargs)
 
     def _open_scope(

@@ -64,11 +64,12 @@ class Switch:
         self.replaced = vars(module).get(name)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        return lock.uncompiled(self._call, args, kwargs)
-
-    def _call(self, args: Args, kwargs: Kwargs) -> object:
         handlers = () if lock.is_tracing() else tuple(dict.fromkeys(_thread.handlers.values()))
-        return without_modes(self._proceed, handlers, (), *args, **kwargs)
+        popped = pop_modes(OwnCodeMode)
+        try:
+            return self._proceed(handlers, (), *args, **kwargs)
+        finally:
+            push_modes(popped)
 
     def _proceed(
         self, handlers: Sequence[Handler], wrappers: Wrappers, /, *args: object, **kwargs: object

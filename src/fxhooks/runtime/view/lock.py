@@ -61,20 +61,20 @@ def held() -> contextlib.AbstractContextManager[object]:
     return _locks[-1]
 
 
-def _call(function: Callable[..., Result], *args: object) -> Result:
-    return function(*args)
+def _call(function: Callable[..., Result], /, *args: object, **kwargs: object) -> Result:
+    return function(*args, **kwargs)
 
 
 _hidden_call: list[Callable[..., Any]] = []  # made when Dynamo is there, to avoid importing it
 
 
-def uncompiled(function: Callable[..., Result], *args: object) -> Result:
+def uncompiled(function: Callable[..., Result], /, *args: object, **kwargs: object) -> Result:
     """Call ``function`` out of the sight of Dynamo."""
     if not torch_private.is_dynamo_loaded():
-        return function(*args)
+        return function(*args, **kwargs)
     if not _hidden_call:
         _hidden_call.append(torch.compiler.disable(_call, reason=_REASON))
-    return _hidden_call[0](function, *args)
+    return _hidden_call[0](function, *args, **kwargs)
 
 
 def _call_locked(function: Callable[[], Result]) -> Result:
