@@ -13,20 +13,25 @@ _CHECKPOINT = "torch.utils.checkpoint"
 _COMPOSABLE = "torch.distributed._composable.checkpoint_activation"
 
 
-def open_checkpoints(frame: FrameType | None) -> Iterator[tuple[object, str, FrameType | None]]:
+def open_checkpoints(
+    frame: FrameType | None, until: int = 0
+) -> Iterator[tuple[object, str, FrameType | None]]:
     """Each checkpoint whose forward pass is running at ``frame``, innermost first.
+
+    Args:
+        until: the id of a frame above which not to look.
 
     Yields:
         The object and the attribute that hold the function, and the frame that opened the
         checkpoint. A composable checkpoint is opened by a pre-hook, and has no such frame.
     """
-    for frame in _checkpoint_frames(frame):  # noqa: B020
-        local = frame.f_locals
+    for opener in _checkpoint_frames(frame, until):
+        local = opener.f_locals
         steps = getattr(local.get("gen"), "gi_frame", None)
         if "ctx" in local and "run_function" in local:
-            yield local["ctx"], "run_function", frame
+            yield local["ctx"], "run_function", opener
         elif steps is not None and "new_frame" in steps.f_locals:
-            yield steps.f_locals["new_frame"], "recompute_fn", frame
+            yield steps.f_locals["new_frame"], "recompute_fn", opener
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     if hooks is not None and getattr(hooks[0], "__module__", None) == _CHECKPOINT:
         cells = dict(zip(hooks[0].__code__.co_freevars, hooks[0].__closure__, strict=True))
@@ -50,8 +55,8 @@ def is_composable_checkpoint(module: nn.Module) -> bool:
     return any(getattr(hook, "__module__", None) == _COMPOSABLE for hook in hooks)
 
 
-def _checkpoint_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
+def _checkpoint_frames(frame: FrameType | None, until: int = 0) -> Iterator[FrameType]:
+    while frame is not None and id(frame) != until:
         if frame.f_globals.get("__name__") == _CHECKPOINT:
             yield frame
         frame = frame.f_back

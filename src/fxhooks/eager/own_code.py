@@ -40,6 +40,7 @@ from fxhooks.runtime.hooks.table import AtNode, lone_node
 from fxhooks.runtime.nodes import Address, Lines, NodeHook
 from fxhooks.runtime.view.fallbacks import own_method
 from fxhooks.selection import glob, join
+from fxhooks.torch_private import parameter_table
 from fxhooks.tracing.cpython.frames import Origin, origin_of
 
 
@@ -56,6 +57,7 @@ class Pass:
         passed_over: the paths of shared modules that were called under another parent.
         open: the paths of the modules whose calls are under way.
         own_code: that of the innermost module, if it is being watched.
+        searched: the id of the running frame above which all checkpoints have been noted.
     """
 
     naming: Naming | None
@@ -67,10 +69,11 @@ class Pass:
     passed_over: set[str] = dataclasses.field(default_factory=set)
     open: tuple[str, ...] = ()
     own_code: "OwnCode | None" = None
+    searched: int = 0
 
     def snapshot(self, frame: FrameType | None) -> "Pass":
         """A copy from which a checkpoint that was opened at ``frame`` can start again."""
-        result = dataclasses.replace(self, naming=None, own_code=None)
+        result = dataclasses.replace(self, naming=None, own_code=None, searched=0)
         result.calls, result.counts = self.calls.copy(), self.counts.copy()
         if self.own_code is not None:
             result.own_code = self.own_code.resumed(result, frame)
@@ -124,7 +127,7 @@ class OwnCode:
             visits = self._visits(attention.PARTS, attention.MULTI_HEAD)
             return attention.run_layer(self.module, function, args, kwargs, visits)
         given = [*args, *kwargs.values()]
-        self.live.update(map(id, given[:1]), map(id, self.module.parameters(recurse=False)))
+        self.live.update(map(id, given[:1]), map(id, parameter_table(self.module).values()))
         self.holds_numbers = _has_numbers(given)
         needs_einops = operations.einops_as_operations if target.needs_einops else None
         try:

@@ -24,13 +24,16 @@ class _Recomputation:
         return self.restore(lambda: self.function(*args))
 
 
-def remember(owner: object, snapshot: Callable[[FrameType | None], Restore]) -> None:
+def remember(
+    owner: object, snapshot: Callable[[FrameType | None], Restore], until: int = 0
+) -> None:
     """Wrap each open checkpoint that ``owner`` has not wrapped yet.
 
     Call this before each change to the state, so that a checkpoint that is new to it has not
     changed that state yet. ``snapshot`` is given the frame that opened the checkpoint.
+    ``until`` is the id of a running frame that has made this call already.
     """
-    for holder, name, frame in open_checkpoints(sys._getframe(1)):
+    for holder, name, frame in open_checkpoints(sys._getframe(1), until):
         function = getattr(holder, name)
         if not (isinstance(function, _Recomputation) and owner in function.owners):
             setattr(holder, name, _Recomputation(owner, snapshot(frame), function))

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -158,12 +159,13 @@ class Scope:
     ) -> object:
         state, path = self.state, self._path_of(module)
         assert state is not None
-        outer = state.open, state.own_code
+        outer = state.open, state.own_code, state.searched
         try:
             if path is None:
                 state.own_code = None
                 return proceed(wrappers, *args, **kwargs)
             self._remember()
+            state.searched = id(sys._getframe())
             if is_composable_checkpoint(module):  # it will call the module again, as of now
                 wrappers = (*wrappers, functools.partial(self._remember_as, self._snapshot(None)))
             target, number = self.targets[path], self._count_call(state, path)
@@ -178,7 +180,7 @@ class Scope:
                 return AtNode(node, hooks).around(call, args, kwargs)
             return call(*args, **kwargs)
         finally:
-            state.open, state.own_code = outer
+            state.open, state.own_code, state.searched = outer
 
     def _path_of(self, module: nn.Module) -> str | None:
         """The path under which this call is made. A shared module has one in each parent."""
@@ -220,7 +222,7 @@ class Scope:
     # Checkpoints
 
     def _remember(self) -> None:
-        recomputation.remember(self.owner, self._snapshot)
+        recomputation.remember(self.owner, self._snapshot, self.state.searched if self.state else 0)
 
     def _remember_as(
         self, restore: recomputation.Restore, forward: Call, /, *args: object, **kwargs: object

@@ -53,7 +53,7 @@ class OwnForward:
 
 def class_forward(module: nn.Module) -> Any:
     """The ``forward`` of a module's class. A script module's cannot be read as an attribute."""
-    return next(vars(cls)["forward"] for cls in type(module).__mro__ if "forward" in vars(cls))
+    return getattr(type(module), "forward", None) or inspect.getattr_static(type(module), "forward")
 
 
 def forward_of(module: nn.Module) -> OwnForward | None:

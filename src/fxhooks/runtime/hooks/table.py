@@ -48,9 +48,12 @@ class Request:
     hooks: list[Hook] = dataclasses.field(default_factory=list)
 
 
+_NO_GRAPH = fx.Graph()  # it stays empty
+
+
 def lone_node(name: str, op: str, target: Any) -> fx.Node:
     """A node to give to a hook, for a value that has none in any graph."""
-    node = fx.Graph().create_node(op, target, name=name.rpartition(".")[2])
+    node = fx.Node(_NO_GRAPH, name.rpartition(".")[2], op, target, (), {})
     node.meta[nodes.FULL_NAME] = name
     return node
 
