@@ -134,6 +134,19 @@ def test_a_queue_of_a_writing_thread_gets_nothing():
     assert torch.equal(waiting[0], X * 5)
 
 
+def test_a_queue_that_the_root_fills_and_a_leaf_empties():
+    jobs = queue.Queue()
+    jobs.put(2)
+
+    def forward(self, x):
+        jobs.put(3)
+        return self.scale(x)
+
+    model = module(forward, scale=module(lambda self, x: x * jobs.get()))
+    traced = fxhooks.symbolic_trace(model, example_args=X)
+    assert [traced(X)[0].item() for _ in range(2)] == [2, 3]
+
+
 def test_a_leaf_that_only_reads_is_tried_on_the_examples(tmp_path):
     path = tmp_path / "gain"
     path.write_text("2")

@@ -60,6 +60,13 @@ def has_exact_type(value: Any, name: str) -> bool:
         return type(value).__name__.replace("FakeTensor", "Tensor") == name
 
 
+def has_attribute(value: Any, name: str) -> bool:
+    if torch.jit.is_scripting():
+        return False  # a tensor has none of its own there
+    else:
+        return hasattr(value, name)
+
+
 def is_constant(value: Any, expected: Any) -> bool:
     """``value == expected``, for a value that may be a tensor in another call."""
     if torch.jit.is_scripting():

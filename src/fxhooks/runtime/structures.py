@@ -50,7 +50,16 @@ UNSET = (
 )
 _STORAGES = (OrderedDict, dict, list, tuple, types.SimpleNamespace)
 # Their objects are services or values, and not data that is worth looking into.
-_SERVICES = ("logging", "os", "typing", "re", "importlib", "_frozen_importlib", "dataclasses")
+_SERVICES = (
+    "logging",
+    "os",
+    "typing",
+    "re",
+    "importlib",
+    "_frozen_importlib",
+    "dataclasses",
+    "queue",
+)
 _NOT_DATA = (pathlib.PurePath, threading.Thread, threading.local)
 _BUILT_IN = ("builtins", "collections", "types")
 _NEVER_OPENED = (

@@ -63,7 +63,7 @@ def rules() -> tuple[Rule, ...]:
         Rule(Treatment.STATEMENT, (logging.debug, logging.info, logging.warning, logging.error)),
         Rule(Treatment.EFFECT, (torch.save, torch.jit.save, torch.export.save, torch.from_file)),
         Rule(Treatment.EFFECT, (torch.cuda.synchronize, torch.accelerator.synchronize)),
-        Rule(Treatment.EFFECT, (queue.Queue.put,)),
+        Rule(Treatment.EFFECT, (queue.Queue.put, queue.Queue.get)),
         Rule(Treatment.COLLECTIVE, _collectives()),
         Rule(Treatment.QUERY, (torch.get_default_device,)),
         Rule(Treatment.QUERY, (torch.is_grad_enabled, torch.is_inference_mode_enabled)),

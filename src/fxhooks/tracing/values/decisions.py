@@ -315,7 +315,9 @@ class Decisions:
 
         def test(node: fx.Node) -> fx.Node:
             given = [self._operand(each) for each in args]
-            node = self.builder.helper(question, node, *given)
+            is_of_a_tensor = question is hasattr and proxy.fx_known.is_tensor
+            ask = guards.has_attribute if is_of_a_tensor else question
+            node = self.builder.helper(ask, node, *given)
             return node if answer else self.builder.helper(guards.negation, node)
 
         shown = [each.node.name if isinstance(each, Value) else str(each) for each in args]
