@@ -45,8 +45,8 @@ HOMES = {
     "runtime.code.compiled": "refuse_outside",
     "runtime.code.generator": "load_plain",
     "runtime.encoding": "ByName InnerFunction Memoised NodeReference new_module",
-    "runtime.guards": """are_distinct check guard has_exact_type has_type is_constant is_none keep
-        negation truth""",
+    "runtime.guards": """are_distinct check guard has_attribute has_exact_type has_type is_constant
+        is_none keep negation truth""",
     "runtime.modes": "close_mode open_mode switch_grad",
     "runtime.module": "TracedModule",
     "runtime.nodes": "Address Constant NodeHook Place",
