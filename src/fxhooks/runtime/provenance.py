@@ -45,6 +45,11 @@ class Recipe(Protocol):
         ``values`` holds what the missed run has computed, by the serial of its node.
         """
 
+    def trace_for_leaving(
+        self, model: nn.Module, graph: fx.Graph, until: Callable[[fx.Node], bool] | None = None
+    ) -> fx.Graph:
+        """A graph for the calls of ``graph``, in which the model is told that it is compiled."""
+
     def keeping_whole(self, paths: frozenset[str]) -> "Recipe":
         """The same options, with the modules at these paths as leaves too."""
 

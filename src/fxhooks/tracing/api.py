@@ -1,6 +1,5 @@
 """The ways to ask for a trace: ``symbolic_trace``, and ``graph_for_leaving``."""
 
-import contextlib
 from collections.abc import Callable, Mapping
 
 from torch import fx, nn
@@ -97,13 +96,12 @@ def graph_for_leaving(
     recipe = known.recipe
     if (fitting and is_general) or not isinstance(recipe, Recipe) or recipe.max_graphs == 1:
         return fitting
-    # Zeros are valid as indices and labels, and ones as lengths and counts.
-    for fill in (0, 1):
-        with contextlib.suppress(TraceError):
-            new = recipe.trace_for_leaving(root, model, fill)
-            # The made-up data may have led down a branch that the user's inputs never take.
-            return fitting if fitting and provenance_or_blank(new).branches_on_data else new
-    return fitting
+    try:
+        new = recipe.trace_for_leaving(root, graph, original=model)
+    except TraceError:
+        return fitting
+    # The made-up data may have led down a branch that the user's inputs never take.
+    return fitting if fitting and provenance_or_blank(new).branches_on_data else new
 
 
 def _fits(assumptions: Assumptions, model: nn.Module, in_mode: nn.Module) -> bool:

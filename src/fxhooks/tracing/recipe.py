@@ -70,13 +70,27 @@ class Recipe:
         options = self._options(**examples, is_inside_a_call=True, until=until)
         return self.make_tracer().trace_with(model, Replay(options, Plan(scheduled=live)), self)
 
-    def trace_for_leaving(self, root: nn.Module, original: nn.Module, fill: int) -> fx.Graph:
-        """Trace ``root``, which is ``original`` or a copy of it, on tensors full of ``fill``."""
-        if self.inputs is None:
+    def trace_for_leaving(
+        self,
+        model: nn.Module,
+        graph: fx.Graph,
+        until: Until | None = None,
+        original: nn.Module | None = None,
+    ) -> fx.Graph:
+        """Trace the call that ``graph`` was traced on, and tell the model that it is compiled."""
+        saved = getattr(provenance_or_blank(graph).recipe, "inputs", None)
+        if saved is None:
             raise TraceError("The inputs of the trace could not be saved with its graph.")
-        inputs = specs.examples_from(self.inputs, original, fill)
-        options = self._options(**inputs, original=original, is_for_leaving=True)
-        return self.make_tracer().trace_with(root, Replay(options, Plan()), self)
+
+        def trace(fill: int) -> fx.Graph:
+            inputs = specs.examples_from(saved, model, fill)
+            options = self._options(**inputs, until=until, original=original, is_for_leaving=True)
+            return self.make_tracer().trace_with(model, Replay(options, Plan()), self)
+
+        try:
+            return trace(fill=0)  # valid as indices and labels
+        except TraceError:
+            return trace(fill=1)  # valid as lengths and counts
 
     def trace_on(
         self,
