@@ -131,11 +131,11 @@ def test_each_name_hooks_the_value_that_its_row_shows(traced_in_training, traini
         with fxhooks.register_node_hook(traced, row.name, lambda n, a, out, s=seen: s.append(out)):
             traced(x)
         assert [list(each.shape) for each in seen] == row.outputs
-    assert rows[7].outputs == [[5, 1, 3, 3]]
+    assert rows[7].outputs == [[5, 1, 3, 3]] and "dot_product_attention(x, x" in rows[7].source
     assert [row.name for row in fxhooks.summary(model, x, where="0.*").rows] == [
         r.name for r in rows
     ]
-    assert not traced.graph_set().hooks and not traced.graph_set().listeners
+    assert not traced.graph_set().hooks
 
 
 def test_a_wrapper_shows_the_names_of_the_traced_module_in_it():

@@ -13,6 +13,7 @@ import torch
 from torch import fx, nn
 
 from fxhooks.editing.node_hooks import graphs_of
+from fxhooks.graph.effects import reads_size
 from fxhooks.graph.names import added_sites
 from fxhooks.runtime import modes, nodes, shims, structures
 from fxhooks.runtime.assumptions.patterns import find_module
@@ -22,7 +23,6 @@ from fxhooks.runtime.module import TracedModule
 from fxhooks.torch_private import hook_tables
 
 Shapes = list[list[int]]
-_SIZE_READS = ("size", "dim", "numel", "shape", "ndim", "dtype", "device")
 
 
 @dataclass(eq=False)
@@ -173,9 +173,8 @@ class _Builder:
             return node.meta.get(nodes.TENSOR) is not False
         if node.op == "get_attr":
             return isinstance(nodes.fetch(self.gm, str(node.target)), torch.Tensor)
-        read = node.args[1] if node.target is getattr else node.target
         is_python = getattr(node.target, "__module__", "") in ("_operator", "builtins", "math")
-        is_size = read in _SIZE_READS or (is_python and not _parts_in(args))
+        is_size = reads_size(node) or (is_python and not _parts_in(args))
         return not (is_size or isinstance(node.target, nodes.Constant))
 
     def _operation(self, node: fx.Node) -> Part:

@@ -6,21 +6,19 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import torch
 from torch import fx, nn
 
-from fxhooks.eager.naming import Naming
 from fxhooks.editing.hook_list import list_hooks
 from fxhooks.editing.node_hooks import graphs_of, observe
 from fxhooks.equality import shape_of
 from fxhooks.graph.sites import index_of
 from fxhooks.nesting import Args, Kwargs, tensors_in
-from fxhooks.recording.node_queries import on_new_graphs
 from fxhooks.runtime import nodes
 from fxhooks.runtime.assumptions.patterns import find_module
+from fxhooks.runtime.view.lock import seconds_spent_tracing
 from fxhooks.tables import describe_line
 from fxhooks.torch_private import cuda_devices_in_use
 from fxhooks.tracing.cpython.frames import Origin, origin_of
@@ -66,7 +64,7 @@ class Profiler:
 
     Module hooks give the rows of modules, and node hooks those of the values between them. So a
     row's name is one that a hook takes, whether a graph runs or the model's own code. Each
-    callback is given the time on a clock that stands still while the profiler itself works.
+    callback is given the time on a clock that stands still while the profiler or the tracer works.
 
     Attributes:
         modules: The module of each row that is a module's, by the row's id.
@@ -80,43 +78,31 @@ class Profiler:
         self._open_calls: list[tuple[Row, float]] = []  # of modules, each with its start
         self._last_ended: Row | None = None
         self._started: dict[str, tuple[float, list[list[int]]]] = {}  # each function's inputs too
+        self._parts: list[Row] = []
         self._overhead = 0.0
         self._hooks: dict[str, list[str]] = defaultdict(list)
         for hook in list_hooks(model):
             self._hooks[hook.name].append(hook_label(hook.kind, hook.function))
-        traced = [each for each in model.modules() if isinstance(each, fx.GraphModule)]
         with preserved(model, args, kwargs):
-            self._run(model, traced, *copy_inputs(args, kwargs)[:2])
-        for gm in traced:
-            self._add_sources(gm)
+            self._run(model, *copy_inputs(args, kwargs)[:2])
+        for module in model.modules():
+            if isinstance(module, fx.GraphModule):
+                self._add_sources(module)
 
-    def _run(
-        self, model: nn.Module, traced: list[fx.GraphModule], args: Args, kwargs: Kwargs
-    ) -> None:
-        if not traced:  # else the trace that finds the names would count as a module's time
-            Naming(model, "forward", args, kwargs).names()
+    def _run(self, model: nn.Module, args: Args, kwargs: Kwargs) -> None:
         skipped = unwatchable(model)
         watched = {module: path for path, module in model.named_modules() if path not in skipped}
-        with ExitStack() as handles, ExitStack() as node_hooks:
-
-            def watch_values(*_: object) -> None:
-                node_hooks.close()
-                callbacks = self._timed(self._on_function_start), self._timed(self._on_value)
-                node_hooks.push(observe(model, None, *callbacks, with_node=True))
-
-            watch_values()
-            for gm in traced:  # a graph that is traced for this call has values of its own
-                handles.enter_context(on_new_graphs(gm, self._timed(watch_values)))
-            callbacks = self._timed(self._on_module_start), self._timed(self._on_module_end)
-            with watched_calls(watched, *callbacks):
-                model(*args, **kwargs)
+        on_values = self._timed(self._on_function_start), self._timed(self._on_value)
+        on_modules = self._timed(self._on_module_start), self._timed(self._on_module_end)
+        with observe(model, None, *on_values, with_node=True), watched_calls(watched, *on_modules):
+            model(*args, **kwargs)
 
     def _timed(self, callback: Callable[..., None]) -> Callable[..., None]:
         def call(*given: object) -> None:
             for device in cuda_devices_in_use():
                 torch.cuda.synchronize(device)
             entered = time.perf_counter()
-            callback(entered - self._overhead, *given)
+            callback(entered - self._overhead - seconds_spent_tracing(), *given)
             self._overhead += time.perf_counter() - entered
 
         return call
@@ -124,7 +110,9 @@ class Profiler:
     def _on_module_start(
         self, now: float, path: str, module: nn.Module, args: Args, kwargs: Kwargs
     ) -> None:
-        row = Row(path, type(module).__name__, len(self._open_calls), shapes_in((args, kwargs)))
+        row = Row(
+            path, type(module).__name__, len(self._open_calls), shapes_in(*args, *kwargs.values())
+        )
         row.parameters = sum(parameter.numel() for parameter in module.parameters())
         row.hooks, row.source = list(self._hooks[path]), _calling_line()
         self.rows.append(row)
@@ -139,8 +127,10 @@ class Profiler:
                 row.outputs, self._last_ended = shapes_in(call[-1]), row
                 break
 
-    def _on_function_start(self, now: float, _: fx.Node, name: str, *inputs: object) -> None:
-        self._started[name] = now, shapes_in(inputs)
+    def _on_function_start(
+        self, now: float, _: fx.Node, name: str, args: Args, kwargs: Kwargs
+    ) -> None:
+        self._started[name] = now, shapes_in(*args, *kwargs.values())
 
     def _on_value(self, now: float, node: fx.Node, name: str, *call: object) -> None:
         self.graphs[node.graph.owning_module] = node.graph
@@ -154,6 +144,11 @@ class Profiler:
             row = Row(name, FUNCTION, len(self._open_calls), inputs or [], outputs)
             row.seconds, row.hooks = now - started, self._hooks[name]
             row.source = _source_of(node) or _calling_line()
+            if inputs is None:
+                self._parts.append(row)
+            while inputs is not None and self._parts:  # a graph has no line for them
+                part = self._parts.pop()
+                part.source = part.source or row.source
             self.rows.append(row)
 
     def _add_sources(self, gm: fx.GraphModule) -> None:
@@ -166,8 +161,8 @@ class Profiler:
                 row.source = _source_of(end) if end else row.source
 
 
-def shapes_in(value: object) -> list[list[int]]:
-    return [shape_of(each) for each in tensors_in(value)]
+def shapes_in(*values: object) -> list[list[int]]:
+    return [shape_of(each) for value in values for each in tensors_in(value)]
 
 
 def _source_of(node: fx.Node) -> str:
