@@ -14,6 +14,7 @@ False`` fails at the entry, so step 3 adds a whole graph. On 256 pixels the entr
 it knows no sizes. The guard before the position embedding misses, and a continuation is added.
 """
 
+import contextlib
 import dataclasses
 import functools
 import warnings
@@ -23,6 +24,7 @@ from typing import cast
 import torch
 from torch import fx, nn
 
+from fxhooks import torch_private
 from fxhooks.errors import FxHooksError, GuardError, TraceError, UnreachableHookWarning
 from fxhooks.nesting import Args, Kwargs
 from fxhooks.runtime import guards, retracing
@@ -204,9 +206,18 @@ class GraphSet:
         if is_compiling and self.first[0].check.is_closed_to_compilers:
             if not (self.hooks.all or self.is_edited()):
                 return self._fall_back(gm, values, NoGraph(""))
+            # Dynamo leaves the model as it is, so a graph can be traced. torch.export has made
+            # the weights fake, but can run the model's own code with the hooks.
+            is_dynamo = torch.compiler.is_dynamo_compiling()
+            if is_dynamo:
+                _add_general_graphs(self)
+            prefers_own_code = not is_dynamo and cast(View, gm).fx_has_own_code()
             for each in self._for_compilers:
-                if each.check.holds(gm, values):
+                is_passed_over = prefers_own_code and _takes_shortcuts(each)
+                if not is_passed_over and each.check.holds(gm, values):
                     return self._run(gm, each, values, {})
+            if prefers_own_code:
+                return self._fall_back(gm, values, NoGraph(""))
         if self.hooks.all and not is_compiling:
             return self.hooks.serving(gm, functools.partial(self._serve_hooked, gm, values))
         return self._serve(gm, values)
@@ -385,6 +396,17 @@ class GraphSet:
         self.hooks.extend_globs(gm, self.all_graphs())
         return new
 
+    def add_general_graphs(self) -> None:
+        """Trace for leaving in place of each graph that takes shortcuts, and fits the model now."""
+        gm = torch_private.codegen_of(self.first[0].graph).owner()  # type: ignore[attr-defined]
+        fitting = [each for each in self._whole if each.check.broken_fact(gm) is None]
+        served = [each.check.arguments for each in fitting if not _takes_shortcuts(each)]
+        for each in fitting if self._growth and self._obstacle() is None else ():
+            if each.check.arguments not in served and not each.provenance.is_provisional:
+                with contextlib.suppress(TraceError):
+                    self._add(gm, cast(Growth, self._growth).general_graph(gm, each))
+        self._refresh(gm)
+
     def _obstacle(self) -> str | None:
         """Why no further graph may be traced, as a sentence of a message."""
         if self.baseline.is_changed:
@@ -465,6 +487,11 @@ class GraphSet:
 
     def _placed_hooks(self) -> set[Hook]:
         return {hook for hook in self.hooks if any(e.has_place_for(hook) for e in self.first)}
+
+
+@torch_private.constant_for_dynamo
+def _add_general_graphs(graphs: GraphSet) -> None:
+    graphs.add_general_graphs()
 
 
 def _takes_shortcuts(compiled: CompiledGraph) -> bool:

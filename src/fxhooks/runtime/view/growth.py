@@ -105,6 +105,13 @@ class Growth:
 
         return self._attempt(cause, kind_of(values), trace, reason)
 
+    def general_graph(self, gm: nn.Module, like: CompiledGraph) -> CompiledGraph:
+        """A graph for the calls of ``like``, without the shortcuts that compilers are spared."""
+        view, reason = cast(View, gm), "the module is being compiled"
+        trace = functools.partial(self.recipe.trace_for_leaving, view.viewed_model(), like.graph)
+        graph = self._attempt(like, None, trace, reason)
+        return CompiledGraph(view.fx_adopt(graph), reason, like.carry_on)
+
     def continuation(self, gm: nn.Module, stopped: CompiledGraph, stop: Stop) -> CompiledGraph:
         """A graph that takes over the values of ``stopped``, and finishes the call."""
         view, point = cast(View, gm), stop.point
