@@ -15,7 +15,7 @@ from fxhooks.graph.attention import Weights
 from fxhooks.graph.sites import Index, Site, index_of, leaf_round, module_ended_by, modules_round
 from fxhooks.graph.torchvision_names import without_number
 from fxhooks.graph.unseen import from_the_end as from_the_end
-from fxhooks.runtime import nodes, shims
+from fxhooks.runtime import nodes, shims, structures
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.code.generator import provenance_or_blank
 from fxhooks.runtime.nodes import Place
@@ -99,7 +99,11 @@ def _under_second_path(index: Index, query: str, root: nn.Module) -> Site | None
 
 def unseen_sites(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> list[Site]:
     """The sites of a name or a glob that have no node, and that the graphs may compute."""
-    if graphs and not any(index_of(graph).has_unseen_code(root) for graph in graphs):
+    if all(graph.find_nodes(op="call_function", target=structures.throw) for graph in graphs):
+        # Each trace has ended early, so a continuation may have any name.
+        found = unseen.sites(root, query)
+        return [site for site in found if not any(nodes_for(site, each, root) for each in graphs)]
+    if not any(index_of(graph).has_unseen_code(root) for graph in graphs):
         return []
     return only_unseen(graphs, unseen.sites(root, query), root)
 

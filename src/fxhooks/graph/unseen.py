@@ -84,7 +84,7 @@ def operations(root: nn.Module, query: str) -> list[Site]:
 def _modules_that_run(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
     """``named_modules`` without the parts of a layer, such as the ``out_proj`` of an attention."""
     yield path, module
-    if path and _hides_its_code(module):
+    if _hides_its_code(path, module):
         return
     is_layer = effects.is_standard_layer(module) and can_be_called(module)
     if not is_layer or _is_transformer(module) or is_wrapper(module):
@@ -93,9 +93,10 @@ def _modules_that_run(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Mo
                 yield from _modules_that_run(child, join(path, name))
 
 
-def _hides_its_code(module: nn.Module) -> bool:
+def _hides_its_code(path: str, module: nn.Module) -> bool:
     """A GraphModule is asked for its own names, and TorchScript runs no Python."""
-    return isinstance(module, fx.GraphModule | torch.jit.ScriptModule)
+    is_inner_graph = bool(path) and isinstance(module, fx.GraphModule)
+    return is_inner_graph or isinstance(module, torch.jit.ScriptModule)
 
 
 def _has_own_code(path: str, module: nn.Module, ending: str) -> bool:
@@ -105,7 +106,7 @@ def _has_own_code(path: str, module: nn.Module, ending: str) -> bool:
         return may_be_a_part and attention.is_layer(module)
     if class_forward(module) is nn.Sequential.forward:  # it only calls layers
         return may_be_a_part or "*" in ending
-    return can_be_called(module) and not (path and _hides_its_code(module))
+    return can_be_called(module) and not _hides_its_code(path, module)
 
 
 def _is_transformer(module: nn.Module) -> bool:
@@ -115,7 +116,7 @@ def _is_transformer(module: nn.Module) -> bool:
 def _may_compute(root: nn.Module, path: str, ending: str) -> bool:
     """Whether this is the name of an operation, or that of a layer's later call."""
     stem, module = without_number(ending), module_at(root, path)
-    if module is not None and path and _hides_its_code(module):
+    if module is not None and _hides_its_code(path, module):
         return False
     if module is not None and stem in map(without_number, child_table(module)):
         return True

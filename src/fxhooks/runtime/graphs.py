@@ -66,7 +66,6 @@ class GraphSet:
     Attributes:
         first: the graphs that the module was made with. Users can reach and edit only these.
         later: those that were traced on demand, continuations included.
-        listeners: each is called with a new graph before that runs.
         is_model: whether the graphs were made to compute what the model's own method does.
     """
 
@@ -77,7 +76,6 @@ class GraphSet:
         self.later: list[CompiledGraph] = []
         self.code: list[fx.graph.PythonCode] = []  # of each of the first graphs
         self.hooks = NodeHooks(self._every, self._refresh)
-        self.listeners: list[Callable[[fx.Graph], object]] = []
         self.baseline = Baseline()
         self.compiler: Callable[..., Program | None] | None = None  # see `fxhooks.compile`
         self._growth = None if recipe is None else Growth(recipe)
@@ -175,11 +173,6 @@ class GraphSet:
     def _add(self, gm: nn.Module, new: CompiledGraph) -> None:
         self._make_ready(gm, new)
         self.later = [*self.later, new]
-        self._announce(new.graph)
-
-    def _announce(self, graph: fx.Graph) -> None:
-        for listener in list(self.listeners):
-            listener(graph)
 
     def _refresh(self, gm: nn.Module) -> None:
         """Follow a change. ``forward`` runs its own graph, unless the set must see every call."""
@@ -363,7 +356,6 @@ class GraphSet:
             graph = self._growth.first_graph(cast(View, gm), args, kwargs)
             self.hooks.resolve_requests(gm, [graph])
             adopt(graph)
-            self._announce(graph)
 
     def _trace_for(self, gm: nn.Module, values: Values) -> CompiledGraph | NoGraph:
         # Another thread may have been quicker, or the caller may hold a `forward` of earlier code.
