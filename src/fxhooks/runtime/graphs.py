@@ -180,7 +180,9 @@ class GraphSet:
             return
         first, can_start = self.first[0], (Standing.SERVING, Standing.TO_RETRACE)
         self.later = [each for each in self.later if each.root.standing is not Standing.GONE]
-        self._whole = [e for e in self._every() if e.root is e and e.standing in can_start]
+        # Later graphs come first, or a first graph that fits too would hide one's replacement.
+        every = (*self.later, *self.first)
+        self._whole = [e for e in every if e.root is e and e.standing in can_start]
         self._for_compilers, self._last = sorted(self._whole, key=_takes_shortcuts), None
         # `forward` has a variable for each node, which makes stopping at a guard slow.
         is_plain = first.standing is Standing.SERVING and not (
