@@ -28,7 +28,9 @@ def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(_blocks(page))
     _require_imports(code)
-    exec(compile(code, page.name, "exec"), {"__name__": "__main__"})
+    script = tmp_path / "page.py"  # TorchScript reads the source of the classes that it compiles
+    script.write_text(code)
+    runpy.run_path(str(script), run_name="__main__")
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("docs/examples/*.py")), ids=lambda p: p.name)

@@ -277,12 +277,28 @@ def test_nodes_that_torchvision_names_are_kept_round_a_method_that_cannot_be_tra
             assert_equal(extractor(x), {"0.fc": model[0].fc(x), "0.add": model(x)})
 
 
-def test_name_inside_a_leaf_says_why_it_is_one():
-    model = nn.Sequential(
-        module(lambda self, x: self.fc(x) + 1 if x.any() else x, fc=nn.Linear(4, 4))
-    )
-    with pytest.raises(ValueError, match="'0' is a leaf, because .*contents of a tensor"):
-        create_feature_extractor(model, ["0.add"])
+@pytest.mark.parametrize("clone", [lambda m: m, copy.deepcopy])
+def test_values_inside_a_leaf(clone):
+    def forward(self, x):
+        return self.act(self.act(self.block(x)) + 1) if x.any() else x
+
+    leaf, x = module(forward, block=Block(), act=nn.Sigmoid()), data()
+    model, first = nn.Sequential(leaf, nn.Linear(4, 1)), leaf.block(x).sigmoid()
+    want = {"0.block.add": leaf.block.fc(x) * leaf.block.gain + x, "0.act": first}
+    want |= {"0.add": first + 1, "0.act_1": leaf(x), "1": model(x)}
+    features = clone(create_feature_extractor(model, list(want)))(x)
+    torch.testing.assert_close(features, want)
+    assert torch.autograd.grad(features["1"].sum(), features["0.block.add"])[0].any()
+    sums = create_feature_extractor(model, ["**.add"])(x)
+    torch.testing.assert_close(sums, {name: want[name] for name in ("0.block.add", "0.add")})
+
+
+def test_negative_index_and_second_path_of_a_shared_layer():
+    act = nn.Tanh()
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), act) for _ in range(3)))
+    x = data()
+    want = {"0.1": model[0](x), "1.1": model[:2](x), "-1.0": model[2][0](model[:2](x))}
+    assert_equal(create_feature_extractor(model, list(want))(x), want)
 
 
 def test_tracer_kwargs_are_used_and_left_alone():

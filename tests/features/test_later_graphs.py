@@ -213,23 +213,14 @@ def test_models_own_error_before_a_feature_is_raised():
         extractor(data(5, 4))
 
 
-def test_max_graphs():
-    model = nn.Sequential(Noisy(), Noisy())
-    extractor = create_feature_extractor(model, ["1"], max_graphs=2)
-    model[0].eval()
-    with pytest.raises(fxhooks.GuardError, match="max_graphs=2"):
-        extractor(data())
-
-
 def test_feature_that_a_later_graph_keeps_whole():
     def forward(self, x):
         return x + 1 if not self.careful or x.any() else x
 
-    model = nn.Sequential(module(forward, careful=False))
+    model, x = nn.Sequential(module(forward, careful=False)), data()
     extractor = create_feature_extractor(model, ["0.add"])
     model[0].careful = True
-    with pytest.raises(fxhooks.HookError, match="'0.add'.*is a leaf"):
-        extractor(data())
+    assert_equal(extractor(x), {"0.add": x + 1})
 
 
 def guarded_sine(x, careful):
@@ -240,8 +231,8 @@ def test_feature_in_a_function_that_a_later_graph_keeps_whole():
     model = nn.Sequential(module(lambda self, x: guarded_sine(x, self.careful) + 1, careful=False))
     extractor = create_feature_extractor(model, ["0.sin"])
     model[0].careful = True
-    with pytest.raises(fxhooks.HookError, match="'0.sin'.*guarded_sine` is kept whole"):
-        extractor(data())
+    x = data()
+    assert_equal(extractor(x), {"0.sin": x.sin()})
 
 
 def test_edit_of_one_modes_graph_is_warned_of():

@@ -105,7 +105,7 @@ def _assemble(given: Any, source: Source, wanted: dict[bool, requests.Wanted]) -
     by_mode = [*source.graphs.items(), *source.others]
     graphs = [graph for _, graph in by_mode]
     seen = nodes.prefixes(used_paths(graphs))
-    hidden = [site for mode, graph in by_mode for site in cut(graph, model, found[mode])]
+    unseen = [site for mode, graph in by_mode for site in cut(graph, model, found[mode])]
 
     pruning = Pruning(model, graphs, None if source.recipe is None else seen)
     vars(pruning.root).update({name: getattr(source.hooked, name) for name in CALL_HOOK_STATE})
@@ -130,5 +130,5 @@ def _assemble(given: Any, source: Source, wanted: dict[bool, requests.Wanted]) -
         extractor.meta = copy.copy(given.meta)
     extractor.fx_follow(given, model, pruning.copies)
     extractor.fx_take_hooks(source.hooks)
-    extractor.fx_deliver(hidden)
+    extractor.fx_deliver(unseen)
     return extractor

@@ -13,7 +13,7 @@ from torch import fx, nn
 from fxhooks import torch_private
 from fxhooks.editing.transformed import warn_of_hooks_out_of_reach
 from fxhooks.errors import TraceError
-from fxhooks.features import root_call
+from fxhooks.features import fallback, root_call
 from fxhooks.features.follower import Follower
 from fxhooks.features.recipe import ExtractorRecipe
 from fxhooks.features.scripting import stripped_while_scripted
@@ -21,6 +21,7 @@ from fxhooks.features.sources import modes_assumed
 from fxhooks.features.taps import Delivery
 from fxhooks.graph import names
 from fxhooks.graph.sites import Site
+from fxhooks.nesting import Args, Kwargs
 from fxhooks.runtime import nodes, shims
 from fxhooks.runtime.assumptions.facts import Fact
 from fxhooks.runtime.assumptions.patterns import Equal, find_module
@@ -28,9 +29,12 @@ from fxhooks.runtime.code.generator import HookCodeGen, provenance_or_blank
 from fxhooks.runtime.hooks.table import Hook
 from fxhooks.runtime.switching import SwitchingModule
 from fxhooks.runtime.view.edits import Baseline
+from fxhooks.runtime.view.lock import uncompiled
 from fxhooks.selection import join
-from fxhooks.torch_private import CALL_HOOK_STATE, MODULE_CALL, child_table
+from fxhooks.torch_private import CALL_HOOK_STATE, CALL_IMPL, MODULE_CALL, child_table
 from fxhooks.tracing.examples.shadows import copy_in_mode
+
+_USUAL_CALL = getattr(torch_private.InnermostCall, CALL_IMPL)
 
 # Keys in an extractor's __dict__
 _LAYOUT = "_fxhooks_layout"
@@ -159,13 +163,18 @@ class FeatureExtractor(SwitchingModule):
         finally:
             self._hand_back()
 
-    def _call_impl(self, /, *args: object, **kwargs: object) -> object:
-        if not self._runs_code_of_root():
-            return super()._call_impl(*args, **kwargs)
+    def _call_with_hooks(self, /, *args: object, **kwargs: object) -> object:
+        """What ``nn.Module.__call__`` runs, after any tracer or compiler has had its turn."""
+        if not self._calls_root():
+            return _USUAL_CALL(self, *args, **kwargs)
         return shims.call_with_hooks(self, self._call_as_model, args, kwargs)
 
-    def _runs_code_of_root(self) -> bool:
-        return self.__dict__[_LAYOUT].has_own_call or torch_private.has_hooks(self.viewed_model())
+    def fx_runs_code_of_root(self) -> bool:
+        """Whether the ``__call__`` of the model's class runs, which no copy of a graph would."""
+        return self.__dict__[_LAYOUT].has_own_call
+
+    def _calls_root(self) -> bool:
+        return self.fx_runs_code_of_root() or torch_private.has_hooks(self.viewed_model())
 
     def _call_as_model(self, /, *args: object, **kwargs: object) -> object:
         root, layout = self.viewed_model(), self.__dict__[_LAYOUT]
@@ -184,7 +193,17 @@ class FeatureExtractor(SwitchingModule):
         return hooked(*args, **kwargs)
 
     def _is_one_graph(self) -> bool:
-        return not self._runs_code_of_root() and super()._is_one_graph()
+        return not self._calls_root() and super()._is_one_graph()
+
+    def fx_has_own_code(self) -> bool:
+        graph_set = self.graph_set()
+        return not graph_set.baseline.is_changed and fallback.is_possible(graph_set.recipe)
+
+    def fx_own_code(self, args: Args, kwargs: Kwargs) -> object:
+        graph_set = self.graph_set()
+        assert isinstance(graph_set.recipe, ExtractorRecipe)
+        hooks = [hook for hook in graph_set.hooks if not isinstance(hook.function, Delivery)]
+        return uncompiled(fallback.run, graph_set.recipe, self.viewed_model(), hooks, args, kwargs)
 
     # Edits
 
@@ -221,7 +240,7 @@ class FeatureExtractor(SwitchingModule):
             self.graph_set().add_hooks(self, taken)
 
     def fx_deliver(self, sites: list[Site]) -> None:
-        """Hook the features that lie in checkpointed modules, for the graphs' taps."""
+        """Hook the features that have no node, for the graphs' taps."""
         present = [hook.function for hook in self.graph_set().hooks]
         hooks = [Hook(site, Delivery(site.name)) for site in dict.fromkeys(sites)]
         self.fx_take_hooks(hook for hook in hooks if hook.function not in present)
@@ -313,6 +332,7 @@ class FeatureExtractor(SwitchingModule):
         return stripped_while_scripted(self)
 
 
+setattr(FeatureExtractor, CALL_IMPL, FeatureExtractor._call_with_hooks)
 for _name in CALL_HOOK_STATE:  # this makes a table the extractor's own, and not its model's
     setattr(FeatureExtractor, _name, None)
 

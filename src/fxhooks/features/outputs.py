@@ -11,7 +11,7 @@ from torch import fx, nn
 from torch.fx.node import Argument
 from torch.utils.checkpoint import checkpoint
 
-from fxhooks.errors import HookError, TraceError
+from fxhooks.errors import TraceError
 from fxhooks.features import attention_parts, sequences, taps
 from fxhooks.features.requests import Request, same_values
 from fxhooks.graph import attention, call_tree, names, safe_copies, slices
@@ -20,7 +20,7 @@ from fxhooks.graph.memory import Memory
 from fxhooks.graph.sites import Site, index_of, module_ended_by
 from fxhooks.runtime import guards, modes, nodes, shims, structures
 from fxhooks.runtime.assumptions.facts import call_override
-from fxhooks.runtime.code.generator import provenance_or_blank
+from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.view import stand_ins
 
 _COPY_OF = "fxhooks_copy_of"  # a key of Node.meta: which value of which request a node sets aside
@@ -73,8 +73,7 @@ class _Feature:
     @property
     def module(self) -> str:
         """The path of the module whose call computes it."""
-        site = self.site
-        return (self.tapped and self.tapped.module) or (site.place.module if site.place else "")
+        return (self.tapped and self.tapped.module) or self.site.owner
 
 
 def cut(
@@ -90,10 +89,11 @@ def cut(
         lacking: the paths of members that the extractor has dropped.
 
     Returns:
-        The sites in checkpointed modules, which need a ``Delivery`` as their node hook.
+        The sites without a node that need a ``Delivery`` as their node hook.
     """
     resumed = resumed or Resumed()
     sequences.narrow(graph)
+    requests = [each for request in requests for each in _with_nodes(graph, model, request)]
     found = [_find(graph, model, number, request) for number, request in enumerate(requests)]
     features = [each for each in found if each is not None]
     features.sort(key=lambda each: not each.request.is_input)
@@ -126,14 +126,25 @@ def cut(
     return [each.request.site for each in delivered if each.request.site is not None]
 
 
+def _with_nodes(graph: fx.Graph, model: nn.Module, request: Request) -> list[Request]:
+    """A request for a value that lay in code kept whole, as it is in a graph that opens that."""
+    site = request.site
+    if site is None or site.locate(graph) is not None:
+        return [request]
+    if site.inner is not None:
+        return [request._replace(site=names.named_sites(graph, model).get(site.name, site))]
+    found = [each for each, _ in names.nodes_for(site, graph, model)]
+    if site.is_bare and not (found or site.is_from_glob or _holders(graph, model, site)):
+        taps.warn_of_missing(site.name)
+    keys = (each.name if "*" in site.name else request.key for each in found)
+    return list(map(Request, keys, found)) or [request]
+
+
 def _find(graph: fx.Graph, model: nn.Module, number: int, request: Request) -> _Feature | None:
     """Where a graph computes a requested value; ``None`` if it takes a path without it."""
     site = request.site
     if site is None:
         return _Feature(number, request, graph.output_node())
-    if site.inner is not None and site.locate(graph) is None:  # its function is no longer whole
-        site = names.named_sites(graph, model).get(site.name, site)
-        request = request._replace(site=site)
     paths = [None] if site.module is None else same_values(model, site.module, request.is_input)
     for path in paths:
         alike = site if path == site.module else Site(site.name, path, -1)
@@ -144,26 +155,12 @@ def _find(graph: fx.Graph, model: nn.Module, number: int, request: Request) -> _
             is_entry = request.is_input and node.target is shims.leave
             return _Feature(number, request, node.all_input_nodes[0] if is_entry else node)
         tapped = _tapped(graph, model, request, alike, node)
-        if tapped is not None and tapped.holders:
+        if tapped.holders:
             return _Feature(number, request, tapped.holders[-1], tapped=tapped)
     if any(_lies_in(place, site.place) for place in index_of(graph).by_place):
         raise TraceError(
             f"The feature {site.name!r} is the result of a function that was kept whole for lack "
             "of examples, and this graph opens. Give example inputs, and name one of its nodes."
-        )
-    reason = site.kept_whole_in(graph)
-    owner = "" if site.place is None else site.place.module
-    if (
-        reason is None
-        and owner
-        and owner not in index_of(graph).calls
-        and slices.holders(graph, model, owner)
-    ):
-        reason = f"module {owner!r} is called by code that is kept whole"
-    if reason is not None:
-        raise HookError(
-            f"The feature {site.name!r} has no node in the graph that this call needs, where "
-            f"{reason}. Ask for a module's output instead."
         )
     return None
 
@@ -182,15 +179,37 @@ def _lies_in(place: nodes.Place | None, call: nodes.Place | None) -> bool:
 
 def _tapped(
     graph: fx.Graph, model: nn.Module, request: Request, site: Site, node: fx.Node | None
-) -> Tapped | None:
+) -> Tapped:
     if site.inner is not None and node is not None:
-        return Tapped(taps.WEIGHTS, site.inner.layer, [node])
-    if site.module is not None:
+        return Tapped(site.inner.part, site.inner.layer, [node])
+    if site.module is not None and (request.is_input or _is_any_call(model, site)):
         kind = taps.INPUT if request.is_input else taps.OUTPUT
         return Tapped(kind, site.module, slices.holders(graph, model, site.module))
-    if site.place is not None and site.place in provenance_or_blank(graph).hidden.values():
-        return Tapped(taps.NODE, None, slices.holders(graph, model, site.place.module))
-    return None
+    return Tapped(taps.NODE, None, _holders(graph, model, site))
+
+
+def _is_any_call(model: nn.Module, site: Site) -> bool:
+    """Whether a site is a module's first or last call, whoever makes it, as a module hook sees."""
+    module = find_module(model, str(site.module))
+    paths = (path for path, each in model.named_modules(remove_duplicate=False) if each is module)
+    return site.call in (0, -1) and len(list(itertools.islice(paths, 2))) == 1
+
+
+def _holders(graph: fx.Graph, model: nn.Module, site: Site) -> list[fx.Node]:
+    """The nodes whose unseen code may compute a value."""
+    owner = site.owner
+    found = slices.holders(graph, model, owner) if owner else []
+    for node in names.holders(graph, owner):
+        if node.op == "call_module" or (
+            node.meta[nodes.PLACE].module == owner
+            and (
+                site.place is None
+                or nodes.function_round(site.place, node)
+                or node.target is checkpoint
+            )
+        ):
+            found.append(node)
+    return sorted(set(found))
 
 
 def _hold_each_call(calls: list[fx.Node]) -> None:
@@ -320,10 +339,12 @@ def _with_taps(graph: fx.Graph, features: list[_Feature], values: Argument) -> A
     for feature in features:
         if feature.tapped is None or feature.request.site is None:
             continue
-        kind, path, holders = feature.tapped
+        site, (kind, path, holders) = feature.site, feature.tapped
         with graph.inserting_before(holders[0]):
             module = None if path is None else graph.create_node("get_attr", path)
-            tap = graph.call_function(taps.Tap, (kind, feature.request.site.name, module))
+            tap = graph.call_function(
+                taps.Tap, (kind, site.name, module, site.call != 0, site.is_from_glob)
+            )
         _number([tap], holders[0], feature, first=1)
         for holder in holders:
             with graph.inserting_before(holder):

@@ -73,8 +73,10 @@ class ExtractorRecipe:
         following = self.whole.trace_on(completed, graph, point, values, self._until(model))
         return self._finish(following, model, completed, Resumed.at(point, values))
 
-    def for_child(self, path: str, method: str = "forward") -> Recipe:
-        return self.whole.for_child(path, method)
+    def keeping_whole(self, paths: frozenset[str]) -> "ExtractorRecipe":
+        """A module that has lost members cannot run whole, so it stays open."""
+        whole = self.whole.keeping_whole(paths - self.remainder.copies())
+        return dataclasses.replace(self, whole=whole)
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "deliver": None}
@@ -99,10 +101,10 @@ class ExtractorRecipe:
         if mode not in self.found and not raises:
             self.found[mode] = requests.resolve(graph, completed, self.wanted[mode], mode)
         lacking = self.remainder.lacking(model)
-        hidden = cut(graph, completed, self.found.get(mode, []), resumed, lacking)
+        unseen = cut(graph, completed, self.found.get(mode, []), resumed, lacking)
         self.remainder.put_back(model, graph)
         if self.deliver is not None and (deliver := self.deliver()) is not None:
-            deliver(hidden)
+            deliver(unseen)
 
         def is_about_pruned_model(fact: Fact) -> bool:
             owner = find_module(model, fact.path)
@@ -116,22 +118,20 @@ class _HasAll:
     """Is shown each node of a trace, and says whether all the sites have come."""
 
     def __init__(self, sites: list[Site | None]) -> None:
-        self._sites = self._pending = sites
+        # The model's output never comes, nor does a module's last call.
+        self._all = {site and (site.place or (site.module, site.call)) for site in sites}
+        self._pending: set[object] = set()
         self._graph: fx.Graph | None = None
-        self._calls: Counter[str | None] = Counter()
+        self._calls: Counter[str] = Counter()
 
     def __call__(self, node: fx.Node) -> bool:
         if node.graph is not self._graph:  # the tracer has begun another pass
-            self._graph, self._pending, self._calls = node.graph, self._sites, Counter()
-        ended = module_ended_by(node)
-
-        def is_here(site: Site) -> bool:
-            if site.place is not None:
-                return site.place == node.meta.get(nodes.PLACE)
-            return ended is not None and (site.module, site.call) == (ended, self._calls[ended])
-
-        self._pending = [site for site in self._pending if site is None or not is_here(site)]
-        self._calls[ended] += 1
+            self._graph, self._pending, self._calls = node.graph, set(self._all), Counter()
+        if nodes.PLACE in node.meta:
+            self._pending.discard(node.meta[nodes.PLACE])
+        if (ended := module_ended_by(node)) is not None:
+            self._pending.discard((ended, self._calls[ended]))
+            self._calls[ended] += 1
         return not self._pending
 
 

@@ -157,6 +157,9 @@ class Remainder:
                 for table in MEMBER_TABLES
             }
 
+    def copies(self) -> frozenset[str]:
+        return frozenset(self._tables)
+
     def completed(self, root: nn.Module) -> nn.Module:
         """A shallow copy of the pruned model, with stand-ins for all that it has lost."""
         held = {id(each) for each in (*root.modules(), *root.parameters())}
@@ -195,7 +198,7 @@ class Remainder:
         whole, used = whole_paths(graph), nodes.prefixes(used_paths([graph]))
         needed = [
             (path, table, name, real)
-            for path, table, name, real in self._missing(root)
+            for path, table, name, real in self.missing(root)
             if join(path, name) in used or any(nodes.is_within(path, each) for each in whole)
         ]
         move = self._move(root)
@@ -236,9 +239,9 @@ class Remainder:
 
     def lacking(self, root: nn.Module) -> set[str]:
         """The paths of the members that the pruned model does not hold now."""
-        return {join(path, name) for path, _, name, _ in self._missing(root)}
+        return {join(path, name) for path, _, name, _ in self.missing(root)}
 
-    def _missing(self, root: nn.Module) -> Iterator[tuple[str, str, str, Member | None]]:
+    def missing(self, root: nn.Module) -> Iterator[tuple[str, str, str, Member | None]]:
         """Each dropped member: its owner's path, its table, its name, and itself if it lives."""
         for path, tables in self._tables.items():
             owner = find_module(root, path)

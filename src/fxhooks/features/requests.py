@@ -8,12 +8,12 @@ from typing import NamedTuple
 from torch import fx, nn
 
 from fxhooks.errors import UnknownNameError
-from fxhooks.graph import leaves, names, slices
+from fxhooks.graph import names, slices
 from fxhooks.graph.sites import Site, index_of
 from fxhooks.graph.torchvision_names import CALL, Queries
 from fxhooks.runtime import shims
 from fxhooks.runtime.assumptions.patterns import find_module
-from fxhooks.selection import glob, join
+from fxhooks.selection import join
 from fxhooks.torch_private import child_table
 
 MODE_NAMES = {True: "train", False: "eval"}
@@ -61,9 +61,11 @@ def _refuse_repeated(keys: list[str | None]) -> None:
         )
 
 
-def resolve(graph: fx.Graph, model: nn.Module, wanted: Wanted, training: bool) -> list[Request]:
-    """The requests of one mode, from a graph of that mode."""
-    requests, queries = [], Queries(graph, model)
+def resolve(
+    graph: fx.Graph | None, model: nn.Module, wanted: Wanted, training: bool
+) -> list[Request]:
+    """The requests of one mode, from a graph of that mode, or else from the modules alone."""
+    requests, queries = [], None if graph is None else Queries(graph, model)
     for is_input, keys in ((False, wanted.outputs), (True, wanted.inputs)):
         for name, key in keys.items():
             sites = _find(graph, model, queries, name, training)
@@ -85,41 +87,28 @@ def resolve(graph: fx.Graph, model: nn.Module, wanted: Wanted, training: bool) -
 
 
 def _find(
-    graph: fx.Graph, model: nn.Module, queries: Queries, query: str, training: bool
+    graph: fx.Graph | None, model: nn.Module, queries: Queries | None, query: str, training: bool
 ) -> list[Site]:
-    index, name = index_of(graph), query.removesuffix(CALL)
+    """torchvision's reading of a name comes first, and then that of the rest of fxhooks."""
+    name = names.from_the_end(model, query.removesuffix(CALL))
+    query = name + CALL * query.endswith(CALL)
     names.refuse_lost(model, name)
-    if (node := queries.node_for(query)) is not None:
-        return [_last_call(graph, index.site_of(node, name))]
-    if (site := names.hidden_site(graph, model, name)) is not None:
-        return [site]
-    if name in names.named_sites(graph, model):
-        return [names.named_sites(graph, model)[name]]
-    paths = [name] if name and find_module(model, name) is not None else []
-    if "*" in name:
-        if matches := names.matches(graph, name, model):
-            return [_last_call(graph, site) for site in matches] + _in_leaves(graph, model, name)
-        paths = [path for path, _ in model.named_modules() if glob(name).fullmatch(path)]
-    inside = [Site(path, _called_last(model, path), 0) for path in paths]
-    if inside := [site for site in inside if _is_run(graph, model, str(site.module))]:
-        return inside
-    error = names.unknown_name(
-        graph,
-        name,
-        model,
-        f"node: {name!r} is not present in model, in {MODE_NAMES[training]} mode.",
-    )
-    raise UnknownNameError(
-        f"{error} get_graph_node_names lists the names; where the modes differ, give "
-        "train_return_nodes and eval_return_nodes."
-    )
+    if graph is not None and queries is not None and (node := queries.node_for(query)):
+        return [_last_call(graph, index_of(graph).site_of(node, name))]
+    try:
+        found = names.resolve([graph] if graph else [], query, model, with_unseen=True)
+    except UnknownNameError as error:
+        if graph and any(slices.holders(graph, model, each) for each in same_values(model, name)):
+            return [Site(name, name, -1)]
+        raise UnknownNameError(
+            f"node: {name!r} is not present in model, in {MODE_NAMES[training]} mode. {error} "
+            "get_graph_node_names lists the names; where the modes differ, give "
+            "train_return_nodes and eval_return_nodes."
+        ) from None
+    return [_last_call(graph, site) for site in found] if graph else found
 
 
-def _is_run(graph: fx.Graph, model: nn.Module, path: str) -> bool:
-    return any(slices.holders(graph, model, each) for each in same_values(model, path, False))
-
-
-def same_values(model: nn.Module, path: str, is_input: bool) -> Iterator[str]:
+def same_values(model: nn.Module, path: str, is_input: bool = False) -> Iterator[str]:
     """The path, and those of the modules that have the same output, or the same input.
 
     A ``Sequential`` ends with its last child. So it has a value even where the model's code calls
@@ -132,28 +121,13 @@ def same_values(model: nn.Module, path: str, is_input: bool) -> Iterator[str]:
             yield from same_values(model, join(path, name), is_input)
 
 
-def _in_leaves(graph: fx.Graph, model: nn.Module, query: str) -> list[Site]:
-    """Of what a glob passes over, the modules can be features all the same."""
-    passed = names.passed_over(graph, query, model)
-    paths = [each for each in passed if find_module(model, each) is not None]
-    leaves.warn_of_passing_over(graph, query, [each for each in passed if each not in paths])
-    return [Site(path, _called_last(model, path), 0) for path in paths]
-
-
 def _last_call(graph: fx.Graph, site: Site) -> Site:
     """A block that is called several times gives its last output, however long the loop is."""
     node = site.locate(graph)
-    is_repeated = site.call and node is not None and node.target is shims.leave
+    is_repeated = (
+        site.call and not site.is_by_alias and node is not None and node.target is shims.leave
+    )
     return dataclasses.replace(site, call=-1) if is_repeated else site
-
-
-def _called_last(model: nn.Module, path: str) -> str:
-    """A container such as a ``ModuleList`` is never called. It stands for its last child."""
-    module = model.get_submodule(path)
-    children = [name for name, _ in module.named_children()]
-    if type(module).forward is nn.Module.forward and children:
-        return _called_last(model, join(path, children[-1]))
-    return path
 
 
 def _require_call(site: Site) -> None:

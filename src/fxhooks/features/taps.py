@@ -1,43 +1,69 @@
-"""Features for which a graph has no node, since they lie in a leaf or a checkpointed module.
+"""Features for which a graph has no node, as they lie in a leaf, a whole function or a checkpoint.
 
-A tap is open while that code runs, and hooks hand it the value. The graphs of extractors name
-what is here, so it is part of the saved format.
+A *tap* is open in one thread while that code runs, and hooks hand it the value::
+
+    tap = Tap(OUTPUT, "encoder.layers.0", layer)
+    with opened(tap):
+        x = encoder(x)
+    return add_to(features, key, tap)
+
+A module's input or output comes through a module hook, which also works in a stripped graph. Any
+other value comes through a ``Delivery``, a node hook that the extractor keeps on itself.
 """
 
 import contextlib
 import dataclasses
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.errors import HookError, UnreachableHookWarning
 from fxhooks.graph import attention
 from fxhooks.graph.safe_copies import copy_on_gradient_path
 from fxhooks.nesting import leaves, map_tensors
+from fxhooks.runtime import nodes
 
-OUTPUT, INPUT, WEIGHTS, NODE = "output", "input", "weights", "node"
+# The kinds of tap, besides the names of the parts of a multi-head layer's attention
+OUTPUT, INPUT, NODE = "output", "input", "node"
+_WEIGHTS = "weights"  # what older files call attention.WEIGHTS
 
 _thread = threading.local()
 
 
 class Tap:
-    """Takes one feature during one call.
+    """Takes one feature during one call, or each that a glob matches.
 
     Args:
         kind: what to take of ``module``; or ``NODE``, for what a ``Delivery`` of ``name`` is given.
+        takes_last: which to keep of a value that comes several times.
+        is_optional: whether a glob has led to it, so that the value need not exist.
+
+    Attributes:
+        taken: by name, each value with a copy of it and the versions of its tensors.
+        on_take: is called after a value has come.
     """
 
-    def __init__(self, kind: str, name: str, module: nn.Module | None) -> None:
+    def __init__(
+        self,
+        kind: str,
+        name: str,
+        module: nn.Module | None,
+        takes_last: bool = True,
+        is_optional: bool = False,
+    ) -> None:
         self.kind, self.name, self.module = kind, name, module
-        self.taken: tuple[object, object, list[int] | None] | None = None
+        self.takes_last, self.is_optional = takes_last, is_optional
+        self.taken: dict[str, tuple[object, object, list[int] | None]] = {}
+        self.on_take: Callable[[], None] = lambda: None
 
     def hook(self) -> contextlib.AbstractContextManager[object]:
-        if self.kind == WEIGHTS:
-            return attention.watching(self.module, self.take, last=True)
+        if self.kind == _WEIGHTS or self.kind in attention.PARTS:
+            part = attention.WEIGHTS if self.kind == _WEIGHTS else self.kind
+            return attention.watching(self.module, self.take, last=True, part=part)
         if self.module is None:
             return contextlib.nullcontext()
         if self.kind == INPUT:
@@ -47,9 +73,12 @@ class Tap:
     def _take_inputs(self, _: nn.Module, args: tuple[object, ...], kwargs: object) -> None:
         self.take(as_one(args, kwargs))
 
-    def take(self, value: object) -> None:
-        if self in _open_taps():  # another thread may be calling the same module
-            self.taken = value, map_tensors(copy_on_gradient_path, value), _versions(value)
+    def take(self, value: object, name: str | None = None) -> None:
+        name = name or self.name
+        # Another thread may be calling the same module.
+        if self in _open_taps() and (self.takes_last or name not in self.taken):
+            self.taken[name] = value, map_tensors(copy_on_gradient_path, value), _versions(value)
+            self.on_take()
 
 
 @contextlib.contextmanager
@@ -71,21 +100,27 @@ def add_to(
         reentrant: the result of the code that the tap was open for, if that is a checkpoint which
             runs its function without gradients.
     """
-    if tap.taken is None:
-        warnings.warn(
-            f"The feature {tap.name!r} is left out, as this call did not run it.",
-            UnreachableHookWarning,
-            stacklevel=2,
-        )
-        return {name: each for name, each in features.items() if name != key}
-    value, copy, versions = tap.taken
-    value = value if versions and versions == _versions(value) else copy
-    if _has_gradient(reentrant) and not _has_gradient(value):
-        raise HookError(
-            f"The feature {tap.name!r} would have no gradient, since it lies inside a checkpoint "
-            "with use_reentrant=True. Checkpoint with use_reentrant=False."
-        )
-    return features | {key: value}
+    found = {}
+    for name, (value, copy, versions) in tap.taken.items():
+        needs_gradient = _has_gradient((reentrant, value))
+        value = value if versions and versions == _versions(value) else copy
+        if needs_gradient and not _has_gradient(value):
+            raise HookError(
+                f"The feature {name!r} would have no gradient, since it lies inside a checkpoint "
+                "with use_reentrant=True. Checkpoint with use_reentrant=False."
+            )
+        found[key if name == tap.name else name] = value
+    if not (found or tap.is_optional):
+        warn_of_missing(tap.name)
+    return {name: each for name, each in features.items() if name != key or key in found} | found
+
+
+def warn_of_missing(name: str) -> None:
+    warnings.warn(
+        f"The feature {name!r} is left out, as this call did not run it.",
+        UnreachableHookWarning,
+        stacklevel=3,
+    )
 
 
 def _has_gradient(value: object) -> bool:
@@ -98,10 +133,10 @@ class Delivery:
 
     name: str
 
-    def __call__(self, node: object, args: object, output: object) -> None:
+    def __call__(self, node: fx.Node, args: object, output: object) -> None:
         for tap in _open_taps():
             if tap.kind == NODE and tap.name == self.name:
-                tap.take(output)
+                tap.take(output, node.meta[nodes.FULL_NAME] if "*" in self.name else None)
 
 
 def as_one(args: tuple[object, ...], kwargs: object) -> object:

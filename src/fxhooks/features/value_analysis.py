@@ -22,8 +22,6 @@ from fxhooks.runtime.assumptions.patterns import find_module
 _READERS = (operator.getitem, getattr, structures.raw_item)
 _BUILDERS = (structures.closure, structures.partial, structures.bind)
 _ON_NUMBERS = (int, float, min, max)
-_METADATA = ("shape", "dtype", "device", "ndim")
-_METADATA_METHODS = ("size", "dim", "ndimension", "numel")
 
 
 class Contents(NamedTuple):
@@ -189,7 +187,5 @@ def is_metadata(node: fx.Node) -> bool:
     """Whether the node reads a tensor's size, dtype or device, and none of its elements."""
     if node.target is len:
         return any(each.meta.get(nodes.TENSOR) for each in node.all_input_nodes)
-    if node.target is getattr and not node.meta.get(nodes.PART):
-        return isinstance(node.args[0], fx.Node) and node.args[1] in _METADATA
-    is_method = node.op == "call_method" and node.target in _METADATA_METHODS
-    return is_method or node.target is packing.outline
+    is_part = node.meta.get(nodes.PART) or not (node.args and isinstance(node.args[0], fx.Node))
+    return node.target is packing.outline or (effects.reads_size(node) and not is_part)
