@@ -78,6 +78,13 @@ class ExtractorRecipe:
         whole = self.whole.keeping_whole(paths - self.remainder.copies())
         return dataclasses.replace(self, whole=whole)
 
+    def trace_for_leaving(
+        self, model: nn.Module, graph: fx.Graph, until: Until | None = None
+    ) -> fx.Graph:
+        completed = self.remainder.completed(model)
+        general = self.whole.trace_for_leaving(completed, graph, self._until(model))
+        return self._finish(general, model, completed)
+
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "deliver": None}
 
