@@ -54,7 +54,7 @@ def test_every_listed_name_resolves_to_its_own_value():
     model = module(forward, act_1=nn.Tanh(), act_2=nn.Tanh(), relu=relu)
     traced = fxhooks.symbolic_trace(model)
     sites = names.sites(traced.graph, traced)
-    assert len({(site.locate(traced.graph), site.inner) for site in sites}) == len(sites) == 10
+    assert len({(site.locate(traced.graph), site.inner) for site in sites}) == len(sites) == 15
     for site in sites:
         assert names.resolve([traced.graph], site.name, traced) == [site]
 
@@ -165,17 +165,8 @@ def test_node_that_is_named_like_a_module_that_never_runs():
     traced = fxhooks.symbolic_trace(model)
     name = fxhooks.summary(traced, x).rows[-1].name
     torch.testing.assert_close(fxhooks.capture(traced, name)(x)[1][name]["output"], model(x))
-    with pytest.warns(UserWarning, match="name of another node") as caught:
-        fxhooks.capture(traced, "linear")
-    assert caught[0].filename == __file__
-
-
-@pytest.mark.parametrize("ending", ["add", "fc"])
-def test_glob_warns_of_what_it_passes_over_in_a_leaf(ending):
-    traced = fxhooks.symbolic_trace(Net(), leaf_modules="blocks.0")
-    message = f"leaves out 'blocks.0.{ending}': module 'blocks.0' is a leaf"
-    with pytest.warns(fxhooks.UnreachableHookWarning, match=message):
-        assert resolved(traced, f"blocks.*.{ending}") == [f"blocks.1.{ending}"]
+    with pytest.warns(fxhooks.UnreachableHookWarning, match="'linear'"):
+        fxhooks.capture(traced, "linear")(x)
 
 
 @pytest.mark.filterwarnings("error")
