@@ -111,8 +111,7 @@ def _without_drawing(tensor: Tensor, is_random: bool) -> Any:
 
 
 def _is_autocast(tensor: Tensor) -> bool:
-    device = tensor.device.type
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
 def _autocast(tensor: Any) -> Any:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.hooks import RemovableHandle
 
 from fxhooks.compat import recording as compat
 from fxhooks.compat.checkpoints import is_recomputing
@@ -132,14 +133,16 @@ class Recording:
 
     def _add_hooks(self) -> None:
         plan, undo = self._plan, self._undo
+        handles: list[RemovableHandle] = []  # there may be thousands, which an ExitStack slows
+        undo.callback(_remove_all, handles)
         for path, module in plan.modules.items():
             start, end = partial(self._on_module_start, path), partial(self._on_module_end, path)
-            undo.push(module.register_forward_pre_hook(start, with_kwargs=True))
-            undo.push(module.register_forward_hook(end))
+            handles.append(module.register_forward_pre_hook(start, with_kwargs=True))
+            handles.append(module.register_forward_hook(end))
         ways = (way for each in plan.shared.values() for way in each.values())
         for caller in {module for way in ways for module in way}:
-            undo.push(caller.register_forward_pre_hook(partial(self._count_open, 1)))
-            undo.push(caller.register_forward_hook(partial(self._count_open, -1)))
+            handles.append(caller.register_forward_pre_hook(partial(self._count_open, 1)))
+            handles.append(caller.register_forward_hook(partial(self._count_open, -1)))
         patches = patches_of_outputs(plan.members)
         for path, module in plan.modules.items() if patches else ():
             if module in patches:
@@ -392,6 +395,11 @@ class Recording:
             kept = self._plan.keep(tensor)
         memory = memory_of(tensor)
         return map_tensors(lambda each: each.clone() if memory_of(each) == memory else each, kept)
+
+
+def _remove_all(handles: list[RemovableHandle]) -> None:
+    for handle in handles:
+        handle.remove()
 
 
 def _callers() -> Iterator[nn.Module]:
