@@ -128,6 +128,8 @@ def mark_wrapped(node: fx.Node) -> None:
 
 
 def has_proxies(values: tuple[object, ...]) -> bool:
+    if torch.compiler.is_dynamo_compiling():  # older releases of it cannot follow the walk
+        return False
     return any(isinstance(each, fx.Proxy) for _, each in leaves(values))
 
 
