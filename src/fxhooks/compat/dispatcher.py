@@ -1,7 +1,6 @@
 """The private parts of PyTorch's core: modes, operators and their schemas, tensors and devices."""
 
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any
 
 import torch
@@ -54,19 +53,6 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
-
-
-def recomputation_in(frame: FrameType) -> tuple[object, str] | None:
-    """If ``checkpoint`` runs its function from this frame, where it keeps it for later."""
-    if frame.f_globals.get("__name__") != "torch.utils.checkpoint":
-        return None
-    local = frame.f_locals
-    if "ctx" in local and "run_function" in local:
-        return local["ctx"], "run_function"
-    steps = getattr(local.get("gen"), "gi_frame", None)
-    if steps is not None and "new_frame" in steps.f_locals:
-        return steps.f_locals["new_frame"], "recompute_fn"
-    return None
 
 
 # Operators

@@ -150,8 +150,3 @@ def overrides_the_call(module: nn.Module) -> bool:
         getattr(type(module), name) is not getattr(nn.Module, name)
         for name in ("_call_impl", "_wrapped_call_impl")
     )
-
-
-def class_call(module: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> object:
-    """Call a module as its class does, with its hooks."""
-    return type(module)._call_impl(module, *args, **kwargs)

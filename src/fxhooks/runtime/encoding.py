@@ -2,6 +2,10 @@
 
 Stock FX saves code and traces it again on loading, which would lose the shims' ``try``, the entry
 check and every node that stock FX cannot trace.
+
+A node's target is pickled as it is where pickle can find it by name. ``ByName``, ``Memoised`` and
+``InnerFunction`` stand for the functions that it cannot. Our own symbols are named through the
+table in ``fxhooks/saved.py``.
 """
 
 import contextlib
@@ -48,6 +52,8 @@ _SAVED_META = (
 
 
 class NodeReference:
+    """Stands for an earlier node among a saved node's arguments, by its position."""
+
     def __init__(self, index: int) -> None:
         self.index = index
 
@@ -117,16 +123,24 @@ def new_module(version: int, cls: type[Loaded]) -> Loaded:
 
 
 def encode(graph: fx.Graph, known: Provenance) -> Saved:
-    references: dict[fx.Node, Any] = {n: NodeReference(i) for i, n in enumerate(graph.nodes)}
+    """Plain data for pickle: a row for each node, and the provenance by field."""
+    references = {node: NodeReference(index) for index, node in enumerate(graph.nodes)}
+    stacks: dict[object, object] = {}
+
+    def stack_of(node: fx.Node) -> object:
+        """One object for all the nodes of a call, which pickle then writes once."""
+        stack = tuple((k, path) for k, (path, _) in node.meta.get("nn_module_stack", {}).items())
+        return stacks.setdefault(stack, stack)
+
     rows = [
         (
             node.name,
             node.op,
             encode_target(node.target),
-            *_plain(fx.map_arg((node.args, node.kwargs), references.__getitem__)),
+            *_plain((node.args, node.kwargs), references),
             node.type,
             {key: node.meta[key] for key in _SAVED_META if key in node.meta},
-            [(key, path) for key, (path, _) in node.meta.get("nn_module_stack", {}).items()],
+            stack_of(node),
         )
         for node in graph.nodes
     ]
@@ -181,13 +195,15 @@ def portable(recipe: Recipe | None) -> Recipe | None:
     return recipe
 
 
-def _plain(value: object) -> Any:
-    """Arguments without FX's immutable containers, whose path is not ours to keep stable."""
+def _plain(value: Any, references: dict[fx.Node, Any]) -> Any:
+    """Arguments without nodes, and without FX's immutable containers, whose path is not ours."""
     if type(value) is tuple:
-        return tuple(map(_plain, value))
+        return tuple([_plain(each, references) for each in value])
     if isinstance(value, list):
-        return list(map(_plain, value))
-    return {k: _plain(v) for k, v in value.items()} if isinstance(value, dict) else value
+        return [_plain(each, references) for each in value]
+    if isinstance(value, dict):
+        return {key: _plain(each, references) for key, each in value.items()}
+    return fx.map_arg(value, references.__getitem__)  # a node, or a slice or named tuple of them
 
 
 def encode_target(target: Any) -> object:

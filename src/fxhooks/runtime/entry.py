@@ -16,14 +16,24 @@ Values = tuple[object, ...]  # one for each parameter of a generated forward
 
 
 class EntryCheck:
-    """The assumptions of one generated ``forward``, whose parameters are ``names``."""
+    """The assumptions of one generated ``forward``, whose parameters are ``names``.
+
+    Generated code asks ``admits`` first, and hands the call to ``divert`` if the answer is no.
+    Nothing of the model has run by then, so any other graph can serve the call.
+
+    Attributes:
+        arguments: the pattern that each parameter's value must match.
+        state: checks the facts about the model, and the global variables that the trace read.
+        serve: a traced module's way to answer a diverted call. A plain GraphModule has none.
+        is_open: false while the traced module must see every call, as when it has node hooks.
+        is_closed_to_compilers: the graph has branches on data that the model spares a compiler.
+    """
 
     def __init__(self, assumptions: Assumptions, names: list[str]) -> None:
         self.assumptions = assumptions
         self.names = names
         self.arguments = [assumptions.arguments.get(name, patterns.ANYTHING) for name in names]
         self.state = FactCheck(assumptions.facts, assumptions.variables)
-        # A traced module has other ways to serve a call, and may want to see every one.
         self.serve: Callable[[nn.Module, Values], object] | None = None
         self.is_open = True
         self.is_closed_to_compilers = False
@@ -37,6 +47,7 @@ class EntryCheck:
         return self.is_open and self.holds(gm, values)
 
     def holds(self, gm: nn.Module, values: Values) -> bool:
+        """Whether the graph computes what the model would, as far as can be known beforehand."""
         for index, pattern in enumerate(self.arguments):
             if not pattern.matches(values[index], None):
                 return False
@@ -65,6 +76,7 @@ class EntryCheck:
         raise stale_graph(cause or self.broken_argument(values) or "nothing changes")
 
     def require(self, gm: nn.Module, values: Iterable[object]) -> None:
+        """Raise unless the assumptions hold, for a caller that interprets the graph's nodes."""
         cause = self.broken_argument(values) or self.broken_fact(gm)
         if cause is not None:
             raise stale_graph(cause)

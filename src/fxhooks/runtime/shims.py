@@ -1,6 +1,18 @@
 """The two nodes that bracket a module traced through, and run its hooks as its call would.
 
-The signatures of `enter`, `leave` and `abandon` are part of the saved format.
+A graph has a module's operations, and no call of it, so ``nn.Module.__call__`` never runs the
+module's hooks. The shims are the two halves of that method::
+
+    call = enter(block, (x,), {})   # the pre-hooks, and the start of the backward hooks
+    y = call[0].relu()              # the module's own nodes, on what the pre-hooks have left
+    y = leave(call, y)              # the forward hooks, and the end of the backward hooks
+
+Both read the module's hook tables at each call, so hooks can come and go after tracing. A hook may
+also change what the trace took as fixed, such as the length of a tuple. A shim's ``layout`` says
+what that is (``layouts.py``). ``enter`` and ``leave`` then raise. Generated code calls ``start``
+and ``finish`` in their place, which only note the change, so that another graph can carry on.
+
+The signatures of ``enter``, ``leave`` and ``abandon`` are part of the saved format.
 """
 
 import functools
@@ -41,6 +53,9 @@ class Call:
     """One open call of a module. Index it for an argument, as the pre-hooks left it.
 
     Attributes:
+        backward: PyTorch's helper for the full backward hooks of this call, if there are any.
+        legacy_backward: the hooks from ``register_backward_hook``.
+        hooked: whether forward hooks are still to run, at the end or after an error.
         change: what a hook has done that the graph cannot follow, if anything.
         receivers: by a hook's key, the object to give that hook in place of the module.
     """

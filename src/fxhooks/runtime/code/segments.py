@@ -32,7 +32,7 @@ from fxhooks.runtime.code.lifetimes import NEVER_STORED
 from fxhooks.runtime.code.writer import Line, Writer, is_plain_call
 from fxhooks.runtime.provenance import Provenance
 
-Segment = Callable[..., tuple[int | None, object]]
+Segment = Callable[..., object]  # returns the position of a miss or None, and its variables
 _GRAD_MODES = ("no_grad", "enable_grad", "set_grad_enabled")
 
 
@@ -161,7 +161,7 @@ def _computes(node: fx.Node) -> bool:
 def _as_segment(compiled: Segment) -> Segment:
     """A compiled function, for generated code to call. An error leaves the grad mode as it was."""
 
-    def segment(gm: Any, *values: object) -> tuple[int | None, object]:
+    def segment(gm: Any, *values: object) -> object:
         grad_mode = torch.is_grad_enabled()
         count_compiled_calls(-1)  # all the segments of a call are one step for CUDA graphs
         try:
