@@ -23,7 +23,8 @@ def make_scriptable(graph: fx.Graph) -> dict[str, object]:
                 equation = private("einops.einops:_compactify_pattern_for_einsum")(node.args[-1])
                 new = graph.call_function(torch.einsum, (equation, *node.args[:-1]))
             else:
-                *values, pattern = [*node.args, *node.kwargs.values()]
+                values = [*node.args, *node.kwargs.values()]
+                pattern = str(values.pop())
                 before, after = (len(side.split()) for side in pattern.split("*"))
                 function = pack if node.target is einops.pack else unpack
                 new = graph.call_function(function, (*values, before, after))

@@ -62,8 +62,8 @@ class HookCodeGen(torch_private.CustomCodeGen):
     def _refuse_root_hooks(self, runner: str) -> None:
         """The traced module of a method has hooks of its own, and does not run the model's."""
         runs_forward = getattr(self.provenance.recipe, "method", "forward") == "forward"
-        for reference in filter(None, (self.model if runs_forward else None, self.owner)):
-            if (root := reference()) is not None:
+        for reference in (self.model if runs_forward else None, self.owner):
+            if reference is not None and (root := reference()) is not None:
                 refuse_root_hooks(root, runner)
 
     def process_inputs(self, *args: object) -> tuple[object, ...]:
