@@ -22,6 +22,7 @@ from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.frames import Origin
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
+from fxhooks.tracing.examples.log import sketch
 from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.examples.watcher import ModuleAttribute
 from fxhooks.tracing.failures import Cause
@@ -243,6 +244,9 @@ class Attributes:
 
     def _tensor(self, path: str, module: nn.Module, name: str, stored: Any) -> object:
         self.ledger.assume(path, name, patterns.TENSOR)
+        # One graph serves a weight with and without a parametrization, so a replay may find either.
+        logged = self.recorder.decisions.log.ask(lambda: stored, sketch)
+        stored = stored if _is_parametrized(stored) == _is_parametrized(logged) else logged
         node = self.operands.attribute(path, name)
         node.meta[nodes.PLUMBING] = False
         self.builder.place(node, name)
