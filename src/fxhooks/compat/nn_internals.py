@@ -85,21 +85,23 @@ def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return bool(
+    table = (
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
     )
+    return len(table) > 0  # PyTorch 2.9's Dynamo cannot follow bool() of a dict
 
 
 def has_global_hooks() -> bool:
-    return bool(
+    table = (
         _module._global_forward_hooks
         or _module._global_forward_pre_hooks
         or _module._global_backward_hooks
         or _module._global_backward_pre_hooks
     )
+    return len(table) > 0
 
 
 def fresh_hook_state() -> dict[str, Any]:
