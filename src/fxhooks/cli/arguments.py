@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import io
 import json
 import sys
 from collections.abc import Callable, Sequence
@@ -22,8 +21,6 @@ Result = tuple[int, str]
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command. The status is 0, 1 on a mismatch or a failed trace, or 2 on bad usage."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that the terminal lacks
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options = _parser().parse_args(argv)
         with contextlib.redirect_stdout(sys.stderr):  # what a model prints must not spoil --json
@@ -31,7 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except FxHooksError as error:
         print("fxhooks:", *str(error).split(), file=sys.stderr)
         return 2 if isinstance(error, UsageError | UnknownNameError) else 1
-    print(text)
+    encoding = sys.stdout.encoding or "utf-8"  # a name may have letters that the terminal lacks
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
     return status
 
 

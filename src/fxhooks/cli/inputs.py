@@ -61,7 +61,7 @@ def make_inputs(specs: list[InputSpec], model: nn.Module) -> tuple[Args, Kwargs]
     unmasked = [*args, *(value for name, value in kwargs.items() if not _is_mask(name))]
     if tokens := [each for each in unmasked if not is_differentiable(each)]:
         _draw_tokens(tokens, model, partial(model, *args, **kwargs))
-    return args, kwargs
+    return args, {**kwargs}
 
 
 def _is_mask(name: str | None) -> bool:

@@ -41,6 +41,8 @@ class Part:
 
 @dataclass
 class Diagram:
+    """The outermost parts of a picture, and the edges between the nodes at any depth."""
+
     parts: list[Part]
     edges: list[tuple[Part, Part]]
 
@@ -89,7 +91,8 @@ def _cut(
     for top in tops:
         collapse(top, 0)
     inputs: dict[Part, Part] = {}
-    output, kept = Part("output", "output"), {}
+    output = Part("output", "output")
+    kept: dict[tuple[Part, Part], None] = {}
     for source, target in edges:
         if target in shown_by and source not in shown_by:
             given = Part("input", source.name, hooks=source.hooks, shapes=source.shapes)

@@ -3,10 +3,10 @@
 import os
 import sys
 import time
-import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FrameType
 
 import torch
 from torch import fx, nn
@@ -175,11 +175,13 @@ def _calling_line() -> str:
 
     A layer with code of its own, such as ``nn.Transformer``, counts as the model's.
     """
-    for frame, line in traceback.walk_stack(sys._getframe()):
+    # Not traceback.walk_stack: it finds each frame's line, which is slow in a graph's long code.
+    frame: FrameType | None = sys._getframe()
+    while frame := frame and frame.f_back:
         filename = frame.f_code.co_filename
         if frame.f_code is Profiler._run.__code__ or filename.startswith("<eval_with_key>"):
             break
         is_layer = filename.startswith(_LAYERS_FOLDER) and filename not in _ONLY_PASS_CALLS_ON
         if is_layer or origin_of(filename) > Origin.TORCH:
-            return describe_line(filename, line)
+            return describe_line(filename, frame.f_lineno)
     return ""

@@ -64,8 +64,9 @@ def validate(
     # The plain run comes first, so that a graph that is traced for it is the one that users get.
     plain = report_on(eager_run, runner.run(traced, None, backward, input_gradients), tolerance)
     unwatched = unwatchable(model) | unwatchable(traced)
-    runs = [runner.run(side, unwatched, backward, input_gradients) for side in (model, traced)]
-    report = report_on(*runs, tolerance)
+    eager_run = runner.run(model, unwatched, backward, input_gradients)
+    traced_run = runner.run(traced, unwatched, backward, input_gradients)
+    report = report_on(eager_run, traced_run, tolerance)
     known = {each.detail for each in report.mismatches}
     report.mismatches.extend(
         Mismatch(each.path, each.kind, f"without validate's hooks, {each.detail}")

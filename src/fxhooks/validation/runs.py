@@ -85,9 +85,8 @@ class Runner:
         self.model, self.inputs, self.lent = model, inputs, lent
         self.camera = Camera()
         self.paths = {side: _paths_in_model(model, side) for side in (model, other)}
-        self._saved = SavedState(
-            model, other, inputs, copy_of=lambda each: self.camera.copy(each).values
-        )
+        copy = self.camera.copy  # so that one copy of the weights serves rollback and snapshots
+        self._saved = SavedState(model, other, inputs, copy_of=lambda each: copy(each).values)
         # What a GraphModule keeps for itself, such as its graph, has no counterpart in the model.
         self._machinery = {other: {name for name in vars(other) if not hasattr(model, name)}}
 

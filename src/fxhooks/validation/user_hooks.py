@@ -54,7 +54,7 @@ def wrapped_hooks(modules: Iterable[nn.Module], wrapper: Callable[..., object]) 
 
 @contextmanager
 def watched_calls(
-    paths: Mapping[nn.Module, str], on_start: Callable[..., None], on_end: Callable[..., None]
+    paths: Mapping[nn.Module, str], on_start: Callable[..., object], on_end: Callable[..., None]
 ) -> Iterator[None]:
     """Call ``on_start(path, module, args, kwargs)``, and ``on_end`` with the output too."""
     handles = []
