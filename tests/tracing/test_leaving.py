@@ -123,3 +123,16 @@ def test_a_text_among_the_examples_is_not_saved_with_the_recipe():
     recipe = provenance_or_blank(tracer.trace(model)).recipe
     assert recipe.inputs["example_args"][0]["file"] == "patient.png"
     assert b"patient" not in pickle.dumps(recipe)
+
+
+@pytest.mark.parametrize("engine", ["export", "strict export", "compile"])
+def test_a_compiler_gets_a_general_graph_with_the_node_hooks(engine):
+    x = data()
+    traced = fxhooks.symbolic_trace(Masked(), example_args=(x, FULL))
+    fxhooks.register_node_hook(traced, "fc", lambda node, args, out: out * 0 + 2)
+    if engine == "compile":
+        compiled = torch.compile(traced, backend="eager", fullgraph=True)
+    else:
+        compiled = torch.export.export(traced, (x, FULL), strict=engine != "export").module()
+    for mask in (FULL, PADDED):
+        assert_equal(compiled(x, mask), torch.full((3, 4), 3.0) * mask)
