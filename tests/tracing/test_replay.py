@@ -1,7 +1,11 @@
 """A call carries on after a guard, whatever has happened to the leaves that ran before it."""
 
 import pytest
-from support import assert_equal, data, leaves_of, module, twins
+from support import assert_equal, assert_same, data, leaves_of, module, twins
+from torch import nn
+from torch.nn.utils import parametrize
+
+import fxhooks
 
 
 def fills_a_list(self, x):
@@ -38,3 +42,21 @@ def test_a_leaf_whose_code_has_changed():
     type(child).forward = lambda self, x: x * 2
     x = data(1, 4)
     assert_equal(traced(x), eager(x))
+
+
+@pytest.mark.parametrize("is_added", [True, False])
+def test_a_weight_that_has_gained_or_lost_a_parametrization(is_added):
+    def forward(self, x):
+        weight = self.fc.weight
+        y = x @ weight
+        return y if len(y) > 1 else y @ weight
+
+    def add():
+        parametrize.register_parametrization(model.fc, "weight", nn.Tanh())
+
+    model = module(forward, fc=nn.Linear(4, 4))
+    if not is_added:
+        add()
+    traced = fxhooks.symbolic_trace(model, example_args=data())
+    add() if is_added else parametrize.remove_parametrizations(model.fc, "weight")
+    assert_same(traced, model, data(1, 4))
