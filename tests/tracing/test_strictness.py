@@ -4,12 +4,14 @@ import collections
 import copy
 import dataclasses
 import dis
+import enum
 import operator
 import pathlib
 import pickle
 import sys
 import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -288,6 +290,67 @@ def test_a_part_of_a_config_that_changes_out_of_sight(make, read, change, place)
     model, _ = build(place, lambda self, x: x * read(self.config.part), config=config)
     traced = fxhooks.symbolic_trace(model, example_args=X)
     change(config.part)
+    assert torch.equal(traced(X), X * 5)
+
+
+class Gain:
+    def __init__(self):
+        self.n = 2
+
+
+def with_attribute(value):
+    value.n = 2
+    return value
+
+
+def first_of(value):
+    return next(iter(value))
+
+
+@places
+@may_fall_back
+@pytest.mark.parametrize("is_global", [False, True], ids=["attribute", "global"])
+@pytest.mark.parametrize(
+    ("make", "read", "change"),
+    [
+        (lambda: {"n": 2}.get, lambda get: get("n"), lambda get: get.__self__.update(n=5)),
+        (lambda: frozenset([Gain()]), lambda s: first_of(s).n, lambda s: vars(*s).update(n=5)),
+        (lambda: {Gain(): 1}, lambda d: first_of(d).n, lambda d: vars(*d).update(n=5)),
+        (lambda: np.array([Gain()]), lambda a: a[0].n, lambda a: vars(a[0]).update(n=5)),
+        (
+            lambda: enum.Enum("E", {"a": [2]}).a,
+            lambda e: e.value[0],
+            lambda e: e.value.insert(0, 5),
+        ),
+        (
+            lambda: with_attribute(type("I", (int,), {})()),
+            lambda i: i.n,
+            lambda i: vars(i).update(n=5),
+        ),
+    ],
+    ids=["method", "member", "key", "array", "enum", "number"],
+)
+def test_state_that_no_pattern_holds(make, read, change, is_global, place, monkeypatch):
+    value = make()
+    monkeypatch.setitem(globals(), "SCALE", value)
+    forward = (lambda self, x: x * read(SCALE)) if is_global else lambda self, x: x * read(self.v)
+    traced = fxhooks.symbolic_trace(build(place, forward, v=value)[0], example_args=X)
+    change(value)
+    assert torch.equal(traced(X), X * 5)
+
+
+@may_fall_back
+@pytest.mark.parametrize("forward", [lambda s, x: x * s.helper.n, lambda s, x: x * first_of.n])
+def test_an_attribute_of_a_function(forward, monkeypatch):
+    monkeypatch.setattr(first_of, "n", 2, raising=False)
+    traced = fxhooks.symbolic_trace(module(forward, helper=first_of))
+    first_of.n = 5
+    assert torch.equal(traced(X), X * 5)
+
+
+def test_a_module_that_is_imported_after_the_trace(monkeypatch):
+    traced = fxhooks.symbolic_trace(module(lambda self, x: x * 5 if "extra" in sys.modules else x))
+    monkeypatch.setitem(sys.modules, "extra", sys)
     assert torch.equal(traced(X), X * 5)
 
 
@@ -696,10 +759,10 @@ def test_a_guard_misses_after_a_layer_has_become_a_block(block, examples):
 def test_a_root_whose_forward_is_an_object_that_wraps_the_function():
     class Wrapper:
         def __init__(self, owner):
-            self.owner, self.__wrapped__ = owner, type(owner).forward
+            self.owner, self.__wrapped__ = weakref.ref(owner), type(owner).forward
 
         def __call__(self, *args, **kwargs):
-            return self.__wrapped__(self.owner, *args, **kwargs)
+            return self.__wrapped__(self.owner(), *args, **kwargs)
 
     model = nn.Sequential(Block())
     model.forward = Wrapper(model)

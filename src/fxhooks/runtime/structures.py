@@ -150,7 +150,7 @@ def contents(value: object) -> Parts | None:
     if isinstance(value, nn.Module):
         return {}, dict(vars(value))
     if isinstance(value, deque):
-        return dict(enumerate(value)), {}
+        return dict(enumerate(value)), {"maxlen": value.maxlen}
     if isinstance(value, types.MappingProxyType):
         return dict(value), {}
     return parts(value) if storage_of(value) else None

@@ -272,7 +272,7 @@ def describe(
     value: object,
     path_of: Callable[[nn.Module], str | None],
     is_about_others: Callable[[object], bool] | None = None,
-    closed: list[tuple[str, object]] | None = None,
+    on_part: Callable[[str, object, bool], object] = lambda *_: None,
 ) -> Pattern:
     """The pattern that only values equal to this one match, whatever their tensors hold.
 
@@ -282,11 +282,12 @@ def describe(
         path_of: gives the path of a module of the model.
         is_about_others: given for a library's variable. It tells which keys of a ``Registry`` do
             not concern this model.
-        closed: gets each object inside that was not taken apart, with the name that leads to it.
+        on_part: is called with each part, the name that leads to it, and whether it lies too deep.
     """
     opened: set[int] = set()
 
     def visit(value: object, name: str, depth: int) -> Pattern:
+        on_part(name, value, depth >= MAX_DEPTH)
         if value is MISSING:
             return ABSENT
         if isinstance(value, (*ATOMS, slice)) or is_value(value):
@@ -305,8 +306,6 @@ def describe(
             return OfType(type(value))
         inside = contents(value)
         if inside is None or depth >= MAX_DEPTH:
-            if closed is not None and name:
-                closed.append((name, value))
             is_generator = str(type(value).__module__).startswith("numpy.random")
             is_any = is_generator or isinstance(value, _INTERCHANGEABLE)
             return OfType(type(value)) if is_any else Identical(value)

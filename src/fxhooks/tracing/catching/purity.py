@@ -36,7 +36,7 @@ LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _PURE_MODULES = frozenset(
     """builtins math cmath _operator itertools _functools _collections _abc _struct _sre _heapq
     _bisect _json _weakref unicodedata _string _typing _statistics _hashlib _codecs binascii
-    _contextvars _opcode _ast _warnings _thread numpy""".split()  # noqa: SIM905
+    _contextvars _opcode _ast _warnings numpy""".split()  # noqa: SIM905
 )
 _PURE_OWNERS: tuple[type, ...] = (
     *(str, bytes, int, float, complex, tuple, list, dict, set, frozenset, range, slice, property),
@@ -52,7 +52,7 @@ _PURE_NAMES = frozenset(
 # Exceptions to the lists above. `_get_extobj_dict` is how NumPy reads its settings for errors.
 _CHANGING_NAMES = ("globals", "now", "utcnow", "today", "fromfile", "_get_extobj_dict")
 _IRREVERSIBLE_NAMES = re.compile("input|breakpoint|open|tofile|start_(new|joinable)_thread")
-_HARMLESS_MODULES = ("time", "sys", "gc", "zlib", "_random", "_locale", "_imp", "_datetime")
+_HARMLESS_MODULES = ("time", "sys", "gc", "zlib", "_random", "_locale", "_imp", "_thread")
 _QUESTIONS = re.compile(
     "get|l?stat|listdir|scandir|cpu_count|urandom|read|tell|seek|is|fileno|loads|text_encoding"
 )

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from fxhooks.runtime import structures
 from fxhooks.runtime.assumptions.facts import AttributesOf, GlobalFact
-from fxhooks.runtime.assumptions.patterns import MISSING, AbsentOr, Equal
+from fxhooks.runtime.assumptions.patterns import MISSING, PRESENT, AbsentOr, Equal
 from fxhooks.tracing.catching import views
 from fxhooks.tracing.catching.functions import Functions
 from fxhooks.tracing.catching.variables import Reach, Variables
@@ -161,6 +161,15 @@ class Surroundings:
                 origin, source = frames.origin_of_module(module), ModuleVariable(module, name)
                 self.variables.add(known[1], namespace, name, origin, frame.f_code, source)
             self.variables.use(known[1], phase)
+        if (
+            is_models and value is sys.modules
+        ):  # too large to assume, but for the keys that it names
+            keys = [each for each in frame.f_code.co_consts if isinstance(each, str)]
+            found = [
+                GlobalFact(sys.modules, k, PRESENT if sys.modules.get(k) else AbsentOr(None), True)
+                for k in keys
+            ]
+            self.variables.use(Reach(facts=found), phase)
         if value is MISSING:  # which has now been assumed
             return getattr(module, name)
         if isinstance(value, types.ModuleType):

@@ -7,7 +7,9 @@ import functools
 import sys
 import types
 import weakref
+from collections import deque
 from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch import nn
@@ -107,6 +109,8 @@ class Variables:
 
         if isinstance(value, structures.ATOMS) or structures.is_value(value):
             assume(patterns.Equal(value))
+            if origin > Origin.TORCH and type(value) not in structures.LITERALS:
+                self.describe(reach, name, value, origin)
         elif purity.is_unreported(value):
             assume(Identical(value), is_code=True)
             self.watcher.note_source(value, source)
@@ -114,6 +118,8 @@ class Variables:
         elif isinstance(value, structures.CODE) or (callable(value) and origin <= Origin.TORCH):
             assume(Identical(value), is_code=True)
             self._add_code(reach, value, source, code)
+            if origin > Origin.TORCH and isinstance(value, types.BuiltinFunctionType):
+                self.describe(reach, name, value, origin)
         elif origin <= Origin.TORCH and type(value) is not list:
             # A library's own state, such as sys.stdout, is its own affair; sys.argv is not.
             self.watcher.note_source(value, source)
@@ -136,24 +142,47 @@ class Variables:
                 reach.not_understood.append((label, value))
             assume(Identical(value), is_code=callable(value))
             if not (isinstance(value, torch.Tensor) or id(value) in self.watcher.modules):
-                assume(self.describe(reach, value, origin))
+                assume(self.describe(reach, name, value, origin))
                 self.add_classes_in(reach, value)
 
-    def describe(self, reach: Reach, value: object, origin: Origin) -> Pattern:
+    def describe(self, reach: Reach, name: str, value: object, origin: Origin) -> Pattern:
         """The pattern of a value. The parts that no pattern vouches for go into ``reach``."""
         if id(value) not in self._patterns:
-            closed: list[tuple[str, object]] = []
+            hidden: dict[str, type] = {}
+
+            def note(key: str, part: object, is_too_deep: bool) -> None:
+                if key and is_too_deep and structures.contents(part):
+                    hidden[key] = type(part)
+                elif type(part) not in structures.LITERALS:
+                    hidden.update(dict.fromkeys(self._hidden_names(key, part), type(part)))
+
             is_about_others = self._is_about_others if origin is Origin.INSTALLED else None
-            pattern = patterns.describe(value, self.watcher.tree.path_of, is_about_others, closed)
-            hidden = {
-                name: type(each)
-                for name, each in closed
-                if structures.contents(each) or not self.watcher.is_understood(each)
-            }
+            pattern = patterns.describe(value, self.watcher.tree.path_of, is_about_others, note)
             self._patterns[id(value)] = value, pattern, hidden
         _, pattern, hidden = self._patterns[id(value)]
-        reach.hidden |= hidden
+        reach.hidden |= {key or name: kind for key, kind in hidden.items()}
         return pattern
+
+    def _hidden_names(self, key: str, part: Any) -> list[str]:
+        """The names that lead to state of ``part`` which its pattern leaves out."""
+        if isinstance(part, enum.Enum):
+            return ["value"] if isinstance(part.value, list | dict | set) else []
+        if isinstance(part, (types.FunctionType, set, *structures.ATOMS)) and hasattr(
+            part, "__dict__"
+        ):
+            return [each for each in vars(part) if not each.startswith("__")]
+        if isinstance(part, set | frozenset | dict):  # these members are only compared by identity
+            members = dict.keys(part) if isinstance(part, dict) else part
+            is_hidden = any(map(_is_a_plain_object, members))
+        elif isinstance(part, types.BuiltinFunctionType | types.MethodWrapperType):
+            is_hidden = isinstance(part.__self__, list | dict | set | deque)  # as `table.get`
+        elif structures.is_array(part):
+            is_hidden = part.dtype.hasobject
+        else:  # at the top, the caller has asked this already
+            is_hidden = bool(key) and not (
+                structures.contents(part) or self.watcher.is_understood(part)
+            )
+        return [key] if is_hidden else []
 
     def refuse_hidden_state(self, code: types.CodeType) -> None:
         """A read of a plain object is not seen, so any code that names such a part may read it."""
@@ -178,6 +207,9 @@ class Variables:
             self.add_class(reach, value, code.co_names if code else ())
         elif isinstance(value, types.FunctionType):
             reach.entries += self.watcher.watch_function(value)
+            for name in vars(value).keys() & set(code.co_names if code else ()):  # `helper.gain`
+                if not name.startswith("__"):
+                    self.add(reach, vars(value), name, Origin.USER, None)
         elif not isinstance(value, types.ModuleType):  # such as random.randint, with its generator
             self.watcher.note_source(value, source)
 
@@ -272,6 +304,10 @@ class Variables:
                     reach.facts.append(GlobalFact(namespace, name, Identical(defaults), True))
             if bytecode.scan(code).stored and origin_of(code.co_filename) > Origin.TORCH:
                 reach.entries += self.watcher.watch_function(function)
+
+
+def _is_a_plain_object(value: object) -> bool:
+    return structures.storage_of(value) is object and type(value).__hash__ is object.__hash__
 
 
 def _is_about_others(own: frozenset[object], key: object) -> bool:

@@ -318,7 +318,7 @@ class Attributes:
     ) -> tuple[object, object, patterns.Pattern | None, Reach]:
         """The value, what the model gets for it, its pattern, and the classes that it leads to."""
         reach, variables = Reach(), self.surroundings.variables
-        if isinstance(value, structures.ATOMS):
+        if type(value) in structures.LITERALS:
             return value, value, patterns.Equal(value), reach
         if not self.watcher.is_understood(value):
             return value, value, None, reach
@@ -330,7 +330,7 @@ class Attributes:
         if isinstance(value, type):
             variables.add_class(reach, value, None)
         variables.add_classes_in(reach, given)
-        return value, given, variables.describe(reach, value, Origin.USER), reach
+        return value, given, variables.describe(reach, name, value, Origin.USER), reach
 
     def _large_table(self, path: str, name: str, value: dict[Any, object]) -> LargeTable:
         def assume(key: object) -> None:

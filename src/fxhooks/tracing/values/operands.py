@@ -329,7 +329,9 @@ class Operands:
         return self.builder.helper(getattr, method, "__self__")
 
     def attribute(self, path: str, name: str) -> fx.Node:
-        if not path and (name in torch_private.GRAPH_MODULE_STATE or name in ("graph", "code")):
+        if not path and (
+            name in torch_private.GRAPH_MODULE_STATE or name in ("graph", "code", "forward")
+        ):
             return self.builder.helper(getattr, self.module(""), name)  # FX has its own
         return self.builder.helper_attribute(join(path, name))
 

@@ -40,6 +40,7 @@ class Recording(Protocol):
     def method(self, name: str, owner: "Value", /, *args: object, **kwargs: object) -> object: ...
     def attribute(self, owner: "Value", name: str, /) -> object: ...
     def call(self, function: "Value", args: Args, kwargs: Kwargs, /) -> object: ...
+    def refuse_to_enter(self) -> None: ...
     def copy(self, value: "Value", deep: bool, /) -> object: ...
     def torch_function(self, func: AnyFunction, args: Args, kwargs: Kwargs, /) -> object: ...
 
@@ -147,6 +148,11 @@ class Value(fx.Proxy):
 
     def __round__(self, *digits: object) -> object:
         return self.fx_recording.function(round, self, *digits)
+
+    def __enter__(self, *_: object) -> None:
+        self.fx_recording.refuse_to_enter()
+
+    __exit__ = __enter__
 
     def __copy__(self) -> object:
         return self.fx_recording.copy(self, False)

@@ -165,6 +165,10 @@ class Recorder:
         )
 
     @paused
+    def refuse_to_enter(self) -> None:
+        self.session.fail(Cause.HANDLER, "it enters a context manager that a node has made")
+
+    @paused
     def copy(self, value: Value, deep: bool, /) -> object:
         if value.fx_known.kind in _IMMUTABLE and not deep:
             return value
