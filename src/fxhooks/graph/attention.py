@@ -277,7 +277,7 @@ def _run_multi_head(hooks: Hooks, args: Args, kwargs: Kwargs) -> tuple[Tensor, T
 
 
 def _by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return {**dict(zip(_FUSED_PARAMETERS, args, strict=False)), **kwargs}
+    return {**dict(zip(_FUSED_PARAMETERS[: len(args)], args, strict=True)), **kwargs}
 
 
 def _fire(hooks: Hooks, part: str, value: Tensor) -> Tensor:
