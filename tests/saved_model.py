@@ -56,6 +56,7 @@ def write():
     for graph in (traced.graph, extractor.train_graph, extractor.eval_graph):
         for node in graph.nodes:  # guards quote their file, whose folder is of no interest
             node.meta.pop(nodes.SOURCE, None)
+            node.meta.pop("stack_trace", None)
             node.args = fx.node.map_aggregate(
                 node.args, lambda a: a.replace(str(folder), "tests") if isinstance(a, str) else a
             )
