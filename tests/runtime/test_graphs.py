@@ -366,6 +366,7 @@ def test_a_copy_carries_on_after_a_guard(clone):
     assert count(result) == 2
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="its Dynamo cannot compare ranges")
 def test_a_guard_under_compile_gives_eagers_result():
     model = Unrolled()
     torch.compiler.reset()
@@ -374,6 +375,7 @@ def test_a_guard_under_compile_gives_eagers_result():
         assert_same(compiled, model, data(rows, 4))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="its Dynamo cannot follow locals()")
 def test_a_compiler_follows_the_graphs_that_are_there():
     model, x = Unrolled(), data(2, 4)
     traced = fxhooks.symbolic_trace(model, example_args=data())

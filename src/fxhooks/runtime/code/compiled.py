@@ -123,7 +123,7 @@ class CompiledGraph:
                 each.carry_on = functools.partial(self.carry_on, self)
 
     def program(self, gm: nn.Module, compiler: Callable[..., Any] | None) -> Program:
-        program = self._programs.get(bool(self.active or self.elsewhere)) or self._programs[True]
+        program = self._programs.get(len(self.active or self.elsewhere) > 0) or self._programs[True]
         if compiler is not None:
             program = compiler(self, gm, self.active) or program
         return program
