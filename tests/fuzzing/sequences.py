@@ -92,6 +92,13 @@ def halve_gradient(module, grad_output):
     return (grad_output[0] * 0.5,)
 
 
+class Squash(nn.Module):
+    p = 0.0  # models read the rate of a dropout layer, whose place this may take
+
+    def forward(self, x):
+        return nn.functional.softsign(x)
+
+
 class Adapter(nn.Module):
     def __init__(self, layer):
         super().__init__()
@@ -210,7 +217,7 @@ class Twins:
     def swap_a_child(self):
         activations = (nn.ReLU, nn.GELU, nn.SiLU, nn.Dropout, nn.Identity)
         if any(isinstance(each, activations) for each in self.eager.modules()):
-            self._replace(activations, lambda old: nn.Sequential(nn.Identity(), nn.Softsign()))
+            self._replace(activations, lambda old: Squash())
 
     def add_an_adapter(self):
         self._replace(nn.Linear, Adapter)

@@ -27,7 +27,6 @@ class Options:
     method: str = "forward"
     optional_inputs: bool = False  # take a parameter that defaults to None as given, as FX does
     like_stock: bool = False  # keep every node that stock FX would have
-    run_examples: bool = True  # if not, examples only give the structure of the arguments
     ignores_errors: bool = False  # an operation that fails on the examples has an unknown result
     original: nn.Module | None = None  # the model, where a copy of it is traced
     is_inside_a_call: bool = False  # so no effect may happen on the examples
