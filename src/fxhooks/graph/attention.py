@@ -35,6 +35,7 @@ from fxhooks.graph import effects
 from fxhooks.graph.call_tree import CallTree, number_before
 from fxhooks.nesting import Args, Kwargs
 from fxhooks.runtime import nodes
+from fxhooks.runtime.copies import class_forward
 
 Visit = Callable[[Tensor], Any]  # a result other than None replaces the part
 Hooks = Sequence[tuple[str, Visit]]  # each with its part, in the order in which they fire
@@ -68,7 +69,7 @@ def parts_of(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> t
     if isinstance(function, nn.Module):
         if is_layer(function):
             return PARTS
-        if type(function).forward is not nn.Softmax.forward:
+        if class_forward(function) is not nn.Softmax.forward:
             return ()
         axis = function.dim
     elif function in FUSED or function is MULTI_HEAD:
@@ -86,7 +87,7 @@ def parts_of(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> t
 
 def is_layer(module: nn.Module) -> bool:
     """Whether this module computes attention as ``nn.MultiheadAttention`` does."""
-    return type(module).forward is nn.MultiheadAttention.forward
+    return class_forward(module) is nn.MultiheadAttention.forward
 
 
 def is_function(node: fx.Node) -> bool:
