@@ -44,7 +44,8 @@ class FactCheck:
 
     def first_broken(self, gm: nn.Module) -> str | None:
         """The first fact that does not hold, in words."""
-        return self._first_broken(gm) or (self._ask_steady() if self.steady else None)
+        broken = self._first_broken(gm)
+        return self._ask_steady() if broken is None and self.steady else broken
 
     def _first_broken(self, gm: nn.Module) -> str | None:
         model = gm.__dict__.get(MODEL)
