@@ -135,7 +135,7 @@ class GraphBuilder:
         turn = call.turns.get(key, 0)
         self.journal.set(call.turns, key, turn + 1)
         node.meta[nodes.PLACE] = nodes.Place(call.path, call.count, key, turn)
-        own = map(frames.is_the_models, running)
+        own = map(is_in_address, running)
         if (own_lines := tuple(itertools.compress(chain[1:], own))[::-1]) != key[:-1]:
             node.meta[nodes.LINES] = own_lines
         # The end of a module has no line of its own, so it gets that of the call.
@@ -257,6 +257,15 @@ def stack_trace(callers: str, running: list[FrameType]) -> str:
 def _line(filename: str, number: int, code: CodeType) -> str:
     # The code is part of the key because a file may be edited and imported again.
     return traceback.format_list([(filename, number, code.co_name, None)])[0]
+
+
+def is_in_address(frame: FrameType) -> bool:
+    """Whether a frame is the model's, or in a Python library of PyTorch's that acts as its helper.
+
+    The other frames only dispatch an operation, and differ between proxies and tensors.
+    """
+    libraries = ("torch.distributions", "torch.nn.utils")
+    return frames.is_the_models(frame) or frame.f_globals.get("__name__", "").startswith(libraries)
 
 
 def erase(node: fx.Node) -> None:
