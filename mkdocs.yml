@@ -18,6 +18,8 @@ nav:
   - Transform and deploy:
       - Quantize and compare: quantizing.md
       - Other graphs and passes: graphs.md
+      - Ship a backbone: shipping.md
+      - Hooks at compiled speed: compiling.md
       - Hooks in C++: cpp.md
   - Inspect:
       - Check a trace: checking.md

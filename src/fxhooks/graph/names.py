@@ -3,22 +3,21 @@
 import dataclasses
 import itertools
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from torch import fx, nn
 
 from fxhooks import torch_private
 from fxhooks.errors import HookError, UnknownNameError, suggest
-from fxhooks.graph import attention, leaves, unseen
+from fxhooks.graph import attention, unseen
 from fxhooks.graph.attention import Weights
 from fxhooks.graph.sites import Index, Site, index_of, leaf_round, module_ended_by, modules_round
 from fxhooks.graph.torchvision_names import without_number
 from fxhooks.graph.unseen import from_the_end as from_the_end
 from fxhooks.runtime import nodes, shims, structures
 from fxhooks.runtime.assumptions.patterns import find_module
-from fxhooks.runtime.code.generator import provenance_or_blank
-from fxhooks.runtime.nodes import Place
+from fxhooks.runtime.view.fallbacks import callers_level
 from fxhooks.selection import glob, join
 
 
@@ -72,8 +71,6 @@ def _in_graphs(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> list[
             return [site]
         if (node := index.named(query)) is not None:
             return [index.site_of(node, query)]
-        if (site := hidden_site(index.graph, root, query)) is not None:
-            return [site]
     return []
 
 
@@ -185,15 +182,11 @@ def added_sites(graphs: Sequence[fx.Graph], root: nn.Module) -> dict[str, Site]:
 
 def unknown_name(graph: fx.Graph, query: str, root: nn.Module, opening: str) -> UnknownNameError:
     """The error for a name that matches nothing: it lies in a leaf, or these are near to it."""
-    leaf = leaf_round(graph, query.rpartition(".")[0])
-    if leaf is not None:
-        return UnknownNameError(
-            f"{opening} It would lie where {leaf}. Name the leaf, or hook a module inside it."
-        )
     nearest = suggest(query, nodes.prefixes(named_sites(graph, root)))
-    whole = leaves.may_hide(graph, query, root)
-    hint = "" if whole is None else f" It may lie where {whole}."
-    return UnknownNameError(f"{opening} {nearest}{hint}")
+    leaf = leaf_round(graph, query.rpartition(".")[0])
+    return UnknownNameError(
+        f"{opening} {nearest}" + (f" It would lie where {leaf}." if leaf else "")
+    )
 
 
 def is_glob(graph: fx.Graph, query: str, root: nn.Module) -> bool:
@@ -206,16 +199,6 @@ def matches(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
     if query not in index.matches:
         index.matches[query] = _matching(graph, query, root)
     return list(index.matches[query])
-
-
-def passed_over(graph: fx.Graph, query: str, root: nn.Module) -> list[str]:
-    """The names that a glob would also match, if they did not lie in a leaf."""
-    index = index_of(graph)
-    if query not in index.passed_over:
-        alike = leaves.names_like(matches(graph, query, root), graph, root)
-        table = named_sites(graph, root)
-        index.passed_over[query] = [n for n in alike if glob(query).fullmatch(n) and n not in table]
-    return index.passed_over[query]
 
 
 def is_path(site: Site) -> bool:
@@ -269,7 +252,7 @@ def warn_of_other_reading(graph: fx.Graph, path: str) -> None:
         warnings.warn(
             f"{path!r} is the path of a module, and that is the one used. To torchvision it is "
             f"the name of {meaning}. Write {path + '()'!r} to say that you mean the module.",
-            stacklevel=leaves.users_level(),
+            stacklevel=callers_level(),
         )
 
 
@@ -304,8 +287,6 @@ def _name_sites(graph: fx.Graph, index: Index, root: nn.Module) -> dict[str, Sit
             is_only = index.only_attention(site.place) is node
             table[part.name] = dataclasses.replace(part, is_only=is_only)
         table[name] = site
-    for site in _hidden_sites(graph, root, taken):
-        table.setdefault(site.name, site)
     return table
 
 
@@ -356,49 +337,6 @@ def _attention_layers(root: nn.Module, path: str) -> Iterator[tuple[str, Weights
             inside == path or attention.is_layer(module)
         ):
             yield from ((inside, Weights(inside, each)) for each in attention.PARTS)
-
-
-def _hidden_sites(graph: fx.Graph, root: nn.Module, taken: set[str]) -> Iterator[Site]:
-    """The values inside checkpointed modules, of which the graph has only names and places."""
-    hidden = provenance_or_blank(graph).hidden
-    layers = {name: _layer_called(root, name, place) for name, place in hidden.items()}
-    counts = Counter(layers.values())
-    taken.update(hidden, filter(None, counts))
-    last_inside = {
-        path: name for name, place in hidden.items() for path in nodes.prefixes([place.module])
-    }
-    blocks = {place.module for place in hidden.values()} - set(index_of(graph).calls)
-    for name, place in hidden.items():
-        layer, site = layers[name], Site(name, place=place, hidden=True, within=place.module)
-        if layer is not None and counts[layer] == 1:
-            site = Site(layer, layer, 0, place, hidden=True)
-        elif counts[name] == 1:  # a module's path hides torchvision's name
-            site = Site(free_name(name, taken), place=place, hidden=True, within=place.module)
-        owner, _, operation = without_number(name).rpartition(".")
-        if operation in (attention.FUSED[0].__name__, attention.MULTI_HEAD.__name__):
-            yield _weights_site(site, free_name(join(owner, attention.NAME), taken), Weights())
-        for owner, inner in _attention_layers(root, layer) if layer is not None else ():
-            yield _weights_site(site, free_name(join(owner, inner.part), taken), inner)
-        yield site
-        for path in sorted(blocks & nodes.prefixes([place.module]), reverse=True):
-            if last_inside[path] == name:
-                yield Site(path, path, 0, hidden=True)
-
-
-def _layer_called(root: nn.Module, name: str, place: Place) -> str | None:
-    """The path of the layer that a hidden operation calls, if it is such a call."""
-    if not isinstance(place.chain, tuple):
-        return None
-    path = join(name.rpartition(".")[0], str(place.chain[-1]))
-    return None if find_module(root, path) is None else path
-
-
-def hidden_site(graph: fx.Graph, root: nn.Module, name: str) -> Site | None:
-    """The value in a checkpointed module to which torchvision would give this name."""
-    place = provenance_or_blank(graph).hidden.get(name)
-    found = (each for each in sites(graph, root) if each.place == place and each.inner is None)
-    site = None if place is None else next(found, None)
-    return site and dataclasses.replace(site, name=name)
 
 
 # The end of a module that has no shims

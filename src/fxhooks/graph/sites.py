@@ -32,7 +32,6 @@ class Site:
         place: where the model's code computes it.
         node: the name to look for in a graph that has no places, as those of other tracers.
         inner: set if the value is not the node's result, but is computed while the node runs.
-        hidden: whether it lies in a checkpointed module, and so has no node in the model's graph.
         is_only: whether it is the weights of the one attention in its module's call. It then also
             stands for those on another branch, such as that for a call without a mask.
         address: where the model's own code computes it, if it is an operation on tensors.
@@ -48,7 +47,6 @@ class Site:
     place: Place | None = None
     node: str | None = None
     inner: Weights | None = None
-    hidden: bool = False
     is_only: bool = False
     address: Address | None = None
     within: str | None = None
@@ -57,7 +55,7 @@ class Site:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Format 2 knew an operation under a checkpoint by a place that no graph has.
-        if state.get("hidden") and state["module"] is None:
+        if state.pop("hidden", False) and state["module"] is None:
             state = {**state, "within": state["place"].module}
         vars(self).update(state)
 
@@ -98,27 +96,6 @@ class Site:
             return index.named(self.node)
         return None
 
-    def kept_whole_in(self, graph: fx.Graph) -> str | None:
-        """Why the graph has no node for this value, if that is because it lies in a leaf."""
-        if self.locate(graph) is not None:
-            return None
-        if self.module is not None:
-            owner = self.module.rpartition(".")[0]
-        else:
-            owner = self.name.rpartition(".")[0] if self.place is None else self.place.module
-        return leaf_round(graph, owner) or _function_round(graph, self.place)
-
-
-def _function_round(graph: fx.Graph, place: Place | None) -> str | None:
-    """In words, the function that is kept whole and that the way to ``place`` leads through."""
-    reasons = provenance_or_blank(graph).functions
-    for node in graph.nodes if reasons else ():
-        called = None if place is None else nodes.function_round(place, node)
-        for name, reason in reasons.items() if called else ():
-            if name.rpartition(".")[2] == called:
-                return f"`{name}` is kept whole, because {reason}"
-    return None
-
 
 def leaf_round(graph: fx.Graph, path: str) -> str | None:
     """In words, the leaf that is the module at ``path`` or holds it, and why that is a leaf."""
@@ -154,11 +131,10 @@ class Index:
         self.dissolved = nodes.prefixes({*around, *self.calls}) - {"", *self.calls}
         self._nodes = [*self.names, *(node for calls in self.calls.values() for node in calls)]
         self._leaf_count = _leaf_count(graph)
-        # What the resolver has worked out: all the sites by name; what each glob matches, and what
-        # it passes over; and the sites that this graph adds to the graphs before it
+        # What the resolver has worked out: all the sites by name; what each glob matches; and the
+        # sites that this graph adds to the graphs before it
         self.sites: dict[str, Site] | None = None
         self.matches: dict[str, list[Site]] = {}
-        self.passed_over: dict[str, list[str]] = {}
         self.added: dict[tuple[Index, ...], dict[str, Site]] = {}
 
     def is_current(self) -> bool:
