@@ -1,6 +1,7 @@
 """A node hook fires however its module comes to run, and leaves nothing behind."""
 
 import copy
+import functools
 import gc
 import inspect
 import pickle
@@ -45,7 +46,7 @@ def attributes(model):
         lambda model, x: fxhooks.symbolic_trace(model)(x),
         lambda model, x: torch.vmap(model)(x),
         lambda model, x: torch.compile(model, backend="eager")(x),
-        lambda model, x: torch.export.export(model, (x,)).module()(x),
+        lambda model, x: (model(x), torch.export.export(model, (x,)).module()(x))[1],
     ],
 )
 def test_a_hook_fires_however_the_model_is_called(call):
@@ -333,3 +334,131 @@ def test_the_models_own_hooks_fire_before_those_of_its_traced_module():
     traced = fxhooks.symbolic_trace(model)
     fxhooks.register_node_hook(traced, "0.add", lambda n, a, out: out + 5)
     assert torch.equal(traced(x), (x + 1) * 2 + 5)
+
+
+@pytest.mark.parametrize("trace", [False, True])
+@pytest.mark.parametrize("kind", ["node hook", "module hook"])
+def test_a_call_from_inside_a_hook_takes_no_number_of_the_pass(kind, trace):
+    model, x = Net(), data()
+    net, want = fxhooks.symbolic_trace(model, leaf_modules="blocks") if trace else model, model(x)
+
+    def lens(_, args, output):
+        model.blocks[1](output)
+
+    if kind == "node hook":
+        fxhooks.register_node_hook(net, NAME, lens)
+    else:
+        model.blocks[0].register_forward_hook(lens)
+    with fxhooks.register_node_hook(net, "blocks.1.mul_1", double):
+        torch.testing.assert_close(net(x) - model.head.bias, (want - model.head.bias) * 2)
+
+
+def test_a_hook_fires_when_its_modules_forward_is_called_directly():
+    model, x = (
+        module(lambda self, x: self.block.forward(x), block=module(lambda s, x: x + 1)),
+        data(),
+    )
+    with fxhooks.register_node_hook(model, "block.add", double):
+        assert torch.equal(model(x), (x + 1) * 2)
+
+
+def test_a_hook_stays_with_its_module_when_another_takes_that_place():
+    model, x = Net(), data()
+    handle, old = fxhooks.register_node_hook(model, NAME, double), model.blocks[0]
+    model.blocks[0] = Block()
+    want = model(x)
+    with fxhooks.register_node_hook(model, "blocks.0.mul", lambda *_: None):
+        assert torch.equal(model(x), want)
+    handle.remove()
+    assert "forward" not in vars(old) and attributes(model) == attributes(Net())
+
+
+def test_a_shallow_copy_runs_on_its_own_members():
+    model, x = module(lambda self, x: x * self.scale, scale=2.0), data()
+    with fxhooks.register_node_hook(model, "mul", double):
+        other = copy.copy(model)
+        other.scale = 5.0
+        assert torch.equal(other(x), x * 10)
+
+
+def test_hooks_of_two_roots_share_an_attention():
+    attend = module(lambda self, x: nn.functional.scaled_dot_product_attention(x, x, x))
+    model, x, seen = nn.Sequential(attend), data(1, 1, 3, 4), []
+    want = model(x) * 2
+    fxhooks.register_node_hook(model, "0.attention_weights", double)
+    fxhooks.register_node_hook(attend, "attention_scores", lambda *_: seen.append(1))
+    torch.testing.assert_close(model(x), want)
+    assert seen == [1]
+
+
+@pytest.mark.parametrize("name", ["layers.0", "layers.0.linear1", "layers.1.add"])
+def test_a_padded_batch_stays_on_the_encoders_fast_path(name):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2).eval()
+    x, padding, seen = data(2, 3, 8), torch.tensor([[0, 0, 1], [0, 0, 0]]).bool(), []
+    with torch.no_grad():
+        want = encoder(x, src_key_padding_mask=padding)
+        with fxhooks.register_node_hook(encoder, name, lambda *_: seen.append(1)):
+            torch.testing.assert_close(encoder(x, src_key_padding_mask=padding), want)
+    assert seen == [1]
+
+
+@pytest.mark.parametrize("name", ["add", "eq"])
+def test_a_type_error_in_a_hook_on_an_operator_is_the_hooks(name):
+    model = module(lambda self, x: (x + x, x == x))
+    fxhooks.register_node_hook(model, name, lambda node, output: None)
+    with pytest.raises(TypeError, match="takes 2 positional arguments"):
+        model(data())
+
+
+def test_a_decorator_may_run_other_code_than_the_forward():
+    def sine(forward):
+        return functools.wraps(forward)(lambda self, x: x.sin())
+
+    model, x = nn.Sequential(module(sine(lambda self, x: x))), data()
+    with fxhooks.register_node_hook(model, "0.sin", double):
+        assert torch.equal(model(x), x.sin() * 2)
+
+
+def test_own_code_may_hold_a_higher_order_operator():
+    def forward(self, x):
+        return torch.cond(x.sum() > -1e9, torch.sin, torch.cos, (x,)).tanh()
+
+    model, x = module(forward), data()
+    with fxhooks.register_node_hook(model, "tanh", double):
+        assert torch.equal(model(x), x.sin().tanh() * 2)
+
+
+class Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function = function
+        ctx.save_for_backward(x)
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.function(x).backward(gradient)
+        return None, x.grad
+
+
+@pytest.mark.parametrize("trace", [False, True])
+def test_a_checkpoint_written_by_hand_recomputes_with_the_hook(trace):
+    block = module(lambda self, x: x.sin())
+    model = module(lambda self, x: Recomputed.apply(self.block, x), block=block)
+    net, x = fxhooks.symbolic_trace(model) if trace else model, data().requires_grad_()
+    with fxhooks.register_node_hook(net, "block.sin", double):
+        loss = net(x).sum()
+    loss.backward()
+    torch.testing.assert_close(x.grad, x.detach().cos() * 2)
+
+
+def test_a_copy_of_a_block_lists_the_hook_that_it_took_along():
+    model, x = Net(), data()
+    want = model.blocks[0](x)
+    with fxhooks.register_node_hook(model, NAME, double):
+        block = copy.deepcopy(model.blocks[0])
+    (found,) = fxhooks.list_hooks(block)
+    found.remove()
+    assert torch.equal(block(x), want) and "forward" not in vars(block)

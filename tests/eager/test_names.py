@@ -104,7 +104,8 @@ def test_an_operation_in_a_whole_function_is_numbered_after_the_others(trace):
 def test_a_residual_sum_needs_no_trace_and_a_sweep_needs_one(monkeypatch):
     traces, real = [], naming.Naming._trace
     monkeypatch.setattr(naming.Naming, "_trace", lambda self: traces.append(1) or real(self))
-    assert values_of(Net(), "blocks.1.add", data())
+    residual = module(lambda self, x: x + self.fc(x), fc=nn.Linear(4, 4))
+    assert values_of(nn.Sequential(residual), "0.add", data())
     assert not traces
     model = nn.Sequential(*(module(sizes_first) for _ in range(2)))
     model[0].register_forward_hook(lambda m, a, out: out.view(2, 3))
@@ -242,3 +243,32 @@ def test_a_glob_takes_in_what_a_later_graph_adds():
     with fxhooks.register_node_hook(traced, "add*", lambda n, a, out: seen.append(out.item())):
         traced(torch.zeros(1), True)
     assert seen == [1, 11]
+
+
+def gives_a_buffer(self, x):
+    return self.child(self.table, x)
+
+
+def gives_an_attribute(self, x):
+    self.child.rows = x.size(0)
+    return self.child(x)
+
+
+@pytest.mark.parametrize(
+    ("parent", "child", "name"),
+    [
+        (gives_a_buffer, lambda self, table, x: table.sin() + x.sin(), "sin"),
+        (gives_an_attribute, lambda self, x: x * (self.rows * 2) * 3, "mul_1"),
+        (lambda s, x: s.child(x, {"n": x.size(0)}), lambda s, x, d: x * (d["n"] * 2) * 3, "mul_1"),
+        (
+            lambda self, x: self.child(x),
+            lambda self, x: torch.distributions.Normal(x, x.exp()).log_prob(x * 2).exp() * 3,
+            "mul_1",
+        ),
+    ],
+)
+def test_what_the_mode_cannot_see_shifts_no_name(parent, child, name):
+    model, x = module(parent, child=module(child), table=nn.Buffer(torch.rand(4))), data()
+    want = values_of(fxhooks.symbolic_trace(model, example_args=(x,)), f"child.{name}", x)
+    assert len(want) == 1
+    torch.testing.assert_close(values_of(model, f"child.{name}", x), want)

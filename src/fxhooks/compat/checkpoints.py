@@ -1,8 +1,12 @@
 """Where activation checkpointing keeps the function that it runs again in the backward pass."""
 
+import functools
 import sys
+import traceback
+import weakref
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -25,13 +29,20 @@ def open_checkpoints(
         The object and the attribute that hold the function, and the frame that opened the
         checkpoint. A composable checkpoint is opened by a pre-hook, and has no such frame.
     """
-    for opener in _checkpoint_frames(frame, until):
-        local = opener.f_locals
-        steps = getattr(local.get("gen"), "gi_frame", None)
-        if "ctx" in local and "run_function" in local:
-            yield local["ctx"], "run_function", opener
-        elif steps is not None and "new_frame" in steps.f_locals:
-            yield steps.f_locals["new_frame"], "recompute_fn", opener
+    while frame is not None and id(frame) != until:
+        if frame.f_globals.get("__name__") == _CHECKPOINT:
+            local = frame.f_locals
+            steps = getattr(local.get("gen"), "gi_frame", None)
+            if "ctx" in local and "run_function" in local:
+                yield local["ctx"], "run_function", frame
+            elif steps is not None and "new_frame" in steps.f_locals:
+                yield steps.f_locals["new_frame"], "recompute_fn", frame
+        elif (context := _context_in(frame)) is not None:
+            # It may be a checkpoint written by hand. The engine calls this method of its context.
+            if "apply" not in vars(context):
+                context.apply = functools.partial(_apply, weakref.ref(context))
+            yield context, "apply", frame
+        frame = frame.f_back
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     if hooks is not None and getattr(hooks[0], "__module__", None) == _CHECKPOINT:
         cells = dict(zip(hooks[0].__code__.co_freevars, hooks[0].__closure__, strict=True))
@@ -39,12 +50,32 @@ def open_checkpoints(
             yield cells["frame"].cell_contents, "recompute_fn", None
 
 
+def is_custom_function(opener: FrameType | None) -> bool:
+    """Whether ``open_checkpoints`` has found an ``autograd.Function`` here, and not PyTorch's."""
+    return opener is not None and opener.f_globals.get("__name__") != _CHECKPOINT
+
+
+def _apply(context: "weakref.ref[Any]", *gradients: object) -> object:
+    """A bound method would keep the context, and the tensors that it has saved, in a cycle."""
+    return cast(Any, type(context())).apply(context(), *gradients)
+
+
+def _context_in(frame: FrameType) -> Any:
+    """The context, if this is the ``forward`` of an ``autograd.Function``."""
+    code = frame.f_code
+    if code.co_name != "forward" or code.co_varnames[:1] in ((), ("self",)):
+        return None
+    first = frame.f_locals.get(code.co_varnames[0])
+    return first if isinstance(first, torch.autograd.function.BackwardCFunction) else None
+
+
 def is_recomputing() -> bool:
     """Whether a checkpoint is running its function again, in this thread's backward pass."""
     if torch._C._current_graph_task_id() == -1:
         return False
-    names = (frame.f_code.co_name for frame in _checkpoint_frames(sys._getframe()))
-    return any(name in ("backward", "unpack_hook") for name in names)
+    running = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    own = (each for each in running if each.f_globals.get("__name__") == _CHECKPOINT)
+    return any(each.f_code.co_name in ("backward", "unpack_hook") for each in own)
 
 
 def is_composable_checkpoint(module: nn.Module) -> bool:
@@ -53,10 +84,3 @@ def is_composable_checkpoint(module: nn.Module) -> bool:
         return False
     hooks = getattr(module, torch_private.PRE_HOOKS).values()
     return any(getattr(hook, "__module__", None) == _COMPOSABLE for hook in hooks)
-
-
-def _checkpoint_frames(frame: FrameType | None, until: int = 0) -> Iterator[FrameType]:
-    while frame is not None and id(frame) != until:
-        if frame.f_globals.get("__name__") == _CHECKPOINT:
-            yield frame
-        frame = frame.f_back

@@ -1,5 +1,9 @@
 """What node hooks on eager code need: the stack of function modes, and the operators' names."""
 
+import dis
+import functools
+from types import CodeType, FrameType
+
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -26,6 +30,26 @@ def is_compiled(module: nn.Module) -> bool:
     forward = getattr(forward, "replaced", forward)  # under a node hook's own
     has_call = vars(module).get("_compiled_call_impl") is not None
     return has_call or hasattr(forward, "_torchdynamo_orig_callable")
+
+
+def called_module(frame: FrameType) -> nn.Module | None:
+    """The module whose call this frame makes, if it is one of ``nn.Module``'s own."""
+    is_call = frame.f_code.co_filename == nn.modules.module.__file__
+    return frame.f_locals.get("self") if is_call else None
+
+
+def is_running_a_module_hook(frame: FrameType) -> bool:
+    """Whether PyTorch runs a module's hooks from this frame, and is not in ``forward``."""
+    code = frame.f_code
+    if code.co_name != "inner" or code.co_filename != nn.modules.module.__file__:
+        return False
+    return frame.f_lineno not in _lines_that_name(code, "forward_call")
+
+
+@functools.cache
+def _lines_that_name(code: CodeType, variable: str) -> set[int | None]:
+    offsets = [each.offset for each in dis.get_instructions(code) if each.argval == variable]
+    return {line for start, end, line in code.co_lines() for at in offsets if start <= at < end}
 
 
 def operator_names() -> set[str]:

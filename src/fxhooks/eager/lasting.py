@@ -9,13 +9,17 @@ that. They miss a module hook that is added after they have compiled.
 """
 
 import functools
+import sys
 import threading
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from fxhooks.compat.checkpoints import is_recomputing
+from fxhooks.compat.function_modes import called_module
 from fxhooks.eager import switches
 from fxhooks.eager.scope import Resolved, Scope
 from fxhooks.eager.switches import Call, Wrappers
@@ -23,7 +27,7 @@ from fxhooks.eager.targets import targets_of
 from fxhooks.errors import HookError
 from fxhooks.graph.unseen import can_be_called, module_at
 from fxhooks.runtime import nodes, retracing
-from fxhooks.runtime.copies import OwnForward, forward_of
+from fxhooks.runtime.copies import OwnForward, forward_of, rebound
 from fxhooks.runtime.hooks.table import Hook
 from fxhooks.runtime.view import lock
 
@@ -39,15 +43,21 @@ class LastingHooks:
     def __init__(self) -> None:
         self._set(())
 
+    @functools.cached_property
+    def triggers(self) -> "weakref.WeakSet[Trigger]":
+        return weakref.WeakSet()
+
     def _set(self, hooks: tuple[Hook, ...]) -> None:
         self.hooks, self.targets = hooks, targets_of(hooks)
         self.resolved: Resolved = vars(self).get("resolved", Resolved()).keeping(hooks)
 
-    def __getstate__(self) -> dict[str, object]:
-        return {"hooks": [tuple(vars(each).values()) for each in self.hooks if not each.optional]}
+    def __getstate__(self) -> dict[str, Any]:
+        kept = [tuple(vars(each).values()) for each in self.hooks if not each.optional]
+        return {"hooks": kept, "pins": self.resolved.pins}
 
-    def __setstate__(self, state: dict[str, list[tuple]]) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
         self._set(tuple(Hook(*fields) for fields in state["hooks"]))
+        self.resolved.pins = state["pins"]
 
 
 class Trigger(OwnForward):
@@ -61,16 +71,43 @@ class Trigger(OwnForward):
         super().__init__(module)
         self.paths: dict[LastingHooks, str] = {}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for hooks in self.paths:
+            hooks.triggers.add(self)
+
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         if is_dynamo_compiling():
             return lock.uncompiled(self, *args, **kwargs)
+        caller = called_module(sys._getframe(1))
+        if caller not in (None, self.module) and vars(caller).get("forward") is self:
+            return rebound(cast(nn.Module, caller)).forward(
+                *args, **kwargs
+            )  # `copy.copy` has made that module
         call = self.__wrapped__
-        for hooks, path in list(self.paths.items()):
+        for hooks, path in () if lock.is_tracing() else list(self.paths.items()):
             scope = switches.handler_of(hooks)
-            is_handled = isinstance(scope, Scope) and self.module in scope.paths
-            if path in hooks.targets and not is_handled and not lock.is_tracing():
+            if path not in hooks.targets:  # this is a copy, and those hooks were not copied
+                self.leave(hooks)
+            elif not (isinstance(scope, Scope) and self.module in scope.paths):
                 call = functools.partial(lock.uncompiled, self._open_scope, hooks, path, call)
+            elif not scope.is_entered(self.module):  # `forward` was called directly
+                call = functools.partial(self._enter, scope, call)
         return call(*args, **kwargs)
+
+    def leave(self, hooks: LastingHooks) -> None:
+        with _lock:
+            if self.paths.get(hooks) not in hooks.targets:
+                self.paths.pop(hooks, None)
+                hooks.triggers.discard(self)
+            if not self.paths and forward_of(self.module) is self:
+                self.uninstall()
+
+    def _enter(self, scope: Scope, forward: Call, /, *args: object, **kwargs: object) -> object:
+        def proceed(wrappers: Wrappers, /, *args: object, **kwargs: object) -> object:
+            return switches.wrapped(forward, wrappers)(*args, **kwargs)
+
+        return scope.handle(self.module, proceed, (), args, kwargs)
 
     def _open_scope(
         self, hooks: LastingHooks, path: str, forward: Call, /, *args: object, **kwargs: object
@@ -88,53 +125,55 @@ class Trigger(OwnForward):
                 module = module_at(self.module, each[len(path) :].lstrip("."))
                 if module is not None and (hooks in _paths(module) or not can_be_called(module)):
                     modules[each] = module
-
-        def proceed(wrappers: Wrappers, /, *args: object, **kwargs: object) -> object:
-            return switches.wrapped(forward, wrappers)(*args, **kwargs)
-
         scope = Scope(hooks, targets, modules, hooks.resolved)
+        scope.is_lasting = True
         with scope.in_force():
-            return scope.handle(self.module, proceed, (), args, kwargs)
+            return self._enter(scope, forward, *args, **kwargs)
 
 
-def hooks_on(root: nn.Module) -> LastingHooks | None:
-    return next((hooks for hooks, path in _paths(root).items() if not path), None)
+def sets_on(root: nn.Module) -> list[LastingHooks]:
+    """The hooks that were registered on this module: one set, unless modules have moved."""
+    return [hooks for hooks, path in _paths(root).items() if not path]
+
+
+def inherited_by(module: nn.Module) -> Iterator[Hook]:
+    """The hooks inside a module that were registered above it, or above its original."""
+    for hooks, path in _paths(module).items():
+        yield from (each for each in hooks.hooks if path and nodes.is_within(each.site.owner, path))
 
 
 def add(root: nn.Module, added: Iterable[Hook]) -> None:
     with _lock:
-        hooks = hooks_on(root) or LastingHooks()
+        # A hook stays with its module. If that has moved, its old path now means another.
+        found = (hooks for hooks in sets_on(root)[-1:] if _is_in_place(root, hooks))
+        hooks = next(found, None) or LastingHooks()
         hooks._set((*hooks.hooks, *added))
-        for path in hooks.targets:
-            module = module_at(root, path)
-            if module is not None and (not path or can_be_called(module)):
-                (trigger_of(module) or Trigger(module).install()).paths.setdefault(hooks, path)
+        for path, module in _modules_of(root, hooks):
+            trigger = forward_of(module) or Trigger(module).install()
+            cast(Trigger, trigger).paths.setdefault(hooks, path)
+            hooks.triggers.add(cast(Trigger, trigger))
 
 
 def remove(root: nn.Module, gone: Iterable[Hook]) -> None:
+    unwanted = set(gone)
     with _lock:
-        if (hooks := hooks_on(root)) is None:
-            return
-        before, unwanted = hooks.targets, set(gone)
-        hooks._set(tuple(hook for hook in hooks.hooks if hook not in unwanted))
-        modules = [module_at(root, path) for path in before.keys() - hooks.targets.keys()]
-        if not all(
-            each is not None and (hooks in _paths(each) or not can_be_called(each))
-            for each in modules
-        ):
-            modules = list(root.modules())  # some have been moved since
-        for trigger in filter(None, map(trigger_of, modules)):
-            if trigger.paths.get(hooks) not in hooks.targets:
-                trigger.paths.pop(hooks, None)
-            if not trigger.paths:
-                trigger.uninstall()
+        for hooks in list(_paths(root)):
+            hooks._set(tuple(hook for hook in hooks.hooks if hook not in unwanted))
+            for trigger in list(hooks.triggers):
+                trigger.leave(hooks)
 
 
-def trigger_of(module: nn.Module | None) -> Trigger | None:
-    found = None if module is None else forward_of(module)
-    return found if isinstance(found, Trigger) else None
+def _modules_of(root: nn.Module, hooks: LastingHooks) -> Iterator[tuple[str, nn.Module]]:
+    for path in sorted(hooks.targets):
+        module = module_at(root, path)
+        if module is not None and (not path or can_be_called(module)):
+            yield path, module
+
+
+def _is_in_place(root: nn.Module, hooks: LastingHooks) -> bool:
+    return all(hooks in _paths(module) for _, module in _modules_of(root, hooks))
 
 
 def _paths(module: nn.Module) -> dict[LastingHooks, str]:
-    trigger = trigger_of(module)
-    return {} if trigger is None else trigger.paths
+    trigger = forward_of(module)
+    return trigger.paths if isinstance(trigger, Trigger) else {}

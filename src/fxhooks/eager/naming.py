@@ -28,6 +28,7 @@ from fxhooks.nesting import Args, Kwargs
 from fxhooks.runtime import nodes, shims
 from fxhooks.runtime.nodes import Address
 from fxhooks.runtime.view import lock
+from fxhooks.selection import join
 from fxhooks.tracing.modules.checkpoints import IN_CHECKPOINT
 from fxhooks.tracing.tracer import HookTracer
 
@@ -52,6 +53,7 @@ class Names:
         self._fused: set[str] = set()
         self._taken: dict[str, set[str]] = defaultdict(set)
         self._on_tensors: set[str] = set()
+        self._torchvisions: dict[str, str] = {}  # by the name that it has here, if that differs
         # A name, or None, and how many operations with its stem came before it in its module
         self._endings: dict[Address, tuple[str | None, int]] = {}
         if graph is not None:
@@ -70,6 +72,8 @@ class Names:
         counts: Counter[tuple[str, str]] = Counter()
         for node, address in index_of(graph).addresses.items():
             name, key = by_address.get(address), (address.module, stem_of(address.operation))
+            if name and name != index_of(graph).names.get(node, name):
+                self._torchvisions[name] = index_of(graph).names[node]
             ending = name and name.removeprefix(f"{address.module}.")
             self._endings[address] = ending, counts[key]
             counts[key] += 1
@@ -85,8 +89,18 @@ class Names:
     def is_no_operation(self, module: nn.Module, ending: str) -> bool:
         """Whether the trace has this name for what no mode can see, such as an item of a tuple."""
         path = self._paths.get(id(module), "")
-        name = f"{path}.{ending}".removeprefix(".")
+        name = join(path, ending)
         return ending in self._taken[path] and name not in self._on_tensors
+
+    def other_name(self, module: nn.Module, ending: str) -> str | None:
+        """torchvision's name for a layer's call that goes by a path, as ``ln`` is for ``ln_1``."""
+        path = self._paths.get(id(module), "")
+        name = self._torchvisions.get(join(path, ending), "")
+        return (
+            None
+            if name == "" or name.rpartition(".")[2] in self._taken[path]
+            else name[len(path) :].lstrip(".")
+        )
 
     def agrees(self, module: nn.Module, address: Address, count: int) -> bool:
         """Whether the running code has come to this operation in the way that the trace did."""
@@ -102,7 +116,7 @@ class Names:
             ending = None
         else:  # it lies in a function that the trace keeps whole, and is numbered after the rest
             ending = free_name(stem_of(address.operation), self._taken[address.module])
-            self._on_tensors.add(f"{address.module}.{ending}".removeprefix("."))
+            self._on_tensors.add(join(address.module, ending))
         self._endings[address] = ending, count
         return ending
 
@@ -139,6 +153,9 @@ class Naming:
         if self._names is None:
             self._names = _known.get(self._root, {}).get(self._kind())
         return self._names or self.fresh_names()
+
+    def other_name(self, module: nn.Module, ending: str) -> str | None:
+        return None if self._names is None else self._names.other_name(module, ending)
 
     def fresh_names(self) -> Names:
         """Those of this very call."""

@@ -15,8 +15,11 @@ import contextlib
 import copy
 import dataclasses
 import inspect
+import itertools
 import operator
 import sys
+import threading
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FrameType
@@ -36,12 +39,15 @@ from fxhooks.graph.torchvision_names import without_number
 from fxhooks.graph.unseen import can_be_called, is_hook_point
 from fxhooks.nesting import Args, Kwargs
 from fxhooks.runtime import nodes, shims
+from fxhooks.runtime.copies import class_forward
 from fxhooks.runtime.hooks.table import AtNode, lone_node
 from fxhooks.runtime.nodes import Address, Lines, NodeHook
 from fxhooks.runtime.view.fallbacks import own_method
 from fxhooks.selection import glob, join
-from fxhooks.torch_private import parameter_table
+from fxhooks.torch_private import buffer_table, parameter_table
 from fxhooks.tracing.cpython.frames import Origin, origin_of
+from fxhooks.tracing.modules.calls import codes_of
+from fxhooks.tracing.values.builder import is_in_address
 
 
 @dataclasses.dataclass
@@ -56,6 +62,7 @@ class Pass:
         endings: the name of each operation so far, without its module's path.
         passed_over: the paths of shared modules that were called under another parent.
         open: the paths of the modules whose calls are under way.
+        callers: those modules.
         own_code: that of the innermost module, if it is being watched.
         searched: the id of the running frame above which all checkpoints have been noted.
     """
@@ -68,6 +75,7 @@ class Pass:
     endings: dict[Address, str | None] = dataclasses.field(default_factory=dict)
     passed_over: set[str] = dataclasses.field(default_factory=set)
     open: tuple[str, ...] = ()
+    callers: tuple[nn.Module, ...] = ()
     own_code: "OwnCode | None" = None
     searched: int = 0
 
@@ -106,6 +114,7 @@ class OwnCode:
         self.state, self.pins, self.before_change = state, pins, before_change
         self.outer_lines = outer_lines
         self.body = _innermost_code(own_method(module, method))
+        self.decorators = codes_of(class_forward(module))[:-1]
         self.children = dict(_callable_children(module))
         self.turns: Counter[tuple[Lines, str]] = Counter()
         # A trace only names what depends on an input or a weight. These tensors are known to.
@@ -128,18 +137,28 @@ class OwnCode:
             return attention.run_layer(self.module, function, args, kwargs, visits)
         given = [*args, *kwargs.values()]
         self.live.update(map(id, given[:1]), map(id, parameter_table(self.module).values()))
-        self.holds_numbers = _has_numbers(given)
+        self.live.difference_update(*map(_constants_of, state.callers))
+        # Sizes also come as attributes, such as an `H` that the parent has just set.
+        read = self.body.co_names if self.body is not None else ()
+        holders = [getattr(each, "__dict__", {}) for each in (self.module, *given)]
+        held = [each[name] for each in holders for name in each.keys() & read]
+        sizes = [each for each in held if type(each) is not float]
+        self.holds_numbers = self.call > 0 or _has_numbers([*given, *sizes])
+        others = _running.calls
         needs_einops = operations.einops_as_operations if target.needs_einops else None
         try:
             state.own_code = self
+            _running.calls = (*others, self)
             with (
                 switches.switched(self.children),
                 (needs_einops or contextlib.nullcontext)(_is_watching),
                 _Watch(self),
             ):
                 return function(*args, **kwargs)
+        except _HookFailed as carrier:
+            raise carrier.args[0] from None
         finally:
-            state.own_code = outer
+            state.own_code, _running.calls = outer, others
 
     # What the mode and the switches see
 
@@ -190,20 +209,24 @@ class OwnCode:
 
     def _lines(self, frame: FrameType | None) -> Lines | None:
         """The model's frames from ``forward`` down to ``frame``, if that is in its own code."""
-        lines = []
+        lines: list[tuple[str, int]] = []
+        in_decorators = 0  # how many of them lie in the decorators of `forward`, or below
         while frame is not None and id(code := frame.f_code) not in _NOT_OWN_CODE:
             # A trace goes through a module that is no part of the model, as through a function.
             if code is _MODULE_CALL and frame.f_locals["self"] in self.state.modules():
                 return None
             if code is _RUN:
-                is_inside = self.outer_lines is not None or self.body is None
-                return (*(self.outer_lines or ()), *reversed(lines)) if is_inside else None
-            if origin_of(code.co_filename) > Origin.TORCH:
+                if self.outer_lines is not None or self.body is None:
+                    return (*(self.outer_lines or ()), *reversed(lines))
+                return tuple(reversed(lines[:in_decorators])) or None
+            if is_in_address(frame):
                 if str(frame.f_globals.get("__name__")).startswith("einops."):
                     return None
                 lines.append((code.co_name, (frame.f_lineno or 0) - code.co_firstlineno))
             if code is self.body:
                 return tuple(reversed(lines))
+            if any(code is each for each in self.decorators):
+                in_decorators = len(lines)
             frame = frame.f_back
         return None
 
@@ -264,7 +287,9 @@ class OwnCode:
     ) -> bool:
         """Whether a name that was given in full stands for the operation at ``address``."""
         if name not in self.pins:
-            is_it = (own := ending()) is not None and join(self.path, own) == name
+            own, naming = ending(), self.state.naming
+            other = own and naming and naming.other_name(self.module, own)
+            is_it = name in (own and join(self.path, own), other and join(self.path, other))
             if is_it:
                 self.pins[name] = address
             return is_it
@@ -300,7 +325,9 @@ class OwnCode:
         if self._lines(caller) is None or (parts == _SOFTMAX and self._has_fused_attention()):
             return call
         self.before_change()
-        visits = self._visits(parts, subject)
+        # Hooks of another root may watch this call too. Their mode will not see the attention.
+        peers = itertools.takewhile(lambda each: each.module is self.module, _running.calls[::-1])
+        visits = [visit for each in list(peers)[::-1] for visit in each._visits(parts, subject)]
         if not visits:
             return call
         if not isinstance(subject, nn.Module):
@@ -332,6 +359,17 @@ class OwnCode:
         return visits
 
 
+class _HookFailed(BaseException):
+    """Carries a hook's ``TypeError``, which a tensor's operator would turn into NotImplemented."""
+
+
+class _Running(threading.local):
+    calls: tuple[OwnCode, ...] = ()  # outermost first
+
+
+_running = _Running()
+
+
 class _Watch(OwnCodeMode):
     def __init__(self, own_code: OwnCode) -> None:
         super().__init__()
@@ -340,14 +378,24 @@ class _Watch(OwnCodeMode):
     def __torch_function__(
         self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        return self.own_code.operation(func, args, kwargs or {}, sys._getframe(1))
+        if torch.compiler.is_dynamo_compiling():  # as inside `torch.cond` and `flex_attention`
+            return func(*args, **(kwargs or {}))
+        try:
+            return self.own_code.operation(func, args, kwargs or {}, sys._getframe(1))
+        except TypeError as error:
+            frames = traceback.walk_tb(error.__traceback__)
+            if any(frame.f_code is NodeHook.call_hook.__code__ for frame, _ in frames):
+                raise _HookFailed(error) from None
+            raise
 
 
 _SOFTMAX = attention.SOFTMAX_PARTS
 _RUN = OwnCode.run.__code__
 _MODULE_CALL = torch_private.MODULE_CALL_IMPL.__code__
 # Below these frames runs another module, or a hook.
-_NOT_OWN_CODE = {id(shims.call_with_hooks.__code__), id(NodeHook.call_hook.__code__)}
+_NOT_OWN_CODE = {
+    id(each.__code__) for each in (shims.call_with_hooks, NodeHook.call_hook, attention.run)
+}
 
 
 def no_operation(name: str) -> HookError:
@@ -394,11 +442,21 @@ def _callable_children(module: nn.Module, path: str = "") -> Iterable[tuple[nn.M
             yield from _callable_children(child, join(path, name))
 
 
+def _constants_of(module: nn.Module) -> Iterable[int]:
+    return map(id, (*buffer_table(module).values(), *vars(module).values()))
+
+
 def _flat(values: list[Any]) -> list[Any]:
-    """The values, with the items of each tuple or list in its place."""
-    return [
-        item for each in values for item in (each if isinstance(each, tuple | list) else [each])
-    ]
+    """The values, with the items of each tuple, list or dict in its place."""
+    found: list[Any] = []
+    for each in values:
+        if isinstance(each, tuple | list):
+            found += each
+        elif isinstance(each, dict):
+            found += each.values()
+        else:
+            found.append(each)
+    return found
 
 
 def _has_numbers(values: list[Any]) -> bool:

@@ -12,18 +12,18 @@ from types import FrameType
 from torch import nn
 
 from fxhooks import torch_private
-from fxhooks.compat.checkpoints import is_composable_checkpoint
-from fxhooks.compat.function_modes import is_compiled
+from fxhooks.compat.checkpoints import is_composable_checkpoint, is_custom_function
+from fxhooks.compat.function_modes import is_compiled, is_running_a_module_hook
 from fxhooks.eager import operations, recomputation, switches
 from fxhooks.eager.naming import Naming
 from fxhooks.eager.own_code import OwnCode, Pass, no_operation
-from fxhooks.eager.switches import Call, OwnCodeMode, Proceed, Wrappers
+from fxhooks.eager.switches import Call, Proceed, Wrappers
 from fxhooks.eager.targets import Target
 from fxhooks.errors import HookError, UnreachableHookWarning
 from fxhooks.graph.torchvision_names import without_number
 from fxhooks.graph.unseen import can_be_called, module_at
 from fxhooks.nesting import Args, Kwargs
-from fxhooks.runtime import structures
+from fxhooks.runtime import nodes, shims, structures
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.hooks.table import AtNode, Hook, lone_node
 from fxhooks.runtime.nodes import Address, Lines
@@ -78,6 +78,7 @@ class Scope:
             if can_be_called(module):
                 self.paths[module].append(path)
         self.is_compiled = any(map(is_compiled, self.paths))
+        self.is_lasting = False  # whether the hooks are the model's own
         self.state: Pass | None = None
 
     @classmethod
@@ -120,7 +121,7 @@ class Scope:
     def run_root(self, method: str, function: Call, args: Args, kwargs: Kwargs) -> object:
         """Make a pass of one of the root's methods, which ``function`` runs."""
         with self.in_force(), self.a_pass(self.modules[""], method, args, kwargs) as state:
-            state.calls[""], state.open = 1, ("",)
+            state.calls[""], state.open, state.callers = 1, ("",), (self.modules[""],)
             if not self.targets[""].watches_own_code:
                 return function(*args, **kwargs)
             return self._own_code("", 0, method=method).run(function, *args, **kwargs)
@@ -141,12 +142,32 @@ class Scope:
                 return proceed(wrappers, *args, **kwargs)
             self._remember()
             with self.a_pass(module, "forward", args, kwargs):
-                return self.handle(module, proceed, wrappers, args, kwargs)
+                return self._enter(module, proceed, wrappers, *args, **kwargs)
+        if _is_called_by_a_hook(sys._getframe()):
+            return self._aside(module, proceed, wrappers, args, kwargs)
         call = functools.partial(self._enter, module, proceed, wrappers)
         caller = self.state.own_code
         if caller is not None and module in caller.children:
             return caller.child_call(module, call, args, kwargs)
         return call(*args, **kwargs)
+
+    def _aside(
+        self, module: nn.Module, proceed: Proceed, wrappers: Wrappers, args: Args, kwargs: Kwargs
+    ) -> object:
+        """A call that a hook makes, as a logit lens calls the head, is no part of the pass.
+
+        A model's own hooks fire in it, as module hooks do. A traced module's do not.
+        """
+        aside = copy.copy(self) if self.is_lasting else None
+        with switches.handled_by(self.owner, aside):
+            if aside is None:
+                return proceed(wrappers, *args, **kwargs)
+            aside.state = None
+            return aside.handle(module, proceed, wrappers, args, kwargs)
+
+    def is_entered(self, module: nn.Module) -> bool:
+        """Whether the innermost call that the scope has seen is one of this module."""
+        return self.state is not None and self.state.callers[-1:] == (module,)
 
     def _enter(
         self,
@@ -159,9 +180,10 @@ class Scope:
     ) -> object:
         state, path = self.state, self._path_of(module)
         assert state is not None
-        outer = state.open, state.own_code, state.searched
+        outer = state.open, state.callers, state.own_code, state.searched
         try:
             if path is None:
+                state.callers += (module,)
                 state.own_code = None
                 return proceed(wrappers, *args, **kwargs)
             self._remember()
@@ -170,17 +192,23 @@ class Scope:
                 wrappers = (*wrappers, functools.partial(self._remember_as, self._snapshot(None)))
             target, number = self.targets[path], self._count_call(state, path)
             state.open, state.own_code = (*state.open, path), None
-            if target.watches_own_code:
+            state.callers += (module,)
+            if target.watches_own_code or self._would_skip_a_child(path):
                 wrappers = (*wrappers, self._own_code(path, number).run)
-            elif isinstance(module, nn.TransformerEncoderLayer):
-                wrappers = (*wrappers, _off_the_fast_path)
             call = functools.partial(proceed, wrappers)
             if hooks := [hook for hook in target.on_calls if _is_for_call(hook, number)]:
                 node = lone_node(hooks[0].site.name, "call_module", path)
                 return AtNode(node, hooks).around(call, args, kwargs)
             return call(*args, **kwargs)
         finally:
-            state.open, state.own_code, state.searched = outer
+            state.open, state.callers, state.own_code, state.searched = outer
+
+    def _would_skip_a_child(self, path: str) -> bool:
+        """On its fast path this layer calls none of its children. It leaves that under any mode."""
+        is_layer = isinstance(self.modules[path], nn.TransformerEncoderLayer)
+        return is_layer and any(
+            each != path and nodes.is_within(each, path) for each in self.modules
+        )
 
     def _path_of(self, module: nn.Module) -> str | None:
         """The path under which this call is made. A shared module has one in each parent."""
@@ -231,7 +259,10 @@ class Scope:
         return forward(*args, **kwargs)
 
     def _snapshot(self, frame: FrameType | None) -> recomputation.Restore:
-        return functools.partial(self._recompute, self.state and self.state.snapshot(frame))
+        saved = self.state and self.state.snapshot(frame)
+        if saved is not None and is_custom_function(frame):  # its `backward` is no own code
+            saved.own_code = None
+        return functools.partial(self._recompute, saved)
 
     def _recompute(self, saved: Pass | None, function: Callable[[], object]) -> object:
         scope = copy.copy(self)
@@ -252,15 +283,17 @@ class Scope:
         return hook.site.is_bare and hook.site.name not in self.resolved.pins
 
     def _report_unreached(self, state: Pass) -> None:
-        """Speak up, once, for a name in full whose module has run without coming to it."""
+        """Speak up, once, for a name in full to which a whole pass has not come."""
         for path, target in self.targets.items():
-            if state.calls[path]:
-                hooks = filter(self._may_need_a_trace, (*target.on_operations, *target.on_parts))
-            else:  # a shared module may have run under its other parents alone
-                hooks = filter(None, target.on_calls if path in state.passed_over else ())
+            # A method may never come to a module. A shared one may run under other parents alone.
+            is_due = state.calls[path] or (path in self.modules and self.calls_in_a_pass is None)
+            named = (*target.on_operations, *target.on_parts) if is_due else ()
+            hooks = list(filter(self._may_need_a_trace, named))
+            if path in state.passed_over and not state.calls[path]:
+                hooks += target.on_calls
             for hook in hooks:
                 if not hook.site.is_from_glob and hook.site.name not in self.resolved.reported:
-                    self._report(hook, state.naming)
+                    self._report(hook, state.naming if state.calls[path] else None)
 
     def _report(self, hook: Hook, naming: Naming | None) -> None:
         site, stem = hook.site, without_number(hook.site.ending)
@@ -296,7 +329,16 @@ def _is_for_call(hook: Hook, number: int) -> bool:
     return hook.site.call in (number, -1)
 
 
-def _off_the_fast_path(forward: Call, /, *args: object, **kwargs: object) -> object:
-    """On its fast path the layer calls none of its children. It leaves that under any mode."""
-    with OwnCodeMode():
-        return forward(*args, **kwargs)
+_ENTRIES = (Scope._enter, Scope.run_root, Scope._recompute, switches.without_modes)
+_ENTRY_IDS = {id(each.__code__) for each in _ENTRIES}
+_HOOK_CALLERS = (nodes.NodeHook.call_hook, shims.start, shims.finish, shims.Call.fail)
+_HOOK_CALLER_IDS = {id(each.__code__) for each in _HOOK_CALLERS}
+
+
+def _is_called_by_a_hook(frame: FrameType | None) -> bool:
+    """Whether a hook is running between a frame and the scope's innermost call."""
+    while frame is not None and id(frame.f_code) not in _ENTRY_IDS:
+        if id(frame.f_code) in _HOOK_CALLER_IDS or is_running_a_module_hook(frame):
+            return True
+        frame = frame.f_back
+    return False

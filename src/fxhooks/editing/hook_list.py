@@ -46,13 +46,19 @@ def list_hooks(model: nn.Module) -> HookList:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
     found = HookList()
+    for hook in lasting.inherited_by(model):
+        found += _listed("", hook, functools.partial(lasting.remove, model, [hook]))
     for path, module in model.named_modules():
         found += _module_hooks(path, module)
         for hook, remove in node_hooks_of(module):
-            name, kind = join(path, hook.site.name), "node pre-hook" if hook.before else "node hook"
-            if not hook.optional:
-                found.append(ListedHook(name, kind, hook.function, hook.with_kwargs, remove))
+            found += _listed(path, hook, remove)
     return found
+
+
+def _listed(path: str, hook: Hook, remove: Callable[[], None]) -> Iterator[ListedHook]:
+    if not hook.optional:
+        name, kind = join(path, hook.site.name), "node pre-hook" if hook.before else "node hook"
+        yield ListedHook(name, kind, hook.function, hook.with_kwargs, remove)
 
 
 def _module_hooks(path: str, module: nn.Module) -> Iterator[ListedHook]:
@@ -73,7 +79,7 @@ def _remove_module_hook(module: nn.Module, key: int) -> None:
 def node_hooks_of(module: nn.Module) -> Iterator[tuple[Hook, Callable[[], None]]]:
     """Those that were registered on this very module, each with a function that removes it."""
     model = module.viewed_model() if isinstance(module, TracedModule) else module
-    for hook in getattr(lasting.hooks_on(model), "hooks", ()):
+    for hook in (hook for each in lasting.sets_on(model) for hook in each.hooks):
         yield hook, functools.partial(lasting.remove, model, [hook])
     if isinstance(module, TracedModule):
         hooks = module.graph_set().hooks

@@ -266,8 +266,7 @@ def _name_sites(graph: fx.Graph, index: Index, root: nn.Module) -> dict[str, Sit
             aliases[module].append(path)
     paths = {}
     for path, calls in index.calls.items():
-        # A module's path stands for the call that torchvision gives that name, or else the last.
-        chosen = next((each for each in calls if index.names.get(each) == path), calls[-1])
+        chosen = calls[0] if calls[0].op == "call_module" else calls[-1]  # a block's last call
         paths |= _by_parent(root, aliases.get(find_module(root, path), []), calls) or {chosen: path}
     # A module that is never called has a path all the same, and capture takes that for the module.
     modules = {*index.calls, *itertools.chain(*aliases.values())}

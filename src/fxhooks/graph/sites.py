@@ -246,11 +246,12 @@ def _operation_at(node: fx.Node, place: Place | None, has_examples: bool) -> str
         return None
     home = getattr(node.target, "__module__", None)
     if node.op == "call_method" or home in ("_operator", "builtins", "math"):
-        # Such a function also takes sizes and tuples. Without examples, few are known as such.
+        # Such a function also takes sizes and tuples. A tuple is not marked as one.
         is_binary = home == "_operator" and last not in ("getitem", "setitem")
         operands = nodes.nodes_in(node.args) if is_binary else node.args[:1]
         found = (each.meta for each in operands if isinstance(each, fx.Node))
-        if not any(meta.get(nodes.TENSOR, not has_examples) for meta in found):
+        may_be_one = not has_examples or last not in ("getitem", "setitem", "contains")
+        if not any(meta.get(nodes.TENSOR, may_be_one) for meta in found):
             return None
     if node.target is getattr:
         return last if node.meta.get(nodes.TENSOR, not has_examples) else None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
+import torch
 from torch import nn
 
 from fxhooks import torch_private
@@ -48,12 +49,14 @@ class OwnForward:
                 state["forward"] = self.replaced
 
     def replicate(self) -> nn.Module:
-        return _rebound(getattr(type(self.module), REPLICATE)(self.module))
+        return rebound(getattr(type(self.module), REPLICATE)(self.module))
 
 
 def class_forward(module: nn.Module) -> Any:
     """The ``forward`` of a module's class. A script module's cannot be read as an attribute."""
-    return getattr(type(module), "forward", None) or inspect.getattr_static(type(module), "forward")
+    if isinstance(module, torch.jit.ScriptModule):
+        return inspect.getattr_static(type(module), "forward")
+    return type(module).forward
 
 
 def forward_of(module: nn.Module) -> OwnForward | None:
@@ -62,7 +65,7 @@ def forward_of(module: nn.Module) -> OwnForward | None:
     return found if isinstance(found, OwnForward) else None
 
 
-def _rebound(duplicate: nn.Module) -> nn.Module:
+def rebound(duplicate: nn.Module) -> nn.Module:
     """Take out of a shallow copy what would send its calls to the original."""
     state = vars(duplicate)
     state.pop(torch_private.CALL_IMPL, None)
@@ -101,7 +104,7 @@ def shallow_copy(module: nn.Module) -> nn.Module:
         if name not in torch_private.HOOK_STATE and isinstance(state.get(name), dict | set):
             state[name] = state[name].copy()
     object.__getattribute__(result, "__dict__").update(state)
-    return _rebound(result)
+    return rebound(result)
 
 
 def with_own_containers(module: nn.Module) -> nn.Module:

@@ -68,7 +68,8 @@ class Firing:
         self, model: nn.Module, method: str, hooks: tuple[Hook, ...], args: Args, kwargs: Kwargs
     ) -> object:
         """Call the model's method. Node hooks of its own share the scope, and so fire first."""
-        own = lasting.hooks_on(model)
+        sets = lasting.sets_on(model)
+        own = sets[0] if len(sets) == 1 else None
         scope = self._scope(model, hooks if own is None else own.hooks + hooks)
         with switches.handled_by(own, None if own is None else scope):
             return scope.run_root(method, own_method(model, method), args, kwargs)
