@@ -27,6 +27,7 @@ nav:
   - Reference:
       - API: api.md
       - Performance: performance.md
+      - Changelog: changelog.md
   - Develop:
       - Contributing: contributing.md
       - Internals: internals.md
