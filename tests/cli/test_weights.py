@@ -2,6 +2,7 @@
 
 import argparse
 import datetime
+from collections import defaultdict, deque
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,7 @@ def path(tmp_path):
         lambda s: prefixed(s, "module._orig_mod."),
         lambda s: prefixed(s, "net_"),
         lambda s: {**s, "epoch": 3},
+        lambda s: {"model": s, "losses": defaultdict(list, a=[1.0]), "recent": deque([1])},
         lambda s: [{"state": {0: {"step": torch.ones(())}}}, {"run": {"weights": s}}],
         lambda s: {"state_dict": prefixed(s, "model.") | {"loss.weight": torch.ones(2)}},
         lambda s: {"student": s, "teacher": network(4).state_dict()},

@@ -7,7 +7,7 @@ after some common prefix.
 
 import copy
 import zipfile
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,14 @@ class _Placeholder:
     def __init__(self, *_: object) -> None: ...
 
     def __setstate__(self, _: object) -> None: ...
+
+
+def _placeholder_for(name: str) -> type:
+    """The safe unpickler only puts items into plain containers, so a container gets a plain one."""
+    plain = list if name.lower().endswith(("deque", "list")) else OrderedDict
+    if plain is list or name.lower().endswith("dict"):
+        return type("_Container", (), {"__new__": lambda *_: plain()})
+    return _Placeholder
 
 
 def load_weights(model: nn.Module, path: str) -> None:
@@ -68,7 +76,7 @@ def _read(path: Path) -> tuple[object, list[str]]:
             return read_safetensors(path), []
         if zipfile.is_zipfile(path):  # files from before PyTorch 1.6 are not, and cannot be listed
             classes = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-        with torch.serialization.safe_globals([(_Placeholder, name) for name in classes]):
+        with torch.serialization.safe_globals([(_placeholder_for(name), name) for name in classes]):
             return torch.load(path, map_location="cpu", weights_only=True), classes
     except Exception as error:
         # torch.load wraps the unpickler's error in advice to load the file unsafely.
@@ -77,7 +85,7 @@ def _read(path: Path) -> tuple[object, list[str]]:
             cause = "it is empty."
         elif classes:
             cause = f"it holds objects that may run code: {', '.join(classes)}."
-        elif not zipfile.is_zipfile(path):
+        elif not (zipfile.is_zipfile(path) or "GLOBAL" in cause):  # then it names an object
             cause = f"it is cut off, damaged or of another format, and starts {start!r}. {cause}"
         raise UsageError(f"Cannot read --weights {path}: {cause}") from error
 
