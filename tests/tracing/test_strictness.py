@@ -355,8 +355,8 @@ def test_a_module_that_is_imported_after_the_trace(monkeypatch):
 
 
 def test_a_closed_part_that_is_never_named_keeps_nothing_whole():
-    config = types.SimpleNamespace(gain=2, local=threading.local())
-    model, _ = build("child", lambda self, x: x * self.config.gain, config=config)
+    config = types.SimpleNamespace(gain=2, local=threading.local(), backend=torch)
+    model, _ = build("child", lambda s, x: s.config.backend.mul(x, s.config.gain), config=config)
     assert not leaves_of(fxhooks.symbolic_trace(model))
 
 

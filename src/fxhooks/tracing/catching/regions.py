@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from fxhooks import torch_private
+from fxhooks.compat.attention_priority import save_priority
 from fxhooks.runtime import modes, structures
 from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.cpython.frames import Origin, origin_of
@@ -45,6 +46,7 @@ class Regions:
         self.patcher = patcher
         self.switches: list[fx.Node] = []  # the nodes that have changed a setting so far
         self._arguments: dict[int, tuple[Context, Args]] = {}
+        self._restore_priority = save_priority()
         self._classes: list[type] = []
         self._unknown: dict[int, list[fx.Node]] = {}  # a reentrant lock may be open twice
         self._unentered: dict[int, fx.Node] = {}
@@ -118,6 +120,7 @@ class Regions:
     def close_all(self) -> None:
         while self._open:
             self._open.pop()[0].__exit__(None, None, None)
+        self._restore_priority()
 
     def _while_tracing(self, original: AnyFunction, handler: AnyFunction) -> AnyFunction:
         def patch(*args: object, **kwargs: object) -> object:

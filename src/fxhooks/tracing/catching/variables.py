@@ -178,6 +178,8 @@ class Variables:
             is_hidden = isinstance(part.__self__, list | dict | set | deque)  # as `table.get`
         elif structures.is_array(part):
             is_hidden = part.dtype.hasobject
+        elif isinstance(part, structures.CODE):
+            is_hidden = False
         else:  # at the top, the caller has asked this already
             is_hidden = bool(key) and not (
                 structures.contents(part) or self.watcher.is_understood(part)
