@@ -11,6 +11,7 @@ from fxhooks.compat.lookup import private
 _C: Any = torch._C
 _DeviceContext = private("torch.utils._device:DeviceContext")
 _without_transforms = private("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
+without_dispatch_modes = private("torch._C:_DisableTorchDispatch")
 without_function_modes = private("torch._C:DisableTorchFunction")
 
 

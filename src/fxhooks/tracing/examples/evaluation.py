@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fxhooks import nesting, torch_private
+from fxhooks.compat.tracing import without_function_modes
 from fxhooks.runtime import structures
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
@@ -108,8 +109,9 @@ class Evaluator:
         sandbox = self.shadows.sandbox()
         findings = sandbox.findings = Findings()
         tensors = {i: each for i, each in enumerate(args) if isinstance(each, torch.Tensor)}
-        versions = {i: _version_of(each) for i, each in tensors.items()}
-        memory.release_before_using(tensors.values())
+        with without_function_modes():  # the tracer's own would be called for each question
+            versions = {i: _version_of(each) for i, each in tensors.items()}
+            memory.release_before_using(tensors.values())
         try:
             with sandbox:
                 if unseen:
@@ -143,12 +145,12 @@ class Evaluator:
             for tensor, before in sandbox.overwritten:
                 self.journal.on_rollback(partial(_put_back, tensor, before))
             sandbox.overwritten.clear()
-        findings.changed_inputs = tuple(
-            i for i in tensors if _version_of(tensors[i]) != versions[i]
-        )
         results = value if isinstance(value, tuple | list) else (value,)
-        given_at = set(map(address_of, tensors.values())) - {0}
-        findings.shares_an_input = any(address_of(each) in given_at for each in results)
+        with without_function_modes():
+            changed = (i for i, each in tensors.items() if _version_of(each) != versions[i])
+            findings.changed_inputs = tuple(changed)
+            given_at = set(map(address_of, tensors.values())) - {0}
+            findings.shares_an_input = any(address_of(each) in given_at for each in results)
         return Outcome(value, findings, [])
 
     def _apply_unseen(self, op: str, target: Any, args: Args, kwargs: Kwargs) -> object:

@@ -1,13 +1,18 @@
 """Copies of a model's modules and tensors, for real code to run on."""
 
 import copy
+from contextlib import nullcontext
 from typing import TypeVar, cast
 
 import torch
 from torch import nn
 
 from fxhooks import torch_private
-from fxhooks.compat.tracing import outside_transforms, without_function_modes
+from fxhooks.compat.tracing import (
+    outside_transforms,
+    without_dispatch_modes,
+    without_function_modes,
+)
 from fxhooks.runtime import structures
 from fxhooks.runtime.assumptions.facts import declaring_class
 from fxhooks.runtime.copies import shallow_copy
@@ -41,8 +46,9 @@ class Shadows:
     def sandbox(self) -> Sandbox:
         if self._sandbox is None:
             self._sandbox = Sandbox()
-            for *_, tensor in self.tree.tensors.values():
-                self._sandbox.protect(tensor)
+            with without_function_modes():
+                for *_, tensor in self.tree.tensors.values():
+                    self._sandbox.protect(tensor)
         return self._sandbox
 
     def tensor(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -52,16 +58,19 @@ class Shadows:
         return self._tensors[id(tensor)][1]
 
     def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
-        if _is_freed(tensor):
-            return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        result = self._alias(tensor) if isinstance(tensor, nn.Parameter) else _clone(tensor)
+        with without_function_modes():  # a subclass could turn its copy into something else
+            if _is_freed(tensor):
+                return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            result = self._alias(tensor) if isinstance(tensor, nn.Parameter) else _clone(tensor)
         for name, value in vars(tensor).items():
             vars(result).setdefault(name, value)
         return result
 
     def _alias(self, weight: nn.Parameter) -> nn.Parameter:
         self.sandbox().protect(weight)
-        with torch.inference_mode(weight.is_inference()), without_function_modes():
+        # The sandbox is open while a layer's shadow is made, and would only slow this down.
+        quickly = without_dispatch_modes if type(weight) is nn.Parameter else nullcontext
+        with torch.inference_mode(weight.is_inference()), quickly():
             result = nn.Parameter(weight.data, weight.requires_grad)
             if type(result) is not type(weight):
                 result = cast(nn.Parameter, weight.data.as_subclass(type(weight)))
@@ -149,7 +158,7 @@ def _is_freed(tensor: torch.Tensor) -> bool:
 
 def _clone(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same class, and the same strides, which decide whether ``view`` works."""
-    with torch.inference_mode(False), torch.enable_grad(), without_function_modes():
+    with torch.inference_mode(False), torch.enable_grad():
         source = outside_transforms(tensor).detach()  # a plain tensor, unless it is a wrapper
         layout = None
         if type(source) is torch.Tensor and _has_unusual_strides(source):
