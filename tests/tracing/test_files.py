@@ -11,6 +11,7 @@ import queue
 import shutil
 import sqlite3
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -21,6 +22,9 @@ from torch import nn
 import fxhooks
 
 X = torch.ones(3)
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # TorchScript is deprecated
+    SCRIPTED = torch.jit.trace(nn.ReLU(), X)
 LIBC = ctypes.CDLL(None)
 
 
@@ -64,6 +68,7 @@ WRITERS = {
     "sqlite": lambda x, path: sqlite3.connect(f"{path}.db").close(),
     "torch.save": lambda x, path: torch.save(x, path),
     "torch.save of a constant": lambda x, path: torch.save([1], f"{path}.é"),
+    "script": lambda x, path: SCRIPTED.save(path),
     "from_file": lambda x, path: torch.from_file(f"{path}.map", shared=True, size=4),
     "np.save": lambda x, path: np.save(f"{path}.npy", x.numpy()),
     "tofile": lambda x, path: x.numpy().tofile(str(path)),

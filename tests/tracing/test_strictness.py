@@ -354,6 +354,32 @@ def test_a_module_that_is_imported_after_the_trace(monkeypatch):
     assert torch.equal(traced(X), X * 5)
 
 
+def test_an_ordered_dict_that_is_reordered_between_calls():
+    gains = collections.OrderedDict(a=2, b=5)
+    traced = fxhooks.symbolic_trace(
+        module(lambda s, x: x * first_of(s.gains.values()), gains=gains)
+    )
+    assert torch.equal(traced(X), X * 2)
+    gains.move_to_end("a")
+    assert torch.equal(traced(X), X * 5)
+
+
+@either_way
+def test_a_mutable_default_of_a_helper(examples):
+    def reads(x, gains=[2]):  # noqa: B006
+        return x * gains[0]
+
+    def counts(x, *, seen=[]):  # noqa: B006
+        seen.append(1)
+        return x * len(seen)
+
+    model, _ = build("child", lambda self, x: counts(reads(x)))
+    traced = fxhooks.symbolic_trace(model, example_args=examples)
+    assert [traced(X)[0, 0].item() for _ in range(2)] == [2, 4]
+    reads.__defaults__[0][0] = 5
+    assert traced(X)[0, 0] == 15
+
+
 def test_a_closed_part_that_is_never_named_keeps_nothing_whole():
     config = types.SimpleNamespace(gain=2, local=threading.local(), backend=torch)
     model, _ = build("child", lambda s, x: s.config.backend.mul(x, s.config.gain), config=config)

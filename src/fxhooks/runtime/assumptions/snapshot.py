@@ -200,7 +200,8 @@ class Snapshot:
         if isinstance(value, dict):
             self._pin_dict(value)
             if len(items) > 1:  # their order may matter
-                self._sequences[id(value)] = [dict.keys(value)]
+                ordered: Any = OrderedDict if isinstance(value, OrderedDict) else dict
+                self._sequences[id(value)] = [ordered.keys(value)]  # each has an order of its own
         elif isinstance(value, MappingProxyType):
             self._sequences[id(value)] = [value.keys(), value.values()]
         elif isinstance(value, list | deque):

@@ -304,6 +304,9 @@ class Variables:
                 if (defaults := getattr(function, name)) is not None:
                     namespace = AttributesOf(function, f"{code.co_name}.{name}")
                     reach.facts.append(GlobalFact(namespace, name, Identical(defaults), True))
+                    values = defaults.values() if isinstance(defaults, dict) else defaults
+                    if any(isinstance(each, list | dict | set) for each in values):
+                        self.add(reach, namespace, name, origin_of(code.co_filename), None)
             if bytecode.scan(code).stored and origin_of(code.co_filename) > Origin.TORCH:
                 reach.entries += self.watcher.watch_function(function)
 
