@@ -154,6 +154,12 @@ def test_node_hooks_come_along():
     assert_equal(run(split(traced, "blocks.0.add"), x), traced(x))
 
 
+def test_node_hook_with_keywords_comes_along():
+    traced, x = symbolic_trace(Net()), data()
+    fxhooks.register_node_hook(traced, "blocks.1.add", lambda n, a, k, out: -out, with_kwargs=True)
+    assert_equal(run(split(traced, "blocks.0"), x), traced(x))
+
+
 def test_pruned_weight_of_a_module_that_is_cut():
     model, x = Net(), data()
     prune.l1_unstructured(model.blocks[0], "gain", 0.5)

@@ -311,8 +311,8 @@ class FeatureExtractor(SwitchingModule):
         return {**super()._extra_state(), **layout, "recipe": self.graph_set().recipe}
 
     def _restore(self, model: nn.Module, graphs: list[fx.Graph], extra: Mapping) -> None:
-        fields = {name: extra[name] for name in Layout._fields if name in extra}
-        layout = Layout(**{"order": []} | fields)
+        saved = {"order": [], **extra}
+        layout = Layout(*(saved[name] for name in Layout._fields if name in saved))
         FeatureExtractor.__init__(
             self, model, graphs, layout, extra.get("recipe"), extra.get("untraced")
         )

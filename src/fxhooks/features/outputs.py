@@ -59,6 +59,8 @@ class Tapped(NamedTuple):
 
 @dataclasses.dataclass
 class _Feature:
+    """A request as one graph answers it: by ``value``, or by a tap."""
+
     number: int  # of its request, which is the same in every graph of one mode
     request: Request
     end: fx.Node  # the node after which it is complete
@@ -84,6 +86,11 @@ def cut(
     lacking: Collection[str] = (),
 ) -> list[Site]:
     """Make ``graph`` return a dict of the requested values, and do nothing else.
+
+    1. Find each value's node, or else the nodes whose unseen code computes it.
+    2. Slice: keep the nodes that those need, and what a continuation after a guard may need.
+    3. Copy each value that a node of the slice, or a hook, may overwrite.
+    4. Open a tap round unseen code, and erase the rest. A call that is left open is abandoned.
 
     Args:
         lacking: the paths of members that the extractor has dropped.

@@ -134,6 +134,10 @@ class Dropped:
 class Remainder:
     """Knows how each pruned copy in ``root`` differs from its original in ``model``.
 
+    ``completed`` fills the gaps with stand-ins, so that the model's code can be traced again. Once
+    the new graph is cut, ``put_back`` gives the pruned model the real members that it still uses.
+    A member that the model was seen to use, such as its head, is only held weakly.
+
     Args:
         copies: the paths of the copies.
         seen: the paths of all that the model has been seen to use.

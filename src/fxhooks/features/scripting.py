@@ -25,8 +25,8 @@ def stripped_while_scripted(extractor: fx.GraphModule) -> nn.Module:
 
     stripped = strip(extractor).__prepare_scriptable__()  # type: ignore[operator]
     own_class = type(stripped)  # FX gives each GraphModule one
-    own_class.__call__ = staticmethod(extractor)  # type: ignore[method-assign]
-    own_class.__getattribute__ = get_attribute  # type: ignore[method-assign, assignment]
+    own_class.__call__ = staticmethod(extractor)
+    own_class.__getattribute__ = get_attribute  # type: ignore[assignment]
     return stripped
 
 

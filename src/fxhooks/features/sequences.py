@@ -80,7 +80,7 @@ def _called_by(closure: Any, folding: Folding) -> list[fx.Node]:
     function, called = template.target.value, []
     values = [_Opaque()]
 
-    def probe_for(node: fx.Node) -> object:
+    def probe_for(node: fx.Node) -> Any:
         is_unchanged = all(nodes.target_in(user, (structures.closure, len)) for user in node.users)
         if node.target is list and is_unchanged:
             return fx.map_arg(folding.resolve(node.args[0]), probe_for)

@@ -7,8 +7,7 @@ import inspect
 import math
 import sys
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
-from types import ModuleType
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import fx, nn
@@ -111,6 +110,11 @@ def source_of(
 def _traced(
     model: nn.Module, method: str, concrete_args: Concrete, for_calls: bool, options: dict[str, Any]
 ) -> Source:
+    """Trace a model in both modes.
+
+    Without examples, torchvision takes an argument such as ``mask=None`` as given, and its names
+    come from that graph. The usual call leaves the argument out, and gets a second graph.
+    """
     has_examples = any(options[name] is not None for name in ("example_args", "example_kwargs"))
     source, failures = Source(model, {}), {}
     for mode in (True, False):
@@ -201,7 +205,8 @@ def graphs_to_split(
     A stage cannot trace again, so graphs that were traced for leaving come first. The names are
     still those of the user's own graphs, which serve if only they have the named values.
     """
-    own, general = [gm.graph], []
+    own = [gm.graph]
+    general: list[fx.Graph] = []
     if isinstance(gm, TracedModule):
         graph_set = gm.graph_set()
         graph_set.hide_hooks()
@@ -258,9 +263,9 @@ def _with_defaults(tracer_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
     known = inspect.signature(HookTracer).parameters
     if unknown := [name for name in options if name not in known]:
         raise TypeError(f"tracer_kwargs has no {unknown[0]!r}. It takes {', '.join(known)}.")
-    for name, kind in (("autowrap_modules", ModuleType), ("autowrap_functions", Callable)):
+    for name, fits in (("autowrap_modules", inspect.ismodule), ("autowrap_functions", callable)):
         given = options.get(name, ())
-        if not (isinstance(given, Collection) and all(isinstance(each, kind) for each in given)):
+        if not (isinstance(given, Collection) and all(map(fits, given))):
             raise TypeError(
                 f"tracer_kwargs[{name!r}] must be a list of {name.removeprefix('autowrap_')}, "
                 f"not {given!r}."

@@ -49,13 +49,14 @@ def split(gm: fx.GraphModule, at: str | Sequence[str]) -> list[fx.GraphModule]:
     A stage leaves these as they are, so it can be called on them again.
 
     Args:
-        gm: a GraphModule, which is left as it is. Of a traced module's graphs, the first that
-            fits the model as it is now is cut, and those that are the same but for their modes.
+        gm: a GraphModule, which is left as it is. A traced module gives its most general graph
+            for the model as it is now, and the same for the other mode.
         at: the name of the value after which a stage ends; or a glob, or a list of these.
 
     Raises:
         HookError: a value that a later stage needs cannot be passed as tensors. Where the graph
-            does not show that, the stage raises this when it is called.
+            does not show that, the stage raises this when it is called. Or the root, or a module
+            that is cut, has a forward or backward hook.
         ValueError: a name is unknown, or two names stand for one value.
     """
     if not isinstance(gm, fx.GraphModule):
@@ -106,7 +107,7 @@ def _refuse_lost_hooks(gm: fx.GraphModule, graphs: list[fx.Graph]) -> None:
 
 
 class _Version(NamedTuple):
-    """One graph as stages."""
+    """The graph of one mode, cut into one graph for each stage."""
 
     graphs: list[fx.Graph]
     known: Provenance
@@ -129,7 +130,7 @@ def _divide(gm: fx.GraphModule, source: fx.Graph, sites: list[Site]) -> _Version
             version.hooks.append(hook)
         else:  # as a node, it also fires at the end of a module that is cut
             put = insertion.put_before if hook.before else insertion.put_after
-            put(copies[node], hook.function)
+            put(copies[node], hook.function, hook.with_kwargs)
 
     model = gm.viewed_model() if isinstance(gm, TracedModule) else gm
     cuts = _cuts(
@@ -152,10 +153,7 @@ def _cuts(
     ends: dict[Site, fx.Node] = {}
     for site, node in located.items():
         if node is None:
-            raise HookError(
-                f"Cannot split at {site.name!r}: it lies in a checkpoint, which is one node. Split "
-                "at that node, which summary lists as a checkpoint."
-            )
+            raise HookError(f"Cannot split at {site.name!r}: the graph has no node for it.")
         if node.op == "output" or nodes.target_in(node, (*nodes.OPENERS, *nodes.CLOSERS[1:])):
             raise HookError(f"Cannot split at {site.name!r}: that node has no value.")
         is_whole = node.target is attention.MULTI_HEAD or node.op == "call_method"
@@ -205,12 +203,11 @@ def _traced_stages(
             about_stage = (fact for path in paths for fact in version.facts.get(path, ()))
             facts = tuple(filter(pruning.still_applies, about_stage))
             assumptions = dataclasses.replace(version.known.assumptions, facts=facts)
-            known = dataclasses.replace(version.known, assumptions=assumptions)
+            known = dataclasses.replace(version.known, written=frozenset(written_attributes(graph)))
             if number > 0:  # only the first stage takes the model's arguments
-                assumptions = dataclasses.replace(known.assumptions, arguments={})
-                known = dataclasses.replace(known, assumptions=assumptions, convention=Convention())
-            known = dataclasses.replace(known, written=frozenset(written_attributes(graph)))
-            graph.set_codegen(HookCodeGen(known))
+                assumptions = dataclasses.replace(assumptions, arguments={})
+                known = dataclasses.replace(known, convention=Convention())
+            graph.set_codegen(HookCodeGen(dataclasses.replace(known, assumptions=assumptions)))
         copies = [*layout.copies, *pruning.copies]
         stage = FeatureExtractor(pruning.root, graphs, layout._replace(copies=copies))
         stage.meta = copy.copy(gm.meta)  # convert_fx reads what prepare_fx has left there

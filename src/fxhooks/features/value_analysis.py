@@ -1,4 +1,4 @@
-"""What a graph shows of a value that has to cross from one stage to the next."""
+"""Static analysis of the values that have to cross from one stage to the next."""
 
 import functools
 import operator
@@ -59,7 +59,7 @@ class ValueAnalysis:
         self.after: set[fx.Node] = set()
         self.resolve = Folding(graph).resolve
         self.calls = CallTree(graph)
-        self._changes: dict[fx.Node, list[tuple[fx.Node, Argument]]] = defaultdict(list)
+        self._changes: dict[fx.Node, list[tuple[fx.Node, Any]]] = defaultdict(list)
         for node in graph.nodes:
             if nodes.target_in(node, REFILLS):
                 container, *parts = self.resolve(node.args)

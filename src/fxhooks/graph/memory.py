@@ -11,7 +11,15 @@ Group = object
 
 
 class Memory:
-    """Sorts nodes into groups. Where it cannot be sure, it takes values to be shared."""
+    """An alias analysis: sorts a graph's values into groups that may share memory, by union-find.
+
+    Where it cannot be sure, it takes values to be shared. In ``y = fc(x); v = y.view(-1);
+    v.zero_()``, ``y`` and ``v`` are one group, and ``zero_`` writes to that group. So a slice that
+    needs ``y`` needs ``zero_`` too, and a feature at ``y`` needs a copy.
+
+    Attributes:
+        lasting: the groups that outlive a call: those of inputs, weights and constants.
+    """
 
     def __init__(self, graph: fx.Graph, model: nn.Module) -> None:
         self._parent: dict[Group, Group] = {}
@@ -31,7 +39,7 @@ class Memory:
                 self._shares[node] = self._shared_with(node)
                 for other in self._shares[node]:
                     self._join(node, other)
-        self.lasting = set(map(self.group, outside))  # what outlives a call
+        self.lasting = set(map(self.group, outside))
 
     def _shared_with(self, node: fx.Node) -> list[fx.Node]:
         shared, written = effects.shared_with(node, self._model), self._writes[node]

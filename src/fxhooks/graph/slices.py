@@ -1,4 +1,4 @@
-"""Slices of a graph: the nodes that some values need, and the graph without the others."""
+"""Program slicing: the nodes of a graph that some of its values need."""
 
 import math
 from collections.abc import Collection
@@ -24,7 +24,11 @@ _WRAPPERS = (
 
 
 def needed_nodes(order: list[fx.Node], wanted: set[fx.Node], memory: Memory) -> set[fx.Node]:
-    """The wanted nodes, with all that they read, all that writes to that, and their shims."""
+    """The wanted nodes, with all that they read, all that writes to that, and their shims.
+
+    This is a backward liveness pass over the groups of ``memory``. ``order`` is a prefix of the
+    graph, and no node after it is looked at.
+    """
     tree = CallTree(order[0].graph)
     live, read = set(wanted), set(memory.lasting)
     for node in reversed(order):
