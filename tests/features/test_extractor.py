@@ -245,14 +245,15 @@ def test_optional_input_may_be_given_or_not():
 
 def test_examples_and_a_model_that_only_traces_in_one_mode():
     def forward(self, x, *, targets=None):
-        assert targets is not None or not self.training
+        if targets is None and self.training:
+            raise AssertionError("Training needs targets.")
         return self.block(x) if x.dim() == 2 else x
 
     model, x = module(forward, block=Block()).eval(), data()
     with pytest.warns(UserWarning, match="no nodes in train mode"):
         extractor = create_feature_extractor(model, ["block"], example_args=x)
     assert_equal(extractor(x), {"block": model(x)})
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match="needs targets"):
         extractor.train()(x)
     assert_equal(extractor(x, targets=x), {"block": model(x, targets=x)})
 

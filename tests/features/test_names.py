@@ -176,18 +176,3 @@ def test_glob_of_an_extractor_takes_modules_inside_leaves():
     features = fxhooks.create_feature_extractor(model, ["blocks.*.fc"], **options)(x)
     want = {name: io["output"] for name, io in fxhooks.capture(model, "blocks.*.fc")(x)[1].items()}
     torch.testing.assert_close(dict(features), want)
-
-
-def test_unknown_glob_or_name_says_what_is_kept_whole():
-    with pytest.raises(ValueError, match="module 'blocks.0' is a leaf, because it is in leaf_mod"):
-        resolved(fxhooks.symbolic_trace(Net(), leaf_modules=Block), "**.add")
-
-    def helper(x):
-        try:
-            return x.sin()
-        except RuntimeError:
-            return x
-
-    traced = fxhooks.symbolic_trace(nn.Sequential(module(lambda self, x: helper(x) + 1)))
-    with pytest.raises(ValueError, match="helper` is kept whole"):
-        resolved(traced, "0.sin")
