@@ -197,6 +197,8 @@ class FeatureExtractor(SwitchingModule):
 
     def fx_has_own_code(self) -> bool:
         graph_set = self.graph_set()
+        if torch.compiler.is_exporting():  # its fake tensors cannot stand in for dropped weights
+            return False
         return not graph_set.baseline.is_changed and fallback.is_possible(graph_set.recipe)
 
     def fx_own_code(self, args: Args, kwargs: Kwargs) -> object:
