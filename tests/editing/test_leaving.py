@@ -323,3 +323,9 @@ def test_loaded_module_is_still_scripted():
     torch.jit.save(torch.jit.script(loaded(fxhooks.strip(fxhooks.symbolic_trace(model)))), file)
     x = data()
     assert_equal(torch.jit.load(io.BytesIO(file.getvalue()))(x), model(x))
+
+
+def test_a_dissolved_block_refuses_a_new_forward():
+    stripped = fxhooks.strip(fxhooks.symbolic_trace(Net()))
+    with pytest.raises(fxhooks.GuardError, match="Setting `forward` would have no effect"):
+        stripped.get_submodule("blocks.0").forward = torch.neg

@@ -7,6 +7,7 @@ from torch import nn
 
 from fxhooks.display.profiler import FUNCTION, Profiler, Row
 from fxhooks.errors import UnknownNameError, suggest
+from fxhooks.graph.unseen import from_the_end
 from fxhooks.selection import Predicate, Selector, flatten, glob, select
 from fxhooks.state import collector_paused
 from fxhooks.tables import (
@@ -130,7 +131,8 @@ def _selected(
 ) -> list[Row]:
     by_path = dict(model.named_modules(remove_duplicate=False))
     chosen: set[int] = set()
-    for part in parts:
+    for given in parts:
+        part = from_the_end(model, given) if isinstance(given, str) else given
         found = {id(row) for row in profiler.rows if _matches(part, row.name)}
         if not isinstance(part, str) or part in by_path:  # all calls, under whichever name
             modules = set(select(model, part).values())

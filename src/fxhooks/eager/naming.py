@@ -13,6 +13,7 @@ only read for its names, by address, and then dropped.
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Hashable
+from typing import cast
 
 import torch
 from torch import fx, nn
@@ -74,8 +75,7 @@ class Names:
             name, key = by_address.get(address), (address.module, stem_of(address.operation))
             if name and name != index_of(graph).names.get(node, name):
                 self._torchvisions[name] = index_of(graph).names[node]
-            ending = name and name.removeprefix(f"{address.module}.")
-            self._endings[address] = ending, counts[key]
+            self._endings[address] = name and name.removeprefix(f"{address.module}."), counts[key]
             counts[key] += 1
             if attention.is_function(node):
                 self._fused.add(address.module)
@@ -169,7 +169,7 @@ class Naming:
         modules = tuple((id(each), type(each), each.training) for each in self._root.modules())
         given = nesting.leaves((self._args, self._kwargs))
         kinds = ((key, each.dim() if torch.is_tensor(each) else type(each)) for key, each in given)
-        return self._method, modules, tuple(kinds)
+        return cast(Hashable, (self._method, modules, tuple(kinds)))
 
     def _trace(self) -> fx.Graph | None:
         if not lock.may_trace():

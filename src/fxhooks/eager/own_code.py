@@ -23,7 +23,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx, nn
@@ -134,7 +134,7 @@ class OwnCode:
             raise no_operation(target.impossible[0].site.name)
         if attention.is_layer(self.module) and not target.on_operations:
             visits = self._visits(attention.PARTS, attention.MULTI_HEAD)
-            return attention.run_layer(self.module, function, args, kwargs, visits)
+            return attention.run_layer(cast(Any, self.module), function, args, kwargs, visits)
         given = [*args, *kwargs.values()]
         self.live.update(map(id, given[:1]), map(id, parameter_table(self.module).values()))
         self.live.difference_update(*map(_constants_of, state.callers))

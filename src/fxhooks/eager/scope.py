@@ -267,7 +267,7 @@ class Scope:
     def _recompute(self, saved: Pass | None, function: Callable[[], object]) -> object:
         scope = copy.copy(self)
         scope.state = saved and saved.snapshot(None)  # there may be several backward passes
-        own_code = scope.state and scope.state.own_code
+        own_code = None if scope.state is None else scope.state.own_code
         with scope.in_force():
             if own_code is None:
                 return function()

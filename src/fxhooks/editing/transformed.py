@@ -36,7 +36,10 @@ class Container(nn.Module):
     __jit_ignored_attributes__ = ("item_names", "fixed_names")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.fixed_names and not is_same_constant(getattr(self, name, MISSING), value):
+        # No graph calls the `forward` of a block that it has dissolved.
+        is_block = type(self) in (Container, ItemContainer)
+        is_fixed = name in self.fixed_names or (name == "forward" and is_block)
+        if is_fixed and not is_same_constant(getattr(self, name, MISSING), value):
             raise GuardError(
                 f"Setting `{name}` would have no effect, since the graph was made for its old "
                 "value. Set it on the model, and make this module again."

@@ -246,8 +246,8 @@ def warn_of_other_reading(graph: fx.Graph, path: str) -> None:
     """Warn if the path of a module, such as ``ln_1``, is also the name of another node."""
     index = index_of(graph)
     other = index.by_name.get(path)
-    is_other = other in index.names and index.names[other] == path
-    if path in index.calls and is_other and module_ended_by(other) != path:
+    is_other = other is not None and path in index.calls and module_ended_by(other) != path
+    if other is not None and is_other:
         meaning = f"the layer {other.target!r}" if other.op == "call_module" else "another node"
         warnings.warn(
             f"{path!r} is the path of a module, and that is the one used. To torchvision it is "
@@ -264,7 +264,7 @@ def _name_sites(graph: fx.Graph, index: Index, root: nn.Module) -> dict[str, Sit
     for path, module in root.named_modules(remove_duplicate=False):
         if not unseen.is_hook_point(module):
             aliases[module].append(path)
-    paths = {}
+    paths: dict[fx.Node, str] = {}
     for path, calls in index.calls.items():
         chosen = calls[0] if calls[0].op == "call_module" else calls[-1]  # a block's last call
         paths |= _by_parent(root, aliases.get(find_module(root, path), []), calls) or {chosen: path}

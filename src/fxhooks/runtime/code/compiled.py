@@ -203,8 +203,8 @@ class CompiledGraph:
         hooked, index = dict(self.active), index_of(self.graph)
         for path, target in scope.targets.items():
             for node in index.holders(path) if target.watches_own_code else ():
-                place = node.meta.get(nodes.PLACE)
-                if node.op != "call_module" and place.module == path and writer.is_hookable(node):
+                place = node.meta[nodes.PLACE] if node.op != "call_module" else None
+                if place is not None and place.module == path and writer.is_hookable(node):
                     lines = node.meta.get(nodes.LINES, place.chain[:-1])
                     through = functools.partial(scope.run_whole_function, path, place.call, lines)
                     hooked[self._positions[node]] = AtNode(node, self._hooks_on(node), through)

@@ -44,7 +44,8 @@ class NodeHooks:
 
     def change_results(self) -> bool:
         """Whether any hook is a user's, and so may do more than record."""
-        return not all(each.optional for each in (*self.requests, *self.all))
+        found: list[Request | Hook] = [*self.requests, *self.all]
+        return not all(each.optional for each in found)
 
     def add(self, gm: nn.Module, hooks: Iterable[Hook]) -> None:
         hooks = tuple(hooks)

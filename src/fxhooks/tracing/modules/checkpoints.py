@@ -1,5 +1,7 @@
 """``checkpoint``: one node, whose function runs as it is written."""
 
+from typing import cast
+
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.modules.calls import Calls
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
@@ -28,7 +30,7 @@ class Checkpoints:
 
     def _trace_through(self, args: Args, kwargs: Kwargs) -> object:
         """For a graph that is only read for its names."""
-        function, start = args[0], self.builder.serial
+        function, start = cast(AnyFunction, args[0]), self.builder.serial
         given = {name: each for name, each in kwargs.items() if name not in _OWN_OPTIONS}
         result = self.session.run(Phase.TRACING, function, *args[1:], **given)
         for node, path, _ in self.builder.names_since(start):
