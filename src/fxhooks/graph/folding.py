@@ -8,7 +8,7 @@ from torch import fx
 from torch.fx.node import Argument
 
 from fxhooks.graph.safe_copies import kept_from_hooks
-from fxhooks.runtime import nodes, shims, structures
+from fxhooks.runtime import guards, nodes, shims, structures
 
 _CONTAINERS = (list, dict, structures.build)
 REFILLS = (structures.refill, structures.amend)
@@ -88,6 +88,12 @@ class Folding:
             pass
         elif node.target is operator.is_ and args[0] is args[1]:
             self.values[node] = True
+        elif node.target is len and self.is_virtual(args[0]):
+            self.values[node] = len(self._contents[args[0]][0])
+        elif node.target is operator.eq and all(type(each) is int for each in args):
+            self.values[node] = args[0] == args[1]
+        elif node.target is guards.guard and args[0] is True:
+            self.values[node] = None
         elif node.target is not shims.enter:
             self._escape((args, self.resolve(node.kwargs)))
 
