@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import dis
 import enum
+import functools
 import operator
 import pathlib
 import pickle
@@ -380,6 +381,52 @@ def test_a_mutable_default_of_a_helper(examples):
     assert traced(X)[0, 0] == 15
 
 
+def test_an_object_as_a_default():
+    def scale(x, settings=types.SimpleNamespace(n=2)):  # noqa: B008
+        return x * settings.n
+
+    traced = fxhooks.symbolic_trace(module(lambda self, x: scale(x)))
+    scale.__defaults__[0].n = 5
+    assert torch.equal(traced(X), X * 5)
+
+
+def test_a_function_that_is_registered_after_the_trace():
+    scale = functools.singledispatch(lambda x: x * 2)
+    traced = fxhooks.symbolic_trace(module(lambda self, x: scale(x)), example_args=X)
+    scale.register(torch.Tensor, lambda x: x * 5)
+    assert torch.equal(traced(X), X * 5)
+
+
+def count_on_itself(x):
+    count_on_itself.calls += 1
+    return x * count_on_itself.calls
+
+
+def count_in_globals(x):
+    globals()["SCALE"] += 1
+    return x * SCALE
+
+
+@places
+@either_way
+@may_fall_back
+@pytest.mark.parametrize("count", [count_on_itself, count_in_globals])
+def test_a_trace_counts_no_call(count, place, examples, monkeypatch):
+    monkeypatch.setattr(count_on_itself, "calls", 0, raising=False)
+    monkeypatch.setitem(globals(), "SCALE", 0)
+    model, _ = build(place, lambda self, x: self.count(x), count=count)
+    traced = fxhooks.symbolic_trace(model, example_args=examples)
+    assert [traced(X)[0, 0].item() for _ in range(2)] == [1, 2]
+
+
+def test_a_web_of_containers_in_a_closure():
+    web = [[] for _ in range(30)]
+    for each in web:
+        each += web
+    model, _ = build("child", lambda self, x: x * len(web))
+    assert torch.equal(fxhooks.symbolic_trace(model)(X), X * 30)
+
+
 def test_a_closed_part_that_is_never_named_keeps_nothing_whole():
     config = types.SimpleNamespace(gain=2, local=threading.local(), backend=torch)
     model, _ = build("child", lambda s, x: s.config.backend.mul(x, s.config.gain), config=config)
@@ -694,6 +741,14 @@ def restores_a_buffer(self, x):
         self.depth.sub_(1)
 
 
+def restores_an_attribute(self, x):
+    before, self.depth = self.depth, torch.ones(())
+    try:
+        return self.fc(x)
+    finally:
+        self.depth = before
+
+
 def restores_the_default_dtype(self, x):
     torch.set_default_dtype(torch.float64)
     try:
@@ -711,6 +766,7 @@ def restores_the_default_dtype(self, x):
         restores_grad_mode,
         restores_grad_mode_before_raising,
         restores_a_buffer,
+        restores_an_attribute,
         restores_the_default_dtype,
     ],
 )

@@ -6,6 +6,7 @@ or a loaded model as it does for the original. ``str(pattern)`` reads after the 
 
 import array
 import hashlib
+import itertools
 import random
 import types
 import weakref
@@ -21,6 +22,7 @@ from fxhooks.torch_private import MEMBER_TABLES, child_table, has_hooks, is_oper
 
 MISSING = object()
 MAX_DEPTH = 8  # objects inside objects; lists, tuples and dicts do not count
+_REPEATS = 2000  # how often one pattern may describe a part that it has described before
 _BUFFERS = (bytearray, memoryview, array.array)
 # Each use of one is a call that the tracer sees, so a graph serves any other of the same class.
 _INTERCHANGEABLE = (torch.Generator, random.Random, Iterator)
@@ -282,12 +284,17 @@ def describe(
         path_of: gives the path of a module of the model.
         is_about_others: given for a library's variable. It tells which keys of a ``Registry`` do
             not concern this model.
-        on_part: is called with each part, the name that leads to it, and whether it lies too deep.
+        on_part: is called with each part, the name that leads to it, and whether it is left closed
+            for being too deep or too often shared.
     """
     opened: set[int] = set()
+    described: set[int] = set()
+    repeats = itertools.count()
 
     def visit(value: object, name: str, depth: int) -> Pattern:
-        on_part(name, value, depth >= MAX_DEPTH)
+        # In a web of containers that share each other, repeats would take exponential time.
+        is_too_much = depth >= MAX_DEPTH or (id(value) in described and next(repeats) > _REPEATS)
+        on_part(name, value, is_too_much)
         if value is MISSING:
             return ABSENT
         if isinstance(value, (*ATOMS, slice)) or is_value(value):
@@ -305,11 +312,12 @@ def describe(
         if id(value) in opened:  # objects may point at each other
             return OfType(type(value))
         inside = contents(value)
-        if inside is None or depth >= MAX_DEPTH:
+        if inside is None or is_too_much:
             is_generator = str(type(value).__module__).startswith("numpy.random")
             is_any = is_generator or isinstance(value, _INTERCHANGEABLE)
             return OfType(type(value)) if is_any else Identical(value)
         opened.add(id(value))
+        described.update([id(value)] if any(inside) else [])
         count, is_object = len(opened), type(value) not in (tuple, list, dict)
 
         def parts(group: dict[Any, object]) -> tuple[tuple[Any, Pattern], ...]:

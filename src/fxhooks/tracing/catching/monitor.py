@@ -171,13 +171,13 @@ class Monitor:
         if isinstance(owner, random.Random | torch.Generator):
             self.watcher.watch(owner, "a random generator")
         kind, name = purity.classify(builtin), builtin.__name__
-        if phase is Phase.EVALUATING:
+        if builtin is globals and (phase is Phase.EVALUATING or not self.session.can_keep_whole):
+            self._use_globals_named_in(frame, phase)
+        elif phase is Phase.EVALUATING:
             if self._cannot_be_tried(builtin, kind, frame):
                 raise CannotTry
         elif isinstance(owner, contextvars.ContextVar):
             self._on_context_variable(owner, name)
-        elif builtin is globals and not self.session.can_keep_whole:
-            self._assume_globals_named_in(frame)
         elif isinstance(owner, purity.LOCKS) and frame.f_globals.get("__name__") == "logging":
             pass  # it guards the table of loggers, and none of the model's code
         elif isinstance(owner, torch.device):
@@ -216,13 +216,17 @@ class Monitor:
             self.variables.add(reach, namespace, variable.name, Origin.USER, None)
             self.variables.use(reach, Phase.TRACING)
 
-    def _assume_globals_named_in(self, frame: FrameType) -> None:
-        """For ``globals()["name"]`` in the root. A module's attribute may hold the name too."""
+    def _use_globals_named_in(self, frame: FrameType, phase: Phase) -> None:
+        """For ``globals()["name"]`` in the root or a leaf. An attribute may hold the name too."""
         code, reach = frame.f_code, Reach()
         named = [*code.co_consts, *vars(self.session.call.module).values()]
         for name in {each for each in named if isinstance(each, str)} & frame.f_globals.keys():
             self.variables.add(reach, frame.f_globals, name, Origin.USER, code)
-        self.variables.use(reach, Phase.TRACING)
+        scan = bytecode.scan(code)
+        for name in named if scan.stored or scan.stores_anywhere else ():
+            if isinstance(name, str):
+                reach.entries.append(self.watcher.watch_variable(frame.f_globals, name))
+        self.variables.use(reach, phase)
 
     def _assume_setting(self, getter: BuiltinFunctionType) -> bool:
         """Have the entry check ask the same question; say whether that is possible."""

@@ -16,7 +16,7 @@ from torch import nn
 
 from fxhooks.runtime import structures
 from fxhooks.runtime.assumptions import patterns
-from fxhooks.runtime.assumptions.facts import AttributesOf, GlobalFact, Namespace
+from fxhooks.runtime.assumptions.facts import GENERATED, AttributesOf, GlobalFact, Namespace
 from fxhooks.runtime.assumptions.patterns import MISSING, Identical, Pattern
 from fxhooks.tracing.catching import purity
 from fxhooks.tracing.cpython import bytecode
@@ -209,7 +209,10 @@ class Variables:
             self.add_class(reach, value, code.co_names if code else ())
         elif isinstance(value, types.FunctionType):
             reach.entries += self.watcher.watch_function(value)
-            for name in vars(value).keys() & set(code.co_names if code else ()):  # `helper.gain`
+            if value.__code__.co_filename == GENERATED:  # it is kept whole, so its code is ours
+                reach.entries += self.watcher.watch(vars(value), f"the function `{value.__name__}`")
+            # `helper.gain`, and the table by which a `singledispatch` function chooses
+            for name in sorted(vars(value).keys() & {"registry", *(code.co_names if code else ())}):
                 if not name.startswith("__"):
                     self.add(reach, vars(value), name, Origin.USER, None)
         elif not isinstance(value, types.ModuleType):  # such as random.randint, with its generator
@@ -305,7 +308,7 @@ class Variables:
                     namespace = AttributesOf(function, f"{code.co_name}.{name}")
                     reach.facts.append(GlobalFact(namespace, name, Identical(defaults), True))
                     values = defaults.values() if isinstance(defaults, dict) else defaults
-                    if any(isinstance(each, list | dict | set) for each in values):
+                    if any(structures.contents(each) or type(each) is set for each in values):
                         self.add(reach, namespace, name, origin_of(code.co_filename), None)
             if bytecode.scan(code).stored and origin_of(code.co_filename) > Origin.TORCH:
                 reach.entries += self.watcher.watch_function(function)

@@ -31,7 +31,7 @@ def refuse_to_lose_a_cleanup(session: Session, node: fx.Node) -> None:
     """After an error, a graph would not run ``node`` if it is in a ``finally`` or an ``__exit__``.
 
     The decorators of a root often restore attributes there, which only the failed call has read.
-    So the root gives up its graph only for a write to a tensor or to a setting.
+    So they cost the root its graph only for a write to a tensor or to a setting.
     """
     running = frames.of_the_model()
     for index, frame in enumerate(running):
@@ -39,12 +39,9 @@ def refuse_to_lose_a_cleanup(session: Session, node: fx.Node) -> None:
             failure = Untraceable(Cause.HANDLER, "it has work to do even after an error")
             failure.suspects = session.suspects(running[index:])
             can_be_whole = not session.in_root or (session.auto_leaf and failure.suspects)
+            is_harmless = frame.f_code in session.call.body[:-1] and effects.only_rebinds(node)
             writes = effects.written_by(node, session.calls[0].module)
-            if (
-                can_be_whole
-                or effects.must_run(node)
-                or (writes and not effects.only_rebinds(node))
-            ):
+            if can_be_whole or effects.must_run(node) or (writes and not is_harmless):
                 session.blame(failure)
 
 
