@@ -146,6 +146,8 @@ class OfType(Pattern):
     cls: type | str
 
     def matches(self, value: object, root: nn.Module | None) -> bool:
+        if self.cls is torch.Tensor and torch.compiler.is_compiling():
+            return isinstance(value, torch.Tensor)  # a compiler's own classes stand for plain ones
         return _is(type(value), self.cls)
 
     def __str__(self) -> str:
