@@ -63,6 +63,7 @@ WRITERS = {
     "os.open": lambda x, path: os.close(os.open(path, os.O_WRONLY | os.O_TRUNC)),
     "unlink": lambda x, path: path.unlink(),
     "rename": lambda x, path: os.rename(path, f"{path}.old"),
+    "map": lambda x, path: list(map(os.remove, [path])),
     "mkdir": lambda x, path: os.makedirs(f"{path}.d"),
     "copy": lambda x, path: shutil.copy(path, f"{path}.copy"),
     "sqlite": lambda x, path: sqlite3.connect(f"{path}.db").close(),

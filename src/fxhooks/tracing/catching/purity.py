@@ -115,7 +115,10 @@ def is_unreported(value: object) -> bool:
     """Whether this is foreign code whose calls Python does not report to a profile function.
 
     Those are the functions of Cython and ctypes, and the classes that open a file as they are made.
+    The system's functions count too, since C may call them, as in ``map(os.remove, paths)``.
     """
+    if isinstance(value, types.BuiltinFunctionType) and value.__module__ in ("posix", "nt"):
+        return classify(value) is Call.IRREVERSIBLE
     kinds = [each.__name__ for each in type(value).__mro__]
     if "cython_function_or_method" in kinds:
         return not str(value.__module__).startswith("numpy")
