@@ -8,7 +8,7 @@ from typing import TypeAlias, Union, get_args, get_origin
 from torch import nn
 
 from fxhooks.errors import UnknownNameError, suggest
-from fxhooks.torch_private import buffer_table, parameter_table
+from fxhooks.torch_private import buffer_table, child_table, parameter_table
 
 Predicate: TypeAlias = Callable[[str, nn.Module], bool]
 Selector: TypeAlias = "str | type | UnionType | Predicate | Iterable[Selector]"
@@ -33,6 +33,24 @@ def glob(text: str) -> re.Pattern[str]:
     wildcards = {"**": ".*", "*": "[^.]*"}
     pieces = re.split(r"(\*\*|\*)", text)
     return re.compile("".join(wildcards.get(piece, re.escape(piece)) for piece in pieces))
+
+
+def from_the_end(root: nn.Module, name: str) -> str:
+    """The name with each negative index made positive: ``blocks.-1.add`` is ``blocks.11.add``."""
+    parts, module = name.split("."), root
+    for index, part in enumerate(parts if "-" in name else ()):
+        children = list(child_table(module).keys())
+        if (
+            part not in children
+            and re.fullmatch(r"-[0-9]+", part)
+            and 0 < -int(part) <= len(children)
+        ):
+            parts[index] = part = children[int(part)]
+        child = getattr(module, part, None)  # a wrapper may pass on the names of what it holds
+        if not isinstance(child, nn.Module):
+            break
+        module = child
+    return ".".join(parts)
 
 
 def join(path: str, name: str) -> str:
@@ -67,6 +85,7 @@ def _matches(part: str | type | Predicate, modules: dict[str, nn.Module]) -> lis
         return [path for path, module in modules.items() if isinstance(module, part)]
     if not isinstance(part, str):
         return [path for path, module in modules.items() if part(path, module)]
+    part = from_the_end(modules[""], part)
     if part in modules:
         return [part]
     found = list(filter(glob(part).fullmatch, filter(None, modules)))

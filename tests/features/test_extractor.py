@@ -365,3 +365,11 @@ class _Copying(torch.fx.Interpreter):
         if any(user.op == "output" for user in node.users):
             vars(self).setdefault("copies", {})[node] = copy.deepcopy(value)
         return value
+
+
+def test_a_feature_survives_an_activation_that_is_swapped_for_one_in_place():
+    model, x = nn.Sequential(nn.Softsign(), nn.Tanh(), nn.Tanh()), torch.tensor([-1.0, 1.0])
+    extractor = fxhooks.create_feature_extractor(model, ["0", "2"])
+    extractor(x)
+    model[1] = nn.ReLU(inplace=True)
+    assert torch.equal(extractor(x)["0"], torch.tensor([-0.5, 0.5]))

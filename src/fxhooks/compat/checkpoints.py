@@ -45,7 +45,7 @@ def open_checkpoints(
         frame = frame.f_back
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     if hooks is not None and getattr(hooks[0], "__module__", None) == _CHECKPOINT:
-        cells = dict(zip(hooks[0].__code__.co_freevars, hooks[0].__closure__, strict=True))
+        cells = dict(zip(hooks[0].__code__.co_freevars, hooks[0].__closure__ or (), strict=True))
         if "frame" in cells:
             yield cells["frame"].cell_contents, "recompute_fn", None
 

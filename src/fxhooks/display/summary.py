@@ -7,8 +7,7 @@ from torch import nn
 
 from fxhooks.display.profiler import FUNCTION, Profiler, Row
 from fxhooks.errors import UnknownNameError, suggest
-from fxhooks.graph.unseen import from_the_end
-from fxhooks.selection import Predicate, Selector, flatten, glob, select
+from fxhooks.selection import Predicate, Selector, flatten, from_the_end, glob, select
 from fxhooks.state import collector_paused
 from fxhooks.tables import (
     column_widths,

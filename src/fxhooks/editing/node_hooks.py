@@ -18,7 +18,7 @@ from fxhooks.runtime import nodes
 from fxhooks.runtime.code.writer import is_hookable
 from fxhooks.runtime.hooks.table import Hook, Request
 from fxhooks.runtime.module import TracedModule
-from fxhooks.selection import glob, join
+from fxhooks.selection import from_the_end, glob, join
 
 HookFunction = Callable[..., object]
 Names = str | Sequence[str]
@@ -198,7 +198,7 @@ def _by_graph_module(
         yield "", model, queries
         return
     found: dict[str, list[str]] = {}
-    for query in (unseen.from_the_end(model, each) for each in queries):
+    for query in (from_the_end(model, each) for each in queries):
         steps = query.split(".")
         paths = [path for path, _ in model.named_modules()] if "*" in query else None
         paths = sorted(nodes.prefixes([query]) - {query}) if paths is None else paths

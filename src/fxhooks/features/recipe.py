@@ -16,7 +16,7 @@ from fxhooks.graph.call_tree import CallTree
 from fxhooks.graph.sites import Site, module_ended_by
 from fxhooks.runtime import nodes, structures
 from fxhooks.runtime.assumptions.facts import Fact
-from fxhooks.runtime.assumptions.patterns import Equal, find_module
+from fxhooks.runtime.assumptions.patterns import Absent, Equal, find_module
 from fxhooks.runtime.code.generator import HookCodeGen, provenance_or_blank
 from fxhooks.runtime.provenance import Attribute, Recipe
 from fxhooks.tracing.options import Until
@@ -149,6 +149,9 @@ def assume(
     facts = [] if mode is None else [Fact("", "training", Equal(mode))]
     # Features are only protected from the layers that work in place now.
     for path in dict.fromkeys(str(node.target) for node in graph.find_nodes(op="call_module")):
-        if vars(model.get_submodule(path)).get("inplace") is False:
+        layer = model.get_submodule(path)
+        if vars(layer).get("inplace") is False:
             facts.append(Fact(path, "inplace", Equal(False)))
+        elif not hasattr(layer, "inplace") and not any(True for _ in layer.parameters()):
+            facts.append(Fact(path, "inplace", Absent()))  # another activation may take its place
     graph.set_codegen(HookCodeGen(provenance_or_blank(graph).keeping(applies).adding(facts)))

@@ -13,7 +13,7 @@ from fxhooks.graph.sites import Site, index_of
 from fxhooks.graph.torchvision_names import CALL, Queries
 from fxhooks.runtime import shims
 from fxhooks.runtime.assumptions.patterns import find_module
-from fxhooks.selection import join
+from fxhooks.selection import from_the_end, join
 from fxhooks.torch_private import child_table
 
 MODE_NAMES = {True: "train", False: "eval"}
@@ -90,7 +90,7 @@ def _find(
     graph: fx.Graph | None, model: nn.Module, queries: Queries | None, query: str, training: bool
 ) -> list[Site]:
     """torchvision's reading of a name comes first, and then that of the rest of fxhooks."""
-    name = names.from_the_end(model, query.removesuffix(CALL))
+    name = from_the_end(model, query.removesuffix(CALL))
     query = name + CALL * query.endswith(CALL)
     names.refuse_lost(model, name)
     if graph is not None and queries is not None and (node := queries.node_for(query)):

@@ -14,11 +14,10 @@ from fxhooks.graph import attention, unseen
 from fxhooks.graph.attention import Weights
 from fxhooks.graph.sites import Index, Site, index_of, leaf_round, module_ended_by, modules_round
 from fxhooks.graph.torchvision_names import without_number
-from fxhooks.graph.unseen import from_the_end as from_the_end
 from fxhooks.runtime import nodes, shims, structures
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.view.fallbacks import callers_level
-from fxhooks.selection import glob, join
+from fxhooks.selection import from_the_end, glob, join
 
 
 def resolve(

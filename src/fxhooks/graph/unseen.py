@@ -182,15 +182,3 @@ def is_wrapper(module: nn.Module) -> bool:
     forward = class_forward(module)  # FSDP2 makes a subclass of the model's class, and keeps this
     home = type(module).__module__ if forward is nn.Module.forward else forward.__module__
     return home.startswith(_WRAPPER_PACKAGES)
-
-
-def from_the_end(root: nn.Module, name: str) -> str:
-    """The name with each negative index made positive: ``blocks.-1.add`` is ``blocks.11.add``."""
-    parts = name.split(".")
-    for index, part in enumerate(parts):
-        if re.fullmatch(r"-[0-9]+", part):
-            parent = module_at(root, ".".join(parts[:index]))
-            children = [] if parent is None else list(child_table(parent))
-            if part not in children and -len(children) <= int(part) < 0:
-                parts[index] = children[int(part)]
-    return ".".join(parts)

@@ -11,10 +11,10 @@ from fxhooks.editing.node_hooks import graphs_of
 from fxhooks.errors import HookError, describe_path
 from fxhooks.graph.names import warn_of_other_reading
 from fxhooks.graph.sites import index_of
-from fxhooks.graph.unseen import can_be_called, from_the_end, module_at
+from fxhooks.graph.unseen import can_be_called, module_at
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.nodes import fires_hooks, prefixes
-from fxhooks.selection import Selector, flatten, glob, join, select
+from fxhooks.selection import Selector, flatten, from_the_end, glob, join, select
 from fxhooks.torch_private import child_table
 
 _WRAPPERS = {"DataParallel", "DistributedDataParallel", "FullyShardedDataParallel"}

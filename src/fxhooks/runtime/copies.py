@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -34,7 +34,7 @@ class OwnForward:
     @property
     def __code__(self) -> CodeType:
         """``torch.export`` takes ``forward`` for a function."""
-        return inspect.unwrap(self).__code__
+        return inspect.unwrap(self.__wrapped__).__code__
 
     def install(self) -> Any:
         vars(self.module).update({"forward": self, REPLICATE: self.replicate})
@@ -69,8 +69,9 @@ def rebound(duplicate: nn.Module) -> nn.Module:
     """Take out of a shallow copy what would send its calls to the original."""
     state = vars(duplicate)
     state.pop(torch_private.CALL_IMPL, None)
-    if (old := forward_of(duplicate)) is not None and state.get("forward") is old:
-        new = copy.copy(old)
+    old = forward_of(duplicate)
+    if old is not None and state.get("forward") is old:
+        new = copy.copy(cast(OwnForward, old))
         new.module = duplicate
         new.install()
     return duplicate
