@@ -13,7 +13,7 @@ import pytest
 from torch import fx, nn
 
 import fxhooks
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals, nn_internals
 
 SOURCE = Path(fxhooks.__file__).parent
 LAYERS = [
@@ -79,7 +79,7 @@ def test_no_files_import_each_other_in_a_circle():
 def test_only_compat_holds_the_private_names_of_pytorch():
     private = {name for name in (*dir(nn.Module()), *dir(fx.Graph())) if re.match("_[a-z]", name)}
     for path, tree in _files().items():
-        if path.name != "torch_private.py" and path.parent.name != "compat":
+        if path.parent.name != "compat":
             nodes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
             used = {node.attr for node in nodes if ast.unparse(node.value) != "self"} & private
             names = [*_imports(tree), *map(ast.unparse, nodes)]
@@ -87,6 +87,7 @@ def test_only_compat_holds_the_private_names_of_pytorch():
             assert not used, path
 
 
+PRIVATE_CONSTANTS = vars(nn_internals) | vars(fx_internals)
 PRIVATE_NAMES = {
     "torch.nn.modules.module": """_global_forward_hooks _global_forward_pre_hooks
         _global_backward_hooks _global_backward_pre_hooks _global_forward_hooks_with_kwargs
@@ -119,10 +120,10 @@ def test_private_name_still_exists(module, name):
     "constant",
     [
         name
-        for name, value in vars(torch_private).items()
+        for name, value in PRIVATE_CONSTANTS.items()
         if name.isupper() and isinstance(value, str)
     ],
 )
 def test_private_attribute_still_exists(constant):
     owner = nn.modules.module if constant.startswith("GLOBAL") else fx.symbolic_trace(nn.ReLU())
-    assert hasattr(owner, getattr(torch_private, constant))
+    assert hasattr(owner, PRIVATE_CONSTANTS[constant])

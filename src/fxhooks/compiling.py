@@ -11,8 +11,9 @@ import torch
 from torch import fx, nn
 from torch.utils.hooks import RemovableHandle
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals
 from fxhooks.compat.compilers import count_compiled_calls
+from fxhooks.compat.nn_internals import child_table, has_global_hooks, has_hooks
 from fxhooks.errors import UnknownNameError
 from fxhooks.graph import names
 from fxhooks.runtime import nodes, shims
@@ -22,7 +23,6 @@ from fxhooks.runtime.code.segments import Segment, SegmentWriter
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.view.lock import held, may_trace
 from fxhooks.selection import Selector, flatten, join, select
-from fxhooks.torch_private import child_table, has_global_hooks, has_hooks
 from fxhooks.tracing.api import symbolic_trace
 
 
@@ -81,7 +81,7 @@ class Compiler:
         Args:
             hooked: the positions of the nodes that have node hooks.
         """
-        if not may_trace() or torch_private.body_transformer(compiled.graph) is not None:
+        if not may_trace() or fx_internals.body_transformer(compiled.graph) is not None:
             return None
         if compiled.elsewhere:  # node hooks inside leaves and whole functions
             owners = {hook.site.owner for hook in compiled.elsewhere}

@@ -7,8 +7,8 @@ from typing import TypeAlias, Union, get_args, get_origin
 
 from torch import nn
 
+from fxhooks.compat.nn_internals import buffer_table, child_table, parameter_table
 from fxhooks.errors import UnknownNameError, suggest
-from fxhooks.torch_private import buffer_table, child_table, parameter_table
 
 Predicate: TypeAlias = Callable[[str, nn.Module], bool]
 Selector: TypeAlias = "str | type | UnionType | Predicate | Iterable[Selector]"

@@ -9,8 +9,8 @@ from torch import fx, nn
 from torch.utils.checkpoint import checkpoint
 
 import fxhooks
+from fxhooks.compat.nn_internals import hook_tables
 from fxhooks.display.profiler import shapes_in
-from fxhooks.torch_private import hook_tables
 
 
 class Block(nn.Module):

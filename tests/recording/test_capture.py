@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fxhooks
-from fxhooks.torch_private import has_hooks
+from fxhooks.compat.nn_internals import has_hooks
 
 
 class Calls(nn.Module):

@@ -13,7 +13,7 @@ from torch import fx, nn
 from torch.testing import assert_close
 
 import fxhooks
-from fxhooks.torch_private import has_hooks
+from fxhooks.compat.nn_internals import has_hooks
 
 
 class Wraps(nn.Module):

@@ -9,7 +9,7 @@ from torch import fx, nn
 from torch.fx.experimental.optimization import fuse
 
 import fxhooks
-from fxhooks.torch_private import has_hooks
+from fxhooks.compat.nn_internals import has_hooks
 
 
 class Net(nn.Module):

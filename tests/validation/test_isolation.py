@@ -11,7 +11,7 @@ from torch.nn.utils import prune, spectral_norm
 from torch.utils.checkpoint import checkpoint
 
 import fxhooks
-from fxhooks.torch_private import has_hooks
+from fxhooks.compat.nn_internals import has_hooks
 
 
 class Slots:

@@ -11,7 +11,7 @@ import torch
 from torch import fx, nn
 
 import fxhooks
-from fxhooks.torch_private import has_hooks
+from fxhooks.compat.nn_internals import has_hooks
 
 
 class Block(nn.Module):

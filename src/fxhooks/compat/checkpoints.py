@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
 
 _CHECKPOINT = "torch.utils.checkpoint"
 _COMPOSABLE = "torch.distributed._composable.checkpoint_activation"
@@ -82,5 +82,5 @@ def is_composable_checkpoint(module: nn.Module) -> bool:
     """Whether a pre-hook of the module opens a checkpoint round each of its calls."""
     if _COMPOSABLE not in sys.modules:
         return False
-    hooks = getattr(module, torch_private.PRE_HOOKS).values()
+    hooks = getattr(module, nn_internals.PRE_HOOKS).values()
     return any(getattr(hook, "__module__", None) == _COMPOSABLE for hook in hooks)

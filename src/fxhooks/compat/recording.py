@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxhooks import torch_private
+from fxhooks.compat import compilers, nn_internals
 from fxhooks.compat.lookup import private
 
 _functorch = private("torch._C:_functorch")
@@ -25,9 +25,9 @@ def inside_derivative() -> bool:
 
 
 def has_always_call_hooks(modules: Iterable[nn.Module]) -> bool:
-    if torch_private.GLOBAL_TABLES[torch_private.GLOBAL_HOOKS_ALWAYS_CALLED]:
+    if nn_internals.GLOBAL_TABLES[nn_internals.GLOBAL_HOOKS_ALWAYS_CALLED]:
         return True
-    return any(vars(module).get(torch_private.HOOKS_ALWAYS_CALLED) for module in modules)
+    return any(vars(module).get(nn_internals.HOOKS_ALWAYS_CALLED) for module in modules)
 
 
 def outside_of(mode: object) -> AbstractContextManager[object]:
@@ -39,7 +39,7 @@ def outside_of(mode: object) -> AbstractContextManager[object]:
 def uncompiled(function: Any) -> Any:
     """What was given to ``torch.compile`` to make this function or module, or else itself."""
     if isinstance(function, nn.Module):
-        return vars(function).get(torch_private.CHILDREN, {}).get("_orig_mod", function)
+        return vars(function).get(nn_internals.CHILDREN, {}).get("_orig_mod", function)
     # By its code, since functools.wraps copies the attribute to any decorator round it.
     is_wrapper = getattr(function, "__globals__", {}).get("__name__") == "torch._dynamo.eval_frame"
     return getattr(function, "_torchdynamo_orig_callable", function) if is_wrapper else function
@@ -47,10 +47,10 @@ def uncompiled(function: Any) -> Any:
 
 def compilable_attributes(modules: Iterable[nn.Module]) -> Iterator[tuple[object, str, object]]:
     """The owner, name and value of each attribute through which a call may reach compiled code."""
-    for module in modules if torch_private.is_dynamo_loaded() else ():
+    for module in modules if compilers.is_dynamo_loaded() else ():
         for owner, name in (
             (module, "forward"),
-            (module, torch_private.COMPILED_CALL),
+            (module, nn_internals.COMPILED_CALL),
             (type(module), "forward"),
         ):
             if (function := vars(owner).get(name)) is not None:

@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from fxhooks.compat.nn_internals import global_hook_tables, hook_tables, is_weight_hook
 from fxhooks.deploy import package
 from fxhooks.deploy.programs import Exporter, Program, Programs
 from fxhooks.errors import HookError, TraceError, describe_path
 from fxhooks.nesting import as_arguments
 from fxhooks.recording.manager import is_idle
 from fxhooks.selection import Selector, first_lazy_path, flatten, select
-from fxhooks.torch_private import global_hook_tables, hook_tables, is_weight_hook
 
 
 def export(

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
+from fxhooks.compat.compilers import compile_ahead_of_time, load_package, write_package
 from fxhooks.deploy.programs import Program, Programs
 from fxhooks.deploy.trials import no_run, try_program
 from fxhooks.errors import TraceError
-from fxhooks.torch_private import compile_ahead_of_time, load_package, write_package
 from fxhooks.validation.isolation import preserved
 
 FORMAT = 1

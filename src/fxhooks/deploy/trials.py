@@ -9,11 +9,11 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.overrides import BaseTorchFunctionMode
 
+from fxhooks.compat.dispatcher import mutation_count
 from fxhooks.compat.recording import size_at
 from fxhooks.deploy.taps import Site, listening
 from fxhooks.errors import describe_path
 from fxhooks.nesting import Args, Keys, leaves, tensors_by_place, tensors_in, with_tensors
-from fxhooks.torch_private import mutation_count
 from fxhooks.validation.isolation import on_copied_tensors
 
 

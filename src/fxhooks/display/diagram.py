@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from fxhooks.compat.nn_internals import hook_tables
 from fxhooks.editing.node_hooks import graphs_of
 from fxhooks.graph.effects import reads_size
 from fxhooks.graph.names import added_sites
@@ -20,7 +21,6 @@ from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.code.generator import provenance_or_blank
 from fxhooks.runtime.listing import example_shapes
 from fxhooks.runtime.module import TracedModule
-from fxhooks.torch_private import hook_tables
 
 Shapes = list[list[int]]
 

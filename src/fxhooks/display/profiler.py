@@ -11,6 +11,7 @@ from types import FrameType
 import torch
 from torch import fx, nn
 
+from fxhooks.compat.dispatcher import cuda_devices_in_use
 from fxhooks.editing.hook_list import list_hooks
 from fxhooks.editing.node_hooks import graphs_of, observe
 from fxhooks.equality import shape_of
@@ -20,7 +21,6 @@ from fxhooks.runtime import nodes
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.view.lock import seconds_spent_tracing
 from fxhooks.tables import describe_line
-from fxhooks.torch_private import cuda_devices_in_use
 from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.validation.inputs import copy_inputs
 from fxhooks.validation.isolation import preserved

@@ -28,7 +28,8 @@ from typing import Any, cast
 import torch
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import dispatcher, nn_internals
+from fxhooks.compat.nn_internals import buffer_table, parameter_table
 from fxhooks.eager import operations, switches
 from fxhooks.eager.naming import Naming
 from fxhooks.eager.switches import Call, OwnCodeMode
@@ -44,7 +45,6 @@ from fxhooks.runtime.hooks.table import AtNode, lone_node
 from fxhooks.runtime.nodes import Address, Lines, NodeHook
 from fxhooks.runtime.view.fallbacks import own_method
 from fxhooks.selection import glob, join
-from fxhooks.torch_private import buffer_table, parameter_table
 from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.tracing.modules.calls import codes_of
 from fxhooks.tracing.values.builder import is_in_address
@@ -391,7 +391,7 @@ class _Watch(OwnCodeMode):
 
 _SOFTMAX = attention.SOFTMAX_PARTS
 _RUN = OwnCode.run.__code__
-_MODULE_CALL = torch_private.MODULE_CALL_IMPL.__code__
+_MODULE_CALL = nn_internals.MODULE_CALL_IMPL.__code__
 # Below these frames runs another module, or a hook.
 _NOT_OWN_CODE = {
     id(each.__code__) for each in (shims.call_with_hooks, NodeHook.call_hook, attention.run)
@@ -407,7 +407,7 @@ def no_operation(name: str) -> HookError:
 
 
 def _is_watching() -> bool:
-    return isinstance(torch_private.innermost_function_mode(), _Watch)
+    return isinstance(dispatcher.innermost_function_mode(), _Watch)
 
 
 def _node_for(name: str, subject: Any, caller: FrameType | None) -> fx.Node:
@@ -433,7 +433,7 @@ def _innermost_code(function: Any) -> CodeType | None:
 
 def _callable_children(module: nn.Module, path: str = "") -> Iterable[tuple[nn.Module, str]]:
     """The children with their paths, and for a container such as a ``ModuleList`` its children."""
-    for name, child in reversed(torch_private.child_table(module).items()):
+    for name, child in reversed(nn_internals.child_table(module).items()):
         if child is None or is_hook_point(child):
             continue
         if can_be_called(child):

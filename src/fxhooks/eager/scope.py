@@ -11,7 +11,7 @@ from types import FrameType
 
 from torch import nn
 
-from fxhooks import torch_private
+from fxhooks.compat import compilers
 from fxhooks.compat.checkpoints import is_composable_checkpoint, is_custom_function
 from fxhooks.compat.function_modes import is_compiled, is_running_a_module_hook
 from fxhooks.eager import operations, recomputation, switches
@@ -100,7 +100,7 @@ class Scope:
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
         # Code that Dynamo has compiled goes straight into the modules, past their switches.
-        uncompiled = torch_private.without_compiling if self.is_compiled else contextlib.nullcontext
+        uncompiled = compilers.without_compiling if self.is_compiled else contextlib.nullcontext
         with switches.switched(self.paths), switches.handled_by(self.owner, self), uncompiled():
             yield
 

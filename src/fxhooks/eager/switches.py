@@ -9,12 +9,12 @@ from typing import Protocol
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
 from fxhooks.compat.function_modes import pop_modes, push_modes
+from fxhooks.compat.nn_internals import CALL_IMPL, COMPILED_CALL
 from fxhooks.nesting import Args, Kwargs
 from fxhooks.runtime import shims
 from fxhooks.runtime.view import lock
-from fxhooks.torch_private import CALL_IMPL, COMPILED_CALL
 
 Call = Callable[..., object]
 # Each is called as `wrapper(forward, *args, **kwargs)`, inside the module's own hooks.
@@ -77,7 +77,7 @@ class Switch:
         if handlers:
             proceed = functools.partial(self._proceed, handlers[1:])
             return handlers[0].handle(self.module, proceed, wrappers, args, kwargs)
-        if wrappers and not torch_private.overrides_the_call(self.module):
+        if wrappers and not nn_internals.overrides_the_call(self.module):
             forward = wrapped(self.module.forward, wrappers)
             return shims.call_with_hooks(self.module, forward, args, kwargs)
         return wrapped(self._original(), wrappers)(*args, **kwargs)

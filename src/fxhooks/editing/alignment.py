@@ -8,7 +8,7 @@ from functools import partial
 
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import dispatcher, nn_internals
 from fxhooks.editing import exported
 from fxhooks.editing.correspondence import IDLE
 from fxhooks.graph import effects
@@ -98,7 +98,7 @@ class Alignment:
         if inputs is None:
             return False
         # Stock FX records the hooks that were there, and they must not run twice.
-        is_hooked = torch_private.has_hooks(model.get_submodule(str(call.path)))
+        is_hooked = nn_internals.has_hooks(model.get_submodule(str(call.path)))
         return not (is_hooked and self._has_extra_nodes_at_edge(call, inputs))
 
     def _inputs(self, call: Span) -> dict[fx.Node, fx.Node] | None:
@@ -118,7 +118,7 @@ class Alignment:
         inside = set(self.inside[call])
         for node, twin in zip(self.inside[call], twins, strict=True):
             wanted = self.folding.resolve((node.args, dict(node.kwargs)))
-            if node.target is torch_private.assert_true:  # its message may quote a proxy's name
+            if node.target is dispatcher.assert_true:  # its message may quote a proxy's name
                 wanted = (self.folding.resolve(node.args[0]), *twin.args[1:]), dict(twin.kwargs)
             if not self._agree(wanted, (twin.args, dict(twin.kwargs)), inside, found):
                 return None

@@ -8,7 +8,8 @@ import warnings
 import torch
 from torch import fx, nn
 
-from fxhooks import nesting, torch_private
+from fxhooks import nesting
+from fxhooks.compat import fx_internals, nn_internals
 from fxhooks.editing import exported, module_edges
 from fxhooks.editing.alignment import Alignment, exported_origins
 from fxhooks.editing.correspondence import Correspondence
@@ -53,7 +54,7 @@ def attach(gm: fx.GraphModule, model: nn.Module) -> fx.GraphModule:
             f"{type(gm).__name__} and a {type(model).__name__}."
         )
     is_view = isinstance(gm, TracedModule) and gm.viewed_model() is model
-    hooks = [hook for table in torch_private.hook_tables(gm).values() for hook in table.values()]
+    hooks = [hook for table in nn_internals.hook_tables(gm).values() for hook in table.values()]
     if not is_view and not all(map(exported.is_own_hook, hooks)):
         raise HookError(
             f"The hooks on the root of this {type(gm).__name__} would not reach the new module. "
@@ -89,7 +90,7 @@ def _attach(
     leaves = [str(node.target) for node in source.find_nodes(op="call_module")]
     for path in leaves:
         _compare_layers(path, gm.get_submodule(path), model)
-    if type(torch_private.codegen_of(source)).process_outputs is not fx.CodeGen.process_outputs:
+    if type(fx_internals.codegen_of(source)).process_outputs is not fx.CodeGen.process_outputs:
         raise HookError(
             f"This {type(gm).__name__} flattens its inputs, as after nested concrete_args, so it "
             "cannot be matched with the model. Use fxhooks.symbolic_trace."
@@ -281,7 +282,7 @@ def _values_of(layer: nn.Module) -> dict[str, object]:
 
 
 def _hook_count(layer: nn.Module) -> int:
-    return sum(map(len, torch_private.hook_tables(layer).values()))
+    return sum(map(len, nn_internals.hook_tables(layer).values()))
 
 
 def _other_value(path: str, model: nn.Module) -> HookError:

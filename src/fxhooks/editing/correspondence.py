@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import pytrees
 from fxhooks.editing import dataflow
 from fxhooks.editing.containers import spell_out_containers
 from fxhooks.editing.dataflow import Dataflow
@@ -66,7 +66,7 @@ class Correspondence:
         self.reference, self.model, self.graph, self.root = reference, model, graph, root
         self.origins = origins = dict(origins)
         for node in graph.output_node().all_input_nodes:
-            if node.target is torch_private.unflatten:  # it only puts the result together
+            if node.target is pytrees.unflatten:  # it only puts the result together
                 origins[node] = reference.output_node()
         self.result = reference.output_node().args[0]
         spell_out_containers(reference, set(origins.values()))

@@ -9,7 +9,7 @@ import types
 import torch
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import dispatcher, nn_internals, pytrees
 from fxhooks.editing import dataflow
 from fxhooks.errors import GuardError
 from fxhooks.runtime import nodes, structures
@@ -21,17 +21,17 @@ INPUT_CHECK = "_guards_fn"  # the child with which an exported module checks its
 
 def is_flattened(graph: fx.Graph) -> bool:
     """Whether the generated code turns nested arguments into a list, and the result back."""
-    return torch_private.flattening_of(graph) is not None
+    return pytrees.flattening_of(graph) is not None
 
 
 def unflattened(source: fx.Graph) -> fx.Graph:
     """A copy of a graph that takes and returns what its module does, and needs no special code."""
-    flattening = torch_private.flattening_of(source)
+    flattening = pytrees.flattening_of(source)
     assert flattening is not None
     names, in_spec, out_spec = flattening
     graph = fx.Graph()
     flat = source.find_nodes(op="placeholder")
-    args, kwargs = torch_private.unflatten(flat, in_spec)
+    args, kwargs = pytrees.unflatten(flat, in_spec)
     copies: dict[fx.Node, fx.Node] = {}
     given = [*args, *kwargs.values()]
     names = [*names[: len(args)], *kwargs]
@@ -41,7 +41,7 @@ def unflattened(source: fx.Graph) -> fx.Graph:
             node.meta = dict(value.meta)
             copies[value] = node
             continue
-        parts, spec = torch_private.flatten_with_keys(value)
+        parts, spec = pytrees.flatten_with_keys(value)
         graph.call_function(require_structure, (node, _constant(graph, spec), str(node.target)))
         reads: dict[tuple[object, ...], fx.Node] = {(): node}
         for keys, part in parts:
@@ -63,11 +63,11 @@ def unflattened(source: fx.Graph) -> fx.Graph:
             is_static = False
     results = graph.graph_copy(source, copies)
     results = list(results) if isinstance(results, tuple | list) else [results]
-    if torch_private.has_only_builtin_containers(out_spec):
-        graph.output(torch_private.unflatten(results, out_spec))
+    if pytrees.has_only_builtin_containers(out_spec):
+        graph.output(pytrees.unflatten(results, out_spec))
     else:
         nesting = _constant(graph, out_spec)
-        graph.output(graph.call_function(torch_private.unflatten, (results, nesting)))
+        graph.output(graph.call_function(pytrees.unflatten, (results, nesting)))
     if is_static:  # the checks above do its work, and unlike it they can be saved
         for node in graph.find_nodes(op="call_module", target=INPUT_CHECK):
             graph.erase_node(node)
@@ -98,9 +98,9 @@ def _arranged(
     graph: fx.Graph, values: list[object]
 ) -> tuple[tuple[object, ...], dict[str, object]]:
     """The arguments of a call, from a value for each of an exported graph's inputs."""
-    flattening = torch_private.flattening_of(graph)
+    flattening = pytrees.flattening_of(graph)
     assert flattening is not None
-    args, kwargs = torch_private.unflatten(values, flattening[1])
+    args, kwargs = pytrees.unflatten(values, flattening[1])
     return args, kwargs
 
 
@@ -120,7 +120,7 @@ def merge_repeated_dequantization(graph: fx.Graph) -> None:
 
 
 def _writes(node: fx.Node) -> bool:
-    return any(schema.is_mutable for schema in torch_private.schemas_of(node.target))
+    return any(schema.is_mutable for schema in dispatcher.schemas_of(node.target))
 
 
 def is_computation(node: fx.Node) -> bool:
@@ -182,7 +182,7 @@ def mode_flags(graph: fx.Graph) -> dict[fx.Node, bool]:
         node: bool(value)
         for node in graph.nodes
         if hasattr(node.target, "overloadpacket")
-        for declared, value in torch_private.named_arguments(node.target, node.args, node.kwargs)
+        for declared, value in dispatcher.named_arguments(node.target, node.args, node.kwargs)
         if declared.name in ("train", "training")
     }
 
@@ -227,7 +227,7 @@ def modules_with_recorded_hooks(graph: fx.Graph, model: nn.Module) -> set[str]:
             is_running = code is not None and code.co_name == "forward"
             if code is not None and is_running:
                 is_running = any(frame in _lines_of(code) for frame in remaining)
-            if module is not None and not is_running and torch_private.has_hooks(module):
+            if module is not None and not is_running and nn_internals.has_hooks(module):
                 found.add(path)
     return found
 
@@ -241,7 +241,7 @@ def _lines_of(code: types.CodeType) -> set[tuple[str, int | None]]:
 
 @fx.has_side_effect
 def require_structure(value: object, spec: object, name: str) -> None:
-    if torch_private.flatten_with_keys(value)[1] != spec:
+    if pytrees.flatten_with_keys(value)[1] != spec:
         raise _not_exported_for(name, "nested in another way")
 
 

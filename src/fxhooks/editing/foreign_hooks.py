@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals
 from fxhooks.errors import HookError
 from fxhooks.graph import attention
 from fxhooks.graph.sites import Site
@@ -42,7 +42,7 @@ def insert(gm: fx.GraphModule, hooks: list[Hook]) -> Callable[[fx.GraphModule], 
                 put = insertion.put_before if hook.before else insertion.put_after
                 targets.append(put(node, hook.function, hook.with_kwargs).target)
     # Our saved format has no place for the pytrees of an exported program.
-    if not hasattr(torch_private.codegen_of(gm.graph), "pytree_info"):
+    if not hasattr(fx_internals.codegen_of(gm.graph), "pytree_info"):
         make_savable(gm)
     gm.recompile()
     return functools.partial(_remove, hooks, targets)

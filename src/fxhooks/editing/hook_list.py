@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
 from fxhooks.eager import lasting
 from fxhooks.editing import foreign_hooks
 from fxhooks.runtime.hooks.table import Hook
@@ -62,8 +62,8 @@ def _listed(path: str, hook: Hook, remove: Callable[[], None]) -> Iterator[Liste
 
 
 def _module_hooks(path: str, module: nn.Module) -> Iterator[ListedHook]:
-    options = (torch_private.HOOKS_WITH_KWARGS, torch_private.PRE_HOOKS_WITH_KWARGS)
-    for kind, table in torch_private.hook_tables(module).items():
+    options = (nn_internals.HOOKS_WITH_KWARGS, nn_internals.PRE_HOOKS_WITH_KWARGS)
+    for kind, table in nn_internals.hook_tables(module).items():
         for key, function in table.items():
             with_kwargs = any(key in getattr(module, name) for name in options)
             remove = functools.partial(_remove_module_hook, module, key)
@@ -71,7 +71,7 @@ def _module_hooks(path: str, module: nn.Module) -> Iterator[ListedHook]:
 
 
 def _remove_module_hook(module: nn.Module, key: int) -> None:
-    for name in torch_private.CALL_HOOK_STATE:
+    for name in nn_internals.CALL_HOOK_STATE:
         if isinstance(table := getattr(module, name), dict):
             table.pop(key, None)
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from torch import fx, nn
 
+from fxhooks.compat.nn_internals import child_table
 from fxhooks.editing.node_hooks import Names, NodeHookHandle, Resolve, add_by_name, hooks_for
 from fxhooks.errors import HookError
 from fxhooks.graph.names import is_path
 from fxhooks.graph.unseen import module_at
 from fxhooks.runtime import nodes
 from fxhooks.runtime.hooks.table import Hook
-from fxhooks.torch_private import child_table
 
 
 class HookPoint(nn.Identity):

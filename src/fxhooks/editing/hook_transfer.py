@@ -4,7 +4,7 @@ import dataclasses
 
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import dispatcher, nn_internals
 from fxhooks.editing import node_hooks
 from fxhooks.editing.correspondence import Correspondence
 from fxhooks.editing.module_values import WholeModule
@@ -71,13 +71,13 @@ class HookTransfer:
         weights = dict(new.named_parameters(remove_duplicate=False))
         for path, weight in old.named_parameters():
             twin = weights.get(path)
-            for hook in torch_private.gradient_hooks(weight):
+            for hook in dispatcher.gradient_hooks(weight):
                 if twin is not None and twin.requires_grad and twin.shape == weight.shape:
                     twin.register_hook(hook)
                 else:
                     self.homeless.append(f"hook {_name_of(hook)} on the weight {path!r}")
             # Such a hook is given the weight, and is written for that very object.
-            for hook in torch_private.post_accumulate_hooks(weight):
+            for hook in dispatcher.post_accumulate_hooks(weight):
                 self.homeless.append(f"post-accumulate hook {_name_of(hook)} on {path!r}")
 
     def copy_module_hooks(self, old: TracedModule, new: nn.Module) -> None:
@@ -85,15 +85,15 @@ class HookTransfer:
         if runs_foreign_root_hooks(old):
             self.homeless.append("the hooks on the root of the extractor's model")
         for path, module in old.named_modules(remove_duplicate=False):
-            if torch_private.has_hooks(module):
+            if nn_internals.has_hooks(module):
                 paths.setdefault(module, []).append(path)
         wholes = [each for each in new.children() if isinstance(each, WholeModule)]
         for module, aliases in paths.items():
             in_wholes = [whole.find(path) for whole in wholes for path in aliases]
             has_copy = any(each is not None for each in in_wholes)
             called = [path for path in aliases if self._was_called(path, has_copy)]
-            for kind, table in torch_private.hook_tables(module).items():
-                keys = [key for key in table if not torch_private.is_weight_hook(table[key])]
+            for kind, table in nn_internals.hook_tables(module).items():
+                keys = [key for key in table if not nn_internals.is_weight_hook(table[key])]
                 places = [find_module(new, path) for path in called if self._has_place(path, kind)]
                 if len(places) < len(called) or None in places:
                     self.homeless += [
@@ -103,7 +103,7 @@ class HookTransfer:
                     continue
                 for place in (*places, *in_wholes):
                     if place is not None:
-                        torch_private.copy_hooks(module, place, kind, keys)
+                        nn_internals.copy_hooks(module, place, kind, keys)
 
     def _was_called(self, path: str, has_copy: bool) -> bool:
         """Whether the model fires the module's hooks, other than by a function with a copy."""

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals
 from fxhooks.errors import GuardError, HookError
 from fxhooks.graph.call_tree import CallTree
 from fxhooks.runtime import guards, nodes, structures
@@ -206,7 +206,7 @@ def _merge_modes(graph: fx.Graph, other: fx.Graph) -> bool:
     assumed = {(fact.path, fact.name) for fact in known.assumptions.facts}
     merged = known.adding(fact for fact in others.facts if (fact.path, fact.name) not in assumed)
     merged = merged.keeping(lambda fact: not (is_mode_fact(fact) and fact.path in switched))
-    torch_private.replace_codegen(graph, HookCodeGen(merged))
+    fx_internals.replace_codegen(graph, HookCodeGen(merged))
     return True
 
 

@@ -6,7 +6,7 @@ and delete the children of any module that they can reach, so it gets modules of
 
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
 from fxhooks.runtime import nodes
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.copies import with_own_containers
@@ -74,8 +74,8 @@ def give_own_modules(graph: fx.Graph, model: nn.Module) -> dict[str, nn.Module]:
 def _bare(module: nn.Module) -> nn.Module:
     """A container with the module's buffers, so that a write to one of them stays a buffer."""
     result = nn.Module()
-    for name, value in torch_private.buffer_table(module).items():
-        result.register_buffer(name, value, torch_private.is_saved_buffer(module, name))
+    for name, value in nn_internals.buffer_table(module).items():
+        result.register_buffer(name, value, nn_internals.is_saved_buffer(module, name))
     return result
 
 
@@ -90,7 +90,7 @@ def _read_from_wholes(graph: fx.Graph, model: nn.Module, wholes: dict[str, str])
         if path is None or node.target.partition(".")[0] in wholes.values():
             continue
         owner, _, name = node.target.rpartition(".")
-        if name not in ("training", *torch_private.parameter_table(nodes.fetch(model, owner))):
+        if name not in ("training", *nn_internals.parameter_table(nodes.fetch(model, owner))):
             node.target = _moved(node.target, path, wholes[path])
 
 

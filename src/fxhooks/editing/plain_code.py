@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import dispatcher
 from fxhooks.graph import effects
 from fxhooks.graph.memory import Memory
 from fxhooks.nesting import leaves
@@ -45,7 +45,7 @@ def has_untraceable_nodes(graph: fx.Graph, gm: nn.Module) -> bool:
         elif is_mode(node) or node.target is retracing.has_setting:
             return True
         elif node.op in ("call_function", "call_method"):
-            checks = (guards.guard, guards.keep, torch_private.assert_true)
+            checks = (guards.guard, guards.keep, dispatcher.assert_true)
             has_effect = node.is_impure() or nodes.target_in(node, (setattr, delattr))
             if (has_effect and not nodes.target_in(node, checks)) or effects.is_opaque(node, gm):
                 return True

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
 from fxhooks.editing import module_values, shipping
 from fxhooks.editing.transformed import Container, add_module, fix_attributes, imitate, is_bare
 from fxhooks.errors import HookError
@@ -109,8 +109,8 @@ def _add_member(root: nn.Module, path: str, value: object, model: nn.Module) -> 
         )
     owner, original = add_module(root, above), patterns.find_module(model, above)
     is_tensor = isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter)
-    if is_tensor or (original is not None and name in torch_private.buffer_table(original)):
-        is_saved = original is not None and torch_private.is_saved_buffer(original, name)
+    if is_tensor or (original is not None and name in nn_internals.buffer_table(original)):
+        is_saved = original is not None and nn_internals.is_saved_buffer(original, name)
         owner.register_buffer(name, value, persistent=is_saved)  # type: ignore[arg-type]
     else:
         setattr(owner, name, value)

@@ -9,7 +9,7 @@ from collections.abc import Collection
 import torch
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals, nn_internals
 from fxhooks.editing import exported, module_edges, stripping
 from fxhooks.editing.leaving import mode_behind, value_in_mode
 from fxhooks.editing.plain_code import PlainCodeGen, write_out_augmented_assignments
@@ -48,7 +48,7 @@ def choose_leaves(graph: fx.Graph, model: nn.Module, edited: Collection[str]) ->
     whole: dict[str, bool] = {}
     for span in CallTree(graph).spans:
         path = span.path
-        if path is None or torch_private.is_erased(span.start):
+        if path is None or fx_internals.is_erased(span.start):
             continue
         module = model.get_submodule(path)
         if is_bare(module) or path in around_edits:
@@ -64,13 +64,13 @@ def choose_leaves(graph: fx.Graph, model: nn.Module, edited: Collection[str]) ->
                 leaves[path] = reason
     made = {path for path, worked in whole.items() if worked}
     known = known.keeping(lambda fact: made.isdisjoint(nodes.prefixes([fact.path])))
-    torch_private.replace_codegen(graph, HookCodeGen(dataclasses.replace(known, leaves=leaves)))
+    fx_internals.replace_codegen(graph, HookCodeGen(dataclasses.replace(known, leaves=leaves)))
 
 
 def _computes_weights(module: nn.Module) -> bool:
-    hooks = getattr(module, torch_private.PRE_HOOKS).values()
+    hooks = getattr(module, nn_internals.PRE_HOOKS).values()
     is_parametrized = nn.utils.parametrize.is_parametrized(module)
-    return is_parametrized or any(map(torch_private.is_weight_hook, hooks))
+    return is_parametrized or any(map(nn_internals.is_weight_hook, hooks))
 
 
 def private_copy(reference: fx.Graph, model: nn.Module, name: str) -> fx.GraphModule:
@@ -113,15 +113,15 @@ def _memo_without_hooks(model: nn.Module) -> dict[int, object]:
     """Tells ``deepcopy`` to leave out all hooks but those by which PyTorch computes weights."""
     memo: dict[int, object] = {}
     for module in model.modules():
-        for name in torch_private.CALL_HOOK_STATE:
+        for name in nn_internals.CALL_HOOK_STATE:
             table = getattr(module, name)
             if not isinstance(table, dict):
                 continue
-            weight_hooks = {k: v for k, v in table.items() if torch_private.is_weight_hook(v)}
+            weight_hooks = {k: v for k, v in table.items() if nn_internals.is_weight_hook(v)}
             memo[id(table)] = OrderedDict(copy.deepcopy(weight_hooks))
         # deepcopy refuses a result of autograd, such as that weight or a cached activation.
-        own = [v for k, v in vars(module).items() if k not in torch_private.MODULE_STATE]
-        own += torch_private.buffer_table(module).values()
+        own = [v for k, v in vars(module).items() if k not in nn_internals.MODULE_STATE]
+        own += nn_internals.buffer_table(module).values()
         for value, *_ in walk(own, lambda each: not isinstance(each, nn.Module), _DEPTH):
             if isinstance(value, torch.Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()

@@ -2,7 +2,7 @@
 
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals, nn_internals
 from fxhooks.editing import leaving, tidying
 from fxhooks.editing.plain_code import PlainCodeGen, has_untraceable_nodes
 from fxhooks.editing.plain_module import plain_module
@@ -49,7 +49,7 @@ def strip(gm: fx.GraphModule, *, guards: bool = True) -> fx.GraphModule:
     if not guards:
         tidying.remove_guards(graph)
     tidying.remove_noise(graph, model)
-    codegen = torch_private.codegen_of(source)
+    codegen = fx_internals.codegen_of(source)
     if provenance_of(source) is not None or type(codegen) is fx.CodeGen:
         codegen = PlainCodeGen(known.convention.keyword_only, has_untraceable_nodes(graph, gm))
     graph.set_codegen(codegen)
@@ -61,7 +61,7 @@ def refuse_own_call(verb: str, gm: fx.GraphModule) -> None:
     cls = type(gm.viewed_model()) if isinstance(gm, TracedModule) else fx.GraphModule
     is_run = isinstance(gm, cls) and not issubclass(cls, fx.GraphModule)
     is_run_by_extractor = getattr(gm, "fx_runs_code_of_root", lambda: False)()
-    if is_run_by_extractor or (is_run and not torch_private.has_usual_call(cls)):
+    if is_run_by_extractor or (is_run and not nn_internals.has_usual_call(cls)):
         raise HookError(
             f"Cannot {verb} {cls.__name__}: its root module has a __call__ of its own, which is "
             "not in the graph. Wrap the model, as in nn.Sequential(model), and trace that."
@@ -72,8 +72,8 @@ def runs_foreign_root_hooks(gm: fx.GraphModule) -> bool:
     """Whether hooks run round the graph that are not in the module's tables, as in an extractor."""
     if not isinstance(gm, TracedModule) or gm.graph_set().method != "forward":
         return False
-    tables = torch_private.hook_tables(gm.viewed_model())
-    return any(tables.values()) and tables != torch_private.hook_tables(gm)
+    tables = nn_internals.hook_tables(gm.viewed_model())
+    return any(tables.values()) and tables != nn_internals.hook_tables(gm)
 
 
 def _insert_node_hooks(graph: fx.Graph, gm: TracedModule) -> None:
@@ -86,15 +86,15 @@ def _insert_node_hooks(graph: fx.Graph, gm: TracedModule) -> None:
 
 def _refuse_live_hooks(gm: fx.GraphModule, graph: fx.Graph) -> None:
     dissolved = list(dict.fromkeys(filter(None, map(nodes.entered_path, graph.nodes))))
-    hooked = [path for path in dissolved if torch_private.has_hooks(gm.get_submodule(path))]
-    if torch_private.has_hooks(gm) or runs_foreign_root_hooks(gm):
+    hooked = [path for path in dissolved if nn_internals.has_hooks(gm.get_submodule(path))]
+    if nn_internals.has_hooks(gm) or runs_foreign_root_hooks(gm):
         hooked.insert(0, "")
     if hooked:
         raise HookError(
             f"Stripping would silently drop the hooks of {', '.join(map(describe_path, hooked))}. "
             "Remove them first, or trace with the hooked modules as leaves."
         )
-    if torch_private.has_global_hooks() and dissolved:
+    if nn_internals.has_global_hooks() and dissolved:
         raise HookError(
             f"Stripping would hide {describe_path(dissolved[0])} and others from the global module "
             "hooks that are registered. Remove them first."

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals, nn_internals
+from fxhooks.compat.nn_internals import MODULE_CALL, child_table
 from fxhooks.editing import exported
 from fxhooks.editing.module_values import WholeModule
 from fxhooks.errors import GuardError, HookError, UnreachableHookWarning
@@ -16,7 +17,6 @@ from fxhooks.runtime.assumptions.patterns import MISSING, find_module
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.provenance import Provenance
 from fxhooks.runtime.structures import copy_with, is_same_constant
-from fxhooks.torch_private import MODULE_CALL, child_table
 from fxhooks.tracing.examples.shadows import copy_in_mode
 
 
@@ -92,7 +92,7 @@ def imitate(module: nn.Module, original: nn.Module, is_wanted: Callable[[object]
         module.__class__ = ItemContainer if names else Container
     vars(module)["item_names"] = names
     for name, value in vars(original).items():
-        is_internal = name.startswith("_") or name in torch_private.GRAPH_MODULE_STATE
+        is_internal = name.startswith("_") or name in fx_internals.GRAPH_MODULE_STATE
         if is_wanted(value) and not is_internal and not hasattr(module, name):
             vars(module)[name] = copy_with(lambda tensor: tensor, value, {})
 
@@ -130,16 +130,16 @@ class Transformed(Container):
 
     def __init__(self, gm: fx.GraphModule) -> None:
         super().__init__()
-        for name in torch_private.MODULE_STATE:
+        for name in nn_internals.MODULE_STATE:
             vars(self)[name] = copy.copy(getattr(gm, name))
         take_over_state(self, gm)
         # If the graph writes to the root's attributes, they are on the root that the pass got.
         first_root = getattr(gm.extra_repr, "__self__", gm)
         _take_over_values(self, first_root)
-        for name, value in torch_private.buffer_table(first_root).items():
+        for name, value in nn_internals.buffer_table(first_root).items():
             if not hasattr(self, name):
-                self.register_buffer(name, value, torch_private.is_saved_buffer(first_root, name))
-        for table in torch_private.hook_tables(self).values():
+                self.register_buffer(name, value, nn_internals.is_saved_buffer(first_root, name))
+        for table in nn_internals.hook_tables(self).values():
             for key, hook in list(table.items()):
                 if exported.is_own_hook(hook):
                     del table[key]
@@ -201,7 +201,7 @@ class TransformedView(TracedModule):
 def warn_of_hooks_out_of_reach(root: nn.Module) -> None:
     for path in root.out_of_reach if isinstance(root, Transformed) else ():
         module = find_module(root, path)
-        if module is not None and torch_private.has_hooks(module):
+        if module is not None and nn_internals.has_hooks(module):
             warnings.warn(
                 f"The hooks on module {path!r} do not fire: a pass has fused, replaced or removed "
                 "a value that they need. Hook a module around it, or keep the pass off it.",
@@ -218,13 +218,13 @@ def _left_in_other_mode(model: nn.Module, mode: bool) -> frozenset[str]:
 def take_over_state(new: nn.Module, old: nn.Module) -> None:
     """Copy what a pass keeps on its root: plain attributes, and hooks that save packed weights."""
     _take_over_values(new, old)
-    for name in torch_private.STATE_DICT_HOOK_STATE:  # these hold a reference to their module
+    for name in nn_internals.STATE_DICT_HOOK_STATE:  # these hold a reference to their module
         vars(new)[name] = copy.deepcopy(getattr(old, name), {id(old): new})
 
 
 def _take_over_values(new: nn.Module, old: nn.Module) -> None:
     for name, value in vars(old).items():
         is_method = getattr(value, "__self__", None) is old  # export overrides train and eval
-        is_own = name in torch_private.GRAPH_MODULE_STATE or name in torch_private.MODULE_STATE
+        is_own = name in fx_internals.GRAPH_MODULE_STATE or name in nn_internals.MODULE_STATE
         if not (is_own or is_method or hasattr(new, name)):
             vars(new)[name] = value

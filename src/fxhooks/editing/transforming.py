@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 from torch.fx.passes.infra.pass_base import PassResult
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
 from fxhooks.editing import (
     dataflow,
     exported,
@@ -95,7 +95,7 @@ def _with_hooks(
         graph, root.is_exported = exported.unflattened(result.graph), True
         convention = exported.order_keywords(graph, result.graph, reference)
         if not graph.find_nodes(op="call_module", target=exported.INPUT_CHECK):
-            torch_private.child_table(root).pop(exported.INPUT_CHECK, None)
+            nn_internals.child_table(root).pop(exported.INPUT_CHECK, None)
     else:
         graph = nodes.copy_graph(result.graph)
         if _parameters(graph) != _parameters(reference):

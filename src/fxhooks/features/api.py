@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from fxhooks.compat.nn_internals import CALL_HOOK_STATE
 from fxhooks.features import requests
 from fxhooks.features.extractor import FeatureExtractor, Layout, has_own_train
 from fxhooks.features.outputs import cut
@@ -15,7 +16,6 @@ from fxhooks.features.remainder import Remainder
 from fxhooks.features.sources import Source, source_of
 from fxhooks.runtime import nodes, shims
 from fxhooks.runtime.assumptions.facts import call_override
-from fxhooks.torch_private import CALL_HOOK_STATE
 
 
 def get_graph_node_names(

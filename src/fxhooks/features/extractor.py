@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals, module_view, nn_internals
+from fxhooks.compat.nn_internals import CALL_HOOK_STATE, CALL_IMPL, MODULE_CALL, child_table
 from fxhooks.editing.transformed import warn_of_hooks_out_of_reach
 from fxhooks.errors import TraceError
 from fxhooks.features import fallback, root_call
@@ -31,10 +32,9 @@ from fxhooks.runtime.switching import SwitchingModule
 from fxhooks.runtime.view.edits import Baseline
 from fxhooks.runtime.view.lock import uncompiled
 from fxhooks.selection import join
-from fxhooks.torch_private import CALL_HOOK_STATE, CALL_IMPL, MODULE_CALL, child_table
 from fxhooks.tracing.examples.shadows import copy_in_mode
 
-_USUAL_CALL = getattr(torch_private.InnermostCall, CALL_IMPL)
+_USUAL_CALL = getattr(module_view.InnermostCall, CALL_IMPL)
 
 # Keys in an extractor's __dict__
 _LAYOUT = "_fxhooks_layout"
@@ -174,7 +174,7 @@ class FeatureExtractor(SwitchingModule):
         return self.__dict__[_LAYOUT].has_own_call
 
     def _calls_root(self) -> bool:
-        return self.fx_runs_code_of_root() or torch_private.has_hooks(self.viewed_model())
+        return self.fx_runs_code_of_root() or nn_internals.has_hooks(self.viewed_model())
 
     def _call_as_model(self, /, *args: object, **kwargs: object) -> object:
         root, layout = self.viewed_model(), self.__dict__[_LAYOUT]
@@ -221,7 +221,7 @@ class FeatureExtractor(SwitchingModule):
         if modes_assumed(train) == modes_assumed(evaluation) == []:
             for graph, known, mode in ((graphs[0], train, True), (graphs[1], evaluation, False)):
                 known = known.adding([Fact("", "training", Equal(mode))])
-                torch_private.replace_codegen(graph, HookCodeGen(known))
+                fx_internals.replace_codegen(graph, HookCodeGen(known))
         edited, graph_set.baseline = graph_set.baseline.changed_modules, Baseline()
         super()._compile(graphs[:2])
         graph_set.mark_edited(self, edited)

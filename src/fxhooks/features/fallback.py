@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
+from fxhooks.compat.nn_internals import buffer_table, parameter_table
 from fxhooks.errors import GuardError
 from fxhooks.features import requests, taps
 from fxhooks.features.recipe import ExtractorRecipe
@@ -24,7 +25,6 @@ from fxhooks.nesting import Args, Kwargs, map_tensors
 from fxhooks.runtime.hooks.firing import Firing
 from fxhooks.runtime.hooks.table import Hook
 from fxhooks.selection import join
-from fxhooks.torch_private import buffer_table, parameter_table
 
 
 class _Finished(Exception):
@@ -147,9 +147,9 @@ def _guard_stand_ins(
             table[name].fetch = lambda: _use(path, real, stop).to(stand_in)
             return
         if real is not None:
-            own = (*torch_private.MEMBER_TABLES, "training", "forward", torch_private.COMPILED_CALL)
+            own = (*nn_internals.MEMBER_TABLES, "training", "forward", nn_internals.COMPILED_CALL)
             vars(stand_in).update({k: v for k, v in vars(real).items() if k not in own})
-        for inner in torch_private.MEMBER_TABLES:
+        for inner in nn_internals.MEMBER_TABLES:
             for key in list(getattr(stand_in, inner)):
                 member = None if real is None else getattr(real, inner).get(key)
                 guard(join(path, key), getattr(stand_in, inner), key, member)
@@ -178,7 +178,7 @@ def _hand_back(remainder: Remainder, root: nn.Module, model: nn.Module) -> None:
         own, used = root.get_submodule(path), model.get_submodule(path)
         for name, value in vars(used).items():
             is_rebound = isinstance(value, types.MethodType) or name == "forward"
-            if name not in torch_private.MODULE_STATE and not is_rebound:
+            if name not in nn_internals.MODULE_STATE and not is_rebound:
                 vars(own)[name] = value
         for table in (parameter_table, buffer_table):
             table(own).update({k: v for k, v in table(used).items() if k in table(own)})

@@ -5,7 +5,7 @@ import weakref
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fxhooks.torch_private import CHILDREN, COMPILED_CALL, MEMBER_TABLES, MODULE_STATE
+from fxhooks.compat.nn_internals import CHILDREN, COMPILED_CALL, MEMBER_TABLES, MODULE_STATE
 
 _ABSENT = object()
 _followers_of = WeakIdKeyDictionary()  # for each original, a WeakSet of its followers

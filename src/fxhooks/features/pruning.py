@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
+from fxhooks.compat.nn_internals import PRE_HOOKS, buffer_table, child_table, parameter_table
 from fxhooks.graph.call_tree import CallTree
 from fxhooks.graph.effects import module_in
 from fxhooks.runtime import guards, nodes, shims
@@ -14,7 +15,6 @@ from fxhooks.runtime.assumptions.facts import Fact
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.copies import shallow_copy
 from fxhooks.selection import join
-from fxhooks.torch_private import PRE_HOOKS, buffer_table, child_table, parameter_table
 
 
 class Pruning:
@@ -58,20 +58,20 @@ class Pruning:
         self._used_weights = {id(each) for path in self._whole for each in _weights_at(model, path)}
         self.root = self._copy("", model, is_ended=False)
         # The model's hooks for saving and loading may well need what has been dropped.
-        fresh = torch_private.fresh_hook_state()
-        vars(self.root).update({name: fresh[name] for name in torch_private.STATE_DICT_HOOK_STATE})
+        fresh = nn_internals.fresh_hook_state()
+        vars(self.root).update({name: fresh[name] for name in nn_internals.STATE_DICT_HOOK_STATE})
 
     def _keep(self, path: str, module: nn.Module, is_ended: bool) -> nn.Module:
         """``is_ended`` says that the graphs run a module round this one to its end."""
         if path in self._called:
             is_ended = path not in self._cut
-        may_use_all = is_ended and torch_private.has_hooks(module)  # a hook may read any member
+        may_use_all = is_ended and nn_internals.has_hooks(module)  # a hook may read any member
         if "" in self._whole or path in self._whole or may_use_all:
             return module
         count, result = len(self.copies), self._copy(path, module, is_ended)
         is_same = path not in self._cut and all(
             len(getattr(result, table)) == len(getattr(module, table))
-            for table in torch_private.MEMBER_TABLES
+            for table in nn_internals.MEMBER_TABLES
         )
         if is_same and len(self.copies) == count + 1:
             self.copies.pop()
@@ -108,7 +108,7 @@ class Pruning:
         # Pruning and weight norm compute a weight from others, in a pre-hook. One on the root
         # often normalizes the input, with a buffer.
         pre_hooks = getattr(module, PRE_HOOKS).values()
-        reads_weights = any(not path or torch_private.is_weight_hook(each) for each in pre_hooks)
+        reads_weights = any(not path or nn_internals.is_weight_hook(each) for each in pre_hooks)
         if not (keeps_all or reads_weights):
             for table in (parameter_table(result), buffer_table(result)):
                 for name in [k for k, v in table.items() if not (v is None or is_needed(k, [v]))]:

@@ -16,14 +16,14 @@ from typing import NamedTuple
 import torch
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
+from fxhooks.compat.nn_internals import CHILDREN, MEMBER_TABLES
 from fxhooks.errors import GuardError
 from fxhooks.features.pruning import used_paths, whole_paths
 from fxhooks.runtime import nodes
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.runtime.copies import shallow_copy
 from fxhooks.selection import join
-from fxhooks.torch_private import CHILDREN, MEMBER_TABLES
 
 Member = nn.Module | torch.Tensor
 
@@ -74,7 +74,7 @@ def _outline(value: object, inside: frozenset[int] = frozenset()) -> object:
     if isinstance(value, nn.Module) and not isinstance(value, torch.jit.ScriptModule):
         if id(value) in inside:
             return None
-        skipped = (*torch_private.HOOK_STATE, torch_private.COMPILED_CALL)
+        skipped = (*nn_internals.HOOK_STATE, nn_internals.COMPILED_CALL)
         state = {name: each for name, each in vars(value).items() if name not in skipped}
         inside |= {id(value)}
         return ModuleOutline(type(value), {k: _outline(v, inside) for k, v in state.items()})

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import fx, nn
 
+from fxhooks.compat.nn_internals import child_table
 from fxhooks.errors import UnknownNameError
 from fxhooks.graph import names, slices
 from fxhooks.graph.sites import Site, index_of
@@ -14,7 +15,6 @@ from fxhooks.graph.torchvision_names import CALL, Queries
 from fxhooks.runtime import shims
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.selection import from_the_end, join
-from fxhooks.torch_private import child_table
 
 MODE_NAMES = {True: "train", False: "eval"}
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
 from fxhooks.graph.safe_copies import kept_from_hooks
 from fxhooks.nesting import Args, Kwargs
 from fxhooks.runtime import shims
@@ -40,9 +40,9 @@ def with_hooks(
     """
     receivers = {
         key: receiver
-        for table in torch_private.hook_tables(root).values()
+        for table in nn_internals.hook_tables(root).values()
         for key, hook in table.items()
-        if not torch_private.is_weight_hook(hook)
+        if not nn_internals.is_weight_hook(hook)
     }
     call = shims.start(root, args, kwargs, "", None, receivers)
     try:
@@ -77,7 +77,7 @@ def with_own_call(
             raise _NoOutput
         return features[output_key]
 
-    vars(twin).update({**vars(root), torch_private.COMPILED_CALL: inherited_call})
+    vars(twin).update({**vars(root), nn_internals.COMPILED_CALL: inherited_call})
     with contextlib.suppress(_NoOutput):
         output = twin(*args, **kwargs)
         if output_key is not None:

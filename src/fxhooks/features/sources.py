@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals
 from fxhooks.editing.leaving import takes_optional_input
 from fxhooks.errors import HookError, TraceError
 from fxhooks.features.requests import MODE_NAMES
@@ -183,7 +183,7 @@ def _has_our_graph(gm: fx.GraphModule) -> bool:
 def _from_a_pass(gm: fx.GraphModule) -> Source:
     """A plain GraphModule that a pass has built from a traced one."""
     model, known = nn.Module(), provenance_or_blank(gm.graph)
-    state = {k: v for k, v in vars(gm).items() if k not in torch_private.GRAPH_MODULE_STATE}
+    state = {k: v for k, v in vars(gm).items() if k not in fx_internals.GRAPH_MODULE_STATE}
     vars(model).update(state)
     EntryCheck(known.assumptions, []).require(gm, ())
 
@@ -215,7 +215,7 @@ def graphs_to_split(
             start = general[0] if general else own[0]
             if (graph := graph_for_leaving(gm.viewed_model(), start, mode)) is not None:
                 general.append(graph)
-    elif type(torch_private.codegen_of(gm.graph)).process_outputs is not fx.CodeGen.process_outputs:
+    elif type(fx_internals.codegen_of(gm.graph)).process_outputs is not fx.CodeGen.process_outputs:
         raise HookError(
             f"The graph of this {type(gm).__name__} flattens its inputs and outputs, which "
             "stages would not. Split the result of fxhooks.symbolic_trace instead."

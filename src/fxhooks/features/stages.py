@@ -10,7 +10,8 @@ from typing import NamedTuple
 from torch import fx, nn
 from torch.fx.node import Argument
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
+from fxhooks.compat.nn_internals import CALL_HOOK_STATE, PRE_HOOKS
 from fxhooks.editing.stripping import refuse_own_call
 from fxhooks.errors import HookError, describe_path
 from fxhooks.features import attention_parts
@@ -38,7 +39,6 @@ from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.provenance import Provenance
 from fxhooks.runtime.structures import LITERALS
 from fxhooks.selection import join
-from fxhooks.torch_private import CALL_HOOK_STATE, PRE_HOOKS
 
 
 def split(gm: fx.GraphModule, at: str | Sequence[str]) -> list[fx.GraphModule]:
@@ -95,7 +95,7 @@ def _refuse_lost_hooks(gm: fx.GraphModule, graphs: list[fx.Graph]) -> None:
     if isinstance(gm, FeatureExtractor):
         modules.append(("", gm.viewed_model()))
     for path, module in modules:
-        tables = torch_private.hook_tables(module)
+        tables = nn_internals.hook_tables(module)
         if runs_pre_hooks or module is not gm:
             del tables["forward pre-hook"]
         if kind := next((kind for kind, table in tables.items() if table), None):
@@ -223,7 +223,7 @@ def _give_root_hooks(root: nn.Module, hooked: nn.Module, number: int) -> None:
     tables = vars(nn.Module()) if number else {k: getattr(hooked, k) for k in CALL_HOOK_STATE}
     vars(root).update({name: tables[name] for name in CALL_HOOK_STATE})
     for hook in getattr(hooked, PRE_HOOKS).values() if number else ():
-        if torch_private.is_weight_hook(hook):
+        if nn_internals.is_weight_hook(hook):
             root.register_forward_pre_hook(hook)
 
 

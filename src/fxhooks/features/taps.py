@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import dispatcher
 from fxhooks.errors import HookError, UnreachableHookWarning
 from fxhooks.graph import attention
 from fxhooks.graph.safe_copies import copy_on_gradient_path
@@ -152,4 +152,4 @@ def _versions(value: object) -> list[int] | None:
     tensors = [each for _, each in leaves(value) if isinstance(each, torch.Tensor)]
     if any(each.is_inference() for each in tensors):  # they do not count their changes
         return None
-    return [torch_private.mutation_count(each) for each in tensors]
+    return [dispatcher.mutation_count(each) for each in tensors]

@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 from torch.fx.node import Argument
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
 from fxhooks.features import packing
 from fxhooks.graph import effects
 from fxhooks.graph.call_tree import CallTree
@@ -157,7 +157,7 @@ def is_hook_weight(model: nn.Module, path: str) -> bool:
     owner = find_module(model, above)
     if owner is None or not isinstance(vars(owner).get(name), torch.Tensor):
         return False
-    return any(map(torch_private.is_weight_hook, getattr(owner, torch_private.PRE_HOOKS).values()))
+    return any(map(nn_internals.is_weight_hook, getattr(owner, nn_internals.PRE_HOOKS).values()))
 
 
 def origin(node: fx.Node) -> object:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import dispatcher, nn_internals
 from fxhooks.runtime import guards, nodes, shims, structures
 
 # Keys of Node.meta, for what the run on examples has shown
@@ -113,7 +113,7 @@ def layers_of(module: nn.Module) -> list[nn.Module] | None:
     is_sequence = issubclass(cls, nn.Sequential) and cls.forward is nn.Sequential.forward
     if not is_sequence or "forward" in vars(module):
         return None
-    inside = [layers_of(child) for child in torch_private.child_table(module).values()]
+    inside = [layers_of(child) for child in nn_internals.child_table(module).values()]
     return None if None in inside else [layer for each in inside for layer in each or ()]
 
 
@@ -191,7 +191,7 @@ def writes_for_sure(node: fx.Node, root: nn.Module) -> bool:
 
 
 def _overloads(target: Any) -> list[Any]:
-    schemas = torch_private.schemas_of(target)
+    schemas = dispatcher.schemas_of(target)
     return [each for each in schemas if not any(a.is_out for a in each.arguments)] or schemas
 
 
@@ -210,8 +210,8 @@ def must_run(node: fx.Node) -> bool:
         guards.guard,
         guards.check,
         structures.throw,
-        torch_private.assert_true,
-        torch_private.check_with,
+        dispatcher.assert_true,
+        dispatcher.check_with,
     )
     if nodes.target_in(node, checks) or is_collective(node.target):
         return True

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals
 from fxhooks.errors import HookError, UnknownNameError, suggest
 from fxhooks.graph import attention, unseen
 from fxhooks.graph.attention import Weights
@@ -378,7 +378,7 @@ def _is_only_result(last: fx.Node, call: str) -> bool:
         users = {user for user in node.users if not nodes.is_plumbing(user)}
         if node.op != "get_attr" and not inside.issuperset(users):
             return False
-    if torch_private.is_made_by_stock_tracer(graph):
+    if fx_internals.is_made_by_stock_tracer(graph):
         return True
     # Quantization replaces a block's last operations by a node that does not say where it is from.
     return all(

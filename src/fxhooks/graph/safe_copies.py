@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
 from fxhooks.compat.autograd import uncounted_write
 from fxhooks.nesting import map_tensors
 
@@ -18,7 +18,7 @@ def kept_safe(value: torch.Tensor) -> torch.Tensor:
 
 def kept_from_hooks(value: torch.Tensor, *modules: nn.Module) -> torch.Tensor:
     """``kept_safe`` while one of the modules that get the value has a hook, which may write."""
-    is_hooked = torch_private.has_global_hooks() or any(map(torch_private.has_hooks, modules))
+    is_hooked = nn_internals.has_global_hooks() or any(map(nn_internals.has_hooks, modules))
     return kept_safe(value) if is_hooked else value
 
 

@@ -7,8 +7,8 @@ from typing import Any, cast
 
 from torch import fx, nn
 
-from fxhooks import torch_private
 from fxhooks.autowrap import EINOPS
+from fxhooks.compat import fx_internals, nn_internals
 from fxhooks.errors import describe_path
 from fxhooks.graph import attention, effects
 from fxhooks.graph.attention import Weights
@@ -111,7 +111,7 @@ class Index:
     """The nodes of one graph, by all that a site may know of them."""
 
     def __init__(self, graph: fx.Graph) -> None:
-        self.version = torch_private.graph_version(graph)
+        self.version = fx_internals.graph_version(graph)
         self.names = node_names(graph)
         self.graph = graph
         self.by_name = {name: node for node, name in self.names.items()}
@@ -139,9 +139,9 @@ class Index:
 
     def is_current(self) -> bool:
         """Whether all edits since, such as those for node hooks, have left the names alone."""
-        version = torch_private.graph_version(self.graph)
+        version = fx_internals.graph_version(self.graph)
         if version != self.version:
-            if _leaf_count(self.graph) != self._leaf_count or torch_private.any_erased(self._nodes):
+            if _leaf_count(self.graph) != self._leaf_count or fx_internals.any_erased(self._nodes):
                 return False
             self.version = version
         return True
@@ -211,7 +211,7 @@ class Index:
             node.op != "call_module"
             or (leaf := find_module(root, path)) is None
             or not effects.is_standard_layer(leaf)
-            or torch_private.child_table(leaf)
+            or nn_internals.child_table(leaf)
             for path, found in self._unseen.items()
             for node in found
         )

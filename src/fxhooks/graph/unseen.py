@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from fxhooks.autowrap import EINOPS
 from fxhooks.compat.function_modes import operator_names
+from fxhooks.compat.nn_internals import child_table
 from fxhooks.errors import HookError, UnknownNameError, suggest
 from fxhooks.graph import attention, effects
 from fxhooks.graph.sites import Site
@@ -21,7 +22,6 @@ from fxhooks.graph.torchvision_names import without_number
 from fxhooks.runtime import nodes
 from fxhooks.runtime.copies import class_forward
 from fxhooks.selection import glob, join
-from fxhooks.torch_private import child_table
 
 # The names of Python's operators that are not also those of a method, and `getattr` for `x.T`
 _SYNTAX = ("truediv", "floordiv", "mod", "pos", "invert", "lshift", "rshift", "and_", "or_", "xor")

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fxhooks.compat.dispatcher import mutation_count
 from fxhooks.equality import identical
 from fxhooks.nesting import leaves, map_tensors
 from fxhooks.recording.transforms import layers
 from fxhooks.runtime.structures import copy_with, storage_of
-from fxhooks.torch_private import mutation_count
 
 Store = Callable[[Tensor], Any]
 

@@ -14,6 +14,7 @@ from torch.nn.parallel.scatter_gather import gather
 from torch.utils.hooks import RemovableHandle
 
 from fxhooks.compat.checkpoints import is_recomputing
+from fxhooks.compat.nn_internals import PRE_HOOKS
 from fxhooks.compat.recording import compilable_attributes, inside_transform, uncompiled
 from fxhooks.editing.node_hooks import observe
 from fxhooks.errors import HookError, describe_path
@@ -27,7 +28,6 @@ from fxhooks.recording.targets import (
     require_hookable,
 )
 from fxhooks.recording.transforms import escaped_from_vmap
-from fxhooks.torch_private import PRE_HOOKS
 
 IoDict = dict[str, dict[str, Any]]
 

@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 
 from fxhooks.compat import recording as compat
 from fxhooks.compat.checkpoints import is_recomputing
+from fxhooks.compat.dispatcher import saved_tensor_hooks_are_allowed
 from fxhooks.editing.node_hooks import observe
 from fxhooks.errors import HookError, UnreachableHookWarning, describe_path
 from fxhooks.graph.unseen import can_be_called
@@ -31,7 +32,6 @@ from fxhooks.recording.targets import ignore, patches_of_outputs
 from fxhooks.recording.transforms import escaped_from_vmap, shed_finished
 from fxhooks.runtime.view.fallbacks import callers_level
 from fxhooks.selection import glob
-from fxhooks.torch_private import saved_tensor_hooks_are_allowed
 
 # PyTorch numbers hooks from a counter that has no lock.
 _REGISTRATION = threading.RLock()

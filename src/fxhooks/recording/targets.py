@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from fxhooks.compat.nn_internals import child_table
 from fxhooks.editing.hook_list import node_hooks_of
 from fxhooks.editing.node_hooks import graphs_of
 from fxhooks.errors import HookError, describe_path
@@ -15,7 +16,6 @@ from fxhooks.graph.unseen import can_be_called, module_at
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.nodes import fires_hooks, prefixes
 from fxhooks.selection import Selector, flatten, from_the_end, glob, join, select
-from fxhooks.torch_private import child_table
 
 _WRAPPERS = {"DataParallel", "DistributedDataParallel", "FullyShardedDataParallel"}
 _USE_ATTACH = (

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
 from fxhooks.compat.function_modes import REPLICATE
 
 
@@ -68,7 +68,7 @@ def forward_of(module: nn.Module) -> OwnForward | None:
 def rebound(duplicate: nn.Module) -> nn.Module:
     """Take out of a shallow copy what would send its calls to the original."""
     state = vars(duplicate)
-    state.pop(torch_private.CALL_IMPL, None)
+    state.pop(nn_internals.CALL_IMPL, None)
     old = forward_of(duplicate)
     if old is not None and state.get("forward") is old:
         new = copy.copy(cast(OwnForward, old))
@@ -83,12 +83,12 @@ def without_own_forwards(root: nn.Module) -> nn.Module:
 
     def plain(module: nn.Module) -> nn.Module:
         if module not in copies:
-            table = torch_private.child_table(module)
+            table = nn_internals.child_table(module)
             children = {name: plain(each) for name, each in table.items() if each is not None}
             copies[module] = module
             if forward_of(module) or any(each is not table[key] for key, each in children.items()):
                 copies[module] = result = shallow_copy(module)
-                torch_private.child_table(result).update(children)
+                nn_internals.child_table(result).update(children)
                 if (own := forward_of(result)) is not None and own.module is result:
                     own.uninstall()
         return copies[module]
@@ -100,9 +100,9 @@ def shallow_copy(module: nn.Module) -> nn.Module:
     """A module with tables of members of its own, which shares the members and the hook tables."""
     result = object.__new__(type(module))
     state = dict(vars(module))
-    state.pop(torch_private.COMPILED_CALL, None)
-    for name in torch_private.MODULE_STATE:
-        if name not in torch_private.HOOK_STATE and isinstance(state.get(name), dict | set):
+    state.pop(nn_internals.COMPILED_CALL, None)
+    for name in nn_internals.MODULE_STATE:
+        if name not in nn_internals.HOOK_STATE and isinstance(state.get(name), dict | set):
             state[name] = state[name].copy()
     object.__getattribute__(result, "__dict__").update(state)
     return rebound(result)
@@ -114,8 +114,8 @@ def with_own_containers(module: nn.Module) -> nn.Module:
     The weights and the tables of hooks are shared, and so are the layers that have no children.
     """
     result = shallow_copy(module)
-    children = torch_private.child_table(result)
+    children = nn_internals.child_table(result)
     for name, child in children.items():
-        if child is not None and torch_private.child_table(child):
+        if child is not None and nn_internals.child_table(child):
             children[name] = with_own_containers(child)
     return result

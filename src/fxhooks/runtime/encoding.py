@@ -23,7 +23,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import fx
 
-from fxhooks import torch_private
+from fxhooks.compat import dispatcher
 from fxhooks.errors import FxHooksError
 from fxhooks.runtime import nodes
 from fxhooks.runtime.assumptions import storage
@@ -212,7 +212,7 @@ def encode_target(target: Any) -> object:
         if hidden is not None and hidden.name != target.value.__qualname__:
             return nodes.Constant(hidden)
         return InnerFunction.of(target.value) or target
-    if torch_private.is_operator(target):
+    if dispatcher.is_operator(target):
         return ByName("torch", f"ops.{target}")
     if hasattr(target, "cache_parameters"):
         inner = _under_decorators(target.__wrapped__) or target.__wrapped__

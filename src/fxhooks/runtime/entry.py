@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from torch import fx, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from fxhooks import torch_private
+from fxhooks.compat import compilers
 from fxhooks.errors import GuardError
 from fxhooks.runtime import retracing
 from fxhooks.runtime.assumptions import patterns
@@ -41,7 +41,7 @@ class EntryCheck:
     def admits(self, gm: nn.Module, values: Values) -> bool:
         """Whether the ``forward`` that this check belongs to may run its own graph."""
         if is_dynamo_compiling():
-            torch_private.guard_hook_tables()
+            compilers.guard_hook_tables()
         if self.is_closed_to_compilers and is_compiling():
             return False
         return self.is_open and self.holds(gm, values)

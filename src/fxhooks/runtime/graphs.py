@@ -24,7 +24,7 @@ from typing import cast
 import torch
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import compilers, fx_internals
 from fxhooks.errors import FxHooksError, GuardError, TraceError, UnreachableHookWarning
 from fxhooks.nesting import Args, Kwargs
 from fxhooks.runtime import guards, retracing
@@ -392,7 +392,7 @@ class GraphSet:
 
     def add_general_graphs(self) -> None:
         """Trace for leaving in place of each graph that takes shortcuts, and fits the model now."""
-        gm = torch_private.codegen_of(self.first[0].graph).owner()  # type: ignore[attr-defined]
+        gm = fx_internals.codegen_of(self.first[0].graph).owner()  # type: ignore[attr-defined]
         fitting = [each for each in self._whole if each.check.broken_fact(gm) is None]
         served = [each.check.arguments for each in fitting if not _takes_shortcuts(each)]
         for each in fitting if self._growth and self._obstacle() is None else ():
@@ -483,7 +483,7 @@ class GraphSet:
         return {hook for hook in self.hooks if any(e.has_place_for(hook) for e in self.first)}
 
 
-@torch_private.constant_for_dynamo
+@compilers.constant_for_dynamo
 def _add_general_graphs(graphs: GraphSet) -> None:
     graphs.add_general_graphs()
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxhooks import torch_private
+from fxhooks.compat import dispatcher
 from fxhooks.errors import GuardError
 
 
@@ -36,7 +36,7 @@ def truth(value: torch.Tensor, expected: bool) -> bool:
     else:
         if not torch.compiler.is_exporting():
             return bool(value)
-        torch_private.assert_later(value.bool() == expected, "A guard of the graph has missed.")
+        dispatcher.assert_later(value.bool() == expected, "A guard of the graph has missed.")
         return expected
 
 
@@ -84,7 +84,7 @@ def are_distinct(values: list[Any]) -> bool:
 
 def check(error_type: type[Exception], condition: bool, message: str) -> None:
     """``torch._check``, whose message is a function that a graph cannot hold."""
-    torch_private.check_with(error_type, condition, lambda: message)
+    dispatcher.check_with(error_type, condition, lambda: message)
 
 
 @fx.has_side_effect

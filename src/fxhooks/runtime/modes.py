@@ -7,7 +7,7 @@ import torch
 from torch import fx
 from torch.nn.attention import sdpa_kernel
 
-from fxhooks import torch_private
+from fxhooks.compat import dispatcher
 
 # By the name of the class or function, which is what a saved graph holds
 CONTEXTS: dict[str, Any] = {
@@ -40,11 +40,9 @@ class OpenMode:
 def open_mode(name: str, *args: Any, **kwargs: object) -> OpenMode:
     # Only Dynamo gets these functions: torch.export would record them, and not switch the dtype.
     if name == "autocast" and torch.compiler.is_dynamo_compiling():
-        return OpenMode(torch_private.exit_autocast, torch_private.enter_autocast(*args))
+        return OpenMode(dispatcher.exit_autocast, dispatcher.enter_autocast(*args))
     if name == "inference_mode":
-        return OpenMode(
-            torch_private.exit_inference_mode, torch_private.enter_inference_mode(*args)
-        )
+        return OpenMode(dispatcher.exit_inference_mode, dispatcher.enter_inference_mode(*args))
     if name == "context_variable":
         return OpenMode(args[0].reset, args[0].set(args[1]))
     if name == "context":

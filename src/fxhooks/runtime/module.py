@@ -15,7 +15,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx.graph import PythonCode
 from torch.utils.hooks import RemovableHandle
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals, module_view, nn_internals
+from fxhooks.compat.fx_internals import CODE, GRAPH
+from fxhooks.compat.nn_internals import CALL_HOOK_STATE, child_table
 from fxhooks.errors import HookError, TraceError
 from fxhooks.nesting import Args, Kwargs
 from fxhooks.runtime import encoding, listing, nodes, shims
@@ -33,7 +35,6 @@ from fxhooks.runtime.retracing import FurnishingCodeGen
 from fxhooks.runtime.view import classes, stand_ins
 from fxhooks.runtime.view.fallbacks import FALLBACKS, Fallbacks
 from fxhooks.selection import join
-from fxhooks.torch_private import CALL_HOOK_STATE, CODE, GRAPH, child_table
 
 # Keys in a traced module's __dict__
 _UNTRACED = "_fxhooks_untraced"  # why it has no graph yet
@@ -43,7 +44,7 @@ _WRAPPERS = "_fxhooks_wrappers"  # the model's methods as they run while there a
 _CONTAINER_METHODS = ("__getitem__", "__iter__", "__len__", "__contains__")
 
 
-class TracedModule(torch_private.ModuleView):
+class TracedModule(module_view.ModuleView):
     """Runs graphs on the children, weights, hooks and attributes of a model, which it shares.
 
     It is an instance of the model's class. Its own methods have unusual names, since they would
@@ -101,7 +102,7 @@ class TracedModule(torch_private.ModuleView):
 
     def _bind(self, model: nn.Module) -> None:
         # The properties below are what is read; these entries are for code that uses __dict__.
-        shared = (name for name in torch_private.MODULE_STATE if not self._has_own(name))
+        shared = (name for name in nn_internals.MODULE_STATE if not self._has_own(name))
         vars(self).update({name: getattr(model, name) for name in shared})
         vars(self).update({MODEL: model, FALLBACKS: Fallbacks()})
 
@@ -109,7 +110,7 @@ class TracedModule(torch_private.ModuleView):
         """Whether an attribute belongs to the traced module, and not to the model."""
         if name in CALL_HOOK_STATE:
             return getattr(type(self), name) is None
-        return name in torch_private.GRAPH_MODULE_STATE or name in ("graph", "forward", "__class__")
+        return name in fx_internals.GRAPH_MODULE_STATE or name in ("graph", "forward", "__class__")
 
     def viewed_model(self) -> nn.Module:
         return self.__dict__[MODEL]
@@ -146,7 +147,7 @@ class TracedModule(torch_private.ModuleView):
         if self._model_has("graph") and classes.is_asked_by_model(self):
             return self.viewed_model().graph  # type: ignore[return-value]
         # torch.export interprets this graph, and so would miss the others, and all round it.
-        has_hooks = torch_private.has_hooks(self) or torch_private.has_hooks(self.viewed_model())
+        has_hooks = nn_internals.has_hooks(self) or nn_internals.has_hooks(self.viewed_model())
         if torch.compiler.is_exporting() and (has_hooks or not self._is_one_graph()):
             return graph_that_calls(self)
         return self.fx_graphs()[self.fx_shown()]
@@ -199,7 +200,7 @@ class TracedModule(torch_private.ModuleView):
             first = self.graph_set().first
             has_general = bool(first) and first[0].check.is_closed_to_compilers
             return not (self.fx_is_instance or has_general) or self.graph_set().is_simple(self)
-        return self.graph_set().is_simple(self) and torch_private.has_usual_call(cls)
+        return self.graph_set().is_simple(self) and nn_internals.has_usual_call(cls)
 
     def _model_has(self, name: str) -> bool:
         return MODEL in vars(self) and hasattr(self.viewed_model(), name)
@@ -218,16 +219,16 @@ class TracedModule(torch_private.ModuleView):
         graph_set.compile(self, [self.fx_adopt(graph) for graph in graphs])
         code = graph_set.code[0]
         vars(self).update({GRAPH: graphs[0], CODE: code.src})
-        type(self).forward = torch_private.compile_forward(code.src, code.globals)
+        type(self).forward = fx_internals.compile_forward(code.src, code.globals)
 
     def fx_adopt(self, graph: fx.Graph, default: Provenance | None = None) -> fx.Graph:
         """Make a graph one of this module's."""
-        codegen = torch_private.codegen_of(graph)
+        codegen = fx_internals.codegen_of(graph)
         if not isinstance(codegen, HookCodeGen):
             if type(codegen) not in (fx.CodeGen, FurnishingCodeGen):
                 raise _needs_strip(f"Code from {type(codegen).__name__}")
             codegen = HookCodeGen(default or Provenance())
-            torch_private.replace_codegen(graph, codegen)
+            fx_internals.replace_codegen(graph, codegen)
         codegen.model, codegen.owner = weakref.ref(self.viewed_model()), weakref.ref(self)
         nodes.use_stand_ins(graph)
         graph.owning_module = self
@@ -265,7 +266,7 @@ class TracedModule(torch_private.ModuleView):
     def fx_call_with_hooks(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         """Call ``forward``, and give each of the root's hooks the object it was registered on."""
         model, own = self.viewed_model(), self.__dict__[_OWN_HOOKS]
-        tables = torch_private.hook_tables(self).values()
+        tables = nn_internals.hook_tables(self).values()
         receivers = {key: model for table in tables for key in table if key not in own}
         return shims.call_with_hooks(self, self.forward, args, kwargs, receivers)
 
@@ -355,7 +356,7 @@ class TracedModule(torch_private.ModuleView):
 
         for each in self.graph_set().first:
             codegen = HookCodeGen(each.provenance.keeping(is_unaffected))
-            torch_private.replace_codegen(each.graph, codegen)
+            fx_internals.replace_codegen(each.graph, codegen)
         self.graph_set().baseline.mark_changed(set())
         self.recompile()
 
@@ -453,7 +454,7 @@ class TracedModule(torch_private.ModuleView):
 
 def _usable(model: nn.Module) -> nn.Module:
     """A model that holds its traced module is still empty when that is copied or loaded."""
-    if torch_private.CHILDREN not in vars(model):
+    if nn_internals.CHILDREN not in vars(model):
         vars(model).update(vars(nn.Module()))
     return model
 
@@ -512,7 +513,7 @@ def _shared(name: str) -> property:
     return property(read, write)
 
 
-for _name in torch_private.MODULE_STATE:
+for _name in nn_internals.MODULE_STATE:
     setattr(TracedModule, _name, _shared(_name))
 for _kind in ("forward", "forward_pre", "backward", "full_backward", "full_backward_pre"):
     setattr(TracedModule, f"register_{_kind}_hook", _noting_key(f"register_{_kind}_hook"))

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fxhooks.torch_private import child_table
+from fxhooks.compat.nn_internals import child_table
 
 
 def is_parametrized(module: nn.Module, name: str) -> bool:

@@ -9,7 +9,7 @@ import inspect
 
 from torch import fx
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals
 from fxhooks.compat.codegen import ExtensibleCodeGen
 from fxhooks.runtime import encoding
 from fxhooks.runtime.assumptions.check import ORIGINALS
@@ -28,7 +28,7 @@ def make_savable(gm: fx.GraphModule) -> None:
 
 def reduce_plain(gm: fx.GraphModule, cls: type = fx.GraphModule) -> tuple[object, ...]:
     """The value of ``__reduce__``, for a module that is to be loaded as a ``cls``."""
-    codegen = torch_private.codegen_of(gm.graph)
+    codegen = fx_internals.codegen_of(gm.graph)
     known = getattr(codegen, "provenance", None)
     if known is None:  # only the code shows which parameters are keyword-only
         parameters = inspect.signature(gm.forward).parameters.values()
@@ -42,5 +42,5 @@ def reduce_plain(gm: fx.GraphModule, cls: type = fx.GraphModule) -> tuple[object
 
 def state_of(gm: fx.GraphModule) -> dict[str, object]:
     """A GraphModule's members, hooks and attributes, without its graph and its code."""
-    skipped = {*torch_private.GRAPH_MODULE_STATE, ORIGINALS}
+    skipped = {*fx_internals.GRAPH_MODULE_STATE, ORIGINALS}
     return {name: value for name, value in vars(gm).items() if name not in skipped}

@@ -19,8 +19,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxhooks import torch_private
 from fxhooks.compat import codegen as stock
+from fxhooks.compat import fx_internals, nn_internals
 from fxhooks.errors import HookError
 from fxhooks.nesting import leaves
 from fxhooks.runtime import guards, nodes
@@ -235,10 +235,10 @@ def _shield_leaf(gm: nn.Module, path: str, in_floats: bool) -> None:
     is_made_by_fx = owner is gm or type(owner) in (nn.Module, stand_ins.StandIn)
     if not is_made_by_fx or leaf is None or isinstance(leaf, fx.GraphModule):
         return
-    if torch_private.child_table(leaf) and vars(leaf).get(_SHIELDED) not in (True, in_floats):
+    if nn_internals.child_table(leaf) and vars(leaf).get(_SHIELDED) not in (True, in_floats):
         own = _kept_in_floats(leaf) if in_floats else with_own_containers(leaf)
         vars(own)[_SHIELDED] = in_floats
-        torch_private.child_table(owner)[name] = own
+        nn_internals.child_table(owner)[name] = own
 
 
 def _kept_in_floats(module: nn.Module) -> nn.Module:
@@ -248,7 +248,7 @@ def _kept_in_floats(module: nn.Module) -> nn.Module:
     """
     result = shallow_copy(module)
     vars(result)["qconfig"] = None
-    children = torch_private.child_table(result)
+    children = nn_internals.child_table(result)
     children.update({k: _kept_in_floats(v) for k, v in children.items() if v is not None})
     return result
 
@@ -297,11 +297,11 @@ def replay(
 
 def _pass_on_codegen(gm: nn.Module, graph: fx.Graph, tracer: fx.Tracer, prefix: str) -> None:
     """Give the graph that is being traced a generator for our nodes, unless it has its own."""
-    if type(torch_private.codegen_of(tracer.graph)) is fx.CodeGen:
-        own = torch_private.codegen_of(graph)
+    if type(fx_internals.codegen_of(tracer.graph)) is fx.CodeGen:
+        own = fx_internals.codegen_of(graph)
         is_inherited = isinstance(own, FurnishingCodeGen) and not prefix
         tracer.graph.set_codegen(copy.copy(own) if is_inherited else FurnishingCodeGen())
-    codegen = torch_private.codegen_of(tracer.graph)
+    codegen = fx_internals.codegen_of(tracer.graph)
     if isinstance(codegen, FurnishingCodeGen):
         is_quantization = hasattr(tracer, "skipped_module_classes")
         # The tracer's own leaves, such as the quantizer's custom modules, keep their settings.
@@ -315,7 +315,7 @@ def _pass_on_codegen(gm: nn.Module, graph: fx.Graph, tracer: fx.Tracer, prefix: 
 
 def refuse_root_hooks(root: nn.Module, runner: str) -> None:
     """The hooks of a root run round its graph, so whatever only has the graph would skip them."""
-    if torch_private.has_hooks(root):
+    if nn_internals.has_hooks(root):
         raise HookError(
             f"The hooks on the root of {type(root).__name__} would not fire in {runner}. Remove "
             "them and register them on the result, or trace nn.Sequential(model) instead."

@@ -24,12 +24,8 @@ import torch
 from torch import fx, nn
 from torch.utils.hooks import BackwardHook
 
-from fxhooks import torch_private
-from fxhooks.errors import HookError, UnreachableHookWarning, describe_path
-from fxhooks.runtime import layouts
-from fxhooks.runtime.layouts import Layout
-from fxhooks.runtime.view.stand_ins import StandIn
-from fxhooks.torch_private import (
+from fxhooks.compat import nn_internals
+from fxhooks.compat.nn_internals import (
     BACKWARD_HOOKS,
     BACKWARD_PRE_HOOKS,
     GLOBAL_BACKWARD_HOOKS,
@@ -45,6 +41,10 @@ from fxhooks.torch_private import (
     PRE_HOOKS,
     PRE_HOOKS_WITH_KWARGS,
 )
+from fxhooks.errors import HookError, UnreachableHookWarning, describe_path
+from fxhooks.runtime import layouts
+from fxhooks.runtime.layouts import Layout
+from fxhooks.runtime.view.stand_ins import StandIn
 
 Keywords = dict[str, object]
 
@@ -177,7 +177,7 @@ def start(
 def _backward_hooks(
     module: nn.Module, receivers: Mapping[int, nn.Module] | None
 ) -> Sequence[list[Callable[..., object]]]:
-    groups = torch_private.backward_hooks(module)
+    groups = nn_internals.backward_hooks(module)
     if not receivers:
         return groups
     tables = (
@@ -298,7 +298,7 @@ def _end_backward_hooks(call: Call, output: Any) -> Any:
     if call.legacy_backward:
         grad_fn = _first_tensor(output).grad_fn
         if grad_fn is not None:
-            torch_private.attach_legacy_backward_hooks(
+            nn_internals.attach_legacy_backward_hooks(
                 call.module, call.legacy_backward, call.args, output, grad_fn
             )
     return output

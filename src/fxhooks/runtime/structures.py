@@ -24,8 +24,8 @@ import torch
 from torch import fx, nn
 from torch.compiler import is_dynamo_compiling
 
+from fxhooks.compat.dispatcher import is_operator
 from fxhooks.nesting import check_depth, make_tuple
-from fxhooks.torch_private import is_operator
 
 Answer = TypeVar("Answer")
 Parts = tuple[dict[Any, Any], dict[str, Any]]

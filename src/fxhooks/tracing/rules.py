@@ -16,8 +16,8 @@ import torch
 from torch.nn.attention import sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from fxhooks import torch_private
 from fxhooks.autowrap import EINOPS
+from fxhooks.compat import dispatcher
 from fxhooks.graph import effects
 
 
@@ -71,7 +71,7 @@ def rules() -> tuple[Rule, ...]:
         Rule(Treatment.QUERY, (torch.is_autocast_enabled, torch.get_autocast_dtype)),
         Rule(Treatment.QUERY, (torch.get_default_dtype, torch.is_autocast_cpu_enabled)),
         Rule(Treatment.QUERY, (torch.get_autocast_cpu_dtype, torch.get_autocast_gpu_dtype)),
-        Rule(Treatment.CHECK, (torch_private.check_with,)),
+        Rule(Treatment.CHECK, (dispatcher.check_with,)),
         Rule(Treatment.AXES, (einops.parse_shape,)),
         Rule(Treatment.REGION, (torch.no_grad, torch.enable_grad, torch.set_grad_enabled)),
         Rule(Treatment.REGION, (torch.inference_mode, torch.autocast)),

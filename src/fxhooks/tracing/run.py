@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import compiler, fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import dispatcher, fx_internals
 from fxhooks.errors import TraceError
 from fxhooks.runtime.assumptions.facts import COMPILER, AmbientFact
 from fxhooks.runtime.provenance import Provenance
@@ -204,9 +204,9 @@ class Trace:
     def _install(self, stack: contextlib.ExitStack) -> None:
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         stack.callback(self.regions.close_all)
-        was_fx_tracing = torch_private.set_fx_tracing(self.options.admits_to_tracing)
-        stack.callback(torch_private.set_fx_tracing, was_fx_tracing)
-        if not self.replay.plan.keeps_autograd and torch_private.saved_tensor_hooks_are_allowed():
+        was_fx_tracing = fx_internals.set_fx_tracing(self.options.admits_to_tracing)
+        stack.callback(fx_internals.set_fx_tracing, was_fx_tracing)
+        if not self.replay.plan.keeps_autograd and dispatcher.saved_tensor_hooks_are_allowed():
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _refuse_to_unpack))
         if gc.isenabled():
             # A collection runs others' finalizers, which would be taken for the model's code.

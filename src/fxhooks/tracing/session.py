@@ -10,7 +10,7 @@ from typing import Concatenate, NoReturn, ParamSpec, Protocol, TypeVar
 
 from torch import nn
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
 from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.tracing.cpython.functions import FunctionIndex
@@ -139,10 +139,10 @@ class Session(Profiler):
     def _only_keeps_state(self, code: CodeType) -> bool:
         """Whether a method assigns to its module, and names no layer or other method of it."""
         module = self.call.module
-        own = vars(module).keys() | torch_private.buffer_table(module).keys()
+        own = vars(module).keys() | nn_internals.buffer_table(module).keys()
         if own.isdisjoint(bytecode.scan(code).stored):
             return False
-        members = torch_private.child_table(module).keys() | _names_added_by(type(module))
+        members = nn_internals.child_table(module).keys() | _names_added_by(type(module))
         return members.isdisjoint(code.co_names)
 
     def watch(self, entries: Iterable[Entry]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
 from fxhooks.compat.tracing import out_of_the_callers_sight
 from fxhooks.errors import TraceError, describe_path
 from fxhooks.graph import effects
@@ -102,7 +102,7 @@ def _require_each(name: str, values: Collection[object], cls: Any, wanted: str) 
 
 def _is_helped(module: nn.Module) -> bool:
     """Whether code that a trace does not run may gather a module's weights or change its inputs."""
-    return torch_private.has_hooks(module) or "forward" in vars(module) or is_parallel(module)
+    return nn_internals.has_hooks(module) or "forward" in vars(module) or is_parallel(module)
 
 
 class HookTracer(fx.Tracer):
@@ -243,7 +243,7 @@ class HookTracer(fx.Tracer):
         if may_need_autograd and not replay.plan.keeps_autograd:
             replay.plan.keeps_autograd = True
             return replay
-        is_helped = torch_private.has_global_hooks() or any(map(_is_helped, self.root.modules()))
+        is_helped = nn_internals.has_global_hooks() or any(map(_is_helped, self.root.modules()))
         # A call that is half done cannot fall back. Its graph will raise the error, as eager would.
         if fails_on_examples and (is_helped or replay.branches) and not options.ignores_errors:
             lenient = dataclasses.replace(options, ignores_errors=True)
@@ -286,16 +286,16 @@ class HookTracer(fx.Tracer):
             return "it works with other processes or devices"
         if _is_traced(module):
             return "it is already traced by fxhooks"
-        if torch_private.COMPILED_CALL in vars(module):
+        if nn_internals.COMPILED_CALL in vars(module):
             return "its compile method has been called"
-        if torch_private.overrides_the_call(module):
+        if nn_internals.overrides_the_call(module):
             return "its class runs hooks in a way of its own"
         forward = vars(module).get("forward")
         is_own_method = trace and trace.tree.path_of(getattr(forward, "__self__", None)) == path
         if forward is not None and not (trace and trace.options.like_stock and is_own_method):
             return "it has a forward set on the instance"
         if trace is None:
-            is_hooked = self._hooked == "leaf" and torch_private.has_hooks(module)
+            is_hooked = self._hooked == "leaf" and nn_internals.has_hooks(module)
         else:
             is_hooked = path in trace.options.hooked
         return "it had hooks when it was traced" if is_hooked else None

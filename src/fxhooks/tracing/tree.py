@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from fxhooks.compat.nn_internals import buffer_table, child_table, parameter_table
 from fxhooks.errors import TraceError, describe_path
 from fxhooks.runtime.assumptions.patterns import find_module
 from fxhooks.selection import first_lazy_path, join
-from fxhooks.torch_private import buffer_table, child_table, parameter_table
 
 
 class Tree:

@@ -8,11 +8,11 @@ from itertools import takewhile
 import torch
 from torch import nn
 
+from fxhooks.compat.nn_internals import child_table
 from fxhooks.equality import dense, shape_of
 from fxhooks.selection import Selector, select
 from fxhooks.state import collector_paused
 from fxhooks.tables import counted, html_table, path_label, text_table
-from fxhooks.torch_private import child_table
 from fxhooks.validation.feeding import Feeder, nesting_levels
 from fxhooks.validation.inputs import as_inputs
 from fxhooks.validation.isolation import require_runnable

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from fxhooks.compat.nn_internals import global_hook_tables, has_hooks, hook_tables
 from fxhooks.editing.hook_list import node_hooks_of
 from fxhooks.editing.node_hooks import (
     NodeHookHandle,
@@ -25,7 +26,6 @@ from fxhooks.runtime.hooks.table import Hook
 from fxhooks.runtime.module import TracedModule
 from fxhooks.runtime.nodes import entered_path
 from fxhooks.runtime.shims import abandon
-from fxhooks.torch_private import global_hook_tables, has_hooks, hook_tables
 
 
 def hook_label(kind: str, hook: object) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import nn
 
-from fxhooks import torch_private
+from fxhooks.compat import compilers
 from fxhooks.compat.dynamo_guards import compile_again_unless
 from fxhooks.errors import GuardError, describe_path
 from fxhooks.runtime.assumptions import patterns
@@ -40,7 +40,7 @@ class FactCheck:
         self.last_broken: tuple[Fact, str] | None = None
         # Dynamo runs this for real, which older releases only do for a function with no arguments.
         held = weakref.ref(self)
-        self._ask_steady = torch_private.constant_for_dynamo(lambda: _first_unsteady(held))
+        self._ask_steady = compilers.constant_for_dynamo(lambda: _first_unsteady(held))
 
     def first_broken(self, gm: nn.Module) -> str | None:
         """The first fact that does not hold, in words."""

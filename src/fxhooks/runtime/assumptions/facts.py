@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals, nn_internals
 from fxhooks.errors import HookError, describe_path
 from fxhooks.runtime.assumptions.patterns import (
     ANYTHING,
@@ -40,7 +40,7 @@ COMPILER = "<compiler>"
 @dataclasses.dataclass(frozen=True)
 class Unhooked(Pattern):
     def matches(self, value: object, root: nn.Module | None) -> bool:
-        return isinstance(value, nn.Module) and not torch_private.has_hooks(value)
+        return isinstance(value, nn.Module) and not nn_internals.has_hooks(value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,7 @@ class WithoutShims(Pattern):
     path: str
 
     def matches(self, value: object, root: nn.Module | None) -> bool:
-        if isinstance(value, nn.Module) and torch_private.has_hooks(value):
+        if isinstance(value, nn.Module) and nn_internals.has_hooks(value):
             raise HookError(
                 f"The hooks on module {self.path!r} cannot fire, since the graph does not hold it "
                 "exactly as the model runs it. Remove them, or trace with fxhooks.symbolic_trace "
@@ -64,7 +64,7 @@ class CalledAs(Pattern):
     override: type | None
 
     def matches(self, value: object, root: nn.Module | None) -> bool:
-        if not isinstance(value, nn.Module) or getattr(value, torch_private.COMPILED_CALL):
+        if not isinstance(value, nn.Module) or getattr(value, nn_internals.COMPILED_CALL):
             return False
         return call_override(value) is self.override
 
@@ -127,7 +127,7 @@ class Fact(NamedTuple):
         if self.name.startswith("<"):
             return f"{owner} is {self.pattern}"
         if isinstance(self.pattern, Names):
-            members = "children" if self.name == torch_private.CHILDREN else self.name.strip("_")
+            members = "children" if self.name == nn_internals.CHILDREN else self.name.strip("_")
             return f"the {members} of {owner} are {self.pattern}"
         return f"`{self.name}` of {owner} is {self.pattern}"
 
@@ -182,7 +182,7 @@ class GlobalFact(NamedTuple):
         # A trace in another thread may have put something else there for now.
         if isinstance(value, CodeType):
             return value.co_filename == GENERATED
-        value = torch_private.without_fx_wrapper(value)
+        value = fx_internals.without_fx_wrapper(value)
         return self.pattern.matches(getattr(value, ORIGINAL, value), None)
 
     def __str__(self) -> str:
@@ -200,7 +200,7 @@ class AmbientFact(NamedTuple):
 
     def holds(self) -> bool:
         if self.query == UNHOOKED:
-            return not torch_private.has_global_hooks()
+            return not nn_internals.has_global_hooks()
         if self.query == COMPILER:  # the answer picks a way to compute, and not the result
             return True
         if self.query == ENVIRONMENT:
@@ -260,7 +260,7 @@ def lookup(owner: nn.Module, name: str) -> object:
         return getattr(owner, name)  # on Python 3.13, Dynamo misses changes seen through __dict__
     if declared is not MISSING:
         return declared
-    for table in torch_private.MEMBER_TABLES:
+    for table in nn_internals.MEMBER_TABLES:
         if name in state[table]:
             return state[table][name]
     return MISSING

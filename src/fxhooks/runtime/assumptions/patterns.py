@@ -17,8 +17,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from fxhooks.compat.dispatcher import is_operator
+from fxhooks.compat.nn_internals import MEMBER_TABLES, child_table, has_hooks
 from fxhooks.runtime.structures import ATOMS, CODE, contents, is_array, is_same_constant, is_value
-from fxhooks.torch_private import MEMBER_TABLES, child_table, has_hooks, is_operator
 
 MISSING = object()
 MAX_DEPTH = 8  # objects inside objects; lists, tuples and dicts do not count

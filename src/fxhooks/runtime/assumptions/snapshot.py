@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
+from fxhooks.compat.nn_internals import CHILDREN, MEMBER_TABLES
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import (
     CALL,
@@ -26,10 +27,9 @@ from fxhooks.runtime.assumptions.facts import (
 )
 from fxhooks.runtime.assumptions.patterns import MISSING
 from fxhooks.runtime.structures import contents, slots
-from fxhooks.torch_private import CHILDREN, MEMBER_TABLES
 
 # What a module holds that changes no call while it has no hooks
-_IDLE_STATE = frozenset(torch_private.HOOK_STATE) - set(torch_private.HOOK_TABLES.values())
+_IDLE_STATE = frozenset(nn_internals.HOOK_STATE) - set(nn_internals.HOOK_TABLES.values())
 
 
 class Snapshot:
@@ -143,13 +143,13 @@ class Snapshot:
     def _pin_fact(self, fact: Fact, owner: nn.Module) -> bool:
         name, state = fact.name, vars(owner)
         if name == CALL:
-            self._pin_slot(state, torch_private.COMPILED_CALL)
+            self._pin_slot(state, nn_internals.COMPILED_CALL)
         if name in (INSTANCE_OF, CALL, CLASS):
             return True  # every owner's type is compared
         if name == TIES:
             return False
         if name == UNHOOKED:
-            for table in torch_private.HOOK_TABLES.values():
+            for table in nn_internals.HOOK_TABLES.values():
                 self._pin_slot(state, table)
                 self._hook_tables.append(state[table])
             return True

@@ -11,7 +11,7 @@ from typing import Any
 from torch import fx, nn
 from torch.fx.graph import PythonCode
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals
 from fxhooks.eager.scope import Scope
 from fxhooks.errors import HookError
 from fxhooks.graph import attention, names
@@ -106,7 +106,7 @@ class CompiledGraph:
         """Compile what ``run`` needs. Code that looks for node hooks also serves without any."""
         if with_hooks in self._programs or True in self._programs:
             return
-        transform = torch_private.body_transformer(self.graph)
+        transform = fx_internals.body_transformer(self.graph)
         source, namespace = writer.write_program(
             self.order, self.provenance, gm, transform, with_hooks, self.resumption
         )
@@ -115,7 +115,7 @@ class CompiledGraph:
     def load(self, source: writer.Source) -> Program:
         """The function for this source, which carries on in the module's graphs after a miss."""
         self._connect(source[1])
-        return torch_private.compile_forward(*source)
+        return fx_internals.compile_forward(*source)
 
     def _connect(self, namespace: Mapping[str, object]) -> None:
         for each in namespace.values():
@@ -235,7 +235,7 @@ class CompiledGraph:
         for hook, node in [*placed, *((hook, self.order[0]) for hook in self.elsewhere)]:
             if hook in self._shown or hook.optional:
                 continue
-            if torch_private.is_erased(node):
+            if fx_internals.is_erased(node):
                 self._shown[hook] = None
             elif hook.site.inner or hook in self.elsewhere:
                 refusal = functools.partial(refuse_outside, hook.site.name)
@@ -250,7 +250,7 @@ class CompiledGraph:
 
     def _hide(self, hook: Hook) -> None:
         node = self._shown.pop(hook, None)
-        if node is not None and not torch_private.is_erased(node):
+        if node is not None and not fx_internals.is_erased(node):
             insertion.take_out(node)
 
 

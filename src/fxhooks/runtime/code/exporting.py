@@ -5,13 +5,13 @@ from types import FrameType
 
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals
 from fxhooks.errors import HookError
 
 
 class _WholeCall(fx.CodeGen):
     def process_inputs(self, *args: object) -> tuple[object, ...]:
-        _, kwargs = torch_private.exported_call(inspect.currentframe()) or (None, {})
+        _, kwargs = fx_internals.exported_call(inspect.currentframe()) or (None, {})
         return args[: len(args) - len(kwargs)], kwargs
 
 
@@ -32,7 +32,7 @@ def in_order_of_placeholders(
     Args:
         frame: that of the code generator's ``process_inputs``.
     """
-    call = torch_private.exported_call(frame)
+    call = fx_internals.exported_call(frame)
     if call is None:
         return args
     gm, kwargs = call

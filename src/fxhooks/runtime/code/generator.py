@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals
 from fxhooks.runtime import encoding
 from fxhooks.runtime.assumptions.check import MODEL, ORIGINALS
 from fxhooks.runtime.code.exporting import in_order_of_placeholders
@@ -20,7 +20,7 @@ from fxhooks.runtime.retracing import refuse_root_hooks
 from fxhooks.runtime.view import stand_ins
 
 
-class HookCodeGen(torch_private.CustomCodeGen):
+class HookCodeGen(fx_internals.CustomCodeGen):
     """Writes the ``forward`` of a traced graph, and holds what is known of that graph.
 
     FX hands a graph's generator on to copies and rewrites, so they keep the entry check. It also
@@ -119,5 +119,5 @@ def provenance_or_blank(graph: fx.Graph) -> Provenance:
 
 
 def provenance_of(graph: fx.Graph) -> Provenance | None:
-    codegen = torch_private.codegen_of(graph)
+    codegen = fx_internals.codegen_of(graph)
     return codegen.provenance if isinstance(codegen, HookCodeGen) else None

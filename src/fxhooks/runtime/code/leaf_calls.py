@@ -8,9 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from fxhooks import torch_private
-from fxhooks.runtime.shims import Call, finish
-from fxhooks.torch_private import (
+from fxhooks.compat import dispatcher
+from fxhooks.compat.nn_internals import (
     BACKWARD_HOOKS,
     BACKWARD_PRE_HOOKS,
     CALL_IMPL,
@@ -23,11 +22,12 @@ from fxhooks.torch_private import (
     PRE_HOOKS,
     has_global_hooks,
 )
+from fxhooks.runtime.shims import Call, finish
 
 
 def caller() -> Callable[[nn.Module, object], object]:
     """How to call leaves in this pass. Compilers and profilers must see the usual call."""
-    if torch.compiler.is_compiling() or torch_private.is_watching_module_calls():
+    if torch.compiler.is_compiling() or dispatcher.is_watching_module_calls():
         return _call_as_usual
     return _call_directly
 

@@ -24,7 +24,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals
 from fxhooks.compat.compilers import count_compiled_calls
 from fxhooks.runtime import guards, modes, nodes, shims
 from fxhooks.runtime.code.exits import Miss
@@ -114,7 +114,7 @@ class SegmentWriter(Writer):
         if positions not in self.segments:
             ending = f"return None, [{', '.join(made.values())}]\n"
             source = "\n    ".join([f"def forward(self, {inputs}):", *straight, ending])
-            function = torch_private.compile_forward(source, code.globals)
+            function = fx_internals.compile_forward(source, code.globals)
             self.segments[positions] = _as_segment(torch.compile(function, **self.options))
 
         ended = {node: name for node, name in given.items() if node not in left}

@@ -34,7 +34,8 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
+from fxhooks.compat.nn_internals import CHILDREN, PARAMETERS
 from fxhooks.errors import TraceError
 from fxhooks.runtime import guards, modes, shims
 from fxhooks.runtime import nodes as special
@@ -47,7 +48,6 @@ from fxhooks.runtime.code.expressions import Expressions
 from fxhooks.runtime.code.lifetimes import last_uses, share_variables
 from fxhooks.runtime.entry import EntryCheck
 from fxhooks.runtime.provenance import Provenance
-from fxhooks.torch_private import CHILDREN, PARAMETERS
 
 Transform = Callable[[list[str]], list[str]] | None
 Source = tuple[str, dict[str, object]]  # the code of a function named `forward`, and its globals
@@ -366,8 +366,8 @@ class Writer:
         module, path = code.value(node.args[0]), str(special.entered_path(node))
         if self.is_view:  # elsewhere the layers are not the children of the module that is entered
             self.parents[path] = module
-        tests = [f"{module}.{table}" for table in torch_private.HOOK_TABLES.values()]
-        tests.append(f"{code.reference(torch_private.has_global_hooks)}()")
+        tests = [f"{module}.{table}" for table in nn_internals.HOOK_TABLES.values()]
+        tests.append(f"{code.reference(nn_internals.has_global_hooks)}()")
         start = code.reference(shims.start)
         if self.with_hooks:
             tests.append(f"{position} in {self.hooked}")
@@ -430,12 +430,12 @@ def _is_plain_parameter(module: nn.Module, name: str) -> bool:
     """Whether reading it only leads, by way of a failed lookup, to the table of parameters."""
     cls = type(module)
     is_usual = cls.__getattr__ is nn.Module.__getattr__ and not hasattr(cls, name)
-    return is_usual and name in torch_private.parameter_table(module)
+    return is_usual and name in nn_internals.parameter_table(module)
 
 
 def _is_hidden_by_view(view: Any, name: str) -> bool:
     """Whether the traced module has a member of its own, such as ``recompile``, under this name."""
-    is_shared = name in torch_private.MODULE_STATE
+    is_shared = name in nn_internals.MODULE_STATE
     return (
         not is_shared and hasattr(type(view), name) and not hasattr(type(vars(view)[MODEL]), name)
     )

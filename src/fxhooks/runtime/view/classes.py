@@ -8,7 +8,7 @@ from typing import Protocol
 
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals, module_view
 
 Method = Callable[..., object]
 
@@ -47,7 +47,7 @@ class Member:
 def own_class(base: type, name: str, members: dict[str, object]) -> type:
     """A class for one traced module, to hold its ``forward``, that is unrelated to the model's."""
     namespace = {"__module__": base.__module__, **members}
-    return type(name, (base, torch_private.InnermostCall), namespace)
+    return type(name, (base, module_view.InnermostCall), namespace)
 
 
 def derived_class(base: type, model: nn.Module) -> type:
@@ -69,7 +69,7 @@ def derived_class(base: type, model: nn.Module) -> type:
         namespace["__del__"] = lambda self: None  # the model may well live on
     # Going round the model's metaclass keeps it from registering or changing the new class.
     create = abc.ABCMeta.__new__ if isinstance(cls, abc.ABCMeta) else type.__new__
-    bases = (base, cls, torch_private.InnermostCall)
+    bases = (base, cls, module_view.InnermostCall)
     return create(type(cls), type(model).__name__, bases, namespace)
 
 
@@ -78,7 +78,7 @@ def _declared(cls: type, base: type) -> set[str]:
     ours = {name for each in base.__mro__ if not issubclass(nn.Module, each) for name in vars(each)}
     theirs = (each for each in cls.__mro__ if not issubclass(nn.Module, each))
     names = {name for each in theirs for name in vars(each)} - ours
-    names -= {"forward", *torch_private.GRAPH_MODULE_STATE}
+    names -= {"forward", *fx_internals.GRAPH_MODULE_STATE}
     return {name for name in names if name == "__call__" or not name.startswith("__")}
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from fxhooks import torch_private
+from fxhooks.compat import compilers, dispatcher
 
 Result = TypeVar("Result")
 
@@ -54,7 +54,7 @@ def may_trace() -> bool:
     """False inside a compiler or another tracer, which would record the run on examples too."""
     if torch.compiler.is_compiling() or _thread.is_tracing:
         return False
-    return not torch_private.is_recording_operations()
+    return not dispatcher.is_recording_operations()
 
 
 def held() -> contextlib.AbstractContextManager[object]:
@@ -70,7 +70,7 @@ _hidden_call: list[Callable[..., Any]] = []  # made when Dynamo is there, to avo
 
 def uncompiled(function: Callable[..., Result], /, *args: object, **kwargs: object) -> Result:
     """Call ``function`` out of the sight of Dynamo."""
-    if not torch_private.is_dynamo_loaded():
+    if not compilers.is_dynamo_loaded():
         return function(*args, **kwargs)
     if not _hidden_call:
         _hidden_call.append(torch.compiler.disable(_call, reason=_REASON))

@@ -10,9 +10,9 @@ from urllib.parse import unquote
 
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
+from fxhooks.compat.nn_internals import child_table
 from fxhooks.errors import HookError
-from fxhooks.torch_private import child_table
 
 HOLDER = "_stand_ins"
 _REAL = "_fxhooks_real"
@@ -57,7 +57,7 @@ def _of_real_module(name: str) -> property:
     return property(read, write)
 
 
-for _name in torch_private.CALL_HOOK_STATE:
+for _name in nn_internals.CALL_HOOK_STATE:
     setattr(StandIn, _name, _of_real_module(_name))
 
 

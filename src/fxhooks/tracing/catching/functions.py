@@ -13,7 +13,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from fxhooks import nesting, torch_private
+from fxhooks import nesting
+from fxhooks.compat import fx_internals
 from fxhooks.graph import effects
 from fxhooks.runtime import guards, shims, structures
 from fxhooks.runtime.assumptions import patterns
@@ -121,7 +122,7 @@ class Functions:
             lambda cls, /, *args, **kwargs: apply.__get__(None, cls)(*args, **kwargs), self._apply
         )
         self.patcher.set_attribute(torch.autograd.Function, "apply", classmethod(substitute))
-        for namespace, name in torch_private.fx_wrapped_names():
+        for namespace, name in fx_internals.fx_wrapped_names():
             original = namespace.get(name, getattr(builtins, name, None))
             if (
                 original is not None

@@ -11,7 +11,7 @@ from types import BuiltinFunctionType, FrameType, ModuleType
 import torch
 from torch import compiler
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals
 from fxhooks.runtime import structures
 from fxhooks.runtime.assumptions import patterns
 from fxhooks.runtime.assumptions.facts import (
@@ -97,8 +97,8 @@ class Monitor:
             self.ledger.assume_ambient(NOT_COMPILED)
         if phase is not Phase.TRACING:
             return
-        if code in torch_private.ASKS_FOR_FX and frames.is_the_models(frame.f_back or frame):
-            self.ledger.has_guessed |= torch_private.is_fx_tracing()
+        if code in fx_internals.ASKS_FOR_FX and frames.is_the_models(frame.f_back or frame):
+            self.ledger.has_guessed |= fx_internals.is_fx_tracing()
         if code is _READ_ENVIRONMENT:
             key = frame.f_locals["key"]
             self.ledger.assume_ambient(AmbientFact(ENVIRONMENT, (key,), os.environ.get(key)))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxhooks import torch_private
+from fxhooks.compat import dispatcher
 from fxhooks.compat.attention_priority import save_priority
 from fxhooks.runtime import modes, structures
 from fxhooks.tracing.cpython import frames
@@ -172,7 +172,7 @@ class Regions:
         elif name in ("device", "StreamContext", "record_function"):
             self.session.fail(Cause.UNSUPPORTED, f"it enters a {name} that it has not made")
         elif name == "autocast":
-            given = torch_private.autocast_arguments(context)
+            given = dispatcher.autocast_arguments(context)
         else:
             given = (context.mode,) if hasattr(context, "mode") else ()
         if id(context) in self._unentered:

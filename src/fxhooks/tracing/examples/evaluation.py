@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxhooks import nesting, torch_private
+from fxhooks import nesting
+from fxhooks.compat import compilers, dispatcher, fx_internals
 from fxhooks.compat.tracing import without_function_modes
 from fxhooks.runtime import structures
 from fxhooks.tracing.cpython.patching import Patcher
@@ -184,7 +185,7 @@ def _put_back(tensor: torch.Tensor, before: torch.Tensor) -> None:
 
 
 def _version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else torch_private.mutation_count(tensor)
+    return 0 if tensor.is_inference() else dispatcher.mutation_count(tensor)
 
 
 def _for_the_log(outcome: Outcome | None) -> Outcome | None:
@@ -202,7 +203,7 @@ def _for_the_log(outcome: Outcome | None) -> Outcome | None:
 def _as_in_eager() -> Iterator[None]:
     """Let a leaf see no tracer, and run without compiling if it is under ``torch.compile``."""
     with contextlib.ExitStack() as stack:
-        stack.callback(torch_private.set_fx_tracing, torch_private.set_fx_tracing(False))
-        if torch_private.is_dynamo_loaded():
-            stack.enter_context(torch_private.without_compiling())
+        stack.callback(fx_internals.set_fx_tracing, fx_internals.set_fx_tracing(False))
+        if compilers.is_dynamo_loaded():
+            stack.enter_context(compilers.without_compiling())
         yield

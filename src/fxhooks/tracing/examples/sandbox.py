@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fxhooks import torch_private
+from fxhooks.compat import dispatcher
 from fxhooks.compat import tracing as compat
 from fxhooks.nesting import map_tensors
 from fxhooks.runtime import structures
@@ -39,7 +39,7 @@ class Findings:
     changed_inputs: tuple[int, ...] = ()
 
 
-class Sandbox(torch_private.DispatchMode):
+class Sandbox(dispatcher.DispatchMode):
     """The dispatch mode under which all code runs on example values.
 
     ==================================  ============================================================
@@ -94,7 +94,7 @@ class Sandbox(torch_private.DispatchMode):
             self.findings.shaped_by_data |= func is not torch.ops.aten.index.Tensor or any(
                 index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1]
             )
-        named = list(torch_private.named_arguments(func, args, kwargs))
+        named = list(dispatcher.named_arguments(func, args, kwargs))
         written = [
             each
             for declared, value in named
@@ -159,7 +159,7 @@ class Sandbox(torch_private.DispatchMode):
         device = torch.device(kwargs.get("device") or ("cpu" if tensor is None else tensor.device))
         if device.type == "meta":
             return func(*args, **kwargs)
-        schemas = torch_private.schemas_of(func.overloadpacket)
+        schemas = dispatcher.schemas_of(func.overloadpacket)
         if any(each.name == "generator" for schema in schemas for each in schema.arguments):
             if device not in self._generators:
                 self._generators[device] = torch.Generator(device)

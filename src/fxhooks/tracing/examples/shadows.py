@@ -7,7 +7,8 @@ from typing import TypeVar, cast
 import torch
 from torch import nn
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
+from fxhooks.compat.nn_internals import CHILDREN, HOOK_STATE, MODULE_STATE, child_table
 from fxhooks.compat.tracing import (
     outside_transforms,
     without_dispatch_modes,
@@ -16,7 +17,6 @@ from fxhooks.compat.tracing import (
 from fxhooks.runtime import structures
 from fxhooks.runtime.assumptions.facts import declaring_class
 from fxhooks.runtime.copies import shallow_copy
-from fxhooks.torch_private import CHILDREN, HOOK_STATE, MODULE_STATE, child_table
 from fxhooks.tracing.examples.sandbox import Sandbox
 from fxhooks.tracing.examples.watcher import CannotTry, Entry, Watcher
 from fxhooks.tracing.tree import Tree
@@ -118,7 +118,7 @@ class Shadows:
             shadow = self._modules[id(module)] = shallow_copy(module)
             state = vars(shadow)
             held = self._entries[id(module)] = []
-            for table in (state[torch_private.PARAMETERS], state[torch_private.BUFFERS]):
+            for table in (state[nn_internals.PARAMETERS], state[nn_internals.BUFFERS]):
                 table.update({k: self.tensor(v) for k, v in table.items() if v is not None})
             for name, value in state.items():
                 if name in HOOK_STATE and isinstance(value, dict):

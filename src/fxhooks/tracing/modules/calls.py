@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from fxhooks import torch_private
+from fxhooks.compat import dispatcher, nn_internals
 from fxhooks.graph import effects
 from fxhooks.runtime.assumptions import facts
 from fxhooks.runtime.view.fallbacks import own_method
@@ -66,7 +66,7 @@ class Calls:
         self.brackets = Brackets(recorder)
         self.shadows = shadows
         self.ledger = ledger
-        self.function_modes = torch_private.function_mode_count() + 1  # with the tracer's own
+        self.function_modes = dispatcher.function_mode_count() + 1  # with the tracer's own
         self.is_rehearsing = False  # what is recorded now will be taken back
         self.failures: dict[str, str] = {}
         self._hookable = None if hookable is None else self.tree.ids_at(hookable)
@@ -99,8 +99,8 @@ class Calls:
         """Run a module on example values, with none of the user's hooks."""
         if self.shadows.is_real(module):
             module = self.session.quietly(self.shadows.of, module)
-        for hook in getattr(module, torch_private.PRE_HOOKS).values():
-            if torch_private.is_weight_hook(hook):
+        for hook in getattr(module, nn_internals.PRE_HOOKS).values():
+            if nn_internals.is_weight_hook(hook):
                 hook(module, args)
         return self.own_hooks.run(module, args, kwargs, module.forward(*args, **kwargs))
 
@@ -117,9 +117,7 @@ class Calls:
             hooked = self.shadows.existing(module) or module
             # Hooks come and go, so those that happen to be there at a later trace change nothing.
             is_hooked = (
-                self.own_hooks.has_any
-                if self.attempts.is_inside_a_call
-                else torch_private.has_hooks
+                self.own_hooks.has_any if self.attempts.is_inside_a_call else nn_internals.has_hooks
             )
             if self.recorder.decisions.log.ask(lambda: is_hooked(hooked)):
                 self.variables.require()
@@ -132,7 +130,7 @@ class Calls:
         forward = partial(self._bracket, module)
         if override is not None:
             forward = partial(self._run_override, override, module)
-        if torch_private.function_mode_count() > self.function_modes:
+        if dispatcher.function_mode_count() > self.function_modes:
             self.session.fail(Cause.SETTING, "it calls a module under a torch function mode")
         kept = self.recorder.containers.kept_elsewhere([*args, *kwargs.values()])
         result = self.chooser.call_module(module, forward, args, kwargs)
@@ -146,7 +144,7 @@ class Calls:
             return self.recorder.record("call_method", "__call__", given, kwargs, unseen=True)
         # Shims need a path. This module has none: it is held in a plain list, or forward has just
         # made it, as `self.layers[:2]` does.
-        if torch_private.has_hooks(module):
+        if nn_internals.has_hooks(module):
             self.session.fail(Cause.STATE, "it puts hooks on a module that it makes")
         self.ledger.assume_no_global_hooks()
         return self.session.run(Phase.TRACING, module.forward, *args, **kwargs)

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from fxhooks import torch_private
+from fxhooks.compat import nn_internals
 from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
 
@@ -20,17 +20,17 @@ class OwnHooks:
         return str(hook.__module__).partition(".")[0] in self._packages
 
     def has_any(self, module: nn.Module) -> bool:
-        return any(map(self.is_own, getattr(module, torch_private.HOOKS).values()))
+        return any(map(self.is_own, getattr(module, nn_internals.HOOKS).values()))
 
     def has_others(self, module: nn.Module) -> bool:
-        tables = torch_private.hook_tables(module)
+        tables = nn_internals.hook_tables(module)
         after = tables.pop("forward hook").values()
         return any(tables.values()) or not all(map(self.is_own, after))
 
     def run(self, module: nn.Module, args: Args, kwargs: Kwargs, output: object) -> object:
         """Run a module's own forward hooks on example values, and return the output they leave."""
-        with_kwargs = getattr(module, torch_private.HOOKS_WITH_KWARGS)
-        for key, hook in list(getattr(module, torch_private.HOOKS).items()):
+        with_kwargs = getattr(module, nn_internals.HOOKS_WITH_KWARGS)
+        for key, hook in list(getattr(module, nn_internals.HOOKS).items()):
             if self.is_own(hook):
                 result = hook(module, args, *([kwargs] if key in with_kwargs else []), output)
                 output = output if result is None else result

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxhooks import state, torch_private
+from fxhooks import state
+from fxhooks.compat import nn_internals
 from fxhooks.runtime import structures
 from fxhooks.runtime.assumptions import facts, patterns
 from fxhooks.runtime.assumptions.patterns import MISSING
@@ -61,7 +62,7 @@ class Writes:
         self._refuse_unless_plain(module, name, value)
         if not self.log.is_replaying:
             shadow = self.shadows.of(module)
-            for table in (vars(shadow), torch_private.buffer_table(shadow)):
+            for table in (vars(shadow), nn_internals.buffer_table(shadow)):
                 self.builder.journal.on_rollback(state.piece_of_table(table).restore)
         if value is MISSING:
             # Without examples, the write that this undoes has not reached the shadow.
@@ -94,10 +95,8 @@ class Writes:
     def _refuse_unless_plain(self, module: nn.Module, name: str, value: object) -> None:
         kind = value.fx_known.kind if isinstance(value, Value) else type(value)
         is_weight = isinstance(value, Value) and value.fx_known.identity and value.fx_known.visible
-        is_member = name in torch_private.parameter_table(module) | torch_private.child_table(
-            module
-        )
-        is_structural = name != "training" and name in (*torch_private.MODULE_STATE, "forward")
+        is_member = name in nn_internals.parameter_table(module) | nn_internals.child_table(module)
+        is_structural = name != "training" and name in (*nn_internals.MODULE_STATE, "forward")
         is_module_part = issubclass(kind or object, nn.Module | nn.Parameter)
         if is_weight or is_member or is_structural or is_module_part:
             reason = f"it writes to `{name}` of a {type(module).__name__}, which is Python state"

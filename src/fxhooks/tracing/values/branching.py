@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals
 from fxhooks.runtime import modes, nodes, shims, structures
 from fxhooks.runtime.assumptions import facts
 from fxhooks.tracing.examples.log import Diverged, Log, sketch
@@ -98,7 +98,7 @@ class Branching:
     def _real_value(self, node: fx.Node) -> object:
         assert self._missed is not None
         values, serial = self._missed.values, node.meta[nodes.SERIAL]
-        if torch_private.is_erased(node):
+        if fx_internals.is_erased(node):
             return UNKNOWN
         if serial in values:
             value = values[serial]

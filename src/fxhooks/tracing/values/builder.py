@@ -34,7 +34,7 @@ from typing import Any, NoReturn
 
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals
 from fxhooks.graph import effects
 from fxhooks.graph.torchvision_names import assign_names
 from fxhooks.runtime import guards, modes, nodes, structures
@@ -203,7 +203,7 @@ class GraphBuilder:
         self._held.append(self.proxy(node, Knowledge()))
 
     def node_of(self, proxy: Value) -> fx.Node:
-        if torch_private.is_erased(proxy.node) or proxy.fx_recording is not self.recording:
+        if fx_internals.is_erased(proxy.node) or proxy.fx_recording is not self.recording:
             reason = "it uses a value that another call left behind in Python state"
             self.session.fail(Cause.STATE, reason)
         return proxy.node
@@ -269,7 +269,7 @@ def is_in_address(frame: FrameType) -> bool:
 
 
 def erase(node: fx.Node) -> None:
-    if not torch_private.is_erased(node):
+    if not fx_internals.is_erased(node):
         node.graph.erase_node(node)
 
 

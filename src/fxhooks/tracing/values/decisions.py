@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fxhooks import torch_private
+from fxhooks.compat import fx_internals
 from fxhooks.errors import describe_path
 from fxhooks.runtime import guards, nodes, structures
 from fxhooks.runtime.assumptions import patterns
@@ -104,7 +104,7 @@ class Decisions:
             proxy.fx_known.on_read()
         self.builder.stop_if_finished()
         earlier = self._guards.get((proxy.node, what))
-        if self.session.is_over or not (earlier is None or torch_private.is_erased(earlier)):
+        if self.session.is_over or not (earlier is None or fx_internals.is_erased(earlier)):
             return None
         guard = self.require(test(self.builder.node_of(proxy)), what)
         if not proxy.fx_known.is_mutable:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from fxhooks import torch_private
+from fxhooks.compat import dispatcher, fx_internals
 from fxhooks.equality import identical
 from fxhooks.runtime import nodes, structures
 from fxhooks.runtime.nodes import Constant
@@ -208,7 +208,7 @@ class Operands:
             return self.reach(value)
         if structures.is_value(value) or isinstance(value, logging.Logger | contextvars.ContextVar):
             return helper(Constant(value))
-        if isinstance(value, _UNCHANGING + _DESCRIPTORS) or torch_private.is_operator(value):
+        if isinstance(value, _UNCHANGING + _DESCRIPTORS) or dispatcher.is_operator(value):
             return helper(Constant(value))
         if isinstance(value, Method):
             return helper(getattr, self.lower(value.owner, True, inputs), value.name)
@@ -330,7 +330,7 @@ class Operands:
 
     def attribute(self, path: str, name: str) -> fx.Node:
         if not path and (
-            name in torch_private.GRAPH_MODULE_STATE or name in ("graph", "code", "forward")
+            name in fx_internals.GRAPH_MODULE_STATE or name in ("graph", "code", "forward")
         ):
             return self.builder.helper(getattr, self.module(""), name)  # FX has its own
         return self.builder.helper_attribute(join(path, name))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxhooks import torch_private
+from fxhooks.compat import dispatcher
 from fxhooks.errors import TraceError
 from fxhooks.graph import effects
 from fxhooks.graph.effects import IN_PLACE_OPERATORS
@@ -216,7 +216,7 @@ class Recorder:
         if self.session.is_over:
             return _run_after_the_trace(op, target, args, kwargs)
         self.session.interrupts.deliver()
-        is_check = target is torch_private.assert_true or target is guards.check
+        is_check = target is dispatcher.assert_true or target is guards.check
         if is_check and isinstance(args[-1], str):
             args = (*args[:-1], self.decisions.live_message(args[-1]))
         self.decisions.settle(target)
@@ -291,7 +291,7 @@ class Recorder:
 
     def refuse_to_miss_a_device(self) -> None:
         """For a call that has bypassed the mode with which ``with torch.device(...)`` works."""
-        if type(torch_private.innermost_function_mode()).__name__ == "DeviceContext":
+        if type(dispatcher.innermost_function_mode()).__name__ == "DeviceContext":
             self.session.flag(Cause.SETTING, "it sets the default device").needs_own_forward = True
 
     def present(self, proxy: Value) -> object:
