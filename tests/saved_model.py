@@ -11,8 +11,8 @@ import torch
 from torch import fx, nn
 
 import fxhooks
-from fxhooks.runtime import nodes
-from fxhooks.runtime.encoding import FORMAT_VERSION
+from fxhooks.ir import nodes
+from fxhooks.ir.encoding import FORMAT_VERSION
 
 
 class Block(nn.Module):

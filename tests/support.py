@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fxhooks
-from fxhooks.nesting import leaves, map_tensors
+from fxhooks.objects.nesting import leaves, map_tensors
 
 
 class Block(nn.Module):

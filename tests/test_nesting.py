@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 import torch
 
-from fxhooks import nesting
-from fxhooks.equality import identical
+from fxhooks.objects import nesting
+from fxhooks.objects.equality import identical
 
 X = torch.ones(2)
 

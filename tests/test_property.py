@@ -18,7 +18,7 @@ from support import assert_equal
 from torch import nn
 
 import fxhooks
-from fxhooks.nesting import map_tensors
+from fxhooks.objects.nesting import map_tensors
 
 
 class Split(nn.Module):

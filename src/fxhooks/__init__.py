@@ -6,18 +6,11 @@
 """
 
 from fxhooks import saved  # noqa: F401 - it serves the names in saved files
-from fxhooks.compiling import compile
 from fxhooks.deploy.export import export
 from fxhooks.deploy.locations import include_dir
 from fxhooks.display.explanation import explain
 from fxhooks.display.picture import draw
 from fxhooks.display.summary import summary
-from fxhooks.editing.attaching import attach
-from fxhooks.editing.hook_list import list_hooks
-from fxhooks.editing.hook_points import add_hook_points
-from fxhooks.editing.node_hooks import register_node_hook, register_node_pre_hook
-from fxhooks.editing.stripping import strip
-from fxhooks.editing.transforming import transform
 from fxhooks.errors import (
     EagerFallbackWarning,
     FxHooksError,
@@ -29,13 +22,20 @@ from fxhooks.errors import (
 )
 from fxhooks.features.api import create_feature_extractor, get_graph_node_names
 from fxhooks.features.stages import split
+from fxhooks.hooks.hook_list import list_hooks
+from fxhooks.hooks.hook_points import add_hook_points
+from fxhooks.hooks.node_hooks import register_node_hook, register_node_pre_hook
+from fxhooks.passes.attaching import attach
+from fxhooks.passes.stripping import strip
+from fxhooks.passes.transforming import transform
 from fxhooks.recording.capture import capture
 from fxhooks.recording.manager import (
     ForwardHookManager,
     get_device_index,
     register_forward_hook_with_dict,
 )
-from fxhooks.tracing.api import symbolic_trace
+from fxhooks.runtime.api import symbolic_trace
+from fxhooks.runtime.compiling import compile
 from fxhooks.tracing.tracer import HookTracer
 from fxhooks.validation.comparison import compare
 from fxhooks.validation.parity import assert_parity, validate

@@ -1,6 +1,8 @@
 """The errors and warnings of fxhooks."""
 
 import difflib
+import sys
+import traceback
 from collections.abc import Iterable
 
 from torch.fx import proxy
@@ -49,3 +51,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that lists the known names nearest to ``name``."""
     nearest = difflib.get_close_matches(name, [each for each in known if each], n=3, cutoff=0)
     return f"The nearest are {', '.join(map(repr, nearest))}." if nearest else "There are none."
+
+
+def callers_level() -> int:
+    """The ``stacklevel`` of the user's call, above the frames of fxhooks and PyTorch."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    packages = (str(frame.f_globals.get("__name__", "torch")).partition(".")[0] for frame in frames)
+    return next((i for i, name in enumerate(packages, 1) if name not in ("fxhooks", "torch")), 1)

@@ -7,7 +7,7 @@ from einops import rearrange, reduce
 from einops.layers.torch import Rearrange
 from torch import nn
 
-from fxhooks.nesting import tensors_in, with_tensors
+from fxhooks.objects.nesting import tensors_in, with_tensors
 
 
 @dataclass

@@ -16,7 +16,7 @@ from fxhooks.deploy.export import export
 from fxhooks.deploy.taps import listening, tap
 from fxhooks.deploy.trials import no_run
 from fxhooks.errors import HookError, TraceError, UnknownNameError
-from fxhooks.nesting import tensors_in
+from fxhooks.objects.nesting import tensors_in
 
 
 @pytest.fixture

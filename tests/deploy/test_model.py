@@ -10,7 +10,7 @@ from deploy.cpp_programs import Events, attempt, case_names, run, set_weights, w
 from deploy.exported_models import Trainee, Zoo, register_flat_hook, replace_all
 
 from fxhooks.deploy.export import export
-from fxhooks.nesting import tensors_in
+from fxhooks.objects.nesting import tensors_in
 
 ZOO_POINTS = ["", "stem", "act", "branch", "other_name", "same", "split", "append", "unused"]
 ZOO_POINTS += ["layers.0"]

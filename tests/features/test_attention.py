@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import fxhooks
-from fxhooks.graph import attention
+from fxhooks.ir import attention
 
 fused = functional.scaled_dot_product_attention
 BLIND = torch.tensor([[True] * 5, [False] * 5, [True, False] * 2 + [True]])

@@ -9,8 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import fxhooks
-from fxhooks.graph import attention
-from fxhooks.graph.attention import KEY, OUTPUT, PARTS, QUERY, SCORES, VALUE, WEIGHTS
+from fxhooks.ir import attention
+from fxhooks.ir.attention import KEY, OUTPUT, PARTS, QUERY, SCORES, VALUE, WEIGHTS
 
 fused = functional.scaled_dot_product_attention
 

@@ -3,7 +3,7 @@ from support import assert_equal, data, module
 from torch import nn
 
 import fxhooks
-from fxhooks.graph.call_tree import CallTree
+from fxhooks.ir.call_tree import CallTree
 
 
 def frozen(self, x):

@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import fxhooks
-from fxhooks.graph import names
+from fxhooks.ir import names
 
 
 def resolved(gm, query):

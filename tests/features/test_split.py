@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 
 import fxhooks
 from fxhooks import split, symbolic_trace
-from fxhooks.graph import names
+from fxhooks.ir import names
 
 
 def run(stages, *args, **kwargs):

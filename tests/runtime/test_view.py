@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxhooks
-from fxhooks.runtime import encoding
+from fxhooks.ir import encoding
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

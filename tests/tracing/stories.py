@@ -8,7 +8,7 @@ import torch
 from support import assert_equal
 
 import fxhooks
-from fxhooks.nesting import map_tensors, tensors_in
+from fxhooks.objects.nesting import map_tensors, tensors_in
 
 either_way = pytest.mark.parametrize("examples", [False, True], ids=["blind", "examples"])
 

@@ -9,9 +9,9 @@ from torch import nn
 from torch.fx.passes.shape_prop import ShapeProp
 
 import fxhooks
-from fxhooks.runtime.code.generator import provenance_or_blank
+from fxhooks.ir.provenance import provenance_or_blank
+from fxhooks.runtime.api import graph_for_leaving
 from fxhooks.runtime.module import TracedModule
-from fxhooks.tracing.api import graph_for_leaving
 
 
 class Masked(nn.Module):

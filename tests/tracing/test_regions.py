@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fxhooks
-from fxhooks.runtime import modes
+from fxhooks.ir import modes
 
 
 def flags():

@@ -8,8 +8,9 @@ from torch import fx, nn
 from torch.nn.utils import prune
 
 import fxhooks
-from fxhooks.runtime import nodes, shims
-from fxhooks.runtime.view.fallbacks import fallback_count
+from fxhooks import shims
+from fxhooks.ir import nodes
+from fxhooks.runtime.fallbacks import fallback_count
 
 
 class Block(nn.Module):

@@ -16,7 +16,7 @@ from torch import nn
 
 from fxhooks.cli.usage import UsageError
 from fxhooks.errors import suggest
-from fxhooks.nesting import Args, Kwargs
+from fxhooks.objects.nesting import Args, Kwargs
 
 
 def build(source: str, call: str) -> nn.Module:

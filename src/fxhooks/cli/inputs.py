@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from fxhooks.cli.usage import UsageError
-from fxhooks.nesting import Args, Kwargs, tensors_in
+from fxhooks.objects.nesting import Args, Kwargs, tensors_in
 from fxhooks.validation.gradients import is_differentiable
 
 # One separator throughout, and no leading zero, so that 2x1,024 is not read as three sizes.

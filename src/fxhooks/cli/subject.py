@@ -9,9 +9,9 @@ from fxhooks.cli.inputs import make_inputs, parse_input
 from fxhooks.cli.models import load_model
 from fxhooks.cli.usage import UsageError
 from fxhooks.cli.weights import load_weights
-from fxhooks.nesting import Args, Kwargs, map_tensors
+from fxhooks.objects.nesting import Args, Kwargs, map_tensors
+from fxhooks.runtime.api import symbolic_trace
 from fxhooks.tables import one_line
-from fxhooks.tracing.api import symbolic_trace
 
 
 @dataclass

@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
 from fxhooks.cli.usage import UsageError, library
-from fxhooks.nesting import children
+from fxhooks.objects.nesting import children
 from fxhooks.tables import counted, one_line
 
 _State = dict[Any, Any]

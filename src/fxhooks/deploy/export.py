@@ -11,9 +11,9 @@ from fxhooks.compat.nn_internals import global_hook_tables, hook_tables, is_weig
 from fxhooks.deploy import package
 from fxhooks.deploy.programs import Exporter, Program, Programs
 from fxhooks.errors import HookError, TraceError, describe_path
-from fxhooks.nesting import as_arguments
+from fxhooks.objects.nesting import as_arguments
+from fxhooks.objects.selection import Selector, first_lazy_path, flatten, select
 from fxhooks.recording.manager import is_idle
-from fxhooks.selection import Selector, first_lazy_path, flatten, select
 
 
 def export(

@@ -13,7 +13,7 @@ from fxhooks.deploy.batch_dims import BatchDims, batch_size, guess_batch_dims, r
 from fxhooks.deploy.taps import Site, Tapped
 from fxhooks.deploy.trials import Trial, no_run, try_graph, try_model
 from fxhooks.errors import TraceError
-from fxhooks.nesting import Args, tensors_in
+from fxhooks.objects.nesting import Args, tensors_in
 from fxhooks.validation.isolation import on_copied_tensors
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fxhooks.nesting import tensors_in
+from fxhooks.objects.nesting import tensors_in
 from fxhooks.recording.aliases import Aliases, Link, memory_of
 
 

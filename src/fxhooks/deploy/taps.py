@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from fxhooks.deploy.readers import Readers, TapLink
-from fxhooks.nesting import (
+from fxhooks.objects.nesting import (
     Args,
     Keys,
     Kwargs,

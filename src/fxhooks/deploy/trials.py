@@ -13,7 +13,7 @@ from fxhooks.compat.dispatcher import mutation_count
 from fxhooks.compat.recording import size_at
 from fxhooks.deploy.taps import Site, listening
 from fxhooks.errors import describe_path
-from fxhooks.nesting import Args, Keys, leaves, tensors_by_place, tensors_in, with_tensors
+from fxhooks.objects.nesting import Args, Keys, leaves, tensors_by_place, tensors_in, with_tensors
 from fxhooks.validation.isolation import on_copied_tensors
 
 

@@ -12,13 +12,15 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from fxhooks import shims
 from fxhooks.compat.nn_internals import hook_tables
-from fxhooks.editing.node_hooks import graphs_of
-from fxhooks.graph.effects import reads_size
-from fxhooks.graph.names import added_sites
-from fxhooks.runtime import modes, nodes, shims, structures
-from fxhooks.runtime.assumptions.patterns import find_module
-from fxhooks.runtime.code.generator import provenance_or_blank
+from fxhooks.hooks.node_hooks import graphs_of
+from fxhooks.ir import modes, nodes
+from fxhooks.ir.effects import reads_size
+from fxhooks.ir.names import added_sites
+from fxhooks.ir.provenance import provenance_or_blank
+from fxhooks.objects import structures
+from fxhooks.objects.patterns import find_module
 from fxhooks.runtime.listing import example_shapes
 from fxhooks.runtime.module import TracedModule
 

@@ -5,8 +5,8 @@ from collections import ChainMap, defaultdict
 
 from torch import fx
 
-from fxhooks.runtime import guards, nodes
-from fxhooks.runtime.code.generator import provenance_of, provenance_or_blank
+from fxhooks.ir import guards, nodes
+from fxhooks.ir.provenance import provenance_of, provenance_or_blank
 from fxhooks.runtime.listing import overview
 from fxhooks.runtime.module import TracedModule
 from fxhooks.tables import first_and_more

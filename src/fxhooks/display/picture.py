@@ -12,9 +12,9 @@ from torch import fx
 from fxhooks.display.diagram import Diagram, Part, Shapes, lay_out
 from fxhooks.display.profiler import Profiler, shapes_in
 from fxhooks.errors import FxHooksError, UnknownNameError
+from fxhooks.objects.selection import Selector, select
+from fxhooks.objects.state import collector_paused
 from fxhooks.runtime.module import TracedModule
-from fxhooks.selection import Selector, select
-from fxhooks.state import collector_paused
 from fxhooks.tables import describe_shapes
 from fxhooks.validation.inputs import as_inputs
 from fxhooks.validation.isolation import require_runnable

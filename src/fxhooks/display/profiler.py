@@ -12,14 +12,14 @@ import torch
 from torch import fx, nn
 
 from fxhooks.compat.dispatcher import cuda_devices_in_use
-from fxhooks.editing.hook_list import list_hooks
-from fxhooks.editing.node_hooks import graphs_of, observe
-from fxhooks.equality import shape_of
-from fxhooks.graph.sites import index_of
-from fxhooks.nesting import Args, Kwargs, tensors_in
-from fxhooks.runtime import nodes
-from fxhooks.runtime.assumptions.patterns import find_module
-from fxhooks.runtime.view.lock import seconds_spent_tracing
+from fxhooks.hooks.hook_list import list_hooks
+from fxhooks.hooks.node_hooks import graphs_of, observe
+from fxhooks.ir import nodes
+from fxhooks.ir.sites import index_of
+from fxhooks.lock import seconds_spent_tracing
+from fxhooks.objects.equality import shape_of
+from fxhooks.objects.nesting import Args, Kwargs, tensors_in
+from fxhooks.objects.patterns import find_module
 from fxhooks.tables import describe_line
 from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.validation.inputs import copy_inputs

@@ -7,8 +7,8 @@ from torch import nn
 
 from fxhooks.display.profiler import FUNCTION, Profiler, Row
 from fxhooks.errors import UnknownNameError, suggest
-from fxhooks.selection import Predicate, Selector, flatten, from_the_end, glob, select
-from fxhooks.state import collector_paused
+from fxhooks.objects.selection import Predicate, Selector, flatten, from_the_end, glob, select
+from fxhooks.objects.state import collector_paused
 from fxhooks.tables import (
     column_widths,
     counted,

@@ -18,18 +18,19 @@ from typing import Any, cast
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from fxhooks import lock
+from fxhooks.codegen import retracing
 from fxhooks.compat.checkpoints import is_recomputing
 from fxhooks.compat.function_modes import called_module
 from fxhooks.eager import switches
+from fxhooks.eager.hook import Hook
 from fxhooks.eager.scope import Resolved, Scope
 from fxhooks.eager.switches import Call, Wrappers
 from fxhooks.eager.targets import targets_of
 from fxhooks.errors import HookError
-from fxhooks.graph.unseen import can_be_called, module_at
-from fxhooks.runtime import nodes, retracing
-from fxhooks.runtime.copies import OwnForward, forward_of, rebound
-from fxhooks.runtime.hooks.table import Hook
-from fxhooks.runtime.view import lock
+from fxhooks.ir import nodes
+from fxhooks.ir.unseen import can_be_called, module_at
+from fxhooks.objects.copies import OwnForward, forward_of, rebound
 
 _lock = threading.RLock()
 

@@ -18,18 +18,17 @@ from typing import cast
 import torch
 from torch import fx, nn
 
-from fxhooks import nesting
+from fxhooks import lock, shims
 from fxhooks.eager.operations import stem_of
 from fxhooks.errors import HookError, TraceError
-from fxhooks.graph import attention
-from fxhooks.graph.names import free_name, named_sites
-from fxhooks.graph.sites import index_of
-from fxhooks.graph.torchvision_names import assign_names, node_names, without_number
-from fxhooks.nesting import Args, Kwargs
-from fxhooks.runtime import nodes, shims
-from fxhooks.runtime.nodes import Address
-from fxhooks.runtime.view import lock
-from fxhooks.selection import join
+from fxhooks.ir import attention, nodes
+from fxhooks.ir.names import free_name, named_sites
+from fxhooks.ir.nodes import Address
+from fxhooks.ir.sites import index_of
+from fxhooks.ir.torchvision_names import assign_names, node_names, without_number
+from fxhooks.objects import nesting
+from fxhooks.objects.nesting import Args, Kwargs
+from fxhooks.objects.selection import join
 from fxhooks.tracing.modules.checkpoints import IN_CHECKPOINT
 from fxhooks.tracing.tracer import HookTracer
 

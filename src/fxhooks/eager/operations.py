@@ -10,9 +10,9 @@ from types import FrameType, FunctionType
 
 import torch
 
+from fxhooks import lock
 from fxhooks.autowrap import EINOPS
-from fxhooks.graph.torchvision_names import without_number
-from fxhooks.runtime.view import lock
+from fxhooks.ir.torchvision_names import without_number
 from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.tracing.cpython.patching import Patcher
 

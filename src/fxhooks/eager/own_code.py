@@ -28,23 +28,23 @@ from typing import Any, cast
 import torch
 from torch import fx, nn
 
+from fxhooks import shims
+from fxhooks.assumptions.facts import own_method
 from fxhooks.compat import dispatcher, nn_internals
 from fxhooks.compat.nn_internals import buffer_table, parameter_table
 from fxhooks.eager import operations, switches
+from fxhooks.eager.hook import AtNode, lone_node
 from fxhooks.eager.naming import Naming
 from fxhooks.eager.switches import Call, OwnCodeMode
 from fxhooks.eager.targets import Target
 from fxhooks.errors import HookError
-from fxhooks.graph import attention, effects
-from fxhooks.graph.torchvision_names import without_number
-from fxhooks.graph.unseen import can_be_called, is_hook_point
-from fxhooks.nesting import Args, Kwargs
-from fxhooks.runtime import nodes, shims
-from fxhooks.runtime.copies import class_forward
-from fxhooks.runtime.hooks.table import AtNode, lone_node
-from fxhooks.runtime.nodes import Address, Lines, NodeHook
-from fxhooks.runtime.view.fallbacks import own_method
-from fxhooks.selection import glob, join
+from fxhooks.ir import attention, effects, nodes
+from fxhooks.ir.nodes import Address, Lines, NodeHook
+from fxhooks.ir.torchvision_names import without_number
+from fxhooks.ir.unseen import can_be_called, is_hook_point
+from fxhooks.objects.copies import class_forward
+from fxhooks.objects.nesting import Args, Kwargs
+from fxhooks.objects.selection import glob, join
 from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.tracing.modules.calls import codes_of
 from fxhooks.tracing.values.builder import is_in_address

@@ -11,23 +11,24 @@ from types import FrameType
 
 from torch import nn
 
+from fxhooks import shims
 from fxhooks.compat import compilers
 from fxhooks.compat.checkpoints import is_composable_checkpoint, is_custom_function
 from fxhooks.compat.function_modes import is_compiled, is_running_a_module_hook
 from fxhooks.eager import operations, recomputation, switches
+from fxhooks.eager.hook import AtNode, Hook, lone_node
 from fxhooks.eager.naming import Naming
 from fxhooks.eager.own_code import OwnCode, Pass, no_operation
 from fxhooks.eager.switches import Call, Proceed, Wrappers
 from fxhooks.eager.targets import Target
-from fxhooks.errors import HookError, UnreachableHookWarning
-from fxhooks.graph.torchvision_names import without_number
-from fxhooks.graph.unseen import can_be_called, module_at
-from fxhooks.nesting import Args, Kwargs
-from fxhooks.runtime import nodes, shims, structures
-from fxhooks.runtime.assumptions.patterns import find_module
-from fxhooks.runtime.hooks.table import AtNode, Hook, lone_node
-from fxhooks.runtime.nodes import Address, Lines
-from fxhooks.runtime.view.fallbacks import callers_level
+from fxhooks.errors import HookError, UnreachableHookWarning, callers_level
+from fxhooks.ir import nodes
+from fxhooks.ir.nodes import Address, Lines
+from fxhooks.ir.torchvision_names import without_number
+from fxhooks.ir.unseen import can_be_called, module_at
+from fxhooks.objects import structures
+from fxhooks.objects.nesting import Args, Kwargs
+from fxhooks.objects.patterns import find_module
 
 
 class Resolved:

@@ -9,12 +9,11 @@ from typing import Protocol
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from fxhooks import lock, shims
 from fxhooks.compat import nn_internals
 from fxhooks.compat.function_modes import pop_modes, push_modes
 from fxhooks.compat.nn_internals import CALL_IMPL, COMPILED_CALL
-from fxhooks.nesting import Args, Kwargs
-from fxhooks.runtime import shims
-from fxhooks.runtime.view import lock
+from fxhooks.objects.nesting import Args, Kwargs
 
 Call = Callable[..., object]
 # Each is called as `wrapper(forward, *args, **kwargs)`, inside the module's own hooks.

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Sequence
 
 from fxhooks.autowrap import EINOPS
 from fxhooks.eager import operations
-from fxhooks.graph import attention
-from fxhooks.graph.torchvision_names import without_number
-from fxhooks.runtime import nodes
-from fxhooks.runtime.hooks.table import Hook
-from fxhooks.selection import glob
+from fxhooks.eager.hook import Hook
+from fxhooks.ir import attention, nodes
+from fxhooks.ir.torchvision_names import without_number
+from fxhooks.objects.selection import glob
 
 
 @dataclasses.dataclass

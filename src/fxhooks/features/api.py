@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import fx, nn
 
+from fxhooks import shims
+from fxhooks.assumptions.facts import call_override
 from fxhooks.compat.nn_internals import CALL_HOOK_STATE
 from fxhooks.features import requests
 from fxhooks.features.extractor import FeatureExtractor, Layout, has_own_train
@@ -14,8 +16,7 @@ from fxhooks.features.pruning import Pruning, used_paths
 from fxhooks.features.recipe import ExtractorRecipe, assume
 from fxhooks.features.remainder import Remainder
 from fxhooks.features.sources import Source, source_of
-from fxhooks.runtime import nodes, shims
-from fxhooks.runtime.assumptions.facts import call_override
+from fxhooks.ir import nodes
 
 
 def get_graph_node_names(

@@ -4,10 +4,9 @@ from collections import defaultdict
 
 from torch import fx, nn
 
-from fxhooks.attention import steps
-from fxhooks.graph import attention, call_tree
-from fxhooks.graph.sites import Site
-from fxhooks.runtime import nodes
+from fxhooks.ir import attention, call_tree, nodes
+from fxhooks.ir import attention_steps as steps
+from fxhooks.ir.sites import Site
 
 
 def is_softmax(node: fx.Node, model: nn.Module) -> bool:

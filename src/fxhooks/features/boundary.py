@@ -25,6 +25,7 @@ from typing import NamedTuple
 from torch import fx
 from torch.fx.node import Argument
 
+from fxhooks import shims
 from fxhooks.features import packing
 from fxhooks.features.value_analysis import (
     Contents,
@@ -35,9 +36,9 @@ from fxhooks.features.value_analysis import (
     origin,
     uses_as_object,
 )
-from fxhooks.graph import call_tree, effects
-from fxhooks.graph.memory import Memory
-from fxhooks.runtime import guards, modes, nodes, shims, structures
+from fxhooks.ir import call_tree, effects, guards, modes, nodes
+from fxhooks.ir.memory import Memory
+from fxhooks.objects import structures
 
 
 class Cut(NamedTuple):

@@ -10,9 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
+from fxhooks import shims
+from fxhooks.assumptions.facts import Fact
+from fxhooks.codegen.generator import HookCodeGen
 from fxhooks.compat import fx_internals, module_view, nn_internals
 from fxhooks.compat.nn_internals import CALL_HOOK_STATE, CALL_IMPL, MODULE_CALL, child_table
-from fxhooks.editing.transformed import warn_of_hooks_out_of_reach
+from fxhooks.eager.hook import Hook
 from fxhooks.errors import TraceError
 from fxhooks.features import fallback, root_call
 from fxhooks.features.follower import Follower
@@ -20,18 +23,16 @@ from fxhooks.features.recipe import ExtractorRecipe
 from fxhooks.features.scripting import stripped_while_scripted
 from fxhooks.features.sources import modes_assumed
 from fxhooks.features.taps import Delivery
-from fxhooks.graph import names
-from fxhooks.graph.sites import Site
-from fxhooks.nesting import Args, Kwargs
-from fxhooks.runtime import nodes, shims
-from fxhooks.runtime.assumptions.facts import Fact
-from fxhooks.runtime.assumptions.patterns import Equal, find_module
-from fxhooks.runtime.code.generator import HookCodeGen, provenance_or_blank
-from fxhooks.runtime.hooks.table import Hook
+from fxhooks.ir import names, nodes
+from fxhooks.ir.provenance import provenance_or_blank
+from fxhooks.ir.sites import Site
+from fxhooks.lock import uncompiled
+from fxhooks.objects.nesting import Args, Kwargs
+from fxhooks.objects.patterns import Equal, find_module
+from fxhooks.objects.selection import join
+from fxhooks.passes.transformed import warn_of_hooks_out_of_reach
+from fxhooks.runtime.edits import Baseline
 from fxhooks.runtime.switching import SwitchingModule
-from fxhooks.runtime.view.edits import Baseline
-from fxhooks.runtime.view.lock import uncompiled
-from fxhooks.selection import join
 from fxhooks.tracing.examples.shadows import copy_in_mode
 
 _USUAL_CALL = getattr(module_view.InnermostCall, CALL_IMPL)

@@ -15,16 +15,16 @@ from torch import nn
 
 from fxhooks.compat import nn_internals
 from fxhooks.compat.nn_internals import buffer_table, parameter_table
+from fxhooks.eager.hook import Hook
 from fxhooks.errors import GuardError
 from fxhooks.features import requests, taps
 from fxhooks.features.recipe import ExtractorRecipe
 from fxhooks.features.remainder import Member, Remainder
 from fxhooks.features.requests import Request
-from fxhooks.graph.sites import Site
-from fxhooks.nesting import Args, Kwargs, map_tensors
-from fxhooks.runtime.hooks.firing import Firing
-from fxhooks.runtime.hooks.table import Hook
-from fxhooks.selection import join
+from fxhooks.ir.sites import Site
+from fxhooks.objects.nesting import Args, Kwargs, map_tensors
+from fxhooks.objects.selection import join
+from fxhooks.runtime.firing import Firing
 
 
 class _Finished(Exception):

@@ -11,17 +11,17 @@ from torch import fx, nn
 from torch.fx.node import Argument
 from torch.utils.checkpoint import checkpoint
 
+from fxhooks import shims
+from fxhooks.assumptions.facts import call_override
 from fxhooks.errors import TraceError
 from fxhooks.features import attention_parts, sequences, taps
 from fxhooks.features.requests import Request, same_values
-from fxhooks.graph import attention, call_tree, names, safe_copies, slices
-from fxhooks.graph.call_tree import CallTree
-from fxhooks.graph.memory import Memory
-from fxhooks.graph.sites import Site, index_of, module_ended_by
-from fxhooks.runtime import guards, modes, nodes, shims, structures
-from fxhooks.runtime.assumptions.facts import call_override
-from fxhooks.runtime.assumptions.patterns import find_module
-from fxhooks.runtime.view import stand_ins
+from fxhooks.ir import attention, call_tree, guards, modes, names, nodes, slices
+from fxhooks.ir.call_tree import CallTree
+from fxhooks.ir.memory import Memory
+from fxhooks.ir.sites import Site, index_of, module_ended_by
+from fxhooks.objects import safe_copies, stand_ins, structures
+from fxhooks.objects.patterns import find_module
 
 _COPY_OF = "fxhooks_copy_of"  # a key of Node.meta: which value of which request a node sets aside
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fxhooks.errors import HookError
-from fxhooks.runtime import structures
+from fxhooks.objects import structures
 
 # A packed value is told from a real tensor by having this many dimensions, or a few more.
 _NONE, _NUMBER, _SIZE, _DTYPE, _DEVICE = range(12, 17)

@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import fx, nn
 
+from fxhooks import shims
+from fxhooks.assumptions.facts import Fact
 from fxhooks.compat import nn_internals
 from fxhooks.compat.nn_internals import PRE_HOOKS, buffer_table, child_table, parameter_table
-from fxhooks.graph.call_tree import CallTree
-from fxhooks.graph.effects import module_in
-from fxhooks.runtime import guards, nodes, shims
-from fxhooks.runtime.assumptions.facts import Fact
-from fxhooks.runtime.assumptions.patterns import find_module
-from fxhooks.runtime.copies import shallow_copy
-from fxhooks.selection import join
+from fxhooks.ir import guards, nodes
+from fxhooks.ir.call_tree import CallTree
+from fxhooks.ir.effects import module_in
+from fxhooks.objects.copies import shallow_copy
+from fxhooks.objects.patterns import find_module
+from fxhooks.objects.selection import join
 
 
 class Pruning:

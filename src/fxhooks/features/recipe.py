@@ -7,18 +7,18 @@ from collections.abc import Callable, Mapping
 
 from torch import fx, nn
 
+from fxhooks.assumptions.facts import Fact
+from fxhooks.codegen.generator import HookCodeGen
 from fxhooks.features import requests
 from fxhooks.features.outputs import Resumed, cut
 from fxhooks.features.remainder import Remainder
 from fxhooks.features.requests import Request, Wanted
-from fxhooks.graph import call_tree
-from fxhooks.graph.call_tree import CallTree
-from fxhooks.graph.sites import Site, module_ended_by
-from fxhooks.runtime import nodes, structures
-from fxhooks.runtime.assumptions.facts import Fact
-from fxhooks.runtime.assumptions.patterns import Absent, Equal, find_module
-from fxhooks.runtime.code.generator import HookCodeGen, provenance_or_blank
-from fxhooks.runtime.provenance import Attribute, Recipe
+from fxhooks.ir import call_tree, nodes
+from fxhooks.ir.call_tree import CallTree
+from fxhooks.ir.provenance import Attribute, Recipe, provenance_or_blank
+from fxhooks.ir.sites import Site, module_ended_by
+from fxhooks.objects import structures
+from fxhooks.objects.patterns import Absent, Equal, find_module
 from fxhooks.tracing.options import Until
 
 

@@ -20,10 +20,10 @@ from fxhooks.compat import nn_internals
 from fxhooks.compat.nn_internals import CHILDREN, MEMBER_TABLES
 from fxhooks.errors import GuardError
 from fxhooks.features.pruning import used_paths, whole_paths
-from fxhooks.runtime import nodes
-from fxhooks.runtime.assumptions.patterns import find_module
-from fxhooks.runtime.copies import shallow_copy
-from fxhooks.selection import join
+from fxhooks.ir import nodes
+from fxhooks.objects.copies import shallow_copy
+from fxhooks.objects.patterns import find_module
+from fxhooks.objects.selection import join
 
 Member = nn.Module | torch.Tensor
 

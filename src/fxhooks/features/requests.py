@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from torch import fx, nn
 
+from fxhooks import shims
 from fxhooks.compat.nn_internals import child_table
 from fxhooks.errors import UnknownNameError
-from fxhooks.graph import names, slices
-from fxhooks.graph.sites import Site, index_of
-from fxhooks.graph.torchvision_names import CALL, Queries
-from fxhooks.runtime import shims
-from fxhooks.runtime.assumptions.patterns import find_module
-from fxhooks.selection import from_the_end, join
+from fxhooks.ir import names, slices
+from fxhooks.ir.sites import Site, index_of
+from fxhooks.ir.torchvision_names import CALL, Queries
+from fxhooks.objects.patterns import find_module
+from fxhooks.objects.selection import from_the_end, join
 
 MODE_NAMES = {True: "train", False: "eval"}
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import nn
 
+from fxhooks import shims
 from fxhooks.compat import nn_internals
-from fxhooks.graph.safe_copies import kept_from_hooks
-from fxhooks.nesting import Args, Kwargs
-from fxhooks.runtime import shims
+from fxhooks.objects.nesting import Args, Kwargs
+from fxhooks.objects.safe_copies import kept_from_hooks
 
 Features = dict[str, Any]
 

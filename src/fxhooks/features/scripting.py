@@ -12,7 +12,7 @@ import traceback
 
 from torch import fx, nn
 
-from fxhooks.editing.stripping import strip
+from fxhooks.passes.stripping import strip
 
 
 def stripped_while_scripted(extractor: fx.GraphModule) -> nn.Module:

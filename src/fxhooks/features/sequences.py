@@ -17,9 +17,9 @@ from typing import Any
 from torch import fx
 from torch.utils.checkpoint import checkpoint
 
-from fxhooks.graph import effects
-from fxhooks.graph.folding import Folding
-from fxhooks.runtime import nodes, structures
+from fxhooks.ir import effects, nodes
+from fxhooks.ir.folding import Folding
+from fxhooks.objects import structures
 
 _PURE_BUILTINS = {"range", "len", "enumerate"}
 

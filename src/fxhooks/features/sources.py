@@ -12,22 +12,22 @@ from typing import Any
 
 from torch import fx, nn
 
+from fxhooks import shims
+from fxhooks.assumptions.facts import NOT_COMPILED, Fact
+from fxhooks.codegen.entry import EntryCheck, stale_graph
+from fxhooks.codegen.generator import HookCodeGen
 from fxhooks.compat import fx_internals
-from fxhooks.editing.leaving import takes_optional_input
+from fxhooks.eager.hook import Hook
 from fxhooks.errors import HookError, TraceError
 from fxhooks.features.requests import MODE_NAMES
-from fxhooks.graph import names
-from fxhooks.graph.sites import Site
-from fxhooks.graph.torchvision_names import listed_names
-from fxhooks.runtime import nodes, shims
-from fxhooks.runtime.assumptions import patterns
-from fxhooks.runtime.assumptions.facts import NOT_COMPILED, Fact
-from fxhooks.runtime.code.generator import HookCodeGen, provenance_of, provenance_or_blank
-from fxhooks.runtime.entry import EntryCheck, stale_graph
-from fxhooks.runtime.hooks.table import Hook
+from fxhooks.ir import names, nodes
+from fxhooks.ir.provenance import Provenance, Recipe, provenance_of, provenance_or_blank
+from fxhooks.ir.sites import Site
+from fxhooks.ir.torchvision_names import listed_names
+from fxhooks.objects import patterns
+from fxhooks.passes.leaving import takes_optional_input
+from fxhooks.runtime.api import graph_for_leaving
 from fxhooks.runtime.module import TracedModule
-from fxhooks.runtime.provenance import Provenance, Recipe
-from fxhooks.tracing.api import graph_for_leaving
 from fxhooks.tracing.failures import NeedsExamples
 from fxhooks.tracing.modules.inputs import Concrete
 from fxhooks.tracing.tracer import HookTracer, method_of, model_of, trace_like_stock

@@ -10,9 +10,12 @@ from typing import NamedTuple
 from torch import fx, nn
 from torch.fx.node import Argument
 
+from fxhooks.assumptions.facts import Fact
+from fxhooks.codegen import retracing
+from fxhooks.codegen.generator import HookCodeGen, make_savable
 from fxhooks.compat import nn_internals
 from fxhooks.compat.nn_internals import CALL_HOOK_STATE, PRE_HOOKS
-from fxhooks.editing.stripping import refuse_own_call
+from fxhooks.eager.hook import Hook
 from fxhooks.errors import HookError, describe_path
 from fxhooks.features import attention_parts
 from fxhooks.features.boundary import Boundary, Cut, drop_unused
@@ -20,25 +23,17 @@ from fxhooks.features.extractor import FeatureExtractor, Layout
 from fxhooks.features.pruning import Pruning, written_attributes
 from fxhooks.features.sources import graphs_to_split
 from fxhooks.features.value_analysis import ValueAnalysis
-from fxhooks.graph import attention
-from fxhooks.graph.call_tree import CallTree
-from fxhooks.graph.sites import Site, leaf_round
-from fxhooks.runtime import nodes, retracing
-from fxhooks.runtime.assumptions.facts import Fact
-from fxhooks.runtime.assumptions.patterns import Equal
-from fxhooks.runtime.code.generator import (
-    HookCodeGen,
-    make_savable,
-    provenance_of,
-    provenance_or_blank,
-)
-from fxhooks.runtime.code.signature import Convention
-from fxhooks.runtime.hooks import insertion
-from fxhooks.runtime.hooks.table import Hook
+from fxhooks.ir import attention, nodes
+from fxhooks.ir.call_tree import CallTree
+from fxhooks.ir.provenance import Provenance, provenance_of, provenance_or_blank
+from fxhooks.ir.signature import Convention
+from fxhooks.ir.sites import Site, leaf_round
+from fxhooks.objects.patterns import Equal
+from fxhooks.objects.selection import join
+from fxhooks.objects.structures import LITERALS
+from fxhooks.passes.stripping import refuse_own_call
+from fxhooks.runtime import insertion
 from fxhooks.runtime.module import TracedModule
-from fxhooks.runtime.provenance import Provenance
-from fxhooks.runtime.structures import LITERALS
-from fxhooks.selection import join
 
 
 def split(gm: fx.GraphModule, at: str | Sequence[str]) -> list[fx.GraphModule]:

@@ -22,10 +22,9 @@ from torch import fx, nn
 
 from fxhooks.compat import dispatcher
 from fxhooks.errors import HookError, UnreachableHookWarning
-from fxhooks.graph import attention
-from fxhooks.graph.safe_copies import copy_on_gradient_path
-from fxhooks.nesting import leaves, map_tensors
-from fxhooks.runtime import nodes
+from fxhooks.ir import attention, nodes
+from fxhooks.objects.nesting import leaves, map_tensors
+from fxhooks.objects.safe_copies import copy_on_gradient_path
 
 # The kinds of tap, besides the names of the parts of a multi-head layer's attention
 OUTPUT, INPUT, NODE = "output", "input", "node"

@@ -9,15 +9,16 @@ import torch
 from torch import fx, nn
 from torch.fx.node import Argument
 
+from fxhooks import shims
 from fxhooks.compat import nn_internals
 from fxhooks.features import packing
-from fxhooks.graph import effects
-from fxhooks.graph.call_tree import CallTree
-from fxhooks.graph.folding import REFILLS, Folding
-from fxhooks.graph.memory import Memory
-from fxhooks.graph.torchvision_names import node_names
-from fxhooks.runtime import nodes, shims, structures
-from fxhooks.runtime.assumptions.patterns import find_module
+from fxhooks.ir import effects, nodes
+from fxhooks.ir.call_tree import CallTree
+from fxhooks.ir.folding import REFILLS, Folding
+from fxhooks.ir.memory import Memory
+from fxhooks.ir.torchvision_names import node_names
+from fxhooks.objects import structures
+from fxhooks.objects.patterns import find_module
 
 _READERS = (operator.getitem, getattr, structures.raw_item)
 _BUILDERS = (structures.closure, structures.partial, structures.bind)

@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from fxhooks.nesting import tensors_in
+from fxhooks.objects.nesting import tensors_in
 from fxhooks.recording.copies import version_of
 from fxhooks.recording.transforms import layers
 

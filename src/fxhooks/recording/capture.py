@@ -7,8 +7,10 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from fxhooks import lock
 from fxhooks.compat.recording import inside_transform, uncompiled
-from fxhooks.editing.node_hooks import observe
+from fxhooks.hooks.node_hooks import observe
+from fxhooks.objects.selection import Selector, flatten
 from fxhooks.recording.manager import IoDict
 from fxhooks.recording.probes import map_leaves
 from fxhooks.recording.recording import Plan, Recording
@@ -19,8 +21,6 @@ from fxhooks.recording.targets import (
     shared_callers,
     sort_targets,
 )
-from fxhooks.runtime.view import lock
-from fxhooks.selection import Selector, flatten
 
 _VALUE_KEYS = ("input", "kwargs", "output")
 _GRADIENT_KEYS = ("grad_input", "grad_output")

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxhooks.compat.dispatcher import mutation_count
-from fxhooks.equality import identical
-from fxhooks.nesting import leaves, map_tensors
+from fxhooks.objects.equality import identical
+from fxhooks.objects.nesting import leaves, map_tensors
+from fxhooks.objects.structures import copy_with, storage_of
 from fxhooks.recording.transforms import layers
-from fxhooks.runtime.structures import copy_with, storage_of
 
 Store = Callable[[Tensor], Any]
 

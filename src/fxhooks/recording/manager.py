@@ -16,9 +16,9 @@ from torch.utils.hooks import RemovableHandle
 from fxhooks.compat.checkpoints import is_recomputing
 from fxhooks.compat.nn_internals import PRE_HOOKS
 from fxhooks.compat.recording import compilable_attributes, inside_transform, uncompiled
-from fxhooks.editing.node_hooks import observe
 from fxhooks.errors import HookError, describe_path
-from fxhooks.nesting import Args, tensors_in
+from fxhooks.hooks.node_hooks import observe
+from fxhooks.objects.nesting import Args, tensors_in
 from fxhooks.recording.copies import Copier, Snapshot
 from fxhooks.recording.targets import (
     ignore,

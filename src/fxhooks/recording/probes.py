@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fxhooks.compat.recording import inside_transform, outside_of
-from fxhooks.nesting import (
+from fxhooks.objects.nesting import (
     Nest,
     children,
     map_tensors,

@@ -19,10 +19,11 @@ from torch.utils.hooks import RemovableHandle
 from fxhooks.compat import recording as compat
 from fxhooks.compat.checkpoints import is_recomputing
 from fxhooks.compat.dispatcher import saved_tensor_hooks_are_allowed
-from fxhooks.editing.node_hooks import observe
-from fxhooks.errors import HookError, UnreachableHookWarning, describe_path
-from fxhooks.graph.unseen import can_be_called
-from fxhooks.nesting import Args, Kwargs, map_tensors
+from fxhooks.errors import HookError, UnreachableHookWarning, callers_level, describe_path
+from fxhooks.hooks.node_hooks import observe
+from fxhooks.ir.unseen import can_be_called
+from fxhooks.objects.nesting import Args, Kwargs, map_tensors
+from fxhooks.objects.selection import glob
 from fxhooks.recording import threads
 from fxhooks.recording.aliases import Aliases, memory_of
 from fxhooks.recording.copies import Copier
@@ -30,8 +31,6 @@ from fxhooks.recording.manager import IoDict, unwrap_single
 from fxhooks.recording.probes import Probed, differentiate, with_zero
 from fxhooks.recording.targets import ignore, patches_of_outputs
 from fxhooks.recording.transforms import escaped_from_vmap, shed_finished
-from fxhooks.runtime.view.fallbacks import callers_level
-from fxhooks.selection import glob
 
 # PyTorch numbers hooks from a counter that has no lock.
 _REGISTRATION = threading.RLock()

@@ -7,15 +7,15 @@ from typing import Any
 from torch import fx, nn
 
 from fxhooks.compat.nn_internals import child_table
-from fxhooks.editing.hook_list import node_hooks_of
-from fxhooks.editing.node_hooks import graphs_of
 from fxhooks.errors import HookError, describe_path
-from fxhooks.graph.names import warn_of_other_reading
-from fxhooks.graph.sites import index_of
-from fxhooks.graph.unseen import can_be_called, module_at
+from fxhooks.hooks.hook_list import node_hooks_of
+from fxhooks.hooks.node_hooks import graphs_of
+from fxhooks.ir.names import warn_of_other_reading
+from fxhooks.ir.nodes import fires_hooks, prefixes
+from fxhooks.ir.sites import index_of
+from fxhooks.ir.unseen import can_be_called, module_at
+from fxhooks.objects.selection import Selector, flatten, from_the_end, glob, join, select
 from fxhooks.runtime.module import TracedModule
-from fxhooks.runtime.nodes import fires_hooks, prefixes
-from fxhooks.selection import Selector, flatten, from_the_end, glob, join, select
 
 _WRAPPERS = {"DataParallel", "DistributedDataParallel", "FullyShardedDataParallel"}
 _USE_ATTACH = (

@@ -2,7 +2,7 @@
 
 import torch
 
-from fxhooks.nesting import tensors_in
+from fxhooks.objects.nesting import tensors_in
 
 
 def layers(tensor: torch.Tensor) -> list[torch.Tensor]:

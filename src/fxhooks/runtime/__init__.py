@@ -1,1 +1,1 @@
-"""What a traced module needs in order to run."""
+"""The traced module, its set of graphs, and the choice between them at each call."""

@@ -24,22 +24,23 @@ from typing import cast
 import torch
 from torch import fx, nn
 
+from fxhooks.assumptions.facts import NOT_COMPILED, own_method
+from fxhooks.codegen import retracing
+from fxhooks.codegen.entry import Values, stale_graph
+from fxhooks.codegen.exits import Stop
 from fxhooks.compat import compilers, fx_internals
+from fxhooks.eager.hook import Hook
 from fxhooks.errors import FxHooksError, GuardError, TraceError, UnreachableHookWarning
-from fxhooks.nesting import Args, Kwargs
-from fxhooks.runtime import guards, retracing
-from fxhooks.runtime.assumptions.facts import NOT_COMPILED
-from fxhooks.runtime.code.compiled import CompiledGraph, Program, Standing
-from fxhooks.runtime.code.exits import Stop
-from fxhooks.runtime.copies import forward_of
-from fxhooks.runtime.entry import Values, stale_graph
-from fxhooks.runtime.hooks.registry import NodeHooks
-from fxhooks.runtime.hooks.table import Hook
-from fxhooks.runtime.provenance import Recipe
-from fxhooks.runtime.view.edits import Baseline
-from fxhooks.runtime.view.fallbacks import FALLBACKS, own_method, refuse_circle
-from fxhooks.runtime.view.growth import Growth, View, assumption_in, kind_of
-from fxhooks.runtime.view.lock import exclusively, may_trace, uncompiled
+from fxhooks.ir import guards
+from fxhooks.ir.provenance import Recipe
+from fxhooks.lock import exclusively, may_trace, uncompiled
+from fxhooks.objects.copies import forward_of
+from fxhooks.objects.nesting import Args, Kwargs
+from fxhooks.runtime.compiled import CompiledGraph, Program, Standing
+from fxhooks.runtime.edits import Baseline
+from fxhooks.runtime.fallbacks import FALLBACKS, refuse_circle
+from fxhooks.runtime.growth import Growth, View, assumption_in, kind_of
+from fxhooks.runtime.node_hooks import NodeHooks
 
 GRAPHS = "_fxhooks_graphs"  # a key in a traced module's __dict__
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import fx, nn
 
-from fxhooks.runtime import guards, nodes
+from fxhooks.ir import guards, nodes
 from fxhooks.tables import counted, describe_line, describe_shapes, short_source, text_table
 
 Described = Sequence[tuple[fx.Graph, str]]  # each graph that serves, with why it was traced

@@ -15,26 +15,27 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx.graph import PythonCode
 from torch.utils.hooks import RemovableHandle
 
+from fxhooks import shims
+from fxhooks.assumptions.facts import MODEL, Fact
+from fxhooks.codegen.exporting import graph_that_calls
+from fxhooks.codegen.generator import HookCodeGen, load_graph, save_graph
+from fxhooks.codegen.retracing import FurnishingCodeGen
 from fxhooks.compat import fx_internals, module_view, nn_internals
 from fxhooks.compat.fx_internals import CODE, GRAPH
 from fxhooks.compat.nn_internals import CALL_HOOK_STATE, child_table
+from fxhooks.eager.hook import Hook, Request
 from fxhooks.errors import HookError, TraceError
-from fxhooks.nesting import Args, Kwargs
-from fxhooks.runtime import encoding, listing, nodes, shims
-from fxhooks.runtime.assumptions.facts import MODEL, Fact
-from fxhooks.runtime.assumptions.patterns import MODULE, Absent, ModuleAt, Names, Parts, find_module
-from fxhooks.runtime.code.exporting import graph_that_calls
-from fxhooks.runtime.code.generator import HookCodeGen, load_graph, provenance_of, save_graph
-from fxhooks.runtime.copies import shallow_copy
+from fxhooks.ir import encoding, nodes
+from fxhooks.ir.provenance import Provenance, Recipe, provenance_of
+from fxhooks.objects import stand_ins
+from fxhooks.objects.copies import shallow_copy
+from fxhooks.objects.nesting import Args, Kwargs
+from fxhooks.objects.parametrizing import follow_class_change
+from fxhooks.objects.patterns import MODULE, Absent, ModuleAt, Names, Parts, find_module
+from fxhooks.objects.selection import join
+from fxhooks.runtime import classes, insertion, listing
+from fxhooks.runtime.fallbacks import FALLBACKS, Fallbacks
 from fxhooks.runtime.graphs import GRAPHS, GraphSet
-from fxhooks.runtime.hooks import insertion
-from fxhooks.runtime.hooks.table import Hook, Request
-from fxhooks.runtime.parametrizing import follow_class_change
-from fxhooks.runtime.provenance import Provenance, Recipe
-from fxhooks.runtime.retracing import FurnishingCodeGen
-from fxhooks.runtime.view import classes, stand_ins
-from fxhooks.runtime.view.fallbacks import FALLBACKS, Fallbacks
-from fxhooks.selection import join
 
 # Keys in a traced module's __dict__
 _UNTRACED = "_fxhooks_untraced"  # why it has no graph yet

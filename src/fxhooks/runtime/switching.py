@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from torch import fx, nn
 
 from fxhooks.errors import TraceError
+from fxhooks.ir.provenance import Recipe
 from fxhooks.runtime.module import TracedModule
-from fxhooks.runtime.provenance import Recipe
 
 
 class SwitchingModule(TracedModule):

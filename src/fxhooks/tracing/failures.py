@@ -5,7 +5,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from fxhooks.errors import TraceError
-from fxhooks.runtime.provenance import Attribute, Recipe
+from fxhooks.ir.provenance import Attribute, Recipe
 from fxhooks.tracing.cpython import frames
 
 

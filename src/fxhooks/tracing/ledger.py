@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from fxhooks.runtime.assumptions.facts import (
+from fxhooks.assumptions.facts import (
     TIES,
     UNHOOKED,
     AmbientFact,
@@ -12,9 +12,9 @@ from fxhooks.runtime.assumptions.facts import (
     ResultOf,
     Tied,
 )
-from fxhooks.runtime.assumptions.patterns import TENSOR, OfType, Pattern
-from fxhooks.runtime.nodes import Place
-from fxhooks.runtime.provenance import Attribute
+from fxhooks.ir.nodes import Place
+from fxhooks.ir.provenance import Attribute
+from fxhooks.objects.patterns import TENSOR, OfType, Pattern
 from fxhooks.tracing.journal import Journal
 
 

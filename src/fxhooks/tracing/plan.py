@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterable
 from types import FunctionType
 
-from fxhooks.nesting import Keys
-from fxhooks.runtime.provenance import Attribute
+from fxhooks.ir.provenance import Attribute
+from fxhooks.objects.nesting import Keys
 
 
 @dataclasses.dataclass

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 
 from torch import fx, nn
 
+from fxhooks import shims
 from fxhooks.errors import TraceError
-from fxhooks.runtime import nodes, shims
-from fxhooks.runtime.code.generator import provenance_or_blank
-from fxhooks.runtime.provenance import Attribute
+from fxhooks.ir import nodes
+from fxhooks.ir.provenance import Attribute, provenance_or_blank
 from fxhooks.tracing.examples import specs
 from fxhooks.tracing.options import AnyFunction, Args, Options, Until
 from fxhooks.tracing.plan import Plan

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fxhooks.autowrap import EINOPS
 from fxhooks.compat import dispatcher
-from fxhooks.graph import effects
+from fxhooks.ir import effects
 
 
 class Treatment(enum.Enum):

@@ -11,12 +11,11 @@ from functools import partial
 import torch
 from torch import compiler, fx, nn
 
+from fxhooks import lock
+from fxhooks.assumptions.facts import COMPILER, AmbientFact, own_method
 from fxhooks.compat import dispatcher, fx_internals
 from fxhooks.errors import TraceError
-from fxhooks.runtime.assumptions.facts import COMPILER, AmbientFact
-from fxhooks.runtime.provenance import Provenance
-from fxhooks.runtime.view import lock
-from fxhooks.runtime.view.fallbacks import own_method
+from fxhooks.ir.provenance import Provenance
 from fxhooks.tracing.catching.builtins import Builtins
 from fxhooks.tracing.catching.context_variables import ContextVariables
 from fxhooks.tracing.catching.functions import Functions, OperationMode

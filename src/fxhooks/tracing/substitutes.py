@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import fx
 
-from fxhooks.runtime.assumptions.facts import ORIGINAL
+from fxhooks.assumptions.facts import ORIGINAL
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.options import AnyFunction
 from fxhooks.tracing.session import Session

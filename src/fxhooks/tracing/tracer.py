@@ -10,16 +10,16 @@ from typing import Any, cast
 import torch
 from torch import fx, nn
 
+from fxhooks.assumptions.facts import MODEL
+from fxhooks.codegen.generator import HookCodeGen
 from fxhooks.compat import nn_internals
 from fxhooks.compat.tracing import out_of_the_callers_sight
 from fxhooks.errors import TraceError, describe_path
-from fxhooks.graph import effects
-from fxhooks.nesting import as_arguments
-from fxhooks.runtime.assumptions.facts import MODEL
-from fxhooks.runtime.code.generator import HookCodeGen, provenance_of
-from fxhooks.runtime.copies import without_own_forwards
-from fxhooks.runtime.provenance import Provenance
-from fxhooks.selection import Selector, flatten, select
+from fxhooks.ir import effects
+from fxhooks.ir.provenance import Provenance, provenance_of
+from fxhooks.objects.copies import without_own_forwards
+from fxhooks.objects.nesting import as_arguments
+from fxhooks.objects.selection import Selector, flatten, select
 from fxhooks.tracing.examples.log import Diverged
 from fxhooks.tracing.examples.shadows import copy_in_mode, is_parallel
 from fxhooks.tracing.examples.watcher import CannotTry

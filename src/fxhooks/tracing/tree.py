@@ -8,8 +8,8 @@ from torch import nn
 
 from fxhooks.compat.nn_internals import buffer_table, child_table, parameter_table
 from fxhooks.errors import TraceError, describe_path
-from fxhooks.runtime.assumptions.patterns import find_module
-from fxhooks.selection import first_lazy_path, join
+from fxhooks.objects.patterns import find_module
+from fxhooks.objects.selection import first_lazy_path, join
 
 
 class Tree:

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from fxhooks.compat.nn_internals import child_table
-from fxhooks.equality import dense, shape_of
-from fxhooks.selection import Selector, select
-from fxhooks.state import collector_paused
+from fxhooks.objects.equality import dense, shape_of
+from fxhooks.objects.selection import Selector, select
+from fxhooks.objects.state import collector_paused
 from fxhooks.tables import counted, html_table, path_label, text_table
 from fxhooks.validation.feeding import Feeder, nesting_levels
 from fxhooks.validation.inputs import as_inputs

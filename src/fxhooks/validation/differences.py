@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fxhooks.equality import dense, identical, shape_of
+from fxhooks.objects.equality import dense, identical, shape_of
 from fxhooks.validation.snapshots import Container, Snapshot, TensorCopy
 
 _NOTHING = object()

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from fxhooks.equality import shape_of
-from fxhooks.nesting import Args, Kwargs, children, map_tensors
+from fxhooks.objects.equality import shape_of
+from fxhooks.objects.nesting import Args, Kwargs, children, map_tensors
 from fxhooks.validation.inputs import named_arguments
 from fxhooks.validation.runs import END, START, Event
 from fxhooks.validation.snapshots import holds_values, places_in, tensors_of

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from fxhooks.nesting import tensors_in
+from fxhooks.objects.nesting import tensors_in
 
 
 def is_differentiable(tensor: torch.Tensor) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from fxhooks.nesting import Args, Keys, Kwargs, as_arguments, map_tensors, tensors_by_place
+from fxhooks.objects.nesting import Args, Keys, Kwargs, as_arguments, map_tensors, tensors_by_place
 from fxhooks.recording.aliases import memory_of
 from fxhooks.validation.gradients import is_differentiable
 

@@ -18,12 +18,12 @@ from fxhooks.compat.nn_internals import (
     global_hook_tables,
     parameter_table,
 )
-from fxhooks.equality import identical
 from fxhooks.errors import FxHooksError, describe_path
+from fxhooks.objects.equality import identical
+from fxhooks.objects.selection import first_lazy_path
+from fxhooks.objects.state import Piece, piece_of, same_members, walk
+from fxhooks.objects.structures import ATOMS, refill, storage_of
 from fxhooks.runtime.module import TracedModule
-from fxhooks.runtime.structures import ATOMS, refill, storage_of
-from fxhooks.selection import first_lazy_path
-from fxhooks.state import Piece, piece_of, same_members, walk
 from fxhooks.validation.snapshots import copy_values, is_record
 
 # Enough for a cache of caches of layers, without following a back-reference into a whole program.

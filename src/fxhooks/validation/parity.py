@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from fxhooks.errors import ParityError
-from fxhooks.state import collector_paused
+from fxhooks.objects.state import collector_paused
 from fxhooks.validation.differences import Tolerance
 from fxhooks.validation.inputs import as_inputs
 from fxhooks.validation.isolation import require_runnable

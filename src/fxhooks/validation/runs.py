@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxhooks.assumptions.check import MODEL
 from fxhooks.compat.nn_internals import buffer_table, parameter_table
-from fxhooks.editing.node_hooks import observe
+from fxhooks.eager.hook import Hook
 from fxhooks.errors import EagerFallbackWarning
-from fxhooks.nesting import Args, Kwargs, tensors_by_place
-from fxhooks.runtime.assumptions.check import MODEL
-from fxhooks.runtime.hooks.table import Hook
-from fxhooks.runtime.view.fallbacks import FALLBACKS, Fallbacks
+from fxhooks.hooks.node_hooks import observe
+from fxhooks.objects.nesting import Args, Kwargs, tensors_by_place
+from fxhooks.runtime.fallbacks import FALLBACKS, Fallbacks
 from fxhooks.validation.differences import ABSENT, EXACT, differences
 from fxhooks.validation.gradients import backpropagate
 from fxhooks.validation.inputs import copy_inputs, named_arguments, subscript

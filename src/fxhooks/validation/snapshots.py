@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxhooks.equality import identical
-from fxhooks.nesting import children, walk
-from fxhooks.runtime.structures import ATOMS, attributes_of, is_array
+from fxhooks.objects.equality import identical
+from fxhooks.objects.nesting import children, walk
+from fxhooks.objects.structures import ATOMS, attributes_of, is_array
 
 Snapshot = dict[str, object]
 # Enough for a cache of caches of layers, without following a back-reference into a whole program.

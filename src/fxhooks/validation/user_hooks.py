@@ -9,23 +9,23 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from fxhooks.assumptions.facts import UNHOOKED
 from fxhooks.compat.nn_internals import global_hook_tables, has_hooks, hook_tables
-from fxhooks.editing.hook_list import node_hooks_of
-from fxhooks.editing.node_hooks import (
+from fxhooks.eager.hook import Hook
+from fxhooks.hooks.hook_list import node_hooks_of
+from fxhooks.hooks.node_hooks import (
     NodeHookHandle,
     graphs_of,
     register_node_hook,
     register_node_pre_hook,
 )
-from fxhooks.graph import unseen
-from fxhooks.graph.sites import Site
-from fxhooks.runtime.assumptions.facts import UNHOOKED
-from fxhooks.runtime.assumptions.patterns import find_module
-from fxhooks.runtime.code.generator import provenance_of
-from fxhooks.runtime.hooks.table import Hook
+from fxhooks.ir import unseen
+from fxhooks.ir.nodes import entered_path
+from fxhooks.ir.provenance import provenance_of
+from fxhooks.ir.sites import Site
+from fxhooks.objects.patterns import find_module
 from fxhooks.runtime.module import TracedModule
-from fxhooks.runtime.nodes import entered_path
-from fxhooks.runtime.shims import abandon
+from fxhooks.shims import abandon
 
 
 def hook_label(kind: str, hook: object) -> str:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxhooks.runtime.assumptions import facts, patterns
-from fxhooks.runtime.assumptions.patterns import MISSING
+from fxhooks.assumptions import facts
+from fxhooks.objects import patterns
+from fxhooks.objects.patterns import MISSING
 from fxhooks.tracing.catching.variables import Variables
 from fxhooks.tracing.cpython.frames import Origin, origin_of_class
 from fxhooks.tracing.cpython.profile import Phase

@@ -8,8 +8,9 @@ import contextvars
 import dataclasses
 from typing import Any
 
-from fxhooks.runtime import modes, structures
-from fxhooks.state import same_parts
+from fxhooks.ir import modes
+from fxhooks.objects import structures
+from fxhooks.objects.state import same_parts
 from fxhooks.tracing.examples.evaluation import Variables
 from fxhooks.tracing.examples.log import sketch
 from fxhooks.tracing.failures import Cause, Untraceable

@@ -13,12 +13,11 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from fxhooks import nesting
+from fxhooks import shims
+from fxhooks.assumptions.facts import AmbientFact, GlobalFact, ResultOf
 from fxhooks.compat import fx_internals
-from fxhooks.graph import effects
-from fxhooks.runtime import guards, shims, structures
-from fxhooks.runtime.assumptions import patterns
-from fxhooks.runtime.assumptions.facts import AmbientFact, GlobalFact, ResultOf
+from fxhooks.ir import effects, guards
+from fxhooks.objects import nesting, patterns, structures
 from fxhooks.tracing.catching import purity, views
 from fxhooks.tracing.catching.regions import Regions
 from fxhooks.tracing.cpython import frames

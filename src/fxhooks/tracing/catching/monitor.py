@@ -11,16 +11,9 @@ from types import BuiltinFunctionType, FrameType, ModuleType
 import torch
 from torch import compiler
 
+from fxhooks.assumptions.facts import ENVIRONMENT, NOT_COMPILED, AmbientFact, GlobalFact, ResultOf
 from fxhooks.compat import fx_internals
-from fxhooks.runtime import structures
-from fxhooks.runtime.assumptions import patterns
-from fxhooks.runtime.assumptions.facts import (
-    ENVIRONMENT,
-    NOT_COMPILED,
-    AmbientFact,
-    GlobalFact,
-    ResultOf,
-)
+from fxhooks.objects import patterns, structures
 from fxhooks.tracing.catching import purity
 from fxhooks.tracing.catching.context_variables import ContextVariables
 from fxhooks.tracing.catching.functions import is_autograd_apply

@@ -21,7 +21,7 @@ import weakref
 
 import torch
 
-from fxhooks.graph import effects
+from fxhooks.ir import effects
 
 
 class Call(enum.Enum):

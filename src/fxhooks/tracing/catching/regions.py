@@ -11,7 +11,8 @@ from torch import fx
 
 from fxhooks.compat import dispatcher
 from fxhooks.compat.attention_priority import save_priority
-from fxhooks.runtime import modes, structures
+from fxhooks.ir import modes
+from fxhooks.objects import structures
 from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.tracing.cpython.patching import Patcher

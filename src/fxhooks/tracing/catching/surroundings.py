@@ -8,9 +8,9 @@ import sys
 import types
 from collections.abc import Mapping
 
-from fxhooks.runtime import structures
-from fxhooks.runtime.assumptions.facts import AttributesOf, GlobalFact
-from fxhooks.runtime.assumptions.patterns import MISSING, PRESENT, AbsentOr, Equal
+from fxhooks.assumptions.facts import AttributesOf, GlobalFact
+from fxhooks.objects import structures
+from fxhooks.objects.patterns import MISSING, PRESENT, AbsentOr, Equal
 from fxhooks.tracing.catching import views
 from fxhooks.tracing.catching.functions import Functions
 from fxhooks.tracing.catching.variables import Reach, Variables

@@ -14,10 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxhooks.runtime import structures
-from fxhooks.runtime.assumptions import patterns
-from fxhooks.runtime.assumptions.facts import GENERATED, AttributesOf, GlobalFact, Namespace
-from fxhooks.runtime.assumptions.patterns import MISSING, Identical, Pattern
+from fxhooks.assumptions.facts import GENERATED, AttributesOf, GlobalFact, Namespace
+from fxhooks.objects import patterns, structures
+from fxhooks.objects.patterns import MISSING, Identical, Pattern
 from fxhooks.tracing.catching import purity
 from fxhooks.tracing.cpython import bytecode
 from fxhooks.tracing.cpython.frames import Origin, origin_of, origin_of_class, running_frame

@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from fxhooks.runtime.assumptions.facts import ORIGINAL
+from fxhooks.assumptions.facts import ORIGINAL
 from fxhooks.tracing.cpython.frames import running_frame
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.session import Session

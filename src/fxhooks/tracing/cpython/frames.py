@@ -13,7 +13,7 @@ from types import FrameType, ModuleType
 import torch
 
 from fxhooks import errors
-from fxhooks.runtime.assumptions.facts import GENERATED
+from fxhooks.assumptions.facts import GENERATED
 
 
 class Origin(enum.IntEnum):

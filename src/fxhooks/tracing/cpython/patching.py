@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from fxhooks.runtime.assumptions.facts import GENERATED
-from fxhooks.runtime.assumptions.patterns import MISSING
+from fxhooks.assumptions.facts import GENERATED
+from fxhooks.objects.patterns import MISSING
 
 _HANDLER = "<handler>"
 # The functions that `redirect` has made. Those of an earlier trace may await the collector.

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxhooks import nesting
 from fxhooks.compat import compilers, dispatcher, fx_internals
 from fxhooks.compat.tracing import without_function_modes
-from fxhooks.runtime import structures
+from fxhooks.objects import nesting, structures
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples import memory

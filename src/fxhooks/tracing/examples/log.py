@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from fxhooks.runtime import structures
+from fxhooks.objects import structures
 
 Answer = TypeVar("Answer")
 

@@ -8,8 +8,8 @@ import torch
 
 from fxhooks.compat import dispatcher
 from fxhooks.compat import tracing as compat
-from fxhooks.nesting import map_tensors
-from fxhooks.runtime import structures
+from fxhooks.objects import structures
+from fxhooks.objects.nesting import map_tensors
 from fxhooks.tracing.examples.watcher import CannotTry
 from fxhooks.tracing.options import Args, Kwargs
 

@@ -7,6 +7,7 @@ from typing import TypeVar, cast
 import torch
 from torch import nn
 
+from fxhooks.assumptions.facts import declaring_class
 from fxhooks.compat import nn_internals
 from fxhooks.compat.nn_internals import CHILDREN, HOOK_STATE, MODULE_STATE, child_table
 from fxhooks.compat.tracing import (
@@ -14,9 +15,8 @@ from fxhooks.compat.tracing import (
     without_dispatch_modes,
     without_function_modes,
 )
-from fxhooks.runtime import structures
-from fxhooks.runtime.assumptions.facts import declaring_class
-from fxhooks.runtime.copies import shallow_copy
+from fxhooks.objects import structures
+from fxhooks.objects.copies import shallow_copy
 from fxhooks.tracing.examples.sandbox import Sandbox
 from fxhooks.tracing.examples.watcher import CannotTry, Entry, Watcher
 from fxhooks.tracing.tree import Tree

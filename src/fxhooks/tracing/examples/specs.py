@@ -11,9 +11,8 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from fxhooks import nesting
 from fxhooks.errors import TraceError
-from fxhooks.runtime import structures
+from fxhooks.objects import nesting, structures
 
 Nest = TypeVar("Nest")
 

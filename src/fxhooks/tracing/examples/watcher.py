@@ -18,11 +18,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from fxhooks import state
-from fxhooks.runtime import structures
-from fxhooks.runtime.assumptions import patterns
-from fxhooks.runtime.assumptions.patterns import MISSING
-from fxhooks.state import Piece, Reached
+from fxhooks.objects import patterns, state, structures
+from fxhooks.objects.patterns import MISSING
+from fxhooks.objects.state import Piece, Reached
 from fxhooks.tracing.cpython import bytecode
 from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.tracing.tree import Tree

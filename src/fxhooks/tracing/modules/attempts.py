@@ -37,8 +37,9 @@ from collections.abc import Callable
 import torch
 
 from fxhooks.errors import GuardError
-from fxhooks.runtime import nodes, structures
-from fxhooks.runtime.nodes import Constant
+from fxhooks.ir import nodes
+from fxhooks.ir.nodes import Constant
+from fxhooks.objects import structures
 from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.frames import Origin
 from fxhooks.tracing.examples.watcher import Watcher

@@ -10,11 +10,12 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from fxhooks.assumptions import facts
 from fxhooks.compat.nn_internals import CHILDREN, HOOK_STATE, MEMBER_TABLES
-from fxhooks.runtime import nodes, structures
-from fxhooks.runtime.assumptions import facts, patterns
-from fxhooks.runtime.assumptions.patterns import MISSING
-from fxhooks.selection import join
+from fxhooks.ir import nodes
+from fxhooks.objects import patterns, structures
+from fxhooks.objects.patterns import MISSING
+from fxhooks.objects.selection import join
 from fxhooks.tracing.catching.functions import CACHED, Functions, is_autograd_apply
 from fxhooks.tracing.catching.surroundings import Surroundings
 from fxhooks.tracing.catching.variables import Reach

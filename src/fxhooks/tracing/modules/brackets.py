@@ -18,10 +18,12 @@ from typing import Any
 
 from torch import fx
 
-from fxhooks.runtime import guards, layouts, shims
-from fxhooks.runtime.layouts import LIVE
-from fxhooks.runtime.nodes import Constant
-from fxhooks.runtime.structures import forward_of
+from fxhooks import shims
+from fxhooks.ir import guards
+from fxhooks.ir.nodes import Constant
+from fxhooks.objects import layouts
+from fxhooks.objects.layouts import LIVE
+from fxhooks.objects.structures import forward_of
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
 from fxhooks.tracing.values.knowledge import Knowledge
 from fxhooks.tracing.values.proxies import Value

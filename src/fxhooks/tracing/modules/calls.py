@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from fxhooks.assumptions import facts
+from fxhooks.assumptions.facts import own_method
 from fxhooks.compat import dispatcher, nn_internals
-from fxhooks.graph import effects
-from fxhooks.runtime.assumptions import facts
-from fxhooks.runtime.view.fallbacks import own_method
+from fxhooks.ir import effects
 from fxhooks.tracing.catching.context_variables import ContextVariables
 from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.cpython.patching import Patcher

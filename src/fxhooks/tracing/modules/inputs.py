@@ -23,12 +23,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxhooks import nesting
+from fxhooks.assumptions import facts
 from fxhooks.errors import TraceError
-from fxhooks.nesting import Keys
-from fxhooks.runtime import guards, nodes, structures
-from fxhooks.runtime.assumptions import facts, patterns
-from fxhooks.runtime.code.signature import Convention, parameters_of
+from fxhooks.ir import guards, nodes
+from fxhooks.ir.signature import Convention, parameters_of
+from fxhooks.objects import nesting, patterns, structures
+from fxhooks.objects.nesting import Keys
 from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.failures import NeedsExamples
 from fxhooks.tracing.ledger import Ledger

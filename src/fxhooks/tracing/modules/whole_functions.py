@@ -5,7 +5,7 @@ from types import FunctionType
 
 import torch
 
-from fxhooks.runtime.nodes import Constant
+from fxhooks.ir.nodes import Constant
 from fxhooks.tracing.cpython import bytecode
 from fxhooks.tracing.cpython.patching import COPIES, Patcher
 from fxhooks.tracing.cpython.profile import Phase

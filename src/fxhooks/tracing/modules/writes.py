@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxhooks import state
+from fxhooks.assumptions import facts
 from fxhooks.compat import nn_internals
-from fxhooks.runtime import structures
-from fxhooks.runtime.assumptions import facts, patterns
-from fxhooks.runtime.assumptions.patterns import MISSING
-from fxhooks.runtime.provenance import Attribute
+from fxhooks.ir.provenance import Attribute
+from fxhooks.objects import patterns, state, structures
+from fxhooks.objects.patterns import MISSING
 from fxhooks.tracing.examples.log import sketch
 from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.failures import Cause

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxhooks import shims
+from fxhooks.assumptions import facts
 from fxhooks.compat import fx_internals
-from fxhooks.runtime import modes, nodes, shims, structures
-from fxhooks.runtime.assumptions import facts
+from fxhooks.ir import modes, nodes
+from fxhooks.objects import structures
 from fxhooks.tracing.examples.log import Diverged, Log, sketch
 from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.values.builder import GraphBuilder

@@ -34,11 +34,11 @@ from typing import Any, NoReturn
 
 from torch import fx, nn
 
+from fxhooks.codegen.retracing import mark_wrapped
 from fxhooks.compat import fx_internals
-from fxhooks.graph import effects
-from fxhooks.graph.torchvision_names import assign_names
-from fxhooks.runtime import guards, modes, nodes, structures
-from fxhooks.runtime.retracing import mark_wrapped
+from fxhooks.ir import effects, guards, modes, nodes
+from fxhooks.ir.torchvision_names import assign_names
+from fxhooks.objects import structures
 from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.examples.metadata import describe_example
 from fxhooks.tracing.failures import Cause

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxhooks.runtime import structures
-from fxhooks.runtime.layouts import FIXED, LIVE
+from fxhooks.objects import structures
+from fxhooks.objects.layouts import FIXED, LIVE
 from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.examples.watcher import Watcher

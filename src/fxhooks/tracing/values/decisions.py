@@ -14,8 +14,8 @@ from torch import fx
 
 from fxhooks.compat import fx_internals
 from fxhooks.errors import describe_path
-from fxhooks.runtime import guards, nodes, structures
-from fxhooks.runtime.assumptions import patterns
+from fxhooks.ir import guards, nodes
+from fxhooks.objects import patterns, structures
 from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.failures import Cause, Untraceable

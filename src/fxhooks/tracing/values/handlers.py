@@ -9,7 +9,7 @@ from types import FrameType
 
 from torch import fx
 
-from fxhooks.graph import effects
+from fxhooks.ir import effects
 from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.failures import Cause, Untraceable
 from fxhooks.tracing.session import Session

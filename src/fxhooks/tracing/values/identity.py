@@ -11,9 +11,8 @@ from types import CodeType, FrameType
 
 import torch
 
-from fxhooks import nesting
-from fxhooks.graph import effects
-from fxhooks.runtime import nodes
+from fxhooks.ir import effects, nodes
+from fxhooks.objects import nesting
 from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.bytecode import Test
 from fxhooks.tracing.cpython.frames import Origin

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxhooks.graph import effects
-from fxhooks.graph.effects import IN_PLACE_OPERATORS
+from fxhooks.ir import effects
+from fxhooks.ir.effects import IN_PLACE_OPERATORS
 from fxhooks.tracing.examples.evaluation import Outcome
 from fxhooks.tracing.options import Args
 from fxhooks.tracing.values.knowledge import IMMUTABLE, Knowledge

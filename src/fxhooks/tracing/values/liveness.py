@@ -10,7 +10,7 @@ from functools import partial
 
 from torch import fx
 
-from fxhooks.runtime import nodes
+from fxhooks.ir import nodes
 from fxhooks.tracing.values.proxies import Value
 
 

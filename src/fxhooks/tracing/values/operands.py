@@ -14,11 +14,12 @@ import torch
 from torch import fx, nn
 
 from fxhooks.compat import dispatcher, fx_internals
-from fxhooks.equality import identical
-from fxhooks.runtime import nodes, structures
-from fxhooks.runtime.nodes import Constant
-from fxhooks.selection import join
-from fxhooks.state import same_parts
+from fxhooks.ir import nodes
+from fxhooks.ir.nodes import Constant
+from fxhooks.objects import structures
+from fxhooks.objects.equality import identical
+from fxhooks.objects.selection import join
+from fxhooks.objects.state import same_parts
 from fxhooks.tracing.cpython import bytecode
 from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.examples.watcher import ModuleAttribute, ModuleVariable, Watcher

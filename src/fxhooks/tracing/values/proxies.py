@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
-from fxhooks.graph.effects import IN_PLACE_OPERATORS
-from fxhooks.runtime import nodes
+from fxhooks.ir import nodes
+from fxhooks.ir.effects import IN_PLACE_OPERATORS
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
 from fxhooks.tracing.values.knowledge import IMMUTABLE, Knowledge
 

@@ -10,9 +10,8 @@ from torch import fx
 
 from fxhooks.compat import dispatcher
 from fxhooks.errors import TraceError
-from fxhooks.graph import effects
-from fxhooks.graph.effects import IN_PLACE_OPERATORS
-from fxhooks.runtime import guards
+from fxhooks.ir import effects, guards
+from fxhooks.ir.effects import IN_PLACE_OPERATORS
 from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.examples import evaluation
 from fxhooks.tracing.examples.evaluation import Evaluator

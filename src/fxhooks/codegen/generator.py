@@ -1,0 +1,113 @@
+"""The code generator of traced graphs, which carries what the graph assumes."""
+
+import copy
+import inspect
+import weakref
+from collections.abc import Callable, Iterable
+from itertools import takewhile
+
+from torch import fx, nn
+
+from fxhooks.assumptions.check import MODEL, ORIGINALS
+from fxhooks.codegen.entry import EntryCheck
+from fxhooks.codegen.exporting import in_order_of_placeholders
+from fxhooks.codegen.plain_saving import make_savable as make_savable
+from fxhooks.codegen.retracing import refuse_root_hooks
+from fxhooks.codegen.writer import write_forward
+from fxhooks.compat import fx_internals
+from fxhooks.ir import encoding
+from fxhooks.ir.provenance import Provenance, provenance_or_blank
+from fxhooks.objects import stand_ins
+
+
+class HookCodeGen(fx_internals.CustomCodeGen):
+    """Writes the ``forward`` of a traced graph, and holds what is known of that graph.
+
+    FX hands a graph's generator on to copies and rewrites, so they keep the entry check. It also
+    calls the generator whenever a GraphModule is built from the graph or an ``Interpreter`` runs
+    it, which is the only chance to refuse what those would get wrong.
+
+    Attributes:
+        model: the model that was traced.
+        owner: the module whose graph this is. A copy has none until its code is first written.
+    """
+
+    def __init__(self, provenance: Provenance) -> None:
+        super().__init__()
+        self.provenance = provenance
+        self.model: weakref.ref[nn.Module] | None = None
+        self.owner: weakref.ref[fx.GraphModule] | None = None
+
+    def write(
+        self, nodes: Iterable[fx.Node], transform: Callable[[list[str]], list[str]] | None
+    ) -> tuple[str, dict[str, object]]:
+        gm = next((node.graph.owning_module for node in nodes), None)
+        if gm is not None and self.owner is None:
+            self.owner = weakref.ref(gm)
+        if gm is not None and MODEL not in vars(gm):
+            if ORIGINALS not in vars(gm):  # it is being built
+                self._refuse_root_hooks("a plain GraphModule that is built from its graph")
+            self._show_hooks()
+            make_savable(gm)
+            stand_ins.furnish(gm)
+            vars(gm)[ORIGINALS] = stand_ins.original_tree(gm)
+        return write_forward(list(nodes), self.provenance, transform)
+
+    def _show_hooks(self) -> None:
+        """The graph may have been taken from its traced module before that had node hooks."""
+        view = None if self.owner is None else self.owner()
+        if view is not None and MODEL in vars(view):
+            view.fx_graphs()  # type: ignore[operator]
+
+    def _refuse_root_hooks(self, runner: str) -> None:
+        """The traced module of a method has hooks of its own, and does not run the model's."""
+        runs_forward = getattr(self.provenance.recipe, "method", "forward") == "forward"
+        for reference in (self.model if runs_forward else None, self.owner):
+            if reference is not None and (root := reference()) is not None:
+                refuse_root_hooks(root, runner)
+
+    def process_inputs(self, *args: object) -> tuple[object, ...]:
+        """``Interpreter`` calls this instead of running the generated code."""
+        args = in_order_of_placeholders(args, inspect.currentframe())
+        gm = None if self.owner is None else self.owner()
+        if gm is not None and not any(isinstance(each, fx.Proxy) for each in args):
+            self._show_hooks()
+            names = [str(node.target) for node in gm.graph.find_nodes(op="placeholder")]
+            plain = list(takewhile(lambda name: not name.startswith("*"), names))
+            EntryCheck(self.provenance.assumptions, plain).require(gm, args)
+            self._refuse_root_hooks("an Interpreter")
+        return args
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "HookCodeGen":
+        result = copy.copy(self)
+        result.owner = None
+        return result
+
+
+def load_plain(
+    version: int,
+    name: str,
+    state: dict[str, object],
+    saved: encoding.Saved,
+    cls: type[fx.GraphModule] = fx.GraphModule,
+    codegen: fx.CodeGen | None = None,
+) -> fx.GraphModule:
+    """Undo ``reduce_plain``. Without a ``codegen``, the graph gets that of traced graphs."""
+    gm = encoding.new_module(version, cls)
+    fx.GraphModule.__init__(gm, nn.Module(), fx.Graph(), name)
+    vars(gm).update(state)
+    graph = load_graph(saved, gm)
+    if codegen is not None:
+        graph.set_codegen(codegen)
+    gm.graph = graph
+    return gm
+
+
+def save_graph(graph: fx.Graph) -> encoding.Saved:
+    return encoding.encode(graph, provenance_or_blank(graph))
+
+
+def load_graph(saved: encoding.Saved, root: nn.Module) -> fx.Graph:
+    graph, known = encoding.decode(saved, root)
+    graph.set_codegen(HookCodeGen(known))
+    return graph

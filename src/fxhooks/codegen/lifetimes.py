@@ -1,0 +1,77 @@
+"""Liveness: how long generated code keeps each value, and which variables can be shared."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Callable
+
+from torch import fx
+
+from fxhooks import shims
+from fxhooks.ir import guards, modes, nodes
+
+NEVER_STORED = -1
+_NO_VALUE = (guards.guard, guards.keep, modes.close_mode, shims.abandon, *nodes.OPENERS)
+
+
+def last_uses(order: list[fx.Node]) -> dict[fx.Node, int]:
+    """For each node, the position of the node after which its variable is cleared.
+
+    A value that the model's code still held at a guard is kept until then, as eager's frames keep
+    it: the graph that takes over if the guard fails may need it.
+    """
+    positions = {node: position for position, node in enumerate(order)}
+    last = dict(positions)
+    for node, position in positions.items():
+        if node.target is not guards.keep:
+            for each in node.all_input_nodes:
+                last[each] = position
+    decisions = [
+        (node.meta[nodes.BRANCH], position)
+        for position, node in enumerate(order)
+        if nodes.BRANCH in node.meta and node.target is guards.guard
+    ]
+    branches = [branch for branch, _ in decisions]
+    for node, position in last.items():
+        if nodes.target_in(node, _NO_VALUE):
+            last[node] = NEVER_STORED
+        elif node.op == "placeholder":
+            last[node] = len(order)  # the caller holds it anyway
+        elif nodes.shim_path(node) is not None:  # its children are looked up through it
+            calls = [user for user in node.users if user.target is shims.enter]
+            ends = [positions[end] for call in calls for end in call.users if _closes(end)]
+            last[node] = max(position, *ends) if ends and len(ends) >= len(calls) else len(order)
+        elif decisions:
+            # Another graph computes the condition again, so what that uses counts as held.
+            used_by = order[position].meta.get(nodes.SERIAL, -1)
+            count = bisect.bisect_right(branches, max(node.meta.get(nodes.HELD, -1), used_by))
+            if count:
+                last[node] = max(position, decisions[count - 1][1])
+    return last
+
+
+def _closes(node: fx.Node) -> bool:
+    return nodes.target_in(node, nodes.CLOSERS)
+
+
+def share_variables(
+    order: list[fx.Node], start: int, last: dict[fx.Node, int], fresh: Callable[[str], str]
+) -> dict[fx.Node, str]:
+    """A variable for each node from ``start`` on, by linear-scan register allocation.
+
+    ``a = f(x); b = g(a); c = h(b)`` becomes ``v = f(x); v_1 = g(v); v = h(v_1)``.
+
+    CPython keeps frames in chunks of 16 KB. A frame with a variable for each node fills most of
+    one, so that each call from it may allocate and free another, which costs page faults.
+    """
+    variables: dict[fx.Node, str] = {}
+    free: list[str] = []
+    ending: dict[int, list[str]] = defaultdict(list)
+    for position, node in enumerate(order[start:], start):
+        # The code of an `enter` shim also sets the nodes that take its arguments.
+        readers = filter(nodes.is_argument, node.users) if node.target is shims.enter else ()
+        for each in (node, *readers):
+            if each not in variables and each.op != "placeholder" and last[each] != NEVER_STORED:
+                variables[each] = free.pop() if free else fresh("v")
+                ending[last[each]].append(variables[each])
+        free += ending.pop(position, ())
+    return variables

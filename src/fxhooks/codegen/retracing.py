@@ -1,0 +1,321 @@
+"""Handing a graph to stock FX, which knows nothing of the entry check, shims or regions.
+
+Passes such as ``fuse`` and ``prepare_fx`` trace their input again. If that trace ran our generated
+code, it would go into the leaves, which it cannot trace, and would run ``no_grad`` once instead of
+recording it. So the code first looks for proxies, and then *replays* its graph: it copies the nodes
+into the running trace. The new graph gets a ``FurnishingCodeGen``, so that its code does the same.
+"""
+
+import copy
+import dataclasses
+import inspect
+import keyword
+import operator
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxhooks.assumptions.facts import AmbientFact, Assumptions, Fact, describe_argument
+from fxhooks.codegen.exporting import in_order_of_placeholders
+from fxhooks.codegen.plain_saving import make_savable
+from fxhooks.compat import codegen as stock
+from fxhooks.compat import fx_internals, nn_internals
+from fxhooks.errors import HookError
+from fxhooks.ir import guards, nodes
+from fxhooks.objects import patterns, stand_ins
+from fxhooks.objects.copies import shallow_copy, with_own_containers
+from fxhooks.objects.nesting import leaves
+from fxhooks.objects.selection import join
+from fxhooks.objects.structures import LITERALS
+
+# On the copy of a leaf that a pass may change: whether FX quantization leaves it in floats
+_SHIELDED = "_fxhooks_shielded"
+
+
+def add_entry_guards(graph: fx.Graph, assumptions: Assumptions) -> None:
+    """Turn the assumptions on arguments, modes and PyTorch's settings into guard nodes."""
+
+    def check(function: Any, *args: Any) -> fx.Node:
+        node = graph.call_function(function, args)
+        node.meta[nodes.PLUMBING] = True
+        return node
+
+    def require(condition: fx.Node, assumption: object) -> None:
+        message = f"This graph was traced on the assumption that {assumption}. Trace again."
+        graph.call_function(guards.guard, (condition, message))
+
+    def require_match(node: fx.Node, pattern: patterns.Pattern, assumption: object) -> None:
+        """The usual patterns become nodes that TorchScript can compile."""
+        match pattern:
+            case patterns.Anything():
+                return
+            case patterns.Present():
+                condition = check(guards.negation, check(guards.is_none, node))
+            case patterns.AnyTensor():
+                condition = check(guards.has_type, node, "Tensor")
+            case patterns.Equal(None):
+                condition = check(guards.is_none, node)
+            case patterns.Equal(value) if type(value) in LITERALS and value == value:
+                condition = check(operator.eq, node, value)
+            case patterns.OfType(type() as cls):
+                condition = check(guards.has_exact_type, node, cls.__name__)
+            case patterns.Parts(cls, items) if cls in (tuple, list, dict):
+                if not str(node.target).startswith("*"):  # an Interpreter makes a list of those
+                    require_match(node, patterns.OfType(cls), assumption)
+                require(check(operator.eq, check(len, node), len(items)), assumption)
+                for key, item in items:
+                    if cls is dict:
+                        require(check(operator.contains, node, key), assumption)
+                    require_match(check(operator.getitem, node, key), item, assumption)
+                return
+            case _:
+                condition = check(matches, node, check(nodes.Constant(pattern)))
+        require(condition, assumption)
+
+    inputs = {node.target: node for node in graph.find_nodes(op="placeholder")}
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        for name, pattern in assumptions.arguments.items():
+            if name in inputs:
+                require_match(inputs[name], pattern, describe_argument(name, pattern))
+        for fact in filter(is_mode_fact, assumptions.facts):
+            mode = graph.create_node("get_attr", join(fact.path, "training"))
+            require_match(mode, fact.pattern, fact)
+        for setting in assumptions.ambient:
+            if hasattr(torch, setting.query):
+                require(check(has_setting, *setting), setting)
+
+
+def matches(value: object, pattern: patterns.Pattern) -> bool:
+    return pattern.matches(value, None)
+
+
+def has_setting(query: str, args: Any, answer: Any) -> bool:
+    """Whether ``torch.<query>(*args)`` gives ``answer``. TorchScript cannot ask."""
+    if torch.jit.is_scripting():
+        return True
+    else:
+        return AmbientFact(query, args, answer).holds()
+
+
+def is_mode_fact(fact: Fact) -> bool:
+    return fact.name == "training" and isinstance(fact.pattern, patterns.Equal)
+
+
+def is_mode(node: object) -> bool:
+    """Whether this node reads a module's ``training``."""
+    if not isinstance(node, fx.Node) or node.op != "get_attr":
+        return False
+    return str(node.target).rpartition(".")[2] == "training"
+
+
+def mode_fact(mode: fx.Node, root: nn.Module) -> Fact:
+    """The assumption that a node which reads a mode gives what it gives now."""
+    path = str(mode.target).rpartition(".")[0]
+    return Fact(path, "training", patterns.Equal(nodes.fetch(root, str(mode.target))))
+
+
+def mark_wrapped(node: fx.Node) -> None:
+    """Have stock code generation declare a function opaque, so that it survives a retrace."""
+    module = str(getattr(node.target, "__module__", ""))
+    is_traceable = module.partition(".")[0] in ("torch", "_operator", "None")
+    if node.op == "call_function" and not is_traceable and node.target not in (getattr, list, dict):
+        node.meta["is_wrapped"] = True
+
+
+def has_proxies(values: tuple[object, ...]) -> bool:
+    if torch.compiler.is_dynamo_compiling():  # older releases of it cannot follow the walk
+        return False
+    return any(isinstance(each, fx.Proxy) for _, each in leaves(values))
+
+
+class FurnishingCodeGen(stock.ExtensibleCodeGen):
+    """Stock code that ends its open calls and regions after an error, and can be traced again.
+
+    It also furnishes each GraphModule that is built from its graph: that takes hooks at the usual
+    paths, is saved as its nodes, and has its own copy of each leaf in ``shielded``.
+
+    Attributes:
+        keyword_only: the parameters that come after a ``*``.
+        copies_nodes: whether another tracer is given the nodes as they are.
+        shielded: the paths of leaves that stock FX would have traced through, and in which a pass
+            may therefore replace layers. For each, whether that pass is FX quantization.
+    """
+
+    keyword_only: Sequence[str] = ()
+    copies_nodes = True
+    shielded: Mapping[str, bool] = {}
+
+    def before_writing(self, graph: fx.Graph) -> None:
+        for node in graph.nodes:
+            _refuse_unwritable(node)
+            if node.name == "self":  # as for a layer of that name
+                node.name = "self_"
+        gm = graph.owning_module
+        if gm is not None:
+            stand_ins.furnish(gm)
+            make_savable(gm)
+            for path, in_floats in self.shielded.items():
+                _shield_leaf(gm, path, in_floats)
+
+    def gen_fn_def(self, free_vars: list[str], *args: Any, **kwargs: Any) -> str:
+        names = [each.replace(":", " ").split()[0] for each in free_vars]
+        starts = [index for index, name in enumerate(names) if name in self.keyword_only]
+        if starts and not any(name.count("*") == 1 for name in names):
+            free_vars.insert(starts[0], "*")
+        header = super().gen_fn_def(free_vars, *args, **kwargs)
+        inputs = [name.lstrip("*") for name in names if name != "self"]
+        if not (self.copies_nodes and inputs):
+            return header
+        # TorchScript skips these lines. So does the module of to_folder, which has no graph.
+        has_proxy = " or ".join(f"isinstance({name}, torch.fx.Proxy)" for name in inputs)
+        return (
+            f"{header}\n"
+            "    if not torch.jit.is_scripting():\n"
+            f"        if {stock.IS_TRACING} and ({has_proxy}) and hasattr(self, 'graph'):\n"
+            f"            return {stock.OWN_CODEGEN}.copy_into_trace(self, [{', '.join(inputs)}])"
+        )
+
+    def rewrite_body(self, graph: fx.Graph, lines: list[str]) -> list[str]:
+        """Put one ``try`` round the lines from the first opener to the last closer.
+
+        Stock code sets a variable to ``None`` after its last use, which for an opener is its
+        closer. So the variables that are not ``None`` in the handler are those still open.
+        """
+        opened = [node.name for node in graph.nodes if nodes.target_in(node, nodes.OPENERS)]
+        names = set(opened)
+        uses = [i for i, line in enumerate(lines) if names.intersection(re.findall(r"\w+", line))]
+        if not uses:
+            return lines
+        start, end = uses[0], uses[-1] + 1
+        return [
+            *lines[:start],
+            f"{' = '.join(opened)} = None\n",
+            "try:\n",
+            *(f"    {line}" for line in lines[start:end]),
+            "except BaseException as _error:\n",
+            *(f"    if {name} is not None: {name}.unwind(_error)\n" for name in reversed(opened)),
+            "    raise\n",
+            *lines[end:],
+        ]
+
+    def process_inputs(self, *args: object) -> tuple[object, ...]:
+        return in_order_of_placeholders(args, inspect.currentframe())
+
+    def copy_into_trace(self, gm: fx.GraphModule, inputs: list[object]) -> object:
+        """Add the nodes of ``gm`` to the trace that has called it, and return its result."""
+        return replay(gm, gm.graph, Assumptions(), tuple(inputs))
+
+
+def _refuse_unwritable(node: fx.Node) -> None:
+    """Stock FX pastes names into its code, where they might mean something else."""
+    attributes = str(node.target).split(".") if node.op.endswith(("attr", "module")) else []
+    if node.op == "call_method" or (node.target is getattr and isinstance(node.args[1], str)):
+        attributes = [str(node.target if node.op == "call_method" else node.args[1])]
+    for name in (*attributes, *node.kwargs):
+        if name.isidentifier():
+            is_safe = not keyword.iskeyword(name) and unicodedata.is_normalized("NFKC", name)
+        else:  # it is written as getattr(module, "0"), with nothing escaped
+            is_safe = name not in node.kwargs and repr(name)[1:-1] == name and '"' not in name
+        if not is_safe:
+            raise HookError(
+                f"Stock FX cannot write code for the name {name!r}, in node {node.name!r}. Rename "
+                "it, or keep the module that uses it whole, with leaf_modules=."
+            )
+
+
+def _shield_leaf(gm: nn.Module, path: str, in_floats: bool) -> None:
+    """Give ``gm`` a copy of a leaf, in which a pass can replace layers and spare the model."""
+    above, _, name = path.rpartition(".")
+    owner, leaf = patterns.find_module(gm, above), patterns.find_module(gm, path)
+    is_made_by_fx = owner is gm or type(owner) in (nn.Module, stand_ins.StandIn)
+    if not is_made_by_fx or leaf is None or isinstance(leaf, fx.GraphModule):
+        return
+    if nn_internals.child_table(leaf) and vars(leaf).get(_SHIELDED) not in (True, in_floats):
+        own = _kept_in_floats(leaf) if in_floats else with_own_containers(leaf)
+        vars(own)[_SHIELDED] = in_floats
+        nn_internals.child_table(owner)[name] = own
+
+
+def _kept_in_floats(module: nn.Module) -> nn.Module:
+    """A shallow copy that FX quantization leaves alone, as it does a non-traceable module.
+
+    Otherwise it gives the layers in there fake quantizers for training, and never converts them.
+    """
+    result = shallow_copy(module)
+    vars(result)["qconfig"] = None
+    children = nn_internals.child_table(result)
+    children.update({k: _kept_in_floats(v) for k, v in children.items() if v is not None})
+    return result
+
+
+def replay(
+    gm: nn.Module,
+    graph: fx.Graph,
+    assumptions: Assumptions,
+    values: tuple[object, ...],
+    constants: Mapping[str, object] | None = None,
+) -> object:
+    """Copy a graph, shims included, into the trace that has called it with proxies.
+
+    Args:
+        values: one for each placeholder.
+        constants: by name, the nodes to leave out, each with the value that stands for it.
+    """
+    tracer: Any = next(each.tracer for _, each in leaves(values) if isinstance(each, fx.Proxy))
+    is_root = gm is tracer.root
+    if is_root:
+        refuse_root_hooks(gm, "stock FX's trace of it")
+    prefix = "" if is_root else f"{tracer.path_of_module(gm)}."
+    _pass_on_codegen(gm, graph, tracer, prefix)
+    graph = nodes.copy_graph(graph)
+    # Stock FX takes a mode as a constant, and quantization would observe one that is a node.
+    modes = {node: mode_fact(node, gm) for node in graph.nodes if is_mode(node)}
+    known = {**(constants or {}), **{n.name: nodes.fetch(gm, str(n.target)) for n in modes}}
+    facts = dict.fromkeys([*modes.values(), *filter(is_mode_fact, assumptions.facts)])
+    add_entry_guards(graph, dataclasses.replace(assumptions, facts=tuple(facts)))
+    known.update(zip((n.name for n in graph.find_nodes(op="placeholder")), values, strict=False))
+    for node in graph.nodes:
+        if node.name in known or node.op == "output":
+            continue
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: known[each.name])
+        target = prefix + node.target if node.op in ("get_attr", "call_module") else node.target
+        known[node.name] = tracer.create_proxy(node.op, target, args, kwargs, node.name)
+        new = known[node.name].node
+        mark_wrapped(new)
+        if is_root:
+            new.meta.update(node.meta)
+            # Quantization finds a node's settings by the path and the class of its module.
+            for scope in node.meta.get("nn_module_stack", {}).values():
+                tracer.node_name_to_scope[new.name] = scope
+    return fx.map_arg(graph.output_node().args[0], lambda each: known[each.name])
+
+
+def _pass_on_codegen(gm: nn.Module, graph: fx.Graph, tracer: fx.Tracer, prefix: str) -> None:
+    """Give the graph that is being traced a generator for our nodes, unless it has its own."""
+    if type(fx_internals.codegen_of(tracer.graph)) is fx.CodeGen:
+        own = fx_internals.codegen_of(graph)
+        is_inherited = isinstance(own, FurnishingCodeGen) and not prefix
+        tracer.graph.set_codegen(copy.copy(own) if is_inherited else FurnishingCodeGen())
+    codegen = fx_internals.codegen_of(tracer.graph)
+    if isinstance(codegen, FurnishingCodeGen):
+        is_quantization = hasattr(tracer, "skipped_module_classes")
+        # The tracer's own leaves, such as the quantizer's custom modules, keep their settings.
+        opened = [
+            prefix + node.target
+            for node in graph.find_nodes(op="call_module")
+            if not tracer.is_leaf_module(gm.get_submodule(node.target), prefix + node.target)
+        ]
+        codegen.shielded = {**codegen.shielded, **dict.fromkeys(opened, is_quantization)}
+
+
+def refuse_root_hooks(root: nn.Module, runner: str) -> None:
+    """The hooks of a root run round its graph, so whatever only has the graph would skip them."""
+    if nn_internals.has_hooks(root):
+        raise HookError(
+            f"The hooks on the root of {type(root).__name__} would not fire in {runner}. Remove "
+            "them and register them on the result, or trace nn.Sequential(model) instead."
+        )

@@ -1,1 +1,0 @@
-"""Adding hooks to, and taking shims from, a graph that exists."""

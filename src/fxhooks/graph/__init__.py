@@ -1,1 +1,0 @@
-"""Questions and edits on any graph, with no tracer."""

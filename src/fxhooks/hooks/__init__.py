@@ -1,0 +1,1 @@
+"""Registering node hooks on any module, and listing a model's hooks."""

@@ -1,0 +1,148 @@
+"""Node hooks on a GraphModule that is not a traced module, where they are nodes of its graph."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+from torch import fx, nn
+
+from fxhooks.codegen.generator import make_savable
+from fxhooks.compat import fx_internals
+from fxhooks.eager.hook import Hook, lone_node
+from fxhooks.errors import HookError
+from fxhooks.ir import attention, nodes
+from fxhooks.ir.sites import Site
+from fxhooks.runtime import insertion
+from fxhooks.runtime.module import TracedModule
+
+
+def graphs_of(gm: fx.GraphModule) -> list[fx.Graph]:
+    """torchvision's extractor has a graph for each mode."""
+    others = (each for each in vars(gm).values() if isinstance(each, fx.Graph))
+    return list(dict.fromkeys([gm.graph, *others]))
+
+
+def insert(gm: fx.GraphModule, hooks: list[Hook]) -> Callable[[fx.GraphModule], None]:
+    """Put the hooks into each graph of ``gm``. Returns the function that takes them out."""
+    targets: list[object] = []
+    with unwatched(gm) as watched:
+        found = [(hook, hook.site.locate(graph)) for hook in hooks for graph in graphs_of(gm)]
+        for hook in hooks:
+            if not hook.optional and not any(node for each, node in found if each is hook):
+                raise HookError(
+                    f"{hook.site.name!r} has no node in this {type(gm).__name__}. Hook it on the "
+                    "traced module itself."
+                )
+        for hook, node in found:
+            if node is not None and hook.site.inner is not None:
+                watched.setdefault(node, []).append(hook)
+            elif node is not None:
+                node.meta[nodes.FULL_NAME] = hook.site.name
+                put = insertion.put_before if hook.before else insertion.put_after
+                targets.append(put(node, hook.function, hook.with_kwargs).target)
+    # Our saved format has no place for the pytrees of an exported program.
+    if not hasattr(fx_internals.codegen_of(gm.graph), "pytree_info"):
+        make_savable(gm)
+    gm.recompile()
+    return functools.partial(_remove, hooks, targets)
+
+
+def hooks_in(gm: fx.GraphModule) -> list[tuple[Hook, Callable[[], None]]]:
+    """The hooks in the graph that ``gm`` runs, each with a function that takes it out."""
+    found: list[tuple[Hook, Callable[[], None]]] = []
+    for node in gm.graph.nodes:
+        target = node.target
+        if isinstance(target, Watched):
+            found += [(each, functools.partial(_remove, [each], [], gm)) for each in target.hooks]
+        elif isinstance(target, nodes.NodeHook):
+            site = Site(target.name)
+            hook = Hook(site, target.hook, len(node.args) == 1, with_kwargs=target.with_kwargs)
+            found.append((hook, functools.partial(_remove, [], [target], gm)))
+    return found
+
+
+def _remove(hooks: list[Hook], targets: list[object], gm: fx.GraphModule) -> None:
+    inserted = set(map(id, targets))
+    with unwatched(gm) as watched:
+        for node, held in watched.items():
+            watched[node] = [hook for hook in held if hook not in hooks]
+        for graph in graphs_of(gm):
+            for node in [each for each in graph.nodes if id(each.target) in inserted]:
+                insertion.take_out(node)
+    gm.recompile()
+
+
+class Watched:
+    """The target of a node that runs another node's call, and shows hooks its attention's parts.
+
+    The node's first argument holds the leaf that is called, if it is one, and each hook's layer.
+    """
+
+    __name__ = "watched"
+
+    def __init__(self, node: fx.Node, hooks: list[Hook]) -> None:
+        self.name, self.op, self.target, self.hooks = node.name, node.op, node.target, hooks
+
+    def __call__(
+        self, modules: tuple[nn.Module, ...], /, *args: object, **kwargs: object
+    ) -> object:
+        leaf, *layers = modules
+        with contextlib.ExitStack() as stack:
+            for hook, layer in zip(self.hooks, layers, strict=True):
+                assert hook.site.inner is not None
+                node = lone_node(hook.site.name, self.op, self.target)
+                visit = nodes.NodeHook(hook.function, node, hook.with_kwargs).on_part
+                stack.enter_context(attention.watching(layer, visit, part=hook.site.inner.part))
+            if self.op == "call_method":
+                return getattr(args[0], str(self.target))(*args[1:], **kwargs)
+            return (leaf if isinstance(self.target, str) else self.target)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        raise HookError(
+            f"Remove the hook on {self.hooks[0].site.name!r} before you save this graph."
+        )
+
+
+@contextlib.contextmanager
+def unwatched(gm: fx.GraphModule) -> Iterator[dict[fx.Node, list[Hook]]]:
+    """Meanwhile each watched call is a plain node again, so that names lead to it."""
+    graphs = [] if isinstance(gm, TracedModule) else graphs_of(gm)
+    found = [node for graph in graphs for node in graph.nodes if isinstance(node.target, Watched)]
+    watched = dict(map(_unwatch, found))
+    try:
+        yield watched
+    finally:
+        for node, hooks in watched.items():
+            if hooks:
+                _watch(node, hooks)
+
+
+def _watch(node: fx.Node, hooks: list[Hook]) -> None:
+    graph = node.graph
+    layers = [hook.site.inner and hook.site.inner.layer for hook in hooks]
+    paths = [node.target if node.op == "call_module" else None, *layers]
+    with graph.inserting_before(node):
+        modules = tuple(
+            graph.create_node("get_attr", str(path)) if path else None for path in paths
+        )
+    _replace(node, "call_function", Watched(node, hooks), (modules, *node.args))
+
+
+def _unwatch(node: fx.Node) -> tuple[fx.Node, list[Hook]]:
+    target, modules = node.target, nodes.nodes_in(node.args[0])
+    assert isinstance(target, Watched)
+    plain = _replace(node, target.op, target.target, node.args[1:])
+    for each in modules:
+        plain.graph.erase_node(each)
+    return plain, target.hooks
+
+
+def _replace(
+    node: fx.Node, op: str, target: fx.node.Target, args: tuple[fx.node.Argument, ...]
+) -> fx.Node:
+    with node.graph.inserting_before(node):
+        new = node.graph.create_node(op, target, args, node.kwargs)
+    new.name, new.meta = node.name, node.meta
+    node.replace_all_uses_with(new)
+    node.graph.erase_node(node)
+    return new

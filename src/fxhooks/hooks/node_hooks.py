@@ -1,0 +1,311 @@
+"""Hooks on single values of any module: an eager model, a traced module or a stock GraphModule."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import fx, nn
+
+from fxhooks.codegen.writer import is_hookable
+from fxhooks.eager import lasting
+from fxhooks.eager.hook import Hook, Request
+from fxhooks.errors import HookError, UnknownNameError
+from fxhooks.hooks import foreign_hooks
+from fxhooks.ir import attention, names, nodes, unseen
+from fxhooks.ir.sites import Site, index_of
+from fxhooks.ir.torchvision_names import without_number
+from fxhooks.objects.nesting import Args, Kwargs
+from fxhooks.objects.selection import from_the_end, glob, join
+from fxhooks.runtime.module import TracedModule
+
+HookFunction = Callable[..., object]
+Names = str | Sequence[str]
+Resolve = Callable[[Sequence[fx.Graph], nn.Module], list[Hook]]
+
+
+class NodeHookHandle:
+    """Takes node hooks out again, by ``remove()`` or at the end of a ``with`` block.
+
+    Attributes:
+        names: the full names of the values that are sure to be hooked.
+        candidates: the other names that a glob may reach, where no graph shows that. Each may
+            itself end in a glob.
+    """
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.candidates: list[str] = []
+        self._steps: list[tuple[weakref.ref[nn.Module], Callable[[Any], None]]] = []
+
+    def on_removal(self, module: nn.Module, undo: Callable[[Any], None]) -> None:
+        """Have ``remove`` call ``undo(module)``. The handle does not keep the module alive."""
+        self._steps.append((weakref.ref(module), undo))
+
+    def remove(self) -> None:
+        while self._steps:
+            reference, undo = self._steps.pop()
+            if (module := reference()) is not None:
+                undo(module)
+
+    def __enter__(self) -> "NodeHookHandle":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+
+def register_node_hook(
+    gm: nn.Module, name: Names, hook: HookFunction, *, with_kwargs: bool = False
+) -> NodeHookHandle:
+    """Call ``hook(node, args, output)`` after a node. A result other than None replaces the output.
+
+    ``node.meta["name"]`` is the value's full name. On a traced module the hook holds in every
+    graph, and wherever the model's own code runs in place of one.
+
+    Args:
+        gm: an eager model, or a GraphModule, whoever traced it.
+        name: a name from ``summary``, a module's path, a glob, the name of an FX node, or a list.
+        hook: runs after the hooks that the node already has.
+        with_kwargs: whether to call ``hook(node, args, kwargs, output)``.
+
+    Raises:
+        UnknownNameError: a name matches nothing.
+        HookError: what it names has no value that a hook could be given.
+    """
+    return _register(gm, name, hook, False, with_kwargs)
+
+
+def register_node_pre_hook(
+    gm: nn.Module, name: Names, hook: HookFunction, *, with_kwargs: bool = False
+) -> NodeHookHandle:
+    """Call ``hook(node, args)`` before a node. A result other than None replaces the arguments.
+
+    With ``with_kwargs`` the call is ``hook(node, args, kwargs)``, and it may return ``(args,
+    kwargs)``. The other arguments are those of ``register_node_hook``.
+    """
+    return _register(gm, name, hook, True, with_kwargs)
+
+
+def _register(
+    model: nn.Module, where: Names, hook: HookFunction, before: bool, with_kwargs: bool
+) -> NodeHookHandle:
+    if not callable(hook):
+        raise TypeError(
+            f"The hook for node {where!r} must be callable, not a {type(hook).__name__}."
+        )
+
+    def resolver(_: str, queries: list[str]) -> Resolve:
+        return functools.partial(hooks_for, queries, hook, before, with_kwargs=with_kwargs)
+
+    return add_by_name(model, where, resolver)
+
+
+def observe(
+    model: nn.Module,
+    where: Names | None,
+    on_start: HookFunction,
+    on_end: HookFunction,
+    with_node: bool = False,
+) -> NodeHookHandle:
+    """Add hooks that record, and that are neither copied nor saved.
+
+    Args:
+        where: with ``None``, every value that does not go by a module's path.
+        on_start: is called as ``on_start(name, args, kwargs)``, for a value that has arguments.
+        on_end: is called as ``on_end(name, args, kwargs, output)``.
+        with_node: whether to give them the node too, before the name.
+    """
+
+    def named(path: str, function: HookFunction) -> HookFunction:
+        def call(node: fx.Node, args: Args, kwargs: Kwargs, *output: object) -> object:
+            name = join(path, node.meta[nodes.FULL_NAME])
+            return function(*((node, name) if with_node else (name,)), args, kwargs, *output)
+
+        return call
+
+    def resolver(path: str, queries: list[str]) -> Resolve:
+        def resolve(graphs: Sequence[fx.Graph], root: nn.Module) -> list[Hook]:
+            sites = _every_site(graphs, root) if where is None else _sites(queries, graphs, root)
+            return [
+                Hook(site, named(path, function), before, optional=True, with_kwargs=True)
+                for site in sites
+                for function, before in ((on_end, False), (on_start, True))
+                if _problem(site, before, graphs) is None
+            ]
+
+        return resolve
+
+    return add_by_name(model, "**" if where is None else where, resolver, optional=True)
+
+
+def add_by_name(
+    model: nn.Module,
+    where: Names,
+    resolver: Callable[[str, list[str]], Resolve],
+    optional: bool = False,
+) -> NodeHookHandle:
+    """Add the hooks of some names, all or none.
+
+    Args:
+        resolver: is given the path of the module that the names belong to, which is not the model
+            if that holds a GraphModule, and the names within that module.
+        optional: whether the hooks only record.
+    """
+    queries, handle = _as_list(model, where), NodeHookHandle()
+    parts = list(_by_graph_module(model, queries))
+    errors = []
+    try:
+        for path, module, own in parts:
+            request = Request(resolver(path, own), optional, any("*" in each for each in own))
+            try:
+                hooks = _add(module, request, handle)
+            except UnknownNameError as error:
+                if not all("*" in each for each in own):
+                    raise
+                errors.append(error)  # a glob need not match in each part
+                continue
+            for site in dict.fromkeys(hook.site for hook in hooks):
+                found = handle.candidates if site.is_from_glob else handle.names
+                found.append(join(path, site.name))
+        if len(errors) == len(parts):
+            raise errors[0]
+    except BaseException:
+        handle.remove()
+        raise
+    return handle
+
+
+def _as_list(model: nn.Module, where: Names) -> list[str]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"A {type(model).__name__} has no nodes. Pass an nn.Module.")
+    queries = list(where) if isinstance(where, list | tuple) else [where]
+    for name in queries:
+        if not isinstance(name, str):
+            hint = f" Pass its name, {name.name!r}." if isinstance(name, fx.Node) else ""
+            raise TypeError(f"A node is named by a string, not by a {type(name).__name__}.{hint}")
+    if not queries:
+        raise ValueError("The list of names is empty, so the hook would never fire.")
+    return queries  # type: ignore[return-value]
+
+
+def _by_graph_module(
+    model: nn.Module, queries: list[str]
+) -> Iterator[tuple[str, nn.Module, list[str]]]:
+    """Hand each name to the outermost GraphModule on its way, as in a wrapper round one."""
+    if isinstance(model, fx.GraphModule):
+        yield "", model, queries
+        return
+    found: dict[str, list[str]] = {}
+    for query in (from_the_end(model, each) for each in queries):
+        steps = query.split(".")
+        paths = [path for path, _ in model.named_modules()] if "*" in query else None
+        paths = sorted(nodes.prefixes([query]) - {query}) if paths is None else paths
+        inner = [
+            each for each in paths if isinstance(unseen.module_at(model, each), fx.GraphModule)
+        ]
+        for path in (each for each in inner if len(nodes.prefixes([each]) & set(inner)) == 1):
+            for end in range(1, len(steps) + 1):
+                rest = ["**"] * steps[end - 1].endswith("**") + steps[end:]
+                if rest and glob(".".join(steps[:end])).fullmatch(path):
+                    found.setdefault(path, []).append(".".join(rest))
+                    break
+        if "*" in query or not inner:
+            found.setdefault("", []).append(query)
+    for path, own in found.items():
+        yield path, unseen.module_at(model, path), own  # type: ignore[misc]
+
+
+def _add(module: nn.Module, request: Request, handle: NodeHookHandle) -> list[Hook]:
+    if isinstance(module, TracedModule) and (request.is_glob or module.graph_set().is_tentative()):
+        module.graph_set().hooks.add_request(module, request, graphs_of(module))
+        handle.on_removal(module, lambda gm: gm.graph_set().hooks.remove_request(gm, request))
+        return request.hooks
+    if isinstance(module, fx.GraphModule):
+        with foreign_hooks.unwatched(module):
+            hooks = request.resolve(graphs_of(module), module)
+    else:
+        hooks = request.resolve([], module)
+    add_hooks(module, hooks, handle)
+    return hooks
+
+
+def add_hooks(
+    module: nn.Module, hooks: Iterable[Hook], handle: NodeHookHandle | None = None
+) -> NodeHookHandle:
+    """Add hooks whose sites are known, with one handle and at most one compilation."""
+    hooks, handle = list(hooks), handle or NodeHookHandle()
+    if isinstance(module, TracedModule):
+        module.graph_set().add_hooks(module, hooks)
+        handle.on_removal(module, lambda gm: gm.graph_set().hooks.remove(gm, hooks))
+    elif isinstance(module, fx.GraphModule):
+        handle.on_removal(module, foreign_hooks.insert(module, hooks))
+    else:
+        lasting.add(module, hooks)
+        handle.on_removal(module, lambda root: lasting.remove(root, hooks))
+    return handle
+
+
+def graphs_of(gm: fx.GraphModule) -> list[fx.Graph]:
+    """The graphs to resolve names in. A module that is traced at its first call has none yet."""
+    if isinstance(gm, TracedModule):
+        return gm.graph_set().all_graphs()
+    return foreign_hooks.graphs_of(gm)
+
+
+def hooks_for(
+    where: Names,
+    function: HookFunction,
+    before: bool,
+    graphs: Sequence[fx.Graph],
+    root: nn.Module,
+    with_kwargs: bool = False,
+) -> list[Hook]:
+    """One hook for each site that the names stand for. Saved modules refer to this function."""
+    hooks: dict[str, Hook] = {}
+    for name in [where] if isinstance(where, str) else where:
+        sites = _sites([name], graphs, root)
+        problems = [_problem(site, before, graphs) for site in sites]
+        if all(problems):  # a glob may well match some that cannot take the hook
+            raise HookError(problems[0])
+        for site, problem in zip(sites, problems, strict=True):
+            if problem is None:
+                hooks.setdefault(site.name, Hook(site, function, before, with_kwargs=with_kwargs))
+    return list(hooks.values())
+
+
+def _sites(queries: list[str], graphs: Sequence[fx.Graph], root: nn.Module) -> list[Site]:
+    """Names may overlap, and a site then counts once."""
+    with_unseen = isinstance(root, TracedModule)
+    found = (site for each in queries for site in names.resolve(graphs, each, root, with_unseen))
+    return list({site.name: site for site in found}.values())
+
+
+def _every_site(graphs: Sequence[fx.Graph], root: nn.Module) -> list[Site]:
+    later = (names.added_sites(graphs[: end + 1], root) for end in range(len(graphs)))
+    found = [site for table in later for site in table.values() if not names.is_path(site)]
+    if isinstance(root, TracedModule) or not graphs:
+        found += names.only_unseen(graphs, unseen.operations(root, "**"), root)
+    return found
+
+
+def _problem(site: Site, before: bool, graphs: Sequence[fx.Graph]) -> str | None:
+    is_part = site.is_bare and without_number(site.ending) in attention.PARTS
+    if before and (is_part or site.inner is not None):
+        return f"{site.name!r} has no arguments. Use register_node_hook instead."
+    node = next(filter(None, map(site.locate, graphs)), None)
+    if node is None:
+        return None
+    if not is_hookable(node):
+        return (
+            f"Node {node.name!r} has no value to hook. Hook the node that it takes its value "
+            "from, or put a forward hook on the module."
+        )
+    if before and node.op in ("placeholder", "get_attr"):
+        return f"Node {node.name!r} has no arguments. Use register_node_hook instead."
+    if before and site.module != site.name and site.name in index_of(node.graph).dissolved:
+        return (
+            f"Module {site.name!r} has no node of its own in this graph. Name one of its nodes, or "
+            "give the graph its module boundaries with fxhooks.attach(gm, model)."
+        )
+    return None

@@ -1,0 +1,1 @@
+"""A traced graph: its special nodes, its provenance, its calls and the names of its values."""

@@ -1,0 +1,126 @@
+"""What the plumbing of a graph amounts to when no hook runs."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+from torch import fx
+from torch.fx.node import Argument
+
+from fxhooks import shims
+from fxhooks.ir import guards, nodes
+from fxhooks.objects import structures
+from fxhooks.objects.safe_copies import kept_from_hooks
+
+_CONTAINERS = (list, dict, structures.build)
+REFILLS = (structures.refill, structures.amend)
+_READERS = (operator.getitem, getattr, structures.raw_item)
+
+
+class Folding:
+    """For each shim, and each node that reads from one, the value that it would pass on.
+
+    This is copy propagation. With no hook, ``y`` below is ``fc(x)``::
+
+        call = enter(block, (x,), {})     # needless
+        a = call[0]                       # resolves to x
+        b = fc(a)
+        y = leave(call, b)                # resolves to b
+
+    Lists and objects that only exist for hooks to see are looked through as well.
+
+    Args:
+        kept: the ``enter`` nodes of calls whose shims are to stay, and are not looked through.
+    """
+
+    def __init__(self, graph: fx.Graph, kept: Collection[fx.Node] = ()) -> None:
+        self._kept = kept
+        self.values: dict[fx.Node, Argument] = {}
+        # For each container that the graph builds: its items, and its attributes
+        self._contents: dict[fx.Node, tuple[Any, Any]] = {}
+        # The containers that other code has been given, and may have changed
+        self._real: set[fx.Node] = set()
+        # For each node that fills a container again, that container
+        self._refills: dict[fx.Node, fx.Node] = {}
+        for node in graph.nodes:
+            self._visit(node)
+
+    def resolve(self, value: Any) -> Any:
+        """``value``, with each node of plumbing replaced by what it passes on."""
+        return fx.map_arg(value, lambda node: self.values.get(node, node))
+
+    def contents_of(self, node: object) -> tuple[Any, Any] | None:
+        """The items and attributes that a container was last given, if the graph builds it."""
+        return self._contents.get(node) if isinstance(node, fx.Node) else None
+
+    def is_needless(self, node: fx.Node) -> bool:
+        """Whether the node can go, once its users take their values from ``resolve``."""
+        if node in self._refills:
+            return self._refills[node] not in self._real
+        if self._is_kept(node):
+            return False
+        return node in self.values or nodes.target_in(node, (shims.enter, shims.abandon))
+
+    def _is_kept(self, node: fx.Node) -> bool:
+        if nodes.target_in(node, (shims.leave, shims.abandon)) or nodes.is_argument(node):
+            return node.args[0] in self._kept
+        return node in self._kept
+
+    def _visit(self, node: fx.Node) -> None:
+        args = self.resolve(node.args)
+        if self._is_kept(node):
+            self._escape(args)
+        elif node.target is shims.leave:
+            self.values[node] = args[1]
+        elif node.target is kept_from_hooks:
+            self.values[node] = args[0]
+        elif nodes.is_argument(node):
+            self.values[node] = self.resolve(nodes.given_argument(node))
+        elif nodes.target_in(node, _CONTAINERS) and args and not isinstance(args[-1], fx.Node):
+            self._contents[node] = args[1:] if node.target is structures.build else (args[0], {})
+        elif node.target is structures.refill and self.is_virtual(args[0]):
+            self._contents[args[0]] = args[1:]
+            self._refills[node] = args[0]
+        elif node.target is structures.amend and self.is_virtual(args[0]):
+            items, attributes = self._contents[args[0]]
+            items = items if isinstance(items, dict) else dict(enumerate(items))
+            self._contents[args[0]] = {**items, **args[1]}, {**attributes, **args[2]}
+            self._refills[node] = args[0]
+        elif nodes.target_in(node, _READERS) and self._read(node, *args[:2]):
+            pass
+        elif node.target is operator.is_ and args[0] is args[1]:
+            self.values[node] = True
+        elif node.target is len and self.is_virtual(args[0]):
+            self.values[node] = len(self._contents[args[0]][0])
+        elif node.target is operator.eq and all(type(each) is int for each in args):
+            self.values[node] = args[0] == args[1]
+        elif node.target is guards.guard and args[0] is True:
+            self.values[node] = None
+        elif node.target is not shims.enter:
+            self._escape((args, self.resolve(node.kwargs)))
+
+    def is_virtual(self, value: object) -> bool:
+        """Whether this is a container whose contents are known for sure."""
+        return isinstance(value, fx.Node) and value in self._contents and value not in self._real
+
+    def _read(self, node: fx.Node, source: Any, key: object) -> bool:
+        """Note what a node reads from a container, if that is known, and say whether it is."""
+        if not isinstance(key, int | str):
+            return False
+        group = source
+        if self.is_virtual(source):
+            items, attributes = self._contents[source]
+            group = attributes if node.target is getattr else items
+        elif node.target is getattr or isinstance(source, fx.Node):
+            return False
+        try:
+            self.values[node] = group[key]
+        except (KeyError, IndexError, TypeError):
+            return False
+        return True
+
+    def _escape(self, value: Argument) -> None:
+        for node in nodes.nodes_in(value):
+            if self.is_virtual(node):
+                self._real.add(node)
+                self._escape(self._contents[node])

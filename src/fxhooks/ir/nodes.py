@@ -1,0 +1,300 @@
+"""The special nodes of a traced graph, and questions about them."""
+
+import copy
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from fxhooks import shims
+from fxhooks.errors import HookError
+from fxhooks.ir import guards, modes
+from fxhooks.objects import stand_ins, structures
+from fxhooks.objects.nesting import Args, Kwargs
+
+# Keys of Node.meta
+PLUMBING = "fxhooks_plumbing"  # the node serves a shim or a guard; the model never wrote it
+NAME = "fxhooks_name"  # its place among the feature extractor's names, and its name
+TENSOR = "fxhooks_tensor"  # True for a tensor, False for a number or size; absent if not known
+SERIAL = "fxhooks_serial"  # its number in the trace, the same in graphs that share a prefix
+BRANCH = "fxhooks_branch"  # on a guard: the serial at which its decision began
+HELD = "fxhooks_held"  # the serial up to which the model's code held its value
+PART = "fxhooks_part"  # it only reads a part of a container, and may be computed again
+PLACE = "fxhooks_place"
+FULL_NAME = "name"  # on a node that is given to a hook: the name under which it was hooked
+LINES = "fxhooks_lines"  # the frames of its place that are not PyTorch's, if some are
+SOURCE = "fxhooks_source"  # the file and the number of the model's line
+
+# FX has no node for the root. This attribute is a method of it, which leads to it.
+ROOT_METHOD = "extra_repr"
+
+_PLUMBING_TARGETS = (
+    shims.enter,
+    shims.leave,
+    shims.abandon,
+    guards.guard,
+    guards.has_type,
+    guards.is_none,
+    guards.negation,
+    guards.keep,
+    structures.build,
+    structures.refill,
+    structures.amend,
+    structures.raw_item,
+)
+OPENERS = (shims.enter, modes.open_mode)
+CLOSERS = (shims.leave, shims.abandon, modes.close_mode)
+
+
+class Place(NamedTuple):
+    """Which operation of the model a node is. That is the same in every graph."""
+
+    module: str  # the path of the innermost module that is running
+    call: int  # which call of that module this is
+    chain: Hashable  # the calls in the source that lead from the module's forward to the operation
+    turn: int  # how often that chain has come before in this call
+
+
+Lines = tuple[tuple[str, int], ...]  # a function's name and a line's offset in it, outermost first
+
+
+class Address(NamedTuple):
+    """A ``Place``, in terms of what can be seen while the model's own code runs on real tensors.
+
+    PyTorch's own frames differ between proxies and tensors, so ``lines`` leaves them out. Python's
+    arithmetic on sizes cannot be seen, so ``turn`` only counts operations on tensors. In
+    ``x[:, :x.shape[1]]`` the slice has turn 1 in its place, and turn 0 in its address.
+    """
+
+    module: str
+    call: int
+    lines: Lines
+    operation: str
+    turn: int
+
+
+class Constant:
+    """The target of a node that gives a fixed object, for which FX has no literal.
+
+    Stock FX stores such objects on the model, which tracing must leave as it was.
+    """
+
+    __name__ = "constant"
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __call__(self) -> Any:
+        return self.value
+
+
+class NodeHook:
+    """A user's hook on the node named ``subject``. In a graph, it is the target of a node."""
+
+    __name__ = "node_hook"
+    with_kwargs = False
+
+    def __init__(self, hook: Callable[..., Any], node: fx.Node, with_kwargs: bool = False) -> None:
+        self.hook = hook
+        self.node = node
+        self.subject = node.name
+        self.with_kwargs = with_kwargs
+        self.name = node.meta.get(FULL_NAME, node.name)
+
+    def call_hook(self, args: Args, kwargs: Kwargs, *output: Any) -> Any:
+        if self.with_kwargs:
+            return self.hook(self.node, args, kwargs, *output)
+        return self.hook(self.node, args, *output)
+
+    def before(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        result = self.call_hook(args, kwargs)
+        if result is None:
+            return args, kwargs
+        if self.with_kwargs:
+            if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+                raise HookError(
+                    f"A pre-hook with with_kwargs=True on node {self.subject!r} must return None "
+                    f"or (args, kwargs), not a {type(result).__name__}."
+                )
+            return tuple(result[0]), result[1]
+        result = result if isinstance(result, tuple) else (result,)
+        if len(result) != len(args):
+            raise HookError(
+                f"A pre-hook on node {self.subject!r} returned {len(result)} arguments, and the "
+                f"node takes {len(args)}. Return None, or one value for each argument."
+            )
+        return result, kwargs
+
+    def after(self, args: Args, kwargs: Kwargs, output: Any) -> Any:
+        result = self.call_hook(args, kwargs, output)
+        return output if result is None else result
+
+    def on_part(self, value: Any) -> Any:
+        """A part of an attention has no arguments."""
+        return self.call_hook((), {}, value)
+
+    def __call__(self, args: Args, *output: Any, kwargs: Kwargs | None = None) -> Any:
+        """The output; or for a pre-hook, the arguments and then the values of the keywords."""
+        kwargs = dict(kwargs or {})
+        if output:
+            return self.after(args, kwargs, output[0])
+        keys = list(kwargs)
+        new_args, kwargs = self.before(args, kwargs)
+        if len(new_args) != len(args) or kwargs.keys() != set(keys):
+            raise HookError(
+                f"A pre-hook on node {self.subject!r} added or removed an argument, which a plain "
+                "graph cannot follow. Only replace values, or hook the traced module or the model."
+            )
+        return (*new_args, *(kwargs[key] for key in keys))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "node"}
+
+
+def relink_node_hooks(graph: fx.Graph) -> None:
+    """Make the node hooks of a copied or loaded graph see that graph's own nodes."""
+    by_name = {node.name: node for node in graph.nodes}
+    for node in by_name.values():
+        if isinstance(node.target, NodeHook):
+            hook, subject = node.target, by_name.get(node.target.subject, node)
+            subject.meta[FULL_NAME] = getattr(hook, "name", subject.name)
+            retarget(node, NodeHook(hook.hook, subject, hook.with_kwargs))
+
+
+def retarget(node: fx.Node, target: Any, args: tuple[Any, ...] | None = None) -> fx.Node:
+    """Replace a function node. Assigning to ``target`` would leave the graph's index stale."""
+    graph = node.graph
+    with graph.inserting_before(node):
+        new = graph.call_function(target, node.args if args is None else args, node.kwargs)
+    new.meta = node.meta
+    node.replace_all_uses_with(new)
+    graph.erase_node(node)
+    return new
+
+
+def copy_graph(graph: fx.Graph) -> fx.Graph:
+    result = copy.deepcopy(graph)
+    relink_node_hooks(result)
+    return result
+
+
+def fetch(root: Any, target: str) -> Any:
+    """The attribute at a dotted path, which is ``root`` if the path is empty."""
+    return functools.reduce(getattr, target.split("."), root) if target else root
+
+
+def nodes_in(value: Any) -> list[fx.Node]:
+    found: list[Any] = []
+    fx.map_arg(value, found.append)
+    return found
+
+
+def target_in(node: Any, targets: tuple[Any, ...]) -> bool:
+    return isinstance(node, fx.Node) and any(node.target is each for each in targets)
+
+
+def entered_path(node: fx.Node) -> str | None:
+    """The path of the module that this node enters, if it is an ``enter`` shim."""
+    if node.target is not shims.enter:
+        return None
+    module = node.all_input_nodes[0]
+    return stand_ins.path_of(str(module.target)) if module.op == "get_attr" else str(node.args[3])
+
+
+def shim_path(node: fx.Node) -> str | None:
+    """The path of the module that this node hands to a shim, if it is such a ``get_attr``."""
+    if node.op != "get_attr":
+        return None
+    path = stand_ins.path_of(str(node.target))
+    is_entered = any(user.target is shims.enter and user.args[0] is node for user in node.users)
+    return path if is_entered or path != node.target else None
+
+
+def use_stand_ins(graph: fx.Graph) -> None:
+    """Have each shim take the stand-in of its module, where it takes the module itself."""
+    for node in graph.find_nodes(op="call_function", target=shims.enter):
+        module = node.args[0]
+        if module.op != "get_attr" or not module.target or shim_path(module) != module.target:
+            continue
+        target = stand_ins.target_for(module.target)
+        if len(module.users) == 1 and module not in nodes_in(node.args[1:]):
+            module.target = target
+        else:
+            with graph.inserting_before(node):
+                node.update_arg(0, graph.create_node("get_attr", target))
+
+
+def functions_in(place: Place) -> list[str]:
+    """The names of the functions that are running at a place, from the module's ``forward`` on."""
+    frames = place.chain[:-1] if isinstance(place.chain, tuple) else ()
+    return [name for name, _ in frames]
+
+
+def function_round(place: Place, node: fx.Node) -> str | None:
+    """The name of the function that holds ``place``, if that is called where ``node`` is."""
+    own = node.meta.get(PLACE)
+    if own is None or own[:2] != place[:2] or not isinstance(place.chain, tuple):
+        return None
+    depth, names = len(own.chain) - 1, functions_in(place)
+    return names[depth] if depth < len(names) and place.chain[:depth] == own.chain[:-1] else None
+
+
+def innermost_module(node: fx.Node) -> str:
+    """The path of the module whose code made this node, where FX has noted it."""
+    stack = node.meta.get("nn_module_stack")
+    return str(next(reversed(stack.values()))[0]) if stack else ""
+
+
+def is_argument(node: fx.Node) -> bool:
+    """Whether this node takes one argument out of an ``enter`` shim."""
+    return node.target is operator.getitem and target_in(node.args[0], (shims.enter,))
+
+
+def given_argument(node: Any) -> Any:
+    """For a node that takes an argument out of an ``enter`` shim, what was put in."""
+    call, key = node.args
+    return call.args[2 if isinstance(key, str) else 1][key]
+
+
+def is_plumbing(node: fx.Node) -> bool:
+    """Whether this is a shim, a guard or one of their helpers, and not the model's own work."""
+    if node.meta.get(PLUMBING) or target_in(node, _PLUMBING_TARGETS) or is_argument(node):
+        return True
+    return node.op == "get_attr" and any(user.target is shims.enter for user in node.users)
+
+
+def whole_modules(graph: fx.Graph) -> set[str]:
+    """The paths of what the graph calls or hands on as it is, with all that is inside."""
+    paths = set()
+    for node in graph.nodes:
+        if node.op == "call_module":
+            paths.add(node.target)
+        elif node.op == "get_attr" and any(
+            user.target is not shims.enter or user.args[0] is not node for user in node.users
+        ):
+            path, _, name = str(node.target).rpartition(".")
+            paths.add(path if name == ROOT_METHOD else node.target)
+    return paths
+
+
+def prefixes(paths: Iterable[str]) -> set[str]:
+    """The paths, and those of all that is above them except the root."""
+    parts = [path.split(".") for path in paths]
+    return {".".join(each[: end + 1]) for each in parts for end in range(len(each))}
+
+
+def is_within(path: str, ancestor: str) -> bool:
+    return not ancestor or path == ancestor or path.startswith(f"{ancestor}.")
+
+
+def fires_hooks(gm: fx.GraphModule, path: str) -> bool:
+    """Whether calling ``gm`` can fire the hooks of the module at ``path``."""
+    module = gm.get_submodule(path)
+    if module is gm:
+        return True
+    names = [name for name, each in gm.named_modules(remove_duplicate=False) if each is module]
+    whole = whole_modules(gm.graph)
+    entered = {entered_path(node) for node in gm.graph.nodes}
+    return any(name in entered or any(is_within(name, each) for each in whole) for name in names)

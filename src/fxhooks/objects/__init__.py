@@ -1,0 +1,1 @@
+"""Python values and module trees: walking, comparing, copying and selecting them."""

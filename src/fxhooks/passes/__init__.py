@@ -1,0 +1,1 @@
+"""Graphs that leave fxhooks and come back: ``strip``, ``attach`` and ``transform``."""

@@ -1,0 +1,159 @@
+"""Giving the result of a pass the hooks of the module that it was made from."""
+
+import dataclasses
+
+from torch import fx, nn
+
+from fxhooks import shims
+from fxhooks.compat import dispatcher, nn_internals
+from fxhooks.eager.hook import Hook
+from fxhooks.errors import describe_path
+from fxhooks.hooks import node_hooks
+from fxhooks.ir import names, nodes
+from fxhooks.ir.sites import Site, index_of, module_ended_by
+from fxhooks.objects.patterns import find_module
+from fxhooks.passes.correspondence import Correspondence
+from fxhooks.passes.module_values import WholeModule
+from fxhooks.passes.shim_restoration import Restoration
+from fxhooks.passes.stripping import runs_foreign_root_hooks
+from fxhooks.passes.transformed import is_bare
+from fxhooks.runtime.module import TracedModule
+
+Located = list[tuple[Site, fx.Node]]
+
+
+class HookTransfer:
+    """Copies a traced module's hooks to the result of a pass, and lists those that it cannot.
+
+    A hook has a *place* in the result if it would see there the values that it saw before: its
+    module has its shims back, or is still called on the model's input and gives the model's output.
+
+    Attributes:
+        fused: the paths of layers that are still called, but whose output is not the model's.
+        lost: the paths of modules that the result neither calls nor has shims for.
+        homeless: in words, each hook that has no place.
+    """
+
+    def __init__(self, match: Correspondence, restoration: Restoration) -> None:
+        self._match, self._restoration = match, restoration
+        self._was_entered = set(map(nodes.entered_path, match.reference.nodes))
+        self._was_whole = nodes.whole_modules(match.reference)
+        self._was_leaf = {node.target for node in match.reference.find_nodes(op="call_module")}
+        self._entered = set(map(nodes.entered_path, restoration.graph.nodes))
+        self._whole = _run_whole(restoration.graph, match.root) & self._was_whole
+        # Of a model that is itself the result of a pass
+        self._lost_earlier = set(getattr(match.model, "out_of_reach", ()))
+        self._rewired: set[str] = set()  # layers whose input is not the model's
+        self.fused: set[str] = set()
+        self.lost = set(filter(None, self._was_entered - self._entered - self._whole))
+        self.homeless: list[str] = []
+        for call in match.reference.find_nodes(op="call_module"):
+            if any(new.target == call.target for new in match.made_from.get(call, ())):
+                inputs = [each for each in match.inputs_of(call) if each.op != "get_attr"]
+                if not all(each in match.values for each in inputs):
+                    self._rewired.add(call.target)
+                if call not in match.values:
+                    self.fused.add(call.target)
+
+    def out_of_reach(self, new: nn.Module) -> tuple[str, ...]:
+        """The paths of the result's modules that the model calls, and the result does not."""
+        called = [find_module(new, path) for path in _run_whole(self._restoration.graph, new)]
+        reached = {each for module in called if module is not None for each in module.modules()}
+        return tuple(
+            path
+            for path, module in new.named_modules()
+            if path and path not in self._entered and module not in reached
+            if self._was_called(path, has_copy=False)
+        )
+
+    def copy_weight_hooks(self, old: nn.Module, new: nn.Module) -> None:
+        """A hook on a weight, such as a mask for its gradient, goes to the weight of that name."""
+        weights = dict(new.named_parameters(remove_duplicate=False))
+        for path, weight in old.named_parameters():
+            twin = weights.get(path)
+            for hook in dispatcher.gradient_hooks(weight):
+                if twin is not None and twin.requires_grad and twin.shape == weight.shape:
+                    twin.register_hook(hook)
+                else:
+                    self.homeless.append(f"hook {_name_of(hook)} on the weight {path!r}")
+            # Such a hook is given the weight, and is written for that very object.
+            for hook in dispatcher.post_accumulate_hooks(weight):
+                self.homeless.append(f"post-accumulate hook {_name_of(hook)} on {path!r}")
+
+    def copy_module_hooks(self, old: TracedModule, new: nn.Module) -> None:
+        paths: dict[nn.Module, list[str]] = {}
+        if runs_foreign_root_hooks(old):
+            self.homeless.append("the hooks on the root of the extractor's model")
+        for path, module in old.named_modules(remove_duplicate=False):
+            if nn_internals.has_hooks(module):
+                paths.setdefault(module, []).append(path)
+        wholes = [each for each in new.children() if isinstance(each, WholeModule)]
+        for module, aliases in paths.items():
+            in_wholes = [whole.find(path) for whole in wholes for path in aliases]
+            has_copy = any(each is not None for each in in_wholes)
+            called = [path for path in aliases if self._was_called(path, has_copy)]
+            for kind, table in nn_internals.hook_tables(module).items():
+                keys = [key for key in table if not nn_internals.is_weight_hook(table[key])]
+                places = [find_module(new, path) for path in called if self._has_place(path, kind)]
+                if len(places) < len(called) or None in places:
+                    self.homeless += [
+                        f"{kind} {_name_of(table[key])} on {describe_path(called[0])}"
+                        for key in keys
+                    ]
+                    continue
+                for place in (*places, *in_wholes):
+                    if place is not None:
+                        nn_internals.copy_hooks(module, place, kind, keys)
+
+    def _was_called(self, path: str, has_copy: bool) -> bool:
+        """Whether the model fires the module's hooks, other than by a function with a copy."""
+        around = self._was_leaf if has_copy else self._was_whole
+        is_in_leaf = not around.isdisjoint({"", *nodes.prefixes([path])})
+        return not path or path in self._was_entered or is_in_leaf or path in self._lost_earlier
+
+    def _has_place(self, path: str, kind: str) -> bool:
+        if path in self._rewired or (path in self.fused and kind != "forward pre-hook"):
+            return False
+        if path in self._was_entered:
+            return path in self._entered
+        return not path or not self._whole.isdisjoint(nodes.prefixes([path]))
+
+    def copy_node_hooks(self, hooks: dict[Hook, Located], new: TracedModule) -> None:
+        """``hooks`` has the sites of each hook that have a node in the reference."""
+        moved = []
+        for hook, found in hooks.items():
+            places = [(site, self._node_for(hook, site, before)) for site, before in found]
+            graphs = self._match.reference, new.graph
+            if not found and all(names.holders(each, hook.site.owner) for each in graphs):
+                moved.append(hook)  # its value lies in a leaf, which the result still runs
+            elif not found or any(node is None for _, node in places):
+                self.homeless.append(f"node hook {_name_of(hook.function)} on {hook.site.name!r}")
+            for old, node in places:
+                if node is not None and (site := index_of(new.graph).site_of(node, old.name)):
+                    site = dataclasses.replace(site, inner=old.inner)
+                    moved.append(dataclasses.replace(hook, site=site))
+        if moved:
+            node_hooks.add_hooks(new, moved)
+
+    def _node_for(self, hook: Hook, site: Site, before: fx.Node) -> fx.Node | None:
+        ends = [user for user in before.users if module_ended_by(user) == before.target]
+        if ends and ends[0].target is shims.leave:
+            before = ends[0]  # the layer is not called any more, and has shims instead
+        node = self._restoration.node_for(before)
+        if hook.before and before.op == "call_module":
+            calls = [new for new in self._match.made_from[before] if new.target == before.target]
+            return None if before.target in self._rewired else self._restoration.copies[calls[0]]
+        if node is not None and (hook.before or site.inner is not None):
+            # These depend on the operation itself, and not only on its value.
+            return node if node.target == before.target else None
+        return node
+
+
+def _run_whole(graph: fx.Graph, root: nn.Module) -> set[str]:
+    """The paths of what a graph calls or hands on, but for containers that it only assigns to."""
+    found = ((path, find_module(root, path)) for path in nodes.whole_modules(graph))
+    return {path for path, module in found if path and (module is None or not is_bare(module))}
+
+
+def _name_of(hook: object) -> str:
+    return str(getattr(hook, "__name__", type(hook).__name__))

@@ -1,0 +1,209 @@
+"""The ways out for a stripped module: TorchScript, a folder, and a pickle without fxhooks."""
+
+import keyword
+import operator
+import os
+import pkgutil
+import tempfile
+import textwrap
+import types
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import fx, nn
+
+from fxhooks.codegen.plain_saving import state_of
+from fxhooks.compat import einops_recipes
+from fxhooks.compat.codegen import import_block
+from fxhooks.errors import GuardError
+from fxhooks.ir import encoding, guards, modes, nodes
+from fxhooks.ir.call_tree import CallTree
+from fxhooks.objects import structures
+
+_STORAGES = (OrderedDict, dict, list, tuple, types.SimpleNamespace, object)
+# The regions whose context managers are decorators too
+_DECORATORS = modes.CONTEXTS.keys() - {"device", "StreamContext"}
+_MODULE_FILE = """\
+from pathlib import Path
+
+{imports}
+
+
+class {name}(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        vars(self).update(torch.load(Path(__file__).with_name("state.pt"), weights_only=False))
+
+{forward}
+"""
+
+
+def write_folder(gm: fx.GraphModule, folder: str | os.PathLike[str], name: str) -> None:
+    """As stock ``to_folder``, whose file lacks the imports, the constants and the root's mode."""
+    if not name.isidentifier() or keyword.iskeyword(name):
+        raise ValueError(f"module_name must be a name for a Python class, not {name!r}.")
+    code = gm.recompile()
+    forward = textwrap.indent(code.src[code.src.index("def forward(") :], "    ")
+    files = {
+        "module.py": _MODULE_FILE.format(imports=import_block(code), name=name, forward=forward),
+        "__init__.py": f"from .module import {name}\n",
+    }
+    Path(folder).mkdir(exist_ok=True)
+    # A failure must not leave half a file, or destroy what an earlier call has written.
+    with tempfile.TemporaryDirectory(dir=folder) as drafts:
+        torch.save(_portable_state(gm), Path(drafts, "state.pt"))
+        for filename, text in files.items():
+            Path(drafts, filename).write_text(text, encoding="utf-8")
+        for filename in ("state.pt", *files):
+            os.replace(Path(drafts, filename), Path(folder, filename))
+
+
+def make_scriptable(graph: fx.Graph) -> dict[str, object]:
+    """Rewrite what TorchScript cannot compile. Returns the attributes that the module needs."""
+    body = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in graph.find_nodes(op="placeholder"):
+        if node.target.startswith("*") and all(map(_is_only_checked, node.users)):
+            _erase_with_users(node)  # it was empty in the trace
+        elif node.type == torch.Tensor | None and not all(map(_is_only_checked, node.users)):
+            # A graph never uses an argument that it has assumed to be None.
+            with graph.inserting_before(body):
+                tensor = graph.call_function(require_tensor, (node, node.target))
+            node.replace_all_uses_with(tensor, lambda user, tensor=tensor: user is not tensor)
+    return einops_recipes.make_scriptable(graph)
+
+
+def require_tensor(value: torch.Tensor | None, name: str) -> torch.Tensor:
+    if value is None:
+        raise GuardError("This graph was traced with a tensor as its argument " + name)
+    return value
+
+
+def _is_only_checked(node: fx.Node) -> bool:
+    is_condition = node.meta.get(nodes.PLUMBING) and node.users
+    return all(map(_is_only_checked, node.users)) if is_condition else node.target is guards.guard
+
+
+def _erase_with_users(node: fx.Node) -> None:
+    while node.users:
+        _erase_with_users(next(iter(node.users)))
+    node.graph.erase_node(node)
+
+
+def replace_helpers(graph: fx.Graph) -> dict[str, object]:
+    """Replace our nodes for regions and objects by others that need only PyTorch and Python.
+
+    Returns:
+        The attributes that the graph's module then needs.
+    """
+    attributes: dict[str, object] = {}
+
+    def constant(value: object) -> fx.Node:
+        name = f"_portable{len(attributes)}"
+        attributes[name] = value
+        return graph.create_node("get_attr", name)
+
+    _replace_objects(graph, constant)
+    _replace_regions(graph, constant)
+    return attributes
+
+
+def _replace_objects(graph: fx.Graph, constant: Callable[[object], fx.Node]) -> None:
+    """Spell out ``structures.build`` and ``amend``, which bypass the methods of the class."""
+    storages: dict[fx.Node, Any] = {n: n.target for n in graph.nodes if n.target in (list, dict)}
+    writes = []
+    for node in list(graph.nodes):
+        if not nodes.target_in(node, (structures.build, structures.amend)):
+            continue
+        value, items, fields = cast(tuple[fx.Node, dict, dict], node.args)
+        with graph.inserting_before(node):
+            if node.target is structures.build:
+                cls = nodes.fetch(graph.owning_module, str(value.target))
+                storage = next(each for each in _STORAGES if issubclass(cls, each))
+                given: tuple[Any, ...] = (tuple(items.values()),) if storage is tuple else ()
+                value = graph.call_method("__new__", (constant(storage), value, *given))
+                storages[value], items = storage, {} if given else items
+            elif value not in storages and items:
+                continue
+            for key, item in items.items():
+                method = "append" if storages[value] is list else "__setitem__"
+                given = (item,) if storages[value] is list else (key, item)
+                writes.append(graph.call_method(method, (constant(storages[value]), value, *given)))
+            for field in fields.items():
+                writes.append(graph.call_method("__setattr__", (constant(object), value, *field)))
+        node.replace_all_uses_with(value)
+        graph.erase_node(node)
+    if writes:  # the result uses them, so that no pass takes them for dead code
+        output = graph.output_node()
+        with graph.inserting_before(output):
+            output.args = (graph.call_function(operator.getitem, ((*output.args, *writes), 0)),)
+
+
+def _replace_regions(graph: fx.Graph, constant: Callable[[object], fx.Node]) -> None:
+    """Run each node of a region under a decorator, as ``torch.no_grad()(self.fc)(x)`` does.
+
+    Stock code has no ``try``, so a region that one node opens would stay open after an error.
+    """
+    tree = CallTree(graph)
+    regions = [span for span in tree.spans if span.start.args[0] in _DECORATORS]
+    for node in list(graph.nodes):
+        around = [span.start for span in tree.open_at(node) if span in regions]
+        is_edge = nodes.target_in(node, (modes.open_mode, modes.close_mode))
+        if not around or is_edge or node.op == "get_attr":
+            continue
+        args = node.args
+        with graph.inserting_before(node):
+            if node.op == "call_module":
+                callee = graph.create_node("get_attr", node.target)
+            elif node.op == "call_method":
+                callee, args = graph.call_function(getattr, (args[0], node.target)), args[1:]
+            else:
+                callee = constant(node.target)
+            for start in around:
+                context = modes.CONTEXTS[str(start.args[0])]
+                decorator = graph.call_function(context, start.args[1:], start.kwargs)
+                callee = graph.call_method("__call__", (decorator, callee))
+            node.replace_all_uses_with(graph.call_method("__call__", (callee, *args), node.kwargs))
+        graph.erase_node(node)
+    for span in reversed(regions):
+        _erase_with_users(span.start)
+
+
+class _Later:
+    """Is pickled as a call, and so is loaded as the result of that call."""
+
+    def __init__(self, function: Callable[..., object], *args: object) -> None:
+        self._call = function, args
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self._call
+
+
+def reduce_portably(gm: fx.GraphModule) -> tuple[object, ...]:
+    """The value of ``__reduce__``: the calls of FX's public API that build this module again.
+
+    Pickle makes each call once, so a node's arguments lead to the nodes that were made before it.
+    """
+    graph = _Later(fx.Graph)
+    made: dict[fx.Node, Any] = {}
+    for node in gm.graph.nodes:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), made.__getitem__)
+        fields = node.op, _by_name(node.target), args, dict(kwargs), node.name, node.type
+        made[node] = _Later(fx.Graph.create_node, graph, *fields)
+    module = _Later(fx.GraphModule, nn.Module(), _Later(fx.Graph), type(gm).__name__)
+    steps = [*made.values(), _Later(setattr, module, "graph", graph), module]
+    return operator.getitem, (steps, -1), _portable_state(gm)
+
+
+def _portable_state(gm: fx.GraphModule) -> dict[str, object]:
+    return {name: _by_name(value) for name, value in state_of(gm).items()}
+
+
+def _by_name(value: object) -> object:
+    """Pickle cannot find an operator, or a function that goes by another name than its own."""
+    found = encoding.encode_target(value)
+    if isinstance(found, encoding.ByName):
+        return _Later(pkgutil.resolve_name, f"{found.module}:{found.name}")
+    return value

@@ -1,0 +1,127 @@
+"""``strip``: a plain GraphModule, for tools that cannot take shims."""
+
+from torch import fx, nn
+
+from fxhooks.codegen import retracing
+from fxhooks.compat import fx_internals, nn_internals
+from fxhooks.errors import HookError, describe_path
+from fxhooks.ir import nodes
+from fxhooks.ir.folding import Folding
+from fxhooks.ir.guards import guard
+from fxhooks.ir.provenance import provenance_of, provenance_or_blank
+from fxhooks.objects.state import collector_paused
+from fxhooks.passes import leaving, tidying
+from fxhooks.passes.plain_code import PlainCodeGen, has_untraceable_nodes
+from fxhooks.passes.plain_module import plain_module
+from fxhooks.runtime.compiled import CompiledGraph
+from fxhooks.runtime.module import TracedModule
+
+
+@collector_paused()
+def strip(gm: fx.GraphModule, *, guards: bool = True) -> fx.GraphModule:
+    """A new, plain GraphModule with no shims, which shares the layers and weights that it uses.
+
+    Hooks on those layers still fire. It has one graph, for the model's present mode and attributes.
+
+    Args:
+        gm: a traced module, or a GraphModule that a pass has made of one.
+        guards: whether to check at each call what the graph assumes of its arguments and modes.
+            Without guards the caller vouches for both, and a saved file loads without fxhooks.
+
+    Raises:
+        HookError: a module that would be dissolved has a hook, or the root its own ``__call__``.
+        GuardError: none of the module's graphs fits the model as that is now.
+    """
+    if not isinstance(gm, fx.GraphModule):
+        raise TypeError(f"Cannot strip a {type(gm).__name__}: it is not a GraphModule.")
+    if not isinstance(guards, bool):
+        raise TypeError(f"guards must be True or False, not {guards!r}.")
+    refuse_own_call("strip", gm)
+    model: nn.Module = gm
+    if isinstance(gm, TracedModule):
+        model, source = gm.viewed_model(), leaving.leaving_graph(gm, "strip")
+        _insert_node_hooks(source, gm)
+    else:
+        source = gm.graph
+        leaving.require_fit(source, gm, "strip")
+    _refuse_live_hooks(gm, source)
+    known, graph = provenance_or_blank(source), without_shims(source)
+    retracing.add_entry_guards(graph, known.assumptions)
+    if not guards:
+        tidying.remove_guards(graph)
+    tidying.remove_noise(graph, model)
+    codegen = fx_internals.codegen_of(source)
+    if provenance_of(source) is not None or type(codegen) is fx.CodeGen:
+        codegen = PlainCodeGen(known.convention.keyword_only, has_untraceable_nodes(graph, gm))
+    graph.set_codegen(codegen)
+    return plain_module(graph, model, type(gm).__name__, known, is_portable=not guards)
+
+
+def refuse_own_call(verb: str, gm: fx.GraphModule) -> None:
+    """A traced module runs its model's own ``__call__`` round the graph, and a copy would not."""
+    cls = type(gm.viewed_model()) if isinstance(gm, TracedModule) else fx.GraphModule
+    is_run = isinstance(gm, cls) and not issubclass(cls, fx.GraphModule)
+    is_run_by_extractor = getattr(gm, "fx_runs_code_of_root", lambda: False)()
+    if is_run_by_extractor or (is_run and not nn_internals.has_usual_call(cls)):
+        raise HookError(
+            f"Cannot {verb} {cls.__name__}: its root module has a __call__ of its own, which is "
+            "not in the graph. Wrap the model, as in nn.Sequential(model), and trace that."
+        )
+
+
+def runs_foreign_root_hooks(gm: fx.GraphModule) -> bool:
+    """Whether hooks run round the graph that are not in the module's tables, as in an extractor."""
+    if not isinstance(gm, TracedModule) or gm.graph_set().method != "forward":
+        return False
+    tables = nn_internals.hook_tables(gm.viewed_model())
+    return any(tables.values()) and tables != nn_internals.hook_tables(gm)
+
+
+def _insert_node_hooks(graph: fx.Graph, gm: TracedModule) -> None:
+    compiled = CompiledGraph(graph, "strip", carry_on=lambda *_: None)
+    for hook in gm.graph_set().hooks:
+        compiled.add_hook(hook, gm)
+    compiled.refuse_lost_hooks()
+    compiled.show_hooks()
+
+
+def _refuse_live_hooks(gm: fx.GraphModule, graph: fx.Graph) -> None:
+    dissolved = list(dict.fromkeys(filter(None, map(nodes.entered_path, graph.nodes))))
+    hooked = [path for path in dissolved if nn_internals.has_hooks(gm.get_submodule(path))]
+    if nn_internals.has_hooks(gm) or runs_foreign_root_hooks(gm):
+        hooked.insert(0, "")
+    if hooked:
+        raise HookError(
+            f"Stripping would silently drop the hooks of {', '.join(map(describe_path, hooked))}. "
+            "Remove them first, or trace with the hooked modules as leaves."
+        )
+    if nn_internals.has_global_hooks() and dissolved:
+        raise HookError(
+            f"Stripping would hide {describe_path(dissolved[0])} and others from the global module "
+            "hooks that are registered. Remove them first."
+        )
+
+
+def without_shims(source: fx.Graph) -> fx.Graph:
+    """A copy of a graph that computes what the graph does when no module has a hook."""
+    folding, graph = Folding(source), fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in source.nodes:
+        args, kwargs = folding.resolve((node.args, node.kwargs))
+        if folding.is_needless(node) or (node.target is guard and args[0] is True):
+            continue
+        args, kwargs = fx.map_arg((args, kwargs), copies.__getitem__)
+        copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name, node.type)
+        copies[node].meta = dict(node.meta)
+    helpers = {copies[node] for node in copies if nodes.is_plumbing(node)}
+    for node in reversed(graph.nodes):
+        if node in helpers and not node.users and not node.is_impure() and node.op != "placeholder":
+            graph.erase_node(node)
+    return graph
+
+
+class _KeywordCodeGen(PlainCodeGen):
+    """What files of format 1 name in place of ``PlainCodeGen``."""
+
+    def __setstate__(self, state: dict[str, str]) -> None:
+        vars(self).update({"keyword_only": (state.get("first"),), "copies_nodes": False} | state)

@@ -1,1 +1,0 @@
-"""What a graph takes for granted, and how that is checked before it runs."""

@@ -1,1 +1,0 @@
-"""Turning a graph into Python code."""

@@ -1,1 +1,0 @@
-"""Node hooks on a traced module."""
