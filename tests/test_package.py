@@ -1,6 +1,7 @@
 """The shape of the package: what it imports, and which way."""
 
 import ast
+import collections
 import functools
 import graphlib
 import importlib
@@ -16,22 +17,9 @@ import fxhooks
 from fxhooks.compat import fx_internals, nn_internals
 
 SOURCE = Path(fxhooks.__file__).parent
-LAYERS = [
-    "runtime",
-    "state",
-    "runtime",
-    "graph",
-    "tracing",
-    "editing",
-    "features",
-    "recording",
-    "validation",
-    "display",
-    "deploy",
-    "cli",
-    "__main__",
-    "__init__",
-]
+LAYERS = """errors tables compat lock objects shims autowrap assumptions ir codegen tracing eager
+    runtime hooks recording passes features validation display deploy cli saved __main__
+    __init__""".split()  # noqa: SIM905
 
 
 def _files():
@@ -54,13 +42,17 @@ def test_import_loads_no_heavy_or_optional_package():
 
 
 def test_imports_point_one_way():
-    def rank(name):
-        return LAYERS.index(name) if name in LAYERS else -1
-
     for path, tree in _files().items():
-        own = rank(path.relative_to(SOURCE).parts[0].removesuffix(".py"))
+        own = LAYERS.index(path.relative_to(SOURCE).parts[0].removesuffix(".py"))
         for name in _imports(tree):
-            assert not name.startswith("fxhooks.") or rank(name.split(".")[1]) <= own, (path, name)
+            layer = name.split(".")[1] if name.startswith("fxhooks.") else None
+            assert layer not in LAYERS[own + 1 :], (path, name)
+
+
+def test_no_two_classes_share_a_name():
+    classes = (n for tree in _files().values() for n in tree.body if isinstance(n, ast.ClassDef))
+    counts = collections.Counter(each.name for each in classes)
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
 def test_no_files_import_each_other_in_a_circle():

@@ -41,7 +41,7 @@ HOMES = {
     "ir.attention": "Weights layer_output layer_part layer_weights weights",
     "objects.safe_copies": "kept_from_hooks kept_safe",
     "ir.sites": "Site",
-    "recording.manager": "ForwardHookManager Recorder",
+    "recording.manager": "ForwardHookManager ModuleRecorder",
     "runtime.compiled": "refuse_outside",
     "codegen.generator": "load_plain",
     "ir.encoding": "ByName InnerFunction Memoised NodeReference new_module",

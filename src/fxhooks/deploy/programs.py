@@ -10,7 +10,7 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 
 from fxhooks.deploy.batch_dims import BatchDims, batch_size, guess_batch_dims, resized
-from fxhooks.deploy.taps import Site, Tapped
+from fxhooks.deploy.taps import TappedModel, TapSite
 from fxhooks.deploy.trials import Trial, no_run, try_graph, try_model
 from fxhooks.errors import TraceError
 from fxhooks.objects.nesting import Args, tensors_in
@@ -22,7 +22,7 @@ class Program:
     """An exported graph, with what the C++ side must know of it."""
 
     exported: ExportedProgram
-    sites: list[Site]
+    sites: list[TapSite]
     inputs: list[torch.Tensor]
     batch_dims: BatchDims
     trials: list[Trial]
@@ -104,9 +104,9 @@ class Exporter:
         return self._export(inputs, (None,) * len(inputs), [self._try(inputs)])
 
     def _export(self, inputs: list[torch.Tensor], dims: BatchDims, trials: list[Trial]) -> Program:
-        sites: list[Site] = []
+        sites: list[TapSite] = []
 
-        def report(found: list[Site]) -> None:
+        def report(found: list[TapSite]) -> None:
             sites[:] = found
 
         batch = Dim("batch", min=1)
@@ -118,7 +118,7 @@ class Exporter:
                     "ignore", "The tensor attributes? .* assigned during export"
                 )
                 exported = torch.export.export(
-                    Tapped(self._model, self._args, self._points, report),
+                    TappedModel(self._model, self._args, self._points, report),
                     (no_run(), *map(_dense_copy, inputs)),
                     dynamic_shapes=(None, shapes) if inputs else None,
                     strict=False,

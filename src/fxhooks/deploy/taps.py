@@ -33,7 +33,7 @@ _listener: ContextVar[Listener | None] = ContextVar("fxhooks_tap_listener", defa
 
 
 @dataclass(frozen=True)
-class Site:
+class TapSite:
     """One side of one call of a module."""
 
     path: str
@@ -71,7 +71,7 @@ def listening(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
-class Tapped(nn.Module):
+class TappedModel(nn.Module):
     """A model as a function of flat tensors, with taps. ``report`` receives their sites."""
 
     def __init__(
@@ -79,7 +79,7 @@ class Tapped(nn.Module):
         model: nn.Module,
         args: Args,
         points: dict[str, nn.Module],
-        report: Callable[[list[Site]], None],
+        report: Callable[[list[TapSite]], None],
     ) -> None:
         super().__init__()
         self.model = model
@@ -123,9 +123,9 @@ class _Taps:
         self._open_calls.pop()()
         return self._tap(path, True, output)
 
-    def sites(self) -> list[Site]:
+    def sites(self) -> list[TapSite]:
         return [
-            Site(path, is_output, places, tuple(map(self.readers.is_shared, links)))
+            TapSite(path, is_output, places, tuple(map(self.readers.is_shared, links)))
             for path, is_output, places, links in self._taps
         ]
 

@@ -11,7 +11,7 @@ from torch.overrides import BaseTorchFunctionMode
 
 from fxhooks.compat.dispatcher import mutation_count
 from fxhooks.compat.recording import size_at
-from fxhooks.deploy.taps import Site, listening
+from fxhooks.deploy.taps import TapSite, listening
 from fxhooks.errors import describe_path
 from fxhooks.objects.nesting import Args, Keys, leaves, tensors_by_place, tensors_in, with_tensors
 from fxhooks.validation.isolation import on_copied_tensors
@@ -89,7 +89,7 @@ def try_model(
 
 
 def try_graph(
-    program: ExportedProgram, sites: Sequence[Site], tensors: Sequence[torch.Tensor], batch: int
+    program: ExportedProgram, sites: Sequence[TapSite], tensors: Sequence[torch.Tensor], batch: int
 ) -> Trial:
     module = program.module(check_guards=False)
     with on_copied_tensors(module):
@@ -97,7 +97,9 @@ def try_graph(
 
 
 def try_program(
-    program: Callable[..., Sequence[object]], sites: Sequence[Site], tensors: Sequence[torch.Tensor]
+    program: Callable[..., Sequence[object]],
+    sites: Sequence[TapSite],
+    tensors: Sequence[torch.Tensor],
 ) -> Trial:
     seen = Trial(tensors)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from torch import fx
 
 from fxhooks.display.diagram import Diagram, Part, Shapes, lay_out
-from fxhooks.display.profiler import Profiler, shapes_in
+from fxhooks.display.profiler import CallProfiler, shapes_in
 from fxhooks.errors import FxHooksError, UnknownNameError
 from fxhooks.objects.selection import Selector, select
 from fxhooks.objects.state import collector_paused
@@ -86,7 +86,7 @@ def _call(
     """The graph that serves a call, and by name the shapes of its inputs and its values."""
     require_runnable(gm, "gm")
     inputs = as_inputs(() if args is None else args, kwargs)
-    profiler = Profiler(gm, *inputs)
+    profiler = CallProfiler(gm, *inputs)
     given = inspect.signature(gm.forward).bind(*inputs[0], **inputs[1]).arguments
     shapes = {name: shapes_in(value) for name, value in given.items()}
     return profiler.graphs.get(gm), shapes | {row.name: row.outputs for row in profiler.rows}

@@ -15,7 +15,7 @@ from fxhooks.compat.dispatcher import cuda_devices_in_use
 from fxhooks.hooks.hook_list import list_hooks
 from fxhooks.hooks.node_hooks import graphs_of, observe
 from fxhooks.ir import nodes
-from fxhooks.ir.sites import index_of
+from fxhooks.ir.traced_graph import TracedGraph
 from fxhooks.lock import seconds_spent_tracing
 from fxhooks.objects.equality import shape_of
 from fxhooks.objects.nesting import Args, Kwargs, tensors_in
@@ -59,7 +59,7 @@ class Row:
     source: str = ""
 
 
-class Profiler:
+class CallProfiler:
     """Makes one call of a model, which it leaves as it was, and a row of each call within that.
 
     Module hooks give the rows of modules, and node hooks those of the values between them. So a
@@ -154,7 +154,9 @@ class Profiler:
     def _add_sources(self, gm: fx.GraphModule) -> None:
         """No line of the model runs when a graph calls a module, but the node remembers one."""
         graph = self.graphs.get(gm) or next(iter(graphs_of(gm)), fx.Graph())
-        calls = {find_module(gm, path): iter(ends) for path, ends in index_of(graph).calls.items()}
+        calls = {
+            find_module(gm, path): iter(ends) for path, ends in TracedGraph.of(graph).calls.items()
+        }
         for row in self.rows:
             if id(row) in self.modules and self.modules[id(row)] in calls:
                 end = next(calls[self.modules[id(row)]], None)
@@ -179,7 +181,7 @@ def _calling_line() -> str:
     frame: FrameType | None = sys._getframe()
     while frame := frame and frame.f_back:
         filename = frame.f_code.co_filename
-        if frame.f_code is Profiler._run.__code__ or filename.startswith("<eval_with_key>"):
+        if frame.f_code is CallProfiler._run.__code__ or filename.startswith("<eval_with_key>"):
             break
         is_layer = filename.startswith(_LAYERS_FOLDER) and filename not in _ONLY_PASS_CALLS_ON
         if is_layer or origin_of(filename) > Origin.TORCH:

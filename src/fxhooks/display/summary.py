@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from fxhooks.display.profiler import FUNCTION, Profiler, Row
+from fxhooks.display.profiler import FUNCTION, CallProfiler, Row
 from fxhooks.errors import UnknownNameError, suggest
 from fxhooks.objects.selection import Predicate, Selector, flatten, from_the_end, glob, select
 from fxhooks.objects.state import collector_paused
@@ -114,7 +114,7 @@ def summary(
     """
     require_runnable(model, "model")
     parts = None if where is None else flatten(where)
-    profiler = Profiler(model, *as_inputs(args, kwargs))
+    profiler = CallProfiler(model, *as_inputs(args, kwargs))
     rows = profiler.rows if parts is None else _selected(model, profiler, parts)
     total = sum(each.numel() for each in model.parameters())
     trainable = sum(each.numel() for each in model.parameters() if each.requires_grad)
@@ -126,7 +126,7 @@ def _matches(part: str | type | Predicate, name: str) -> bool:
 
 
 def _selected(
-    model: nn.Module, profiler: Profiler, parts: list[str | type | Predicate]
+    model: nn.Module, profiler: CallProfiler, parts: list[str | type | Predicate]
 ) -> list[Row]:
     by_path = dict(model.named_modules(remove_duplicate=False))
     chosen: set[int] = set()

@@ -34,7 +34,7 @@ class Hook:
 
 
 @dataclasses.dataclass(eq=False)
-class Request:
+class HookRequest:
     """Names that are resolved again when a traced module gets its first graph of a real call.
 
     Attributes:

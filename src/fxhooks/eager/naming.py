@@ -24,8 +24,8 @@ from fxhooks.errors import HookError, TraceError
 from fxhooks.ir import attention, nodes
 from fxhooks.ir.names import free_name, named_sites
 from fxhooks.ir.nodes import Address
-from fxhooks.ir.sites import index_of
 from fxhooks.ir.torchvision_names import assign_names, node_names, without_number
+from fxhooks.ir.traced_graph import TracedGraph
 from fxhooks.objects import nesting
 from fxhooks.objects.nesting import Args, Kwargs
 from fxhooks.objects.selection import join
@@ -41,7 +41,7 @@ class _NamingTracer(HookTracer):
         return self.trace(root)
 
 
-class Names:
+class TracedNames:
     """The names in one trace. Each is given without the path of the module that computes it.
 
     Modules are given as objects, since a wrapper or another root may give them other paths here.
@@ -70,10 +70,10 @@ class Names:
             owner, _, ending = site.name.rpartition(".")
             self._taken[owner].add(ending)
         counts: Counter[tuple[str, str]] = Counter()
-        for node, address in index_of(graph).addresses.items():
+        for node, address in TracedGraph.of(graph).addresses.items():
             name, key = by_address.get(address), (address.module, stem_of(address.operation))
-            if name and name != index_of(graph).names.get(node, name):
-                self._torchvisions[name] = index_of(graph).names[node]
+            if name and name != TracedGraph.of(graph).names.get(node, name):
+                self._torchvisions[name] = TracedGraph.of(graph).names[node]
             self._endings[address] = name and name.removeprefix(f"{address.module}."), counts[key]
             counts[key] += 1
             if attention.is_function(node):
@@ -135,7 +135,9 @@ def _name_checkpointed_code_last(graph: fx.Graph) -> None:
 
 
 # For each model, the latest names for each kind of call. A sweep over layers then traces once.
-_known: "weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Names]]" = weakref.WeakKeyDictionary()
+_known: "weakref.WeakKeyDictionary[nn.Module, dict[Hashable, TracedNames]]" = (
+    weakref.WeakKeyDictionary()
+)
 _MAX_KINDS = 8
 
 
@@ -144,10 +146,10 @@ class Naming:
 
     def __init__(self, root: nn.Module, method: str, args: Args, kwargs: Kwargs) -> None:
         self._root, self._method, self._args, self._kwargs = root, method, args, kwargs
-        self._names: Names | None = None
+        self._names: TracedNames | None = None
         self._is_fresh = False
 
-    def names(self) -> Names:
+    def names(self) -> TracedNames:
         """Those of this call, or of an earlier one like it."""
         if self._names is None:
             self._names = _known.get(self._root, {}).get(self._kind())
@@ -156,10 +158,10 @@ class Naming:
     def other_name(self, module: nn.Module, ending: str) -> str | None:
         return None if self._names is None else self._names.other_name(module, ending)
 
-    def fresh_names(self) -> Names:
+    def fresh_names(self) -> TracedNames:
         """Those of this very call."""
         if self._names is None or not self._is_fresh:
-            self._names, self._is_fresh = Names(self._root, self._trace()), True
+            self._names, self._is_fresh = TracedNames(self._root, self._trace()), True
             recent = list(_known.get(self._root, {}).items())[1 - _MAX_KINDS :]
             _known[self._root] = dict([*recent, (self._kind(), self._names)])
         return self._names

@@ -152,7 +152,7 @@ class OwnCode:
             with (
                 switches.switched(self.children),
                 (needs_einops or contextlib.nullcontext)(_is_watching),
-                _Watch(self),
+                _OperationWatch(self),
             ):
                 return function(*args, **kwargs)
         except _HookFailed as carrier:
@@ -370,7 +370,7 @@ class _Running(threading.local):
 _running = _Running()
 
 
-class _Watch(OwnCodeMode):
+class _OperationWatch(OwnCodeMode):
     def __init__(self, own_code: OwnCode) -> None:
         super().__init__()
         self.own_code = own_code
@@ -407,7 +407,7 @@ def no_operation(name: str) -> HookError:
 
 
 def _is_watching() -> bool:
-    return isinstance(dispatcher.innermost_function_mode(), _Watch)
+    return isinstance(dispatcher.innermost_function_mode(), _OperationWatch)
 
 
 def _node_for(name: str, subject: Any, caller: FrameType | None) -> fx.Node:

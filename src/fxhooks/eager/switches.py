@@ -41,12 +41,12 @@ class OwnCodeMode(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Thread(threading.local):
+class _Handlers(threading.local):
     def __init__(self) -> None:
         self.handlers: dict[object, Handler] = {}  # by the owner of their hooks
 
 
-_thread = _Thread()
+_thread = _Handlers()
 _lock = threading.Lock()
 
 

@@ -19,7 +19,8 @@ from fxhooks.features.requests import Request, same_values
 from fxhooks.ir import attention, call_tree, guards, modes, names, nodes, slices
 from fxhooks.ir.call_tree import CallTree
 from fxhooks.ir.memory import Memory
-from fxhooks.ir.sites import Site, index_of, module_ended_by
+from fxhooks.ir.sites import Site
+from fxhooks.ir.traced_graph import TracedGraph, module_ended_by
 from fxhooks.objects import safe_copies, stand_ins, structures
 from fxhooks.objects.patterns import find_module
 
@@ -158,13 +159,13 @@ def _find(graph: fx.Graph, model: nn.Module, number: int, request: Request) -> _
         node = alike.locate(graph)
         if node is not None and (alike.inner is None or _can_expose(node, model)):
             if alike.call == -1:
-                _hold_each_call(index_of(graph).calls[str(path)])
+                _hold_each_call(TracedGraph.of(graph).calls[str(path)])
             is_entry = request.is_input and node.target is shims.leave
             return _Feature(number, request, node.all_input_nodes[0] if is_entry else node)
         tapped = _tapped(graph, model, request, alike, node)
         if tapped.holders:
             return _Feature(number, request, tapped.holders[-1], tapped=tapped)
-    if any(_lies_in(place, site.place) for place in index_of(graph).by_place):
+    if any(_lies_in(place, site.place) for place in TracedGraph.of(graph).by_place):
         raise TraceError(
             f"The feature {site.name!r} is the result of a function that was kept whole for lack "
             "of examples, and this graph opens. Give example inputs, and name one of its nodes."

@@ -15,8 +15,9 @@ from fxhooks.features.remainder import Remainder
 from fxhooks.features.requests import Request, Wanted
 from fxhooks.ir import call_tree, nodes
 from fxhooks.ir.call_tree import CallTree
-from fxhooks.ir.provenance import Attribute, Recipe, provenance_or_blank
-from fxhooks.ir.sites import Site, module_ended_by
+from fxhooks.ir.provenance import Attribute, GraphSource, provenance_or_blank
+from fxhooks.ir.sites import Site
+from fxhooks.ir.traced_graph import module_ended_by
 from fxhooks.objects import structures
 from fxhooks.objects.patterns import Absent, Equal, find_module
 from fxhooks.tracing.options import Until
@@ -24,7 +25,7 @@ from fxhooks.tracing.options import Until
 
 @dataclasses.dataclass
 class ExtractorRecipe:
-    """A ``Recipe`` for a pruned model, whose graphs return features.
+    """A ``GraphSource`` for a pruned model, whose graphs return features.
 
     Attributes:
         whole: the recipe of the model before it was pruned.
@@ -34,7 +35,7 @@ class ExtractorRecipe:
         deliver: is given the sites that need a node hook in a new graph.
     """
 
-    whole: Recipe
+    whole: GraphSource
     remainder: Remainder
     wanted: dict[bool, Wanted]
     found: dict[bool, list[Request]]

@@ -11,8 +11,9 @@ from fxhooks import shims
 from fxhooks.compat.nn_internals import child_table
 from fxhooks.errors import UnknownNameError
 from fxhooks.ir import names, slices
-from fxhooks.ir.sites import Site, index_of
+from fxhooks.ir.sites import Site, site_of
 from fxhooks.ir.torchvision_names import CALL, Queries
+from fxhooks.ir.traced_graph import TracedGraph
 from fxhooks.objects.patterns import find_module
 from fxhooks.objects.selection import from_the_end, join
 
@@ -94,7 +95,7 @@ def _find(
     query = name + CALL * query.endswith(CALL)
     names.refuse_lost(model, name)
     if graph is not None and queries is not None and (node := queries.node_for(query)):
-        return [_last_call(graph, index_of(graph).site_of(node, name))]
+        return [_last_call(graph, site_of(TracedGraph.of(graph), node, name))]
     try:
         found = names.resolve([graph] if graph else [], query, model, with_unseen=True)
     except UnknownNameError as error:

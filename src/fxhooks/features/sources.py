@@ -21,7 +21,7 @@ from fxhooks.eager.hook import Hook
 from fxhooks.errors import HookError, TraceError
 from fxhooks.features.requests import MODE_NAMES
 from fxhooks.ir import names, nodes
-from fxhooks.ir.provenance import Provenance, Recipe, provenance_of, provenance_or_blank
+from fxhooks.ir.provenance import GraphSource, Provenance, provenance_of, provenance_or_blank
 from fxhooks.ir.sites import Site
 from fxhooks.ir.torchvision_names import listed_names
 from fxhooks.objects import patterns
@@ -49,7 +49,7 @@ class Source:
 
     model: nn.Module
     graphs: dict[bool, fx.Graph]
-    recipe: Recipe | None = None
+    recipe: GraphSource | None = None
     untraced: TraceError | None = None
     hooks: list[Hook] = dataclasses.field(default_factory=list)
     others: list[tuple[bool, fx.Graph]] = dataclasses.field(default_factory=list)

@@ -9,12 +9,13 @@ from torch import fx, nn
 
 from fxhooks.codegen.writer import is_hookable
 from fxhooks.eager import lasting
-from fxhooks.eager.hook import Hook, Request
+from fxhooks.eager.hook import Hook, HookRequest
 from fxhooks.errors import HookError, UnknownNameError
 from fxhooks.hooks import foreign_hooks
 from fxhooks.ir import attention, names, nodes, unseen
-from fxhooks.ir.sites import Site, index_of
+from fxhooks.ir.sites import Site
 from fxhooks.ir.torchvision_names import without_number
+from fxhooks.ir.traced_graph import TracedGraph
 from fxhooks.objects.nesting import Args, Kwargs
 from fxhooks.objects.selection import from_the_end, glob, join
 from fxhooks.runtime.module import TracedModule
@@ -157,7 +158,7 @@ def add_by_name(
     errors = []
     try:
         for path, module, own in parts:
-            request = Request(resolver(path, own), optional, any("*" in each for each in own))
+            request = HookRequest(resolver(path, own), optional, any("*" in each for each in own))
             try:
                 hooks = _add(module, request, handle)
             except UnknownNameError as error:
@@ -216,7 +217,7 @@ def _by_graph_module(
         yield path, unseen.module_at(model, path), own  # type: ignore[misc]
 
 
-def _add(module: nn.Module, request: Request, handle: NodeHookHandle) -> list[Hook]:
+def _add(module: nn.Module, request: HookRequest, handle: NodeHookHandle) -> list[Hook]:
     if isinstance(module, TracedModule) and (request.is_glob or module.graph_set().is_tentative()):
         module.graph_set().hooks.add_request(module, request, graphs_of(module))
         handle.on_removal(module, lambda gm: gm.graph_set().hooks.remove_request(gm, request))
@@ -303,7 +304,7 @@ def _problem(site: Site, before: bool, graphs: Sequence[fx.Graph]) -> str | None
         )
     if before and node.op in ("placeholder", "get_attr"):
         return f"Node {node.name!r} has no arguments. Use register_node_hook instead."
-    if before and site.module != site.name and site.name in index_of(node.graph).dissolved:
+    if before and site.module != site.name and site.name in TracedGraph.of(node.graph).dissolved:
         return (
             f"Module {site.name!r} has no node of its own in this graph. Name one of its nodes, or "
             "give the graph its module boundaries with fxhooks.attach(gm, model)."

@@ -27,7 +27,7 @@ from fxhooks.assumptions import storage
 from fxhooks.compat import dispatcher
 from fxhooks.errors import FxHooksError
 from fxhooks.ir import nodes
-from fxhooks.ir.provenance import Provenance, Recipe
+from fxhooks.ir.provenance import GraphSource, Provenance
 from fxhooks.ir.signature import Convention
 
 FORMAT_VERSION = 3
@@ -151,7 +151,6 @@ def encode(graph: fx.Graph, known: Provenance) -> Saved:
         "leaves": known.leaves,
         "functions": known.functions,
         "written": known.written,
-        "hidden": known.hidden,
         "is_provisional": known.is_provisional,
         "recipe": portable(known.recipe),
     }
@@ -176,12 +175,12 @@ def decode(saved: Saved, root: torch.nn.Module) -> tuple[fx.Graph, Provenance]:
     assumptions = storage.decode(saved)
     convention = Convention(*saved["convention"])
     # Format 1 has none of these, so its graphs never trace again.
-    optional = ("functions", "written", "hidden", "is_provisional", "recipe")
+    optional = ("functions", "written", "is_provisional", "recipe")
     later = {key: saved[key] for key in optional if key in saved}
     return graph, Provenance(assumptions, convention, saved["leaves"], **later)
 
 
-def portable(recipe: Recipe | None) -> Recipe | None:
+def portable(recipe: GraphSource | None) -> GraphSource | None:
     """The recipe, unless an option cannot be saved, as a lambda in ``leaf_modules`` cannot."""
     try:
         pickle.dumps(recipe)

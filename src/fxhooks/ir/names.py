@@ -13,8 +13,9 @@ from fxhooks.compat import fx_internals
 from fxhooks.errors import HookError, UnknownNameError, callers_level, suggest
 from fxhooks.ir import attention, nodes, unseen
 from fxhooks.ir.attention import Weights
-from fxhooks.ir.sites import Index, Site, index_of, leaf_round, module_ended_by, modules_round
+from fxhooks.ir.sites import Site, leaf_round, site_of
 from fxhooks.ir.torchvision_names import without_number
+from fxhooks.ir.traced_graph import TracedGraph, module_ended_by, modules_round
 from fxhooks.objects import structures
 from fxhooks.objects.patterns import find_module
 from fxhooks.objects.selection import from_the_end, glob, join
@@ -65,15 +66,15 @@ def _in_graphs(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> list[
             return found
         if count > 1 and (site := added_sites(graphs[:count], root).get(query)) is not None:
             return [site]
-    for index in map(index_of, graphs):
-        if (site := _under_second_path(index, query, root)) is not None:
+    for traced in map(TracedGraph.of, graphs):
+        if (site := _under_second_path(traced, query, root)) is not None:
             return [site]
-        if (node := index.named(query)) is not None:
-            return [index.site_of(node, query)]
+        if (node := traced.named(query)) is not None:
+            return [site_of(traced, node, query)]
     return []
 
 
-def _under_second_path(index: Index, query: str, root: nn.Module) -> Site | None:
+def _under_second_path(traced: TracedGraph, query: str, root: nn.Module) -> Site | None:
     """A value in a shared block, named through a parent other than the block's first.
 
     If ``0.block`` is ``1.block``, the graph calls the two sums ``0.block.add`` and
@@ -81,13 +82,13 @@ def _under_second_path(index: Index, query: str, root: nn.Module) -> Site | None
     """
     path, _, ending = query.rpartition(".")
     module, parent = find_module(root, path), unseen.caller_of(root, path)
-    first = next((each for each in index.calls if find_module(root, each) is module), path)
+    first = next((each for each in traced.calls if find_module(root, each) is module), path)
     stem = without_number(ending)
     found = [
         site
-        for site in (sites(index.graph, root) if first != path else ())
+        for site in (sites(traced.graph, root) if first != path else ())
         if without_number(site.name) == join(first, stem)
-        and parent in ["", *modules_round(site.locate(index.graph) or index.graph.output_node())]
+        and parent in ["", *modules_round(site.locate(traced.graph) or traced.graph.output_node())]
     ]
     number = int(ending[len(stem) + 1 :] or 0)
     return dataclasses.replace(found[number], name=query) if number < len(found) else None
@@ -99,7 +100,7 @@ def unseen_sites(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> lis
         # Each trace has ended early, so a continuation may have any name.
         found = unseen.sites(root, query)
         return [site for site in found if not any(nodes_for(site, each, root) for each in graphs)]
-    if not any(index_of(graph).has_unseen_code(root) for graph in graphs):
+    if not any(TracedGraph.of(graph).has_unseen_code(root) for graph in graphs):
         return []
     return only_unseen(graphs, unseen.sites(root, query), root)
 
@@ -113,7 +114,7 @@ def only_unseen(graphs: Sequence[fx.Graph], found: list[Site], root: nn.Module) 
 
 
 def holders(graph: fx.Graph, path: str) -> list[fx.Node]:
-    return index_of(graph).holders(path)
+    return TracedGraph.of(graph).holders(path)
 
 
 def nodes_for(site: Site, graph: fx.Graph, root: nn.Module) -> list[tuple[Site, fx.Node]]:
@@ -144,10 +145,10 @@ def sites(graph: fx.Graph, root: nn.Module) -> list[Site]:
 
 
 def named_sites(graph: fx.Graph, root: nn.Module) -> dict[str, Site]:
-    index = index_of(graph)
-    if index.sites is None:
-        index.sites = _name_sites(graph, index, root)
-    return index.sites
+    traced = TracedGraph.of(graph)
+    if traced.sites is None:
+        traced.sites = _name_sites(graph, traced, root)
+    return traced.sites
 
 
 def added_sites(graphs: Sequence[fx.Graph], root: nn.Module) -> dict[str, Site]:
@@ -156,14 +157,14 @@ def added_sites(graphs: Sequence[fx.Graph], root: nn.Module) -> dict[str, Site]:
     Each graph numbers its nodes from the start, so an earlier one may use a name for another value.
     """
     *earlier, graph = graphs
-    table, index = named_sites(graph, root), index_of(graph)
-    key = tuple(map(index_of, earlier))
-    if not earlier or key in index.added:
-        return index.added.get(key, table)
+    table, traced = named_sites(graph, root), TracedGraph.of(graph)
+    key = tuple(map(TracedGraph.of, earlier))
+    if not earlier or key in traced.added:
+        return traced.added.get(key, table)
     known: dict[str, Site] = {}
     for count, each in enumerate(earlier, 1):
         known = added_sites(graphs[:count], root) | named_sites(each, root) | known
-    if not index.by_place:  # in the graphs of another tracer, a name is all that tells nodes apart
+    if not traced.by_place:  # in the graphs of another tracer, a name is all that tells nodes apart
         return {name: site for name, site in table.items() if name not in known}
 
     def identify(site: Site) -> object:
@@ -175,7 +176,7 @@ def added_sites(graphs: Sequence[fx.Graph], root: nn.Module) -> dict[str, Site]:
             continue
         name = free_name(without_number(name), taken) if name in known else name
         added[name] = dataclasses.replace(site, name=name)
-    index.added[key] = added
+    traced.added[key] = added
     return added
 
 
@@ -194,10 +195,10 @@ def is_glob(graph: fx.Graph, query: str, root: nn.Module) -> bool:
 
 def matches(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
     """What a glob matches in one graph."""
-    index = index_of(graph)
-    if query not in index.matches:
-        index.matches[query] = _matching(graph, query, root)
-    return list(index.matches[query])
+    traced = TracedGraph.of(graph)
+    if query not in traced.matches:
+        traced.matches[query] = _matching(graph, query, root)
+    return list(traced.matches[query])
 
 
 def is_path(site: Site) -> bool:
@@ -216,25 +217,25 @@ def _later_matches(
 
 
 def _in_graph(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
-    index, table = index_of(graph), named_sites(graph, root)
+    traced, table = TracedGraph.of(graph), named_sites(graph, root)
     if query in table and is_path(table[query]):
         return [table[query]]
     if is_glob(graph, query, root):
         return matches(graph, query, root)
-    if query in index.dissolved and (end := _inferred_end(graph, query)) is not None:
-        return [index.site_of(end, query)]
+    if query in traced.dissolved and (end := _inferred_end(graph, query)) is not None:
+        return [site_of(traced, end, query)]
     return [table[query]] if query in table else []
 
 
 def _matching(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
-    index, pattern = index_of(graph), glob(query)
+    traced, pattern = TracedGraph.of(graph), glob(query)
     found = [site for name, site in named_sites(graph, root).items() if pattern.fullmatch(name)]
     modules = {site.name: site for site in found if is_path(site)}
     # A container is left out, since it has no output of its own.
-    dissolved = index.dissolved & {path for node in index.names for path in modules_round(node)}
+    dissolved = traced.dissolved & {path for node in traced.names for path in modules_round(node)}
     for path in filter(pattern.fullmatch, dissolved - _lost_modules(root)):
         if (end := _inferred_end(graph, path)) is not None:
-            modules[path] = index.site_of(end, path)
+            modules[path] = site_of(traced, end, path)
     if dissolved.isdisjoint(modules):
         return list(modules.values()) or found
     position = {site: site.locate(graph) or graph.output_node() for site in modules.values()}
@@ -243,9 +244,9 @@ def _matching(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
 
 def warn_of_other_reading(graph: fx.Graph, path: str) -> None:
     """Warn if the path of a module, such as ``ln_1``, is also the name of another node."""
-    index = index_of(graph)
-    other = index.by_name.get(path)
-    is_other = other is not None and path in index.calls and module_ended_by(other) != path
+    traced = TracedGraph.of(graph)
+    other = traced.by_name.get(path)
+    is_other = other is not None and path in traced.calls and module_ended_by(other) != path
     if other is not None and is_other:
         meaning = f"the layer {other.target!r}" if other.op == "call_module" else "another node"
         warnings.warn(
@@ -258,31 +259,31 @@ def warn_of_other_reading(graph: fx.Graph, path: str) -> None:
 # The names of a graph
 
 
-def _name_sites(graph: fx.Graph, index: Index, root: nn.Module) -> dict[str, Site]:
+def _name_sites(graph: fx.Graph, traced: TracedGraph, root: nn.Module) -> dict[str, Site]:
     aliases: dict[nn.Module, list[str]] = defaultdict(list)
     for path, module in root.named_modules(remove_duplicate=False):
         if not unseen.is_hook_point(module):
             aliases[module].append(path)
     paths: dict[fx.Node, str] = {}
-    for path, calls in index.calls.items():
+    for path, calls in traced.calls.items():
         chosen = calls[0] if calls[0].op == "call_module" else calls[-1]  # a block's last call
         paths |= _by_parent(root, aliases.get(find_module(root, path), []), calls) or {chosen: path}
     # A module that is never called has a path all the same, and capture takes that for the module.
-    modules = {*index.calls, *itertools.chain(*aliases.values())}
-    taken = {*modules, *index.names.values()}
+    modules = {*traced.calls, *itertools.chain(*aliases.values())}
+    taken = {*modules, *traced.names.values()}
     table: dict[str, Site] = {}
     for node in graph.nodes:
-        name = paths.get(node, index.names.get(node))
+        name = paths.get(node, traced.names.get(node))
         if name is None:
             continue
         if node not in paths and name in modules:  # a module's path hides torchvision's name
             name = free_name(name, taken)
-        site = index.site_of(node, name)
+        site = site_of(traced, node, name)
         if node in paths and name != site.module:
             site = dataclasses.replace(site, is_by_alias=True)
-        for owner, inner in _attention_in(node, index, root):
+        for owner, inner in _attention_in(node, traced, root):
             part = _weights_site(site, free_name(join(owner, inner.part), taken), inner)
-            is_only = index.only_attention(site.place) is node
+            is_only = traced.only_attention(site.place) is node
             table[part.name] = dataclasses.replace(part, is_only=is_only)
         table[name] = site
     return table
@@ -310,7 +311,9 @@ def _weights_site(holder: Site, name: str, inner: Weights) -> Site:
     return dataclasses.replace(holder, name=name, module=None, inner=inner)
 
 
-def _attention_in(node: fx.Node, index: Index, root: nn.Module) -> Iterator[tuple[str, Weights]]:
+def _attention_in(
+    node: fx.Node, traced: TracedGraph, root: nn.Module
+) -> Iterator[tuple[str, Weights]]:
     """The parts of the attention that a node computes, each with the path of its module."""
     is_leaf = node.op == "call_module"
     if attention.is_function(node):
@@ -322,7 +325,7 @@ def _attention_in(node: fx.Node, index: Index, root: nn.Module) -> Iterator[tupl
         if attention.parts_of(function, node.args, node.kwargs) == attention.SOFTMAX_PARTS:
             around = ["", *modules_round(node)]
             owner = around[-2] if is_leaf and len(around) > 1 else around[-1]
-            if not index.has_fused_attention(owner):
+            if not traced.has_fused_attention(owner):
                 yield from ((owner, Weights(None, each)) for each in attention.SOFTMAX_PARTS)
         elif is_leaf:
             yield from _attention_layers(root, str(node.target))
@@ -342,14 +345,14 @@ def _attention_layers(root: nn.Module, path: str) -> Iterator[tuple[str, Weights
 
 def _inferred_end(graph: fx.Graph, path: str) -> fx.Node | None:
     """The output of a module that has no node of its own; ``None`` if the graph skips it."""
-    index = index_of(graph)
+    traced = TracedGraph.of(graph)
 
     def is_inside(node: fx.Node) -> bool:
         ended = module_ended_by(node)
         around = modules_round(node) if ended is None else [*modules_round(node), ended]
         return any(nodes.is_within(each, path) for each in around)
 
-    work = [node for node in graph.nodes if node in index.names or node.target is shims.leave]
+    work = [node for node in graph.nodes if node in traced.names or node.target is shims.leave]
     inside = [node for node in work if is_inside(node)]
     if not inside:
         return None

@@ -8,13 +8,12 @@ from torch import fx, nn
 
 from fxhooks.assumptions.facts import Assumptions, Fact
 from fxhooks.compat import fx_internals
-from fxhooks.ir.nodes import Place
 from fxhooks.ir.signature import Convention
 
 Attribute = tuple[str, str]  # a module's path, and the name of one of its attributes
 
 
-class Recipe(Protocol):
+class GraphSource(Protocol):
     """How to trace further graphs of a model. Both ways raise ``TraceError`` if they cannot."""
 
     @property
@@ -51,7 +50,7 @@ class Recipe(Protocol):
     ) -> fx.Graph:
         """A graph for the calls of ``graph``, in which the model is told that it is compiled."""
 
-    def keeping_whole(self, paths: frozenset[str]) -> "Recipe":
+    def keeping_whole(self, paths: frozenset[str]) -> "GraphSource":
         """The same options, with the modules at these paths as leaves too."""
 
 
@@ -67,12 +66,11 @@ class Provenance:
     leaves: dict[str, str] = dataclasses.field(default_factory=dict)  # reasons, by path
     functions: dict[str, str] = dataclasses.field(default_factory=dict)  # kept whole, with reasons
     written: frozenset[Attribute] = frozenset()
-    hidden: dict[str, Place] = dataclasses.field(default_factory=dict)  # in checkpointed modules
     branches_on_data: bool = False  # the contents of the examples chose its path; never saved
     # The trace had to guess, or to keep code whole, for want of real values. A traced module
     # replaces such a graph at the first call that it would serve.
     is_provisional: bool = False
-    recipe: Recipe | None = None
+    recipe: GraphSource | None = None
     replay: object = None  # what trace_on needs of the trace that made the graph; never saved
 
     def adding(self, facts: Iterable[Fact]) -> "Provenance":

@@ -10,7 +10,8 @@ from fxhooks.eager.hook import Hook
 from fxhooks.errors import describe_path
 from fxhooks.hooks import node_hooks
 from fxhooks.ir import names, nodes
-from fxhooks.ir.sites import Site, index_of, module_ended_by
+from fxhooks.ir.sites import Site, site_of
+from fxhooks.ir.traced_graph import TracedGraph, module_ended_by
 from fxhooks.objects.patterns import find_module
 from fxhooks.passes.correspondence import Correspondence
 from fxhooks.passes.module_values import WholeModule
@@ -129,7 +130,9 @@ class HookTransfer:
             elif not found or any(node is None for _, node in places):
                 self.homeless.append(f"node hook {_name_of(hook.function)} on {hook.site.name!r}")
             for old, node in places:
-                if node is not None and (site := index_of(new.graph).site_of(node, old.name)):
+                if node is not None and (
+                    site := site_of(TracedGraph.of(new.graph), node, old.name)
+                ):
                     site = dataclasses.replace(site, inner=old.inner)
                     moved.append(dataclasses.replace(hook, site=site))
         if moved:

@@ -13,7 +13,7 @@ from fxhooks.hooks.node_hooks import observe
 from fxhooks.objects.selection import Selector, flatten
 from fxhooks.recording.manager import IoDict
 from fxhooks.recording.probes import map_leaves
-from fxhooks.recording.recording import Plan, Recording
+from fxhooks.recording.recording import CapturePlan, Recording
 from fxhooks.recording.targets import (
     full_name,
     ignore,
@@ -90,7 +90,7 @@ def capture(
     if names:
         observe(model, names, ignore, ignore).remove()  # to refuse an unknown name at once
     in_full = [part for part in flatten(where) if isinstance(part, str) and "*" not in part]
-    plan = Plan(
+    plan = CapturePlan(
         model,
         members=list(everything.values()),
         modules=modules,

@@ -97,7 +97,7 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else mutation_count(tensor)
 
 
-class Snapshot:
+class KeptValue:
     """A value as it was at one moment.
 
     Later values have a gradient with respect to the model's own tensor, and not to a copy. So of a

@@ -19,7 +19,7 @@ from fxhooks.compat.recording import compilable_attributes, inside_transform, un
 from fxhooks.errors import HookError, describe_path
 from fxhooks.hooks.node_hooks import observe
 from fxhooks.objects.nesting import Args, tensors_in
-from fxhooks.recording.copies import Copier, Snapshot
+from fxhooks.recording.copies import Copier, KeptValue
 from fxhooks.recording.targets import (
     ignore,
     modules_along,
@@ -74,13 +74,13 @@ def register_forward_hook_with_dict(
     _require(root_module, nn.Module, "root_module", "an nn.Module")
     _require(io_dict, MutableMapping, "io_dict", "a dict")
     require_forward(root_module, module_path)
-    recorder = Recorder(module_path, requires_input, requires_output, accumulates)
+    recorder = ModuleRecorder(module_path, requires_input, requires_output, accumulates)
     io_dict[module_path] = {}
     recorder.connect(io_dict, Copier())
     return recorder.attach(root_module)
 
 
-class Recorder:
+class ModuleRecorder:
     """The hooks on one module, which fill its entry of an io_dict.
 
     A copy of the model has copies of its hooks. Those have no io_dict and record nothing, so that
@@ -100,7 +100,7 @@ class Recorder:
 
     def connect(self, io_dict: IoDict, copier: Copier) -> None:
         self.io_dict, self._copier = io_dict, copier
-        self._inputs: dict[int, tuple[Args, Snapshot]] = {}  # of the call that each thread is in
+        self._inputs: dict[int, tuple[Args, KeptValue]] = {}  # of the call that each thread is in
         self.saw_transform = False
         io_dict.setdefault(self.path, {})
 
@@ -141,10 +141,10 @@ class Recorder:
                 entry["output"].data[device].pop()
             self._store(entry, "output", device, self._snapshot("output", output))
 
-    def _snapshot(self, kind: str, value: object) -> Snapshot:
-        return Snapshot(unwrap_single(value), self._copier, (self.path, kind))
+    def _snapshot(self, kind: str, value: object) -> KeptValue:
+        return KeptValue(unwrap_single(value), self._copier, (self.path, kind))
 
-    def _store(self, entry: dict[str, Any], kind: str, device: object, value: Snapshot) -> None:
+    def _store(self, entry: dict[str, Any], kind: str, device: object, value: KeptValue) -> None:
         if kind not in entry:
             entry[kind] = ByDevice()
         if self.accumulates:
@@ -171,16 +171,16 @@ class ByDevice(UserDict[Any, Any]):
 
 
 def _read(held: object) -> object:
-    return held.read() if isinstance(held, Snapshot) else held
+    return held.read() if isinstance(held, KeptValue) else held
 
 
 def is_idle(hook: object) -> bool:
     """Whether this is the copy of a manager's hook, which does nothing."""
     recorder = getattr(hook, "__self__", None)
-    return isinstance(recorder, Recorder) and recorder.io_dict is None
+    return isinstance(recorder, ModuleRecorder) and recorder.io_dict is None
 
 
-def _observe_one(model: nn.Module, name: str, recorder: Recorder) -> Any:
+def _observe_one(model: nn.Module, name: str, recorder: ModuleRecorder) -> Any:
     if "*" in name:
         raise ValueError(
             f"add_hook takes one path or name, and {name!r} is a glob. Call it for each, or use "
@@ -243,7 +243,7 @@ class ForwardHookManager:
         self.uses_cuda = self.target_device.type == "cuda"
         self.hook_list: list[tuple[str, Any]] = []
         self._records: IoDict = {}
-        self._recorders: list[Recorder] = []
+        self._recorders: list[ModuleRecorder] = []
         self._copier = Copier()
         # These two have torchdistill's names, which code written for it reads.
         self._accumulating_module_paths: set[str] = set()
@@ -313,7 +313,7 @@ class ForwardHookManager:
             raise ValueError("stacks_accumulated=True requires accumulates=True")
         _require(root_module, nn.Module, "root_module", "an nn.Module")
         _require(module_path, str, "module_path", "a string such as 'layer1.0'")
-        recorder = Recorder(module_path, requires_input, requires_output, accumulates)
+        recorder = ModuleRecorder(module_path, requires_input, requires_output, accumulates)
         way, module = modules_along(root_module, module_path)
         if module is None:
             handles = [_observe_one(way[0], module_path, recorder)]

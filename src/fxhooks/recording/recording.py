@@ -37,7 +37,7 @@ _REGISTRATION = threading.RLock()
 
 
 @dataclass(eq=False)
-class Plan:
+class CapturePlan:
     """What every call of one captured function records.
 
     Attributes:
@@ -88,7 +88,7 @@ class Recording:
     code that it has generated, and they then do nothing.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: CapturePlan) -> None:
         self._plan = plan
         self._thread = threading.get_ident()
         self._undo = ExitStack()

@@ -12,7 +12,7 @@ from fxhooks.hooks.hook_list import node_hooks_of
 from fxhooks.hooks.node_hooks import graphs_of
 from fxhooks.ir.names import warn_of_other_reading
 from fxhooks.ir.nodes import fires_hooks, prefixes
-from fxhooks.ir.sites import index_of
+from fxhooks.ir.traced_graph import TracedGraph
 from fxhooks.ir.unseen import can_be_called, module_at
 from fxhooks.objects.selection import Selector, flatten, from_the_end, glob, join, select
 from fxhooks.runtime.module import TracedModule
@@ -110,7 +110,7 @@ def modules_along(root: nn.Module, path: str) -> tuple[list[nn.Module], nn.Modul
 def _has_lost(parent: Any, path: str) -> bool:
     """Whether stock FX has dissolved the module at ``path``, or the children that it counts."""
     if _is_foreign_graph(parent):
-        return module_at(parent, path) is None and path in index_of(parent.graph).dissolved
+        return module_at(parent, path) is None and path in TracedGraph.of(parent.graph).dissolved
     return _is_husk(parent) and path.startswith("-")
 
 

@@ -13,7 +13,7 @@ from fxhooks.compat import fx_internals, module_view
 Method = Callable[..., object]
 
 
-class View(Protocol):
+class MethodBinder(Protocol):
     def viewed_model(self) -> nn.Module: ...
 
     def fx_method(self, function: Method) -> Method: ...
@@ -30,7 +30,7 @@ class Member:
         self.cls = cls
         self.name = name
 
-    def __get__(self, view: View | None, owner: type | None = None) -> object:
+    def __get__(self, view: MethodBinder | None, owner: type | None = None) -> object:
         if view is None:
             return getattr(self.cls, self.name)
         model = view.viewed_model()

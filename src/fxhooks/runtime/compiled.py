@@ -23,7 +23,7 @@ from fxhooks.errors import HookError
 from fxhooks.ir import attention, names, nodes
 from fxhooks.ir.provenance import provenance_or_blank
 from fxhooks.ir.signature import parameters_of
-from fxhooks.ir.sites import index_of
+from fxhooks.ir.traced_graph import TracedGraph
 from fxhooks.objects.patterns import ANYTHING, Pattern
 from fxhooks.runtime import insertion
 
@@ -200,7 +200,7 @@ class CompiledGraph:
 
     def hooked_within(self, scope: Scope) -> dict[int, AtNode]:
         """``active``, and for the hooks in ``elsewhere`` the functions that are kept whole."""
-        hooked, index = dict(self.active), index_of(self.graph)
+        hooked, index = dict(self.active), TracedGraph.of(self.graph)
         for path, target in scope.targets.items():
             for node in index.holders(path) if target.watches_own_code else ():
                 place = node.meta[nodes.PLACE] if node.op != "call_module" else None

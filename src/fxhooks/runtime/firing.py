@@ -14,7 +14,8 @@ from fxhooks.eager.hook import Hook
 from fxhooks.eager.scope import Resolved, Scope
 from fxhooks.eager.targets import Target, for_method, targets_of
 from fxhooks.errors import HookError
-from fxhooks.ir.sites import Site, index_of
+from fxhooks.ir.sites import Site
+from fxhooks.ir.traced_graph import TracedGraph
 from fxhooks.ir.unseen import module_at
 from fxhooks.objects.nesting import Args, Kwargs
 from fxhooks.runtime.compiled import CompiledGraph, Program
@@ -95,7 +96,7 @@ class Firing:
             return function(*args, **kwargs)
 
         def calls_in_a_pass(path: str) -> int:
-            return max([1, *(len(index_of(graph).calls.get(path, ())) for graph in graphs)])
+            return max([1, *(len(TracedGraph.of(graph).calls.get(path, ())) for graph in graphs)])
 
         scope = Scope.under(model, self, targets, self._resolved, calls_in_a_pass)
         return scope.run_root(method, function, args, kwargs)

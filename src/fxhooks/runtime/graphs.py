@@ -32,7 +32,7 @@ from fxhooks.compat import compilers, fx_internals
 from fxhooks.eager.hook import Hook
 from fxhooks.errors import FxHooksError, GuardError, TraceError, UnreachableHookWarning
 from fxhooks.ir import guards
-from fxhooks.ir.provenance import Recipe
+from fxhooks.ir.provenance import GraphSource
 from fxhooks.lock import exclusively, may_trace, uncompiled
 from fxhooks.objects.copies import forward_of
 from fxhooks.objects.nesting import Args, Kwargs
@@ -70,7 +70,7 @@ class GraphSet:
         is_model: whether the graphs were made to compute what the model's own method does.
     """
 
-    def __init__(self, recipe: Recipe | None, is_model: bool) -> None:
+    def __init__(self, recipe: GraphSource | None, is_model: bool) -> None:
         self.recipe, self.is_model = recipe, is_model
         self.method = "forward" if recipe is None else getattr(recipe, "method", "forward")
         self.first: list[CompiledGraph] = []

@@ -16,7 +16,7 @@ from fxhooks.codegen.exits import Stop
 from fxhooks.codegen.writer import Resumption
 from fxhooks.errors import TraceError
 from fxhooks.ir import guards, nodes
-from fxhooks.ir.provenance import Attribute, Recipe
+from fxhooks.ir.provenance import Attribute, GraphSource
 from fxhooks.objects import patterns
 from fxhooks.objects.nesting import Args, Kwargs, leaves
 from fxhooks.objects.patterns import Equal, find_module
@@ -73,7 +73,7 @@ class Growth:
     guards keep missing. Each method that traces raises ``TraceError`` if it cannot.
     """
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: GraphSource) -> None:
         self.recipe = recipe
         # The message of each failed trace, by where it was needed and by the kind of input
         self._failures: dict[Hashable, dict[Hashable, str]] = defaultdict(dict)

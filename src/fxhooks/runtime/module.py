@@ -23,10 +23,10 @@ from fxhooks.codegen.retracing import FurnishingCodeGen
 from fxhooks.compat import fx_internals, module_view, nn_internals
 from fxhooks.compat.fx_internals import CODE, GRAPH
 from fxhooks.compat.nn_internals import CALL_HOOK_STATE, child_table
-from fxhooks.eager.hook import Hook, Request
+from fxhooks.eager.hook import Hook, HookRequest
 from fxhooks.errors import HookError, TraceError
 from fxhooks.ir import encoding, nodes
-from fxhooks.ir.provenance import Provenance, Recipe, provenance_of
+from fxhooks.ir.provenance import GraphSource, Provenance, provenance_of
 from fxhooks.objects import stand_ins
 from fxhooks.objects.copies import shallow_copy
 from fxhooks.objects.nesting import Args, Kwargs
@@ -71,7 +71,7 @@ class TracedModule(module_view.ModuleView):
         graph: fx.Graph | list[fx.Graph],
         edited: bool = False,
         *,
-        recipe: Recipe | None = None,
+        recipe: GraphSource | None = None,
         untraced: TraceError | None = None,
     ) -> None:
         fx.GraphModule.__init__(self, nn.Module(), fx.Graph(), type(model).__name__)
@@ -400,7 +400,7 @@ class TracedModule(module_view.ModuleView):
             if additions["node hooks"]:
                 graph_set.add_hooks(self, [Hook(*fields) for fields in additions["node hooks"]])
             for resolve in additions["requests"]:
-                graph_set.hooks.add_request(self, Request(resolve), graph_set.all_graphs())
+                graph_set.hooks.add_request(self, HookRequest(resolve), graph_set.all_graphs())
             vars(self).update({_OWN_HOOKS: additions["own hooks"], **additions["tables"]})
 
     def _bare_graphs(self) -> list[fx.Graph]:

@@ -8,7 +8,7 @@ from torch import fx, nn
 
 from fxhooks.compat.checkpoints import is_recomputing
 from fxhooks.eager import recomputation
-from fxhooks.eager.hook import Hook, Request
+from fxhooks.eager.hook import Hook, HookRequest
 from fxhooks.errors import UnknownNameError
 from fxhooks.lock import held
 from fxhooks.objects.selection import glob
@@ -31,7 +31,7 @@ class NodeHooks:
         self, graphs: Callable[[], list[CompiledGraph]], on_change: Callable[[nn.Module], None]
     ) -> None:
         self.all: tuple[Hook, ...] = ()
-        self.requests: list[Request] = []
+        self.requests: list[HookRequest] = []
         self.firing = Firing()
         self._graphs, self._on_change = graphs, on_change
         self._is_restored = False  # the hooks are those of a pass that is being recomputed
@@ -44,7 +44,7 @@ class NodeHooks:
 
     def change_results(self) -> bool:
         """Whether any hook is a user's, and so may do more than record."""
-        found: list[Request | Hook] = [*self.requests, *self.all]
+        found: list[HookRequest | Hook] = [*self.requests, *self.all]
         return not all(each.optional for each in found)
 
     def add(self, gm: nn.Module, hooks: Iterable[Hook]) -> None:
@@ -82,7 +82,7 @@ class NodeHooks:
 
     # Names that cannot be resolved for good yet
 
-    def add_request(self, gm: nn.Module, request: Request, graphs: Sequence[fx.Graph]) -> None:
+    def add_request(self, gm: nn.Module, request: HookRequest, graphs: Sequence[fx.Graph]) -> None:
         with held():
             try:
                 request.hooks = request.resolve(graphs, gm)
@@ -92,7 +92,7 @@ class NodeHooks:
             self.add(gm, request.hooks)
             self.requests = [*self.requests, request]
 
-    def remove_request(self, gm: nn.Module, request: Request) -> None:
+    def remove_request(self, gm: nn.Module, request: HookRequest) -> None:
         with held():
             self.requests = [each for each in self.requests if each is not request]
             self.remove(gm, request.hooks)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import fx, nn
 
 from fxhooks.errors import TraceError
-from fxhooks.ir.provenance import Recipe
+from fxhooks.ir.provenance import GraphSource
 from fxhooks.runtime.module import TracedModule
 
 
@@ -22,7 +22,7 @@ class SwitchingModule(TracedModule):
         self,
         model: nn.Module,
         graphs: list[fx.Graph],
-        recipe: Recipe | None = None,
+        recipe: GraphSource | None = None,
         untraced: TraceError | None = None,
     ) -> None:
         super().__init__(model, graphs, edited=True, recipe=recipe, untraced=untraced)

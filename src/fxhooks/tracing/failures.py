@@ -5,7 +5,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from fxhooks.errors import TraceError
-from fxhooks.ir.provenance import Attribute, Recipe
+from fxhooks.ir.provenance import Attribute, GraphSource
 from fxhooks.tracing.cpython import frames
 
 
@@ -68,4 +68,4 @@ class Untraceable(BaseException):
 class NeedsExamples(TraceError):
     """The root may well trace with the arguments of its first call."""
 
-    recipe: Recipe | None = None  # how to trace that call
+    recipe: GraphSource | None = None  # how to trace that call

@@ -12,7 +12,6 @@ from fxhooks.assumptions.facts import (
     ResultOf,
     Tied,
 )
-from fxhooks.ir.nodes import Place
 from fxhooks.ir.provenance import Attribute
 from fxhooks.objects.patterns import TENSOR, OfType, Pattern
 from fxhooks.tracing.journal import Journal
@@ -36,7 +35,6 @@ class Ledger:
         self.leaves: dict[str, str] = {}
         self.functions: dict[str, str] = {}
         self.written: dict[Attribute, bool] = {}
-        self.hidden: dict[str, Place] = {}
         # Example inputs might have led to another graph. A rollback does not take this back.
         self.has_guessed = False
 
@@ -85,9 +83,6 @@ class Ledger:
 
     def note_write(self, attribute: Attribute) -> None:
         self._journal.set_default(self.written, attribute, True)
-
-    def note_hidden(self, name: str, place: Place) -> None:
-        self._journal.set_default(self.hidden, name, place)
 
     def assumptions(self) -> Assumptions:
         return Assumptions(

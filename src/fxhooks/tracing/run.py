@@ -167,7 +167,6 @@ class Trace:
             self.ledger.leaves,
             self.ledger.functions,
             frozenset(self.ledger.written),
-            self.ledger.hidden,
             branches_on_data=self.builder.branches_on_data,
             is_provisional=self.ledger.has_guessed and not options.is_inside_a_call,
             replay=Replay(again, plan, self.log.answers, self.replay.branches),

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from fxhooks.objects.equality import dense, identical, shape_of
-from fxhooks.validation.snapshots import Container, Snapshot, TensorCopy
+from fxhooks.validation.snapshots import ContainerSnapshot, Snapshot, TensorCopy
 
 _NOTHING = object()
 ABSENT: Snapshot = {"": _NOTHING}  # the snapshot of an argument or an attribute that is not there
@@ -64,7 +64,7 @@ def differences(
                 problem := _tensor_difference(expected, found, tolerance)
             ):
                 yield f"{name}{place} {problem}"
-        elif isinstance(expected, Container) and isinstance(found, Container):
+        elif isinstance(expected, ContainerSnapshot) and isinstance(found, ContainerSnapshot):
             same_keys = set(expected.keys) == set(found.keys)
             if expected.kind is not found.kind:
                 yield f"{name}{place} is {_contrast(_describe(expected), _describe(found))}"
@@ -89,7 +89,7 @@ def is_unset(snapshot: Snapshot) -> bool:
 def _describe(part: object) -> str:
     if isinstance(part, TensorCopy):
         return f"a tensor {shape_of(part.values)}"
-    if isinstance(part, Container):
+    if isinstance(part, ContainerSnapshot):
         return f"a {part.kind.__name__}"
     return "absent" if part is _NOTHING else reprlib.repr(part)
 

@@ -2,8 +2,8 @@
 
 A snapshot is flat. It maps each place in the value, spelled as in Python, to what is there::
 
-    (logits, {"n": 3})   ->   {"": Container(tuple, ["[0]", "[1]"]), "[0]": TensorCopy(...),
-                               "[1]": Container(dict, ["['n']"]), "[1]['n']": 3}
+    (logits, {"n": 3})   ->   {"": ContainerSnapshot(tuple, ["[0]", "[1]"]), "[0]": TensorCopy(...),
+                               "[1]": ContainerSnapshot(dict, ["['n']"]), "[1]['n']": 3}
 
 So two values are compared place by place, and a place is also how a message names it.
 """
@@ -34,7 +34,7 @@ class TensorCopy:
     kind: type
 
 
-class Container(NamedTuple):
+class ContainerSnapshot(NamedTuple):
     """A container or an object. Its items or attributes have places of their own."""
 
     kind: type
@@ -70,7 +70,7 @@ def places_in(root: object) -> Snapshot:
     if isinstance(root, (torch.Tensor, *ATOMS)):
         return {"": root}
     depths: dict[int, int] = {}  # how many objects lie above each value
-    containers: dict[int, Container] = {}
+    containers: dict[int, ContainerSnapshot] = {}
 
     def parts(value: Any) -> dict[str, object] | None:
         depth = depths.get(id(value), 0)
@@ -86,7 +86,7 @@ def places_in(root: object) -> Snapshot:
         else:
             return None
         depths.update(dict.fromkeys(map(id, inside.values()), depth))
-        containers[id(value)] = Container(type(value), list(inside))
+        containers[id(value)] = ContainerSnapshot(type(value), list(inside))
         return inside
 
     found: Snapshot = {}

@@ -17,7 +17,7 @@ from fxhooks.objects import patterns, structures
 from fxhooks.tracing.catching import purity
 from fxhooks.tracing.catching.context_variables import ContextVariables
 from fxhooks.tracing.catching.functions import is_autograd_apply
-from fxhooks.tracing.catching.purity import Call
+from fxhooks.tracing.catching.purity import CallIntoC
 from fxhooks.tracing.catching.regions import Regions
 from fxhooks.tracing.catching.surroundings import Globals, Surroundings
 from fxhooks.tracing.catching.variables import Reach
@@ -179,11 +179,11 @@ class Monitor:
             # Only the end of such a block is reported. That must still run, to free the lock.
             failure = self.session.flag(Cause.HANDLER, f"it enters a {type(owner).__name__}")
             failure.opaque = owner if id(owner) in self.watcher.sources else None
-        elif kind is Call.SETTER:
+        elif kind is CallIntoC.SETTER:
             raise handlers.refuse_setting(self.session, name)
-        elif kind is Call.GETTER and self._assume_setting(builtin):
+        elif kind is CallIntoC.GETTER and self._assume_setting(builtin):
             pass
-        elif kind is not Call.PURE or is_autograd_apply(builtin):
+        elif kind is not CallIntoC.PURE or is_autograd_apply(builtin):
             reason = f"it calls {name}(), which may not do the same at each call"
             failure = self.session.flag(Cause.EFFECT, reason)
             # In the root, the next pass makes a node of the call, or of each use of the object.
@@ -191,14 +191,18 @@ class Monitor:
             failure.opaque, failure.needs_own_forward = owner if is_method else builtin, True
             raise failure
 
-    def _cannot_be_tried(self, builtin: BuiltinFunctionType, kind: Call, frame: FrameType) -> bool:
+    def _cannot_be_tried(
+        self, builtin: BuiltinFunctionType, kind: CallIntoC, frame: FrameType
+    ) -> bool:
         owner = builtin.__self__
         if isinstance(owner, purity.LOCKS):  # a run that is cut short would leave it locked
             return builtin.__name__ in ("acquire", "release") and frames.is_the_models(frame)
-        if kind is Call.UNKNOWN:  # a method of something that was there before, and is not watched
+        if (
+            kind is CallIntoC.UNKNOWN
+        ):  # a method of something that was there before, and is not watched
             is_old = id(owner) in self.watcher.sources and not isinstance(owner, type | ModuleType)
             return is_old and id(owner) not in self.watcher.entries
-        return kind is Call.IRREVERSIBLE and purity.is_irreversible(builtin, frame)
+        return kind is CallIntoC.IRREVERSIBLE and purity.is_irreversible(builtin, frame)
 
     def _on_context_variable(self, variable: contextvars.ContextVar[object], method: str) -> None:
         if method == "reset":

@@ -24,7 +24,7 @@ import torch
 from fxhooks.ir import effects
 
 
-class Call(enum.Enum):
+class CallIntoC(enum.Enum):
     PURE = enum.auto()  # it only computes, or changes an object that is watched
     GETTER = enum.auto()  # it reads a setting, of PyTorch or of Python
     SETTER = enum.auto()
@@ -69,7 +69,7 @@ _GETTERS = re.compile(r"_?(get|is|has)_|_\w+_(get|is)[A-Z_]")
 _WRITERS = re.compile("save|write|export|dump|file")
 
 
-def classify(builtin: types.BuiltinFunctionType) -> Call:
+def classify(builtin: types.BuiltinFunctionType) -> CallIntoC:
     owner, name = builtin.__self__, builtin.__name__
     is_function = owner is None or isinstance(owner, types.ModuleType)
     is_class_method = issubclass(type(owner), type)
@@ -78,37 +78,39 @@ def classify(builtin: types.BuiltinFunctionType) -> Call:
         home = builtin.__module__ or getattr(owner, "__name__", "torch")
     package = str(home).partition(".")[0]
     if isinstance(owner, (random.Random, torch.Generator, io.StringIO, io.BytesIO, *LOCKS)):
-        return Call.UNKNOWN
+        return CallIntoC.UNKNOWN
     if name in _CHANGING_NAMES or home.startswith("numpy.random"):
-        return Call.UNKNOWN
+        return CallIntoC.UNKNOWN
     if _IRREVERSIBLE_NAMES.fullmatch(name):
-        return Call.IRREVERSIBLE
+        return CallIntoC.IRREVERSIBLE
     if builtin is sys.getrecursionlimit:
-        return Call.GETTER
+        return CallIntoC.GETTER
     # The dunder methods are those of `object` and `type`, whatever they are bound to.
     is_listed = name in _PURE_NAMES or name.startswith("__") or package in _PURE_MODULES
     if is_listed or issubclass(type(owner), _PURE_OWNERS):
-        return Call.PURE
+        return CallIntoC.PURE
     if package == "torch":
         return _classify_torchs(builtin, home)
     is_question = package in sys.stdlib_module_names and _QUESTIONS.match(name)
-    return Call.UNKNOWN if is_question or package in _HARMLESS_MODULES else Call.IRREVERSIBLE
+    return (
+        CallIntoC.UNKNOWN if is_question or package in _HARMLESS_MODULES else CallIntoC.IRREVERSIBLE
+    )
 
 
-def _classify_torchs(builtin: types.BuiltinFunctionType, home: str) -> Call:
+def _classify_torchs(builtin: types.BuiltinFunctionType, home: str) -> CallIntoC:
     name = builtin.__name__
     if _OPERATORS.match(home) or builtin.__qualname__.startswith("_VariableFunctions"):
-        return Call.PURE
+        return CallIntoC.PURE
     if "distributed" in home:
         is_question = name in ("rank", "size", "name", "wait") or _GETTERS.match(name)
-        return Call.UNKNOWN if is_question else Call.IRREVERSIBLE
+        return CallIntoC.UNKNOWN if is_question else CallIntoC.IRREVERSIBLE
     if _SETTERS.match(name):
-        return Call.SETTER
+        return CallIntoC.SETTER
     if _DISPATCHING.search(name):
-        return Call.PURE
+        return CallIntoC.PURE
     if _GETTERS.match(name):
-        return Call.GETTER
-    return Call.IRREVERSIBLE if _WRITERS.search(name) else Call.UNKNOWN
+        return CallIntoC.GETTER
+    return CallIntoC.IRREVERSIBLE if _WRITERS.search(name) else CallIntoC.UNKNOWN
 
 
 def is_unreported(value: object) -> bool:
@@ -135,4 +137,4 @@ def is_irreversible(builtin: types.BuiltinFunctionType, caller: types.FrameType)
         is_wrapper = home.partition(".")[0] in ("torch", *sys.stdlib_module_names)
         mode = caller.f_locals.get("mode") if is_wrapper else None
         return home != "tokenize" and mode not in ("r", "rb", "rt")
-    return classify(builtin) is Call.IRREVERSIBLE
+    return classify(builtin) is CallIntoC.IRREVERSIBLE

@@ -67,7 +67,6 @@ class Calls:
         self.shadows = shadows
         self.ledger = ledger
         self.function_modes = dispatcher.function_mode_count() + 1  # with the tracer's own
-        self.is_rehearsing = False  # what is recorded now will be taken back
         self.failures: dict[str, str] = {}
         self._hookable = None if hookable is None else self.tree.ids_at(hookable)
         self._counts: dict[str, int] = {}
@@ -121,7 +120,7 @@ class Calls:
             )
             if self.recorder.decisions.log.ask(lambda: is_hooked(hooked)):
                 self.variables.require()
-        if self.session.in_root and not self.is_rehearsing:
+        if self.session.in_root:
             self.attempts.journal.forget()  # the root is never rolled back
         path = self.tree.path_of(module)
         if path is None:

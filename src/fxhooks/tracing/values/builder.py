@@ -21,13 +21,12 @@ branch agree. A node's position or name would not: each graph drops other unused
 To find one operation in graphs that share no prefix, as hooks must, there is ``nodes.Place``.
 """
 
-import contextlib
 import functools
 import itertools
 import operator
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any, NoReturn
@@ -47,7 +46,7 @@ from fxhooks.tracing.options import Until
 from fxhooks.tracing.session import Session
 from fxhooks.tracing.values.knowledge import Knowledge
 from fxhooks.tracing.values.liveness import Liveness
-from fxhooks.tracing.values.proxies import Recording, Value
+from fxhooks.tracing.values.proxies import RecorderOfProxies, Value
 
 _EFFECTS = (
     *nodes.OPENERS,
@@ -83,7 +82,7 @@ class GraphBuilder:
         branches_on_data: whether a guard has been made from the contents of an example.
     """
 
-    recording: Recording  # set by the recorder, which is built on this
+    recording: RecorderOfProxies  # set by the recorder, which is built on this
 
     def __init__(
         self, tracer: fx.Tracer, session: Session, journal: Journal, until: Until | None
@@ -147,15 +146,6 @@ class GraphBuilder:
         if self._until is not None and not self._has_all and self._until(node):
             self._has_all = True
             self.journal.on_rollback(partial(setattr, self, "_has_all", False))
-
-    @contextlib.contextmanager
-    def never_finishing(self) -> Iterator[None]:
-        """For nodes that will be taken back."""
-        until, had_all, self._until, self._has_all = self._until, self._has_all, None, False
-        try:
-            yield
-        finally:
-            self._until, self._has_all = until, had_all
 
     def stop_if_finished(self) -> None:
         """End the trace if its last needed node is there. Guards and calls of modules ask this."""

@@ -28,7 +28,7 @@ class Deciding(Protocol):
     def text(self, proxy: "Value", field: str, /) -> str: ...
 
 
-class Recording(Protocol):
+class RecorderOfProxies(Protocol):
     """What a proxy needs of the recorder, which itself needs proxies."""
 
     @property
@@ -52,11 +52,11 @@ class Value(fx.Proxy):
     """
 
     fx_known: Knowledge
-    fx_recording: Recording
+    fx_recording: RecorderOfProxies
     __array_priority__ = 1000  # as for tensors: a NumPy scalar on the left defers to us
 
     def __init__(
-        self, node: fx.Node, tracer: fx.Tracer, recording: Recording, known: Knowledge
+        self, node: fx.Node, tracer: fx.Tracer, recording: RecorderOfProxies, known: Knowledge
     ) -> None:
         self.__dict__.update(node=node, tracer=tracer, fx_recording=recording, fx_known=known)
         if known.is_tensor or known.kind in IMMUTABLE:
