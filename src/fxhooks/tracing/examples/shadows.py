@@ -178,7 +178,7 @@ def _clone(tensor: torch.Tensor) -> torch.Tensor:
 def _has_unusual_strides(tensor: torch.Tensor) -> bool:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         return False
-    return tensor.numel() > 0 and (tensor.storage_offset() > 0 or not tensor.is_contiguous())
+    return bool(tensor.numel() > 0 and (tensor.storage_offset() > 0 or not tensor.is_contiguous()))
 
 
 def copy_in_mode(model: nn.Module, training: bool) -> nn.Module:
