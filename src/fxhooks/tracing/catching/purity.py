@@ -120,7 +120,7 @@ def is_unreported(value: object) -> bool:
     The system's functions count too, since C may call them, as in ``map(os.remove, paths)``.
     """
     if isinstance(value, types.BuiltinFunctionType) and value.__module__ in ("posix", "nt"):
-        return classify(value) is Call.IRREVERSIBLE
+        return classify(value) is CallIntoC.IRREVERSIBLE
     kinds = [each.__name__ for each in type(value).__mro__]
     if "cython_function_or_method" in kinds:
         return not str(value.__module__).startswith("numpy")
