@@ -1,13 +1,9 @@
 """Two processes on loopback train on a node of an eager model that FSDP2 has sharded."""
 
 import copy
-import datetime
-import os
-import subprocess
-import sys
 
 import torch
-import torch.distributed as dist
+from ranks import run_on_two_ranks
 from support import Net
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -37,20 +33,4 @@ def train_on_a_node(rank):
 
 
 def test_two_ranks_train_on_a_node_under_fsdp2(tmp_path):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    command = [sys.executable, __file__, (tmp_path / "store").as_uri()]
-    workers = [subprocess.Popen([*command, rank], env=environment) for rank in "01"]
-    try:
-        assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
-
-
-if __name__ == "__main__":
-    _, store, own_rank = sys.argv
-    dist.init_process_group("gloo", store, datetime.timedelta(seconds=120), 2, int(own_rank))
-    train_on_a_node(int(own_rank))
-    dist.barrier()
-    dist.destroy_process_group()
+    run_on_two_ranks(train_on_a_node, tmp_path)

@@ -1,15 +1,11 @@
 """Dynamo, export, ONNX and the distributed wrappers take a traced module."""
 
 import dataclasses
-import datetime
-import os
-import subprocess
-import sys
-import warnings
 
 import einops
 import pytest
 import torch
+from ranks import run_on_two_ranks
 from support import Block, Net, assert_equal, assert_same, data, module, twins
 from torch import distributed, nn
 
@@ -125,33 +121,16 @@ def _train(net, rank):
     return losses
 
 
-def _worker(rank, store):
-    warnings.simplefilter("error", fxhooks.EagerFallbackWarning)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    timeout = datetime.timedelta(seconds=120)
-    distributed.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
+def train_steered(rank):
     for wrap in (nn.parallel.DistributedDataParallel, _shard):
         torch.manual_seed(0)
         want, got = (_train(wrap(each), rank) for each in steered(Net))
         assert want[0] != want[-1]
         assert_equal(got, want)
-    distributed.barrier()
-    distributed.destroy_process_group()
 
 
 def test_ddp_and_fsdp2_in_two_processes(tmp_path):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, __file__, (tmp_path / "store").as_uri()]
-    workers = [subprocess.Popen([*command, rank], env=environment) for rank in "01"]
-    try:
-        assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
-
-
-if __name__ == "__main__":
-    _worker(int(sys.argv[2]), sys.argv[1])
+    run_on_two_ranks(train_steered, tmp_path)
 
 
 def scaled(x):

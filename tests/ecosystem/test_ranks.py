@@ -1,15 +1,11 @@
 """Two processes on loopback, which trace at different times and must stay in step."""
 
 import copy
-import datetime
-import os
-import subprocess
-import sys
-import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
+from ranks import run_on_two_ranks
 from support import assert_equal, leaves_of, module
 from torch import nn
 from torch.distributed import _functional_collectives as functional
@@ -125,21 +121,4 @@ def send_collectives_from_a_leaf(rank):
 
 @pytest.mark.parametrize("job", [train_under_each_wrapper, send_collectives_from_a_leaf])
 def test_two_ranks(job, tmp_path):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    command = [sys.executable, __file__, job.__name__, (tmp_path / "store").as_uri()]
-    workers = [subprocess.Popen([*command, rank], env=environment) for rank in "01"]
-    try:
-        assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
-
-
-if __name__ == "__main__":
-    _, name, store, own_rank = sys.argv
-    warnings.simplefilter("error", fxhooks.EagerFallbackWarning)
-    dist.init_process_group("gloo", store, datetime.timedelta(seconds=120), 2, int(own_rank))
-    globals()[name](int(own_rank))
-    dist.barrier()
-    dist.destroy_process_group()
+    run_on_two_ranks(job, tmp_path)
