@@ -1,4 +1,4 @@
-"""The one record of what a trace has done, so that a failed module's part can be taken back."""
+"""The undo log of a pass, with which a failed attempt at a module is rolled back."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +9,7 @@ Item = TypeVar("Item")
 
 
 class Journal:
-    """Whatever a part of the tracer learns or builds, it must change through this."""
+    """A stack of undo actions. All state that a rollback must restore is changed through it."""
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
@@ -33,7 +33,7 @@ class Journal:
         self._undo.append(items.pop)
 
     def forget(self) -> None:
-        """Nothing so far will be taken back, so let go of the values that this would need."""
+        """Drop the undo actions so far, which no rollback will need, to free their values."""
         self._undo.clear()
 
     def mark(self) -> int:

@@ -10,9 +10,15 @@ from fxhooks.objects.nesting import Keys
 
 @dataclasses.dataclass
 class Plan:
-    """Each lesson holds from some serial on, so that it never changes a prefix that has run."""
+    """Decisions that one pass hands to the next, such as "keep this function whole".
 
-    start: int = 0  # the serial from which new lessons hold
+    A continuation traces the model again from the start, and must reproduce the nodes that have
+    already run. So each entry of ``written``, ``whole`` and ``opaque`` records the first serial at
+    which it applies. A plan only grows, and the tracer repeats the pass until ``size`` stays the
+    same.
+    """
+
+    start: int = 0  # the serial from which new decisions apply: 0, or a continuation's branch
     scheduled: frozenset[Attribute] = frozenset()  # numbers that change between calls
     written: dict[Attribute, int] = dataclasses.field(default_factory=dict)  # read, then changed
     # The root's functions to keep whole, with the reason

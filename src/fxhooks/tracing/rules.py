@@ -26,7 +26,7 @@ class Treatment(enum.Enum):
     NODE_ON_PROXIES = enum.auto()  # one node if it is given a proxy, as under torch.fx.wrap
     NUMBER = enum.auto()  # one node if it is given symbolic numbers, so that they stay symbolic
     UNSEEN = enum.auto()  # one node, which may change whatever it is given
-    CHECKPOINT = enum.auto()  # the same, with names for what the modules in it do
+    CHECKPOINT = enum.auto()  # the same, unless the graph is only traced for its names
     STATEMENT = enum.auto()  # one node, which only matters for its effect and is not tried
     EFFECT = enum.auto()  # one node, which reaches outside the process; no trace ever runs it
     COLLECTIVE = enum.auto()  # one node; on the examples the sandbox only pretends to send

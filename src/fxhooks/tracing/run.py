@@ -73,7 +73,7 @@ class Replay:
 
 
 class Trace:
-    """One pass over a model. It builds each part from those above it, and no part knows it.
+    """One pass over a model. It builds and wires the tracer's parts, none of which refers to it.
 
     ``record`` can be called once. While it runs, this thread holds the tracing lock, and patches
     are in place on ``nn.Module`` and on the functions that the model names. All are gone when it
@@ -190,7 +190,7 @@ class Trace:
             frames.outermost(self.attempts.run, self._run_root, args, kwargs)
 
     def put_back(self) -> None:
-        """Undo all that other threads can see."""
+        """Undo the patches, the writes to watched state, and the pause of the garbage collector."""
         try:
             self.session.forget_unwound_frames()
             self.patcher.undo()

@@ -36,7 +36,7 @@ class OpenCall:
     has_started_for_real: bool = False
     # How often each chain of source lines has made a node, for `nodes.Place`
     turns: dict[Hashable, int] = dataclasses.field(default_factory=dict)
-    # The state that it has reached, with the functions that were running then
+    # The outside state that its code has read, with the functions that were running then
     watched: dict[int, tuple[Entry, list[Suspect]]] = dataclasses.field(default_factory=dict)
     # The lists, dicts and objects that have passed through it, by id, which hooks may hold
     containers: dict[int, object] = dataclasses.field(default_factory=dict)
@@ -191,7 +191,7 @@ Result = TypeVar("Result")
 def paused(
     method: Callable[Concatenate[Part, Parameters], Result],
 ) -> Callable[Concatenate[Part, Parameters], Result]:
-    """Mark a way into the tracer from the model's code."""
+    """Decorate a method that the model's code calls, so that it runs in ``Phase.PAUSED``."""
 
     @functools.wraps(method)
     def wrapper(self: Part, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:

@@ -43,7 +43,7 @@ class Tree:
         return self.paths.get(id(module))
 
     def ids_at(self, paths: Iterable[str]) -> set[int]:
-        """The modules at these paths, which may be second names."""
+        """The ids of the modules at these paths, which may be aliases."""
         return {id(find_module(self.root, path)) for path in paths}
 
     @functools.cached_property

@@ -63,7 +63,7 @@ class ContextVariables:
         }
 
     def catch_up(self) -> None:
-        """Record what the model has set since, before a module is called."""
+        """Add a node for each variable that the model has set since the last call of a module."""
         in_graph = self._outside | {each.variable: each.value for each in self._open}
         for variable, value in sorted(contextvars.copy_context().items(), key=lambda i: i[0].name):
             before = in_graph.get(variable)
@@ -73,7 +73,7 @@ class ContextVariables:
                 self._set(variable, value)
 
     def require(self) -> None:
-        """A hook, or code that the tracer does not see, is about to run."""
+        """Keep the nodes of each open setting, as a hook or unseen code is about to run."""
         self.catch_up()
         for each in self._open:
             if each.opened is None or self._was_left_out(each):

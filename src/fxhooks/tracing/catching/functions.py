@@ -56,7 +56,7 @@ class OperationMode(TorchFunctionMode):
 
 
 class Functions:
-    """Puts a substitute in the place of each function that has a rule in ``rules.py``.
+    """Puts a substitute in the place of each function that has a rule in ``tracing/rules.py``.
 
     A function in Python is caught by swapping its code, so it is caught however it was imported.
     One in C has no code: it is caught by the names that lead to it, for which ``surroundings.py``
@@ -299,7 +299,7 @@ class Functions:
         decisions.settle()
         answer = decisions.log.ask(lambda: query(*args))
         known = Knowledge(answer, type(answer))
-        # Until then, the answer is what it was at the entry check.
+        # Before any region or branch, the answer is the one that the entry check would get.
         if not (self.regions.switches or decisions.branching.has_branched):
             fact = AmbientFact(query.__name__, args, answer)
             known.assume = partial(self.ledger.assume_ambient, fact)

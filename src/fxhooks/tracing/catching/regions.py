@@ -74,9 +74,10 @@ class Regions:
         return is_ours or isinstance(context, tuple(self._classes))
 
     def catch_unknown(self, cls: Any) -> None:
-        """The root's own body cannot be kept whole, so there any context is a pair of nodes.
+        """Record each context of a class that has no rule as a pair of nodes, in the root's body.
 
-        It is not entered while tracing, since what it does is not known.
+        That body cannot be kept whole. The context is not entered while tracing, since its effects
+        are not known.
         """
         for method, handler in (
             ("__enter__", self._enter_unknown),

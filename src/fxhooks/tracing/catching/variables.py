@@ -34,7 +34,13 @@ _GLOBAL_DEPTH = 4
 
 @dataclasses.dataclass
 class Reach:
-    """What some code reaches through its variables."""
+    """The outside state that some code can reach through its globals, closure and classes.
+
+    Attributes:
+        entries: the objects to watch for writes while that code runs.
+        facts: the assumptions that the graph makes of those variables.
+        not_understood: by label, each value whose state the tracer cannot watch.
+    """
 
     entries: list[Entry] = dataclasses.field(default_factory=list)
     facts: list[GlobalFact] = dataclasses.field(default_factory=list)
@@ -69,7 +75,7 @@ class Variables:
         self._hidden: dict[str, type] = {}
 
     def use(self, reach: Reach, phase: Phase) -> None:
-        """The code that reaches these is about to run."""
+        """Watch and assume a reach whose code is about to run; fail if a part is not understood."""
         for name, value in reach.not_understood:
             is_unsafe = purity.is_unreported(value) or self.watcher.holds_an_iterator(value)
             if phase is Phase.EVALUATING and is_unsafe:

@@ -17,6 +17,8 @@ from fxhooks.assumptions.facts import GENERATED
 
 
 class Origin(enum.IntEnum):
+    """Whose code a file is. The order matters: all above ``TORCH`` counts as the model's code."""
+
     FXHOOKS = enum.auto()
     PYTHON = enum.auto()
     TORCH = enum.auto()

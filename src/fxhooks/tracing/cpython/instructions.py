@@ -129,7 +129,10 @@ def handlers_of(code: CodeType, steps: list[Step]) -> list[tuple[range, list[int
 
 
 def reachable(steps: list[Step], offset: int) -> list[int]:
-    """The indices of a handler's steps, as far as each point where it lets go of the error."""
+    """The indices of the steps that control flow can reach from ``offset``.
+
+    A path ends at ``POP_EXCEPT``, so from the start of a handler these are the handler's own steps.
+    """
     first_at: dict[int, int] = {}
     for index, step in enumerate(steps):
         first_at.setdefault(step.offset, index)

@@ -12,6 +12,8 @@ Result = TypeVar("Result")
 
 
 class Interrupts:
+    """Replaces the handler of SIGINT during a trace, and runs the old one at safe points."""
+
     def __init__(self, way_in: CodeType) -> None:
         """``way_in`` is the tracer's function that calls the model's code."""
         self._way_in = way_in

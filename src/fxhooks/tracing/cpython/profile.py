@@ -55,7 +55,10 @@ class Profiler:
         self.interrupts = Interrupts(Profiler.run.__code__)
 
     def in_place_of_any_other(self, function: Callable[[], Result]) -> Result:
-        """Both changes are made in this one frame, so a profiler in Python sees balanced events."""
+        """Call ``function`` with any other profiler removed, and put that back afterwards.
+
+        Both changes are made in this one frame, so a profiler in Python sees balanced events.
+        """
         previous: Any = sys.getprofile()
         sys.setprofile(None)
         try:

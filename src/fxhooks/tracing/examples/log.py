@@ -35,7 +35,11 @@ class Log:
     def ask(
         self, question: Callable[[], Answer], keep: Callable[[Answer], Answer] | None = None
     ) -> Answer:
-        """The answer to a question about real values, of which ``keep`` makes what is logged."""
+        """Call ``question`` and log its answer; in a replay, return the logged answer instead.
+
+        Args:
+            keep: turns the answer into the form that is logged, as ``sketch`` drops tensors' data.
+        """
         if not self.is_replaying:
             answer = question()
             self.answers.append((self._serial(), answer if keep is None else keep(answer)))

@@ -30,7 +30,7 @@ def address_of(tensor: Any) -> int:
 
 @dataclasses.dataclass
 class Findings:
-    """What some operations did that makes their result depend on more than sizes."""
+    """What the sandbox saw a node do: draw random numbers, read data, alias or write an input."""
 
     drew_random: bool = False  # or got a made-up result, which tells as little of the next call
     read_data: bool = False

@@ -111,7 +111,7 @@ class Entry:
         self._piece = piece
 
     def settle(self) -> bool:
-        """Undo any change, and say whether there has ever been one."""
+        """Undo any write to this state, and say whether there has been one during the pass."""
         piece = self._piece
         if not piece.has_changed():
             return self.was_written

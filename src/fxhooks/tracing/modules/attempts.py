@@ -18,15 +18,18 @@ A trace retries in four ways. Take this model::
    ``attempt`` returns the failure, and ``Calls`` records one node that calls the block.
 3. **Another pass.** The root cannot be a leaf, and is not rolled back. If ``Block`` is the root,
    ``_learn`` writes "keep ``positive`` whole" into the ``Plan``, and ``HookTracer.trace_with``
-   starts again with an empty graph. It does so until a pass adds nothing to the plan. If such a
-   pass fails on the examples, it is repeated with autograd, and then, in a continuation or for a
-   model with hooks or wrappers, with the results of failed operations unknown.
+   starts again with an empty graph. It does so until a pass adds nothing to the plan. Even a pass
+   that succeeds may add to it, as when an attribute was read as a constant and written later.
+   If a pass adds nothing and fails on the examples, it is repeated with autograd, and then, in a
+   continuation or for a model with hooks or wrappers, with failed operations' results unknown.
 4. **A continuation.** A branch in the root's own ``forward`` becomes a guard. When a call misses
    it, ``Recipe.trace_on`` replays the trace up to the guard, and traces on with the call's values.
    The modules that are open at the guard have begun to run for real, so they cannot become leaves
    either, and their failures lead to another pass, as in 3.
 
-The first three happen before the graph runs. Only the fourth comes in the middle of a call.
+The first three are steps within one trace, and none of the new nodes has run yet. The fourth is a
+new trace in the middle of a call, which may itself take any of the first three. With
+``auto_leaf=False``, no function is kept whole and no module becomes a leaf for a failure.
 """
 
 import contextvars
@@ -108,7 +111,11 @@ class Attempts:
                 caller.containers.update(call.containers)
 
     def _pin_numbers(self, failure: Untraceable) -> bool:
-        """Code that a symbolic number has confused may do with a constant; say if that is new."""
+        """Make ``int(size)`` a constant in this module, if a proxy there may explain the failure.
+
+        Returns:
+            Whether that is a change, so that another attempt may succeed.
+        """
         call, pinned = self.session.call, self.session.paths_that_pin_numbers
         is_confused = failure.cause in (Cause.RAISES, Cause.UNSUPPORTED, Cause.FAILS_ON_EXAMPLES)
         if not (is_confused and call.has_symbolic_numbers) or call.path in pinned:
@@ -135,6 +142,7 @@ class Attempts:
             builder.stop()
 
     def begin(self, args: Args, kwargs: Kwargs) -> int:
+        """Mark the journal, and have a rollback restore the grad mode and the given containers."""
         mark, grad_mode = self.journal.mark(), torch.is_grad_enabled()
         self.journal.on_rollback(lambda: torch.set_grad_enabled(grad_mode))
         self.journal.on_rollback(self.containers.save([*args, *kwargs.values()]))
@@ -231,7 +239,7 @@ class Attempts:
                 call.failure = Untraceable(Cause.SETTING, reason, where)
 
     def _learn(self, failure: Untraceable) -> None:
-        """Plan another pass, since this module cannot be taken back."""
+        """Add a remedy to the plan, since the running module cannot be rolled back."""
         plan = self.whole.plan
         if self.session.in_root and not plan.start and self._pin_numbers(failure):
             plan.pins_numbers = True

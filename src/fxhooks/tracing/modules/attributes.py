@@ -40,9 +40,12 @@ _ASK_PYTHON = object()  # the attribute is a method or a property, whose code is
 
 
 class Attributes:
-    """While tracing, reads become facts and nodes, and writes go to ``writes.py``.
+    """Patches attribute access on ``nn.Module`` for one pass. The model itself is never changed.
 
-    While evaluating, both go to the module's shadow. The model itself is never changed.
+    While the model's code runs on proxies, a read of a tensor becomes a ``get_attr`` node, a read
+    of a plain value or a child gives the object itself, and each adds a fact to the ledger. A write
+    goes to ``Writes``. While real code runs on example values, reads and writes go to the module's
+    shadow. In the tracer's own code and in other threads, the patches pass through.
     """
 
     def __init__(

@@ -31,7 +31,12 @@ from fxhooks.tracing.values.recorder import Recorder
 
 
 class Brackets:
-    """Adds the shims of one call at a time, and holds no state of its own."""
+    """Adds the ``enter`` and ``leave`` shims of one call at a time, and holds no state of its own.
+
+    Each proxy in the arguments or the result is replaced by one that reads from the shim, so no
+    value crosses the module's edge without passing its hooks. Mutable containers keep their
+    identity, and are refilled with the new proxies.
+    """
 
     def __init__(self, recorder: Recorder) -> None:
         self.builder = recorder.builder
@@ -93,7 +98,7 @@ class Brackets:
         return self.containers.rebind(output, self.containers.layout(output), shim)
 
     def _take_over(self, shim: fx.Node) -> Value | None:
-        """What a hook has made of the shim's value, in a call where it has changed a constant."""
+        """If a continuation starts at this shim, a proxy for the value that the hooks left."""
         if not self.decisions.branching.is_here(at_shim=True):
             return None
         known = Knowledge(visible=True, from_data=True, foreign=True, from_unseen=True)

@@ -190,7 +190,8 @@ class Calls:
         ending: list[Any] = log.ask(list)  # filled in if the attempts fail, for a replay to find
         if ending:
             # The graph assumes nothing of a leaf, whose code or state may have changed since. So a
-            # replay tries it only for what that teaches, and then goes on from the logged ending.
+            # replay repeats the attempts only for their effects on the tracer, such as functions
+            # kept whole, and then skips to the serial and the log position at which they ended.
             mark = self.attempts.begin(args, kwargs)
             with contextlib.suppress(Diverged, Exception):  # logged answers may not fit now
                 attempt()
@@ -230,7 +231,7 @@ class Calls:
             call.overriding = overriding
 
     def _try_own_hooks(self, module: nn.Module, args: Args, kwargs: Kwargs, output: object) -> None:
-        """Run them on the examples, to learn what they add to the context variable's container."""
+        """Run the model's own hooks on the examples, to see what they add to a context variable."""
         if not self.variables.are_set():
             return
         hooked = self.shadows.existing(module) or module

@@ -18,6 +18,8 @@ _OWN_OPTIONS = (
 
 
 class Checkpoints:
+    """Handles ``Treatment.CHECKPOINT``. Only the tracer of ``eager/naming.py`` looks inside."""
+
     def __init__(self, calls: Calls) -> None:
         self.session = calls.session
         self.builder = calls.recorder.builder

@@ -8,7 +8,11 @@ from fxhooks.tracing.options import AnyFunction, Args, Kwargs
 
 
 class OwnHooks:
-    """Tells these from the user's: their code is in an installed package that defines a module."""
+    """Tells the model's own hooks from the user's.
+
+    A hook is the model's own if its code is in an installed package that also defines the class of
+    one of the model's modules.
+    """
 
     def __init__(self, root: nn.Module) -> None:
         self._packages = {type(each).__module__.partition(".")[0] for each in root.modules()}

@@ -55,7 +55,7 @@ class WholeFunctions:
             self._catch(function)
 
     def blame_a_function(self, failure: Untraceable) -> bool:
-        """Keep whole the innermost function that is not yet; say whether there is one."""
+        """Keep whole the innermost suspect that is still traced through; say if there was one."""
         call = self.session.call
         is_confused = failure.cause in (Cause.RAISES, Cause.UNSUPPORTED, Cause.FAILS_ON_EXAMPLES)
         if is_confused and self.plan.note_read(self.plan.labels):

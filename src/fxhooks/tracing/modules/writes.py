@@ -83,7 +83,10 @@ class Writes:
             self._note_change((path, name))
 
     def _changes_nothing(self, path: str, module: nn.Module, name: str, value: object) -> bool:
-        """As in `self.backbone.eval()` in the root, while the backbone is in that mode."""
+        """Whether the root assigns a constant that the attribute has already.
+
+        So does ``self.backbone.eval()``, while the backbone is in eval mode.
+        """
         if not self.session.in_root or not isinstance(value, structures.LITERALS):
             return False
         if (path, name) in self._ever_written or self._is_planned((path, name)):

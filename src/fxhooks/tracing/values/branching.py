@@ -21,6 +21,8 @@ from fxhooks.tracing.values.knowledge import UNKNOWN
 
 @dataclasses.dataclass(frozen=True)
 class Branch:
+    """The point where a continuation leaves its parent graph, as the id of the next node."""
+
     serial: int
     at_shim: bool  # a hook changed a constant there; otherwise a guard missed
 

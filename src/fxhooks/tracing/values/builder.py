@@ -19,6 +19,12 @@ made before it. An id is never used again, even if its node is rolled back or dr
 A replay runs the same code with the same answers, failed attempts included, so the ids before a
 branch agree. A node's position or name would not: each graph drops other unused nodes at its end.
 To find one operation in graphs that share no prefix, as hooks must, there is ``nodes.Place``.
+
+The tracer's serials are whole numbers. A node that is added to a finished graph, and whose value a
+continuation may need, takes a fraction beside its neighbour's serial. An extractor's copy of
+``sin`` is 1 plus a fraction that follows from the request, so each graph gives that copy the same
+id (``features/outputs.py``). The nodes that help to replace node 6 are 6 - 1/16, 6 - 2/16 and so on
+(``call_tree.number_before``). Other added nodes have no serial, and are never handed over.
 """
 
 import functools
@@ -65,11 +71,11 @@ MAX_NODES = 100_000
 
 
 class TooLarge(BaseException):
-    """No leaf can help, so this passes every attempt."""
+    """The pass has made ``MAX_NODES`` nodes. This ends the trace, and no attempt catches it."""
 
 
 class Finished(BaseException):
-    """The trace has all that was asked of it."""
+    """Unwinds the model's code once the graph has its last needed node."""
 
 
 class GraphBuilder:
@@ -153,12 +159,12 @@ class GraphBuilder:
             self.stop()
 
     def stop(self) -> NoReturn:
-        """End the graph here, with the calls that are open left so."""
+        """End the graph here by raising ``Finished``. Open calls get no closing shim."""
         self._has_all, self._finished_at = True, self._finished_at or self.serial
         raise Finished
 
     def end_early(self) -> None:
-        """Take out what the model's code has recorded while ``Finished`` went through it."""
+        """Erase the nodes that ``finally`` blocks recorded after ``stop``, and add the output."""
         for node in reversed(self.tracer.graph.nodes):
             if node.meta[nodes.SERIAL] >= (self._finished_at or self.serial):
                 erase(node)
@@ -203,7 +209,7 @@ class GraphBuilder:
         self.journal.set_default(self._named, node, (self.session.call.path, base))
 
     def names_since(self, serial: int) -> list[tuple[fx.Node, str, str | None]]:
-        """The named nodes, in the order in which they were named."""
+        """The named nodes from ``serial`` on, each with its module's path and its base name."""
         newest_first = reversed(self._named.items())
         recent = itertools.takewhile(
             lambda each: each[0].meta[nodes.SERIAL] >= serial, newest_first

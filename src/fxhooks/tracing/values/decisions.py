@@ -89,6 +89,7 @@ class Decisions:
         )  # an earlier decision at this point may have added no node
 
     def require(self, condition: fx.Node, what: str) -> fx.Node:
+        """Add a guard on ``condition``. A continuation starts where the decision began."""
         message = (
             f"In {describe_path(self.session.call.path)}, the graph only covers inputs for which "
             f"{what}, at {frames.here()}. Trace with example inputs like these, or "
@@ -164,7 +165,7 @@ class Decisions:
         return self.log.ask(lambda: question(proxy.fx_known.value))
 
     def _constant(self, proxy: Value) -> tuple[Any, fx.Node | None, Obstacle | None]:
-        """The value, with the guard that holds the graph to it, or what stands against that."""
+        """The example value, with either the guard that pins it or the obstacle to such a guard."""
         known, helper = proxy.fx_known, self.builder.helper
         if obstacle := self._obstacle(known):
             return self.log.ask(lambda: known.value), None, obstacle
@@ -369,7 +370,7 @@ class Decisions:
     def _hand_out(
         self, proxy: Value, position: tuple[int, int] | None, field: str | None
     ) -> tuple[Any, Untraceable | None]:
-        """Guard at once, since another path would part here. ``settle`` may take that back."""
+        """Give a tentative answer, and add its guard now, since a continuation must start here."""
         self.begin()
         value, guard, obstacle = self._constant(proxy)
         failure = self.session.failure(*obstacle) if obstacle else None
@@ -384,7 +385,13 @@ class Decisions:
         return value, failure
 
     def settle(self, target: object = None) -> None:
-        """Stand by what was handed out, unless the operation at hand accounts for it."""
+        """Confirm or withdraw the tentative answers, before the tracer records anything else.
+
+        If the instruction that asked for an index is now recording ``target``, then PyTorch's
+        argument parser was only testing a type, and the guard is erased. A made-up text stays
+        pending while operations are recorded, as it may yet go into an assertion's message. Any
+        other answer was really used: its guard stays, or its failure is raised.
+        """
         if not self.tentative:
             return
         frame = frames.running_frame()

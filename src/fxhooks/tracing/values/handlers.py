@@ -16,7 +16,10 @@ from fxhooks.tracing.session import Session
 
 
 def refuse_to_lose_a_handler(session: Session) -> None:
-    """An operation has been recorded. If it raised in a graph, no ``except`` would recover."""
+    """Fail each open call that has an ``except`` round the operation just recorded.
+
+    If that node raised in a graph, no handler would recover.
+    """
     inner = session.call
     for call in session.calls:
         for running, spans in call.recovering.items():

@@ -57,6 +57,7 @@ class Operation(NamedTuple):
 
 
 def before_running(operation: Operation) -> Knowledge:
+    """What is known of a result without running the operation: its flags and a guessed class."""
     op, callee, name, args, inputs, unseen = operation
     known = Knowledge()
     for each in inputs:
@@ -92,6 +93,7 @@ def before_running(operation: Operation) -> Knowledge:
 
 
 def learn(known: Knowledge, outcome: Outcome, unseen: bool) -> None:
+    """Update ``known`` with the value and the findings of a run on the examples."""
     known.value, findings = outcome.value, outcome.findings
     known.kind, known.uncertain = type(known.value), False
     known.volatile |= findings.shaped_by_data

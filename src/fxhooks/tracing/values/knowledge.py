@@ -14,10 +14,14 @@ _UNCHANGING = (*IMMUTABLE, tuple, str, type(None))
 
 @dataclasses.dataclass
 class Knowledge:
-    """``visible``, ``from_data`` and ``volatile`` hold for a result if they do for any input.
+    """The abstract value of one proxy: its example, its class, and flags on where it comes from.
 
-    The other fields belong to one value. ``inference.py`` has the exceptions, such as that the
-    size of a tensor is not ``from_data``.
+    The flags ``visible``, ``from_data``, ``volatile`` and ``stateful`` propagate like taint: each
+    holds for a result if it does for any input. ``inference.py`` has the exceptions, such as that
+    the size of a tensor is not ``from_data``. The other fields belong to one value.
+
+    *Unseen code* is code that runs inside one node and that the tracer does not follow: a leaf
+    other than a standard layer, or a function that is kept whole.
     """
 
     value: Any = UNKNOWN  # its value on the example inputs
@@ -30,8 +34,8 @@ class Knowledge:
     foreign: bool = False  # it came from a hook, a leaf or the caller, who may change its type
     uncertain: bool = False  # it could be anything, None included
     has_read_data: bool = False  # the leaf that made it turned a tensor's contents into a number
-    assume: Callable[[], None] | None = None  # fixes it by the entry check instead of a guard
-    on_read: Callable[[], object] | None = None  # for a label in the arguments: see inputs.py
+    assume: Callable[[], None] | None = None  # has the entry check pin it, with no guard
+    on_read: Callable[[], object] | None = None  # for a label: see modules/inputs.py
     origin: tuple[str, str] | None = None  # the module attribute that holds this very tensor
     identity: int | None = None  # the id of that tensor
     unnamed: tuple[fx.Node, ...] = ()  # attribute reads, which stock FX names at their first use

@@ -1,6 +1,7 @@
-"""Which values the model's code still holds.
+"""Liveness: which values the model's code still holds.
 
-Those that it holds at a guard are all that another path can use, so the graph keeps them till then.
+A continuation can only use the values that the code held at the guard that missed. So generated
+code keeps each of those until that guard, even if no node of its own graph uses the value.
 """
 
 import bisect
@@ -15,6 +16,8 @@ from fxhooks.tracing.values.proxies import Value
 
 
 class Liveness:
+    """Watches each proxy through a weak reference, and notes the serial at which it is freed."""
+
     def __init__(self, serial: Callable[[], int]) -> None:
         self._serial = serial
         self._alive: dict[int, weakref.ref[Value]] = {}
@@ -36,7 +39,11 @@ class Liveness:
         self._stale.add(node)
 
     def mark_held(self, graph: fx.Graph) -> None:
-        """Note on each node that is held at some guard for how long it is."""
+        """Set ``meta[nodes.HELD]`` of each node that is live at a guard to the end of its life.
+
+        That end is a serial. A part of a container can be read again, so the container is held in
+        its place.
+        """
         branches = sorted(n.meta[nodes.BRANCH] for n in graph.nodes if nodes.BRANCH in n.meta)
         held = self._released | {proxy.node: self._serial() for proxy in self.proxies()}
         self._alive.clear()

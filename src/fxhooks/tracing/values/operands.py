@@ -45,7 +45,10 @@ _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, torch.f
 
 
 class Binding(NamedTuple):
-    """A mutable container of the model's code, the node that is it, and what that holds."""
+    """A mutable container of the model's code, with the node that makes its twin at run time.
+
+    ``parts`` is the contents that the twin has at this point of the graph.
+    """
 
     container: object
     proxy: Value  # it keeps the node's value for later guards
@@ -94,10 +97,14 @@ def _additions(
 
 
 class Operands:
-    """An operation that only reads a list or a dict gets it as a literal.
+    """Lowers the model's Python values to node arguments: literals, or nodes that make them.
 
-    A hook or a leaf may keep or change it, so there it is *live*: one object in the graph, as in
-    eager, which is refilled when the model's code has changed it.
+    An operation that only reads a list or a dict gets it as a literal. A hook or a leaf may keep or
+    change the container, so there it is *live*: one object in the graph, as in eager, which is
+    refilled when the model's code has changed it.
+
+    Attributes:
+        bindings: the ``Binding`` of each live container, by id. A container has one twin at a time.
     """
 
     def __init__(

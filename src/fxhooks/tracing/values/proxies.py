@@ -46,9 +46,11 @@ class RecorderOfProxies(Protocol):
 
 
 class Value(fx.Proxy):
-    """A proxy that may know its value. Whatever needs that value gets it behind a guard.
+    """The tracer's proxy. ``fx_known`` holds its example value, if any, and its flags.
 
-    Its own fields start with ``fx_``, to keep clear of the attributes that it stands in for.
+    Each operation on it goes to the recorder and becomes a node. Each request for a real value, as
+    by ``int`` or ``if``, goes to ``Decisions``. Its own fields start with ``fx_``, to keep clear of
+    the attributes that it stands in for.
     """
 
     fx_known: Knowledge

@@ -53,12 +53,15 @@ class Recorder:
     ``record`` does that in four steps:
 
     1. ``inference.before_running`` merges the flags of the inputs, and guesses the result's class.
+       The result of a leaf or of unseen code starts as ``from_data``, whatever its inputs are.
     2. If all inputs have example values, the operation runs on them, and ``inference.learn``
        notes the value and what the sandbox saw, such as a shape that follows data.
     3. ``inference.tell_sizes_from_data`` clears ``from_data`` for a size or a dtype.
-    4. ``present`` gives the model a proxy, or the value itself if that is ``None`` or a string.
+    4. ``present`` gives the model a proxy, or the value itself behind a guard if that is ``None``
+       or a string. A result of unseen code gets a guard that it is not ``None``.
 
-    The flags change no node. They matter later, when Python needs a value and ``Decisions`` must
+    The flag ``visible`` decides whether the node gets one of the feature extractor's names.
+    ``from_data`` and ``volatile`` matter later, when Python needs a value and ``Decisions`` must
     choose between a guard and keeping the code whole. In a child, with ``x`` of shape (2, 4):
 
     =======================  =========  =========  ========  ==============================
@@ -71,8 +74,9 @@ class Recorder:
     ``len(x[x > 0]) == 2``   ``False``  no         yes       a leaf: this size follows data
     =======================  =========  =========  ========  ==============================
 
-    With no examples each value is ``UNKNOWN``, only its class is guessed, and all three give a
-    leaf. The root cannot be a leaf, so there they give guards, or wait for the first call.
+    With no examples, each value that depends on an input is ``UNKNOWN``, only its class is
+    guessed, and all three conditions give a leaf. Operations on weights and constants still run.
+    The root cannot be a leaf, so there the conditions give guards, or wait for the first call.
     """
 
     def __init__(
@@ -230,7 +234,7 @@ class Recorder:
         may_change_a_container = self._may_change_what_was_given_away(op, target, args)
         if may_change_a_container:
             self.operands.flush()
-        is_function = unseen and op != "call_module"  # `calls.py` does the same for modules
+        is_function = unseen and op != "call_module"  # `Calls` does the same for modules
         kept = self.containers.kept_elsewhere([*args, *kwargs.values()]) if is_function else []
         inputs: list[Value] = []
         lowered, keywords = self.operands.lower_operation(args, kwargs, live or unseen, inputs)
@@ -289,12 +293,15 @@ class Recorder:
         return None if result is None else self.present(result)
 
     def refuse_to_miss_a_device(self) -> None:
-        """For a call that has bypassed the mode with which ``with torch.device(...)`` works."""
+        """Fail the running module if ``with torch.device(...)`` is open round an opaque call.
+
+        That context is a torch function mode, which the node would run without.
+        """
         if type(dispatcher.innermost_function_mode()).__name__ == "DeviceContext":
             self.session.flag(Cause.SETTING, "it sets the default device").needs_own_forward = True
 
     def present(self, proxy: Value) -> object:
-        """What the model's code gets for a new value."""
+        """The proxy for a new value, or a constant or an earlier proxy that must take its place."""
         return self.identity.deliver(self.decisions.present(proxy))
 
     def _may_change_what_was_given_away(self, op: str, target: object, args: Args) -> bool:
