@@ -300,7 +300,10 @@ def _is_same_value(value: object, own: object) -> bool:
 
 
 def _align(source: fx.Graph, model: nn.Module, mode: bool | None, leaves: list[str]) -> Alignment:
-    """Stock FX does not note the mode or the optional inputs that it traced with, so try each."""
+    """Trace the model, and return the trace that aligns best with ``source``.
+
+    Stock FX does not note the mode or the optional inputs that it traced with, so each is tried.
+    """
     functions = [node.target for node in source.nodes if node.meta.get("is_wrapped")]
     found, failure = [], None
     for training in (None, not model.training) if mode is None else (mode,):

@@ -34,9 +34,10 @@ def _read_items(container: fx.Node, value: Argument) -> Argument:
 
 
 def spell_out_containers(graph: fx.Graph, present: Collection[fx.Node]) -> None:
-    """Have each node in ``present`` take the items of a container, if that itself is not there.
+    """Rewrite the nodes in ``present`` to take a container's items in place of the container.
 
-    The container is then only there for hooks to see, like the shims that it goes through.
+    ``present`` has the nodes of ``graph`` that the other graph has too. A container that is not
+    among them is then only there for hooks to see, like the shims that it goes through.
     """
     folding = Folding(graph)
     refilled_later: set[fx.Node] = set()

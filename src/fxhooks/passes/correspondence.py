@@ -24,22 +24,39 @@ IDLE = "fxhooks_idle"  # in Node.meta: a leaf that gives back its input, in the 
 
 
 def hand_over(value: object) -> object:
-    """Marks the place, between one module's end and the next one's start, of a pass's own nodes."""
+    """The identity. As a node of the reference, it is the place of nodes that a pass has inserted.
+
+    It stands after one module's ``leave`` shim and before the next one's ``enter``, so the inserted
+    nodes run between the hooks of the two.
+    """
     return value
 
 
 class Correspondence:
     """Pairs the nodes of a pass's result with those of the reference, which is the model's trace.
 
-    Many nodes come through a pass with their origin on them. The others are placed by their
+    A node is *known* if it came through the pass with its origin on it, and is no ``get_attr``.
+    The known nodes anchor the two graphs to each other. The other nodes are placed by their
     *position*: the nearest known nodes that they are computed from, and the nearest that they flow
     into (see ``Dataflow``). Nodes of the two graphs that have one position do the same part of the
     work. If ``add`` and ``relu`` are gone from between two convolutions, and there is a
     ``quantized.add_relu`` between the same two, then that gives the value of ``relu``, and the
     value of ``add`` exists no more. ``_match`` shows each case.
 
+    The constructor does all the work:
+
+    1. It *skips* each node of the reference that is gone and only passed its input on, such as a
+       dropout or an observer. That input stands for the node.
+    2. It groups the other nodes of both graphs by position, and matches each pair of groups. A
+       group is only paired as a whole if no node outside it uses its inner values.
+    3. It pairs the known nodes that are left, one at a time (``_match_alone``).
+
+    A node of the reference that ends up in neither ``values`` nor ``skipped`` has no value in the
+    result, so no hook can fire on it.
+
     Args:
-        reference: the trace, with shims. It is given ``hand_over`` nodes.
+        reference: the trace, with shims. It is edited: it gets ``hand_over`` nodes, and nodes that
+            read the items of containers.
         model: the module whose paths the reference names.
         graph: the pass's result.
         root: the module whose paths ``graph`` names.
@@ -133,7 +150,7 @@ class Correspondence:
     def _match(self, old: list[fx.Node], new: list[fx.Node]) -> None:
         """Pair the nodes that the two graphs have at one position.
 
-        A position has at most one node with a known origin, the *survivor*, and it comes first. In
+        ``old`` has at most one node that came through the pass, the *survivor*, and it is first. In
         the examples here and below, the reference is on the left and the pass's result on the
         right, ``fc`` is the next known node, and ``*`` marks the node that gives a located value.
 
@@ -143,7 +160,7 @@ class Correspondence:
             b = dropout(a)       b = quantized.dropout(a)   *
             c = fc(b)            c = fc(b)
 
-        If nothing is known of what remains, the last new node stands for the last old one. The
+        If what remains has no survivor, the last new node stands for the last old one. The
         values before it, such as the sum, exist no more::
 
             a = x + y
@@ -228,7 +245,10 @@ class Correspondence:
         return new not in self.origins and name == dataflow.operation_name(new, self.root)
 
     def _match_alone(self, node: fx.Node, taken: set[fx.Node]) -> None:
-        """A node that the result does not depend on, or round which the pass has changed much."""
+        """Locate a node that came through the pass, but that no position has matched.
+
+        Either the output does not depend on the node, or the pass has changed much round it.
+        """
         own = self._exit_of(node)
         if own is None or own in taken:
             return
@@ -375,7 +395,7 @@ def _is_spare(node: fx.Node) -> bool:
 
 
 def _leading(gone: list[fx.Node], model: nn.Module) -> list[fx.Node]:
-    """The first of these nodes, as long as they are of a kind that is folded into a layer."""
+    """The longest prefix of ``gone`` that passes fold into a layer: batch norms and ReLUs."""
     found = []
     for node in gone:
         if not dataflow.operation_name(node, model).startswith(_FOLDED_BACKWARD):

@@ -119,6 +119,6 @@ class Dataflow:
                 self.at[self.position[node]].append(node)
 
     def is_funnel(self, run: list[fx.Node]) -> bool:
-        """Whether only the last of these nodes is used by others."""
+        """Whether the values of these nodes, except the last one's, are only used among them."""
         members = set(run)
         return all(members.issuperset(self.users[node]) for node in run[:-1])

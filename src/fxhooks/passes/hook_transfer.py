@@ -120,7 +120,11 @@ class HookTransfer:
         return not path or not self._whole.isdisjoint(nodes.prefixes([path]))
 
     def copy_node_hooks(self, hooks: dict[Hook, Located], new: TracedModule) -> None:
-        """``hooks`` has the sites of each hook that have a node in the reference."""
+        """Register on ``new`` each node hook whose value is still there; the rest are homeless.
+
+        Args:
+            hooks: for each hook, its sites in the reference, each with its node.
+        """
         moved = []
         for hook, found in hooks.items():
             places = [(site, self._node_for(hook, site, before)) for site, before in found]

@@ -1,4 +1,4 @@
-"""The one graph that leaves a traced module, for ``strip``, ``transform`` and ``split``.
+"""The one graph that ``strip`` and ``transform`` take out of a traced module: the *leaving* graph.
 
 A traced module has a graph for each kind of call, and traces another when none fits. A graph that
 has left it cannot, so it must be as general as possible:
@@ -125,7 +125,11 @@ def _takes_shortcuts(graph: fx.Graph) -> bool:
 
 
 def _without_hooked_leaves(graph: fx.Graph) -> fx.Graph:
-    """An empty graph in place of one with such leaves, which makes ``graph_for_leaving`` trace."""
+    """A request to ``graph_for_leaving`` to trace through modules that are leaves for their hooks.
+
+    The request is an empty graph whose recipe has no such leaves, and which claims ``NOT_COMPILED``
+    so that it is traced again. A graph without such leaves is returned as it is.
+    """
     known = provenance_or_blank(graph)
     if not isinstance(known.recipe, Recipe) or known.recipe.hooked.isdisjoint(known.leaves):
         return graph

@@ -25,7 +25,7 @@ Members = dict[str, object]  # by path
 
 
 class PlainModule(Container, fx.GraphModule):
-    """A GraphModule whose ways out of Python, and into a file, take all that our graphs hold.
+    """A GraphModule that can be copied, pickled and scripted with fxhooks' helper nodes in it.
 
     Attributes:
         is_portable: whether what it saves must load without fxhooks.

@@ -75,7 +75,10 @@ def _computes_weights(module: nn.Module) -> bool:
 
 
 def private_copy(reference: fx.Graph, model: nn.Module, name: str) -> fx.GraphModule:
-    """A GraphModule that shares nothing with the model. Each node names its origin."""
+    """A GraphModule that shares nothing with the model, for a pass to edit.
+
+    Each node has the name of its origin in ``reference`` under ``meta["custom"][ORIGIN]``.
+    """
     if _computes_weights(model):
         raise HookError(
             f"Cannot transform {name}: its root module computes a weight at each call, as after "

@@ -16,7 +16,7 @@ from fxhooks.passes import dataflow
 from fxhooks.passes.correspondence import Correspondence
 from fxhooks.passes.leaving import mode_behind
 
-# A call of a module goes by its ``enter`` node in the reference.
+# A call of a module is identified by its ``enter`` node in the reference.
 Calls = frozenset[fx.Node]
 
 
@@ -73,7 +73,10 @@ def _places_served(match: Correspondence) -> dict[fx.Node, list[fx.Node]]:
 
 
 def _stretches(match: Correspondence) -> dict[fx.Node, int]:
-    """For each node, how many up to it write or are random. Only those keep an order."""
+    """For each node, the number of writes and random operations up to it.
+
+    Nodes with the same number have no such effect between them, and so may be reordered.
+    """
     found: dict[fx.Node, int] = defaultdict(int)
     for node in match.graph.nodes:
         is_ordered = effects.is_random(node) or bool(effects.written_by(node, match.root))
@@ -82,7 +85,7 @@ def _stretches(match: Correspondence) -> dict[fx.Node, int]:
 
 
 class Restoration:
-    """One attempt at the new graph. It is right if ``failed`` is empty.
+    """One attempt to copy a pass's result with shims. It stands if no call in ``kept`` has failed.
 
     The graph's nodes keep their order and their names. Wherever the model's code reads a value
     through shims, the node that does the same work now reads it through copies of those shims.
@@ -278,7 +281,7 @@ class Restoration:
         return found[:1] * count
 
     def _check_direct_read(self, user: fx.Node, places: list[fx.Node], node: fx.Node) -> None:
-        """A value that the pass sends across a module's edge would get past its hooks."""
+        """Fail each call whose edge this value crosses without a shim, as hooks would miss it."""
         if node not in self._match.places or user.op == "output" or effects.reads_size(user):
             return
         start = self._enclosing[self._match.places[node]]

@@ -1,4 +1,4 @@
-"""The ways out for a stripped module: TorchScript, a folder, and a pickle without fxhooks."""
+"""Exporting a stripped module: to TorchScript, to a folder, or to a pickle without fxhooks."""
 
 import keyword
 import operator

@@ -64,7 +64,10 @@ class Container(nn.Module):
 
 
 class ItemContainer(Container):
-    """What is left of a ``Sequential`` or the like. Any other module would be false with this."""
+    """What is left of a ``Sequential`` or the like.
+
+    Only this class has ``__len__``, which would make a container without items false in an ``if``.
+    """
 
     def __len__(self) -> int:
         return len(self.item_names)
@@ -194,7 +197,7 @@ class TransformedView(TracedModule):
         return nn.Module.__call__(self, *args, **kwargs)
 
     def _restore(self, model: nn.Module, graphs: list[fx.Graph], extra: Mapping) -> None:
-        """A class that defines this is the one that copies and pickles get."""
+        """Defined only so that copies and pickles of this module get this class."""
         super()._restore(model, graphs, extra)
 
 

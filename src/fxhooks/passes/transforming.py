@@ -134,7 +134,10 @@ def _with_hooks(
 
 
 def _facts_on_copies(known: Provenance, root: Transformed) -> Iterator[Fact]:
-    """A container refuses an assignment, but cannot see a change inside a list or a config."""
+    """The facts on nested attributes, such as a list or a config, that the result still checks.
+
+    A ``Container`` refuses an assignment to such an attribute, but cannot see a change inside it.
+    """
     for fact in known.assumptions.facts:
         owner = patterns.find_module(root, fact.path)
         is_nested = isinstance(fact.pattern, patterns.Parts | patterns.Entries)
@@ -207,7 +210,7 @@ def _correspondence(
 
 
 def _name_nodes(match: Correspondence, restoration: Restoration) -> None:
-    """A name goes with a value: the node that gives it has the name, and no other node."""
+    """Move each node name of the reference to the new node that gives the same value."""
     for node in restoration.copies.values():
         custom = {k: v for k, v in node.meta.pop("custom", {}).items() if k != private_copy.ORIGIN}
         node.meta = {key: value for key, value in node.meta.items() if key not in _IDENTITY}
