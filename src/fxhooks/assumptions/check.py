@@ -84,7 +84,10 @@ class FactCheck:
 
 
 def _first_unsteady(held: Callable[[], FactCheck | None]) -> str | None:
-    """Dynamo cannot follow these reads, so it keeps the answer, behind a guard that asks again."""
+    """The first of the ``steady`` variables that has changed, in words.
+
+    Dynamo cannot follow these reads, so it keeps the answer, behind a guard that asks again.
+    """
     answer = _check_steady(held())
     if torch.compiler.is_compiling():
         compile_again_unless(lambda: _check_steady(held()) == answer)
@@ -116,7 +119,10 @@ def _is_broken(fact: Fact, root: nn.Module, model: nn.Module | None) -> bool:
 
 
 def _is_copied(fact: Fact, gm: nn.Module) -> bool:
-    """In a plain GraphModule that a pass made, the root and bare containers are not the model's."""
+    """Whether a fact can be checked on a plain GraphModule that a pass has made.
+
+    Its root and its bare containers are FX's own, and lack the attributes of the model's.
+    """
     if not fact.path:
         return fact.name == "training"
     return type(patterns.find_module(gm, fact.path)) not in (type(None), nn.Module)

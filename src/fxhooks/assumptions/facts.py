@@ -19,8 +19,8 @@ from fxhooks.objects.patterns import ANYTHING, MISSING, AnyTensor, Names, Patter
 
 MODEL = "_fxhooks_model"  # the key of the model in a traced module's __dict__
 
-ORIGINAL = "_fxhooks_original"  # on what the tracer puts in place of a function or a module
-GENERATED = "<fxhooks>"  # the file name of code that it puts in place of a function's
+ORIGINAL = "_fxhooks_original"  # on the tracer's substitute for a function or a Python module
+GENERATED = "<fxhooks>"  # the file name of the trampolines that the tracer patches in
 
 # Names of facts about a module itself, and not about one of its attributes
 UNHOOKED = "<hooks>"
@@ -34,6 +34,8 @@ COMPILER = "<compiler>"
 
 @dataclasses.dataclass(frozen=True)
 class Unhooked(Pattern):
+    """A module that has no hooks. A graph assumes this of each module that has no shims."""
+
     def matches(self, value: object, root: nn.Module | None) -> bool:
         return isinstance(value, nn.Module) and not nn_internals.has_hooks(value)
 
@@ -56,6 +58,8 @@ class WithoutShims(Pattern):
 
 @dataclasses.dataclass(frozen=True)
 class CalledAs(Pattern):
+    """A module that is not compiled, and whose ``__call__`` is that of the class ``override``."""
+
     override: type | None
 
     def matches(self, value: object, root: nn.Module | None) -> bool:
@@ -218,6 +222,15 @@ NOT_COMPILED = AmbientFact(COMPILER, (), False)
 
 @dataclasses.dataclass(frozen=True)
 class Assumptions:
+    """All that the entry check of one graph tests.
+
+    Attributes:
+        arguments: a pattern for each parameter of ``forward``, by name.
+        facts: about the model's modules and their attributes.
+        ambient: about PyTorch's settings, global hooks and environment variables.
+        variables: about the globals, closures and classes that the model's code reads.
+    """
+
     arguments: dict[str, Pattern] = dataclasses.field(default_factory=dict)
     facts: tuple[Fact, ...] = ()
     ambient: tuple[AmbientFact, ...] = ()

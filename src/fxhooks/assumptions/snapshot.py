@@ -33,10 +33,16 @@ _IDLE_STATE = frozenset(nn_internals.HOOK_STATE) - set(nn_internals.HOOK_TABLES.
 
 
 class Snapshot:
-    """The very objects that satisfied some facts, and where they were found.
+    """A cache of one successful check: the objects that satisfied the facts, and their places.
 
-    Comparing identities in bulk runs in C, at a small part of the cost of checking each fact.
-    Tensors are never held: facts that would need that are left in ``unpinned``.
+    To *pin* a fact is to note each dict entry, class attribute and length that it depends on. While
+    all of those hold the same objects, the fact still holds. Comparing identities in bulk runs in
+    C, at a small part of the cost of checking each fact. If ``holds`` is false, the facts may still
+    hold, and need a full check.
+
+    Attributes:
+        unpinned: the facts that are checked in full at each call. Among them are those that would
+            need a reference to a tensor, which a snapshot never holds.
     """
 
     def __init__(

@@ -36,7 +36,7 @@ _TAGS = {cls: tag for tag, cls in _CLASSES.items()}
 
 
 def encode(known: Assumptions) -> dict[str, object]:
-    """Variables outside the model are left out: they mean nothing in another process."""
+    """The saved form, without the variables outside the model: no other process has those."""
     return {
         "arguments": {name: _encode(pattern) for name, pattern in known.arguments.items()},
         "facts": [(fact.path, fact.name, _encode(fact.pattern)) for fact in known.facts],
