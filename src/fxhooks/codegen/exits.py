@@ -20,7 +20,7 @@ from fxhooks.errors import FxHooksError, GuardError, describe_path
 from fxhooks.ir import guards, modes, nodes
 
 Opened = shims.Call | modes.OpenMode | None
-Serial = float  # nodes that are added to a traced graph lie between the tracer's whole numbers
+Serial = float  # whole for the tracer's nodes; with a fraction for nodes that are added later
 
 
 class Miss(Exception):
@@ -99,6 +99,7 @@ class Stop:
         return self.call.args, self.call.kwargs
 
     def give_up(self, error: BaseException) -> BaseException:
+        """End the open calls and regions with ``error``, and return it for the caller to raise."""
         unwind(error, *self.opened)
         return error
 

@@ -10,6 +10,8 @@ from fxhooks.errors import HookError
 
 
 class _WholeCall(fx.CodeGen):
+    """Regroups the flat inputs that ``torch.export`` passes into ``args`` and ``kwargs``."""
+
     def process_inputs(self, *args: object) -> tuple[object, ...]:
         _, kwargs = fx_internals.exported_call(inspect.currentframe()) or (None, {})
         return args[: len(args) - len(kwargs)], kwargs

@@ -54,13 +54,16 @@ class HookCodeGen(fx_internals.CustomCodeGen):
         return write_forward(list(nodes), self.provenance, transform)
 
     def _show_hooks(self) -> None:
-        """The graph may have been taken from its traced module before that had node hooks."""
+        """Put the owner's node hooks into the graph, which a user may have taken earlier."""
         view = None if self.owner is None else self.owner()
         if view is not None and MODEL in vars(view):
             view.fx_graphs()  # type: ignore[operator]
 
     def _refuse_root_hooks(self, runner: str) -> None:
-        """The traced module of a method has hooks of its own, and does not run the model's."""
+        """Raise if the model or the traced module has hooks on its root, which ``runner`` skips.
+
+        The traced module of a method does not run the model's hooks, so there only its own count.
+        """
         runs_forward = getattr(self.provenance.recipe, "method", "forward") == "forward"
         for reference in (self.model if runs_forward else None, self.owner):
             if reference is not None and (root := reference()) is not None:

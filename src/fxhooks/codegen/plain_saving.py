@@ -16,7 +16,7 @@ from fxhooks.ir import encoding
 from fxhooks.ir.provenance import Provenance
 from fxhooks.ir.signature import Convention
 
-# It needs the code generators, which need this file.
+# By name, since `generator.load_plain` imports this file.
 _LOADER = encoding.ByName("fxhooks.saved", "load_plain")
 
 

@@ -4,6 +4,7 @@ Passes such as ``fuse`` and ``prepare_fx`` trace their input again. If that trac
 code, it would go into the leaves, which it cannot trace, and would run ``no_grad`` once instead of
 recording it. So the code first looks for proxies, and then *replays* its graph: it copies the nodes
 into the running trace. The new graph gets a ``FurnishingCodeGen``, so that its code does the same.
+This has nothing to do with the tracer's replay of its log after a guard has missed.
 """
 
 import copy
@@ -313,7 +314,7 @@ def _pass_on_codegen(gm: nn.Module, graph: fx.Graph, tracer: fx.Tracer, prefix: 
 
 
 def refuse_root_hooks(root: nn.Module, runner: str) -> None:
-    """The hooks of a root run round its graph, so whatever only has the graph would skip them."""
+    """Raise if ``root`` has hooks. They run round its graph, and ``runner`` only has the graph."""
     if nn_internals.has_hooks(root):
         raise HookError(
             f"The hooks on the root of {type(root).__name__} would not fire in {runner}. Remove "

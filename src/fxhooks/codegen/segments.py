@@ -83,7 +83,7 @@ class SegmentWriter(Writer):
         return lines
 
     def _is_cut(self, node: fx.Node) -> bool:
-        """The two ends of a call or a region are both cuts, or neither is."""
+        """Whether a node runs outside compiled code. A closer does if its opener does."""
         opener = node.all_input_nodes[0] if nodes.target_in(node, nodes.CLOSERS) else node
         if opener.target is modes.open_mode:
             # After an error in a segment, only the grad mode can be put back from outside.
