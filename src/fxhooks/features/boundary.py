@@ -51,7 +51,10 @@ class Cut(NamedTuple):
 class Boundary:
     """Ends the graph ``head`` at a cut, and moves all that follows to the new graph ``tail``.
 
-    A graph is cut from its last cut to its first, so that each node is moved only once.
+    The constructor does all the work. Afterwards ``head`` returns a tuple of tensors, with the
+    named value first, and ``tail`` has one placeholder for each, in the same order. The tail never
+    writes to those inputs. A graph is cut from its last cut to its first, so that each node is
+    moved only once.
     """
 
     def __init__(self, values: ValueAnalysis, cut: Cut) -> None:

@@ -123,7 +123,7 @@ class FeatureExtractor(SwitchingModule):
                 followers[path] = Follower(original, own)
 
     def fx_be_stage(self, model: nn.Module) -> None:
-        """Where stages assign attributes, the model must live on, to pass them to the others."""
+        """Mark this as a stage. If it assigns attributes, keep alive the model that shares them."""
         is_shared = any(each.provenance.written for each in self.graph_set().first)
         vars(self)[_STAGE] = model if is_shared else None
 
@@ -136,6 +136,7 @@ class FeatureExtractor(SwitchingModule):
                 follower.catch_up()
 
     def _hand_back(self) -> None:
+        """Repeat on the user's model the assignments that the graphs have made on its copies."""
         followers = self._followers()
         for each in (*self.graph_set().first, *self.graph_set().later):
             for path, name in each.provenance.written:
@@ -243,7 +244,7 @@ class FeatureExtractor(SwitchingModule):
             self.graph_set().add_hooks(self, taken)
 
     def fx_deliver(self, sites: list[Site]) -> None:
-        """Hook the features that have no node, for the graphs' taps."""
+        """Register a ``Delivery`` on each site that has no node, to hand its value to a tap."""
         present = [hook.function for hook in self.graph_set().hooks]
         hooks = [Hook(site, Delivery(site.name)) for site in dict.fromkeys(sites)]
         self.fx_take_hooks(hook for hook in hooks if hook.function not in present)

@@ -32,7 +32,10 @@ class _Finished(Exception):
 
 
 def is_possible(recipe: object) -> bool:
-    """False if a feature is no operation on tensors, such as an item of a tuple."""
+    """Whether node hooks on the model's own code can deliver every feature of ``recipe``.
+
+    They cannot deliver a feature that is no operation on tensors, such as an item of a tuple.
+    """
     if not isinstance(recipe, ExtractorRecipe) or isinstance(recipe.whole, ExtractorRecipe):
         return False
     sites = (request.site for found in recipe.found.values() for request in found)

@@ -135,7 +135,10 @@ def cut(
 
 
 def _with_nodes(graph: fx.Graph, model: nn.Module, request: Request) -> list[Request]:
-    """A request for a value that lay in code kept whole, as it is in a graph that opens that."""
+    """The requests that stand for ``request`` in this graph.
+
+    A value that lay in a leaf or a whole function when it was asked for may have a node here.
+    """
     site = request.site
     if site is None or site.locate(graph) is not None:
         return [request]
@@ -268,6 +271,10 @@ def _read(feature: _Feature) -> None:
 class _Protection:
     """Gives a feature a copy of each of its values that a later node may overwrite.
 
+    Alias analysis (``Memory``) groups the values that may share memory. If a later node writes to
+    the feature's group, the copy is always made. If the group only reaches later calls of modules,
+    the copy is made only while one of those modules has a hook, which might write.
+
     Args:
         live: the nodes that stay in the graph, in order.
     """
@@ -338,7 +345,11 @@ def _serial_near(node: fx.Node, least: float) -> float:
 
 
 def _fraction(feature: _Feature, step: int) -> float:
-    """What tells the serial of an added node from its neighbour's."""
+    """The offset of an added node's serial from its neighbour's whole number.
+
+    It depends only on the request and the step, so the same node has the same serial in every
+    graph, and a continuation can take over its value. There is room for 2**8 steps a request.
+    """
     return (feature.number * 2**8 + step) / 2**26
 
 

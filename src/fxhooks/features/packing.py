@@ -1,6 +1,6 @@
 """Packing other values as tensors, to send them to the next stage; and the checks on what is sent.
 
-The graphs of stages call these functions, so their names are part of the saved format.
+The graphs of stages call these functions, so ``saved.py`` lists them.
 """
 
 from typing import NoReturn

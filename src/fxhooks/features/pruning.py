@@ -63,7 +63,10 @@ class Pruning:
         vars(self.root).update({name: fresh[name] for name in nn_internals.STATE_DICT_HOOK_STATE})
 
     def _keep(self, path: str, module: nn.Module, is_ended: bool) -> nn.Module:
-        """``is_ended`` says that the graphs run a module round this one to its end."""
+        """The module itself if it loses nothing, and otherwise a pruned copy.
+
+        ``is_ended`` says that the graphs run a module round this one to its end.
+        """
         if path in self._called:
             is_ended = path not in self._cut
         may_use_all = is_ended and nn_internals.has_hooks(module)  # a hook may read any member

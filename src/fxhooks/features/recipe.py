@@ -27,6 +27,9 @@ from fxhooks.tracing.options import Until
 class ExtractorRecipe:
     """A ``GraphSource`` for a pruned model, whose graphs return features.
 
+    Each trace runs on the pruned model completed with stand-ins, and stops at the last feature.
+    The graph is then cut, and the pruned model gets back any dropped member that the graph uses.
+
     Attributes:
         whole: the recipe of the model before it was pruned.
         wanted: the names that were asked for, in each mode.
@@ -123,7 +126,7 @@ class ExtractorRecipe:
 
 
 class _HasAll:
-    """Is shown each node of a trace, and says whether all the sites have come."""
+    """The ``until`` of a trace: called with each node, and true once all the sites have come."""
 
     def __init__(self, sites: list[Site | None]) -> None:
         # The model's output never comes, nor does a module's last call.
