@@ -66,7 +66,7 @@ def forward_of(module: nn.Module) -> OwnForward | None:
 
 
 def rebound(duplicate: nn.Module) -> nn.Module:
-    """Take out of a shallow copy what would send its calls to the original."""
+    """Point a shallow copy's ``forward`` and call at the copy, in place of the original module."""
     state = vars(duplicate)
     state.pop(nn_internals.CALL_IMPL, None)
     old = forward_of(duplicate)

@@ -15,7 +15,7 @@ FIXED = "="
 
 
 def outline(value: Any, layout: Layout) -> Any:
-    """What is fixed about ``value``, kept apart because a hook may change it in place."""
+    """A snapshot of the fixed parts of ``value``, for ``change`` to compare after a hook."""
     if layout == LIVE:
         return LIVE, value is None
     if layout == FIXED:

@@ -30,6 +30,8 @@ _INTERCHANGEABLE = (torch.Generator, random.Random, Iterator)
 
 
 class Pattern:
+    """A predicate on one value. Subclasses are frozen dataclasses, so patterns compare by value."""
+
     is_setting = False  # whether it is about a plain value, which a hook or a leaf may assign to
 
     def matches(self, value: object, root: nn.Module | None) -> bool:

@@ -18,7 +18,7 @@ Contents = TypeVar("Contents")
 
 
 class Piece(Generic[Contents]):
-    """One piece of state, with its value when it was first seen."""
+    """A snapshot of one piece of mutable state, with the functions that read and restore it."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class Piece(Generic[Contents]):
         return not self.same(self.read(), self.saved)
 
     def restore(self) -> None:
-        """Undo any change in place, so that all who hold the object see that."""
+        """Undo any change in place, so that every reference to the object sees the old contents."""
         if self.has_changed():
             self._write(self.saved)
 

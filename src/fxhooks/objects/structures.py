@@ -91,7 +91,10 @@ def _by_class(answer: Callable[[type], Answer]) -> Callable[[type], Answer]:
 
 
 def storage_of(value: Any) -> Any:
-    """The built-in class that holds the contents of ``value``; ``None`` if out of reach."""
+    """The built-in class that holds the contents of ``value``, such as ``dict`` or ``object``.
+
+    It is ``None`` for a value that cannot be taken apart and built again.
+    """
     storage = _storage_of_class(type(value))
     return None if storage is object and is_operator(value) else storage
 
@@ -359,8 +362,10 @@ def bind(function: Any, owner: Any) -> Any:
 
 
 def is_same_constant(left: Any, right: Any) -> bool:
-    """Equality that tells ``1`` from ``True`` and ``-0.0`` from ``0.0``,
-    holds for NaN, and never compares tensors."""
+    """Equality that tells ``1`` from ``True`` and ``-0.0`` from ``0.0``.
+
+    It holds for NaN, and never compares the contents of tensors.
+    """
     if type(left) is not type(right):
         return False
     if isinstance(left, tuple):
