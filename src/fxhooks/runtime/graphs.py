@@ -2,11 +2,20 @@
 
 A call goes down this list until something serves it:
 
-1. The generated ``forward`` runs the first graph, if its entry check is open and holds.
-2. Another whole graph whose entry check holds runs.
-3. A new graph is traced on this call's arguments, and kept.
-4. The model's own code runs, with a warning.
-5. ``GuardError``.
+1. The generated ``forward`` runs the first graph if its entry check holds. It skips this step while
+   the module has node hooks or a compiler, or the first graph has a continuation, has a dead end
+   or is not ``Standing.SERVING``. The first graph then takes part in step 2.
+2. A whole graph whose entry check holds runs. The one that served last is tried first, then those
+   traced on demand, then the first graphs. If the one that fits is ``TO_RETRACE``, the call goes to
+   step 3, which replaces it. If it has a *dead end* for this kind of call (a guard after which no
+   continuation could be traced or kept), the call goes to step 4, where that is possible.
+3. A new graph is traced on this call's arguments, and kept. That needs a recipe, room under
+   ``max_graphs``, no edit by hand, and no compiler running.
+4. The model's own code runs. That warns if ``NoGraph.obstacle`` is set.
+5. ``GuardError``, if the module has no such code.
+
+Two callers take other paths. Another tracer's proxies get a copy of a graph's nodes (``_replay``).
+A compiler avoids a graph with branches on data that the model would spare it (``serve``).
 
 A graph that has started may stop at a guard. A *continuation* then takes over its values, and
 finishes the call. Take a ViT that was traced in eval mode on 224 pixels. In training, ``training is
