@@ -124,7 +124,8 @@ def test_every_name_gives_the_same_feature_with_and_without_checkpointing():
     model, plain = Stack(), Stack()
     plain.load_state_dict(model.state_dict())
     plain.saves_memory = False
-    names = [name for name in fxhooks.get_graph_node_names(plain)[0] if "blocks." in name]
+    listed = fxhooks.get_graph_node_names(plain)[0]
+    names = [name for name in listed if "blocks" in name and not name.endswith("_gain")]  # a weight
     got, want = (fxhooks.create_feature_extractor(each, names)(rows(3)) for each in (model, plain))
     assert len(want) > 8
     assert_equal(dict(sorted(got.items())), dict(sorted(want.items())))

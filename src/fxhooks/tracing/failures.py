@@ -44,6 +44,11 @@ class Untraceable(BaseException):
         super().__init__(f"{reason}, at {where or frames.here()}")
 
     @property
+    def may_be_due_to_a_proxy(self) -> bool:
+        """Whether code broke, as it would if given a proxy where it needs a number or a string."""
+        return self.cause in (Cause.RAISES, Cause.UNSUPPORTED, Cause.FAILS_ON_EXAMPLES)
+
+    @property
     def examples_may_help(self) -> bool:
         is_confused = isinstance(self.raised, TypeError | AttributeError | LookupError)
         return not self.path and (is_confused or self.cause is Cause.NO_EXAMPLES)

@@ -68,11 +68,19 @@ class CannotTry(BaseException):
 class _Untouchable(Iterator[object]):
     """Stands for an iterator that cannot be copied, which example values must not advance."""
 
+    def __init__(self, stands_for: type) -> None:
+        self.stands_for = stands_for
+
     def __next__(self) -> object:
         raise CannotTry
 
     def __getattr__(self, name: str) -> object:
         raise AttributeError(name) if name.startswith(("_", "fx_")) else CannotTry
+
+
+def real_class(example: object) -> type:
+    """The class that an example value has in a real call."""
+    return example.stands_for if isinstance(example, _Untouchable) else type(example)
 
 
 def may_have(value: object, name: str) -> bool:
@@ -182,7 +190,7 @@ class Watcher:
         if isinstance(value, _Untouchable) or (type(value) not in _COPIED and not is_iterator):
             return value
         if id(value) not in self._copies:
-            self._copies[id(value)] = value, _Untouchable()
+            self._copies[id(value)] = value, _Untouchable(type(value))
             if not is_iterator or type(value) in _ITERATORS_THAT_COPY:
                 with contextlib.suppress(TypeError):  # from Python 3.14, a count does not
                     self._copies[id(value)] = value, copy.copy(value)

@@ -117,8 +117,7 @@ class Attempts:
             Whether that is a change, so that another attempt may succeed.
         """
         call, pinned = self.session.call, self.session.paths_that_pin_numbers
-        is_confused = failure.cause in (Cause.RAISES, Cause.UNSUPPORTED, Cause.FAILS_ON_EXAMPLES)
-        if not (is_confused and call.has_symbolic_numbers) or call.path in pinned:
+        if not (failure.may_be_due_to_a_proxy and call.has_symbolic_numbers) or call.path in pinned:
             return False
         pinned.add(call.path)
         return True

@@ -30,6 +30,7 @@ from fxhooks.ir.signature import Convention, parameters_of
 from fxhooks.objects import nesting, patterns, structures
 from fxhooks.objects.nesting import Keys
 from fxhooks.tracing.examples.shadows import Shadows
+from fxhooks.tracing.examples.watcher import real_class
 from fxhooks.tracing.failures import NeedsExamples
 from fxhooks.tracing.ledger import Ledger
 from fxhooks.tracing.options import AnyFunction, Args, Concrete, Kwargs, Options
@@ -272,8 +273,9 @@ class Inputs:
 
     def _whole(self, example: object, node: fx.Node) -> tuple[Value, patterns.Pattern]:
         """One proxy for a whole object, each use of which is then a node."""
-        known = Knowledge(example, type(example), foreign=True, stateful=True, from_unseen=True)
-        return self.builder.proxy(node, known), patterns.OfType(type(example))
+        cls = real_class(example)
+        known = Knowledge(example, cls, foreign=True, stateful=True, from_unseen=True)
+        return self.builder.proxy(node, known), patterns.OfType(cls)
 
     def _require(self, condition: fx.Node, what: str) -> fx.Node:
         message = f"The graph only covers calls in which two containers in the arguments {what}."

@@ -57,8 +57,7 @@ class WholeFunctions:
     def blame_a_function(self, failure: Untraceable) -> bool:
         """Keep whole the innermost suspect that is still traced through; say if there was one."""
         call = self.session.call
-        is_confused = failure.cause in (Cause.RAISES, Cause.UNSUPPORTED, Cause.FAILS_ON_EXAMPLES)
-        if is_confused and self.plan.note_read(self.plan.labels):
+        if failure.may_be_due_to_a_proxy and self.plan.note_read(self.plan.labels):
             return False  # code in C may have turned away a proxy for a string
         if failure.cause in (Cause.FAILS_ON_EXAMPLES, Cause.SETTING) or not self.session.auto_leaf:
             return False
