@@ -127,7 +127,9 @@ class Inputs:
         args, kwargs = options.example_args or (), options.example_kwargs or {}
         declared: Any = getattr(type(root := self.shadows.tree.root), options.method, None)
         # An object that is set as `forward` may wrap the class's function, and pass `self` itself.
-        if not inspect.isroutine(forward) and inspect.unwrap(forward) is inspect.unwrap(declared):
+        # One that wraps the bound method, as accelerate's does, has lost `self` already.
+        inner = inspect.unwrap(forward, stop=inspect.ismethod)
+        if not inspect.isroutine(forward) and inner is inspect.unwrap(declared):
             signature = inspect.signature(types.MethodType(forward, root))
         else:
             signature = inspect.signature(forward)
