@@ -1,6 +1,7 @@
 """Dynamo, export, ONNX and the distributed wrappers take a traced module."""
 
 import dataclasses
+import gc
 
 import einops
 import pytest
@@ -192,3 +193,17 @@ def test_export_of_a_branch_on_a_tensor_that_follows_from_sizes():
     )
     with pytest.raises(RuntimeError, match="has missed"):
         torch.export.export(traced, (data(10, 4),)).module()(data(10, 4))
+
+
+def test_compile_an_extractor_whose_model_is_collected_meanwhile():
+    def backend(graph, inputs):
+        gc.collect()
+        return graph.forward
+
+    torch.compiler.reset()
+    cycle = [Net()]
+    cycle.append(cycle)
+    extractor = fxhooks.create_feature_extractor(cycle[0], ["blocks.0"])
+    gc.collect()  # the cycle is now in the oldest generation, which is seldom collected
+    del cycle
+    assert_same(torch.compile(extractor, fullgraph=True, backend=backend), extractor, data())

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import gc
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from fxhooks import shims
 from fxhooks.assumptions.facts import Fact
 from fxhooks.codegen.generator import HookCodeGen
 from fxhooks.compat import fx_internals, module_view, nn_internals
+from fxhooks.compat.compilers import constant_for_dynamo
 from fxhooks.compat.nn_internals import CALL_HOOK_STATE, CALL_IMPL, MODULE_CALL, child_table
 from fxhooks.eager.hook import Hook
 from fxhooks.errors import TraceError
@@ -155,6 +157,8 @@ class FeatureExtractor(SwitchingModule):
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if _is_being_traced():
+            if torch.compiler.is_dynamo_compiling():
+                _free_dropped_models()
             for follower in self._followers().values():
                 follower.follow_mode()
             return nn.Module.__call__(self, *args, **kwargs)
@@ -339,6 +343,12 @@ class FeatureExtractor(SwitchingModule):
 setattr(FeatureExtractor, CALL_IMPL, FeatureExtractor._call_with_hooks)
 for _name in CALL_HOOK_STATE:  # this makes a table the extractor's own, and not its model's
     setattr(FeatureExtractor, _name, None)
+
+
+@constant_for_dynamo
+def _free_dropped_models() -> None:
+    """Dynamo fails if a weak reference dies between its reading it and its building the guards."""
+    gc.collect()
 
 
 def _is_being_traced() -> bool:
