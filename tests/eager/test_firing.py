@@ -229,6 +229,18 @@ def test_a_method_fires_the_hooks_that_forward_does(name):
     assert not torch.allclose(want, plain)
 
 
+def test_a_method_whose_frames_are_named_like_those_of_forward():
+    class Renamed(nn.Module):
+        forward = lambda self, x: self.features(x) * 3  # noqa: E731
+        features = lambda self, x: x * 5  # noqa: E731
+        features.__name__ = "features"
+
+    traced, x = fxhooks.symbolic_trace(Renamed()), data()
+    for name, factor in (("mul", 10), ("mul_1", 5)):
+        with fxhooks.register_node_hook(traced, name, double):
+            torch.testing.assert_close([traced(x), traced.features(x)], [x * 30, x * factor])
+
+
 @pytest.mark.parametrize("operation", ["sub", "mul"])
 def test_a_method_refuses_to_skip_an_edit(operation):
     traced = fxhooks.symbolic_trace(WithMethods())

@@ -72,19 +72,23 @@ def targets_of(hooks: Iterable[Hook]) -> dict[str, Target]:
     return {path: targets[path] for path in above}
 
 
-def for_method(hooks: Sequence[Hook], method: str) -> list[Hook]:
-    """The hooks as they apply when ``method`` is called by itself, and not by ``forward``.
+def for_method(hooks: Sequence[Hook], method: str, is_forward: bool) -> list[Hook]:
+    """The hooks as they apply when a method is called by itself, and not by ``forward``.
 
     The root's own operations are then reached without the frames that led to that method.
+
+    Args:
+        method: the name that the method's frames have.
+        is_forward: whether ``forward`` is that very function, and not merely named like it.
     """
-    found = []
+    found, first = [], 0 if is_forward else 1
     for hook in hooks:
         site = hook.site
         if site.owner:
             found.append(hook)
-        elif site.place is not None and method in nodes.functions_in(site.place):
+        elif site.place is not None and method in nodes.functions_in(site.place)[first:]:
             if site.address is not None:
-                start = [name for name, _ in site.address.lines].index(method)
+                start = [name for name, _ in site.address.lines].index(method, first)
                 address = site.address._replace(lines=site.address.lines[start:])
                 site = dataclasses.replace(site, address=address)
             found.append(dataclasses.replace(hook, site=site))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from torch import fx, nn
@@ -80,11 +81,14 @@ class Firing:
     ) -> object:  # fmt: skip
         """Call a method other than the one that was traced."""
         model, method, function = vars(gm)[MODEL], unbound.__name__, functools.partial(unbound, gm)
-        if method in edits.changed_methods:
+        body = inspect.unwrap(unbound)
+        frame_name = body.__code__.co_name if inspect.isfunction(body) else method
+        if frame_name in edits.changed_methods:
             _refuse_edit(f"`{method}`")
         if (hooks, method) not in self._targets:
             refusals = map(_refusal_for, edits.changed_modules)
-            self._targets[hooks, method] = targets_of([*refusals, *for_method(hooks, method)])
+            inside = for_method(hooks, frame_name, body is inspect.unwrap(type(model).forward))
+            self._targets[hooks, method] = targets_of([*refusals, *inside])
         targets, outer = self._targets[hooks, method], switches.handler_of(self)
         if not targets:
             return function(*args, **kwargs)
