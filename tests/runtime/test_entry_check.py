@@ -164,7 +164,9 @@ class Record:
     ],
 )
 def test_a_change_deep_in_a_large_argument_is_noticed(change):
-    model = module(lambda self, records: sum(each.rows[0] for each in records))
+    model = module(
+        lambda self, records: sum(r.rows[0] for r in records if "low" in r.options.values())
+    )
     traced = trace_once(model, example_args=([Record() for _ in range(3)],))
     records = [Record() for _ in range(3)]
     for _ in range(2):

@@ -50,6 +50,7 @@ from fxhooks.runtime.edits import Baseline
 from fxhooks.runtime.fallbacks import FALLBACKS, refuse_circle
 from fxhooks.runtime.growth import Growth, View, assumption_in, kind_of
 from fxhooks.runtime.node_hooks import NodeHooks
+from fxhooks.tracing.failures import NeedsOneCall
 
 GRAPHS = "_fxhooks_graphs"  # a key in a traced module's __dict__
 
@@ -348,7 +349,8 @@ class GraphSet:
             except TraceError as error:
                 if not view.fx_has_own_code():
                     raise
-                obstacle = str(error)
+                # A root may read what its hooks store, which is there from the second call on.
+                obstacle = None if isinstance(error, NeedsOneCall) else str(error)
             else:
                 return type(gm).forward(gm, *args, **kwargs)
         if not view.fx_has_own_code():

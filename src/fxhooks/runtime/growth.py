@@ -21,6 +21,7 @@ from fxhooks.objects import patterns
 from fxhooks.objects.nesting import Args, Kwargs, leaves
 from fxhooks.objects.patterns import Equal, find_module
 from fxhooks.runtime.compiled import CompiledGraph
+from fxhooks.tracing.failures import NeedsOneCall
 
 Result = TypeVar("Result")
 
@@ -80,10 +81,18 @@ class Growth:
         self._bad_inputs: dict[Hashable, dict[Hashable, str]] = defaultdict(dict)
         self._numbers: dict[Attribute, set[object]] = defaultdict(set)
         self._whole_classes: set[type] = set()
+        self._has_waited_for_hooks = False
 
     def first_graph(self, view: View, args: Args, kwargs: Kwargs) -> fx.Graph:
         trace = functools.partial(self._trace, view, args, kwargs)
-        return self._attempt(None, kind_of((args, kwargs)), trace, "the first call")
+        try:
+            return self._attempt(None, kind_of((args, kwargs)), trace, "the first call")
+        except NeedsOneCall as error:
+            if self._has_waited_for_hooks:
+                raise TraceError(str(error)) from error.__cause__
+            self._has_waited_for_hooks = True
+            del self._failures[None], self._bad_inputs[None]  # so the next call tries again
+            raise
 
     def whole_graph(
         self, gm: nn.Module, first: CompiledGraph, others: Iterable[CompiledGraph],

@@ -74,3 +74,7 @@ class NeedsExamples(TraceError):
     """The root may well trace with the arguments of its first call."""
 
     recipe: GraphSource | None = None  # how to trace that call
+
+
+class NeedsOneCall(NeedsExamples):
+    """The root may read what hooks store. No trace runs them, so a real call must come first."""

@@ -23,7 +23,7 @@ from fxhooks.objects.selection import Selector, flatten, select
 from fxhooks.tracing.examples.log import Diverged
 from fxhooks.tracing.examples.shadows import copy_in_mode, is_parallel
 from fxhooks.tracing.examples.watcher import CannotTry
-from fxhooks.tracing.failures import Cause, NeedsExamples, Untraceable
+from fxhooks.tracing.failures import Cause, NeedsExamples, NeedsOneCall, Untraceable
 from fxhooks.tracing.modules.own_hooks import OwnHooks
 from fxhooks.tracing.options import AnyFunction, Args, Concrete, Kwargs, Options
 from fxhooks.tracing.plan import Plan
@@ -252,12 +252,13 @@ class HookTracer(fx.Tracer):
         misses_hooks = failure.examples_may_help and is_helped  # it may read what they store
         is_wrapped = "forward" in vars(self.root) and not isinstance(self.root, Function)
         needs_own_forward = failure.needs_own_forward or is_wrapped  # as it is for offloading
-        waits = may_help or misses_hooks or (options.auto_leaf and needs_own_forward)
+        waits = may_help or (options.auto_leaf and needs_own_forward)
         advice = failure.advice(options.has_examples, options.auto_leaf)
         if may_help and not options.is_inside_a_call:
             advice = "Call the traced module once, with max_graphs above 1"
             advice += "." if options.has_examples else ", or pass example_args."
-        raise (NeedsExamples if waits else TraceError)(
+        error_class = NeedsExamples if waits else TraceError
+        raise (NeedsOneCall if misses_hooks else error_class)(
             f"Cannot trace {describe_path(failure.path or '')} of {type(self.root).__name__}: "
             f"{failure}. {advice}"
         ) from failure.__cause__
