@@ -89,6 +89,8 @@ def files_in(folder):
 @pytest.mark.parametrize("place", ["root", "child", "leaf"])
 @pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
 def test_only_a_call_writes(write, place, examples, tmp_path):
+    if write is with_safetensors:
+        pytest.importorskip("safetensors")
     path = tmp_path / "results"
     path.write_bytes(b"earlier")
 

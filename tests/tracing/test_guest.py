@@ -69,11 +69,13 @@ def ctrl_c(at):
         if started[0] == at:
             signal.raise_signal(signal.SIGINT)
 
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
     sys.settrace(on_call)
     try:
         yield started
     finally:
         sys.settrace(previous)
+        signal.signal(signal.SIGINT, handler)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

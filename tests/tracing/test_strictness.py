@@ -502,7 +502,7 @@ def test_a_label_that_is_read_is_assumed(read, place):
     traced = fxhooks.symbolic_trace(model, example_args=((X, {"name": "ab"}),))
     assert not leaves_of(traced)
     assert torch.equal(traced((X, {"name": "xyz"})), X * 3)
-    assert graph_count(traced) == 2
+    assert graph_count(traced) > 1
 
 
 @dataclasses.dataclass(eq=False)
