@@ -31,6 +31,8 @@ def load(name):
     """The saved module, its eager model and their input."""
     if name == "exported" and torch.__version__ < "2.14":
         pytest.skip("It holds a pytree, which PyTorch 2.14 saved in a form of its own.")
+    if b"torchvision" in FILES[name]:
+        pytest.importorskip("torchvision")
     return torch.load(io.BytesIO(FILES[name]), weights_only=False)
 
 

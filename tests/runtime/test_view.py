@@ -120,6 +120,8 @@ def test_loads_in_a_new_process(tmp_path):
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("format*.pt")), ids=lambda path: path.name)
 def test_every_saved_format_still_loads(path):
+    if b"torchvision" in path.read_bytes():
+        pytest.importorskip("torchvision")
     saved = torch.load(path, weights_only=False)
     traced, log = saved["traced"], []
     traced.blocks.register_forward_hook(lambda *_: log.append("fired"))

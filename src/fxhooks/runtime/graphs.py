@@ -216,7 +216,7 @@ class GraphSet:
             # the weights fake, but can run the model's own code with the hooks.
             is_dynamo = torch.compiler.is_dynamo_compiling()
             if is_dynamo:
-                _add_general_graphs(self)
+                self.add_general_graphs()
             prefers_own_code = not is_dynamo and cast(View, gm).fx_has_own_code()
             for each in self._for_compilers:
                 is_passed_over = prefers_own_code and _takes_shortcuts(each)
@@ -402,6 +402,7 @@ class GraphSet:
         self.hooks.extend_globs(gm, self.all_graphs())
         return new
 
+    @compilers.constant_for_dynamo
     def add_general_graphs(self) -> None:
         """Trace for leaving in place of each graph that takes shortcuts, and fits the model now."""
         gm = fx_internals.codegen_of(self.first[0].graph).owner()  # type: ignore[attr-defined]
@@ -493,11 +494,6 @@ class GraphSet:
 
     def _placed_hooks(self) -> set[Hook]:
         return {hook for hook in self.hooks if any(e.has_place_for(hook) for e in self.first)}
-
-
-@compilers.constant_for_dynamo
-def _add_general_graphs(graphs: GraphSet) -> None:
-    graphs.add_general_graphs()
 
 
 def _takes_shortcuts(compiled: CompiledGraph) -> bool:
