@@ -90,6 +90,13 @@ def test_a_stream_is_waited_for_at_each_call(stream, place, examples):
     assert graph_count(traced) <= 1
 
 
+def collectives_sent_by(model):
+    count = dist.group.WORLD._get_sequence_number_for_group
+    before = count()
+    model(X)
+    return count() - before
+
+
 def gathered(x):
     parts = [torch.zeros_like(x) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, x)
@@ -116,29 +123,21 @@ def after_a_barrier(x):
 @places
 @either_way
 @may_fall_back
-@pytest.mark.parametrize(
-    ("collective", "name"),
-    [
-        (gathered, "allgather"),
-        (gathered_objects, "allgather"),
-        (reduced_later, "allreduce"),
-        (after_a_barrier, "barrier"),
-    ],
-)
-def test_a_collective_is_sent_at_each_call(collective, name, place, examples, start_a_group):
+@pytest.mark.parametrize("collective", [gathered, gathered_objects, reduced_later, after_a_barrier])
+def test_a_collective_is_sent_at_each_call(collective, place, examples, start_a_group):
     start_a_group()
     model, _ = build(place, lambda self, x: collective(x))
     traced = fxhooks.symbolic_trace(model, example_args=examples)
     for x in (X, X.repeat(2, 1)):
         assert_same(traced, model, x)
-    assert calls_into_c(traced, X)[name] == calls_into_c(model, X)[name] > 0
+    assert collectives_sent_by(traced) == collectives_sent_by(model) > 0
 
 
 def test_an_extractor_keeps_a_barrier(start_a_group):
     start_a_group()
     model = module(lambda self, x: self.fc(after_a_barrier(x)).sum(), fc=nn.Linear(4, 4))
     extractor = fxhooks.create_feature_extractor(model, ["fc"], example_args=X)
-    assert calls_into_c(extractor, X)["barrier"] == 1
+    assert collectives_sent_by(extractor) == 1
 
 
 @places

@@ -89,8 +89,7 @@ def _first_unsteady(held: Callable[[], FactCheck | None]) -> str | None:
     Dynamo cannot follow these reads, so it keeps the answer, behind a guard that asks again.
     """
     answer = _check_steady(held())
-    if torch.compiler.is_compiling():
-        compile_again_unless(lambda: _check_steady(held()) == answer)
+    compile_again_unless(lambda: _check_steady(held()) == answer)
     return answer
 
 
