@@ -257,6 +257,8 @@ def test_a_file_that_its_package_imports_runs_once(run, model):
 
 @pytest.mark.parametrize("model", ["NET.PY", "TorchVision:ResNet18", "TIMM:ResNet18"])
 def test_letter_case_does_not_matter(run, model):
+    if ":" in model:
+        pytest.importorskip(model.partition(":")[0].lower())
     Path("NET.PY").write_text(STUDENT)
     assert load_model(model, False).guesses[0] in (["2x3"], ["2x3x224x224"])
 

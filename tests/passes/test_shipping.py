@@ -145,3 +145,8 @@ def test_optional_inputs_numbers_and_unused_keywords_are_scripted(guards):
     assert_same(scripted, model, data(), data(), 2)
     with pytest.raises(torch.jit.Error, match="a tensor as its argument mask"):
         scripted(data())
+
+
+def test_padding_with_an_integer_is_scripted():
+    model = module(lambda self, x: functional.pad(x, (1, 2), value=3))
+    assert_same(torch.jit.script(fxhooks.strip(fxhooks.symbolic_trace(model))), model, data())

@@ -72,6 +72,9 @@ def make_scriptable(graph: fx.Graph) -> dict[str, object]:
             with graph.inserting_before(body):
                 tensor = graph.call_function(require_tensor, (node, node.target))
             node.replace_all_uses_with(tensor, lambda user, tensor=tensor: user is not tensor)
+    for node in graph.find_nodes(op="call_function", target=nn.functional.pad):
+        if isinstance(value := node.kwargs.get("value"), int):  # TorchScript takes only a float
+            node.update_kwarg("value", float(value))
     return einops_recipes.make_scriptable(graph)
 
 
