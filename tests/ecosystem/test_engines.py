@@ -42,6 +42,11 @@ class Varied(Net):
         return x / peak if x.dim() == 2 else x
 
 
+def skip_autocast_on_old_dynamo(make):
+    if make is Varied and torch.__version__ < "2.10":
+        pytest.skip("Its Dynamo enters autocast only in a `with` statement.")
+
+
 def steered(make):
     pair = twins(make(), example_args=data())
     for each in pair:
@@ -52,6 +57,7 @@ def steered(make):
 
 @pytest.mark.parametrize("make", [Net, Varied])
 def test_compile_without_a_graph_break(make):
+    skip_autocast_on_old_dynamo(make)
     torch.compiler.reset()
     eager, traced = steered(make)
     compiled = torch.compile(traced, fullgraph=True, backend="aot_eager")
@@ -70,6 +76,8 @@ def test_compile_an_extractor_in_both_modes():
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("make", [Net, Varied])
 def test_export_at_any_batch_size(make, strict):
+    if strict:
+        skip_autocast_on_old_dynamo(make)
     eager, traced = steered(make)
     shapes = [{0: torch.export.Dim("batch")}]
     program = torch.export.export(traced, (data(),), dynamic_shapes=shapes, strict=strict)
