@@ -103,6 +103,7 @@ def train(rank, store, kind):
 
 
 @pytest.mark.skipif(not distributed.is_available(), reason="PyTorch has no distributed package")
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="its stages greet gloo with mixed dtypes")
 @pytest.mark.parametrize("kind", ["decoder", "llama"])
 def test_two_stages_get_eagers_gradients(tmp_path, kind):
     if kind == "llama":

@@ -122,7 +122,8 @@ def copy_hooks(old: nn.Module, new: nn.Module, kind: str, keys: Iterable[int]) -
 
 def is_weight_hook(hook: Any) -> bool:
     """Whether this is one of PyTorch's own pre-hooks that recompute a weight."""
-    return isinstance(hook, prune.BasePruningMethod | SpectralNorm | WeightNorm)
+    # PyTorch 2.9's Dynamo cannot follow a union of types.
+    return isinstance(hook, (prune.BasePruningMethod, SpectralNorm, WeightNorm))
 
 
 def backward_hooks(module: nn.Module) -> tuple[list[Any], list[Any], list[Any]]:
