@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from torch import fx, nn
 
 import fxhooks
@@ -104,6 +105,11 @@ PRIVATE_NAMES = {
     ("module", "name"), [(m, name) for m, names in PRIVATE_NAMES.items() for name in names.split()]
 )
 def test_private_name_still_exists(module, name):
+    if (
+        name.endswith(("_recompile_submodules", "_should_skip_dynamo"))
+        and torch.__version__ < "2.14"
+    ):
+        pytest.skip("We only override it, so a release that lacks it needs nothing.")
     *above, last = name.split(".")
     assert hasattr(functools.reduce(getattr, above, importlib.import_module(module)), last)
 
