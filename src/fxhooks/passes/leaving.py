@@ -1,13 +1,15 @@
-"""The one graph that ``strip`` and ``transform`` take out of a traced module: the *leaving* graph.
+"""The graph that ``strip``, ``transform`` or ``split`` takes out of a traced module.
 
-A traced module has a graph for each kind of call, and traces another when none fits. A graph that
-has left it cannot, so it must be as general as possible:
+A traced module has a graph for each kind of call, and traces another when none fits. A *leaving*
+graph cannot, so it must be as general as possible:
 
-1. Of the module's graphs, the first that fits the model's present mode and attributes is chosen.
-2. Unless it was edited, it is traced again for leaving (see ``graph_for_leaving``).
-3. If the graph of the other mode differs from it only in constants, the two become one.
+1. ``own_graph``: of the module's graphs, the best that fits the model's mode and attributes.
+2. ``general_graph``: unless that was edited, it is traced again (see ``graph_for_leaving``).
+3. ``graphs_for_other_modes`` gives its counterparts. ``split`` keeps them all. ``leaving_graph``
+   makes one graph of two that differ only in constants.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -23,7 +25,7 @@ from fxhooks.codegen.entry import EntryCheck
 from fxhooks.codegen.generator import HookCodeGen
 from fxhooks.codegen.retracing import is_mode, is_mode_fact
 from fxhooks.compat import fx_internals
-from fxhooks.errors import GuardError, HookError
+from fxhooks.errors import GuardError, HookError, TraceError
 from fxhooks.ir import guards, nodes
 from fxhooks.ir.call_tree import CallTree
 from fxhooks.ir.provenance import provenance_or_blank
@@ -35,18 +37,57 @@ from fxhooks.runtime.module import TracedModule
 from fxhooks.tracing.recipe import Recipe
 
 
-def leaving_graph(
-    gm: TracedModule, verb: str, for_pass: Callable[[fx.Graph], None] | None = None
-) -> fx.Graph:
-    """A new graph for the model as it is now, with shims and without node hooks.
+def own_graph(gm: TracedModule) -> fx.Graph:
+    """The module's best graph for the model as it is now. If none fits, its best one anyway."""
+    graphs = _whole_graphs(gm)
+    return next((each for each in graphs if fits(each, gm)), graphs[0])
+
+
+def general_graph(gm: TracedModule, verb: str, opens_hooked: bool = False) -> fx.Graph:
+    """The most general graph for the model as it is now. It may be one of the module's own.
 
     Args:
         verb: what the user has asked for, for the error.
-        for_pass: edits the graph of each mode before the two are compared. With it, the modules
-            that are leaves only for their hooks are traced through.
+        opens_hooked: whether to trace through the modules that are leaves only for their hooks.
 
     Raises:
         GuardError: no graph fits, and none can be traced.
+    """
+    model, graph = gm.viewed_model(), own_graph(gm)
+    if forward_of(model) is not None and not fits(graph, gm):
+        raise HookError(
+            f"Cannot {verb} {type(gm).__name__}: its model has node hooks of its own, which no "
+            "graph fires. Remove them, and register them on the traced module."
+        )
+    if not gm.graph_set().is_edited():
+        graph = _without_hooked_leaves(graph, gm) if opens_hooked else graph
+        graph = graph_for_leaving(model, graph) or graph
+    require_fit(graph, gm, verb)
+    return graph
+
+
+def graphs_for_other_modes(gm: TracedModule, graph: fx.Graph) -> Iterator[fx.Graph]:
+    """Graphs for the same calls as ``graph``, one for each other choice of modes, on demand."""
+    model, seen = gm.viewed_model(), [_modes(graph)]
+    modes = () if gm.graph_set().is_edited() else (not model.training, model.training)
+    traced = filter(None, (graph_for_leaving(model, graph, mode) for mode in modes))
+    arguments = provenance_or_blank(graph).assumptions.arguments
+    for other in itertools.chain(traced, _whole_graphs(gm)) if seen[0] else ():
+        rest = provenance_or_blank(other).assumptions.keeping(lambda f: not is_mode_fact(f))
+        is_new = _modes(other) not in seen and rest.arguments == arguments
+        if is_new and EntryCheck(rest, []).broken_fact(gm) is None:
+            seen.append(_modes(other))
+            yield other
+
+
+def leaving_graph(
+    gm: TracedModule, verb: str, for_pass: Callable[[fx.Graph], None] | None = None
+) -> fx.Graph:
+    """A copy of the general graph, without node hooks, which serves both modes if it can.
+
+    Args:
+        for_pass: edits the graph of each mode before the two are compared. With it, the modules
+            that are leaves only for their hooks are traced through.
     """
 
     def prepared(graph: fx.Graph) -> fx.Graph:
@@ -56,48 +97,32 @@ def leaving_graph(
             for_pass(graph)
         return graph
 
-    model, graphs = gm.viewed_model(), _whole_graphs(gm)
-    can_trace = not gm.graph_set().is_edited()
-    graph = next((each for each in graphs if broken_fact(each, gm) is None), None)
-    if graph is None and forward_of(model) is not None:
-        raise HookError(
-            f"Cannot {verb} {type(gm).__name__}: its model has node hooks of its own, which no "
-            "graph fires. Remove them, and register them on the traced module."
-        )
-    graph = graph or graphs[0]
-    if can_trace:
-        start = graph if for_pass is None else _without_hooked_leaves(graph)
-        general = graph_for_leaving(model, start)
-        graph = graph if general in (None, start) else general
-    require_fit(graph, gm, verb)
+    graph = general_graph(gm, verb, opens_hooked=for_pass is not None)
     result = prepared(graph)
-    if not _modes(result):
-        return result
-    if can_trace:
-        graphs = [graph_for_leaving(model, graph, not model.training) or graph]
-    for other in (each for each in graphs if each is not graph):
-        settings = provenance_or_blank(other).assumptions.keeping(lambda f: not is_mode_fact(f))
-        fits = EntryCheck(settings, []).broken_fact(gm) is None
-        if fits and _merge_modes(result, prepared(other)):
+    for other in graphs_for_other_modes(gm, graph) if _modes(result) else ():
+        if _merge_modes(result, prepared(other)):
             break
     return result
 
 
-def broken_fact(graph: fx.Graph, gm: fx.GraphModule) -> str | None:
+def fits(graph: fx.Graph, gm: fx.GraphModule) -> bool:
+    """Whether all that a graph assumes of the model and its surroundings holds now."""
+    return _broken_fact(graph, gm) is None
+
+
+def _broken_fact(graph: fx.Graph, gm: fx.GraphModule) -> str | None:
     return EntryCheck(provenance_or_blank(graph).assumptions, []).broken_fact(gm)
 
 
 def require_fit(graph: fx.Graph, gm: fx.GraphModule, verb: str) -> None:
-    cause = broken_fact(graph, gm)
-    if cause is None:
-        return
-    advice = "Put that back, or trace the model again as it is now"
-    if isinstance(gm, TracedModule) and not gm.graph_set().is_edited():
-        advice = "Call it once as it is now, which traces a graph for that"
-    raise GuardError(
-        f"Cannot {verb} {type(gm).__name__}: its graph assumes that {cause}, which no longer "
-        f"holds. {advice}."
-    )
+    if (cause := _broken_fact(graph, gm)) is not None:
+        advice = "Put that back, or trace the model again as it is now"
+        if isinstance(gm, TracedModule) and not gm.graph_set().is_edited():
+            advice = "Call it once as it is now, which traces a graph for that"
+        raise GuardError(
+            f"Cannot {verb} {type(gm).__name__}: its graph assumes that {cause}, which no longer "
+            f"holds. {advice}."
+        )
 
 
 def _whole_graphs(gm: TracedModule) -> list[fx.Graph]:
@@ -124,22 +149,17 @@ def _takes_shortcuts(graph: fx.Graph) -> bool:
     return NOT_COMPILED in provenance_or_blank(graph).assumptions.ambient
 
 
-def _without_hooked_leaves(graph: fx.Graph) -> fx.Graph:
-    """A request to ``graph_for_leaving`` to trace through modules that are leaves for their hooks.
-
-    The request is an empty graph whose recipe has no such leaves, and which claims ``NOT_COMPILED``
-    so that it is traced again. A graph without such leaves is returned as it is.
-    """
+def _without_hooked_leaves(graph: fx.Graph, gm: TracedModule) -> fx.Graph:
+    """A trace through the modules that are leaves only for their hooks, or else ``graph``."""
     known = provenance_or_blank(graph)
-    if not isinstance(known.recipe, Recipe) or known.recipe.hooked.isdisjoint(known.leaves):
-        return graph
-    recipe = dataclasses.replace(known.recipe, hooked=frozenset(), max_graphs=2)
-    assumptions = dataclasses.replace(known.assumptions, ambient=(NOT_COMPILED,))
-    request = fx.Graph()
-    request.set_codegen(
-        HookCodeGen(dataclasses.replace(known, recipe=recipe, assumptions=assumptions))
-    )
-    return request
+    if isinstance(known.recipe, Recipe) and not known.recipe.hooked.isdisjoint(known.leaves):
+        recipe = dataclasses.replace(known.recipe, hooked=frozenset(), max_graphs=2)
+        with contextlib.suppress(TraceError):
+            opened = recipe.trace_for_leaving(gm.viewed_model(), graph)
+            # The made-up data may have led down a branch that the user's inputs never take.
+            if not (provenance_or_blank(opened).branches_on_data and fits(graph, gm)):
+                return opened
+    return graph
 
 
 def _modes(graph: fx.Graph) -> dict[str, Any]:
