@@ -9,12 +9,15 @@ This has nothing to do with the tracer's replay of its log after a guard has mis
 
 import copy
 import dataclasses
+import functools
 import inspect
+import itertools
 import keyword
 import operator
 import re
+import traceback
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +30,7 @@ from fxhooks.compat import codegen as stock
 from fxhooks.compat import fx_internals, nn_internals
 from fxhooks.errors import HookError
 from fxhooks.ir import guards, nodes
+from fxhooks.ir.call_tree import CallTree
 from fxhooks.objects import patterns, stand_ins
 from fxhooks.objects.copies import shallow_copy, with_own_containers
 from fxhooks.objects.nesting import leaves
@@ -157,6 +161,7 @@ class FurnishingCodeGen(stock.ExtensibleCodeGen):
                 node.name = "self_"
         gm = graph.owning_module
         if gm is not None:
+            refuse_bypassed_hooks(graph)
             stand_ins.furnish(gm)
             make_savable(gm)
             for path, in_floats in self.shielded.items():
@@ -204,7 +209,9 @@ class FurnishingCodeGen(stock.ExtensibleCodeGen):
         ]
 
     def process_inputs(self, *args: object) -> tuple[object, ...]:
-        return in_order_of_placeholders(args, inspect.currentframe())
+        args = in_order_of_placeholders(args, inspect.currentframe())
+        unwind_interpreter_on_error()
+        return args
 
     def copy_into_trace(self, gm: fx.GraphModule, inputs: list[object]) -> object:
         """Add the nodes of ``gm`` to the trace that has called it, and return its result."""
@@ -320,3 +327,65 @@ def refuse_root_hooks(root: nn.Module, runner: str) -> None:
             f"The hooks on the root of {type(root).__name__} would not fire in {runner}. Remove "
             "them and register them on the result, or trace nn.Sequential(model) instead."
         )
+
+
+def refuse_bypassed_hooks(graph: fx.Graph) -> None:
+    """If a pass is building a GraphModule of ``graph``, raise if it has taken out a hooked layer.
+
+    Such a layer is no longer called, though a node that used its output is still there. A BatchNorm
+    has gone into the layer before it, whose hooks would now see the BatchNorm's output.
+    """
+    building = _caller_variables(fx.GraphModule.__init__)
+    source: Any = building.get("root") if building.get("graph") is graph else None
+    old = vars(source).get(fx_internals.GRAPH) if isinstance(source, fx.GraphModule) else None
+    if old is None or type(fx_internals.codegen_of(old)) is not type(
+        fx_internals.codegen_of(graph)
+    ):
+        return
+    called, names = nodes.whole_modules(graph), {node.name for node in graph.nodes}
+
+    def is_hooked(call: fx.Node, ignored_kind: str = "") -> bool:
+        tables = nn_internals.hook_tables(source.get_submodule(call.target)) | {ignored_kind: {}}
+        return not all(nn_internals.is_weight_hook(h) for t in tables.values() for h in t.values())
+
+    for call in old.find_nodes(op="call_module"):
+        if call.target in called or patterns.find_module(source, call.target) is None:
+            continue
+        is_folded = hasattr(source.get_submodule(call.target), "running_mean")
+        before = [each for each in call.all_input_nodes if is_folded and each.op == "call_module"]
+        hooked = (
+            [call] if is_hooked(call) else [n for n in before if is_hooked(n, "forward pre-hook")]
+        )
+        if hooked and any(n.name in names and (is_folded or n.op != "output") for n in call.users):
+            raise HookError(
+                f"A pass has fused or replaced the layer {call.target!r}, so the hooks on "
+                f"{hooked[0].target!r} would not see what they see in the model. Remove them, or "
+                "hook a module around that layer instead."
+            )
+
+
+def unwind_interpreter_on_error() -> None:
+    """Have the ``Interpreter`` that is starting a run end open calls and regions after an error."""
+    interpreter = _caller_variables(fx.Interpreter.run).get("self")
+    if interpreter is not None:
+        vars(interpreter).setdefault("run_node", functools.partial(_run_node, interpreter))
+
+
+def _run_node(interpreter: fx.Interpreter, node: fx.Node) -> object:
+    """Stands in for the interpreter's own method until the run is over."""
+    try:
+        result = type(interpreter).run_node(interpreter, node)
+    except BaseException as error:
+        del interpreter.run_node
+        for span in CallTree(node.graph).open_at(node):
+            interpreter.env[span.start].unwind(error)
+        raise
+    if node.op == "output":
+        del interpreter.run_node
+    return result
+
+
+def _caller_variables(function: Callable[..., object]) -> Mapping[str, Any]:
+    """The variables of FX's ``function``, if that is what has called the code generator."""
+    callers = itertools.islice(traceback.walk_stack(inspect.currentframe()), 12)
+    return next((each.f_locals for each, _ in callers if each.f_code is function.__code__), {})
