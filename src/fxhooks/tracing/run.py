@@ -24,14 +24,10 @@ from fxhooks.tracing.catching.regions import Regions
 from fxhooks.tracing.catching.surroundings import Surroundings
 from fxhooks.tracing.catching.variables import Variables
 from fxhooks.tracing.cpython import frames
-from fxhooks.tracing.cpython.functions import FunctionIndex
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.evaluation import Evaluator
-from fxhooks.tracing.examples.log import Log, sketch
-from fxhooks.tracing.examples.shadows import Shadows
-from fxhooks.tracing.examples.watcher import Watcher
-from fxhooks.tracing.journal import Journal
+from fxhooks.tracing.examples.log import sketch
 from fxhooks.tracing.ledger import Ledger
 from fxhooks.tracing.modules.attempts import Attempts
 from fxhooks.tracing.modules.attributes import Attributes
@@ -45,7 +41,6 @@ from fxhooks.tracing.plan import Plan
 from fxhooks.tracing.rules import Treatment
 from fxhooks.tracing.session import Session
 from fxhooks.tracing.substitutes import Substitutes
-from fxhooks.tracing.tree import Tree
 from fxhooks.tracing.values.branching import Branch, Branching, Missed
 from fxhooks.tracing.values.builder import Finished, GraphBuilder
 from fxhooks.tracing.values.containers import Containers
@@ -87,18 +82,17 @@ class Trace:
         self._has_stopped_the_collector = False
         self.options = options = replay.options
         plan = replay.plan
-        self.patcher = patcher = Patcher()
-        self.session = session = Session(root, patcher, FunctionIndex(), options.auto_leaf)
-        journal = Journal()
+        self.session = session = Session(root, options, plan, replay.answers)
+        self.patcher = patcher = session.patcher
+        journal, shadows = session.journal, session.shadows
         self.substitutes = substitutes = Substitutes(session)
-        self.ledger = ledger = Ledger(journal)
-        self.tree = tree = Tree(root, options.original)
+        self.ledger = ledger = session.ledger
+        self.tree = tree = session.tree
         self.chosen_leaves = tree.ids_at(options.leaves)
 
         self.builder = builder = GraphBuilder(tracer, session, journal, options.until)
-        self.log = log = Log(lambda: builder.serial, replay.answers)
-        self.watcher = watcher = Watcher(tree)
-        shadows = Shadows(tree, watcher)
+        self.log = log = session.log
+        self.watcher = watcher = session.watcher
         self.evaluator = evaluator = Evaluator(
             session, shadows, log, journal, options.ignores_errors
         )

@@ -6,7 +6,7 @@ import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, GeneratorType
-from typing import Concatenate, NoReturn, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, NoReturn, ParamSpec, Protocol, TypeVar
 
 from torch import nn
 
@@ -16,8 +16,15 @@ from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.tracing.cpython.functions import FunctionIndex
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase, Profiler
-from fxhooks.tracing.examples.watcher import Entry
+from fxhooks.tracing.examples.log import Log
+from fxhooks.tracing.examples.shadows import Shadows
+from fxhooks.tracing.examples.watcher import Entry, Watcher
 from fxhooks.tracing.failures import Cause, Suspect, Untraceable
+from fxhooks.tracing.journal import Journal
+from fxhooks.tracing.ledger import Ledger
+from fxhooks.tracing.options import Options
+from fxhooks.tracing.plan import Plan
+from fxhooks.tracing.tree import Tree
 
 _HALVES = ("__enter__", "__exit__")
 _WHOLE_DUNDERS = ("__init__", "__post_init__", "__call__")
@@ -65,11 +72,19 @@ class Session(Profiler):
     """
 
     def __init__(
-        self, root: nn.Module, patcher: Patcher, functions: FunctionIndex, auto_leaf: bool
+        self, root: nn.Module, options: Options, plan: Plan, answers: list[tuple[int, Any]] | None
     ) -> None:
-        super().__init__(patcher)
-        self.functions = functions
-        self.auto_leaf = auto_leaf
+        self.patcher = Patcher()
+        super().__init__(self.patcher)
+        self.options, self.plan, self.auto_leaf = options, plan, options.auto_leaf
+        self.functions = FunctionIndex()
+        self.serial = 0
+        self.journal = Journal()
+        self.ledger = Ledger(self.journal)
+        self.log = Log(lambda: self.serial, answers)
+        self.tree = Tree(root, options.original)
+        self.watcher = Watcher(self.tree)
+        self.shadows = Shadows(self.tree, self.watcher)
         self.paths_that_pin_numbers: set[str] = set()
         self.calls = [OpenCall(root, "", {}, has_started_for_real=True)]
         self.call = self.calls[0]

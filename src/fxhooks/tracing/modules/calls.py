@@ -200,7 +200,7 @@ class Calls:
             ending += [str(result), builder.serial, len(log.answers)]
         else:
             return result
-        self.failures[path], builder.serial, position = ending
+        self.failures[path], self.session.serial, position = ending
         log.skip_to(position)
         return self.leaf(module, path, args, kwargs, self.failures[path])
 

@@ -96,7 +96,6 @@ class GraphBuilder:
         self.tracer = tracer
         self.session = session
         self.journal = journal
-        self.serial = 0
         self.liveness = Liveness(lambda: self.serial)
         self._until = until  # accepts the last node that is needed, as an extractor's last feature
         self._finished_at: int | None = None
@@ -106,6 +105,10 @@ class GraphBuilder:
         self.droppable: set[fx.Node] = set()
         # The module of each node that has a name, and that name if it is not the node's own
         self._named: dict[fx.Node, tuple[str, str | None]] = {}
+
+    @property
+    def serial(self) -> int:
+        return self.session.serial
 
     def add(
         self,
@@ -120,7 +123,7 @@ class GraphBuilder:
             raise TooLarge(frames.here())
         node = self.tracer.create_node(op, target, args, kwargs or {}, name, annotation)
         node.meta[nodes.SERIAL] = self.serial
-        self.serial += 1
+        self.session.serial += 1
         if self.session.call.stack:
             node.meta["nn_module_stack"] = self.session.call.stack
         self.journal.on_rollback(partial(erase, node))
