@@ -9,10 +9,10 @@ from itertools import takewhile
 from torch import fx, nn
 
 from fxhooks.assumptions.check import MODEL, ORIGINALS
+from fxhooks.codegen import retracing
 from fxhooks.codegen.entry import EntryCheck
 from fxhooks.codegen.exporting import in_order_of_placeholders
 from fxhooks.codegen.plain_saving import make_savable as make_savable
-from fxhooks.codegen.retracing import refuse_root_hooks
 from fxhooks.codegen.writer import write_forward
 from fxhooks.compat import fx_internals
 from fxhooks.ir import encoding
@@ -46,7 +46,8 @@ class HookCodeGen(fx_internals.CustomCodeGen):
             self.owner = weakref.ref(gm)
         if gm is not None and MODEL not in vars(gm):
             if ORIGINALS not in vars(gm):  # it is being built
-                self._refuse_root_hooks("a plain GraphModule that is built from its graph")
+                self.require_unhooked_root("a plain GraphModule that is built from its graph")
+                retracing.refuse_bypassed_hooks(gm.graph)
             self._show_hooks()
             make_savable(gm)
             stand_ins.furnish(gm)
@@ -59,7 +60,7 @@ class HookCodeGen(fx_internals.CustomCodeGen):
         if view is not None and MODEL in vars(view):
             view.fx_graphs()  # type: ignore[operator]
 
-    def _refuse_root_hooks(self, runner: str) -> None:
+    def require_unhooked_root(self, runner: str) -> None:
         """Raise if the model or the traced module has hooks on its root, which ``runner`` skips.
 
         The traced module of a method does not run the model's hooks, so there only its own count.
@@ -67,7 +68,7 @@ class HookCodeGen(fx_internals.CustomCodeGen):
         runs_forward = getattr(self.provenance.recipe, "method", "forward") == "forward"
         for reference in (self.model if runs_forward else None, self.owner):
             if reference is not None and (root := reference()) is not None:
-                refuse_root_hooks(root, runner)
+                retracing.refuse_root_hooks(root, runner)
 
     def process_inputs(self, *args: object) -> tuple[object, ...]:
         """``Interpreter`` calls this instead of running the generated code."""
@@ -78,7 +79,8 @@ class HookCodeGen(fx_internals.CustomCodeGen):
             names = [str(node.target) for node in gm.graph.find_nodes(op="placeholder")]
             plain = list(takewhile(lambda name: not name.startswith("*"), names))
             EntryCheck(self.provenance.assumptions, plain).require(gm, args)
-            self._refuse_root_hooks("an Interpreter")
+            self.require_unhooked_root("an Interpreter")
+            retracing.unwind_interpreter_on_error()
         return args
 
     def __deepcopy__(self, memo: dict[int, object]) -> "HookCodeGen":

@@ -4,10 +4,11 @@ import contextlib
 import copy
 import functools
 import inspect
+import sys
 import types
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx, nn
@@ -43,6 +44,7 @@ _OWN_HOOKS = "_fxhooks_own_hooks"  # the keys of the hooks that were registered 
 _WRAPPERS = "_fxhooks_wrappers"  # the model's methods as they run while there are node hooks
 
 _CONTAINER_METHODS = ("__getitem__", "__iter__", "__len__", "__contains__")
+_SPLITTERS = ("torch.fx.passes.split_module", "torch.fx.passes.split_utils")
 
 
 class TracedModule(module_view.ModuleView):
@@ -151,7 +153,12 @@ class TracedModule(module_view.ModuleView):
         has_hooks = nn_internals.has_hooks(self) or nn_internals.has_hooks(self.viewed_model())
         if torch.compiler.is_exporting() and (has_hooks or not self._is_one_graph()):
             return graph_that_calls(self)
-        return self.fx_graphs()[self.fx_shown()]
+        graph = self.fx_graphs()[self.fx_shown()]
+        # FX's splitters build their graphs from nothing, so no code generator of ours sees those.
+        if has_hooks and sys._getframe(1).f_globals.get("__name__") in _SPLITTERS:
+            codegen = cast(HookCodeGen, fx_internals.codegen_of(graph))
+            codegen.require_unhooked_root("the parts that FX splits it into")
+        return graph
 
     @graph.setter
     def graph(self, graph: fx.Graph) -> None:
