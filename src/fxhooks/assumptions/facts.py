@@ -236,6 +236,11 @@ class Assumptions:
     ambient: tuple[AmbientFact, ...] = ()
     variables: tuple[GlobalFact, ...] = ()
 
+    @property
+    def takes_shortcuts(self) -> bool:
+        """Whether the graph has the branches on data that the model would spare a compiler."""
+        return NOT_COMPILED in self.ambient
+
     def keeping(self, wanted: Callable[[Fact], bool]) -> "Assumptions":
         return dataclasses.replace(self, facts=tuple(filter(wanted, self.facts)))
 

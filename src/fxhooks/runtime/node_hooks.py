@@ -72,6 +72,13 @@ class NodeHooks:
         if self.all:
             self._place(gm, compiled, self.all)
 
+    def insert_into(self, graph: fx.Graph, gm: nn.Module) -> None:
+        """Put the hooks, as nodes, into a graph that leaves the traced module."""
+        compiled = CompiledGraph(graph, "", carry_on=lambda *_: None)
+        compiled.add_hooks(self.all, gm)
+        compiled.refuse_lost_hooks()
+        compiled.show_hooks()
+
     def _place(self, gm: nn.Module, compiled: CompiledGraph, hooks: Iterable[Hook]) -> None:
         compiled.prepare(gm, with_hooks=True)
         compiled.add_hooks(hooks, gm)
