@@ -7,7 +7,6 @@ them, and the exception is told which line of the model it comes from.
 """
 
 import dataclasses
-import math
 import sys
 from collections.abc import Callable, Mapping
 
@@ -17,10 +16,9 @@ from torch.compiler import is_dynamo_compiling
 from fxhooks import shims
 from fxhooks.codegen.entry import Values
 from fxhooks.errors import FxHooksError, GuardError, describe_path
-from fxhooks.ir import guards, modes, nodes
+from fxhooks.ir import guards, modes, node_ids, nodes
 
 Opened = shims.Call | modes.OpenMode | None
-Serial = float  # whole for the tracer's nodes; with a fraction for nodes that are added later
 
 
 class Miss(Exception):
@@ -62,20 +60,19 @@ class Point:
     """A guard or shim at which code may stop. It is plain data, which Dynamo can follow.
 
     Attributes:
-        branch: the serial from which another graph may differ.
+        branch: the node id from which another graph may differ.
         message: for a guard, that of its error.
         slots: the variables of the open calls and modes, innermost first.
-        held: the serial and the variable of each value that is there at this point.
+        held: the node id and the variable of each value that is there at this point.
     """
 
     def __init__(self, node: fx.Node, position: int, slots: list[str]) -> None:
         self.node, self.position, self.slots = node, position, slots
-        self.serial: Serial = node.meta.get(nodes.SERIAL, -1)
+        self.id = node_ids.id_of(node) or node_ids.NO_ID
         self.is_leave = node.target is shims.leave
         self.message = str(node.args[1]) if node.target is guards.guard else None
-        after_shim = math.nextafter(self.serial, math.inf)
-        self.branch: Serial = node.meta.get(nodes.BRANCH, -1) if self.message else after_shim
-        self.held: list[tuple[Serial, str]] = []
+        self.branch = node_ids.branch_at(node)
+        self.held: list[tuple[node_ids.NodeId, str]] = []
 
 
 @dataclasses.dataclass
@@ -84,7 +81,7 @@ class Stop:
 
     point: Point
     inputs: Values
-    values: dict[Serial, object]
+    values: dict[node_ids.NodeId, object]
     opened: list[Opened]
     call: shims.Call | None  # at a shim, the call whose hooks have changed something
 
@@ -95,7 +92,7 @@ class Stop:
     def outcome(self) -> object:
         """What the hooks have made of the values at a shim. At a guard, nothing."""
         if self.call is None or self.point.is_leave:
-            return self.values.get(self.point.serial)
+            return self.values.get(self.point.id)
         return self.call.args, self.call.kwargs
 
     def give_up(self, error: BaseException) -> BaseException:
@@ -138,8 +135,7 @@ class Exits:
         alive = (each for each in (*self._alive, *new) if self.last_use[each] >= position)
         self._alive, self._scanned = list(alive), position
         held = [*self._alive, *opened, *([node] if point.is_leave else [])]
-        numbered = (each for each in held if nodes.SERIAL in each.meta)
-        point.held = [(each.meta[nodes.SERIAL], self.variables[each]) for each in numbered]
+        point.held = [(key, self.variables[n]) for n in held if (key := node_ids.id_of(n))]
         self.points[position] = point
 
     def fail(self, error: BaseException, *opened: Opened) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from torch import fx
 
 from fxhooks import shims
-from fxhooks.ir import guards, modes, nodes
+from fxhooks.ir import guards, modes, node_ids, nodes
 
 NEVER_STORED = -1
 _NO_VALUE = (guards.guard, guards.keep, modes.close_mode, shims.abandon, *nodes.OPENERS)
@@ -42,7 +42,7 @@ def last_uses(order: list[fx.Node]) -> dict[fx.Node, int]:
             last[node] = max(position, *ends) if ends and len(ends) >= len(calls) else len(order)
         elif decisions:
             # Another graph computes the condition again, so what that uses counts as held.
-            used_by = order[position].meta.get(nodes.SERIAL, -1)
+            used_by, *_ = node_ids.id_of(order[position]) or node_ids.NO_ID
             count = bisect.bisect_right(branches, max(node.meta.get(nodes.HELD, -1), used_by))
             if count:
                 last[node] = max(position, decisions[count - 1][1])

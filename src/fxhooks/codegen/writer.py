@@ -39,13 +39,13 @@ from fxhooks.assumptions.check import MODEL, FactCheck
 from fxhooks.assumptions.facts import Fact, GlobalFact
 from fxhooks.codegen import leaf_calls
 from fxhooks.codegen.entry import EntryCheck
-from fxhooks.codegen.exits import Exits, Miss, Serial
+from fxhooks.codegen.exits import Exits, Miss
 from fxhooks.codegen.expressions import Expressions
 from fxhooks.codegen.lifetimes import last_uses, share_variables
 from fxhooks.compat import nn_internals
 from fxhooks.compat.nn_internals import CHILDREN, PARAMETERS
 from fxhooks.errors import TraceError
-from fxhooks.ir import guards, modes
+from fxhooks.ir import guards, modes, node_ids
 from fxhooks.ir import nodes as special
 from fxhooks.ir.provenance import Provenance
 from fxhooks.objects.patterns import find_module
@@ -61,8 +61,8 @@ class Resumption(NamedTuple):
     """Where a graph takes over from one that has stopped, and what it is given."""
 
     start: int  # the position of its first node
-    given: Collection[Serial]
-    point: Serial  # the guard or shim at which the other graph has stopped
+    given: Collection[node_ids.NodeId]
+    point: node_ids.NodeId  # the guard or shim at which the other graph has stopped
 
 
 def write_forward(order: list[fx.Node], known: Provenance, transform: Transform) -> Source:
@@ -244,11 +244,11 @@ class Writer:
         closed = {node.args[0] for node in before if special.target_in(node, special.CLOSERS)}
         for node in before:
             if special.target_in(node, special.OPENERS) and node not in closed:
-                serial = node.meta.get(special.SERIAL)
-                if serial not in resumption.given:
+                key = node_ids.id_of(node)
+                if key not in resumption.given:
                     raise _not_kept(node)
-                self.reopened[node] = serial == resumption.point
-                self.restoring.append(f"{self._claim_slot(node)} = {self.exits.carried}[{serial}]")
+                self.reopened[node] = key == resumption.point
+                self.restoring.append(f"{self._claim_slot(node)} = {self.exits.carried}[{key}]")
         missing = set(before) - set(self.open)
         for node in after:
             for each in self._inputs(node):
@@ -261,13 +261,15 @@ class Writer:
             return special.nodes_in(special.given_argument(node))
         return node.all_input_nodes
 
-    def _restore(self, node: fx.Node, missing: set[fx.Node], given: Collection[Serial]) -> None:
+    def _restore(
+        self, node: fx.Node, missing: set[fx.Node], given: Collection[node_ids.NodeId]
+    ) -> None:
         if node not in missing:
             return
         missing.remove(node)
-        serial = node.meta.get(special.SERIAL)
-        if serial in given:
-            expression = f"{self.exits.carried}[{serial}]"
+        key = node_ids.id_of(node)
+        if key in given:
+            expression = f"{self.exits.carried}[{key}]"
         elif _can_be_repeated(node):
             for each in self._inputs(node):
                 self._restore(each, missing, given)
@@ -446,7 +448,7 @@ def _can_be_repeated(node: fx.Node) -> bool:
     if node.op == "placeholder" or special.target_in(node, special.OPENERS):
         return False
     is_read = node.op == "get_attr" or node.meta.get(special.PART) or special.is_argument(node)
-    return is_read or isinstance(node.target, special.Constant) or special.SERIAL not in node.meta
+    return is_read or isinstance(node.target, special.Constant) or not node_ids.id_of(node)
 
 
 def _not_kept(node: fx.Node) -> TraceError:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxhooks import shims
 from fxhooks.compat.nn_internals import hook_tables
 from fxhooks.hooks.node_hooks import graphs_of
 from fxhooks.ir import modes, nodes
@@ -134,7 +133,7 @@ class _Builder:
         known = (added_sites(graphs[: index + 1], gm) for index in range(len(graphs)))
         named = [site for sites in known for site in sites.values() if site.inner is None]
         self.names = {site.locate(graph): site.name for site in reversed(named)}
-        self.has_shims = any(node.target is shims.enter for node in graph.nodes)
+        self.has_shims = bool(nodes.call_starts(graph))
         hooks = gm.graph_set().hooks if isinstance(gm, TracedModule) else ()
         self.hooked = {getattr(hook.site.locate(graph), "name", None) for hook in hooks}
         self.hooked |= {n.target.subject for n in graph.nodes if type(n.target) is nodes.NodeHook}
@@ -150,7 +149,7 @@ class _Builder:
         if path is not None:
             self._open(node, path, nn.Module)
             self.makers[node] = dict(enumerate(args[1])) | args[2]
-        elif nodes.target_in(node, (shims.leave, shims.abandon)):
+        elif nodes.ends_call(node):
             self._describe(self.calls[-1][1], node)
             self.makers[node] = self._close(args[1] if len(args) > 1 else None)
         elif node.target is modes.open_mode:

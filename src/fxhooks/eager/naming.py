@@ -18,7 +18,7 @@ from typing import cast
 import torch
 from torch import fx, nn
 
-from fxhooks import lock, shims
+from fxhooks import lock
 from fxhooks.eager.operations import stem_of
 from fxhooks.errors import HookError, TraceError
 from fxhooks.ir import attention, nodes
@@ -61,7 +61,7 @@ class TracedNames:
 
     def _read(self, root: nn.Module, graph: fx.Graph) -> None:
         _name_checkpointed_code_last(graph)
-        starts = graph.find_nodes(op="call_function", target=shims.enter)
+        starts = nodes.call_starts(graph)
         self._opened = {"", *map(nodes.entered_path, starts)}
         sites = named_sites(graph, root).values()
         by_address = {site.address: site.name for site in sites if site.inner is None}

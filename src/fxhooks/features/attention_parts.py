@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from torch import fx, nn
 
-from fxhooks.ir import attention, call_tree, nodes
+from fxhooks.ir import attention, node_ids, nodes
 from fxhooks.ir import attention_steps as steps
 from fxhooks.ir.sites import Site
 
@@ -45,6 +45,6 @@ def _expose_softmax(node: fx.Node) -> tuple[dict[str, fx.Node], fx.Node]:
     with node.graph.inserting_before(node):
         scores = node.graph.call_function(steps.unfold, (given, 0))
     scores.meta[nodes.TENSOR] = True
-    call_tree.number_before(node, [scores])
+    node_ids.number([scores], node, node_ids.REPLACING)
     node.replace_input_with(given, scores)
     return {attention.SCORES: scores, attention.WEIGHTS: node}, node

@@ -25,7 +25,6 @@ from typing import NamedTuple
 from torch import fx
 from torch.fx.node import Argument
 
-from fxhooks import shims
 from fxhooks.features import packing
 from fxhooks.features.value_analysis import (
     Contents,
@@ -78,8 +77,8 @@ class Boundary:
             if node.target is modes.open_mode:
                 self._copies[node] = self._copy(node)
         for node in self._after:
-            if nodes.target_in(node, (shims.leave, shims.abandon)) and node.args[0] in opened:
-                self._copies[node] = self._bring(node.args[1]) if node.args[1:] else None
+            if nodes.ends_call(node) and nodes.start_of(node) in opened:
+                self._copies[node] = self._bring(nodes.returned_at(node))
             elif node.target is not guards.keep or node.args[0] in self._after:
                 self._copies[node] = self._copy(node)
         self._send_outlines()

@@ -4,21 +4,21 @@ import dataclasses
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from torch import fx, nn
 from torch.fx.node import Argument
 from torch.utils.checkpoint import checkpoint
 
-from fxhooks import shims
 from fxhooks.assumptions.facts import call_override
 from fxhooks.errors import TraceError
 from fxhooks.features import attention_parts, sequences, taps
 from fxhooks.features.requests import Request, same_values
-from fxhooks.ir import attention, call_tree, guards, modes, names, nodes, slices
+from fxhooks.ir import attention, call_tree, guards, modes, names, node_ids, nodes, slices
 from fxhooks.ir.call_tree import CallTree
 from fxhooks.ir.memory import Memory
+from fxhooks.ir.node_ids import NodeId, id_of
 from fxhooks.ir.sites import Site
 from fxhooks.ir.traced_graph import TracedGraph, module_ended_by
 from fxhooks.objects import safe_copies, stand_ins, structures
@@ -31,23 +31,25 @@ class Resumed(NamedTuple):
     """Where a run enters a graph midway, after a guard of an earlier graph has missed.
 
     Attributes:
-        open: the serials of the calls and regions that the run has opened, and so must close.
-        branch: the serial of the first node that has not run.
-        copies: the serials of the features that the run has set aside already.
+        open: the ids of the calls and regions that the run has opened, and so must close.
+        branch: the id of the first node that has not run.
+        copies: the ids of the features that the run has set aside already.
     """
 
     open: frozenset[object] = frozenset()
-    branch: float = 0
-    copies: Mapping[object, float] = {}
+    branch: NodeId = node_ids.from_serial(0)
+    copies: Mapping[object, NodeId | None] = {}
 
     @classmethod
-    def at(cls, point: fx.Node, values: Mapping[int, object]) -> "Resumed":
+    def at(cls, point: fx.Node, values: Mapping[NodeId, object]) -> "Resumed":
         spans = CallTree(point.graph).spans
         opened = (span.start for span in spans if span.end and span.start <= point <= span.end)
         branch = point.meta.get(nodes.BRANCH, point.meta.get(nodes.SERIAL, 0) + 1)
-        metas = (node.meta for node in point.graph.nodes if node.meta.get(nodes.SERIAL) in values)
-        copies = {meta[_COPY_OF]: meta[nodes.SERIAL] for meta in metas if _COPY_OF in meta}
-        return cls(frozenset(n.meta.get(nodes.SERIAL, -1) for n in opened), branch, copies)
+        held = (node for node in point.graph.nodes if id_of(node) in values)
+        copies = {node.meta[_COPY_OF]: id_of(node) for node in held if _COPY_OF in node.meta}
+        return cls(
+            frozenset(filter(None, map(id_of, opened))), node_ids.from_serial(branch), copies
+        )
 
 
 class Tapped(NamedTuple):
@@ -115,7 +117,7 @@ def cut(
     wanted.update(node for each in features if each.tapped for node in each.tapped.holders)
     # What is open must be closed, and a value that this path skips may lie past any later guard.
     # If the model raises before it has come to a value, so does the extractor.
-    wanted.update(n for n in order if n.meta.get(nodes.SERIAL) in resumed.open)
+    wanted.update(n for n in order if id_of(n) in resumed.open)
     if len(features) < len(requests) or not requests:
         wanted.update(n for n in order if nodes.target_in(n, (guards.guard, structures.throw)))
     reached = order[: max((i for i, node in enumerate(order) if node in wanted), default=0) + 1]
@@ -163,7 +165,7 @@ def _find(graph: fx.Graph, model: nn.Module, number: int, request: Request) -> _
         if node is not None and (alike.inner is None or _can_expose(node, model)):
             if alike.call == -1:
                 _hold_each_call(TracedGraph.of(graph).calls[str(path)])
-            is_entry = request.is_input and node.target is shims.leave
+            is_entry = request.is_input and nodes.finishes_call(node)
             return _Feature(number, request, node.all_input_nodes[0] if is_entry else node)
         tapped = _tapped(graph, model, request, alike, node)
         if tapped.holders:
@@ -257,7 +259,7 @@ def _read(feature: _Feature) -> None:
         feature.value, feature.end = node.args[0], node.prev
     elif not feature.request.is_input:
         feature.value = node
-    elif node.target is shims.enter:
+    elif nodes.starts_call(node):
         following = node.next
         with node.graph.inserting_before(following):
             feature.value = taps.as_one(*call_tree.read_arguments(node))  # type: ignore[assignment]
@@ -286,7 +288,7 @@ class _Protection:
         for node in live:
             for group in memory.written_by(node):
                 self._writers[group].append(node)
-            if node.op == "call_module" or nodes.target_in(node, (shims.enter, shims.leave)):
+            if node.op == "call_module" or nodes.is_shim(node):
                 for group in set(map(memory.group, node.all_input_nodes)):
                     self._calls[group].append(node)
 
@@ -306,51 +308,44 @@ class _Protection:
         is_sure = any(self._memory.surely_overwrites(writer, node) for writer in writers)
         if is_sure and node.meta.get(nodes.TENSOR):
             function = structures.set_aside
-        purpose = feature.number, index, node.meta.get(nodes.SERIAL), bool(writers)
+        purpose = feature.number, index, id_of(node), bool(writers)
         if not writers:  # the other side of a later guard may write to it, and need a real copy
             node.meta[nodes.HELD] = math.inf
 
         # The copy comes at once, so that all later uses send their gradients through it. But a run
         # that enters midway cannot go back: unless it has made the copy, it does so as it enters.
-        serial = self._resumed.copies.get(purpose)
-        if serial is None:
-            serial = _serial_near(feature.end, self._resumed.branch) + _fraction(feature, index)
-        with node.graph.inserting_before(_place_for(serial, feature.end)):
+        near = max(_id_before(feature.end), self._resumed.branch)
+        key = self._resumed.copies.get(purpose) or node_ids.beside(
+            near, True, feature.number, index
+        )
+        with node.graph.inserting_before(_place_for(key[0], feature.end)):
             paths = dict.fromkeys(module_ended_by(n) or nodes.entered_path(n) for n in calls)
             targets = [] if writers else [stand_ins.target_for(str(path)) for path in paths]
             modules = [node.graph.create_node("get_attr", target) for target in targets]
             copy = node.graph.call_function(function, (node, *modules))
         for each in modules:
             each.meta[nodes.PLUMBING] = True
-        copy.meta = {nodes.PLUMBING: True, nodes.SERIAL: serial, _COPY_OF: purpose}
+        copy.meta = {nodes.PLUMBING: True, nodes.ADDED_ID: key, _COPY_OF: purpose}
         return copy
 
 
-def _place_for(serial: float, earliest: fx.Node) -> fx.Node:
-    """The node in front of which one with this serial goes, if it must follow ``earliest``."""
+def _place_for(serial: int, earliest: fx.Node) -> fx.Node:
+    """The first node from this serial on that follows ``earliest``, or the plumbing before it."""
     last, node = earliest, earliest.next
     while node.op != "output":
-        if node.op == "placeholder" or node.meta.get(nodes.SERIAL, math.inf) < serial // 1:
+        key = id_of(node)
+        if node.op == "placeholder" or (key and key < node_ids.from_serial(serial)):
             last = node
-        elif nodes.SERIAL in node.meta:
+        elif key:
             break
         node = node.next
     return last.next
 
 
-def _serial_near(node: fx.Node, least: float) -> float:
-    while nodes.SERIAL not in node.meta and node.op != "root":
+def _id_before(node: fx.Node) -> NodeId:
+    while not id_of(node) and node.op != "root":
         node = node.prev
-    return max(node.meta.get(nodes.SERIAL, 0), least)
-
-
-def _fraction(feature: _Feature, step: int) -> float:
-    """The offset of an added node's serial from its neighbour's whole number.
-
-    It depends only on the request and the step, so the same node has the same serial in every
-    graph, and a continuation can take over its value. There is room for 2**8 steps a request.
-    """
-    return (feature.number * 2**8 + step) / 2**26
+    return id_of(node) or node_ids.NO_ID
 
 
 def _with_taps(graph: fx.Graph, features: list[_Feature], values: Argument) -> Argument:
@@ -383,14 +378,10 @@ def _with_taps(graph: fx.Graph, features: list[_Feature], values: Argument) -> A
     return values
 
 
-def _number(added: Iterable[fx.Node], beside: fx.Node, feature: _Feature, first: int) -> None:
-    """Give new nodes serials next to a neighbour's, the same in each graph that has that one."""
-    while nodes.SERIAL not in beside.meta and beside.op != "output":
+def _number(added: list[fx.Node], beside: fx.Node, feature: _Feature, first: int) -> None:
+    """Mark new nodes as plumbing, with ids next to that of the nearest node that has one."""
+    while not id_of(beside) and beside.op != "output":
         beside = beside.next
-    for step, node in enumerate(added, first):
+    node_ids.number(added, beside, feature.number, first)
+    for node in added:
         node.meta[nodes.PLUMBING] = True
-        if nodes.SERIAL in beside.meta:
-            fraction = _fraction(feature, step)
-            node.meta[nodes.SERIAL] = beside.meta[nodes.SERIAL] + (
-                fraction if node > beside else -fraction
-            )

@@ -15,6 +15,7 @@ from fxhooks.features.remainder import Remainder
 from fxhooks.features.requests import Request, Wanted
 from fxhooks.ir import call_tree, nodes
 from fxhooks.ir.call_tree import CallTree
+from fxhooks.ir.node_ids import NodeId
 from fxhooks.ir.provenance import Attribute, GraphSource, provenance_or_blank
 from fxhooks.ir.sites import Site
 from fxhooks.ir.traced_graph import module_ended_by
@@ -70,7 +71,7 @@ class ExtractorRecipe:
         model: nn.Module,
         graph: fx.Graph,
         point: fx.Node,
-        values: Mapping[int, object],
+        values: Mapping[NodeId, object],
         until: Until | None = None,
     ) -> fx.Graph:
         completed = self.remainder.completed(model)

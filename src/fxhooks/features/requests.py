@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from torch import fx, nn
 
-from fxhooks import shims
 from fxhooks.compat.nn_internals import child_table
 from fxhooks.errors import UnknownNameError
-from fxhooks.ir import names, slices
+from fxhooks.ir import names, nodes, slices
 from fxhooks.ir.sites import Site, site_of
 from fxhooks.ir.torchvision_names import CALL, Queries
 from fxhooks.ir.traced_graph import TracedGraph
@@ -126,7 +125,7 @@ def _last_call(graph: fx.Graph, site: Site) -> Site:
     """A block that is called several times gives its last output, however long the loop is."""
     node = site.locate(graph)
     is_repeated = (
-        site.call and not site.is_by_alias and node is not None and node.target is shims.leave
+        site.call and not site.is_by_alias and node is not None and nodes.finishes_call(node)
     )
     return dataclasses.replace(site, call=-1) if is_repeated else site
 

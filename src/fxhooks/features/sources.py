@@ -12,7 +12,6 @@ from typing import Any
 
 from torch import fx, nn
 
-from fxhooks import shims
 from fxhooks.assumptions.facts import NOT_COMPILED, Fact
 from fxhooks.codegen.entry import EntryCheck, stale_graph
 from fxhooks.codegen.generator import HookCodeGen
@@ -176,7 +175,7 @@ def _root_modes(graph: fx.Graph) -> list[bool]:
 
 
 def _has_our_graph(gm: fx.GraphModule) -> bool:
-    has_shims = gm.graph.find_nodes(op="call_function", target=shims.enter)
+    has_shims = nodes.call_starts(gm.graph)
     return bool(has_shims) or provenance_of(gm.graph) is not None
 
 

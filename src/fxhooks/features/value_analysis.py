@@ -9,7 +9,6 @@ import torch
 from torch import fx, nn
 from torch.fx.node import Argument
 
-from fxhooks import shims
 from fxhooks.compat import nn_internals
 from fxhooks.features import packing
 from fxhooks.ir import effects, nodes
@@ -73,12 +72,12 @@ class ValueAnalysis:
     def name(self, node: fx.Node) -> str:
         """What to call a value in an error."""
         known = self.resolve(node)
-        if node.target is shims.leave:
-            return str(nodes.entered_path(node.all_input_nodes[0]))
+        if nodes.finishes_call(node):
+            return str(nodes.entered_path(nodes.start_of(node)))
         if node not in self.names and isinstance(known, fx.Node):
             node = known
-        calls = (user for user in node.users if user.target is shims.enter)
-        keywords = (k for call in calls for k, v in dict(call.args[2]).items() if v is node)  # type: ignore[arg-type]
+        calls = (user for user in node.users if nodes.starts_call(user))
+        keywords = (k for call in calls for k, v in nodes.given_to(call)[1].items() if v is node)
         # A container that the graph builds has no name, but for the keyword by which it is passed.
         return self.names.get(node) or next(keywords, node.name)
 
@@ -163,7 +162,7 @@ def is_hook_weight(model: nn.Module, path: str) -> bool:
 
 def origin(node: fx.Node) -> object:
     """Which value this is, in terms that hold in all graphs of the model."""
-    if node.op in ("placeholder", "get_attr") or node.target is shims.enter:
+    if node.op in ("placeholder", "get_attr") or nodes.starts_call(node):
         return nodes.entered_path(node) or node.target
     if nodes.PLACE in node.meta:
         return node.meta[nodes.PLACE]

@@ -30,9 +30,9 @@ from fxhooks.compat.attention import (
 )
 from fxhooks.errors import HookError
 from fxhooks.ir import attention_steps as steps
-from fxhooks.ir import effects, nodes
+from fxhooks.ir import effects, node_ids, nodes
 from fxhooks.ir.attention_steps import attend as attend
-from fxhooks.ir.call_tree import CallTree, number_before
+from fxhooks.ir.call_tree import CallTree
 from fxhooks.objects.copies import class_forward
 from fxhooks.objects.nesting import Args, Kwargs
 
@@ -390,7 +390,7 @@ def expose_parts(node: fx.Node, names: Mapping[str, str]) -> tuple[dict[str, fx.
             each.meta[nodes.NAME] = meta[nodes.NAME][0], names[part]
         if (place := meta.get(nodes.PLACE)) is not None:
             each.meta[nodes.PLACE] = place._replace(chain=(place.chain, part))
-    number_before(node, list(exposed.values()))
+    node_ids.number(exposed.values(), node, node_ids.REPLACING)
     result.meta = node.meta
     node.replace_all_uses_with(result)
     graph.erase_node(node)

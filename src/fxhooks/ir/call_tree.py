@@ -19,7 +19,7 @@ from torch import fx
 from torch.fx.node import Argument
 
 from fxhooks import shims
-from fxhooks.ir import modes, nodes
+from fxhooks.ir import modes, node_ids, nodes
 
 
 @dataclasses.dataclass(eq=False)
@@ -101,7 +101,7 @@ class CallTree:
             end = graph.call_function(shims.leave, (call, result))
         end.meta = leaf.meta
         _copy_meta(result, leaf, nodes.TENSOR, "nn_module_stack")
-        number_before(leaf, [module, call, owner, result])
+        node_ids.number([module, call, owner, result], leaf, node_ids.REPLACING)
         leaf.replace_all_uses_with(end)
         graph.erase_node(leaf)
         return end
@@ -121,7 +121,7 @@ def erase(graph: fx.Graph, unneeded: list[fx.Node]) -> None:
     going = set(unneeded)
     for node in reversed(unneeded):
         if nodes.target_in(node, nodes.CLOSERS) and node.args[0] not in going:
-            _copy_meta(close(node.all_input_nodes[0], node), node, nodes.SERIAL)
+            _copy_meta(close(node.all_input_nodes[0], node), node, nodes.SERIAL, nodes.ADDED_ID)
         graph.erase_node(node)
 
 
@@ -138,12 +138,6 @@ def read_arguments(call: fx.Node) -> tuple[tuple[Argument, ...], dict[str, Argum
     assert isinstance(given, tuple | list) and isinstance(keywords, dict)
     args = tuple(read(index, each) for index, each in enumerate(given))
     return args, {name: read(name, each) for name, each in keywords.items()}
-
-
-def number_before(old: fx.Node, added: list[fx.Node]) -> None:
-    """Give serials to the nodes that help to replace ``old``, just below its own."""
-    for step, node in enumerate(added if nodes.SERIAL in old.meta else (), 1):
-        node.meta[nodes.SERIAL] = old.meta[nodes.SERIAL] - step / 16
 
 
 def _copy_meta(node: fx.Node, old: fx.Node, *keys: str) -> None:

@@ -41,6 +41,7 @@ _SAVED_META = (
     nodes.NAME,
     nodes.TENSOR,
     nodes.SERIAL,
+    nodes.ADDED_ID,
     nodes.BRANCH,
     nodes.HELD,
     nodes.LINES,

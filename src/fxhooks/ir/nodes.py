@@ -19,6 +19,7 @@ PLUMBING = "fxhooks_plumbing"  # the node serves a shim or a guard; the model ne
 NAME = "fxhooks_name"  # its place among the feature extractor's names, and its name
 TENSOR = "fxhooks_tensor"  # True for a tensor, False for a number or size; absent if not known
 SERIAL = "fxhooks_serial"  # its number in the trace, the same in graphs that share a prefix
+ADDED_ID = "fxhooks_id"  # in place of a serial, on a node that was added later (node_ids.py)
 BRANCH = "fxhooks_branch"  # on a guard: the serial at which its decision began
 HELD = "fxhooks_held"  # the serial up to which the model's code held its value
 PART = "fxhooks_part"  # it only reads a part of a container, and may be computed again
@@ -193,6 +194,47 @@ def nodes_in(value: Any) -> list[fx.Node]:
 
 def target_in(node: Any, targets: tuple[Any, ...]) -> bool:
     return isinstance(node, fx.Node) and any(node.target is each for each in targets)
+
+
+def starts_call(node: fx.Node) -> bool:
+    """Whether this is the shim that runs a module's pre-hooks."""
+    return node.target is shims.enter
+
+
+def finishes_call(node: fx.Node) -> bool:
+    """Whether this is the shim that runs a module's forward hooks, and gives its output."""
+    return node.target is shims.leave
+
+
+def ends_call(node: fx.Node) -> bool:
+    """Whether this finishes a call, or abandons one that the graph does not run to its end."""
+    return node.target is shims.leave or node.target is shims.abandon
+
+
+def is_shim(node: fx.Node) -> bool:
+    return starts_call(node) or ends_call(node)
+
+
+def call_starts(graph: fx.Graph) -> list[fx.Node]:
+    return graph.find_nodes(op="call_function", target=shims.enter)
+
+
+def start_of(node: fx.Node) -> fx.Node:
+    """The node that opened the call or the region which this one closes; else the node itself."""
+    return node.all_input_nodes[0] if target_in(node, CLOSERS) else node
+
+
+def given_to(node: fx.Node) -> tuple[Any, Any]:
+    """A node's arguments and keywords. For a shim they are the module's, before its pre-hooks."""
+    if is_shim(node):
+        _, args, kwargs, *_ = start_of(node).args
+        return args, kwargs
+    return node.args, node.kwargs
+
+
+def returned_at(end: fx.Node) -> Any:
+    """What a module's own code returned, before its forward hooks; ``None`` if it was abandoned."""
+    return end.args[1] if finishes_call(end) else None
 
 
 def entered_path(node: fx.Node) -> str | None:

@@ -8,6 +8,7 @@ from torch import fx, nn
 
 from fxhooks.assumptions.facts import Assumptions, Fact
 from fxhooks.compat import fx_internals
+from fxhooks.ir.node_ids import NodeId
 from fxhooks.ir.signature import Convention
 
 Attribute = tuple[str, str]  # a module's path, and the name of one of its attributes
@@ -37,7 +38,7 @@ class GraphSource(Protocol):
         model: nn.Module,
         graph: fx.Graph,
         point: fx.Node,
-        values: Mapping[int, object],
+        values: Mapping[NodeId, object],
         until: Callable[[fx.Node], bool] | None = None,
     ) -> fx.Graph:
         """A graph that is ``graph`` up to the guard or shim that missed, and then fits this call.

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 import torch
 from torch import fx, nn
 
-from fxhooks import shims
 from fxhooks.compat import pytrees
 from fxhooks.ir import effects, nodes
 from fxhooks.ir.folding import Folding
@@ -275,9 +274,9 @@ class Correspondence:
     def _mark_hand_over(self, node: fx.Node) -> fx.Node:
         """Add a marker after the ends of all the modules that return this node's value."""
         while len(users := [each for each in node.users if not _is_spare(each)]) == 1:
-            if users[0].target is not shims.leave and users[0] not in self.skipped:
+            if not nodes.finishes_call(users[0]) and users[0] not in self.skipped:
                 break
-            if users[0].target is shims.leave and users[0].args[1] is not node:
+            if nodes.finishes_call(users[0]) and nodes.returned_at(users[0]) is not node:
                 break
             node = users[0]
         position = node
@@ -391,7 +390,7 @@ def _reads_part(node: fx.Node) -> bool:
 
 def _is_spare(node: fx.Node) -> bool:
     """Whether a node is a check or an unused read, which may as well come after a conversion."""
-    return not node.users and node.target is not shims.leave and node.op != "output"
+    return not node.users and not nodes.finishes_call(node) and node.op != "output"
 
 
 def _leading(gone: list[fx.Node], model: nn.Module) -> list[fx.Node]:

@@ -4,7 +4,6 @@ import dataclasses
 
 from torch import fx, nn
 
-from fxhooks import shims
 from fxhooks.compat import dispatcher, nn_internals
 from fxhooks.eager.hook import Hook
 from fxhooks.errors import describe_path
@@ -144,7 +143,7 @@ class HookTransfer:
 
     def _node_for(self, hook: Hook, site: Site, before: fx.Node) -> fx.Node | None:
         ends = [user for user in before.users if module_ended_by(user) == before.target]
-        if ends and ends[0].target is shims.leave:
+        if ends and nodes.finishes_call(ends[0]):
             before = ends[0]  # the layer is not called any more, and has shims instead
         node = self._restoration.node_for(before)
         if hook.before and before.op == "call_module":

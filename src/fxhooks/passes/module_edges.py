@@ -98,7 +98,7 @@ def _move_under(path: str, node: fx.Node, call: fx.Node) -> None:
         node.target = stand_ins.target_for(join(path, entered))
     elif node.op in ("get_attr", "call_module"):
         node.target = join(path, str(node.target))
-    elif node.target is shims.enter:
+    elif nodes.starts_call(node):
         node.update_arg(3, join(path, str(node.args[3])))
     stack = node.meta.get("nn_module_stack", {}).items()
     inside = {join(path, key): (join(path, each), cls) for key, (each, cls) in stack}

@@ -8,7 +8,6 @@ from typing import cast
 from torch import fx
 from torch.fx.node import Argument
 
-from fxhooks import shims
 from fxhooks.ir import effects, nodes
 from fxhooks.ir.call_tree import CallTree, Span
 from fxhooks.ir.folding import REFILLS, Folding
@@ -36,7 +35,7 @@ def restore_shims(
     enclosing = _enclosing_calls(match.reference)
     has_nodes = {call for place in match.places.values() for call in enclosing[place]}
     did_work = {call for node in match.deleted for call in enclosing[node]}
-    calls = set(match.reference.find_nodes(op="call_function", target=shims.enter)) - set(absent)
+    calls = set(nodes.call_starts(match.reference)) - set(absent)
     paths = set(lost) | _paths_of(calls & did_work - has_nodes)
     while True:
         kept = frozenset(call for call in calls if nodes.entered_path(call) not in paths)
@@ -267,7 +266,7 @@ class Restoration:
         try:
             found = [self._translate_node(each) for each in wanted]
         except _Unavailable:
-            crossed = {_call_of(shim) for each in wanted for shim in self._route(each)}
+            crossed = {nodes.start_of(shim) for each in wanted for shim in self._route(each)}
             if self.failed.isdisjoint(crossed):
                 self.failed |= (crossed - self._added.keys()) or crossed
             return direct
@@ -277,7 +276,7 @@ class Restoration:
             return found
         if len(set(found)) > 1:  # the pass has merged reads that hooks could tell apart
             routes = [self._route(each) for each in wanted]
-            self.failed.update(map(_call_of, set.union(*routes) - set.intersection(*routes)))
+            self.failed.update(map(nodes.start_of, set.union(*routes) - set.intersection(*routes)))
         return found[:1] * count
 
     def _check_direct_read(self, user: fx.Node, places: list[fx.Node], node: fx.Node) -> None:
@@ -293,8 +292,8 @@ class Restoration:
         value = self._folding.resolve(node)
         found: set[fx.Node] = set()
         for each in nodes.nodes_in(value):
-            if each.target is shims.leave:
-                found |= {each}.union(*map(self._route, nodes.nodes_in(each.args[1])))
+            if nodes.finishes_call(each):
+                found |= {each}.union(*map(self._route, nodes.nodes_in(nodes.returned_at(each))))
             elif nodes.is_argument(each):
                 found |= {each}.union(*map(self._route, nodes.nodes_in(nodes.given_argument(each))))
             elif each in self._match.skipped:
@@ -343,20 +342,20 @@ class Restoration:
                 self._copy(value)
             if self._folding.is_needless(node) or not self._is_plumbing(node):
                 continue
-            if node.target is shims.enter:
+            if nodes.starts_call(node):
                 self._open |= {node}
             elif nodes.target_in(node, nodes.CLOSERS):
-                self._open -= {_call_of(node)}
+                self._open -= {nodes.start_of(node)}
             try:
                 self._add(node)
             except _Unavailable:
-                if nodes.target_in(node, (shims.enter, *nodes.CLOSERS)):
-                    self.failed.add(_call_of(node))
+                if nodes.starts_call(node) or nodes.target_in(node, nodes.CLOSERS):
+                    self.failed.add(nodes.start_of(node))
                 elif nodes.target_in(node, REFILLS):
                     self._added.pop(self._folding.resolve(node.args[0]), None)
 
     def _add(self, node: fx.Node) -> fx.Node:
-        if node.target is shims.enter:
+        if nodes.starts_call(node):
             args = (self._add(cast(fx.Node, node.args[0])), *map(self._translate, node.args[1:]))
         else:
             args = tuple(map(self._translate, node.args))
@@ -379,8 +378,8 @@ class Restoration:
         if node in self._added:
             return self._added[node]
         # The next attempt will be without a call that has failed, so that must not fail others.
-        if node.target is shims.leave and node.args[0] in self.failed:
-            return cast(fx.Node, self._translate(node.args[1]))
+        if nodes.finishes_call(node) and node.args[0] in self.failed:
+            return cast(fx.Node, self._translate(nodes.returned_at(node)))
         if nodes.is_argument(node) and node.args[0] in self.failed:
             return cast(fx.Node, self._translate(nodes.given_argument(node)))
         value = self._match.values.get(node)
@@ -391,7 +390,3 @@ class Restoration:
         if value is None and isinstance(node.target, nodes.Constant):
             return self._add(node)
         raise _Unavailable
-
-
-def _call_of(shim: fx.Node) -> fx.Node:
-    return shim if shim.target is shims.enter else cast(fx.Node, shim.args[0])

@@ -11,23 +11,24 @@ from typing import Any
 from torch import fx, nn
 from torch.fx.graph import PythonCode
 
-from fxhooks import shims
 from fxhooks.assumptions.facts import MODEL
 from fxhooks.codegen import writer
 from fxhooks.codegen.entry import EntryCheck, Values
-from fxhooks.codegen.exits import Exits, Serial, Stop
+from fxhooks.codegen.exits import Exits, Stop
 from fxhooks.compat import fx_internals
 from fxhooks.eager.hook import AtNode, Hook
 from fxhooks.eager.scope import Scope
 from fxhooks.errors import HookError
-from fxhooks.ir import attention, names, nodes
+from fxhooks.ir import attention, names, node_ids, nodes
 from fxhooks.ir.provenance import provenance_or_blank
 from fxhooks.ir.signature import parameters_of
 from fxhooks.ir.traced_graph import TracedGraph
 from fxhooks.objects.patterns import ANYTHING, Pattern
 from fxhooks.runtime import insertion
 
-Program = Callable[[nn.Module, Values, Mapping[int, object], Mapping[Serial, object]], object]
+Program = Callable[
+    [nn.Module, Values, Mapping[int, object], Mapping[node_ids.NodeId, object]], object
+]
 CarryOn = Callable[["CompiledGraph", nn.Module, Stop], object]
 
 
@@ -222,7 +223,7 @@ class CompiledGraph:
     def _set(self, changed: dict[fx.Node, tuple[Hook, ...]]) -> None:
         active = dict(self.active)  # a call that is under way keeps the table that it began with
         for node, hooks in changed.items():
-            ends = [node.all_input_nodes[0], node] if node.target is shims.leave else [node]
+            ends = {nodes.start_of(node), node} if nodes.finishes_call(node) else {node}
             for each in ends:
                 active[self._positions[each]] = AtNode(node, hooks)
                 if not hooks:

@@ -11,7 +11,6 @@ import torch
 from torch import fx, nn
 from torch.utils.hooks import RemovableHandle
 
-from fxhooks import shims
 from fxhooks.codegen.segments import Segment, SegmentWriter
 from fxhooks.compat import fx_internals
 from fxhooks.compat.compilers import count_compiled_calls
@@ -108,9 +107,7 @@ class Compiler:
             graphs = gm.graph_set().all_graphs()
             sites = [site for name in self.node_names for site in names.resolve(graphs, name, gm)]
             named = {site.locate(compiled.graph) for site in sites}
-            named |= {
-                each.all_input_nodes[0] for each in named if each and each.target is shims.leave
-            }
+            named |= {nodes.start_of(each) for each in named if each}
             earlier = _Cuts(self.paths, {i for i, node in enumerate(order) if node in named}, {})
         cuts = _Cuts(self.paths, {*earlier.positions, *hooked}, earlier.segments)
         found = {*(order[each] for each in cuts.positions), *_callers(order, model, self.paths)}
@@ -162,7 +159,7 @@ def _callers(order: list[fx.Node], model: nn.Module, paths: frozenset[str]) -> I
     above = {"", *nodes.prefixes(paths)} if paths else set()
     holders: set[fx.Node] = set()  # values through which such a module can be reached
     for node in order:
-        if node.target is shims.enter:
+        if nodes.starts_call(node):
             path = nodes.entered_path(node)
             if path in paths or not path:  # no scan looks at the root, which may call itself
                 yield node
@@ -170,7 +167,7 @@ def _callers(order: list[fx.Node], model: nn.Module, paths: frozenset[str]) -> I
             path = str(node.target).removesuffix(nodes.ROOT_METHOD).rstrip(".")
             if path in above and find_module(model, path) is not None:
                 holders.add(node)
-        elif node.target is not shims.leave:
+        elif not nodes.finishes_call(node):
             is_leaf_round = node.op == "call_module" and node.target in above
             if is_leaf_round or not holders.isdisjoint(node.all_input_nodes):
                 yield node

@@ -449,7 +449,7 @@ class GraphSet:
             stop.give_up(error)
             raise
         branch = stop.point.branch
-        carried = {serial: value for serial, value in stop.values.items() if serial < branch}
+        carried = {key: value for key, value in stop.values.items() if key < branch}
         return self._run(gm, following, stop.inputs, carried)
 
     def _trace_on(self, stopped: CompiledGraph, gm: nn.Module, stop: Stop) -> CompiledGraph:

@@ -15,7 +15,7 @@ from fxhooks.codegen.entry import Values
 from fxhooks.codegen.exits import Stop
 from fxhooks.codegen.writer import Resumption
 from fxhooks.errors import TraceError
-from fxhooks.ir import guards, nodes
+from fxhooks.ir import guards, node_ids, nodes
 from fxhooks.ir.provenance import Attribute, GraphSource
 from fxhooks.objects import patterns
 from fxhooks.objects.nesting import Args, Kwargs, leaves
@@ -129,10 +129,10 @@ class Growth:
         values = cast(Mapping, stop.values)
         trace = functools.partial(self.recipe.trace_on, model, stopped.graph, point.node, values)
         graph = view.fx_adopt(self._attempt(point.node, kind_of(stop.inputs), trace, reason))
-        serials = (node.meta.get(nodes.SERIAL, point.branch) for node in graph.nodes)
-        earlier = [index for index, serial in enumerate(serials) if serial < point.branch]
-        given = {serial for serial in values if serial < point.branch}
-        resumption = Resumption(max(earlier, default=-1) + 1, given, point.serial)
+        ids = (node_ids.id_of(node) or point.branch for node in graph.nodes)
+        earlier = [index for index, key in enumerate(ids) if key < point.branch]
+        given = {key for key in values if key < point.branch}
+        resumption = Resumption(max(earlier, default=-1) + 1, given, point.id)
         new = CompiledGraph(graph, reason, stopped.carry_on, stopped, resumption)
         if stop.call is not None:
             paths = {id(module): path for path, module in model.named_modules()}

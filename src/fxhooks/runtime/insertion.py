@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import fx
 
-from fxhooks import shims
 from fxhooks.ir import guards, nodes
 from fxhooks.ir.nodes import NodeHook
 
@@ -41,9 +40,10 @@ def _arguments_of(node: Any, with_kwargs: bool) -> tuple[Any, dict[str, Any]]:
     """What a hook is shown as the node's arguments: for a module's end, the module's."""
     if node.op == "placeholder":
         return (), {}
-    if node.target is not shims.leave:
+    if not nodes.finishes_call(node):
         return node.args, node.kwargs if with_kwargs else {}
-    call, graph = node.args[0], node.graph
+    call, graph = nodes.start_of(node), node.graph
+    given, keywords = nodes.given_to(call)
 
     def read(key: int | str) -> fx.Node:
         item = graph.call_function(operator.getitem, (call, key))
@@ -51,14 +51,14 @@ def _arguments_of(node: Any, with_kwargs: bool) -> tuple[Any, dict[str, Any]]:
         return item
 
     with graph.inserting_before(call.next):
-        args = tuple(map(read, range(len(call.args[1]))))
-        return args, {key: read(key) for key in call.args[2] if with_kwargs}
+        args = tuple(map(read, range(len(given))))
+        return args, {key: read(key) for key in keywords if with_kwargs}
 
 
 def put_before(node: Any, hook: Callable[..., object], with_kwargs: bool = False) -> fx.Node:
     graph, target = node.graph, NodeHook(hook, node, with_kwargs)
-    receiver = node.args[0] if node.target is shims.leave else node
-    given, keywords = (node.args, node.kwargs) if receiver is node else receiver.args[1:3]
+    receiver = nodes.start_of(node) if nodes.finishes_call(node) else node
+    given, keywords = nodes.given_to(node)
     shown = keywords if with_kwargs else {}
     with graph.inserting_before(receiver):
         new = graph.call_function(target, (given,), {"kwargs": shown} if shown else {})

@@ -8,9 +8,8 @@ from typing import Any, Protocol
 
 from torch import fx, nn
 
-from fxhooks import shims
 from fxhooks.errors import TraceError
-from fxhooks.ir import nodes
+from fxhooks.ir import node_ids, nodes
 from fxhooks.ir.provenance import Attribute, provenance_or_blank
 from fxhooks.tracing.examples import specs
 from fxhooks.tracing.options import AnyFunction, Args, Options, Until
@@ -97,7 +96,7 @@ class Recipe:
         model: nn.Module,
         graph: fx.Graph,
         point: fx.Node,
-        values: Mapping[int, object],
+        values: Mapping[node_ids.NodeId, object],
         until: Until | None = None,
     ) -> fx.Graph:
         """A continuation of ``graph``, for a call that has stopped at a guard or a shim.
@@ -106,7 +105,7 @@ class Recipe:
         ``graph``, and so makes the same nodes. At ``point`` it gets ``values`` and traces on.
         """
         replay = provenance_or_blank(graph).replay
-        if nodes.target_in(point, (shims.enter, shims.leave)) and nodes.SERIAL in point.meta:
+        if nodes.is_shim(point) and nodes.SERIAL in point.meta:
             branch = Branch(point.meta[nodes.SERIAL] + 1, at_shim=True)
         else:
             branch = Branch(point.meta.get(nodes.BRANCH, -1), at_shim=False)

@@ -11,7 +11,7 @@ from torch import fx
 from fxhooks import shims
 from fxhooks.assumptions import facts
 from fxhooks.compat import fx_internals
-from fxhooks.ir import modes, nodes
+from fxhooks.ir import modes, node_ids, nodes
 from fxhooks.objects import structures
 from fxhooks.tracing.examples.log import Diverged, Log, sketch
 from fxhooks.tracing.examples.shadows import Shadows
@@ -35,7 +35,7 @@ class Missed:
     """The call that waits for the rest of a graph."""
 
     graph: fx.Graph
-    values: Mapping[int, object]  # by the serial of their nodes
+    values: Mapping[node_ids.NodeId, object]
 
 
 class Branching:
@@ -101,11 +101,11 @@ class Branching:
 
     def _real_value(self, node: fx.Node) -> object:
         assert self._missed is not None
-        values, serial = self._missed.values, node.meta[nodes.SERIAL]
+        values, key = self._missed.values, node_ids.from_serial(node.meta[nodes.SERIAL])
         if fx_internals.is_erased(node):
             return UNKNOWN
-        if serial in values:
-            value = values[serial]
+        if key in values:
+            value = values[key]
             if isinstance(value, modes.OpenMode):
                 return True
             return _as_record(value) if isinstance(value, shims.Call) else value
@@ -129,7 +129,7 @@ class Branching:
         again = {node.meta[nodes.SERIAL]: node for node in self.builder.tracer.graph.nodes}
         for node in self._missed.graph.nodes:
             serial = node.meta.get(nodes.SERIAL, self.builder.serial)
-            if type(serial) is int and serial < self.builder.serial and nodes.PLACE in node.meta:
+            if serial < self.builder.serial and nodes.PLACE in node.meta:
                 twin = again.get(serial)
                 if twin is None or twin.meta.get(nodes.PLACE) != node.meta[nodes.PLACE]:
                     raise Diverged

@@ -20,11 +20,7 @@ A replay runs the same code with the same answers, failed attempts included, so 
 branch agree. A node's position or name would not: each graph drops other unused nodes at its end.
 To find one operation in graphs that share no prefix, as hooks must, there is ``nodes.Place``.
 
-The tracer's serials are whole numbers. A node that is added to a finished graph, and whose value a
-continuation may need, takes a fraction beside its neighbour's serial. An extractor's copy of
-``sin`` is 1 plus a fraction that follows from the request, so each graph gives that copy the same
-id (``features/outputs.py``). The nodes that help to replace node 6 are 6 - 1/16, 6 - 2/16 and so on
-(``call_tree.number_before``). Other added nodes have no serial, and are never handed over.
+A node that is added to a finished graph has no serial. ``ir/node_ids.py`` says how it gets an id.
 """
 
 import functools
