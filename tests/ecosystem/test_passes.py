@@ -117,7 +117,7 @@ def test_result_of_a_pass_can_be_pickled(run_pass):
 def test_root_hook_that_a_pass_leaves_behind_is_refused():
     traced = fxhooks.symbolic_trace(Net())
     traced.register_forward_hook(print)
-    for run in (transform, fx.symbolic_trace, lambda gm: fx.Interpreter(gm).run(data())):
+    for run in (transform, split, fx.symbolic_trace, lambda gm: fx.Interpreter(gm).run(data())):
         with pytest.raises(fxhooks.HookError, match="hooks on the root of Net"):
             run(traced)
 
@@ -142,3 +142,81 @@ def test_a_dissolved_block_takes_hooks_and_refuses_to_be_called():
     assert seen == [model.blocks] and result.blocks is not model.blocks
     with pytest.raises(fxhooks.HookError, match="cannot be called"):
         result.blocks(data())
+
+
+class Frozen(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def forward(self, x):
+        with torch.no_grad(), torch.autocast("cpu"):
+            return self.fc(x)
+
+
+RUNNERS = {
+    "Interpreter": lambda gm: fx.Interpreter(gm).run,
+    "ShapeProp": lambda gm: ShapeProp(gm).propagate,
+    "Interpreter of a stock trace": lambda gm: fx.Interpreter(fx.symbolic_trace(gm)).run,
+    "fuse": lambda gm: fuse(gm, inplace=True),
+    "fuse without a trace": lambda gm: fuse(gm, inplace=True, no_trace=True),
+}
+
+
+@pytest.mark.parametrize("runner", RUNNERS.values(), ids=RUNNERS)
+def test_error_ends_regions_and_runs_the_always_call_hooks(runner):
+    model, seen = nn.Sequential(nn.Sequential(Frozen())), []
+    run = runner(fxhooks.symbolic_trace(model))
+    model[0].register_forward_hook(
+        lambda *_: seen.append(torch.is_grad_enabled()), always_call=True
+    )
+    with torch.enable_grad():  # a failure must not reach the other tests
+        for count in (1, 3):
+            with pytest.raises(RuntimeError, match="shapes|ShapeProp error"):
+                run(data(3, 5))
+            assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+            assert seen == [True] * count
+            run(data())
+
+
+def test_interpreter_of_a_stripped_module_ends_regions_and_is_left_as_it_was():
+    interpreter = fx.Interpreter(fxhooks.strip(fxhooks.symbolic_trace(Frozen())))
+    with torch.enable_grad():
+        with pytest.raises(RuntimeError, match="shapes"):
+            interpreter.run(data(3, 5))
+        assert torch.is_grad_enabled() and "run_node" not in vars(interpreter)
+    interpreter.run(data())
+    assert "run_node" not in vars(interpreter)
+
+
+@pytest.mark.parametrize("options", [{}, {"no_trace": True}, {"inplace": True}], ids=str)
+@pytest.mark.parametrize(
+    ("path", "kind"),
+    [("0.1", "forward"), ("0.1", "forward_pre"), ("0.1", "full_backward"), ("0.0", "forward")],
+)
+def test_fusion_refuses_a_hook_that_it_would_drop_or_mislead(path, kind, options):
+    model = convolutional()
+    traced = fxhooks.symbolic_trace(model)
+    getattr(model.get_submodule(path), f"register_{kind}_hook")(print)
+    with pytest.raises(fxhooks.HookError, match=f"layer '0.1', so the hooks on '{path}'"):
+        fuse(traced, **options)
+
+
+@pytest.mark.parametrize("no_trace", [True, False])
+def test_fusion_keeps_the_hooks_that_it_does_not_disturb(no_trace):
+    model = convolutional()
+    model[0][0].register_forward_pre_hook(lambda _, args: args[0] * 2)
+    model[0][2].register_forward_hook(lambda _, args, out: out + 1)
+    fused = fuse(fxhooks.symbolic_trace(model, hooked="inline"), no_trace=no_trace)
+    assert_same(fused, model, data(2, 3, 5, 5))
+
+
+def test_graph_that_is_cut_before_a_hooked_layer_is_not_refused():
+    model, x = Net(), data()
+    traced = fxhooks.symbolic_trace(model)
+    model.head.register_forward_hook(print)
+    graph = copy.deepcopy(traced.graph)
+    (head,) = graph.find_nodes(op="call_module", target="head")
+    head.replace_all_uses_with(head.args[0])
+    graph.erase_node(head)
+    assert_equal(fx.GraphModule(traced, graph)(x), model.blocks(model.stem(x)))
