@@ -20,7 +20,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxhooks.assumptions.facts import NOT_COMPILED
 from fxhooks.codegen.entry import EntryCheck
 from fxhooks.codegen.generator import HookCodeGen
 from fxhooks.codegen.retracing import is_mode, is_mode_fact
@@ -133,7 +132,8 @@ def _whole_graphs(gm: TracedModule) -> list[fx.Graph]:
     whole.sort(key=lambda each: (provenance_or_blank(each).is_provisional, each is not shown))
     if not (graph_set.is_model or graph_set.baseline.is_changed):
         # An extractor shows torchvision's graph, but the usual call leaves optional inputs out.
-        whole.sort(key=lambda each: (takes_optional_input(each), _takes_shortcuts(each)))
+        whole.sort(key=lambda each: provenance_or_blank(each).assumptions.takes_shortcuts)
+        whole.sort(key=takes_optional_input)
     return whole
 
 
@@ -143,10 +143,6 @@ def takes_optional_input(graph: fx.Graph) -> bool:
     optional = [node for node in graph.find_nodes(op="placeholder") if node.args == (None,)]
     guessed = (node for node in optional if "tensor_meta" not in node.meta)
     return any(arguments.get(n.target) in (patterns.PRESENT, patterns.TENSOR) for n in guessed)
-
-
-def _takes_shortcuts(graph: fx.Graph) -> bool:
-    return NOT_COMPILED in provenance_or_blank(graph).assumptions.ambient
 
 
 def _without_hooked_leaves(graph: fx.Graph, gm: TracedModule) -> fx.Graph:

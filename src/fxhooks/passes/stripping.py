@@ -13,7 +13,6 @@ from fxhooks.objects.state import collector_paused
 from fxhooks.passes import leaving, tidying
 from fxhooks.passes.plain_code import PlainCodeGen, has_untraceable_nodes
 from fxhooks.passes.plain_module import plain_module
-from fxhooks.runtime.compiled import CompiledGraph
 from fxhooks.runtime.module import TracedModule
 
 
@@ -40,7 +39,7 @@ def strip(gm: fx.GraphModule, *, guards: bool = True) -> fx.GraphModule:
     model: nn.Module = gm
     if isinstance(gm, TracedModule):
         model, source = gm.viewed_model(), leaving.leaving_graph(gm, "strip")
-        _insert_node_hooks(source, gm)
+        gm.graph_set().hooks.insert_into(source, gm)
     else:
         source = gm.graph
         leaving.require_fit(source, gm, "strip")
@@ -75,14 +74,6 @@ def runs_foreign_root_hooks(gm: fx.GraphModule) -> bool:
         return False
     tables = nn_internals.hook_tables(gm.viewed_model())
     return any(tables.values()) and tables != nn_internals.hook_tables(gm)
-
-
-def _insert_node_hooks(graph: fx.Graph, gm: TracedModule) -> None:
-    compiled = CompiledGraph(graph, "strip", carry_on=lambda *_: None)
-    for hook in gm.graph_set().hooks:
-        compiled.add_hook(hook, gm)
-    compiled.refuse_lost_hooks()
-    compiled.show_hooks()
 
 
 def _refuse_live_hooks(gm: fx.GraphModule, graph: fx.Graph) -> None:
