@@ -95,6 +95,29 @@ class Scan:
         )
         return any(step.name == "LOCAL" and step.value == variable for step in later)
 
+    def loop_headers(self, offset: int) -> list[int]:
+        """The indices of the steps that made the iterator of each ``for`` loop round ``offset``."""
+        found: list[int] = []
+        for index, step in enumerate(self.steps):
+            if step.name == "FOR_ITER" and step.offset < offset < (step.target or 0):
+                while index > 0 and self.steps[index - 1].line >= step.line:
+                    index -= 1
+                    found.append(index)
+        return found
+
+    def still_to_read(self, offset: int) -> set[tuple[object, object]]:
+        """The local variables that may be read from ``offset`` on, or that a loop is going over.
+
+        Each comes with the attribute that is read from it at once, or with ``None``.
+        """
+        later = instructions.reachable(self.steps, self.step_at(offset).offset)
+        pairs = (self.steps[index : index + 2] for index in (*later, *self.loop_headers(offset)))
+        return {
+            (load.value, after[0].value if after[0].name == "LOAD_ATTR" else None)
+            for load, *after in pairs
+            if load.name == "LOCAL"
+        }
+
     def unpacks(self, offset: int) -> int | None:
         step = self.step_at(offset)
         return int(str(step.value)) if step.name == "UNPACK_SEQUENCE" else None
