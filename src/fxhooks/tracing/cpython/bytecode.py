@@ -290,4 +290,5 @@ def _note_handlers(found: Scan, code: CodeType) -> None:
 def _has_effect(found: Scan, index: int) -> bool:
     step = found.steps[index]
     is_store = step.name in ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL")
-    return is_store or found.discarded_call(step.offset) is not None
+    raises_another = step.name == "RAISE_VARARGS" and step.value != 0
+    return is_store or raises_another or found.discarded_call(step.offset) is not None
