@@ -5,12 +5,15 @@ import ctypes
 import functools
 import gzip
 import io
+import mmap
+import operator
 import os
 import pickle
 import queue
 import shutil
 import sqlite3
 import threading
+import types
 import warnings
 
 import numpy as np
@@ -50,6 +53,12 @@ def with_safetensors(x, path):
     save_file({"x": x}, path)
 
 
+def with_an_import(x, path):
+    from os import remove
+
+    list(map(remove, [path]))
+
+
 @functools.cache
 def cached(path):
     path.write_text("new")
@@ -76,6 +85,14 @@ WRITERS = {
     "safetensors": with_safetensors,
     "ctypes": lambda x, path: LIBC.unlink(bytes(path)),
     "thread": in_a_thread,
+    "import": with_an_import,
+    "map of open": lambda x, path: [each.close() for each in map(open, [path], "w")],
+    "partial": lambda x, path: functools.partial(os.remove, path)(),
+    "map of tofile": lambda x, path: list(map(np.ones(1).tofile, [str(path)])),
+    "constructor": lambda x, path: sqlite3.Connection(f"{path}.db").close(),
+    "PyTorch's constructor": lambda x, path: torch._C.PyTorchFileWriter(f"{path}.zip"),
+    "pybind": lambda x, path: SCRIPTED._c.save(str(path), **{"_extra_files": {}}),
+    "mobile": lambda x, path: SCRIPTED._save_for_lite_interpreter(str(path)),
     "cache": lambda x, path: cached(path),
 }
 
@@ -129,6 +146,75 @@ def test_a_file_that_is_open_already(write, leaves, tmp_path):
         assert file.tell() == 0
         traced(X)
         assert file.tell() > 0
+
+
+# How to make a value from an open file, and how to write through it with no call that is reported
+UNREPORTED = {
+    "map": (lambda file: file, lambda file: list(map(file.write, [b"new"]))),
+    "methodcaller": (lambda file: file, lambda file: operator.methodcaller("write", b"new")(file)),
+    "method": (lambda file: file.write, lambda put: list(map(put, [b"new"]))),
+    "partial": (lambda file: functools.partial(file.write, b"new"), lambda put: put()),
+    "table": (lambda file: {"log": [file.write]}, lambda d: list(map(d["log"][0], [b"new"]))),
+    "slot": (lambda file: mmap.mmap(file.fileno(), 0), lambda m: operator.setitem(m, 0, 65)),
+}
+
+
+def model_that_holds(value, write, holder):
+    """A module that calls ``write(value)``, and the arguments of its call."""
+    config = types.SimpleNamespace(sink=value)
+    forward = {
+        "attribute": lambda self, x: (write(self.sink), x * 2)[1],
+        "class": lambda self, x: (write(self.shared), x * 2)[1],
+        "config": lambda self, x: (write(self.config.sink), x * 2)[1],
+        "closure": lambda self, x: (write(value), x * 2)[1],
+        "default": lambda self, x, sink=value: (write(sink), x * 2)[1],
+        "argument": lambda self, x, sink: (write(sink), x * 2)[1],
+    }[holder]
+    members = {"attribute": {"sink": value}, "config": {"config": config}}.get(holder, {})
+    result = module(forward, **members)
+    type(result).shared = value if holder == "class" else None
+    return result, (X, value) if holder == "argument" else (X,)
+
+
+@pytest.mark.filterwarnings("ignore::fxhooks.EagerFallbackWarning")
+@pytest.mark.parametrize("place", ["root", "child", "leaf"])
+@pytest.mark.parametrize(
+    "holder", ["attribute", "class", "config", "closure", "default", "argument"]
+)
+@pytest.mark.parametrize(("make", "write"), UNREPORTED.values(), ids=UNREPORTED)
+def test_a_write_that_python_does_not_report(make, write, holder, place, tmp_path):
+    path = tmp_path / "results"
+    path.write_bytes(b"earlier")
+    with open(path, "r+b", buffering=0) as file:
+        model, args = model_that_holds(make(file), write, holder)
+        if place != "root":
+            calls = lambda self, x: self.child(x), lambda self, x, sink: self.child(x, sink)
+            model = module(calls[len(args) - 1], child=model)
+        leaves = ["child"] if place == "leaf" else []
+        traced = fxhooks.symbolic_trace(model, example_args=args, leaf_modules=leaves)
+        assert path.read_bytes() == b"earlier"
+        assert torch.equal(traced(*args), X * 2)
+        assert path.read_bytes() != b"earlier"
+
+
+def test_a_print_that_c_calls_happens_at_each_call(capsys):
+    model = nn.Sequential(module(lambda s, x: (s.log("hi"), x)[1], log=functools.partial(print)))
+    traced = fxhooks.symbolic_trace(model, example_args=X)
+    assert not capsys.readouterr().out
+    traced(X)
+    assert capsys.readouterr().out == "hi\n"
+
+
+def test_a_writer_that_is_not_used_keeps_nothing_whole(tmp_path):
+    def forward(self, x):
+        if self.is_debugging:
+            os.remove(tmp_path)
+            with open(tmp_path, "w") as file:
+                file.write("new")
+        return x * 2 if 1 in self.save and not isinstance(x, io.FileIO) else x
+
+    model = nn.Sequential(module(forward, is_debugging=False, save=[1]))
+    assert not fxhooks.explain(fxhooks.symbolic_trace(model, example_args=X)).leaves
 
 
 def test_a_queue_of_a_writing_thread_gets_nothing():

@@ -137,6 +137,20 @@ def test_a_custom_operator_runs_only_in_the_call(operator):
     assert len(KERNEL_RUNS) == 6
 
 
+@pytest.mark.parametrize(
+    "cond", [torch.cond, torch.ops.higher_order.cond], ids=["cond", "exported"]
+)
+def test_a_custom_operator_in_a_branch_runs_only_in_the_call(cond):
+    def forward(self, x):
+        return cond(x.sum() > 0, lambda x: described(x) + 1, lambda x: described(x) - 1, (x,))
+
+    model, x = nested(forward), data()
+    KERNEL_RUNS.clear()
+    traced = fxhooks.symbolic_trace(model, example_args=x)
+    assert not KERNEL_RUNS
+    assert_same(traced, model, x)
+
+
 def test_no_node_runs_twice_where_a_region_needs_an_unknown_value():
     def forward(self, x):
         y = undescribed(x.add_(1) if x.dim() == 2 else x)

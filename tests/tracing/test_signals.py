@@ -1,9 +1,10 @@
 """A signal's handler that runs during a trace is not taken for the model's code."""
 
 import signal
+import sys
 
 import pytest
-from support import leaves_of, nested
+from support import data, leaves_of, nested
 
 import fxhooks
 
@@ -25,3 +26,31 @@ def test_what_a_handler_writes_is_kept():
         signal.signal(signal.SIGVTALRM, previous)
     assert seen == [signal.SIGVTALRM]
     assert not leaves_of(traced)
+
+
+def swallowing(self, x):
+    try:
+        return x.sin().cos()
+    except Exception:
+        return x
+
+
+@pytest.mark.parametrize("leaves", [[], ["1"]], ids=["traced", "leaf"])
+@pytest.mark.parametrize("forward", [lambda self, x: x.sin(), swallowing])
+def test_what_a_handler_raises_comes_out_of_the_trace(forward, leaves):
+    def time_out(number, frame):
+        raise TimeoutError("too slow")
+
+    def on_call(frame, event, arg):
+        if frame.f_code is forward.__code__:
+            signal.raise_signal(signal.SIGTERM)
+
+    model, debugger = nested(forward), sys.gettrace()
+    previous = signal.signal(signal.SIGTERM, time_out)
+    sys.settrace(on_call)
+    try:
+        with pytest.raises(TimeoutError, match="too slow"):
+            fxhooks.symbolic_trace(model, example_args=data(), leaf_modules=leaves)
+    finally:
+        sys.settrace(debugger)
+        assert signal.signal(signal.SIGTERM, previous) is time_out

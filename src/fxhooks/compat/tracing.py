@@ -59,3 +59,9 @@ def result_of_collective(operator: Any, args: tuple[object, ...]) -> object:
     """What an operator of ``c10d`` returns: nothing, a handle, or its first argument and one."""
     work = _C._distributed_c10d.FakeWork().boxed()
     return (None, work, (args[0], work))[len(operator._schema.returns)]
+
+
+def names_a_writer(names: tuple[str, ...]) -> bool:
+    """Whether code with these names reaches one of the writers of files in TorchScript's C++."""
+    saves_a_module = "_c" in names and ("save" in names or "_save_for_mobile" in names)
+    return saves_a_module or "PyTorchFileWriter" in names

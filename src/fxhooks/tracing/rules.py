@@ -62,7 +62,6 @@ def rules() -> tuple[Rule, ...]:
         Rule(Treatment.STATEMENT, (print, warnings.warn, torch.manual_seed)),
         Rule(Treatment.STATEMENT, (logging.debug, logging.info, logging.warning, logging.error)),
         Rule(Treatment.EFFECT, (torch.save, torch.jit.save, torch.export.save, torch.from_file)),
-        Rule(Treatment.EFFECT, (torch.jit.RecursiveScriptModule.save,)),
         Rule(Treatment.EFFECT, (torch.cuda.synchronize, torch.accelerator.synchronize)),
         Rule(Treatment.EFFECT, (queue.Queue.put, queue.Queue.get)),
         Rule(Treatment.COLLECTIVE, _collectives()),

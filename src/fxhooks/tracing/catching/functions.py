@@ -18,9 +18,9 @@ from fxhooks.assumptions.facts import AmbientFact, GlobalFact, ResultOf
 from fxhooks.compat import fx_internals
 from fxhooks.ir import effects, guards
 from fxhooks.objects import nesting, patterns, structures
-from fxhooks.tracing.catching import purity, views
+from fxhooks.tracing.catching import views
 from fxhooks.tracing.catching.regions import Regions
-from fxhooks.tracing.cpython import frames
+from fxhooks.tracing.cpython import frames, purity
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples import evaluation

@@ -14,16 +14,15 @@ from torch import compiler
 from fxhooks.assumptions.facts import ENVIRONMENT, NOT_COMPILED, AmbientFact, GlobalFact, ResultOf
 from fxhooks.compat import fx_internals
 from fxhooks.objects import patterns, structures
-from fxhooks.tracing.catching import purity
 from fxhooks.tracing.catching.context_variables import ContextVariables
 from fxhooks.tracing.catching.functions import is_autograd_apply
-from fxhooks.tracing.catching.purity import CallIntoC
 from fxhooks.tracing.catching.regions import Regions
 from fxhooks.tracing.catching.surroundings import Globals, Surroundings
 from fxhooks.tracing.catching.variables import Reach
-from fxhooks.tracing.cpython import bytecode, frames
+from fxhooks.tracing.cpython import bytecode, frames, purity
 from fxhooks.tracing.cpython.frames import Origin
 from fxhooks.tracing.cpython.profile import Phase
+from fxhooks.tracing.cpython.purity import CallIntoC
 from fxhooks.tracing.examples.watcher import CannotTry, Entry
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.values import handlers
@@ -88,8 +87,15 @@ class Monitor:
                 self.variables.use(self.surroundings.of_closure(frame, origin), phase)
         if code in _ASKS_FOR_A_COMPILER and frame.f_back and frames.is_the_models(frame.f_back):
             self.ledger.assume_ambient(NOT_COMPILED)
+        is_a_writer = origin >= Origin.TORCH and purity.writes_unreported(code)
         if phase is not Phase.TRACING:
+            if is_a_writer or (origin > Origin.TORCH and self.watcher.names_a_foreign_part(code)):
+                raise CannotTry
             return
+        if is_a_writer:
+            failure = self.session.flag(Cause.EFFECT, "it may write to a file from C")
+            failure.needs_own_forward = True
+            raise failure
         if code in fx_internals.ASKS_FOR_FX and frames.is_the_models(frame.f_back or frame):
             self.ledger.has_guessed |= fx_internals.is_fx_tracing()
         if code is _READ_ENVIRONMENT:

@@ -57,7 +57,7 @@ class Surroundings:
         self.builtins = builtins
         self.patcher = patcher
         self._views: dict[int, types.ModuleType] = {}
-        self._read: dict[tuple[int, str], tuple[object, Reach]] = {}
+        self._read: dict[tuple[int, str, int], tuple[object, Reach]] = {}
         self._closures: dict[types.FunctionType, Reach] = {}
         self._swapped: list[tuple[types.FrameType, dict[str, object], str, object]] = []
 
@@ -94,6 +94,8 @@ class Surroundings:
                 self.variables.add(found.reach, namespace, name, origin, code)
             elif is_models:  # a global of that name may be defined later
                 found.reach.facts.append(GlobalFact(namespace, name, AbsentOr(value), True))
+                if substitute is value:
+                    self.variables.note_if_foreign(found.reach, name, value, code)
             elif name in namespace and not home.startswith(_NOT_SETTINGS):
                 found.reach.facts += _settings_in(namespace, name, code)
         for name in scan.imports:  # no view can come between, so the module itself is patched
@@ -123,6 +125,8 @@ class Surroundings:
                 continue
             if (substitute := self.functions.substitute(value)) is not value:
                 self.patcher.set_name(namespace, name, substitute)
+            elif callable(value) and origin_of(code.co_filename) > Origin.TORCH:
+                self.variables.note_if_foreign(reach, name, value, code)
             if (origin := frames.origin_of_module(module)) > Origin.TORCH:
                 self.variables.add(reach, namespace, name, origin, code)
                 if name in bytecode.scan(code).stored:
@@ -154,9 +158,10 @@ class Surroundings:
         value = self.substitutes.original(getattr(module, name, MISSING))
         is_models = origin_of(frame.f_code.co_filename) > Origin.TORCH
         if is_models:
-            known = self._read.get((id(module), name))
+            key = id(module), name, id(frame.f_code)
+            known = self._read.get(key)
             if known is None or known[0] is not value:
-                known = self._read[id(module), name] = value, Reach()
+                known = self._read[key] = value, Reach()
                 namespace = vars(module) if name in vars(module) else AttributesOf(module, name)
                 origin, source = frames.origin_of_module(module), ModuleVariable(module, name)
                 self.variables.add(known[1], namespace, name, origin, frame.f_code, source)
@@ -185,7 +190,7 @@ class Surroundings:
         self.watcher.note_reached([entry])
 
     def on_start(self, frame: types.FrameType, found: Globals, phase: Phase) -> None:
-        namespace, as_values = frame.f_globals, bytecode.scan(frame.f_code).globals_as_values
+        namespace, as_values = frame.f_globals, bytecode.scan(frame.f_code).used_as_values
         for name, cls in found.classes.items():
             is_safe = phase is Phase.TRACING and name not in as_values
             wanted, current = (

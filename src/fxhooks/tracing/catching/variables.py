@@ -17,8 +17,7 @@ from torch import nn
 from fxhooks.assumptions.facts import GENERATED, AttributesOf, GlobalFact, Namespace
 from fxhooks.objects import patterns, structures
 from fxhooks.objects.patterns import MISSING, Identical, Pattern
-from fxhooks.tracing.catching import purity
-from fxhooks.tracing.cpython import bytecode
+from fxhooks.tracing.cpython import bytecode, purity
 from fxhooks.tracing.cpython.frames import Origin, origin_of, origin_of_class, running_frame
 from fxhooks.tracing.cpython.functions import classes_of_first_argument
 from fxhooks.tracing.cpython.profile import Phase
@@ -77,7 +76,7 @@ class Variables:
     def use(self, reach: Reach, phase: Phase) -> None:
         """Watch and assume a reach whose code is about to run; fail if a part is not understood."""
         for name, value in reach.not_understood:
-            is_unsafe = purity.is_unreported(value) or self.watcher.holds_an_iterator(value)
+            is_unsafe = purity.is_foreign(value) or self.watcher.holds_an_iterator(value)
             if phase is Phase.EVALUATING and is_unsafe:
                 raise CannotTry
             if phase is Phase.TRACING and id(value) not in self.plan.opaque:
@@ -116,10 +115,9 @@ class Variables:
             assume(patterns.Equal(value))
             if origin > Origin.TORCH and type(value) not in structures.LITERALS:
                 self.describe(reach, name, value, origin)
-        elif purity.is_unreported(value):
+        elif callable(value) and self.note_if_foreign(reach, name, value, code):
             assume(Identical(value), is_code=True)
             self.watcher.note_source(value, source)
-            reach.not_understood.append((label, value))
         elif isinstance(value, structures.CODE) or (callable(value) and origin <= Origin.TORCH):
             assume(Identical(value), is_code=True)
             self._add_code(reach, value, source, code)
@@ -150,6 +148,20 @@ class Variables:
                 assume(self.describe(reach, name, value, origin))
                 self.add_classes_in(reach, value)
 
+    def note_if_foreign(
+        self, reach: Reach, name: str, value: object, code: types.CodeType | None
+    ) -> bool:
+        """Note a foreign value in ``reach``, unless each use that ``code`` makes is reported."""
+        if code is not None and name in code.co_names and isinstance(value, structures.CODE):
+            scan = bytecode.scan(code)
+            is_constructed = isinstance(value, type) and name in scan.called
+            if not (is_constructed or name in scan.used_as_values):
+                return False
+        if value is print or not purity.is_foreign(value):  # `print` has a substitute
+            return False
+        reach.not_understood.append((f"`{name}`", value))
+        return True
+
     def describe(self, reach: Reach, name: str, value: object, origin: Origin) -> Pattern:
         """The pattern of a value. The parts that no pattern vouches for go into ``reach``."""
         if id(value) not in self._patterns:
@@ -170,6 +182,8 @@ class Variables:
 
     def _hidden_names(self, key: str, part: Any) -> list[str]:
         """The names that lead to state of ``part`` which its pattern leaves out."""
+        if key and purity.is_foreign(part):
+            return [key]
         if isinstance(part, enum.Enum):
             return ["value"] if isinstance(part.value, list | dict | set) else []
         if isinstance(part, (types.FunctionType, set, *structures.ATOMS)) and hasattr(
@@ -197,7 +211,9 @@ class Variables:
             reason = (
                 f"it reads `{name}`, a {self._hidden[name].__name__} whose state is out of sight"
             )
-            self.session.flag(Cause.STATE, reason).needs_own_forward = True
+            failure = self.session.flag(Cause.STATE, reason)
+            failure.needs_own_forward = True
+            raise failure
 
     @functools.cached_property
     def _is_about_others(self) -> Callable[[object], bool]:
@@ -300,6 +316,11 @@ class Variables:
                 reach.facts.append(
                     GlobalFact(self._namespace_of(cls), code.co_name, Identical(declared), True)
                 )
+        for cls in classes:
+            for name in sorted(vars(cls).keys() & {*code.co_names}):
+                value = vars(cls)[name]
+                if self.note_if_foreign(reach, name, value, code) and callable(value):
+                    reach.hidden[name] = type(value)  # no substitute can take its place there
         if classes and (
             "__class__" in code.co_names or isinstance(frame.f_locals[code.co_varnames[0]], type)
         ):
@@ -313,10 +334,15 @@ class Variables:
                     namespace = AttributesOf(function, f"{code.co_name}.{name}")
                     reach.facts.append(GlobalFact(namespace, name, Identical(defaults), True))
                     values = defaults.values() if isinstance(defaults, dict) else defaults
-                    if any(structures.contents(each) or type(each) is set for each in values):
+                    is_plain = all(isinstance(each, structures.ATOMS) for each in values)
+                    if not is_plain and any(map(_has_state, values)):
                         self.add(reach, namespace, name, origin_of(code.co_filename), None)
             if bytecode.scan(code).stored and origin_of(code.co_filename) > Origin.TORCH:
                 reach.entries += self.watcher.watch_function(function)
+
+
+def _has_state(value: object) -> bool:
+    return bool(structures.contents(value)) or type(value) is set or purity.is_foreign(value)
 
 
 def _is_a_plain_object(value: object) -> bool:

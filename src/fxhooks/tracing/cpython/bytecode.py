@@ -40,8 +40,9 @@ class Scan:
     offsets: list[int]
     globals_read: set[str] = dataclasses.field(default_factory=set)
     globals_written: set[str] = dataclasses.field(default_factory=set)
-    # Globals that are used otherwise than by calling them, or as the class in isinstance()
-    globals_as_values: set[str] = dataclasses.field(default_factory=set)
+    called: set[str] = dataclasses.field(default_factory=set)  # globals and attributes
+    # Those that are used otherwise than by calling them, their methods, or isinstance() on them
+    used_as_values: set[str] = dataclasses.field(default_factory=set)
     nonlocal_writes: set[str] = dataclasses.field(default_factory=set)
     imports: set[str] = dataclasses.field(default_factory=set)
     stored: set[object] = dataclasses.field(default_factory=set)  # attributes and constant keys
@@ -203,8 +204,11 @@ def _note_calls(found: Scan) -> None:
                 found.owners_of_callees.add(callee - 1)
     harmless |= found.owners_of_callees
     for index, step in enumerate(steps):
-        if step.name == "LOAD_GLOBAL" and index not in found.callees and index not in harmless:
-            found.globals_as_values.add(str(step.value))
+        if step.name in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"):
+            if index in found.callees:
+                found.called.add(str(step.value))
+            elif index not in harmless:
+                found.used_as_values.add(str(step.value))
 
 
 def _note_tests(found: Scan) -> None:

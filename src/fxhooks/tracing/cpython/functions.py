@@ -41,6 +41,7 @@ class FunctionIndex:
         self.note(frame.f_globals.get(code.co_name))
         for cls in classes_of_first_argument(frame):
             self.note(vars(cls).get(code.co_name))
+            self.note(vars(cls).get("forward"))  # its code may have another name
 
     def noted(self, code: CodeType) -> list[FunctionType]:
         return self._functions.get(id(code), [])

@@ -1,44 +1,69 @@
-"""Ctrl-C, held back until it cannot leave a patch or a mode behind."""
+"""Signals that arrive during a trace: Ctrl-C, a timeout, a notice of preemption."""
 
+import functools
 import signal
 import threading
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 from fxhooks.tracing.cpython import frames
 
-Result = TypeVar("Result")
+
+class _Interrupted(BaseException):
+    """Unwinds the trace in place of a handler's exception, which could pass for the model's own."""
 
 
 class Interrupts:
-    """Replaces the handler of SIGINT during a trace, and runs the old one at safe points."""
+    """Wraps each signal handler that is written in Python, for the time of a trace.
 
-    def __init__(self, way_in: CodeType) -> None:
-        """``way_in`` is the tracer's function that calls the model's code."""
+    A handler runs at once, as code that is no part of the model. What it raises is held back until
+    it cannot leave a patch or a mode behind, and then comes out of the trace as it is.
+
+    Args:
+        way_in: the tracer's function that calls the model's code.
+        quietly: calls a function with every patch passing through.
+    """
+
+    def __init__(self, way_in: CodeType, quietly: Callable[..., object]) -> None:
         self._way_in = way_in
-        self._handler: Any = None
-        self.is_pending = False
+        self._quietly = quietly
+        self._raised: BaseException | None = None
 
-    def hold_during(self, function: Callable[[], Result]) -> Result:
-        self._handler = signal.getsignal(signal.SIGINT)
-        if not callable(self._handler) or threading.current_thread() is not threading.main_thread():
-            return function()
+    def hold_during(self, function: Callable[[], None]) -> None:
+        is_main = threading.current_thread() is threading.main_thread()  # only it runs handlers
+        handlers = {each: signal.getsignal(each) for each in signal.Signals if is_main}
+        wrappers = {
+            n: functools.partial(self._handle, h) for n, h in handlers.items() if callable(h)
+        }
         try:
-            signal.signal(signal.SIGINT, self._on_signal)
-            return function()
+            for number, wrapper in wrappers.items():
+                signal.signal(number, wrapper)
+            function()
         finally:
-            signal.signal(signal.SIGINT, self._handler)
-            self.deliver()
+            for number, wrapper in wrappers.items():
+                if signal.getsignal(number) is wrapper:  # a handler may have set another
+                    signal.signal(number, handlers[number])
+            if self._raised is not None:
+                raise self._raised from None
 
-    def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        self.is_pending = True
-        while frame is not None and frames.is_the_models(frame):
+    def _handle(self, handler: Any, number: int, frame: FrameType | None) -> None:
+        try:
+            self._quietly(handler, number, frame)
+        except BaseException as error:
+            self._raised = error
+        while frame is not None and _may_be_unwound(frame):
             frame = frame.f_back
         if frame is not None and frame.f_code is self._way_in:  # the model may be in a long loop
             self.deliver()
 
     def deliver(self) -> None:
-        if self.is_pending:
-            self.is_pending = False
-            self._handler(signal.SIGINT, None)
+        """Called where it is safe to unwind."""
+        if self._raised is not None:
+            raise _Interrupted
+
+
+def _may_be_unwound(frame: FrameType) -> bool:
+    """PyTorch's code may be between two steps of opening a mode. Python's may sleep or wait."""
+    origin = frames.origin_of(frame.f_code.co_filename)
+    return origin not in (frames.Origin.FXHOOKS, frames.Origin.TORCH)

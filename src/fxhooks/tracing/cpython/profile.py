@@ -1,12 +1,11 @@
 """The profile function, which reports each call that the model makes, and the phase it is in."""
 
 import enum
-import signal
 import sys
 import threading
 import warnings
 from collections.abc import Callable
-from types import BuiltinFunctionType, CodeType, FrameType
+from types import BuiltinFunctionType, FrameType
 from typing import Any, Protocol, TypeVar
 
 from fxhooks.tracing.cpython.frames import Origin, origin_of
@@ -50,9 +49,7 @@ class Profiler:
         self._patcher = patcher
         self._thread = threading.get_ident()
         self._import: tuple[FrameType, Phase] | None = None
-        handlers = map(signal.getsignal, signal.valid_signals())
-        self._handlers = {id(getattr(each, "__code__", None)) for each in handlers}
-        self.interrupts = Interrupts(Profiler.run.__code__)
+        self.interrupts = Interrupts(Profiler.run.__code__, self.quietly)
 
     def in_place_of_any_other(self, function: Callable[[], Result]) -> Result:
         """Call ``function`` with any other profiler removed, and put that back afterwards.
@@ -130,12 +127,12 @@ class Profiler:
                 self.listener.on_builtin(frame, arg, phase)
             elif event == "return":
                 self.listener.on_return(frame, arg, phase)
-            elif event == "call" and self._is_an_interruption(frame.f_code):
-                # Such code is no part of forward, and must copy no patch.
+            elif event == "call" and frame.f_code.co_name in ("_find_and_load", "__del__"):
+                # An import or a finalizer is no part of forward, and must copy no patch.
                 self._patcher.suspend()
                 self._import = frame, phase
             elif event == "call":
-                if self.interrupts.is_pending and origin > Origin.TORCH:
+                if origin > Origin.TORCH:
                     self.interrupts.deliver()
                 self.listener.on_call(frame, origin, phase)
         except Exception as error:  # only a failure of the trace may abort the model's call
@@ -146,10 +143,6 @@ class Profiler:
         finally:
             if self._import is None:
                 self.phase = phase
-
-    def _is_an_interruption(self, code: CodeType) -> bool:
-        """Whether this is an import, a finalizer, or a handler of a signal, as for preemption."""
-        return code.co_name in ("_find_and_load", "__del__") or id(code) in self._handlers
 
     def _resume_after_error(self, frame: FrameType | None) -> None:
         """Python drops a profile function that raises, yet `finally` blocks must be watched too.

@@ -12,6 +12,7 @@ import torch
 from fxhooks.compat import compilers, dispatcher, fx_internals
 from fxhooks.compat.tracing import without_function_modes
 from fxhooks.objects import nesting, structures
+from fxhooks.tracing.cpython import purity
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples import memory
@@ -154,6 +155,8 @@ class Evaluator:
         return Outcome(value, findings, [])
 
     def _apply_unseen(self, op: str, target: Any, args: Args, kwargs: Kwargs) -> object:
+        if self.session.quietly(purity.is_foreign, (target, args, kwargs), 4):
+            raise CannotTry
         if op == "call_method":
             if structures.contents(args[0]) is None:  # it could not be copied, as a generator
                 self.session.quietly(self.watcher.watch, args[0], "an object that it uses")

@@ -1,6 +1,7 @@
 """Running operations on example values in such a way that nothing outside the trace can tell."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -49,6 +50,7 @@ class Sandbox(dispatcher.DispatchMode):
     draws random numbers                given a generator of the sandbox's own
     is a collective, as ``all_reduce``  not run, so its tensors keep what they hold
     is not PyTorch's own                not run: its meta kernel gives the shapes of zeros
+    takes functions, as ``cond`` does   run, with those functions inside the sandbox
     ==================================  ============================================================
 
     Attributes:
@@ -84,7 +86,7 @@ class Sandbox(dispatcher.DispatchMode):
         kwargs = kwargs or {}
         tags = getattr(func, "tags", None)
         if tags is None:
-            return func(*args, **kwargs)
+            return self._run_higher_order(func, args, kwargs)
         if any(map(compat.has_own_dispatch, types)):
             return NotImplemented  # the subclass goes first, and its own operators come back here
         if func.namespace not in _NAMESPACES:
@@ -129,6 +131,18 @@ class Sandbox(dispatcher.DispatchMode):
             result.zero_()  # if the collective that fills it is not run, it may be read as a size
         return result
 
+    def _run_higher_order(self, func: Any, args: Args, kwargs: Kwargs) -> object:
+        """PyTorch closes this mode round ``cond`` and its like, so each branch opens it again."""
+        if not any(map(_is_a_branch, args)):  # it launches a Triton kernel or a custom operator
+            raise CannotTry
+
+        def inside(branch: Callable[..., object], /, *operands: object) -> object:
+            with self:
+                return branch(*operands)
+
+        given = (functools.partial(inside, each) if _is_a_branch(each) else each for each in args)
+        return func(*given, **kwargs)
+
     def _make_up(self, func: Any, args: Args, kwargs: Kwargs) -> object:
         """A result of the right shape for an operator that must not run."""
         self.has_made_up_data = self.findings.drew_random = True
@@ -170,6 +184,10 @@ class Sandbox(dispatcher.DispatchMode):
         devices = [] if device.type == "cpu" else [device]
         with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
             return func(*args, **kwargs)
+
+
+def _is_a_branch(value: object) -> bool:
+    return callable(value) and not dispatcher.is_operator(value)
 
 
 def _is_written(declared: torch.Argument) -> bool:

@@ -17,6 +17,7 @@ from fxhooks.compat.tracing import (
 )
 from fxhooks.objects import structures
 from fxhooks.objects.copies import shallow_copy
+from fxhooks.tracing.cpython import purity
 from fxhooks.tracing.examples.sandbox import Sandbox
 from fxhooks.tracing.examples.watcher import CannotTry, Entry, Watcher
 from fxhooks.tracing.tree import Tree
@@ -82,6 +83,8 @@ class Shadows:
 
     def private_copy(self, value: Copied, memo: dict[int, object] | None = None) -> Copied:
         """A copy of a value and of all in it, which real code may change."""
+        if structures.contents(value) is None and purity.is_foreign(value):
+            return cast(Copied, self.watcher.private(value))
         return structures.copy_with(self._copy_of, value, {} if memo is None else memo)
 
     def _copy_of(self, value: object) -> object:

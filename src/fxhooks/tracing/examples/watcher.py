@@ -21,7 +21,7 @@ from torch import fx, nn
 from fxhooks.objects import patterns, state, structures
 from fxhooks.objects.patterns import MISSING
 from fxhooks.objects.state import Piece, Reached
-from fxhooks.tracing.cpython import bytecode
+from fxhooks.tracing.cpython import bytecode, purity
 from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.tracing.tree import Tree
 
@@ -66,13 +66,19 @@ class CannotTry(BaseException):
 
 
 class _Untouchable(Iterator[object]):
-    """Stands for an iterator that cannot be copied, which example values must not advance."""
+    """Stands for a foreign value, or an iterator that cannot be copied: any use ends the run."""
 
     def __init__(self, stands_for: type) -> None:
         self.stands_for = stands_for
 
-    def __next__(self) -> object:
+    def __next__(self, /, *args: object, **kwargs: object) -> object:
         raise CannotTry
+
+    __call__ = __getitem__ = __setitem__ = __delitem__ = __contains__ = __enter__ = __next__
+    __exit__ = __len__ = __next__
+
+    def __bool__(self) -> bool:
+        return True
 
     def __getattr__(self, name: str) -> object:
         raise AttributeError(name) if name.startswith(("_", "fx_")) else CannotTry
@@ -183,15 +189,19 @@ class Watcher:
         self.modules: set[int] = set()
         self._reachable: dict[int, tuple[list[Reached], list[Entry]]] = {}
         self._copies: dict[int, tuple[object, object]] = {}
+        self._foreign_parts: set[object] = set()  # the attributes of objects that hold one
 
     def private(self, value: object) -> object:
         """The trace's own copy of a container, so that other threads never see a write to it."""
-        is_iterator = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
-        if isinstance(value, _Untouchable) or (type(value) not in _COPIED and not is_iterator):
-            return value
         if id(value) not in self._copies:
-            self._copies[id(value)] = value, _Untouchable(type(value))
-            if not is_iterator or type(value) in _ITERATORS_THAT_COPY:
+            is_foreign = value is not print and purity.is_foreign(value)
+            is_iterator = isinstance(value, Iterator) and not isinstance(
+                value, io.IOBase | _Untouchable
+            )
+            if not (is_foreign or is_iterator or type(value) in _COPIED):
+                return value
+            self._copies[id(value)] = value, _Untouchable(real_class(value))
+            if not is_foreign and type(value) in (*_COPIED, *_ITERATORS_THAT_COPY):
                 with contextlib.suppress(TypeError):  # from Python 3.14, a count does not
                     self._copies[id(value)] = value, copy.copy(value)
         return self._copies[id(value)][1]
@@ -248,7 +258,12 @@ class Watcher:
         return [each.value for each in self._reachable.get(id(value), ([], []))[0]]
 
     def is_understood(self, value: object) -> bool:
-        return not any(map(_is_opaque, self._in_containers(value)))
+        is_foreign = value is not print and purity.is_foreign(value)
+        return not (is_foreign or any(map(_is_opaque, self._in_containers(value))))
+
+    def names_a_foreign_part(self, code: types.CodeType) -> bool:
+        """A read of a plain object's attribute is not seen, so to name one counts as using it."""
+        return not self._foreign_parts.isdisjoint((*code.co_names, *code.co_consts))
 
     def holds_an_iterator(self, value: object) -> bool:
         found = self._in_containers(value)
@@ -276,6 +291,9 @@ class Watcher:
                 return self.watch_namespace(value, name)
             self.modules.update(map(id, value.modules()))
             return None
+        if structures.storage_of(value):
+            attributes = structures.attributes_of(value).items()
+            self._foreign_parts.update(k for k, each in attributes if purity.is_foreign(each))
         if id(value) not in self.entries and (piece := state.piece_of(value)):
             self.entries[id(value)] = Entry(name, piece, self._writers)
         # The monitor sees who draws from Python's generator, so a mere mention is no fault.
