@@ -76,6 +76,25 @@ def test_a_tool_that_would_lose_the_hook_raises(tool):
         tool(model)
 
 
+@pytest.mark.parametrize("name", ["add", "act_1", "table.mul"])
+@pytest.mark.parametrize("registered_above", [False, True])
+def test_stock_fx_refuses_a_hook_in_code_that_it_would_trace_through(name, registered_above):
+    table = module(lambda self: self.weight * 2, weight=nn.Parameter(torch.ones(4)))
+    model = module(lambda s, x: s.act(s.act(x + s.table())), act=nn.Tanh(), table=table)
+    where = (nn.Sequential(model), f"0.{name}") if registered_above else (model, name)
+    with fxhooks.register_node_hook(*where, double):
+        assert repr(model).startswith(type(model).__name__)
+        with pytest.raises(fxhooks.HookError, match="would be lost in this trace"):
+            fx.symbolic_trace(model)
+    assert torch.equal(fx.symbolic_trace(model)(x := data()), model(x))
+
+
+def test_stock_fx_keeps_a_hook_on_a_layer_of_the_root():
+    model, x = nn.Sequential(nn.Tanh()), data()
+    with fxhooks.register_node_hook(model, "0", double):
+        assert torch.equal(fx.symbolic_trace(model)(x), x.tanh() * 2)
+
+
 def test_a_copy_of_a_block_takes_its_hook_and_not_the_model():
     model, x = Net(), data()
     with fxhooks.register_node_hook(model, NAME, double):

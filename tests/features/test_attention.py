@@ -11,6 +11,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import fxhooks
+from fxhooks.eager.parts import watching
 from fxhooks.ir import attention
 
 fused = functional.scaled_dot_product_attention
@@ -38,7 +39,7 @@ def test_weights_output_and_gradients_are_the_kernels(options):
         out = fused(q, k, v, **options)
         return out, torch.autograd.grad(out.square().sum(), (q, k, v))
 
-    with attention.watching(None, seen.append):
+    with watching(None, attention.WEIGHTS, seen.append):
         got = story()
     torch.testing.assert_close(got, story(), atol=1e-4, rtol=1e-4)
     identity = torch.eye(5).expand(2, heads, 5, 5)
@@ -59,7 +60,7 @@ def test_multi_head_layer(options, need_weights):
     q, kv = torch.randn(3, 3, 8), torch.randn(3, 3, options.get("kdim", 8))
     padding = torch.tensor([[False, False, True]] * 3)
     want = layer(q, kv, kv, padding, average_attn_weights=False)
-    with torch.no_grad(), attention.watching(layer, seen.append):
+    with torch.no_grad(), watching(layer, attention.WEIGHTS, seen.append):
         got = layer(q, kv, kv, padding, need_weights)
     assert_equal((got[0], *seen), want)
     assert (got[1] is not None) == need_weights
@@ -69,7 +70,10 @@ def test_watchers_run_in_order_on_their_own_layer_and_thread():
     first, second, seen = nn.MultiheadAttention(4, 2), nn.MultiheadAttention(4, 2), []
     x = torch.randn(3, 1, 4)
     parametrizations.weight_norm(second.out_proj)
-    with attention.watching(second, torch.zeros_like), attention.watching(second, seen.append):
+    with (
+        watching(second, attention.WEIGHTS, torch.zeros_like),
+        watching(second, attention.WEIGHTS, seen.append),
+    ):
         first(x, x, x)
         thread = threading.Thread(target=second, args=(x, x, x))
         thread.start(), thread.join()
@@ -80,7 +84,7 @@ def test_watchers_run_in_order_on_their_own_layer_and_thread():
 def test_replacement_of_the_wrong_shape():
     x = torch.randn(1, 2, 3, 4)
     refusal = pytest.raises(fxhooks.HookError, match=r"shape \[1, 2, 3, 3\] with \[3, 2\]")
-    with refusal, attention.watching(None, lambda _: torch.ones(3, 2)):
+    with refusal, watching(None, attention.WEIGHTS, lambda _: torch.ones(3, 2)):
         fused(x, x, x)
 
 
@@ -204,8 +208,10 @@ def test_layer_inside_a_transformer_encoder():
     want = encoder.layers[1].self_attn(hidden, hidden, hidden, pad, average_attn_weights=False)[1]
     traced, name = fxhooks.symbolic_trace(model), "encoder.layers.1.self_attn.attention_weights"
     with torch.no_grad():
-        assert_equal(fxhooks.create_feature_extractor(model, [name])(x, pad), {name: want})
+        found = fxhooks.create_feature_extractor(model, [name], output_key="out")(x, pad)
+        assert_equal(found["out"], model(x, pad))
         got = fxhooks.capture(traced, name)(x, pad)[1][name]["output"]
+    assert_equal(found[name], got)
     assert_equal(got[:, :, :2], want[:, :, :2])  # the encoder drops the queries that are padding
     with pytest.raises(fxhooks.HookError, match="'encoder' is a leaf"):
         fxhooks.split(traced, name)
@@ -243,5 +249,5 @@ def test_scores_do_not_overflow_under_autocast():
     x = torch.randn(1, 2, 3, 8) * 400
     with torch.autocast("cpu", torch.float16):
         want = fused(x, x, x)
-        with attention.watching(None, lambda weights: None):
+        with watching(None, attention.WEIGHTS, lambda weights: None):
             torch.testing.assert_close(fused(x, x, x), want)

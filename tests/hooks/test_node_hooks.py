@@ -260,3 +260,22 @@ def test_stripped_graph_with_a_keyword_only_parameter_and_a_hook_pickles():
     gm = fxhooks.strip(fxhooks.symbolic_trace(Gained()))
     fxhooks.register_node_hook(gm, "mul", zero)
     assert not pickle.loads(pickle.dumps(gm))(data(), gain=2.0).any()
+
+
+@pytest.mark.parametrize("part", ["attention_weights", "attention_query"])
+def test_a_hook_on_an_attention_in_a_stock_graph_lets_the_encoder_drop_padding(part):
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    model = module(
+        lambda self, x, padding: self.encoder(x, src_key_padding_mask=padding),
+        encoder=nn.TransformerEncoder(layer, 2),
+    ).eval()
+    gm, name, seen = fx.symbolic_trace(model), f"encoder.layers.1.self_attn.{part}", []
+    inputs = data(2, 3, 8), torch.tensor([[0, 0, 1], [0, 0, 0]]).bool()
+    with torch.no_grad():
+        with fxhooks.register_node_hook(gm, name, lambda node, *_: seen.append(node.meta["name"])):
+            torch.testing.assert_close(gm(*inputs), model(*inputs))
+        assert seen == [name]
+        with fxhooks.register_node_hook(model, name, zero):
+            want = model(*inputs)
+        with fxhooks.register_node_hook(gm, name, zero):
+            torch.testing.assert_close(gm(*inputs), want)

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import fxhooks
+from fxhooks.eager.parts import watching
 from fxhooks.ir import attention
 from fxhooks.ir.attention import KEY, OUTPUT, PARTS, QUERY, SCORES, VALUE, WEIGHTS
 
@@ -121,7 +122,7 @@ def test_layers_with_tied_weights_are_told_apart():
     first, second, seen = nn.MultiheadAttention(4, 2), nn.MultiheadAttention(4, 2), []
     second.in_proj_weight, second.out_proj = first.in_proj_weight, first.out_proj
     x, y = torch.randn(2, 3, 1, 4)
-    with attention.watching(first, seen.append):
+    with watching(first, WEIGHTS, seen.append):
         want = first(x, x, x, average_attn_weights=False)[1]
         second(y, y, y)
     assert_close(seen, [want])

@@ -429,7 +429,49 @@ def test_a_cache_is_copied_once_for_all_layers_and_not_at_every_step(mode):
         io = fxhooks.capture(model, "*")(cache)[1]
     (a_first, a_second), (b_first, _) = ([c["input"] for c in io[p]["calls"]] for p in "ab")
     assert a_first.value is b_first.value and a_first.value is not cache.value
-    assert a_second is cache
+    assert a_second is not cache and a_second.value is a_first.value
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize("tool", ["capture", "manager"])
+def test_a_growing_cache_is_recorded_as_it_was_at_each_step_in_linear_memory(tool, mode):
+    def append(_, cache, token):
+        cache.value = torch.cat([cache.value, token], 1)
+        if cache.value.size(1) == 40:  # as a beam search reorders it
+            cache.value = cache.value.flip(0)
+        states.append(cache.value.clone())
+
+    def generate(module, tokens):
+        cache = Box(tokens[:, :0])
+        return [module.step(cache, token) for token in tokens.split(1, 1)]
+
+    model, tokens, states = Calls(generate, step=Calls(append)), torch.randn(2, 100, 3), []
+    with mode(), fxhooks.ForwardHookManager("cpu") as manager:
+        if tool == "capture":
+            calls = fxhooks.capture(model, "step")(tokens)[1]["step"]["calls"]
+            given = [call["input"] for call in calls]
+        else:
+            manager.add_hook(model, "step", accumulates=True)
+            model(tokens)
+            given = manager.pop_io_dict()["step"]["input"]
+    recorded = [cache.value for cache, _ in given]
+    assert_close(recorded[1:], states[:-1], rtol=0, atol=0)
+    storages = {each.untyped_storage().data_ptr(): each.untyped_storage() for each in recorded}
+    assert sum(each.nbytes() for each in storages.values()) < 5 * tokens.nbytes
+
+
+def test_two_caches_that_start_alike_keep_their_own_records():
+    def fork(module, x):
+        first, second = Box(x[:1]), Box(x[:1])
+        module.look(first)
+        first.value = second.value = x[:2]
+        module.look(first), module.look(second)
+        first.value, second.value = x[:3], x[[0, 1, 3]]
+        module.look(first), module.look(second)
+
+    model, x = Calls(fork, look=Calls(lambda *_: None)), torch.arange(4.0)
+    calls = fxhooks.capture(model, "look")(x)[1]["look"]["calls"]
+    assert [call["input"].value.tolist() for call in calls[-2:]] == [[0, 1, 2], [0, 1, 3]]
 
 
 @pytest.mark.parametrize("keep", [lambda t: t, torch.Tensor.detach, torch.Tensor.cpu])

@@ -22,13 +22,8 @@ def multi_head_with(kernel: Callable[..., Tensor]) -> Callable[..., Any]:
     return types.FunctionType(original.__code__, namespace, argdefs=original.__defaults__)
 
 
-def running_layer() -> nn.Module | None:
-    """The multi-head layer whose ``forward`` is running. Its weights may be another layer's too."""
-    return _variables_in(nn.MultiheadAttention).get("self")
-
-
 def has_left_its_fast_path() -> bool:
-    """Whether that layer would be on its fast path, were it not for a function mode."""
+    """Whether the running multi-head layer would be on its fast path, but for a function mode."""
     variables = _variables_in(nn.MultiheadAttention)
     if variables.get("why_not_fast_path") != "some Tensor argument has_torch_function":
         return False

@@ -2,13 +2,29 @@
 
 import dis
 import functools
+import inspect
+import sys
+import traceback
 from types import CodeType, FrameType
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
+from fxhooks.compat.nn_internals import MODULE_CALL
+
 REPLICATE = "_replicate_for_data_parallel"  # the method with which DataParallel copies a module
+GET_NAME = "_get_name"  # the one method of its root that stock FX calls before `forward`
+FX_TRACE = inspect.unwrap(fx.Tracer.trace).__code__  # Dynamo wraps that method
+
+
+def is_stock_tracing() -> bool:
+    """Whether FX is tracing on proxies here. ``make_fx`` and ``export`` run it on tensors."""
+    if nn.Module.__call__ is MODULE_CALL:  # a tracer patches this
+        return False
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    tracer = next((f.f_locals["self"] for f in frames if f.f_code is FX_TRACE), None)
+    return tracer is not None and not type(tracer).__module__.endswith(".proxy_tensor")
 
 
 def pop_modes(kind: type[TorchFunctionMode]) -> list[TorchFunctionMode]:

@@ -1,11 +1,13 @@
 """What recording and export must know of PyTorch's compiler, transforms and autograd engine."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from fxhooks.compat import compilers, nn_internals
 from fxhooks.compat.lookup import private
@@ -16,6 +18,27 @@ inside_transform: Callable[[], bool] = private("torch._C:_are_functorch_transfor
 
 running_backward: Callable[[], int] = private("torch._C:_current_graph_task_id")
 """The number of the backward pass for which this thread is working, or -1."""
+
+
+def hook_calls(
+    module: nn.Module,
+    before: Callable[..., Any] | None,
+    after: Callable[..., Any] | None,
+    with_kwargs: bool = False,
+) -> RemovableHandle:
+    """Register a forward pre-hook and a forward hook, or one of them, under a single handle."""
+    if after is None:
+        return module.register_forward_pre_hook(
+            before or (lambda *_: None), with_kwargs=with_kwargs
+        )
+    handle = module.register_forward_hook(after, with_kwargs=with_kwargs)
+    if before is not None:
+        hooks, flags = module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs
+        hooks[handle.id] = before
+        if with_kwargs:
+            flags[handle.id] = True
+        handle.extra_dict_ref += (weakref.ref(hooks), weakref.ref(flags))
+    return handle
 
 
 def inside_derivative() -> bool:

@@ -15,13 +15,12 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
-from torch import nn
+from torch import fx, nn
 from torch.compiler import is_dynamo_compiling
 
 from fxhooks import lock
-from fxhooks.codegen import retracing
 from fxhooks.compat.checkpoints import is_recomputing
-from fxhooks.compat.function_modes import called_module
+from fxhooks.compat.function_modes import FX_TRACE, GET_NAME, called_module, is_stock_tracing
 from fxhooks.eager import switches
 from fxhooks.eager.hook import Hook
 from fxhooks.eager.scope import Resolved, Scope
@@ -77,6 +76,22 @@ class Trigger(OwnForward):
         for hooks in self.paths:
             hooks.triggers.add(self)
 
+    def install(self) -> Any:
+        vars(self.module)[GET_NAME] = self.class_name
+        return super().install()
+
+    def uninstall(self) -> None:
+        vars(self.module).pop(GET_NAME, None)
+        super().uninstall()
+
+    def class_name(self) -> str:
+        """Stock FX takes its root's ``forward`` from the class, but first asks for this name."""
+        if sys._getframe(1).f_code is FX_TRACE and not lock.is_tracing():
+            for hooks, path in self.paths.items():
+                if path in hooks.targets and hooks.targets[path].watches_own_code:
+                    raise _lost_in_trace(hooks)
+        return getattr(type(self.module), GET_NAME)(self.module)
+
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         if is_dynamo_compiling():
             return lock.uncompiled(self, *args, **kwargs)
@@ -113,11 +128,8 @@ class Trigger(OwnForward):
     def _open_scope(
         self, hooks: LastingHooks, path: str, forward: Call, /, *args: object, **kwargs: object
     ) -> object:
-        if retracing.has_proxies((*args, *kwargs.values())):
-            raise HookError(
-                f"The node hook on {hooks.hooks[0].site.name!r} would be lost in this trace. "
-                "Remove it, and register it on the traced module."
-            )
+        if is_stock_tracing() or any(isinstance(each, fx.Proxy) for each in args):
+            raise _lost_in_trace(hooks)
         if is_recomputing():  # a forward pass that had these hooks would have left a scope
             return forward(*args, **kwargs)
         targets, modules = hooks.targets, {path: self.module}
@@ -130,6 +142,13 @@ class Trigger(OwnForward):
         scope.is_lasting = True
         with scope.in_force():
             return self._enter(scope, forward, *args, **kwargs)
+
+
+def _lost_in_trace(hooks: LastingHooks) -> HookError:
+    return HookError(
+        f"The node hook on {hooks.hooks[0].site.name!r} would be lost in this trace. "
+        "Remove it, and register it on the traced module."
+    )
 
 
 def sets_on(root: nn.Module) -> list[LastingHooks]:

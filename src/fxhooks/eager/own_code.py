@@ -14,6 +14,7 @@ call that takes another path, as it does on a traced module.
 import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
 import itertools
 import operator
@@ -23,7 +24,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FrameType
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import fx, nn
@@ -132,9 +133,8 @@ class OwnCode:
         target, state, outer = self.target, self.state, self.state.own_code
         if target.impossible and self.outer_lines is None:
             raise no_operation(target.impossible[0].site.name)
-        if attention.is_layer(self.module) and not target.on_operations:
-            visits = self._visits(attention.PARTS, attention.MULTI_HEAD)
-            return attention.run_layer(cast(Any, self.module), function, args, kwargs, visits)
+        if target.on_parts and attention.is_layer(self.module):
+            function = functools.partial(attention.unnested, self.module, function)
         given = [*args, *kwargs.values()]
         self.live.update(map(id, given[:1]), map(id, parameter_table(self.module).values()))
         self.live.difference_update(*map(_constants_of, state.callers))
@@ -326,8 +326,11 @@ class OwnCode:
             return call
         self.before_change()
         # Hooks of another root may watch this call too. Their mode will not see the attention.
-        peers = itertools.takewhile(lambda each: each.module is self.module, _running.calls[::-1])
-        visits = [visit for each in list(peers)[::-1] for visit in each._visits(parts, subject)]
+        inward = itertools.takewhile(lambda each: each.module is self.module, _running.calls[::-1])
+        peers = list(inward)[::-1]
+        # Those that only record come last, and so see what the others have done.
+        peers.sort(key=lambda each: each.target.only_records_parts)
+        visits = [visit for each in peers for visit in each._visits(parts, subject)]
         if not visits:
             return call
         if not isinstance(subject, nn.Module):

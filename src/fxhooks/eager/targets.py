@@ -58,6 +58,10 @@ class Target:
         return bool(self.on_operations or self.on_parts or self.impossible)
 
     @property
+    def only_records_parts(self) -> bool:
+        return all(hook.optional for hook in self.on_parts)
+
+    @property
     def needs_einops(self) -> bool:
         has_stem = self.stems is None or not self.stems.isdisjoint(EINOPS)
         return has_stem or bool(self.on_parts)  # `rearrange` may fold the heads

@@ -9,6 +9,7 @@ from torch import fx, nn
 from fxhooks.codegen.generator import make_savable
 from fxhooks.compat import fx_internals
 from fxhooks.eager.hook import Hook, lone_node
+from fxhooks.eager.parts import watching
 from fxhooks.errors import HookError
 from fxhooks.ir import attention, nodes
 from fxhooks.ir.sites import Site
@@ -87,12 +88,18 @@ class Watched:
         self, modules: tuple[nn.Module, ...], /, *args: object, **kwargs: object
     ) -> object:
         leaf, *layers = modules
+        visits = []  # of an attention that is the node itself
         with contextlib.ExitStack() as stack:
             for hook, layer in zip(self.hooks, layers, strict=True):
                 assert hook.site.inner is not None
                 node = lone_node(hook.site.name, self.op, self.target)
                 visit = nodes.NodeHook(hook.function, node, hook.with_kwargs).on_part
-                stack.enter_context(attention.watching(layer, visit, part=hook.site.inner.part))
+                if layer is None or leaf is None:
+                    visits.append((hook.site.inner.part, visit))
+                else:
+                    stack.enter_context(watching(layer, hook.site.inner.part, visit, last=False))
+            if visits:
+                stack.enter_context(attention.catching(visits))
             if self.op == "call_method":
                 return getattr(args[0], str(self.target))(*args[1:], **kwargs)
             return (leaf if isinstance(self.target, str) else self.target)(*args, **kwargs)

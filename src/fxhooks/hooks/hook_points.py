@@ -54,17 +54,15 @@ def add_hook_points(model: nn.Module, where: Names) -> NodeHookHandle:
     def resolver(path: str, queries: list[str]) -> Resolve:
         return functools.partial(points_for, queries, hooks.setdefault(path, HookPoints()))
 
-    handle = add_by_name(model, where, resolver)
-    try:
+    handle = NodeHookHandle()
+    with handle.removed_on_error():
+        add_by_name(model, where, resolver, handle)
         for name in (*handle.names, *handle.candidates):
             owner, key = _place_for(model, name)
             path = max((each for each in hooks if nodes.is_within(name, each)), key=len)
             point = hooks[path].by_name[name[len(path) :].lstrip(".")] = HookPoint()
             child_table(owner)[key] = point
             handle.on_removal(owner, functools.partial(_take_away, key))
-    except BaseException:
-        handle.remove()
-        raise
     return handle
 
 

@@ -1,5 +1,6 @@
 """Hooks on single values of any module: an eager model, a traced module or a stock GraphModule."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +17,6 @@ from fxhooks.ir import attention, names, nodes, unseen
 from fxhooks.ir.sites import Site
 from fxhooks.ir.torchvision_names import without_number
 from fxhooks.ir.traced_graph import TracedGraph
-from fxhooks.objects.nesting import Args, Kwargs
 from fxhooks.objects.selection import from_the_end, glob, join
 from fxhooks.runtime.module import TracedModule
 
@@ -32,22 +32,31 @@ class NodeHookHandle:
         names: the full names of the values that are sure to be hooked.
         candidates: the other names that a glob may reach, where no graph shows that. Each may
             itself end in a glob.
+        steps: what ``remove`` calls, from the last to the first.
     """
 
     def __init__(self) -> None:
         self.names: list[str] = []
         self.candidates: list[str] = []
-        self._steps: list[tuple[weakref.ref[nn.Module], Callable[[Any], None]]] = []
+        self.steps: list[Callable[[], object]] = []
 
-    def on_removal(self, module: nn.Module, undo: Callable[[Any], None]) -> None:
+    def on_removal(self, module: nn.Module, undo: Callable[[Any], object]) -> None:
         """Have ``remove`` call ``undo(module)``. The handle does not keep the module alive."""
-        self._steps.append((weakref.ref(module), undo))
+        reference = weakref.ref(module)
+        self.steps.append(lambda: reference() is None or undo(reference()))
 
     def remove(self) -> None:
-        while self._steps:
-            reference, undo = self._steps.pop()
-            if (module := reference()) is not None:
-                undo(module)
+        while self.steps:
+            self.steps.pop()()
+
+    @contextlib.contextmanager
+    def removed_on_error(self) -> Iterator[None]:
+        """For adding several hooks, all or none."""
+        try:
+            yield
+        except BaseException:
+            self.remove()
+            raise
 
     def __enter__(self) -> "NodeHookHandle":
         return self
@@ -99,82 +108,51 @@ def _register(
     def resolver(_: str, queries: list[str]) -> Resolve:
         return functools.partial(hooks_for, queries, hook, before, with_kwargs=with_kwargs)
 
-    return add_by_name(model, where, resolver)
+    handle = NodeHookHandle()
+    with handle.removed_on_error():
+        add_by_name(model, where, resolver, handle)
+    return handle
 
 
 def observe(
-    model: nn.Module,
-    where: Names | None,
-    on_start: HookFunction,
-    on_end: HookFunction,
-    with_node: bool = False,
+    model: nn.Module, where: Any, on_start: Any, on_end: Any, with_node: bool = False
 ) -> NodeHookHandle:
-    """Add hooks that record, and that are neither copied nor saved.
+    observing = __import__("importlib").import_module("fxhooks.hooks.observing")
 
-    Args:
-        where: with ``None``, every value that does not go by a module's path.
-        on_start: is called as ``on_start(name, args, kwargs)``, for a value that has arguments.
-        on_end: is called as ``on_end(name, args, kwargs, output)``.
-        with_node: whether to give them the node too, before the name.
-    """
+    def adapted(function: Any) -> Any:
+        return lambda name, node, *call: function(*((node, name) if with_node else (name,)), *call)
 
-    def named(path: str, function: HookFunction) -> HookFunction:
-        def call(node: fx.Node, args: Args, kwargs: Kwargs, *output: object) -> object:
-            name = join(path, node.meta[nodes.FULL_NAME])
-            return function(*((node, name) if with_node else (name,)), args, kwargs, *output)
-
-        return call
-
-    def resolver(path: str, queries: list[str]) -> Resolve:
-        def resolve(graphs: Sequence[fx.Graph], root: nn.Module) -> list[Hook]:
-            sites = _every_site(graphs, root) if where is None else _sites(queries, graphs, root)
-            return [
-                Hook(site, named(path, function), before, optional=True, with_kwargs=True)
-                for site in sites
-                for function, before in ((on_end, False), (on_start, True))
-                if _problem(site, before, graphs) is None
-            ]
-
-        return resolve
-
-    return add_by_name(model, "**" if where is None else where, resolver, optional=True)
+    values = observing.EVERY_VALUE if where is None else where
+    return observing.observe(model, adapted(on_start), adapted(on_end), values=values)
 
 
 def add_by_name(
     model: nn.Module,
     where: Names,
     resolver: Callable[[str, list[str]], Resolve],
+    handle: NodeHookHandle,
     optional: bool = False,
-) -> NodeHookHandle:
-    """Add the hooks of some names, all or none.
+) -> None:
+    """Add the hooks of some names, for ``handle`` to remove.
 
     Args:
         resolver: is given the path of the module that the names belong to, which is not the model
             if that holds a GraphModule, and the names within that module.
         optional: whether the hooks only record.
     """
-    queries, handle = _as_list(model, where), NodeHookHandle()
-    parts = list(_by_graph_module(model, queries))
-    errors = []
-    try:
-        for path, module, own in parts:
-            request = HookRequest(resolver(path, own), optional, any("*" in each for each in own))
-            try:
-                hooks = _add(module, request, handle)
-            except UnknownNameError as error:
-                if not all("*" in each for each in own):
-                    raise
-                errors.append(error)  # a glob need not match in each part
-                continue
-            for site in dict.fromkeys(hook.site for hook in hooks):
-                found = handle.candidates if site.is_from_glob else handle.names
-                found.append(join(path, site.name))
-        if len(errors) == len(parts):
-            raise errors[0]
-    except BaseException:
-        handle.remove()
-        raise
-    return handle
+    parts, errors = _by_graph_module(model, _as_list(model, where)), []
+    for path, queries in parts.items():
+        are_globs = ["*" in each for each in queries]
+        request = HookRequest(resolver(path, queries), optional, any(are_globs))
+        try:
+            hooks = _add(unseen.module_at(model, path), request, handle)
+        except UnknownNameError as error:
+            errors.append(error)  # a glob need not match in each part
+            if not all(are_globs) or len(errors) == len(parts):
+                raise errors[0 if all(are_globs) else -1] from None
+            continue
+        for site in {hook.site.name: hook.site for hook in hooks}.values():
+            (handle.candidates if site.is_from_glob else handle.names).append(join(path, site.name))
 
 
 def _as_list(model: nn.Module, where: Names) -> list[str]:
@@ -190,21 +168,19 @@ def _as_list(model: nn.Module, where: Names) -> list[str]:
     return queries  # type: ignore[return-value]
 
 
-def _by_graph_module(
-    model: nn.Module, queries: list[str]
-) -> Iterator[tuple[str, nn.Module, list[str]]]:
-    """Hand each name to the outermost GraphModule on its way, as in a wrapper round one."""
+def _by_graph_module(model: nn.Module, queries: list[str]) -> dict[str, list[str]]:
+    """Hand each name to the outermost GraphModule on its way, as in a wrapper round one.
+
+    If ``inner`` is one, ``inner.fc`` gives ``{"inner": ["fc"]}``. A glob may match on both sides,
+    so ``**.add`` gives ``{"inner": ["**.add"], "": ["**.add"]}``.
+    """
     if isinstance(model, fx.GraphModule):
-        yield "", model, queries
-        return
+        return {"": queries}
     found: dict[str, list[str]] = {}
     for query in (from_the_end(model, each) for each in queries):
         steps = query.split(".")
-        paths = [path for path, _ in model.named_modules()] if "*" in query else None
-        paths = sorted(nodes.prefixes([query]) - {query}) if paths is None else paths
-        inner = [
-            each for each in paths if isinstance(unseen.module_at(model, each), fx.GraphModule)
-        ]
+        paths = dict(model.named_modules()) if "*" in query else nodes.prefixes([query]) - {query}
+        inner = [p for p in paths if isinstance(unseen.module_at(model, p), fx.GraphModule)]
         for path in (each for each in inner if len(nodes.prefixes([each]) & set(inner)) == 1):
             for end in range(1, len(steps) + 1):
                 rest = ["**"] * steps[end - 1].endswith("**") + steps[end:]
@@ -213,11 +189,10 @@ def _by_graph_module(
                     break
         if "*" in query or not inner:
             found.setdefault("", []).append(query)
-    for path, own in found.items():
-        yield path, unseen.module_at(model, path), own  # type: ignore[misc]
+    return found
 
 
-def _add(module: nn.Module, request: HookRequest, handle: NodeHookHandle) -> list[Hook]:
+def _add(module: Any, request: HookRequest, handle: NodeHookHandle) -> list[Hook]:
     if isinstance(module, TracedModule) and (request.is_glob or module.graph_set().is_tentative()):
         module.graph_set().hooks.add_request(module, request, graphs_of(module))
         handle.on_removal(module, lambda gm: gm.graph_set().hooks.remove_request(gm, request))
@@ -265,8 +240,8 @@ def hooks_for(
     """One hook for each site that the names stand for. Saved modules refer to this function."""
     hooks: dict[str, Hook] = {}
     for name in [where] if isinstance(where, str) else where:
-        sites = _sites([name], graphs, root)
-        problems = [_problem(site, before, graphs) for site in sites]
+        sites = names.resolve(graphs, name, root, isinstance(root, TracedModule))
+        problems = [why_not_hookable(site, before, graphs) for site in sites]
         if all(problems):  # a glob may well match some that cannot take the hook
             raise HookError(problems[0])
         for site, problem in zip(sites, problems, strict=True):
@@ -275,22 +250,7 @@ def hooks_for(
     return list(hooks.values())
 
 
-def _sites(queries: list[str], graphs: Sequence[fx.Graph], root: nn.Module) -> list[Site]:
-    """Names may overlap, and a site then counts once."""
-    with_unseen = isinstance(root, TracedModule)
-    found = (site for each in queries for site in names.resolve(graphs, each, root, with_unseen))
-    return list({site.name: site for site in found}.values())
-
-
-def _every_site(graphs: Sequence[fx.Graph], root: nn.Module) -> list[Site]:
-    later = (names.added_sites(graphs[: end + 1], root) for end in range(len(graphs)))
-    found = [site for table in later for site in table.values() if not names.is_path(site)]
-    if isinstance(root, TracedModule) or not graphs:
-        found += names.only_unseen(graphs, unseen.operations(root, "**"), root)
-    return found
-
-
-def _problem(site: Site, before: bool, graphs: Sequence[fx.Graph]) -> str | None:
+def why_not_hookable(site: Site, before: bool, graphs: Sequence[fx.Graph]) -> str | None:
     is_part = site.is_bare and without_number(site.ending) in attention.PARTS
     if before and (is_part or site.inner is not None):
         return f"{site.name!r} has no arguments. Use register_node_hook instead."

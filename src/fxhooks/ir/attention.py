@@ -15,19 +15,14 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fxhooks.compat.attention import (
-    has_left_its_fast_path,
-    length_before_nesting,
-    multi_head_with,
-    running_layer,
-)
+from fxhooks.compat.attention import has_left_its_fast_path, length_before_nesting, multi_head_with
 from fxhooks.errors import HookError
 from fxhooks.ir import attention_steps as steps
 from fxhooks.ir import effects, node_ids, nodes
@@ -155,52 +150,62 @@ def _is_reshape(function: object, args: Sequence[Any]) -> bool:
 
 
 def run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: Hooks) -> Any:
-    """Call a function or a softmax layer, and let ``hooks`` read and replace its parts."""
-    if function in FUSED:
-        return _run_fused(hooks, *args, **kwargs)
-    if function is MULTI_HEAD:
-        output, weights = _run_multi_head(hooks, args, kwargs)
-        if has_left_its_fast_path():  # which would have put the batch first in memory
-            output = output.transpose(0, 1).contiguous().transpose(0, 1)
-        return output, weights
+    """Call a function or a softmax layer, and let ``hooks`` read and replace its parts.
+
+    The hooks of ``catching`` come after those.
+    """
     if not parts_of(function, args, kwargs):
         return function(*args, **kwargs)
-    if args:
-        args = (_fire(hooks, SCORES, args[0]), *args[1:])
-    else:
-        kwargs = kwargs | {"input": _fire(hooks, SCORES, kwargs["input"])}
-    return _fire(hooks, WEIGHTS, function(*args, **kwargs))
+    waiting = () if torch.compiler.is_dynamo_compiling() else _waiting.get()
+    hooks = (*hooks, *waiting)
+    # The steps of this attention are no attention of their own.
+    with _waited_for_by(()) if waiting else contextlib.nullcontext():
+        if function in FUSED:
+            return _run_fused(hooks, *args, **kwargs)
+        if function is MULTI_HEAD:
+            output, weights = _run_multi_head(hooks, args, kwargs)
+            if has_left_its_fast_path():  # which would have put the batch first in memory
+                output = output.transpose(0, 1).contiguous().transpose(0, 1)
+            return output, weights
+        if args:
+            args = (_fire(hooks, SCORES, args[0]), *args[1:])
+        else:
+            kwargs = kwargs | {"input": _fire(hooks, SCORES, kwargs["input"])}
+        return _fire(hooks, WEIGHTS, function(*args, **kwargs))
 
 
-def run_layer(
-    layer: nn.MultiheadAttention,
-    forward: Callable[..., Any],
-    args: Args,
-    kwargs: Kwargs,
-    hooks: Hooks,
-) -> Any:
-    """``run`` for a multi-head layer. ``forward`` is its bound method, or a wrapper round that.
+def run_layer(layer: Any, forward: Any, args: Args, kwargs: Kwargs, hooks: Hooks) -> Any:
+    """``run`` for a multi-head layer. ``forward`` is its bound method, or a wrapper round that."""
+    with catching(hooks):
+        return unnested(layer, forward, *args, **kwargs)
 
-    In inference the layer may have a fast path, which has no parts. Only that takes nested
+
+def watching(layer: Any, visit: Visit, last: bool = False, part: str = WEIGHTS) -> Any:
+    parts = __import__("importlib").import_module("fxhooks.eager.parts")
+    return parts.watching(layer, part, visit, last)
+
+
+def unnested(layer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a multi-head layer's ``forward``, which is about to lose its fast path.
+
+    That path has no parts, and any function mode turns it off. But only that path takes nested
     tensors, as ``nn.TransformerEncoder`` makes of a padded batch, so they are padded again here.
     """
+    query = args[0] if args else kwargs.get("query")
+    if not getattr(query, "is_nested", False):
+        return forward(*args, **kwargs)
     given = _LAYER_SIGNATURE.bind(layer, *args, **kwargs).arguments
-    query = given["query"]
-    lengths = [len(each) for each in query.unbind()] if query.is_nested else None
-    if lengths is not None:
-        size = len(lengths), length_before_nesting() or max(lengths), layer.embed_dim
-        padded = query.to_padded_tensor(0.0, size)
-        positions = torch.arange(padded.size(1), device=padded.device)
-        is_padding = positions >= positions.new_tensor(lengths)[:, None]
-        given |= {"query": padded, "key": padded, "value": padded, "key_padding_mask": is_padding}
+    rows = given["query"].unbind()
+    lengths = [len(each) for each in rows]
+    size = len(rows), length_before_nesting() or max(lengths), layer.embed_dim
+    padded = given["query"].to_padded_tensor(0.0, size)
+    positions = torch.arange(padded.size(1), device=padded.device)
+    is_padding = positions >= positions.new_tensor(lengths)[:, None]
+    given |= {"query": padded, "key": padded, "value": padded, "key_padding_mask": is_padding}
     del given["self"]
-    watchers = (_Watcher(layer, part, visit) for part, visit in hooks)
-    with _watched_by((*_watchers.get(), *watchers)), _Watch():
-        output, weights = forward(**given)
-    if lengths is not None:
-        rows = [row[:length] for row, length in zip(output, lengths, strict=True)]
-        output = torch.nested.as_nested_tensor(rows)
-    return output, weights
+    output, weights = forward(**given)
+    rows = [row[:length] for row, length in zip(output, lengths, strict=True)]
+    return torch.nested.as_nested_tensor(rows), weights
 
 
 def _run_fused(hooks: Hooks, *args: Any, **kwargs: Any) -> Tensor:
@@ -315,54 +320,34 @@ class Weights:
     part: str = WEIGHTS
 
 
-class _Watcher(NamedTuple):
-    layer: nn.Module | None
-    part: str
-    visit: Visit
-    last: bool = False
-
-
-_watchers: ContextVar[tuple[_Watcher, ...]] = ContextVar("fxhooks_attention_watchers", default=())
+_waiting: ContextVar[Hooks] = ContextVar("fxhooks_attention_hooks", default=())
 
 
 @contextlib.contextmanager
-def watching(
-    layer: nn.Module | None, visit: Visit, last: bool = False, part: str = WEIGHTS
-) -> Iterator[None]:
-    """Watch the attention of ``layer``, or with ``None`` every attention.
+def catching(hooks: Hooks) -> Iterator[None]:
+    """Meanwhile, run each attention in this thread with these hooks, and then those outside.
 
-    Watchers come in the order in which they began, except for those that ask to be last.
+    It opens a function mode, under which PyTorch's layers leave their fast paths. So it is only for
+    a call that is nothing but an attention: see ``eager/parts.py`` for a layer inside other code.
     """
-    with _watched_by((*_watchers.get(), _Watcher(layer, part, visit, last))), _Watch():
+    with _waited_for_by((*hooks, *_waiting.get())), _Catch():
         yield
 
 
 @contextlib.contextmanager
-def _watched_by(watchers: tuple[_Watcher, ...]) -> Iterator[None]:
-    token = _watchers.set(watchers)
+def _waited_for_by(hooks: Hooks) -> Iterator[None]:
+    token = _waiting.set(hooks)
     try:
         yield
     finally:
-        _watchers.reset(token)
+        _waiting.reset(token)
 
 
-class _Watch(TorchFunctionMode):
-    """Catches attention. Under any such mode, PyTorch's layers also leave their fast paths.
-
-    The innermost one serves all watchers, since ``run`` never makes the call that it replaces.
-    """
-
+class _Catch(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> object:
-        kwargs = kwargs or {}
-        if not parts_of(func, args, kwargs):
-            return func(*args, **kwargs)
-        layer = running_layer() if func is MULTI_HEAD else None
-        watchers = sorted(_watchers.get(), key=lambda each: each.last)
-        hooks = [(each.part, each.visit) for each in watchers if each.layer in (None, layer)]
-        with _watched_by(()):  # the steps of this attention are no attention of their own
-            return run(func, args, kwargs, hooks) if hooks else func(*args, **kwargs)
+        return run(func, args, kwargs or {}, ()) if _waiting.get() else func(*args, **kwargs or {})
 
 
 # Parts as nodes

@@ -115,7 +115,7 @@ class ModuleRecorder:
     def before(self, source: object, args: Args, kwargs: object = None) -> None:
         """Copy the arguments now, since the module or the node may overwrite them."""
         if self.has_input and self.io_dict is not None and not _is_repeat():
-            self._inputs[_thread()] = args, self._snapshot("input", args)
+            self._inputs[_thread()] = args, self._snapshot(args)
 
     def after_node(self, name: str, args: Args, kwargs: object, output: object) -> None:
         self.after(name, args, output)
@@ -128,10 +128,10 @@ class ModuleRecorder:
         if self.has_input:
             given, snapshot = self._inputs.pop(_thread(), ((), None))
             if snapshot is None or len(given) != len(args) or not all(map(is_, given, args)):
-                snapshot = self._snapshot("input", args)  # a later pre-hook has replaced them
+                snapshot = self._snapshot(args)  # a later pre-hook has replaced them
             self._store(entry, "input", device, snapshot)
         if self.has_output:
-            self._store(entry, "output", device, self._snapshot("output", output))
+            self._store(entry, "output", device, self._snapshot(output))
 
     def after_patch(self, name: str, args: Args, kwargs: object, output: object) -> None:
         """Take the module's output again, as a node hook has left it."""
@@ -139,10 +139,10 @@ class ModuleRecorder:
             entry, device = self.io_dict[self.path], _device_key(output)
             if self.accumulates:
                 entry["output"].data[device].pop()
-            self._store(entry, "output", device, self._snapshot("output", output))
+            self._store(entry, "output", device, self._snapshot(output))
 
-    def _snapshot(self, kind: str, value: object) -> KeptValue:
-        return KeptValue(unwrap_single(value), self._copier, (self.path, kind))
+    def _snapshot(self, value: object) -> KeptValue:
+        return KeptValue(unwrap_single(value), self._copier)
 
     def _store(self, entry: dict[str, Any], kind: str, device: object, value: KeptValue) -> None:
         if kind not in entry:
@@ -380,14 +380,12 @@ class ForwardHookManager:
             self.hook_list.pop()[1].remove()
         self._recorders.clear()
         self._records.clear()
-        self._copier.forget()
         self._accumulating_module_paths.clear()
         self._stacking_module_paths.clear()
 
     def _drop_values(self) -> None:
         for entry in self._records.values():
             entry.clear()
-        self._copier.forget()
 
     def _merge(self, path: str, by_device: dict[int | str | None, Any]) -> object:
         keys = sorted(by_device, key=lambda key: key if isinstance(key, int) else float("inf"))

@@ -26,7 +26,7 @@ from fxhooks.objects.nesting import Args, Kwargs, map_tensors
 from fxhooks.objects.selection import glob
 from fxhooks.recording import threads
 from fxhooks.recording.aliases import Aliases, memory_of
-from fxhooks.recording.copies import Copier
+from fxhooks.recording.copies import Copier, map_record
 from fxhooks.recording.manager import IoDict, unwrap_single
 from fxhooks.recording.probes import Probed, differentiate, with_zero
 from fxhooks.recording.targets import ignore, patches_of_outputs
@@ -127,7 +127,6 @@ class Recording:
             self._undo.close()
         self._calls.clear()
         self._open_calls.clear()
-        self._copier.forget()
         self._aliases, self._zero, self._backward = Aliases(), None, None
 
     def _add_hooks(self) -> None:
@@ -371,16 +370,16 @@ class Recording:
         if key in self._plan.keys and not is_recomputing():
             self._saw_transform = self._saw_transform or compat.inside_transform()
             value = unwrap_single(value)
-            call.values[key] = self._copier.copy(value, (name, key), self._stored, self._held)
+            call.values[key] = map_record(self._stored, self._held, value)
 
     def _stored(self, tensor: Tensor) -> object:
         tensor = tensor.detach() if self._detaches else tensor
         return tensor.clone() if self._plan.keep is None else self._kept(tensor)
 
-    def _held(self, tensor: Tensor) -> Tensor:
+    def _held(self, tensor: Tensor, slot: Any) -> Tensor:
         """The copy of a tensor inside a plain object. ``keep`` was not written for those."""
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self._detaches):
-            return self._copier.shared_clone(tensor)
+            return self._copier.clone(tensor, slot)
 
     def _kept(self, tensor: Tensor) -> object:
         if self._plan.keep is None:
