@@ -36,6 +36,7 @@ from fxhooks.tracing.modules.checkpoints import Checkpoints
 from fxhooks.tracing.modules.inputs import Inputs
 from fxhooks.tracing.modules.whole_functions import WholeFunctions
 from fxhooks.tracing.modules.writes import Writes
+from fxhooks.tracing.numbering import number_items_last
 from fxhooks.tracing.options import Args, Kwargs, Options
 from fxhooks.tracing.plan import Plan
 from fxhooks.tracing.rules import Treatment
@@ -145,6 +146,8 @@ class Trace:
         self.inputs.finish()
         self.branching.check_all_were_reached()
         self.builder.finish(root)
+        stock_leaves = options.leaves if options.like_stock else ()
+        number_items_last(self.builder.tracer.graph, root, stock_leaves)
         # The log must not keep the examples or the model alive.
         args_again, kwargs_again, concrete = sketch(given)
         again = dataclasses.replace(
