@@ -272,3 +272,33 @@ def test_what_the_mode_cannot_see_shifts_no_name(parent, child, name):
     want = values_of(fxhooks.symbolic_trace(model, example_args=(x,)), f"child.{name}", x)
     assert len(want) == 1
     torch.testing.assert_close(values_of(model, f"child.{name}", x), want)
+
+
+def pair(x):
+    return x.sin(), (x.cos(), 1)
+
+
+def slices_after_a_child(self, x):
+    first, (second, _) = self.child(x)
+    return first[0] + second[1:]
+
+
+@pytest.mark.parametrize("with_examples", [False, True])
+@pytest.mark.parametrize("name", ["getitem", "getitem_1"])
+def test_a_name_does_not_depend_on_whether_a_child_is_kept_whole(name, with_examples):
+    model, x = module(slices_after_a_child, child=module(lambda self, x: pair(x))), data()
+    examples = (x,) if with_examples else None
+    traced = fxhooks.symbolic_trace(model, example_args=examples, leaf_modules="child")
+    want = [x.sin()[0] if name == "getitem" else x.cos()[1:]]
+    torch.testing.assert_close([values_of(net, name, x) for net in (model, traced)], [want] * 2)
+
+
+def test_a_name_does_not_depend_on_whether_a_function_is_kept_whole():
+    def helper(x, is_careful):
+        return pair(x) if not is_careful or x.sum() > -1e9 else None
+
+    x = data()
+    for is_careful in (False, True):
+        model = module(lambda self, x: helper(x, self.is_careful)[0][1], is_careful=is_careful)
+        traced = fxhooks.symbolic_trace(nn.Sequential(model), example_args=(x,))
+        torch.testing.assert_close(values_of(traced, "0.getitem", x), [x.sin()[1]])

@@ -17,19 +17,18 @@ _CHECKPOINT = "torch.utils.checkpoint"
 _COMPOSABLE = "torch.distributed._composable.checkpoint_activation"
 
 
-def open_checkpoints(
-    frame: FrameType | None, until: int = 0
-) -> Iterator[tuple[object, str, FrameType | None]]:
-    """Each checkpoint whose forward pass is running at ``frame``, innermost first.
-
-    Args:
-        until: the id of a frame above which not to look.
+def open_checkpoints() -> Iterator[tuple[object, str, FrameType | None]]:
+    """Each checkpoint whose forward pass is running in this thread, innermost first.
 
     Yields:
         The object and the attribute that hold the function, and the frame that opened the
         checkpoint. A composable checkpoint is opened by a pre-hook, and has no such frame.
     """
-    while frame is not None and id(frame) != until:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    # A checkpoint sets such hooks, or is an autograd.Function, which turns forward mode off.
+    in_a_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    frame = sys._getframe(1) if hooks is not None or in_a_function else None
+    while frame is not None:
         if frame.f_globals.get("__name__") == _CHECKPOINT:
             local = frame.f_locals
             steps = getattr(local.get("gen"), "gi_frame", None)
@@ -43,7 +42,6 @@ def open_checkpoints(
                 context.apply = functools.partial(_apply, weakref.ref(context))
             yield context, "apply", frame
         frame = frame.f_back
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     if hooks is not None and getattr(hooks[0], "__module__", None) == _CHECKPOINT:
         cells = dict(zip(hooks[0].__code__.co_freevars, hooks[0].__closure__ or (), strict=True))
         if "frame" in cells:

@@ -6,12 +6,13 @@ import inspect
 import sys
 import traceback
 from types import CodeType, FrameType
+from typing import Any
 
 import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
-from fxhooks.compat.nn_internals import MODULE_CALL
+from fxhooks.compat.nn_internals import MODULE_CALL, MODULE_CALL_IMPL
 
 REPLICATE = "_replicate_for_data_parallel"  # the method with which DataParallel copies a module
 GET_NAME = "_get_name"  # the one method of its root that stock FX calls before `forward`
@@ -54,18 +55,22 @@ def called_module(frame: FrameType) -> nn.Module | None:
     return frame.f_locals.get("self") if is_call else None
 
 
+# The function inside `nn.Module`'s call that runs both the hooks and `forward`
+HOOKED_CALL: Any = next(
+    (each for each in MODULE_CALL_IMPL.__code__.co_consts if isinstance(each, CodeType)), None
+)
+
+
 def is_running_a_module_hook(frame: FrameType) -> bool:
-    """Whether PyTorch runs a module's hooks from this frame, and is not in ``forward``."""
-    code = frame.f_code
-    if code.co_name != "inner" or code.co_filename != nn.modules.module.__file__:
-        return False
-    return frame.f_lineno not in _lines_that_name(code, "forward_call")
+    """Whether a frame of ``HOOKED_CALL`` is in a hook, and not in ``forward``."""
+    return frame.f_lineno not in _lines_that_call_forward()
 
 
 @functools.cache
-def _lines_that_name(code: CodeType, variable: str) -> set[int | None]:
-    offsets = [each.offset for each in dis.get_instructions(code) if each.argval == variable]
-    return {line for start, end, line in code.co_lines() for at in offsets if start <= at < end}
+def _lines_that_call_forward() -> set[int | None]:
+    offsets = [at.offset for at in dis.get_instructions(HOOKED_CALL) if at.argval == "forward_call"]
+    lines = HOOKED_CALL.co_lines()
+    return {line for start, end, line in lines for at in offsets if start <= at < end}
 
 
 def operator_names() -> set[str]:

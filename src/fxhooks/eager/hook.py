@@ -143,6 +143,12 @@ class AtNode:
         return output
 
 
+def hooked(call: Callable[..., object], node: fx.Node, hooks: list[Hook]) -> Callable[..., object]:
+    """``call`` with these hooks round it, which are given ``node`` for it."""
+    at_node = AtNode(node, hooks)
+    return lambda *args, **kwargs: at_node.around(call, args, kwargs)
+
+
 class _Method:
     """The target of a ``call_method`` node, as a function."""
 

@@ -13,7 +13,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from typing import Any
 
 from torch import fx, nn
 from torch.compiler import is_dynamo_compiling
@@ -23,12 +23,12 @@ from fxhooks.compat.checkpoints import is_recomputing
 from fxhooks.compat.function_modes import FX_TRACE, GET_NAME, called_module, is_stock_tracing
 from fxhooks.eager import switches
 from fxhooks.eager.hook import Hook
-from fxhooks.eager.scope import Resolved, Scope
+from fxhooks.eager.scope import Resolved, Scope, modules_below
 from fxhooks.eager.switches import Call, Wrappers
 from fxhooks.eager.targets import targets_of
 from fxhooks.errors import HookError
 from fxhooks.ir import nodes
-from fxhooks.ir.unseen import can_be_called, module_at
+from fxhooks.ir.unseen import can_be_called
 from fxhooks.objects.copies import OwnForward, forward_of, rebound
 
 _lock = threading.RLock()
@@ -96,10 +96,8 @@ class Trigger(OwnForward):
         if is_dynamo_compiling():
             return lock.uncompiled(self, *args, **kwargs)
         caller = called_module(sys._getframe(1))
-        if caller not in (None, self.module) and vars(caller).get("forward") is self:
-            return rebound(cast(nn.Module, caller)).forward(
-                *args, **kwargs
-            )  # `copy.copy` has made that module
+        if caller is not None and caller is not self.module and vars(caller).get("forward") is self:
+            return rebound(caller).forward(*args, **kwargs)  # `copy.copy` has made that module
         call = self.__wrapped__
         for hooks, path in () if lock.is_tracing() else list(self.paths.items()):
             scope = switches.handler_of(hooks)
@@ -120,10 +118,9 @@ class Trigger(OwnForward):
                 self.uninstall()
 
     def _enter(self, scope: Scope, forward: Call, /, *args: object, **kwargs: object) -> object:
-        def proceed(wrappers: Wrappers, /, *args: object, **kwargs: object) -> object:
-            return switches.wrapped(forward, wrappers)(*args, **kwargs)
-
-        return scope.handle(self.module, proceed, (), args, kwargs)
+        wrappers: Wrappers = []
+        call = functools.partial(switches.call_wrapped, forward, wrappers)
+        return scope.handle(self.module, call, wrappers, *args, **kwargs)
 
     def _open_scope(
         self, hooks: LastingHooks, path: str, forward: Call, /, *args: object, **kwargs: object
@@ -132,14 +129,11 @@ class Trigger(OwnForward):
             raise _lost_in_trace(hooks)
         if is_recomputing():  # a forward pass that had these hooks would have left a scope
             return forward(*args, **kwargs)
-        targets, modules = hooks.targets, {path: self.module}
-        for each in targets:
-            if each != path and nodes.is_within(each, path):
-                module = module_at(self.module, each[len(path) :].lstrip("."))
-                if module is not None and (hooks in _paths(module) or not can_be_called(module)):
-                    modules[each] = module
-        scope = Scope(hooks, targets, modules, hooks.resolved)
-        scope.is_lasting = True
+        # A module that has taken the place of a hooked one has no trigger, and none of its hooks.
+        found = modules_below(self.module, hooks.targets, path)
+        modules = {p: m for p, m in found.items() if hooks in _paths(m) or not can_be_called(m)}
+        modules[path] = self.module
+        scope = Scope(hooks, hooks.targets, modules, hooks.resolved, is_lasting=True)
         with scope.in_force():
             return self._enter(scope, forward, *args, **kwargs)
 
@@ -165,13 +159,14 @@ def inherited_by(module: nn.Module) -> Iterator[Hook]:
 def add(root: nn.Module, added: Iterable[Hook]) -> None:
     with _lock:
         # A hook stays with its module. If that has moved, its old path now means another.
-        found = (hooks for hooks in sets_on(root)[-1:] if _is_in_place(root, hooks))
-        hooks = next(found, None) or LastingHooks()
+        hooks = (sets_on(root) or [LastingHooks()])[-1]
+        if not all(hooks in _paths(module) for module in _holders(root, hooks).values()):
+            hooks = LastingHooks()
         hooks._set((*hooks.hooks, *added))
-        for path, module in _modules_of(root, hooks):
-            trigger = forward_of(module) or Trigger(module).install()
-            cast(Trigger, trigger).paths.setdefault(hooks, path)
-            hooks.triggers.add(cast(Trigger, trigger))
+        for path, module in _holders(root, hooks).items():
+            trigger: Any = forward_of(module) or Trigger(module).install()
+            trigger.paths.setdefault(hooks, path)
+            hooks.triggers.add(trigger)
 
 
 def remove(root: nn.Module, gone: Iterable[Hook]) -> None:
@@ -183,15 +178,10 @@ def remove(root: nn.Module, gone: Iterable[Hook]) -> None:
                 trigger.leave(hooks)
 
 
-def _modules_of(root: nn.Module, hooks: LastingHooks) -> Iterator[tuple[str, nn.Module]]:
-    for path in sorted(hooks.targets):
-        module = module_at(root, path)
-        if module is not None and (not path or can_be_called(module)):
-            yield path, module
-
-
-def _is_in_place(root: nn.Module, hooks: LastingHooks) -> bool:
-    return all(hooks in _paths(module) for _, module in _modules_of(root, hooks))
+def _holders(root: nn.Module, hooks: LastingHooks) -> dict[str, nn.Module]:
+    """The modules that need a trigger, by path."""
+    found = modules_below(root, hooks.targets)
+    return {path: module for path, module in found.items() if not path or can_be_called(module)}
 
 
 def _paths(module: nn.Module) -> dict[LastingHooks, str]:

@@ -1,17 +1,18 @@
 """What a trace would call an operation that a torch function mode has seen."""
 
-import contextlib
 import dis
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType, FunctionType
 
 import torch
 
 from fxhooks import lock
-from fxhooks.autowrap import EINOPS
+from fxhooks.compat import dispatcher
+from fxhooks.eager.patches import SharedPatch
+from fxhooks.eager.switches import OwnCodeMode
 from fxhooks.ir.torchvision_names import without_number
 from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.tracing.cpython.patching import Patcher
@@ -83,41 +84,21 @@ def also_applies_to_numbers(stem: str) -> bool:
     return stem != "matmul" and (hasattr(operator, stem) or hasattr(math, stem) or stem == "round")
 
 
-class _EinopsCatcher:
-    """While any thread needs it, each einops call goes to the innermost mode as one operation.
-
-    A mode would otherwise see the reshapes and permutations that einops makes. Models import these
-    functions by name, so it is their code that is replaced, as the tracer does.
-    """
-
-    def __init__(self) -> None:
-        self._users = 0
-        self._patcher = Patcher()
-
-    @contextlib.contextmanager
-    def __call__(self, is_watching: Callable[[], bool]) -> Iterator[None]:
-        with lock.held():  # a trace in another thread replaces the same code
-            self._users += 1
-            for function in EINOPS.values() if self._users == 1 else ():
-                self._patcher.redirect(function, functools.partial(_caught, is_watching, function))
-        try:
-            yield
-        finally:
-            with lock.held():
-                self._users -= 1
-                if not self._users:
-                    self._patcher.undo()
-
-
-def _caught(
-    is_watching: Callable[[], bool], public: FunctionType, original: FunctionType
-) -> Callable[..., object]:
-    def call(*args: object, **kwargs: object) -> object:
-        if is_watching():
-            return torch.overrides.handle_torch_function(public, (), *args, **kwargs)
+def _send_to_mode(function: FunctionType) -> Callable[[], None]:
+    def call(original: FunctionType, /, *args: object, **kwargs: object) -> object:
+        if isinstance(dispatcher.innermost_function_mode(), OwnCodeMode):
+            return torch.overrides.handle_torch_function(function, (), *args, **kwargs)
         return original(*args, **kwargs)
 
-    return call
+    # Models import these functions by name, so it is their code that is replaced.
+    patcher = Patcher()
+    patcher.redirect(function, lambda original: functools.partial(call, original))
+    return patcher.undo
 
 
-einops_as_operations = _EinopsCatcher()
+# A trace in another thread replaces the same code, hence its lock.
+as_operations = SharedPatch(_send_to_mode, lock.held).on
+"""A context in which a mode sees each call of some Python functions as one operation.
+
+It would otherwise see the reshapes and permutations that an einops call makes.
+"""

@@ -11,7 +11,6 @@ A name that was given in full is then pinned to that address, so that it stays t
 call that takes another path, as it does on a traced module.
 """
 
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -21,8 +20,9 @@ import operator
 import sys
 import threading
 import traceback
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from types import CodeType, FrameType
 from typing import Any
 
@@ -31,16 +31,18 @@ from torch import fx, nn
 
 from fxhooks import shims
 from fxhooks.assumptions.facts import own_method
-from fxhooks.compat import dispatcher, nn_internals
+from fxhooks.autowrap import EINOPS
+from fxhooks.compat import nn_internals
 from fxhooks.compat.nn_internals import buffer_table, parameter_table
 from fxhooks.eager import operations, switches
-from fxhooks.eager.hook import AtNode, lone_node
+from fxhooks.eager.hook import hooked, lone_node
 from fxhooks.eager.naming import Naming
 from fxhooks.eager.switches import Call, OwnCodeMode
 from fxhooks.eager.targets import Target
 from fxhooks.errors import HookError
 from fxhooks.ir import attention, effects, nodes
 from fxhooks.ir.nodes import Address, Lines, NodeHook
+from fxhooks.ir.sites import Site
 from fxhooks.ir.torchvision_names import without_number
 from fxhooks.ir.unseen import can_be_called, is_hook_point
 from fxhooks.objects.copies import class_forward
@@ -56,7 +58,10 @@ class Pass:
     """What has happened since the outermost of the modules with hooks in them was called.
 
     Attributes:
-        modules: gives the paths of each module under the outermost one.
+        root: that module.
+        naming: missing in a recomputation, which only repeats what has its name already.
+        pins: the address that each full name stands for. It outlasts the pass.
+        before_change: is called before anything is counted.
         calls: how often each module has been called, by path.
         counts: how many operations each module has made, by path and stem.
         unsure: the keys of ``counts`` for which a trace may count otherwise.
@@ -65,11 +70,12 @@ class Pass:
         open: the paths of the modules whose calls are under way.
         callers: those modules.
         own_code: that of the innermost module, if it is being watched.
-        searched: the id of the running frame above which all checkpoints have been noted.
     """
 
+    root: nn.Module
     naming: Naming | None
-    modules: Callable[[], Mapping[nn.Module, list[str]]]
+    pins: dict[str, Address | None]
+    before_change: Callable[[], None]
     calls: Counter[str] = dataclasses.field(default_factory=Counter)
     counts: Counter[tuple[str, str]] = dataclasses.field(default_factory=Counter)
     unsure: set[tuple[str, str]] = dataclasses.field(default_factory=set)
@@ -78,11 +84,23 @@ class Pass:
     open: tuple[str, ...] = ()
     callers: tuple[nn.Module, ...] = ()
     own_code: "OwnCode | None" = None
-    searched: int = 0
+
+    @functools.cached_property
+    def paths(self) -> dict[nn.Module, list[str]]:
+        """The paths of each module under the root."""
+        found = defaultdict(list)
+        for path, module in self.root.named_modules(remove_duplicate=False):
+            found[module].append(path)
+        return dict(found)
+
+    def start_again(self, path: str) -> None:
+        """Number a module's calls and operations from zero."""
+        self.calls[path] = 0
+        self.counts = Counter({key: count for key, count in self.counts.items() if key[0] != path})
 
     def snapshot(self, frame: FrameType | None) -> "Pass":
         """A copy from which a checkpoint that was opened at ``frame`` can start again."""
-        result = dataclasses.replace(self, naming=None, own_code=None, searched=0)
+        result = dataclasses.replace(self, naming=None, own_code=None)
         result.calls, result.counts = self.calls.copy(), self.counts.copy()
         if self.own_code is not None:
             result.own_code = self.own_code.resumed(result, frame)
@@ -93,8 +111,6 @@ class OwnCode:
     """One call of the module at ``path``, with the counts of the operations in it so far.
 
     Args:
-        pins: the address that each full name stands for. It outlasts the pass.
-        before_change: is called before anything is counted.
         outer_lines: set if only a function of the module's code will run, as one node of a graph
             or as a recomputation. They lead from ``forward`` to that function.
     """
@@ -106,14 +122,11 @@ class OwnCode:
         call: int,
         target: Target,
         state: Pass,
-        pins: dict[str, Address | None],
-        before_change: Callable[[], None],
         outer_lines: Lines | None = None,
         method: str = "forward",
     ) -> None:
         self.module, self.path, self.call, self.target = module, path, call, target
-        self.state, self.pins, self.before_change = state, pins, before_change
-        self.outer_lines = outer_lines
+        self.state, self.outer_lines = state, outer_lines
         self.body = _innermost_code(own_method(module, method))
         self.decorators = codes_of(class_forward(module))[:-1]
         self.children = dict(_callable_children(module))
@@ -145,15 +158,11 @@ class OwnCode:
         sizes = [each for each in held if type(each) is not float]
         self.holds_numbers = self.call > 0 or _has_numbers([*given, *sizes])
         others = _running.calls
-        needs_einops = operations.einops_as_operations if target.needs_einops else None
+        # A trace holds the lock that einops' patch takes, so do without that if possible.
+        einops = operations.as_operations(EINOPS.values()) if target.needs_einops else nullcontext()
         try:
-            state.own_code = self
-            _running.calls = (*others, self)
-            with (
-                switches.switched(self.children),
-                (needs_einops or contextlib.nullcontext)(_is_watching),
-                _OperationWatch(self),
-            ):
+            state.own_code, _running.calls = self, (*others, self)
+            with switches.switched(self.children), einops, _OperationWatch(self):
                 return function(*args, **kwargs)
         except _HookFailed as carrier:
             raise carrier.args[0] from None
@@ -213,7 +222,7 @@ class OwnCode:
         in_decorators = 0  # how many of them lie in the decorators of `forward`, or below
         while frame is not None and id(code := frame.f_code) not in _NOT_OWN_CODE:
             # A trace goes through a module that is no part of the model, as through a function.
-            if code is _MODULE_CALL and frame.f_locals["self"] in self.state.modules():
+            if code is _MODULE_CALL and frame.f_locals["self"] in self.state.paths:
                 return None
             if code is _RUN:
                 if self.outer_lines is not None or self.body is None:
@@ -241,7 +250,7 @@ class OwnCode:
             return call
         if (lines := self._lines(caller)) is None:
             return call
-        self.before_change()
+        self.state.before_change()
         address = Address(self.path, self.call, lines, operation, self.turns[lines, operation])
         self.turns[lines, operation] += 1
         stem = operations.stem_of(stem)
@@ -252,69 +261,48 @@ class OwnCode:
         if not is_sure or len(lines) > 1 or stem in map(without_number, self.children.values()):
             state.unsure.add(key)
         counted = f"{stem}_{count}" if count else stem
-        is_first_call = isinstance(subject, nn.Module) and not count
+        is_call = isinstance(subject, nn.Module)
 
         def ending() -> str | None:
             if address not in state.endings:
-                is_unsure = key in state.unsure
-                is_call = isinstance(subject, nn.Module)
-                state.endings[address] = self._traced(address, count, counted, is_unsure, is_call)
+                naming = state.naming if key in state.unsure else None
+                found = naming and naming.ending(self.module, address, count, counted, is_call)
+                state.endings[address] = found if naming else counted
             return state.endings[address]
 
-        hooks, name = [], ""
-        for hook in self.target.on_operations:
-            site = hook.site
+        def name_for(site: Site) -> str | None:
             if not site.is_bare:
-                found = site.name if site.address == address else None
-            elif "*" in site.ending:  # a layer's first call goes by its path, as a module
-                own = None if is_first_call else ending()
-                found = own and glob(site.ending).fullmatch(own) and join(self.path, own)
-            else:
-                is_it = stem in operations.stems_named(
-                    without_number(site.ending)
-                ) and self._is_named(site.name, address, counted, ending)
-                found = site.name if is_it else None
-            if found:
-                hooks.append(hook)
-                name = found
-        if not hooks:
+                return site.name if site.address == address else None
+            if "*" in site.ending:  # a layer's first call goes by its path, as a module
+                own = None if is_call and not count else ending()
+                return join(self.path, own) if own and glob(site.ending).fullmatch(own) else None
+            has_stem = stem in operations.stems_named(without_number(site.ending))
+            is_it = has_stem and self._is_named(site.name, address, counted, ending)
+            return site.name if is_it else None
+
+        named = {hook: name for hook in self.target.on_operations if (name := name_for(hook.site))}
+        if not named:
             return call
-        at_node = AtNode(_node_for(name, subject, caller), hooks)
-        return lambda *args, **kwargs: at_node.around(call, args, kwargs)
+        return hooked(call, _node_for([*named.values()][-1], subject, caller), list(named))
 
     def _is_named(
         self, name: str, address: Address, counted: str, ending: Callable[[], str | None]
     ) -> bool:
         """Whether a name that was given in full stands for the operation at ``address``."""
-        if name not in self.pins:
-            own, naming = ending(), self.state.naming
-            other = own and naming and naming.other_name(self.module, own)
-            is_it = name in (own and join(self.path, own), other and join(self.path, other))
-            if is_it:
-                self.pins[name] = address
-            return is_it
-        is_pinned, is_counted = self.pins[name] == address, join(self.path, counted) == name
-        if is_pinned != is_counted and self.pins[name] is not None:
-            naming = self.state.naming
-            if naming is None or naming.names().opens(self.module):
+        pins, naming = self.state.pins, self.state.naming
+        if name not in pins:
+            own = ending()
+            alias = own and naming and naming.alias(self.module, own)
+            if name not in (own and join(self.path, own), alias and join(self.path, alias)):
+                return False
+            pins[name] = address
+            return True
+        is_pinned, is_counted = pins[name] == address, join(self.path, counted) == name
+        if is_pinned != is_counted and pins[name] is not None:
+            if naming is None or naming.of(self.module) is not None:
                 return is_pinned
-            self.pins[name] = None  # in a leaf, the count decides in each call
+            pins[name] = None  # in a leaf, the count decides in each call
         return is_counted
-
-    def _traced(
-        self, address: Address, count: int, counted: str, is_unsure: bool, is_call: bool
-    ) -> str | None:
-        naming = self.state.naming
-        if not is_unsure or naming is None:
-            return counted
-        names = naming.names()
-        if not names.agrees(self.module, address, count):
-            names = naming.fresh_names()
-        return (
-            names.ending(self.module, address, count, is_call)
-            if names.opens(self.module)
-            else counted
-        )
 
     # Attention
 
@@ -324,7 +312,7 @@ class OwnCode:
         parts = attention.parts_of(subject, args, kwargs)
         if self._lines(caller) is None or (parts == _SOFTMAX and self._has_fused_attention()):
             return call
-        self.before_change()
+        self.state.before_change()
         # Hooks of another root may watch this call too. Their mode will not see the attention.
         inward = itertools.takewhile(lambda each: each.module is self.module, _running.calls[::-1])
         peers = list(inward)[::-1]
@@ -345,7 +333,8 @@ class OwnCode:
         """A softmax beside a fused attention is something else, such as a gate."""
         naming = self.state.naming
         may_have = self.body is not None and attention.FUSED[0].__name__ in self.body.co_names
-        return may_have and naming is not None and naming.names().has_fused_attention(self.module)
+        names = naming.of(self.module) if may_have and naming else None
+        return names is not None and names.has_fused_attention
 
     def _visits(self, parts: Iterable[str], subject: object) -> attention.Hooks:
         """Count an attention, and return the hooks on its parts."""
@@ -356,7 +345,7 @@ class OwnCode:
             name = join(self.path, f"{part}_{count}" if count else part)
             for hook in self.target.on_parts:
                 if glob(hook.site.name).fullmatch(name):
-                    self.pins[name] = None
+                    self.state.pins[name] = None
                     node = _node_for(name, subject, None)
                     visits.append((part, NodeHook(hook.function, node, hook.with_kwargs).on_part))
         return visits
@@ -407,10 +396,6 @@ def no_operation(name: str) -> HookError:
         "operation on tensors, but an input, a size, an item of a tuple or the result of a wrapped "
         "function. Hook the operation or the module that gives it, or call a traced module."
     )
-
-
-def _is_watching() -> bool:
-    return isinstance(dispatcher.innermost_function_mode(), _OperationWatch)
 
 
 def _node_for(name: str, subject: Any, caller: FrameType | None) -> fx.Node:

@@ -6,7 +6,6 @@ the forward pass runs, the function that the checkpoint keeps is wrapped in one 
 the state at the checkpoint's start.
 """
 
-import sys
 from collections.abc import Callable
 from types import FrameType
 
@@ -24,16 +23,13 @@ class _Recomputation:
         return self.restore(lambda: self.function(*args))
 
 
-def remember(
-    owner: object, snapshot: Callable[[FrameType | None], Restore], until: int = 0
-) -> None:
+def remember(owner: object, snapshot: Callable[[FrameType | None], Restore]) -> None:
     """Wrap each open checkpoint that ``owner`` has not wrapped yet.
 
     Call this before each change to the state, so that a checkpoint that is new to it has not
     changed that state yet. ``snapshot`` is given the frame that opened the checkpoint.
-    ``until`` is the id of a running frame that has made this call already.
     """
-    for holder, name, frame in open_checkpoints(sys._getframe(1), until):
+    for holder, name, frame in open_checkpoints():
         function = getattr(holder, name)
         if not (isinstance(function, _Recomputation) and owner in function.owners):
             setattr(holder, name, _Recomputation(owner, snapshot(frame), function))

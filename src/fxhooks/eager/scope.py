@@ -14,12 +14,12 @@ from torch import nn
 from fxhooks import shims
 from fxhooks.compat import compilers
 from fxhooks.compat.checkpoints import is_composable_checkpoint, is_custom_function
-from fxhooks.compat.function_modes import is_compiled, is_running_a_module_hook
+from fxhooks.compat.function_modes import HOOKED_CALL, is_compiled, is_running_a_module_hook
 from fxhooks.eager import operations, recomputation, switches
-from fxhooks.eager.hook import AtNode, Hook, lone_node
+from fxhooks.eager.hook import Hook, hooked, lone_node
 from fxhooks.eager.naming import Naming
 from fxhooks.eager.own_code import OwnCode, Pass, no_operation
-from fxhooks.eager.switches import Call, Proceed, Wrappers
+from fxhooks.eager.switches import Call, Wrappers
 from fxhooks.eager.targets import Target
 from fxhooks.errors import HookError, UnreachableHookWarning, callers_level
 from fxhooks.ir import nodes
@@ -61,6 +61,7 @@ class Scope:
         modules: the module at each path of ``targets``.
         calls_in_a_pass: by path, after how many calls a module's numbering starts again. A method
             such as ``generate`` may run the same modules over and over.
+        is_lasting: whether the hooks are the model's own.
     """
 
     def __init__(
@@ -70,16 +71,15 @@ class Scope:
         modules: Mapping[str, nn.Module],
         resolved: Resolved,
         calls_in_a_pass: Callable[[str], int] | None = None,
+        is_lasting: bool = False,
     ) -> None:
         self.owner, self.targets, self.resolved = owner, targets, resolved
-        self.modules = modules
-        self.calls_in_a_pass = calls_in_a_pass
+        self.modules, self.calls_in_a_pass, self.is_lasting = modules, calls_in_a_pass, is_lasting
         self.paths: dict[nn.Module, list[str]] = defaultdict(list)
         for path, module in sorted(modules.items()):
             if can_be_called(module):
                 self.paths[module].append(path)
         self.is_compiled = any(map(is_compiled, self.paths))
-        self.is_lasting = False  # whether the hooks are the model's own
         self.state: Pass | None = None
 
     @classmethod
@@ -91,9 +91,7 @@ class Scope:
         resolved: Resolved,
         calls_in_a_pass: Callable[[str], int] | None = None,
     ) -> "Scope":
-        found = {path: module_at(root, path) for path in targets}
-        modules = {path: module for path, module in found.items() if module is not None}
-        scope = cls(owner, targets, modules, resolved, calls_in_a_pass)
+        scope = cls(owner, targets, modules_below(root, targets), resolved, calls_in_a_pass)
         wrappers = (find_module(root, path) for path in targets)
         scope.is_compiled |= any(each is not None and is_compiled(each) for each in wrappers)
         return scope
@@ -108,11 +106,11 @@ class Scope:
     @contextlib.contextmanager
     def a_pass(self, root: nn.Module, method: str, args: Args, kwargs: Kwargs) -> Iterator[Pass]:
         """Number what follows from the start, as a trace of this call would."""
-        if any(self._may_need_a_trace(hook) for hook in self._operation_hooks()):
+        if any(self._unresolved(target.on_operations) for target in self.targets.values()):
             # By the time that a trace is needed, the model may have changed a cache among these.
             args, kwargs = structures.copy_with(lambda part: part, (args, kwargs), {})
-        modules = functools.cache(functools.partial(_paths_by_module, root))
-        outer, self.state = self.state, Pass(Naming(root, method, args, kwargs), modules)
+        outer, naming = self.state, Naming(root, method, args, kwargs)
+        self.state = Pass(root, naming, self.resolved.pins, self._remember)
         try:
             yield self.state
             self._report_unreached(self.state)
@@ -125,84 +123,78 @@ class Scope:
             state.calls[""], state.open, state.callers = 1, ("",), (self.modules[""],)
             if not self.targets[""].watches_own_code:
                 return function(*args, **kwargs)
-            return self._own_code("", 0, method=method).run(function, *args, **kwargs)
+            own_code = OwnCode(self.modules[""], "", 0, self.targets[""], state, method=method)
+            return own_code.run(function, *args, **kwargs)
 
     def run_whole_function(
         self, path: str, call: int, lines: Lines, function: Call, /, *args: object, **kwargs: object
     ) -> object:
         """Call a function that a graph keeps whole, as a part of the own code of its module."""
-        return self._own_code(path, call, lines).run(function, *args, **kwargs)
+        assert self.state is not None
+        own_code = OwnCode(self.modules[path], path, call, self.targets[path], self.state, lines)
+        return own_code.run(function, *args, **kwargs)
 
     # Calls of modules
 
     def handle(
-        self, module: nn.Module, proceed: Proceed, wrappers: Wrappers, args: Args, kwargs: Kwargs
+        self, module: nn.Module, call: Call, wrappers: Wrappers, /, *args: object, **kwargs: object
     ) -> object:
         if self.state is None:
             if module not in self.paths:
-                return proceed(wrappers, *args, **kwargs)
+                return call(*args, **kwargs)
             self._remember()
             with self.a_pass(module, "forward", args, kwargs):
-                return self._enter(module, proceed, wrappers, *args, **kwargs)
-        if _is_called_by_a_hook(sys._getframe()):
-            return self._aside(module, proceed, wrappers, args, kwargs)
-        call = functools.partial(self._enter, module, proceed, wrappers)
+                return self._enter(module, call, wrappers, *args, **kwargs)
+        if _is_called_by_a_hook():
+            # Such a call, as a logit lens makes of the head, is no part of the pass. A model's own
+            # hooks fire in it, as module hooks do. A traced module's do not.
+            aside = self._resumed(None) if self.is_lasting else None
+            with switches.handled_by(self.owner, aside):
+                call = functools.partial(aside.handle, module, call, wrappers) if aside else call
+                return call(*args, **kwargs)
+        call = functools.partial(self._enter, module, call, wrappers)
         caller = self.state.own_code
         if caller is not None and module in caller.children:
             return caller.child_call(module, call, args, kwargs)
         return call(*args, **kwargs)
-
-    def _aside(
-        self, module: nn.Module, proceed: Proceed, wrappers: Wrappers, args: Args, kwargs: Kwargs
-    ) -> object:
-        """A call that a hook makes, as a logit lens calls the head, is no part of the pass.
-
-        A model's own hooks fire in it, as module hooks do. A traced module's do not.
-        """
-        aside = copy.copy(self) if self.is_lasting else None
-        with switches.handled_by(self.owner, aside):
-            if aside is None:
-                return proceed(wrappers, *args, **kwargs)
-            aside.state = None
-            return aside.handle(module, proceed, wrappers, args, kwargs)
 
     def is_entered(self, module: nn.Module) -> bool:
         """Whether the innermost call that the scope has seen is one of this module."""
         return self.state is not None and self.state.callers[-1:] == (module,)
 
     def _enter(
-        self,
-        module: nn.Module,
-        proceed: Proceed,
-        wrappers: Wrappers,
-        /,
-        *args: object,
-        **kwargs: object,
+        self, module: nn.Module, call: Call, wrappers: Wrappers, /, *args: object, **kwargs: object
     ) -> object:
-        state, path = self.state, self._path_of(module)
+        state = self.state
         assert state is not None
-        outer = state.open, state.callers, state.own_code, state.searched
+        path, outer = self._path_of(module, state), (state.open, state.callers, state.own_code)
         try:
-            if path is None:
-                state.callers += (module,)
-                state.own_code = None
-                return proceed(wrappers, *args, **kwargs)
-            self._remember()
-            state.searched = id(sys._getframe())
-            if is_composable_checkpoint(module):  # it will call the module again, as of now
-                wrappers = (*wrappers, functools.partial(self._remember_as, self._snapshot(None)))
-            target, number = self.targets[path], self._count_call(state, path)
-            state.open, state.own_code = (*state.open, path), None
-            state.callers += (module,)
-            if target.watches_own_code or self._would_skip_a_child(path):
-                wrappers = (*wrappers, self._own_code(path, number).run)
-            call = functools.partial(proceed, wrappers)
-            if hooks := [hook for hook in target.on_calls if _is_for_call(hook, number)]:
-                node = lone_node(hooks[0].site.name, "call_module", path)
-                return AtNode(node, hooks).around(call, args, kwargs)
+            if path is not None:
+                call = self._with_hooks(path, state, call, wrappers)
+                state.open += (path,)
+            state.callers, state.own_code = (*state.callers, module), None
             return call(*args, **kwargs)
         finally:
-            state.open, state.callers, state.own_code, state.searched = outer
+            state.open, state.callers, state.own_code = outer
+
+    def _with_hooks(self, path: str, state: Pass, call: Call, wrappers: Wrappers) -> Call:
+        """Count a module's call, and arrange for the hooks on it and in it."""
+        module, target = self.modules[path], self.targets[path]
+        self._remember()
+        if is_composable_checkpoint(module):  # it will call the module again, as of now
+            wrappers.append(functools.partial(self._remember_as, self._snapshot(None)))
+        if self.calls_in_a_pass is not None and state.calls[path] >= self.calls_in_a_pass(path):
+            state.start_again(path)
+        number = state.calls[path]
+        state.calls[path] += 1
+        if target.watches_own_code or self._would_skip_a_child(path):
+            wrappers.append(OwnCode(module, path, number, target, state).run)
+        hooks = [hook for hook in target.on_calls if _is_for_call(hook, number)]
+        return (
+            hooked(call, lone_node(hooks[0].site.name, "call_module", path), hooks)
+            if hooks
+            else call
+        )
 
     def _would_skip_a_child(self, path: str) -> bool:
         """On its fast path this layer calls none of its children. It leaves that under any mode."""
@@ -211,21 +203,20 @@ class Scope:
             each != path and nodes.is_within(each, path) for each in self.modules
         )
 
-    def _path_of(self, module: nn.Module) -> str | None:
+    def _path_of(self, module: nn.Module, state: Pass) -> str | None:
         """The path under which this call is made. A shared module has one in each parent."""
-        assert self.state is not None
-        paths, opened = self.paths.get(module, []), self.state.open
+        paths, opened = self.paths.get(module, []), state.open
         for path in paths:
             if not opened or self._caller_of(path) == opened[-1]:
                 return path
         if not paths:
             return None
-        target, others = self.targets[paths[0]], self.state.modules().get(module, [])
+        target, others = self.targets[paths[0]], state.paths.get(module, [])
         # As in a graph, operations under a module's first path are numbered over all its calls.
         is_first = others[:1] == [paths[0][len(opened[0]) :].lstrip(".")] and not target.on_calls
         if is_first or len(others) < 2 or not target.is_by_parent:
             return paths[0]
-        self.state.passed_over.update(paths)
+        state.passed_over.update(paths)
         return None
 
     def _caller_of(self, path: str) -> str:
@@ -233,25 +224,10 @@ class Scope:
         is_callable = above in self.modules and self.modules[above] in self.paths
         return above if is_callable or not above else self._caller_of(above)
 
-    def _count_call(self, state: Pass, path: str) -> int:
-        if self.calls_in_a_pass is not None and state.calls[path] >= self.calls_in_a_pass(path):
-            state.calls[path] = 0
-            for key in [key for key in state.counts if key[0] == path]:
-                del state.counts[key]
-        state.calls[path] += 1
-        return state.calls[path] - 1
-
-    def _own_code(
-        self, path: str, call: int, lines: Lines | None = None, method: str = "forward"
-    ) -> OwnCode:
-        assert self.state is not None
-        module, target, pins = self.modules[path], self.targets[path], self.resolved.pins
-        return OwnCode(module, path, call, target, self.state, pins, self._remember, lines, method)
-
     # Checkpoints
 
     def _remember(self) -> None:
-        recomputation.remember(self.owner, self._snapshot, self.state.searched if self.state else 0)
+        recomputation.remember(self.owner, self._snapshot)
 
     def _remember_as(
         self, restore: recomputation.Restore, forward: Call, /, *args: object, **kwargs: object
@@ -266,30 +242,31 @@ class Scope:
         return functools.partial(self._recompute, saved)
 
     def _recompute(self, saved: Pass | None, function: Callable[[], object]) -> object:
-        scope = copy.copy(self)
-        scope.state = saved and saved.snapshot(None)  # there may be several backward passes
-        own_code = None if scope.state is None else scope.state.own_code
+        scope = self._resumed(
+            saved and saved.snapshot(None)
+        )  # there may be several backward passes
+        own_code = scope.state and scope.state.own_code
         with scope.in_force():
-            if own_code is None:
-                return function()
-            own_code.before_change = scope._remember
-            return own_code.run(function)
+            return own_code.run(function) if own_code else function()
+
+    def _resumed(self, state: Pass | None) -> "Scope":
+        scope = copy.copy(self)
+        scope.state = state
+        if state is not None:
+            state.before_change = scope._remember
+        return scope
 
     # Names that were not reached
 
-    def _operation_hooks(self) -> Iterator[Hook]:
-        return (hook for target in self.targets.values() for hook in target.on_operations)
-
-    def _may_need_a_trace(self, hook: Hook) -> bool:
-        return hook.site.is_bare and hook.site.name not in self.resolved.pins
+    def _unresolved(self, hooks: list[Hook]) -> list[Hook]:
+        return [h for h in hooks if h.site.is_bare and h.site.name not in self.resolved.pins]
 
     def _report_unreached(self, state: Pass) -> None:
         """Speak up, once, for a name in full to which a whole pass has not come."""
         for path, target in self.targets.items():
             # A method may never come to a module. A shared one may run under other parents alone.
             is_due = state.calls[path] or (path in self.modules and self.calls_in_a_pass is None)
-            named = (*target.on_operations, *target.on_parts) if is_due else ()
-            hooks = list(filter(self._may_need_a_trace, named))
+            hooks = self._unresolved(target.on_operations + target.on_parts) if is_due else []
             if path in state.passed_over and not state.calls[path]:
                 hooks += target.on_calls
             for hook in hooks:
@@ -299,8 +276,8 @@ class Scope:
     def _report(self, hook: Hook, naming: Naming | None) -> None:
         site, stem = hook.site, without_number(hook.site.ending)
         may_be_unseen = stem == "getattr" or operations.also_applies_to_numbers(stem)
-        names = naming.names() if may_be_unseen and naming is not None else None
-        if names is not None and names.is_no_operation(self.modules[site.owner], site.ending):
+        names = naming.of(self.modules[site.owner]) if may_be_unseen and naming else None
+        if names is not None and site.ending in names.only_in_graphs:
             raise no_operation(site.name)
         self.resolved.reported.add(site.name)
         if not hook.optional:
@@ -312,11 +289,11 @@ class Scope:
             )
 
 
-def _paths_by_module(root: nn.Module) -> dict[nn.Module, list[str]]:
-    found = defaultdict(list)
-    for path, module in root.named_modules(remove_duplicate=False):
-        found[module].append(path)
-    return dict(found)
+def modules_below(module: nn.Module, paths: Iterable[str], own: str = "") -> dict[str, nn.Module]:
+    """What lies at each of these paths within a module, whose own path is ``own``."""
+    inside = (path for path in sorted(paths) if nodes.is_within(path, own))
+    found = ((path, module_at(module, path[len(own) :].lstrip("."))) for path in inside)
+    return {path: each for path, each in found if each is not None}
 
 
 def _is_for_call(hook: Hook, number: int) -> bool:
@@ -331,15 +308,17 @@ def _is_for_call(hook: Hook, number: int) -> bool:
 
 
 _ENTRIES = (Scope._enter, Scope.run_root, Scope._recompute, switches.without_modes)
-_ENTRY_IDS = {id(each.__code__) for each in _ENTRIES}
 _HOOK_CALLERS = (nodes.NodeHook.call_hook, shims.start, shims.finish, shims.Call.fail)
-_HOOK_CALLER_IDS = {id(each.__code__) for each in _HOOK_CALLERS}
+_CALLS_HOOKS = {id(each.__code__): each in _HOOK_CALLERS for each in (*_ENTRIES, *_HOOK_CALLERS)}
 
 
-def _is_called_by_a_hook(frame: FrameType | None) -> bool:
-    """Whether a hook is running between a frame and the scope's innermost call."""
-    while frame is not None and id(frame.f_code) not in _ENTRY_IDS:
-        if id(frame.f_code) in _HOOK_CALLER_IDS or is_running_a_module_hook(frame):
+def _is_called_by_a_hook() -> bool:
+    """Whether a hook is running between here and the scope's innermost call."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        if (key := id(frame.f_code)) in _CALLS_HOOKS:
+            return _CALLS_HOOKS[key]
+        if frame.f_code is HOOKED_CALL and is_running_a_module_hook(frame):
             return True
         frame = frame.f_back
     return False

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from torch import nn
@@ -13,20 +13,18 @@ from fxhooks import lock, shims
 from fxhooks.compat import nn_internals
 from fxhooks.compat.function_modes import pop_modes, push_modes
 from fxhooks.compat.nn_internals import CALL_IMPL, COMPILED_CALL
-from fxhooks.objects.nesting import Args, Kwargs
+from fxhooks.eager.patches import SharedPatch
 
 Call = Callable[..., object]
 # Each is called as `wrapper(forward, *args, **kwargs)`, inside the module's own hooks.
-Wrappers = tuple[Call, ...]
-# It goes on with a module's call, as `proceed(wrappers, *args, **kwargs)`.
-Proceed = Call
+Wrappers = list[Call]
 
 
 class Handler(Protocol):
     def handle(
-        self, module: nn.Module, proceed: Proceed, wrappers: Wrappers, args: Args, kwargs: Kwargs
+        self, module: nn.Module, call: Call, wrappers: Wrappers, /, *args: object, **kwargs: object
     ) -> object:
-        """Make the call through ``proceed``, with any wrappers added to those given."""
+        """Go on with the module's call through ``call``, after adding any ``wrappers``."""
 
 
 class OwnCodeMode(TorchFunctionMode):
@@ -35,11 +33,6 @@ class OwnCodeMode(TorchFunctionMode):
     Under any mode, PyTorch's layers leave their fast paths, and that can change their result.
     """
 
-    def __torch_function__(
-        self, func: Call, types: object, args: Args = (), kwargs: Kwargs | None = None
-    ) -> object:
-        return func(*args, **(kwargs or {}))
-
 
 class _Handlers(threading.local):
     def __init__(self) -> None:
@@ -47,7 +40,6 @@ class _Handlers(threading.local):
 
 
 _thread = _Handlers()
-_lock = threading.Lock()
 
 
 class Switch:
@@ -57,32 +49,35 @@ class Switch:
     the place of that method. Graphs assume nothing about it, and so stay valid meanwhile.
     """
 
-    def __init__(self, module: nn.Module, name: str) -> None:
-        self.module, self.name = module, name
-        self.users = 0
-        self.replaced = vars(module).get(name)
+    def __init__(self, module: nn.Module) -> None:
+        state = vars(module)
+        self.name = CALL_IMPL if state.get(COMPILED_CALL) is None else COMPILED_CALL
+        self.module, self.replaced = module, state.get(self.name)
+        state[self.name] = self
+
+    def remove(self) -> None:
+        del vars(self.module)[self.name]
+        if self.replaced is not None:
+            vars(self.module)[self.name] = self.replaced
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        handlers = () if lock.is_tracing() else tuple(dict.fromkeys(_thread.handlers.values()))
+        wrappers: Wrappers = []
+        call: Call = functools.partial(self._call_module, wrappers)
+        handlers = {} if lock.is_tracing() else dict.fromkeys(_thread.handlers.values())
+        for handler in reversed(handlers):
+            call = functools.partial(handler.handle, self.module, call, wrappers)
         popped = pop_modes(OwnCodeMode)
         try:
-            return self._proceed(handlers, (), *args, **kwargs)
+            return call(*args, **kwargs)
         finally:
             push_modes(popped)
 
-    def _proceed(
-        self, handlers: Sequence[Handler], wrappers: Wrappers, /, *args: object, **kwargs: object
-    ) -> object:
-        if handlers:
-            proceed = functools.partial(self._proceed, handlers[1:])
-            return handlers[0].handle(self.module, proceed, wrappers, args, kwargs)
+    def _call_module(self, wrappers: Wrappers, /, *args: object, **kwargs: object) -> object:
         if wrappers and not nn_internals.overrides_the_call(self.module):
-            forward = wrapped(self.module.forward, wrappers)
+            forward = functools.partial(call_wrapped, self.module.forward, wrappers)
             return shims.call_with_hooks(self.module, forward, args, kwargs)
-        return wrapped(self._original(), wrappers)(*args, **kwargs)
-
-    def _original(self) -> Call:
-        return self.replaced or getattr(type(self.module), CALL_IMPL).__get__(self.module)
+        original = self.replaced or getattr(type(self.module), CALL_IMPL).__get__(self.module)
+        return call_wrapped(original, wrappers, *args, **kwargs)
 
     def __reduce__(self) -> tuple[object, ...]:
         # A copy of the module that is made meanwhile gets the method that it would have had.
@@ -91,10 +86,14 @@ class Switch:
         return getattr, (self.module, CALL_IMPL)
 
 
-def wrapped(function: Call, wrappers: Wrappers) -> Call:
+switched = SharedPatch(lambda module: Switch(module).remove).on
+"""A context in which the calls of some modules go to the calling thread's handlers."""
+
+
+def call_wrapped(function: Call, wrappers: Wrappers, /, *args: object, **kwargs: object) -> object:
     for wrapper in reversed(wrappers):
         function = functools.partial(wrapper, function)
-    return function
+    return function(*args, **kwargs)
 
 
 def without_modes(function: Call, /, *args: object, **kwargs: object) -> object:
@@ -104,31 +103,6 @@ def without_modes(function: Call, /, *args: object, **kwargs: object) -> object:
         return function(*args, **kwargs)
     finally:
         push_modes(popped)
-
-
-@contextlib.contextmanager
-def switched(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Meanwhile the calls of these modules go to the calling thread's handlers."""
-    switches = []
-    try:
-        with _lock:
-            for module in modules:
-                state = vars(module)
-                name = COMPILED_CALL if state.get(COMPILED_CALL) is not None else CALL_IMPL
-                switch = state.get(name)
-                if not isinstance(switch, Switch) or switch.module is not module:
-                    switch = state[name] = Switch(module, name)
-                switch.users += 1
-                switches.append(switch)
-        yield
-    finally:
-        with _lock:
-            for switch in switches:
-                switch.users -= 1
-                if not switch.users:
-                    del vars(switch.module)[switch.name]
-                    if switch.replaced is not None:
-                        vars(switch.module)[switch.name] = switch.replaced
 
 
 def handler_of(owner: object) -> Handler | None:
