@@ -7,8 +7,9 @@ them, and the exception is told which line of the model it comes from.
 """
 
 import dataclasses
+import importlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import fx, nn
 from torch.compiler import is_dynamo_compiling
@@ -54,6 +55,19 @@ def _add_note(error: Exception, note: str) -> None:
         vars(error)["__notes__"] = [*earlier, note]  # a copied exception shares the old list
     if sys.version_info < (3, 11) and error.__cause__ is None and error.__context__ is None:
         error.__cause__ = FxHooksError(note)
+
+
+def _run_handlers(error: Exception, handlers: Sequence[tuple[str, str]]) -> None:
+    """Raise what the model's ``except`` clauses make of ``error``. The innermost comes last.
+
+    Each is the name of a Python module, and a ``try`` statement whose body raises ``__error__``.
+    """
+    for module, statement in handlers[-1:]:
+        try:
+            exec(statement, {**vars(importlib.import_module(module)), "__error__": error})
+        except Exception as raised:
+            _run_handlers(raised, handlers[:-1])
+            raise
 
 
 class Point:
@@ -147,6 +161,7 @@ class Exits:
         node = self.origins.get(error.__traceback__.tb_lineno)
         if node is not None:
             _add_note(error, describe_origin(node))
+            _run_handlers(error, node.meta.get(nodes.HANDLERS, ()))
 
     def take(
         self, gm: nn.Module, frame: Mapping, position: int, segment: Mapping | None = None
