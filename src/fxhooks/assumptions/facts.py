@@ -119,6 +119,11 @@ class Fact(NamedTuple):
             return True
         return self.pattern.matches(value, root)
 
+    def holds_in(self, root: nn.Module) -> bool:
+        """``holds`` for the module at ``path``, which ``root`` may lack."""
+        owner = find_module(root, self.path)
+        return owner is not None and self.holds(owner, root)
+
     def __str__(self) -> str:
         owner = describe_path(self.path)
         if self.name == UNHOOKED:

@@ -124,6 +124,7 @@ class Exits:
         last_use: for each node, the position after which its variable is cleared.
         points: the places where the function may miss, by the position of their node.
         origins: the node that each line of the function belongs to, by the line's number.
+        alive: the nodes whose variables hold a value at the latest point.
         start: the position of the function's first node.
         carry_on: finishes the call in another graph. A plain GraphModule has no other.
     """
@@ -138,7 +139,7 @@ class Exits:
         self.carried = ""  # the variable that holds what earlier graphs of this call computed
         self.start = 0
         self.carry_on: Callable[[nn.Module, Stop], object] | None = None
-        self._alive: list[fx.Node] = []
+        self.alive: list[fx.Node] = []
         self._scanned = 0
 
     def add(self, position: int, opened: list[fx.Node]) -> None:
@@ -146,9 +147,9 @@ class Exits:
         node = self.order[position]
         point = Point(node, position, [self.variables[each] for each in reversed(opened)])
         new = self.order[max(self.start, self._scanned) : position]
-        alive = (each for each in (*self._alive, *new) if self.last_use[each] >= position)
-        self._alive, self._scanned = list(alive), position
-        held = [*self._alive, *opened, *([node] if point.is_leave else [])]
+        alive = (each for each in (*self.alive, *new) if self.last_use[each] >= position)
+        self.alive, self._scanned = list(alive), position
+        held = [*self.alive, *opened, *([node] if point.is_leave else [])]
         point.held = [(key, self.variables[n]) for n in held if (key := node_ids.id_of(n))]
         self.points[position] = point
 

@@ -49,6 +49,7 @@ from fxhooks.ir import guards, modes, node_ids
 from fxhooks.ir import nodes as special
 from fxhooks.ir.provenance import Provenance
 from fxhooks.objects.patterns import find_module
+from fxhooks.objects.safe_copies import kept_from_hooks, kept_safe
 
 Transform = Callable[[list[str]], list[str]] | None
 Source = tuple[str, dict[str, object]]  # the code of a function named `forward`, and its globals
@@ -253,6 +254,7 @@ class Writer:
         for node in after:
             for each in self._inputs(node):
                 self._restore(each, missing, resumption.given)
+        self.exits.alive = list(self.restored)  # the next graph must not compute these again
 
     def _inputs(self, node: fx.Node) -> list[fx.Node]:
         if node.target is guards.keep:
@@ -313,6 +315,8 @@ class Writer:
         if special.is_argument(node) and self.reopened.get(node.all_input_nodes[0]) is False:
             given, slot = code.value(special.given_argument(node)), code.value(node.args[0])
             return f"{given} if {slot} is None else {code.function_call(node)}"
+        if target is kept_from_hooks and self.with_hooks:  # a node hook may write to the feature
+            return f"{code.reference(kept_safe)}({code.value(node.args[0])})"
         if not isinstance(target, str):
             return code.function_call(node)
         if node.op == "call_module" and len(node.args) == 1 and not node.kwargs:

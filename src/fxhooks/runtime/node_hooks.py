@@ -10,7 +10,9 @@ from fxhooks.compat.checkpoints import is_recomputing
 from fxhooks.eager import recomputation
 from fxhooks.eager.hook import Hook, HookRequest
 from fxhooks.errors import UnknownNameError
+from fxhooks.ir import nodes
 from fxhooks.lock import held
+from fxhooks.objects.safe_copies import kept_from_hooks, kept_safe
 from fxhooks.objects.selection import glob
 from fxhooks.runtime.compiled import CompiledGraph
 from fxhooks.runtime.firing import Firing
@@ -74,6 +76,8 @@ class NodeHooks:
 
     def insert_into(self, graph: fx.Graph, gm: nn.Module) -> None:
         """Put the hooks, as nodes, into a graph that leaves the traced module."""
+        for node in graph.find_nodes(op="call_function", target=kept_from_hooks) if self else ():
+            nodes.retarget(node, kept_safe, node.args[:1])  # a node hook may write to the feature
         compiled = CompiledGraph(graph, "", carry_on=lambda *_: None)
         compiled.add_hooks(self.all, gm)
         compiled.refuse_lost_hooks()
