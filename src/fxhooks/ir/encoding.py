@@ -43,6 +43,7 @@ _SAVED_META = (
     nodes.SERIAL,
     nodes.ADDED_ID,
     nodes.BRANCH,
+    nodes.HANDLERS,
     nodes.HELD,
     nodes.LINES,
     nodes.PART,

@@ -26,6 +26,7 @@ PART = "fxhooks_part"  # it only reads a part of a container, and may be compute
 PLACE = "fxhooks_place"
 FULL_NAME = "name"  # on a node that is given to a hook: the name under which it was hooked
 LINES = "fxhooks_lines"  # the frames of its place that are not PyTorch's, if some are
+HANDLERS = "fxhooks_handlers"  # the `except` clauses round it: see tracing/values/handlers.py
 SOURCE = "fxhooks_source"  # the file and the number of the model's line
 
 # FX has no node for the root. This attribute is a method of it, which leads to it.
