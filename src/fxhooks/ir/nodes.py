@@ -176,6 +176,15 @@ def retarget(node: fx.Node, target: Any, args: tuple[Any, ...] | None = None) ->
     return new
 
 
+def add_plumbing(graph: fx.Graph, target: Any, *args: Any) -> fx.Node:
+    """At the graph's insertion point, a call of a function; or for a path, a ``get_attr`` node."""
+    node = graph.create_node(
+        "get_attr" if isinstance(target, str) else "call_function", target, args
+    )
+    node.meta[PLUMBING] = True
+    return node
+
+
 def copy_graph(graph: fx.Graph) -> fx.Graph:
     result = copy.deepcopy(graph)
     relink_node_hooks(result)
