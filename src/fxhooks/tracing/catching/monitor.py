@@ -7,6 +7,7 @@ import os
 import random
 import sys
 from types import BuiltinFunctionType, FrameType, ModuleType
+from typing import Any
 
 import torch
 from torch import compiler
@@ -14,19 +15,20 @@ from torch import compiler
 from fxhooks.assumptions.facts import ENVIRONMENT, NOT_COMPILED, AmbientFact, GlobalFact, ResultOf
 from fxhooks.compat import fx_internals
 from fxhooks.objects import patterns, structures
+from fxhooks.tracing.catching.builtins import Builtins
 from fxhooks.tracing.catching.context_variables import ContextVariables
-from fxhooks.tracing.catching.functions import is_autograd_apply
+from fxhooks.tracing.catching.functions import Functions, OperationMode, is_autograd_apply
 from fxhooks.tracing.catching.regions import Regions
 from fxhooks.tracing.catching.surroundings import Globals, Surroundings
-from fxhooks.tracing.catching.variables import Reach
+from fxhooks.tracing.catching.variables import Reach, Variables
 from fxhooks.tracing.cpython import bytecode, frames, purity
 from fxhooks.tracing.cpython.frames import Origin
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.cpython.purity import CallIntoC
 from fxhooks.tracing.examples.watcher import CannotTry, Entry
 from fxhooks.tracing.failures import Cause
+from fxhooks.tracing.rules import Treatment
 from fxhooks.tracing.values import handlers
-from fxhooks.tracing.values.identity import Identity
 
 _READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _ASKS_FOR_A_COMPILER = [
@@ -47,13 +49,22 @@ class Monitor:
     while a leaf runs on example values, ``CannotTry`` ends that run before the call is made.
     """
 
-    def __init__(
-        self,
-        identity: Identity,
-        surroundings: Surroundings,
-        regions: Regions,
-        context_variables: ContextVariables,
-    ) -> None:
+    def __init__(self, recorder: Any, *parts: Any) -> None:
+        identity = recorder
+        if not parts:
+            session, identity = recorder.session, recorder.identity
+            substitutes, patcher = recorder.operands.substitutes, session.patcher
+            shared = session.watcher, session.ledger, session.plan
+            regions = Regions(recorder.builder, recorder.operands, recorder.containers, patcher)
+            autowrap = session.options.autowrap
+            self.functions = Functions(recorder, regions, substitutes, patcher, *shared, autowrap)
+            outside = Variables(session, substitutes, *shared)
+            builtins = Builtins(recorder, outside, session.options.admits_to_tracing).by_name()
+            found = Surroundings(self.functions, outside, builtins, patcher)
+            parts = found, regions, ContextVariables(recorder.containers)
+            recorder.evaluator.context_variables = parts[2].examples
+            session.listener, self.recorder = self, recorder
+        surroundings, regions, context_variables = parts
         self.session = surroundings.session
         self.variables = surroundings.variables
         self.watcher = surroundings.watcher
@@ -63,6 +74,13 @@ class Monitor:
         self.regions = regions
         self.context_variables = context_variables
         self._met: dict[int, tuple[object, Globals]] = {}
+
+    def install(self, stack: contextlib.ExitStack, record_checkpoint: Any) -> None:
+        stack.callback(self.regions.close_all)
+        self.functions.handlers[Treatment.CHECKPOINT] = record_checkpoint
+        self.recorder.evaluator.install(self.session.patcher)
+        self.functions.install()
+        stack.enter_context(OperationMode(self.recorder))
 
     def forget_unwound_frames(self) -> None:
         self.surroundings.forget_unwound_frames()

@@ -16,12 +16,10 @@ from fxhooks.tracing.cpython import purity
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples import memory
-from fxhooks.tracing.examples.log import Log, sketch
+from fxhooks.tracing.examples.log import sketch
 from fxhooks.tracing.examples.sandbox import Findings, address_of
-from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.examples.watcher import CannotTry
 from fxhooks.tracing.failures import Cause
-from fxhooks.tracing.journal import Journal
 from fxhooks.tracing.options import Args, Kwargs
 from fxhooks.tracing.session import Session
 
@@ -54,9 +52,9 @@ class Evaluator:
         has_skipped: whether a result has been left unknown in this pass.
     """
 
-    def __init__(
-        self, session: Session, shadows: Shadows, log: Log, journal: Journal, ignores_errors: bool
-    ) -> None:
+    def __init__(self, session: Session, *_: object) -> None:
+        shadows, log, journal = session.shadows, session.log, session.journal
+        ignores_errors = session.options.ignores_errors
         self._ignores_errors = ignores_errors
         self.session = session
         self.journal = journal
