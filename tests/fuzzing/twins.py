@@ -69,9 +69,6 @@ def compare(source, trace=fxhooks.symbolic_trace):
         is_refusal = isinstance(got.error, fxhooks.FxHooksError)
         if is_refusal and index:
             return Outcome(BOTH_RAISE if want.error else REFUSED_CALL, detail=str(got.error))
-        # A handler that only raises is not part of the graph, so the error comes out unwrapped.
-        if want.error and got.error and type(got.error) is type(want.error.__cause__):
-            want = want._replace(error=want.error.__cause__)
         failure = _difference(want, got._replace(error=None) if is_refusal else got)
         if failure:
             return failure

@@ -47,6 +47,8 @@ class OpenCall:
     watched: dict[int, tuple[Entry, list[Suspect]]] = dataclasses.field(default_factory=dict)
     # The lists, dicts and objects that have passed through it, by id, which hooks may hold
     containers: dict[int, object] = dataclasses.field(default_factory=dict)
+    # By the id of a bytecode step, the containers in what the module called there last returned
+    results: dict[int, list[object]] = dataclasses.field(default_factory=dict)
     given_away: list[object] = dataclasses.field(default_factory=list)  # to unseen code
     # Functions that the backward pass will call, with what their variables held when handed over
     kept_closures: list[tuple[FunctionType, list[object]]] = dataclasses.field(default_factory=list)

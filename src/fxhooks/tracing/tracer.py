@@ -319,7 +319,7 @@ class HookTracer(fx.Tracer):
         return bool(obj.fx_recording.decisions.truth(obj))
 
     def iter(self, obj: Any) -> Iterator[Any]:
-        return iter(obj.fx_recording.decisions.elements(obj))
+        return obj.fx_recording.decisions.iterate(obj)
 
     def keys(self, obj: Any) -> Any:
         return obj.fx_recording.decisions.keys(obj)

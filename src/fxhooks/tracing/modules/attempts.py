@@ -134,6 +134,10 @@ class Attempts:
         if cause is not Cause.NO_EXAMPLES or not is_stuck or has_waited or session.is_over:
             return
         builder.stop_if_finished()
+        self._refuse_changed_state(contextvars.Context())
+        plan = session.plan
+        if any(call.failure for call in session.calls) or (plan.pins_numbers and not plan.start):
+            return  # the trace has failed here or further on, so a call could not be finished
         never = builder.helper(bool)
         guard = self.decisions.require(never, "a value is known that the trace lacked")
         if guard.meta[nodes.BRANCH] == never.meta[nodes.SERIAL]:  # a continuation can start here

@@ -25,6 +25,7 @@ from fxhooks.objects import layouts
 from fxhooks.objects.layouts import LIVE
 from fxhooks.objects.structures import forward_of
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
+from fxhooks.tracing.values.handlers import follow_handlers
 from fxhooks.tracing.values.knowledge import Knowledge
 from fxhooks.tracing.values.proxies import Value
 from fxhooks.tracing.values.recorder import Recorder
@@ -64,6 +65,7 @@ class Brackets:
         keywords = dict(zip(kwargs, lowered[count:], strict=True))
         module = self.builder.helper_attribute(path)
         call = helper(shims.enter, module, tuple(lowered[:count]), keywords, path, *layout)
+        follow_handlers(self.builder.session, call)  # a hook may raise
         if self.decisions.branching.is_here(at_shim=True):
             return self._finish_whole(call, [*given.values()])
         inside = [
@@ -89,6 +91,7 @@ class Brackets:
         result, shape = self.operands.lower(output, True, []), self.containers.layout(output)
         node = self.builder.helper(shims.leave, call, result, *([] if shape == LIVE else [shape]))
         self.builder.place(node, "<result>")
+        follow_handlers(self.builder.session, node)
         return node, self._take_over(node)
 
     def _result(self, output: object, shim: fx.Node, changed: Value | None) -> object:

@@ -134,6 +134,7 @@ class Calls:
         kept = self.recorder.containers.kept_elsewhere([*args, *kwargs.values()])
         result = self.chooser.call_module(module, forward, args, kwargs)
         self.recorder.containers.absorb(kept, {})
+        self.recorder.containers.note_result(result)
         return self.recorder.identity.deliver(result)
 
     def _call_outsider(self, module: nn.Module, args: Args, kwargs: Kwargs) -> object:

@@ -1,16 +1,17 @@
 """Values that cross a module's edge, where a hook or a leaf may replace or change them."""
 
 import functools
+import gc
 import operator
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MappingView
 from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
-from fxhooks.objects import structures
+from fxhooks.objects import nesting, structures
 from fxhooks.objects.layouts import FIXED, LIVE
 from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.examples.shadows import Shadows
@@ -145,17 +146,36 @@ class Containers:
         A hook or a leaf may have kept a list that it saw earlier, and change it during this call.
         That matters for each such list or dict that the running code may go on to read.
         """
-        found = {
-            id(each): each
-            for frame in (frames.of_the_model() if self._exposed else ())
-            for name, each in frame.f_locals.items()
-            if id(each) in self._exposed
-            and bytecode.scan(frame.f_code).may_read_later(name, frame.f_lasti)
-        }
+        running = frames.of_the_model() if self._exposed else ()
+        roots = [each for frame in running for each in self._still_to_read(frame)]
+        reached = (visit.value for visit in nesting.walk(roots, self._seen_through))
+        found = {id(each): each for each in reached if id(each) in self._exposed}
         for each in self.mutable_in(given, nested=True) if found else ():
             found.pop(id(each), None)
         self.operands.lower(tuple(found.values()), True, [])  # that code must find them up to date
         return list(found.values())
+
+    def note_result(self, result: object) -> None:
+        """Remember where a module's result was made, since a loop may hold it with no variable."""
+        for frame in frames.of_the_model() if self.is_structure(result) else ():
+            step = bytecode.scan(frame.f_code).step_at(frame.f_lasti)
+            self.builder.session.call.results[id(step)] = [*self.mutable_in([result], nested=True)]
+
+    def _still_to_read(self, frame: types.FrameType) -> Iterator[object]:
+        scan, variables = bytecode.scan(frame.f_code), frame.f_locals
+        for name, attribute in scan.still_to_read(frame.f_lasti):
+            yield (value := variables.get(str(name)))
+            if attribute and self.is_structure(value):
+                yield structures.attributes_of(value).get(str(attribute))
+        for index in scan.loop_headers(frame.f_lasti):
+            yield self.builder.session.call.results.get(id(scan.steps[index]))
+
+    def _seen_through(self, value: object) -> dict[object, object] | None:
+        """What a plain container or an iterator holds. An exposed one is absorbed as a whole."""
+        is_plain = isinstance(value, tuple | list | dict | Iterator | MappingView)
+        if not is_plain or id(value) in self._exposed or id(value) in self.watcher.sources:
+            return None
+        return dict(enumerate(gc.get_referents(value)))
 
     def _expose(self, container: object, node: fx.Node) -> None:
         self.operands.set_binding(container, node)
@@ -229,7 +249,10 @@ class Containers:
                     result[key] = originals[id(each)]
                 else:
                     result[key] = self._reread(part, old.get(key), each if is_known else UNKNOWN)
-        structures.refill(container, *fresh)
+        if isinstance(container, dict) and list(map(list, fresh)) == list(map(list, before)):
+            structures.amend(container, *fresh)  # a loop over an OrderedDict survives this
+        else:
+            structures.refill(container, *fresh)
         self._expose(container, node)
 
     def _reread(self, make_node: Callable[[], fx.Node], old: object, example: object) -> object:

@@ -5,7 +5,7 @@ Each decision starts with ``begin``, which is where a call that misses its guard
 
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -237,6 +237,21 @@ class Decisions:
         self.guard(
             proxy, f"this length is {count}", lambda n: helper(operator.eq, helper(len, n), count)
         )
+
+    def iterate(self, proxy: Value) -> Iterator[object]:
+        if proxy.fx_known.kind is list and proxy.fx_known.is_known:
+            return self._one_by_one(proxy)
+        return iter(self.elements(proxy))
+
+    def _one_by_one(self, proxy: Value) -> Iterator[object]:
+        """Read each item of a list at its turn, since a hook may change the list in between."""
+        index, count = 0, self.length(proxy)
+        while index < count:
+            item, before = proxy[index], self.session.serial
+            yield item
+            index += 1
+            if self.session.serial > before:
+                count = self.length(proxy)
 
     @paused
     def elements(self, proxy: Value, /) -> list[object]:

@@ -3,31 +3,89 @@
 A graph is the path on which nothing raises, so it holds no handler. Where that would show, the
 function with the handler is kept whole, or else its module. If that is the root, the traced module
 has no graph and the model's own ``forward`` runs.
+
+The exception is a handler that only wraps the error in another::
+
+    try:
+        y = self.table(ids)
+    except IndexError as error:
+        raise ValueError("An id is out of range.") from error
+
+It needs nothing but the error and the globals, so each node inside the ``try`` keeps its source
+in ``meta[nodes.HANDLERS]``, and generated code runs that if the node raises.
 """
 
-from types import FrameType
+import ast
+import contextlib
+import functools
+import linecache
+import sys
+from types import CodeType, FrameType
 
 from torch import fx
 
-from fxhooks.ir import effects
+from fxhooks.ir import effects, nodes
 from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.failures import Cause, Untraceable
 from fxhooks.tracing.session import Session
 
 
-def refuse_to_lose_a_handler(session: Session) -> None:
-    """Fail each open call that has an ``except`` round the operation just recorded.
-
-    If that node raised in a graph, no handler would recover.
-    """
-    inner = session.call
+def follow_handlers(session: Session, node: fx.Node, may_fail: bool = True) -> None:
+    """Note on ``node`` each ``except`` round it that a graph can run, and blame any other."""
     for call in session.calls:
-        for running, spans in call.recovering.items():
-            if call.failure is None and any(running.f_lasti in span for span in spans):
-                failure = Untraceable(Cause.HANDLER, "it catches the errors of a tensor operation")
-                session.call = call
-                failure.suspects = session.suspects(frames.of_this_call(running))
-                session.call, call.failure = inner, failure
+        for frame, spans in call.recovering.items():
+            if not any(frame.f_lasti in span for span in spans):
+                continue
+            home = frame.f_globals.get("__name__")
+            is_importable = getattr(sys.modules.get(str(home)), "__dict__", None) is frame.f_globals
+            is_a_try = is_importable and spans is bytecode.scan(frame.f_code).recovering
+            if is_a_try and (statement := _wrapping_try(frame.f_code, frame.f_lineno)):
+                node.meta[nodes.HANDLERS] = (*node.meta.get(nodes.HANDLERS, ()), (home, statement))
+            elif may_fail and call.failure is None:
+                call.failure = Untraceable(
+                    Cause.HANDLER, "it catches the errors of a tensor operation"
+                )
+                inner, session.call = session.call, call
+                call.failure.suspects = session.suspects(frames.of_this_call(frame))
+                session.call = inner
+
+
+@functools.lru_cache(maxsize=256)
+def _wrapping_try(code: CodeType, line: int) -> str | None:
+    """The source of the ``try`` statements round a line, with ``raise __error__`` as their body.
+
+    It is ``None`` unless each handler only raises, and reads no variable of the function.
+    """
+    body: list[ast.stmt] = ast.parse("raise __error__").body
+    for each in reversed(_tries_in(code.co_filename)):
+        if code.co_firstlineno <= each.lineno <= line < each.handlers[0].lineno:
+            for handler in each.handlers:
+                *before, last = handler.body
+                names = [part for part in ast.walk(handler) if isinstance(part, ast.Name)]
+                own = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+                outer = {name.id for name in names} - own - {handler.name}
+                is_plain = isinstance(last, ast.Raise) and all(map(_only_names_a_value, before))
+                if not is_plain or outer & {
+                    *code.co_varnames,
+                    *code.co_cellvars,
+                    *code.co_freevars,
+                }:
+                    return None
+            body = [ast.Try(body, each.handlers, [], [])]
+    return ast.unparse(body[0]) if isinstance(body[0], ast.Try) else None
+
+
+def _tries_in(filename: str) -> list[ast.Try]:
+    """The ``try`` statements of a file that have an ``except``, each before those inside it."""
+    with contextlib.suppress(SyntaxError):  # the file may have been edited since it was imported
+        tree = ast.parse("".join(linecache.getlines(filename)))
+        return [each for each in ast.walk(tree) if isinstance(each, ast.Try) and each.handlers]
+    return []
+
+
+def _only_names_a_value(statement: ast.stmt) -> bool:
+    targets = statement.targets if isinstance(statement, ast.Assign) else [statement]
+    return all(isinstance(each, ast.Name) for each in targets)
 
 
 def refuse_to_lose_a_cleanup(session: Session, node: fx.Node) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, ItemsView, ValuesView
 from typing import Any
 
 import torch
@@ -110,8 +110,9 @@ class Recorder:
     def method(self, name: str, owner: Value, /, *args: object, **kwargs: object) -> object:
         known = owner.fx_known
         if name in ("items", "values") and not known.is_tensor and isinstance(known.value, dict):
-            pairs = [(key, owner[key]) for key in self.decisions.keys(owner)]
-            return pairs if name == "items" else [value for _, value in pairs]
+            view = ItemsView(owner) if name == "items" else ValuesView(owner)  # type: ignore[arg-type]
+            # A view reads each value at its turn, as a hook may replace one. It has no reverse.
+            return list(view) if "reversed" in frames.running_frame().f_code.co_names else view
         if known.is_mutable and type(known.value) not in (list, dict, set):
             return self.record("call_method", name, (owner, *args), kwargs, unseen=True)
         return self._read(owner, name, "call_method", name, (owner, *args), kwargs)
@@ -273,8 +274,8 @@ class Recorder:
             self._name(node, known, args, inputs)
         if target is not getattr:
             handlers.refuse_to_lose_a_cleanup(self.session, node)
-        if known.is_tensor or not (name in inference.SIZES or name in inference.PROPERTIES):
-            handlers.refuse_to_lose_a_handler(self.session)
+        may_fail = known.is_tensor or not (name in inference.SIZES or name in inference.PROPERTIES)
+        handlers.follow_handlers(self.session, node, may_fail)
         is_nothing = known.value is None and not known.foreign and target not in _READS
         is_dropped = unseen and _is_a_statement(name.rpartition(".")[2])  # so it needs no guard
         is_statement = is_nothing or is_dropped or not (run or unseen) or target in _STATEMENTS
