@@ -658,3 +658,17 @@ def test_new_data_for_an_argument_reaches_the_caller():
 
     model, x = Calls(outer, inner=Calls(binarize)), torch.full((1,), 5.0)
     assert fxhooks.capture(model, "inner", grads=True)(x)[0] == model(x) == 3
+
+
+def test_a_write_that_no_operator_makes_is_refused_with_gradients():
+    def clip(_, x):
+        x.detach().numpy().clip(max=0, out=x.detach().numpy())
+        return x * 2
+
+    def outer(module, x):
+        y = x * 1
+        return (module.inner(y) + y).sum()
+
+    run = fxhooks.capture(Calls(outer, inner=Calls(clip)), "inner", grads=True)
+    with pytest.raises(fxhooks.HookError, match="written to from outside PyTorch's operators"):
+        run(torch.ones(2))

@@ -1,8 +1,8 @@
 """What recording and export must know of PyTorch's compiler, transforms and autograd engine."""
 
+import operator
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -28,9 +28,8 @@ def hook_calls(
 ) -> RemovableHandle:
     """Register a forward pre-hook and a forward hook, or one of them, under a single handle."""
     if after is None:
-        return module.register_forward_pre_hook(
-            before or (lambda *_: None), with_kwargs=with_kwargs
-        )
+        assert before is not None
+        return module.register_forward_pre_hook(before, with_kwargs=with_kwargs)
     handle = module.register_forward_hook(after, with_kwargs=with_kwargs)
     if before is not None:
         hooks, flags = module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs
@@ -50,34 +49,41 @@ def inside_derivative() -> bool:
 def has_always_call_hooks(modules: Iterable[nn.Module]) -> bool:
     if nn_internals.GLOBAL_TABLES[nn_internals.GLOBAL_HOOKS_ALWAYS_CALLED]:
         return True
-    return any(vars(module).get(nn_internals.HOOKS_ALWAYS_CALLED) for module in modules)
+    return any(map(operator.attrgetter(nn_internals.HOOKS_ALWAYS_CALLED), modules))
 
 
-def outside_of(mode: object) -> AbstractContextManager[object]:
-    """A context in which this function mode is off, if no other has been opened inside it."""
-    is_innermost = torch.overrides._get_current_function_mode() is mode
-    return torch.overrides._pop_mode_temporarily() if is_innermost else nullcontext()
+def outside_of(mode: Any, function: Callable[..., Any], *args: object) -> Any:
+    """Call ``function`` with this function mode off, if no other has been opened inside it."""
+    if mode is None or torch.overrides._get_current_function_mode() is not mode:
+        return function(*args)
+    torch._C._pop_torch_function_stack()
+    try:
+        return function(*args)
+    finally:
+        torch._C._push_on_torch_function_stack(mode)
 
 
 def uncompiled(function: Any) -> Any:
     """What was given to ``torch.compile`` to make this function or module, or else itself."""
     if isinstance(function, nn.Module):
         return vars(function).get(nn_internals.CHILDREN, {}).get("_orig_mod", function)
-    # By its code, since functools.wraps copies the attribute to any decorator round it.
+    return function._torchdynamo_orig_callable if _is_compiled(function) else function
+
+
+def compiled_attributes(modules: Sequence[nn.Module]) -> list[tuple[object, str]]:
+    """The owner and name of each attribute through which a call would reach compiled code."""
+    if not compilers.is_dynamo_loaded():
+        return []
+    found: list[tuple[Any, str]] = [(cls, "forward") for cls in set(map(type, modules))]
+    for name in ("forward", nn_internals.COMPILED_CALL):
+        found += [(module, name) for module in modules if name in module.__dict__]
+    return [(owner, name) for owner, name in found if _is_compiled(vars(owner).get(name))]
+
+
+def _is_compiled(function: object) -> bool:
+    # By its code, since functools.wraps copies attributes to any decorator round it.
     is_wrapper = getattr(function, "__globals__", {}).get("__name__") == "torch._dynamo.eval_frame"
-    return getattr(function, "_torchdynamo_orig_callable", function) if is_wrapper else function
-
-
-def compilable_attributes(modules: Iterable[nn.Module]) -> Iterator[tuple[object, str, object]]:
-    """The owner, name and value of each attribute through which a call may reach compiled code."""
-    for module in modules if compilers.is_dynamo_loaded() else ():
-        for owner, name in (
-            (module, "forward"),
-            (module, nn_internals.COMPILED_CALL),
-            (type(module), "forward"),
-        ):
-            if (function := vars(owner).get(name)) is not None:
-                yield owner, name, function
+    return is_wrapper and hasattr(function, "_torchdynamo_orig_callable")
 
 
 def size_at(size: Any, batch_size: int) -> int | None:

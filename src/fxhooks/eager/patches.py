@@ -44,3 +44,14 @@ class SharedPatch:
                     self.held[subject] = users - 1, undo
                     if users == 1:
                         self.held.pop(subject)[1]()
+
+
+def _wrap_attribute(subject: tuple[object, str, Callable[[Any], object]]) -> Callable[[], None]:
+    owner, name, wrap = subject
+    original = vars(owner)[name]
+    setattr(owner, name, wrap(original))
+    return lambda: setattr(owner, name, original)
+
+
+wrapped_attributes = SharedPatch(_wrap_attribute)
+"""Each subject is an owner, a name, and the function that gives the new value for the old one."""

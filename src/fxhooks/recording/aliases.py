@@ -9,28 +9,26 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import (
-    BuiltinFunctionType,
-    MethodDescriptorType,
-    MethodWrapperType,
-    WrapperDescriptorType,
-)
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
+from fxhooks.errors import HookError
+from fxhooks.objects.equality import identical
 from fxhooks.objects.nesting import tensors_in
 from fxhooks.recording.copies import version_of
 from fxhooks.recording.transforms import layers
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-_C_FUNCTIONS = {BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType}
+_EXPORTS = frozenset({Tensor.numpy, Tensor.__array__, Tensor.__dlpack__})
+_C_FUNCTIONS = {type(each) for each in (torch.add, Tensor.add, _SET_DATA, object.__init__)}
 # The names of PyTorch's functions that write to an argument: add_, __iadd__, __setitem__, and those
 # that update running statistics or renormalize a table
-_writes = functools.cache(re.compile(r"[^_]_$|^__(i|set)|(batch|instance)_norm|embedding").search)
+_WRITERS = re.compile(r"[^_]_$|^__(i|set)|(batch|instance)_norm|embedding")
 
 
 @dataclass(eq=False)
@@ -66,6 +64,17 @@ class Aliases(TorchFunctionMode):
         super().__init__()
         self._new: list[Link] = []  # most models write nothing, so links are indexed when needed
         self._links: dict[object, list[tuple[Link, Tensor, Tensor]]] = defaultdict(list)
+        self._exported: set[object] = set()  # the memory that another library was given
+
+    def require_alike(self, links: Sequence[Link]) -> None:
+        """Raise if another library has written to one tensor of a link, and so not to the other."""
+        for link in links if self._exported else ():
+            is_exported = not self._exported.isdisjoint(map(memory_of, (link.original, link.copy)))
+            if is_exported and not identical(link.original, link.copy):
+                raise HookError(
+                    "A recorded tensor was written to from outside PyTorch's operators, as by "
+                    "NumPy, and grads=True cannot follow that. Write to a clone of the tensor."
+                )
 
     def add(self, link: Link) -> None:
         self._new.append(link)
@@ -79,8 +88,10 @@ class Aliases(TorchFunctionMode):
     ) -> object:
         kwargs = kwargs or {}
         # Dynamo compiles the branches of torch.cond, which change nothing.
-        if torch.compiler.is_dynamo_compiling() or self.ignores(func, kwargs):
+        if is_dynamo_compiling() or self.ignores(func, kwargs):
             return func(*args, **kwargs)
+        if func in _EXPORTS:
+            self._exported.add(memory_of(args[0]))
         if func == _SET_DATA:
             self._set_data(*args)
             return None
@@ -94,10 +105,8 @@ class Aliases(TorchFunctionMode):
         return result
 
     def ignores(self, func: Callable[..., object], kwargs: dict[str, object]) -> bool:
-        """Whether a call surely writes nothing, as the names of PyTorch's own functions show."""
-        if type(func) not in _C_FUNCTIONS and func.__module__ != "torch.nn.functional":
-            return False
-        return not (_writes(func.__name__) or "out" in kwargs or kwargs.get("inplace"))
+        """Whether a call surely writes nothing."""
+        return _only_reads(func) and not (kwargs and ("out" in kwargs or kwargs.get("inplace")))
 
     def note_call(self, operands: list[Tensor], changed: list[Tensor], result: object) -> None:
         """Called after each operation that is not ignored."""
@@ -133,6 +142,13 @@ class Aliases(TorchFunctionMode):
                     link.reshape(other, operation)
                 up_to_date.add(memory_of(other))
                 pending.append(memory_of(other))
+
+
+@functools.lru_cache(maxsize=1024)
+def _only_reads(func: Callable[..., object]) -> bool:
+    """The names of PyTorch's own functions show that."""
+    is_pytorchs = type(func) in _C_FUNCTIONS or func.__module__ == "torch.nn.functional"
+    return is_pytorchs and func not in _EXPORTS and not _WRITERS.search(func.__name__)
 
 
 def memory_of(tensor: Tensor) -> object:

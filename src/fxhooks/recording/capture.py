@@ -2,25 +2,18 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
 
 from fxhooks import lock
 from fxhooks.compat.recording import inside_transform, uncompiled
-from fxhooks.hooks.node_hooks import observe
-from fxhooks.objects.selection import Selector, flatten
+from fxhooks.objects.selection import Selector
 from fxhooks.recording.manager import IoDict
-from fxhooks.recording.probes import map_leaves
-from fxhooks.recording.recording import CapturePlan, Recording
-from fxhooks.recording.targets import (
-    full_name,
-    ignore,
-    require_hookable,
-    shared_callers,
-    sort_targets,
-)
+from fxhooks.recording.probes import Prober, map_leaves
+from fxhooks.recording.recording import Recording
+from fxhooks.recording.targets import Selection
 
 _VALUE_KEYS = ("input", "kwargs", "output")
 _GRADIENT_KEYS = ("grad_input", "grad_output")
@@ -83,24 +76,7 @@ def capture(
             "stop=True ends the call before fn returns the scalar that grads=True needs. "
             "Leave one of them out."
         )
-    keys = _keys_to_record(only, grads)
-    everything = dict(model.named_modules(remove_duplicate=False))
-    modules, names = sort_targets(everything, where)
-    require_hookable(everything.values(), modules)
-    if names:
-        observe(model, names, ignore, ignore).remove()  # to refuse an unknown name at once
-    in_full = [part for part in flatten(where) if isinstance(part, str) and "*" not in part]
-    plan = CapturePlan(
-        model,
-        members=list(everything.values()),
-        modules=modules,
-        names=names,
-        spellings={full_name(model, name): name for name in in_full},
-        shared=shared_callers(everything, modules),
-        keys=keys,
-        lists_every_call=only is not None,
-        keep=keep,
-    )
+    keys, selection = _keys_to_record(only, grads), Selection(model, where)
     function = model if fn is None else uncompiled(fn)
 
     def run(*args: object, **kwargs: object) -> tuple[object, IoDict]:
@@ -108,18 +84,18 @@ def capture(
         return lock.uncompiled(record, partial(function, *args, **kwargs))
 
     def record(call: Callable[[], object]) -> tuple[object, IoDict]:
-        with Recording(plan) as recording:
-            if grads:
-                result = recording.run_with_gradients(call, has_aux, create_graph)
+        prober = Prober(has_aux, create_graph) if grads else None
+        recording = Recording(selection, keys, keep, prober)
+        with recording.hooked():
+            if prober is not None:
+                result = recording.run_with_gradients(prober, call)
             elif stop:
                 recording.run_until_recorded(call)
                 result = () if inside_transform() else None
             else:
                 result = call()
-            io_dict = recording.io_dict()
-        if inside_transform():
-            io_dict = cast(IoDict, map_leaves(_tensor_or_gap, io_dict))
-        return result, io_dict
+            io_dict: Any = recording.io_dict(lists_every_call=only is not None)
+        return result, map_leaves(_tensor_or_gap, io_dict) if inside_transform() else io_dict
 
     return run
 

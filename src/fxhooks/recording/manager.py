@@ -2,7 +2,6 @@
 
 import reprlib
 import threading
-import weakref
 from collections import UserDict
 from collections.abc import Mapping, MutableMapping, Sequence
 from operator import is_
@@ -14,19 +13,12 @@ from torch.nn.parallel.scatter_gather import gather
 from torch.utils.hooks import RemovableHandle
 
 from fxhooks.compat.checkpoints import is_recomputing
-from fxhooks.compat.nn_internals import PRE_HOOKS
-from fxhooks.compat.recording import compilable_attributes, inside_transform, uncompiled
+from fxhooks.compat.recording import compiled_attributes, hook_calls, inside_transform
 from fxhooks.errors import HookError, describe_path
-from fxhooks.hooks.node_hooks import observe
+from fxhooks.hooks.observing import observe
 from fxhooks.objects.nesting import Args, tensors_in
+from fxhooks.recording import targets
 from fxhooks.recording.copies import Copier, KeptValue
-from fxhooks.recording.targets import (
-    ignore,
-    modules_along,
-    patches_of_outputs,
-    require_forward,
-    require_hookable,
-)
 from fxhooks.recording.transforms import escaped_from_vmap
 
 IoDict = dict[str, dict[str, Any]]
@@ -73,7 +65,7 @@ def register_forward_hook_with_dict(
     """
     _require(root_module, nn.Module, "root_module", "an nn.Module")
     _require(io_dict, MutableMapping, "io_dict", "a dict")
-    require_forward(root_module, module_path)
+    targets.require_forward(root_module, module_path)
     recorder = ModuleRecorder(module_path, requires_input, requires_output, accumulates)
     io_dict[module_path] = {}
     recorder.connect(io_dict, Copier())
@@ -105,52 +97,44 @@ class ModuleRecorder:
         io_dict.setdefault(self.path, {})
 
     def attach(self, module: nn.Module) -> RemovableHandle:
-        handle = module.register_forward_hook(self.after)
-        if self.has_input:  # under the same key, so that the one handle removes both
-            pre_hooks = getattr(module, PRE_HOOKS)
-            pre_hooks[handle.id] = self.before
-            handle.extra_dict_ref += (weakref.ref(pre_hooks),)
-        return handle
+        return hook_calls(module, self.before if self.has_input else None, self.after)
 
-    def before(self, source: object, args: Args, kwargs: object = None) -> None:
+    def before(self, source: object, args: Args) -> None:
         """Copy the arguments now, since the module or the node may overwrite them."""
-        if self.has_input and self.io_dict is not None and not _is_repeat():
-            self._inputs[_thread()] = args, self._snapshot(args)
+        if self.has_input and self.io_dict is not None and (thread := _thread()) is not None:
+            self._inputs[thread] = args, KeptValue(unwrap_single(args), self._copier)
 
-    def after_node(self, name: str, args: Args, kwargs: object, output: object) -> None:
-        self.after(name, args, output)
-
-    def after(self, source: object, args: Args, output: object) -> None:
-        if self.io_dict is None or _is_repeat():
+    def after(self, source: object, args: Args, output: object, is_patch: bool = False) -> None:
+        """With ``is_patch``, take the module's output again, as a node hook has left it."""
+        if self.io_dict is None or (thread := _thread()) is None:
             return
         self.saw_transform = self.saw_transform or inside_transform()
-        entry, device = self.io_dict.setdefault(self.path, {}), _device_key(output)
-        if self.has_input:
-            given, snapshot = self._inputs.pop(_thread(), ((), None))
-            if snapshot is None or len(given) != len(args) or not all(map(is_, given, args)):
-                snapshot = self._snapshot(args)  # a later pre-hook has replaced them
-            self._store(entry, "input", device, snapshot)
+        values = {}
+        if self.has_input and not is_patch:
+            given, kept = self._inputs.pop(thread, ((), None))
+            if kept is None or len(given) != len(args) or not all(map(is_, given, args)):
+                kept = KeptValue(unwrap_single(args), self._copier)  # a pre-hook has replaced them
+            values["input"] = kept
         if self.has_output:
-            self._store(entry, "output", device, self._snapshot(output))
-
-    def after_patch(self, name: str, args: Args, kwargs: object, output: object) -> None:
-        """Take the module's output again, as a node hook has left it."""
-        if self.has_output and self.io_dict is not None and not _is_repeat():
-            entry, device = self.io_dict[self.path], _device_key(output)
+            values["output"] = KeptValue(unwrap_single(output), self._copier)
+        entry, device = self.io_dict.setdefault(self.path, {}), _device_key(output)
+        for kind, kept in values.items():
+            if kind not in entry:
+                entry[kind] = ByDevice()
             if self.accumulates:
-                entry["output"].data[device].pop()
-            self._store(entry, "output", device, self._snapshot(output))
+                calls = entry[kind].data.setdefault(device, [])
+                calls[len(calls) - is_patch :] = [kept]
+            else:
+                entry[kind].data[device] = kept
 
-    def _snapshot(self, value: object) -> KeptValue:
-        return KeptValue(unwrap_single(value), self._copier)
-
-    def _store(self, entry: dict[str, Any], kind: str, device: object, value: KeptValue) -> None:
-        if kind not in entry:
-            entry[kind] = ByDevice()
-        if self.accumulates:
-            entry[kind].data.setdefault(device, []).append(value)
-        else:
-            entry[kind].data[device] = value
+    def observe(self, model: nn.Module, name: str, is_patch: bool = False) -> Any:
+        """Hook the value of this name."""
+        return observe(
+            model,
+            None if is_patch else lambda _, node, args, kwargs: self.before(node, args),
+            lambda _, node, args, kwargs, output: self.after(node, args, output, is_patch),
+            values=[name],
+        )
 
 
 class ByDevice(UserDict[Any, Any]):
@@ -180,22 +164,11 @@ def is_idle(hook: object) -> bool:
     return isinstance(recorder, ModuleRecorder) and recorder.io_dict is None
 
 
-def _observe_one(model: nn.Module, name: str, recorder: ModuleRecorder) -> Any:
-    if "*" in name:
-        raise ValueError(
-            f"add_hook takes one path or name, and {name!r} is a glob. Call it for each, or use "
-            "fxhooks.capture."
-        )
-    return observe(model, name, recorder.before, recorder.after_node)
-
-
-def _is_repeat() -> bool:
-    """Whether a checkpoint is computing again, for the backward pass, what is recorded already."""
-    return not torch.compiler.is_dynamo_compiling() and is_recomputing()
-
-
-def _thread() -> int:
-    return 0 if torch.compiler.is_dynamo_compiling() else threading.get_ident()
+def _thread() -> int | None:
+    """A key for this thread; ``None`` while a checkpoint repeats what is recorded already."""
+    if torch.compiler.is_dynamo_compiling():
+        return 0
+    return None if is_recomputing() else threading.get_ident()
 
 
 def _require(value: object, kind: type, name: str, wanted: str) -> None:
@@ -314,16 +287,21 @@ class ForwardHookManager:
         _require(root_module, nn.Module, "root_module", "an nn.Module")
         _require(module_path, str, "module_path", "a string such as 'layer1.0'")
         recorder = ModuleRecorder(module_path, requires_input, requires_output, accumulates)
-        way, module = modules_along(root_module, module_path)
+        way, module = targets.modules_along(root_module, module_path)
+        if module is None and "*" in module_path:
+            raise ValueError(
+                f"add_hook takes one path or name, and {module_path!r} is a glob. Call it for "
+                "each, or use fxhooks.capture."
+            )
         if module is None:
-            handles = [_observe_one(way[0], module_path, recorder)]
+            handles = [recorder.observe(way[0], module_path)]
         else:
-            require_hookable(way, {module_path: module})
-            require_forward(module, module_path)
+            targets.require_hookable(way, {module_path: module})
+            targets.require_forward(module, module_path)
             handles = [recorder.attach(module)]
-            if patch := patches_of_outputs(way).get(module):
-                handles.append(observe(*patch, ignore, recorder.after_patch))
-        if any(uncompiled(each) is not each for *_, each in compilable_attributes(way)):
+            if patch := targets.patches_of_outputs(way).get(module):
+                handles.append(recorder.observe(*patch, is_patch=True))
+        if compiled_attributes(way):
             torch.compiler.reset()  # Code that is compiled already would not notice the hook.
         self._records[module_path] = {}
         recorder.connect(self._records, self._copier)

@@ -5,68 +5,43 @@ import threading
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils.hooks import RemovableHandle
 
 from fxhooks.compat import recording as compat
 from fxhooks.compat.checkpoints import is_recomputing
 from fxhooks.compat.dispatcher import saved_tensor_hooks_are_allowed
+from fxhooks.eager.patches import wrapped_attributes
 from fxhooks.errors import HookError, UnreachableHookWarning, callers_level, describe_path
-from fxhooks.hooks.node_hooks import observe
+from fxhooks.hooks.observing import observe
 from fxhooks.ir.unseen import can_be_called
 from fxhooks.objects.nesting import Args, Kwargs, map_tensors
 from fxhooks.objects.selection import glob
 from fxhooks.recording import threads
-from fxhooks.recording.aliases import Aliases, memory_of
+from fxhooks.recording.aliases import memory_of
 from fxhooks.recording.copies import Copier, map_record
 from fxhooks.recording.manager import IoDict, unwrap_single
-from fxhooks.recording.probes import Probed, differentiate, with_zero
-from fxhooks.recording.targets import ignore, patches_of_outputs
+from fxhooks.recording.probes import Probed, Prober
+from fxhooks.recording.targets import Selection
 from fxhooks.recording.transforms import escaped_from_vmap, shed_finished
 
 # PyTorch numbers hooks from a counter that has no lock.
 _REGISTRATION = threading.RLock()
 
 
-@dataclass(eq=False)
-class CapturePlan:
-    """What every call of one captured function records.
-
-    Attributes:
-        members: all the modules of the model.
-        modules: those that are selected, by path.
-        names: the names and globs of values between modules.
-        spellings: each path or name that was given in full, and how it was written.
-        shared: for a module with several paths, the modules above it along each of them.
-        keys: the keys of an entry.
-        lists_every_call: whether ``"calls"``, if among the keys, is there for a single call too.
-    """
-
-    model: nn.Module
-    members: list[nn.Module]
-    modules: dict[str, nn.Module]
-    names: list[str]
-    spellings: dict[str, str]
-    shared: dict[str, dict[str, list[nn.Module]]]
-    keys: frozenset[str]
-    lists_every_call: bool
-    keep: Callable[[Tensor], object] | None
-
-
-@dataclass
+@dataclass(slots=True)
 class _Call:
     """One call of a module or a node. With gradients it also holds the probes."""
 
     values: dict[str, object]
-    inputs: list[Probed] = field(default_factory=list)
+    inputs: tuple[Probed, ...] = ()
     output: Probed | None = None
 
 
@@ -79,90 +54,81 @@ class _StopAsError(_Stop, Exception):
 
 
 class Recording:
-    """The hooks of one call, which are on the model within the ``with`` block.
+    """The hooks of one call, which are on the model within ``hooked()``.
 
     Other threads may call the model meanwhile, with or without a recording of their own, and fire
     these hooks too. So each hook first asks ``_is_mine``.
 
-    On leaving, the recording lets go of every tensor. Its hooks may outlive it, since FX keeps all
-    code that it has generated, and they then do nothing.
+    Args:
+        keys: the keys of an entry.
+        keep: what to store of each tensor, in place of a copy.
+        prober: given if gradients are wanted.
     """
 
-    def __init__(self, plan: CapturePlan) -> None:
-        self._plan = plan
-        self._thread = threading.get_ident()
-        self._undo = ExitStack()
-        self._copier = Copier()
-        self._calls: dict[str, list[_Call]] = {path: [] for path in plan.modules}
+    def __init__(
+        self,
+        selection: Selection,
+        keys: frozenset[str],
+        keep: Callable[[Tensor], object] | None,
+        prober: Prober | None,
+    ) -> None:
+        self._selection, self._keys, self._keep, self._prober = selection, keys, keep, prober
+        self._detaches = prober is not None and prober.detaches
+        self._thread, self._copier = threading.get_ident(), Copier()
+        self._calls: dict[str, list[_Call]] = {path: [] for path in selection.modules}
         self._open_calls: dict[tuple[int, str], list[_Call]] = defaultdict(list)  # by thread
         self._open_callers: Counter[tuple[int, nn.Module]] = Counter()  # those of shared modules
         self._patched: set[str] = set()  # the modules whose output a node hook may replace
         self._strays: set[str] = set()  # what has run on a thread that no caller accounts for
-        self._saw_transform = False
-        # For stop=True
         self._expected: list[str] = []  # the values between modules that may run
-        self._awaited: set[str] | None = None  # what has yet to run
-        self._has_stopped = False
-        # For grads=True
-        self._zero: Tensor | None = None
-        self._aliases = Aliases()
-        self._detaches = False
-        self._backward: int | None = None  # the number of the backward pass, once that has begun
+        self._awaited: set[str] | None = None  # with stop=True, what has yet to run
+        self._has_stopped = self._saw_transform = False
 
-    def __enter__(self) -> "Recording":
-        with ExitStack() as undo:
-            self._undo = undo
-            undo.enter_context(threads.working_for(self._plan, self))
-            # Code that torch.compile has compiled does not notice new hooks.
-            for owner, name, function in compat.compilable_attributes(self._plan.members):
-                if compat.uncompiled(function) is not function or threads.is_replaced(owner, name):
-                    undo.enter_context(threads.replacing(owner, name, compat.uncompiled))
+    @contextmanager
+    def hooked(self) -> Iterator[None]:
+        """Afterwards the recording lets go of every tensor.
+
+        Its hooks may outlive it, since FX keeps all code that it has generated. They do nothing.
+        """
+        selection, handles = self._selection, ExitStack()
+        try:
+            with (
+                threads.working_for(selection, self),
+                # Code that torch.compile has compiled does not notice new hooks.
+                wrapped_attributes.on(selection.compiled_attributes()),
+            ):
+                with _REGISTRATION:
+                    self._add_hooks(handles.push)
+                yield
+        finally:
             with _REGISTRATION:
-                self._add_hooks()
-            self._undo = undo.pop_all()
-        return self
+                handles.close()
+            self._calls.clear()
+            self._open_calls.clear()
+            self._prober = None
 
-    def __exit__(self, *_: object) -> None:
-        with _REGISTRATION:
-            self._undo.close()
-        self._calls.clear()
-        self._open_calls.clear()
-        self._aliases, self._zero, self._backward = Aliases(), None, None
+    def _add_hooks(self, hold: Callable[[Any], Any]) -> None:
+        selection = self._selection
+        model, modules, names = selection.model, selection.modules, selection.names
+        handle = hold(observe(model, self._on_start, self._on_end, modules=modules, values=names))
+        if selection.callers:
+            opening, closing = partial(self._count_open, 1), partial(self._count_open, -1)
+            hold(observe(model, opening, closing, modules=selection.callers))
+        patches = selection.patches()
+        for path in (path for path in modules if patches and modules[path] in patches):
+            owner, name = patches[modules[path]]
+            hold(observe(owner, None, partial(self._on_patched, path), values=[name]))
+            self._patched.add(path)
+        known = [*handle.names, *handle.candidates]
+        # A module that is traced at its first call cannot tell yet what a glob matches.
+        self._expected = known + [n for n in names if not any(map(glob(n).fullmatch, known))]
+        self._calls.update({name: [] for name in (*handle.names, *names) if "*" not in name})
 
-    def _add_hooks(self) -> None:
-        plan, undo = self._plan, self._undo
-        handles: list[RemovableHandle] = []  # there may be thousands, which an ExitStack slows
-        undo.callback(_remove_all, handles)
-        for path, module in plan.modules.items():
-            start, end = partial(self._on_module_start, path), partial(self._on_module_end, path)
-            handles.append(module.register_forward_pre_hook(start, with_kwargs=True))
-            handles.append(module.register_forward_hook(end))
-        ways = (way for each in plan.shared.values() for way in each.values())
-        for caller in {module for way in ways for module in way}:
-            handles.append(caller.register_forward_pre_hook(partial(self._count_open, 1)))
-            handles.append(caller.register_forward_hook(partial(self._count_open, -1)))
-        patches = patches_of_outputs(plan.members)
-        for path, module in plan.modules.items() if patches else ():
-            if module in patches:
-                undo.push(observe(*patches[module], ignore, partial(self._on_patched, path)))
-                self._patched.add(path)
-        if plan.names:
-            handle = undo.enter_context(
-                observe(plan.model, plan.names, self._on_start, self._on_node_end)
-            )
-            known = [*handle.names, *handle.candidates]
-            # A module that is traced at its first call cannot tell yet what a glob matches.
-            unknown = (each for each in plan.names if not any(map(glob(each).fullmatch, known)))
-            self._expected = [*known, *unknown]
-            self._calls.update(
-                {name: [] for name in (*handle.names, *plan.names) if "*" not in name}
-            )
-
-    # Stopping early, and gradients
+    # Running the function
 
     def run_until_recorded(self, function: Callable[[], object]) -> None:
         # A glob takes in containers such as ModuleList, which are never called.
-        modules = (path for path, module in self._plan.modules.items() if can_be_called(module))
+        modules = (path for path, each in self._selection.modules.items() if can_be_called(each))
         self._awaited = {*modules, *self._expected}
         try:
             function()
@@ -170,64 +136,41 @@ class Recording:
             if not self._has_stopped:
                 raise
 
-    def run_with_gradients(
-        self, function: Callable[[], object], has_aux: bool, create_graph: bool
-    ) -> object:
-        keeps_graph = create_graph or torch.is_grad_enabled()
-        self._detaches = not (create_graph or compat.inside_derivative())
+    def run_with_gradients(self, prober: Prober, function: Callable[[], object]) -> object:
         calls: list[_Call] = []
 
-        def body(zero: Tensor) -> tuple[object, list[dict[str, object]]]:
-            self._zero = zero
-            with self._aliases:
+        def body() -> tuple[object, list[dict[str, object]]]:
+            with prober:
                 result = function()
-            scalar = _scalar_in(result, has_aux)
             self._settle()
             calls.extend(call for each in self._calls.values() for call in each)
-            self._add_gradients(scalar, calls, keeps_graph)
+            nests = (nest for call in calls for nest in (*call.inputs, call.output) if nest)
+            found = prober.differentiate(result, nests)
+            for call in calls:
+                gradients = {
+                    "grad_input": tuple(argument.gradients(found) for argument in call.inputs),
+                    "grad_output": call.output and call.output.gradients(found),
+                }
+                for key in filter(self._keys.__contains__, gradients):
+                    call.values[key] = unwrap_single(map_tensors(self._kept, gradients[key]))
             return result, [call.values for call in calls]
 
-        result, values = with_zero(body)
+        result, values = prober.run(body)
         for call, each in zip(calls, values, strict=True):
             call.values = each
-        if keeps_graph or compat.inside_transform():
-            return result
-        return map_tensors(Tensor.detach, result)
-
-    def _add_gradients(self, scalar: Tensor, calls: list[_Call], keeps_graph: bool) -> None:
-        nests = [nest for call in calls for nest in (*call.inputs, call.output) if nest]
-        probes = [probe for nest in nests for probe in nest.probes.values()]
-        self._backward = -2  # no pass has this number
-        with scalar.register_hook(self._note_backward) if scalar.requires_grad else nullcontext():
-            found = differentiate(
-                scalar,
-                probes,
-                create_graph=keeps_graph and not self._detaches,
-                retain_graph=keeps_graph,
-            )
-        for call in calls:
-            gradients = {
-                "grad_input": tuple(argument.gradients(found) for argument in call.inputs),
-                "grad_output": call.output and call.output.gradients(found),
-            }
-            for key in filter(self._plan.keys.__contains__, gradients):
-                nest = gradients[key]
-                call.values[key] = unwrap_single(map_tensors(self._kept, nest))
-
-    def _note_backward(self, _: Tensor) -> None:
-        self._backward = compat.running_backward()
+        is_wanted = prober.keeps_graph or compat.inside_transform()
+        return result if is_wanted else map_tensors(Tensor.detach, result)
 
     # The result
 
-    def io_dict(self) -> IoDict:
+    def io_dict(self, lists_every_call: bool) -> IoDict:
         self._settle()
         io_dict: IoDict = {}
         for name, calls in self._calls.items():
-            entry = io_dict[self._plan.spellings.get(name, name)] = {}
-            if calls:
-                entry.update(calls[-1].values)
-            if "calls" in self._plan.keys and (len(calls) > 1 or self._plan.lists_every_call):
+            entry = dict(calls[-1].values) if calls else {}
+            if "calls" in self._keys and (len(calls) > 1 or lists_every_call):
                 entry["calls"] = [call.values for call in calls]
+            io_dict[self._selection.spellings.get(name, name)] = entry
         self._report_missing()
         return io_dict
 
@@ -239,10 +182,9 @@ class Recording:
                     "cannot be told from another caller's. Start the model's work with "
                     "threading.Thread or a ThreadPoolExecutor, or use ForwardHookManager."
                 )
-        if any(self._calls.values()):
-            paths = [name for name in self._plan.spellings if not self._calls.get(name)]
-        else:
-            paths = [*self._plan.modules, *self._plan.names]
+        paths = [name for name in self._selection.spellings if not self._calls.get(name)]
+        if not any(self._calls.values()):
+            paths = [*self._selection.modules, *self._selection.names]
         if paths:
             warnings.warn(
                 f"The call never reached {', '.join(map(repr, paths))}, so nothing is recorded "
@@ -254,9 +196,7 @@ class Recording:
 
     def _settle(self) -> None:
         """Bring the recorded values out of the transforms that ``fn`` itself applied."""
-        if not self._saw_transform:
-            return
-        for path, calls in self._calls.items():
+        for path, calls in self._calls.items() if self._saw_transform else ():
             if escaped_from_vmap([call.values for call in calls]):
                 raise HookError(
                     f"fn calls {describe_path(path)} under a torch.vmap of its own, from which "
@@ -266,115 +206,94 @@ class Recording:
             for call in calls:
                 call.values = map_tensors(shed_finished, call.values)
 
-    # The hooks
+    # The hooks. PyTorch leaves out `kwargs` if another thread is just then removing one.
 
     def _is_mine(self, name: str) -> bool:
         """Whether this thread is working for this call."""
         if self._has_stopped:  # and a handler of the model's has carried on
             return False
-        current = threads.open_calls().get(self._plan)
+        calls = threads.open_calls.get()
         # On a GPU, checkpoints are recomputed on autograd's own threads.
-        if current is self or self._backward == compat.running_backward():
+        if calls.get(self._selection) is self or (self._prober and self._prober.is_in_backward()):
             return True
-        if not threads.open_calls() and not any(each is self._plan.model for each in _callers()):
+        if not calls and not any(each is self._selection.model for each in _callers()):
             self._strays.add(name)
         return False
 
-    def _count_open(self, step: int, module: nn.Module, *_: object) -> None:
+    def _count_open(self, step: int, path: str, module: nn.Module, *_: object) -> None:
         self._open_callers[threading.get_ident(), module] += step
 
     def _is_under(self, path: str) -> bool:
-        """Whether a module is being called under this one of its paths.
+        """Whether a module that has several paths is being called under this one.
 
         If one activation is ``act``, ``a.act`` and ``b.act``, then while ``b`` runs it is
         ``b.act``: that path has the most open modules, and then the fewest that are not open.
         """
-        if path not in self._plan.shared:
-            return True
 
         def fit(way: list[nn.Module]) -> tuple[int, int]:
             opened = sum(self._open_callers[threading.get_ident(), each] > 0 for each in way)
             return opened, opened - len(way)
 
-        ways = self._plan.shared[path]
+        ways = self._selection.shared[path]
         return fit(ways[path]) == max(map(fit, ways.values()))
 
-    def _on_module_start(
-        self, path: str, module: nn.Module, args: Args, kwargs: Kwargs | None = None
-    ) -> tuple[Args, Kwargs] | None:
-        """PyTorch gives no ``kwargs`` if another thread is just then removing this hook."""
-        return self._on_start(path, args, kwargs or {}) if self._is_under(path) else None
-
-    def _on_module_end(self, path: str, module: nn.Module, args: Args, output: object) -> object:
-        started = self._open_calls.get((threading.get_ident(), path))
-        if not started or not self._is_mine(path):
+    def _on_start(self, name: str, _: object, args: Args, kwargs: Kwargs | None = None) -> object:
+        if (name in self._selection.shared and not self._is_under(name)) or not self._is_mine(name):
             return None
-        return self._finish(path, started.pop(), output, is_final=path not in self._patched)
+        call = _Call({})
+        self._open_calls[threading.get_ident(), name].append(call)
+        self._record(call, "input", args)
+        if kwargs:
+            self._record(call, "kwargs", kwargs)
+        if self._prober is None or "grad_input" not in self._keys:
+            return None
+        call.inputs = tuple(Probed(argument, self._prober) for argument in args)
+        return tuple(argument.value for argument in call.inputs), kwargs
 
-    def _on_patched(
-        self, path: str, name: str, args: Args, kwargs: Kwargs, output: object
-    ) -> object:
+    def _on_end(self, name: str, subject: object, *call: object) -> object:
+        started = self._open_calls[threading.get_ident(), name]
+        if not started and isinstance(subject, fx.Node):  # it has no arguments, and so no start
+            self._on_start(name, subject, ())
+        if not started or not self._is_mine(name):
+            return None
+        return self._finish(name, started.pop(), call[-1], is_final=name not in self._patched)
+
+    def _on_patched(self, path: str, *call: object) -> object:
         """Take a module's output again, as a node hook has left it."""
         if not self._is_mine(path):
             return None
         is_listed = self._calls[path] and not is_recomputing()
-        return self._finish(path, self._calls[path].pop() if is_listed else _Call({}), output)
-
-    def _on_node_end(self, name: str, args: Args, kwargs: Kwargs, output: object) -> object:
-        if not self._is_mine(name):
-            return None
-        started = self._open_calls[threading.get_ident(), name]
-        if not started:  # it has no arguments, and so no start
-            self._on_start(name, (), {})
-        return self._finish(name, started.pop(), output)
-
-    def _on_start(self, name: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
-        if not self._is_mine(name):
-            return None
-        call = _Call({})
-        self._record(call, name, "input", args)
-        if kwargs:
-            self._record(call, name, "kwargs", kwargs)
-        self._open_calls[threading.get_ident(), name].append(call)
-        if self._zero is None or "grad_input" not in self._plan.keys:
-            return None
-        call.inputs = [Probed(argument, self._zero, self._aliases) for argument in args]
-        return tuple(argument.value for argument in call.inputs), kwargs
+        return self._finish(path, self._calls[path].pop() if is_listed else _Call({}), call[-1])
 
     def _finish(self, name: str, call: _Call, output: object, is_final: bool = True) -> object:
-        self._record(call, name, "output", output)
+        self._record(call, "output", output)
         # A checkpoint's recomputation needs its probes, to save the same tensors, but is no call.
         if not is_recomputing():
             calls = self._calls.setdefault(name, [])
-            if "calls" not in self._plan.keys:
-                calls.clear()
-            calls.append(call)
+            calls[len(calls) if "calls" in self._keys else 0 :] = [call]
         if self._awaited is not None and is_final:
             self._awaited.discard(name)
-            self._stop_if_complete()
+            if not self._awaited and threading.get_ident() == self._thread:
+                self._has_stopped = True
+                modules = (*self._selection.members, *_callers())
+                raise _StopAsError if compat.has_always_call_hooks(modules) else _Stop
         for argument in call.inputs:
             argument.write_back()
-        if self._zero is None or "grad_output" not in self._plan.keys:
+        if self._prober is None or "grad_output" not in self._keys:
             return None
-        call.output = Probed(output, self._zero, self._aliases)
+        call.output = Probed(output, self._prober)
         return call.output.value
 
-    def _stop_if_complete(self) -> None:
-        if self._awaited or threading.get_ident() != self._thread:
-            return
-        self._has_stopped = True
-        modules = (*self._plan.members, *_callers())
-        raise _StopAsError if compat.has_always_call_hooks(modules) else _Stop
-
-    def _record(self, call: _Call, name: str, key: str, value: object) -> None:
-        if key in self._plan.keys and not is_recomputing():
+    def _record(self, call: _Call, key: str, value: object) -> None:
+        if key in self._keys and not is_recomputing():
             self._saw_transform = self._saw_transform or compat.inside_transform()
-            value = unwrap_single(value)
-            call.values[key] = map_record(self._stored, self._held, value)
+            mode = None if self._keep else self._prober  # it need not see mere copying
+            stores = self._stored, self._held
+            call.values[key] = compat.outside_of(mode, map_record, *stores, unwrap_single(value))
 
     def _stored(self, tensor: Tensor) -> object:
         tensor = tensor.detach() if self._detaches else tensor
-        return tensor.clone() if self._plan.keep is None else self._kept(tensor)
+        return tensor.clone() if self._keep is None else self._kept(tensor)
 
     def _held(self, tensor: Tensor, slot: Any) -> Tensor:
         """The copy of a tensor inside a plain object. ``keep`` was not written for those."""
@@ -382,51 +301,21 @@ class Recording:
             return self._copier.clone(tensor, slot)
 
     def _kept(self, tensor: Tensor) -> object:
-        if self._plan.keep is None:
+        if self._keep is None:
             return tensor
         # What keep saves for its backward pass must not be left to a checkpoint round the module,
         # whose recomputation does not call keep. It is copied, as the model may yet overwrite it.
-        saving: Any = nullcontext()
-        if tensor.requires_grad and saved_tensor_hooks_are_allowed():
-            saving = saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda copy: copy)
-        with saving:
-            kept = self._plan.keep(tensor)
+        saving = saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda copy: copy)
+        with saving if tensor.requires_grad and saved_tensor_hooks_are_allowed() else nullcontext():
+            kept = self._keep(tensor)
         memory = memory_of(tensor)
         return map_tensors(lambda each: each.clone() if memory_of(each) == memory else each, kept)
-
-
-def _remove_all(handles: list[RemovableHandle]) -> None:
-    for handle in handles:
-        handle.remove()
 
 
 def _callers() -> Iterator[nn.Module]:
     """The modules whose calls are on this thread's stack."""
     frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name == "forward" or "call" in frame.f_code.co_name:
-            owner = frame.f_locals.get("self")
-            if isinstance(owner, nn.Module):
-                yield owner
-        frame = frame.f_back
-
-
-def _scalar_in(result: object, has_aux: bool) -> Tensor:
-    if has_aux:
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise HookError(
-                f"has_aux=True needs fn to return (loss, aux), not a {type(result).__name__}"
-                + (f" of {len(result)}." if isinstance(result, tuple | list) else ".")
-            )
-        result = result[0]
-    if isinstance(result, Tensor):
-        if result.numel() == 1 and result.is_floating_point():
-            return result
-        found = f"a {result.dtype} tensor of shape {list(result.shape)}"
-    else:
-        found = f"a {type(result).__name__}"
-    raise HookError(
-        f"grads=True needs a floating-point scalar to differentiate, but fn returned {found}. "
-        "Pass one that returns a loss, such as fn=lambda x: model(x).sum(), or that returns "
-        "(loss, aux) with has_aux=True."
-    )
+    while frame := frame and frame.f_back:
+        is_call = frame.f_code.co_name == "forward" or "call" in frame.f_code.co_name
+        if is_call and isinstance(owner := frame.f_locals.get("self"), nn.Module):
+            yield owner

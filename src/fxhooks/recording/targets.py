@@ -6,10 +6,13 @@ from typing import Any
 
 from torch import fx, nn
 
+from fxhooks.compat import recording as compat
 from fxhooks.compat.nn_internals import child_table
+from fxhooks.eager.patches import wrapped_attributes
 from fxhooks.errors import HookError, describe_path
 from fxhooks.hooks.hook_list import node_hooks_of
 from fxhooks.hooks.node_hooks import graphs_of
+from fxhooks.hooks.observing import observe
 from fxhooks.ir.names import warn_of_other_reading
 from fxhooks.ir.nodes import fires_hooks, prefixes
 from fxhooks.ir.traced_graph import TracedGraph
@@ -17,74 +20,72 @@ from fxhooks.ir.unseen import can_be_called, module_at
 from fxhooks.objects.selection import Selector, flatten, from_the_end, glob, join, select
 from fxhooks.runtime.module import TracedModule
 
-_WRAPPERS = {"DataParallel", "DistributedDataParallel", "FullyShardedDataParallel"}
-_USE_ATTACH = (
-    "Give the graph its modules back with fxhooks.attach(gm, model), or trace the model with "
-    "fxhooks.symbolic_trace."
-)
 
+class Selection:
+    """What a selector stands for in a model, once it is sure that hooks there can fire.
 
-def unwrap(module: nn.Module) -> nn.Module:
-    """The module inside DataParallel, DistributedDataParallel or FullyShardedDataParallel."""
-    while _is_wrapper(type(module)):
-        module = module.get_submodule("module")
-    return module
-
-
-def _is_wrapper(cls: type) -> bool:
-    # By name, since importing FSDP is slow, and fails where torch.distributed is not built.
-    return any(
-        base.__name__ in _WRAPPERS and base.__module__.startswith("torch.") for base in cls.__mro__
-    )
-
-
-def sort_targets(
-    modules: dict[str, nn.Module], where: Selector
-) -> tuple[dict[str, nn.Module], list[str]]:
-    """The modules that ``where`` selects, and the strings in it that match none and so name nodes.
-
-    Args:
-        modules: all those of the model, by path.
+    Attributes:
+        members: all the modules of the model.
+        modules: those that are selected, by path.
+        names: the strings that match no module, and so name values between modules.
+        spellings: each path or name that was given in full, and how it was written.
+        shared: for a selected module with several paths, the modules above it along each of them.
+        callers: all those modules, by path.
     """
-    model, names = modules[""], []
-    paths: set[str] = set()
-    for part in flatten(where):
+
+    def __init__(self, model: nn.Module, where: Selector) -> None:
+        everything = dict(model.named_modules(remove_duplicate=False))
+        self.model, self.members = model, list(everything.values())
+        self.names: list[str] = []
+        self.spellings: dict[str, str] = {}
+        chosen = {path for part in flatten(where) for path in self._match(part, everything)}
+        self.modules = {path: module for path, module in everything.items() if path in chosen}
+        self._graph_modules = [each for each in self.members if isinstance(each, fx.GraphModule)]
+        require_hookable(self._graph_modules, self.modules)
+        observe(model, None, None, values=self.names).remove()  # to refuse an unknown name at once
+        paths = defaultdict(list)
+        for path, module in everything.items():
+            paths[module].append(path)
+        self.callers: dict[str, nn.Module] = {}
+        self.shared = {
+            path: {alias: self._callers_of(alias, everything) for alias in paths[module]}
+            for path, module in self.modules.items()
+            if len(paths[module]) > 1
+        }
+
+    def _match(self, part: Any, everything: dict[str, nn.Module]) -> Iterable[str]:
         if not isinstance(part, str):
-            paths.update(select(model, part))
-        elif (path := full_name(model, part)) in modules:
-            require_callable(modules[path], part)
-            paths.add(path)
-            if isinstance(model, fx.GraphModule) and path == part:
-                for graph in graphs_of(model)[:1]:
+            return select(self.model, part)
+        path = from_the_end(self.model, part.removesuffix("()"))
+        if "*" not in part:
+            self.spellings[path] = part
+        if path in everything:
+            _require_callable(everything[path], part)
+            if isinstance(self.model, fx.GraphModule) and path == part:
+                for graph in graphs_of(self.model)[:1]:
                     warn_of_other_reading(graph, path)
-        elif found := list(filter(glob(path).fullmatch, filter(None, modules))):
-            paths.update(found)
-        else:
-            names.append(path)
-    return {path: module for path, module in modules.items() if path in paths}, names
+            return [path]
+        found = list(filter(glob(path).fullmatch, filter(None, everything)))
+        self.names += [] if found else [path]
+        return found
 
+    def _callers_of(self, path: str, everything: dict[str, nn.Module]) -> list[nn.Module]:
+        above = [each for each in prefixes([path]) - {path, ""} if can_be_called(everything[each])]
+        self.callers.update({each: everything[each] for each in above})
+        return [everything[each] for each in above]
 
-def full_name(model: nn.Module, name: str) -> str:
-    """``blocks.11`` for ``blocks.-1``, and ``ln_2`` for ``ln_2()``."""
-    return from_the_end(model, name.removesuffix("()"))
+    def patches(self) -> dict[Any, tuple[nn.Module, str]]:
+        """``patches_of_outputs`` for all the members, most of which cannot have node hooks."""
+        eager = [each for each in self.members if "forward" in each.__dict__]
+        return patches_of_outputs([*self._graph_modules, *eager])
 
-
-def shared_callers(
-    modules: dict[str, nn.Module], selected: dict[str, nn.Module]
-) -> dict[str, dict[str, list[nn.Module]]]:
-    """For each selected module that has several paths: the modules above it, along each path."""
-    paths = defaultdict(list)
-    for path, module in modules.items():
-        paths[module].append(path)
-
-    def above(path: str) -> list[nn.Module]:
-        return [modules[each] for each in prefixes([path]) - {path, ""}]
-
-    shared = {path: paths[module] for path, module in selected.items() if len(paths[module]) > 1}
-    return {
-        path: {alias: list(filter(can_be_called, above(alias))) for alias in aliases}
-        for path, aliases in shared.items()
-    }
+    def compiled_attributes(self) -> list[tuple[object, str, object]]:
+        """The subjects of ``wrapped_attributes`` with which no call reaches compiled code."""
+        found = [(*each, compat.uncompiled) for each in compat.compiled_attributes(self.members)]
+        # Those that another call has replaced do not look compiled, but that call may end first.
+        held = [each for each in list(wrapped_attributes.held) if each[2] is compat.uncompiled]
+        owners = {*self.members, *map(type, self.members)} if held else ()
+        return found + [each for each in held if each[0] in owners]
 
 
 def modules_along(root: nn.Module, path: str) -> tuple[list[nn.Module], nn.Module | None]:
@@ -93,59 +94,77 @@ def modules_along(root: nn.Module, path: str) -> tuple[list[nn.Module], nn.Modul
     As in torchdistill, a path may skip parallel wrappers, count from the end, and lead through an
     attribute that is no module.
     """
-    way: list[object] = [unwrap(root)]
+    way: list[Any] = [_unwrap(root)]
     names = path.split(".") if path else []
-    for index, name in enumerate(names):
-        parent = way[-1]
-        if _has_lost(parent, ".".join(names[index:])):
-            raise _dissolved(path)
-        child = _child(parent, name)
-        if child is None and isinstance(parent, nn.Module):
-            child = _child(unwrap(parent), name)
-        way.append(child)
+    for name in names:
+        child = _child(way[-1], name)
+        way.append(_child(_unwrap(way[-1]), name) if child is None else child)
     modules = [each for each in way if isinstance(each, nn.Module)]
-    return modules, modules[-1] if modules[-1] is way[-1] else None
+    if modules[-1] is way[-1]:
+        return modules, way[-1]
+    if any(_has_lost(way[index], ".".join(names[index:])) for index in range(len(names))):
+        raise _dissolved(path)
+    return modules, None
+
+
+def _unwrap(module: Any) -> Any:
+    """The module inside DataParallel, DistributedDataParallel or FullyShardedDataParallel."""
+    # By name, since importing FSDP is slow, and fails where torch.distributed is not built.
+    for base in type(module).__mro__:
+        if base.__name__.endswith("DataParallel") and base.__module__.startswith("torch."):
+            return _unwrap(module.get_submodule("module"))
+    return module
+
+
+def _child(parent: object, name: str) -> object:
+    children = child_table(parent) if isinstance(parent, nn.Module) else {}
+    if name in children:
+        return children[name]
+    is_index = name.removeprefix("-").isdecimal() and -len(children) <= int(name) < len(children)
+    if is_index and isinstance(parent, nn.Sequential | nn.ModuleList):
+        return list(children.values())[int(name)]
+    return getattr(parent, name, None)
 
 
 def _has_lost(parent: Any, path: str) -> bool:
     """Whether stock FX has dissolved the module at ``path``, or the children that it counts."""
-    if _is_foreign_graph(parent):
+    if isinstance(parent, fx.GraphModule) and not isinstance(parent, TracedModule):
         return module_at(parent, path) is None and path in TracedGraph.of(parent.graph).dissolved
     return _is_husk(parent) and path.startswith("-")
 
 
-def patches_of_outputs(owners: Iterable[nn.Module]) -> dict[nn.Module, tuple[nn.Module, str]]:
+def patches_of_outputs(owners: Iterable[nn.Module]) -> dict[Any, tuple[nn.Module, str]]:
     """Each module on whose output one of ``owners`` has a node hook, with that owner and the name.
 
     Such a hook runs after the module's forward hooks, which therefore miss what it changes.
     """
-    found = {}
-    for owner in owners:
-        may_have_some = "forward" in vars(owner) or isinstance(owner, fx.GraphModule)
-        for hook, _ in node_hooks_of(owner) if may_have_some else ():
-            if hook.site.module and not (hook.optional or hook.before or hook.site.inner):
-                found[module_at(owner, hook.site.module)] = owner, hook.site.name
-    return {module: patch for module, patch in found.items() if module is not None}
-
-
-def ignore(*_: object) -> None:
-    """A hook that does nothing."""
+    return {
+        module_at(owner, hook.site.module): (owner, hook.site.name)
+        for owner in owners
+        if "forward" in owner.__dict__ or isinstance(owner, fx.GraphModule)  # a quick test first
+        for hook, _ in node_hooks_of(owner)
+        if hook.site.module and not (hook.optional or hook.before or hook.site.inner)
+    }
 
 
 def require_hookable(round_them: Iterable[nn.Module], targets: dict[str, nn.Module]) -> None:
     """Raise if a graph among the modules round ``targets`` has dissolved one into its nodes."""
     for gm in round_them:
-        if not isinstance(gm, fx.GraphModule):
-            continue
         # A graph that is as it was traced runs the model's own forward rather than lose a hook.
-        if not isinstance(gm, TracedModule) or gm.is_edited():
-            dissolved = _dissolved_modules(gm, set(targets.values()))
-            for path, target in targets.items():
-                if target in dissolved:
-                    raise _dissolved(path)
+        if isinstance(gm, fx.GraphModule) and (not isinstance(gm, TracedModule) or gm.is_edited()):
+            paths = {target: path for path, target in reversed(targets.items())}
+            # A module that never runs has not been dissolved.
+            stacks = (node.meta.get("nn_module_stack", {}) for node in gm.graph.nodes)
+            used = [str(n.target) for n in gm.graph.nodes if n.op in ("call_module", "get_attr")]
+            at_work = {path for stack in stacks for path, _ in stack.values()}
+            at_work |= prefixes(each.rpartition(".")[0] for each in used) - {""}
+            for own, module in gm.named_modules(remove_duplicate=False):
+                has_code = _is_husk(module) or can_be_called(module)
+                if module in paths and own in at_work and has_code and not fires_hooks(gm, own):
+                    raise _dissolved(paths[module])
 
 
-def require_callable(module: nn.Module, path: str) -> None:
+def _require_callable(module: nn.Module, path: str) -> None:
     """Raise for a container such as a ``ModuleList``, and name the values nearest to it."""
     if can_be_called(module):
         return
@@ -163,24 +182,6 @@ def require_callable(module: nn.Module, path: str) -> None:
     )
 
 
-def _dissolved_modules(gm: fx.GraphModule, among: set[nn.Module]) -> set[nn.Module]:
-    """The modules whose work ``gm`` does without calling them. One that never runs is not one."""
-    at_work: set[str] = set()
-    for node in gm.graph.nodes:
-        at_work.update(path for path, _ in node.meta.get("nn_module_stack", {}).values())
-        if node.op in ("call_module", "get_attr"):
-            names = str(node.target).split(".")
-            at_work.update(".".join(names[:end]) for end in range(1, len(names)))
-    return {
-        module
-        for path, module in gm.named_modules(remove_duplicate=False)
-        if module in among
-        and path in at_work
-        and (_is_husk(module) or can_be_called(module))
-        and not fires_hooks(gm, path)
-    }
-
-
 def require_forward(module: nn.Module, path: str) -> None:
     if _is_husk(module):
         raise _dissolved(path)
@@ -189,24 +190,11 @@ def require_forward(module: nn.Module, path: str) -> None:
 def _dissolved(path: str) -> HookError:
     return HookError(
         f"A hook on {describe_path(path)} would never fire: the graph does not call it, since "
-        f"tracing dissolved it into its operations. {_USE_ATTACH}"
+        "tracing dissolved it into its operations. Give the graph its modules back with "
+        "fxhooks.attach(gm, model), or trace the model with fxhooks.symbolic_trace."
     )
 
 
 def _is_husk(module: nn.Module) -> bool:
     """Stock FX leaves a bare ``nn.Module`` in the place of each module that it traces through."""
     return type(module) is nn.Module and "forward" not in vars(module)
-
-
-def _is_foreign_graph(module: object) -> bool:
-    return isinstance(module, fx.GraphModule) and not isinstance(module, TracedModule)
-
-
-def _child(parent: object, name: str) -> object:
-    child = getattr(parent, name, None)
-    is_index = name.removeprefix("-").isdecimal()
-    if child is None and is_index and isinstance(parent, nn.Sequential | nn.ModuleList):
-        children = list(child_table(parent).values())
-        if -len(children) <= int(name) < len(children):
-            return children[int(name)]
-    return child
