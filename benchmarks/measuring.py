@@ -19,14 +19,14 @@ def keep_freed_memory():
         libc.mallopt(mmap_max, 0)
 
 
-def interleave(contenders, seconds, min_rounds=9):
+def interleave(contenders, seconds, min_rounds=9, warm_ups=2):
     """The time of each contender in each round. The order turns, so none is always first."""
     names = list(contenders)
     started = time.perf_counter()
-    for name in names * 2:
+    for name in names * warm_ups:
         contenders[name]()
     # Short calls are repeated, to give samples of some milliseconds.
-    repeats = max(1, int(0.004 * 2 * len(names) / (time.perf_counter() - started)))
+    repeats = max(1, int(0.004 * warm_ups * len(names) / (time.perf_counter() - started)))
     times = {name: [] for name in names}
     deadline = time.perf_counter() + seconds
     gc.collect()
@@ -46,7 +46,7 @@ def ratio(times, name, peer):
     if name not in times or peer not in times:
         return "-"
     ratios = [a / b for a, b in zip(times[name], times[peer], strict=True)]
-    low, median, high = statistics.quantiles(ratios, n=4)
+    low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
     return f"{median:.2f} ({low:.2f}-{high:.2f})"
 
 

@@ -53,6 +53,38 @@ def einops_vit():
     return nn.Sequential(stem, blocks, head), torch.randn(1, 3, 224, 224)
 
 
+class Block(nn.Module):
+    """A small transformer block, with no einops, so that stock FX can trace it too."""
+
+    def __init__(self, width=32, heads=4):
+        super().__init__()
+        self.heads = heads
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x):
+        qkv = self.qkv(self.norm1(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        rate = 0.1 if self.training else 0.0
+        mixed = nn.functional.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], dropout_p=rate)
+        x = x + self.proj(mixed.transpose(1, 2).flatten(2))
+        return x + self.mlp(self.norm2(x))
+
+
+def blocks(count):
+    return nn.Sequential(*(Block() for _ in range(count))).eval()
+
+
+def small_vit(depth):
+    patches = Rearrange("b c (h p) (w q) -> b (h w) (p q c)", p=8, q=8)
+    stem = nn.Sequential(patches, nn.Linear(192, 48))
+    body = nn.Sequential(*(Attention(48) for _ in range(depth)))
+    head = nn.Sequential(Reduce("b n d -> b d", "mean"), nn.Linear(48, 10))
+    return nn.Sequential(stem, body, head), torch.randn(8, 3, 32, 32)
+
+
 def gpt2():
     from transformers import GPT2Config, GPT2LMHeadModel
 

@@ -10,13 +10,11 @@ import argparse
 import contextlib
 import copy
 import functools
-import subprocess
-import sys
 import warnings
 
 import torch
 from measuring import interleave, keep_freed_memory, milliseconds, peak_bytes, ratio
-from models import MODELS, Collector, gates, tiny
+from models import MODELS, Collector, gates
 from torch import fx
 from torchdistill.core.forward_hook import ForwardHookManager
 from torchvision.models import feature_extraction
@@ -81,7 +79,8 @@ def inference(model, x, path, seconds):
 
 
 def training(model, x, path, seconds):
-    yield against_eager_and_stock(interleave(calls(versions(model.train(), x), train, x), seconds))
+    steps = calls(versions(model.train(), x), train, x)
+    yield against_eager_and_stock(interleave(steps, seconds, min_rounds=5))
 
 
 def features(model, x, path, seconds):
@@ -131,9 +130,8 @@ def tracing(model, x, path, seconds):
         "examples": lambda: fxhooks.symbolic_trace(model, example_args=x),
     }
     model.eval()
-    times = interleave(
-        {k: run for k, run in contenders.items() if attempt(run) is not None}, seconds
-    )
+    able = {name: run for name, run in contenders.items() if attempt(run) is not None}
+    times = interleave(able, seconds, min_rounds=5, warm_ups=1)
     yield {
         "stock FX, ms": milliseconds(times, "stock"),
         "fxhooks, ms": milliseconds(times, "blind"),
@@ -144,12 +142,11 @@ def tracing(model, x, path, seconds):
 
 def scaling(seconds):
     for label, make, size in (
-        ("tiny blocks", lambda count: tiny(count)[0], 48),
         ("blocks that become leaves", gates, 100),
         ("blocks that append to one list", Collector, 20),
     ):
         models = {"few": make(size), "many": make(10 * size)}
-        times = interleave(calls(models, fxhooks.symbolic_trace), seconds, min_rounds=5)
+        times = interleave(calls(models, fxhooks.symbolic_trace), seconds, 5, warm_ups=1)
         yield {
             "model": f"{size} {label}",
             "trace, ms": milliseconds(times, "few"),
@@ -157,26 +154,12 @@ def scaling(seconds):
         }
 
 
-def importing(seconds):
-    def start(name):
-        subprocess.run([sys.executable, "-c", f"import {name}"], check=True)
-
-    names = ("torch", "torchvision.models.feature_extraction", "fxhooks")
-    times = interleave(calls(dict(zip(names, names, strict=True)), start), seconds)
-    yield {
-        "import torch, ms": milliseconds(times, "torch"),
-        "torchvision's extractor / torch": ratio(times, names[1], "torch"),
-        "fxhooks / torch": ratio(times, "fxhooks", "torch"),
-    }
-
-
 PER_MODEL = {each.__name__: each for each in (inference, training, features, memory, tracing)}
-OVERALL = {each.__name__: each for each in (scaling, importing)}
 
 
 def rows_of(table, models, seconds):
-    if table in OVERALL:
-        yield from OVERALL[table](seconds)
+    if table == "scaling":
+        yield from scaling(seconds)
         return
     for name in models:
         torch.manual_seed(0)
@@ -186,11 +169,11 @@ def rows_of(table, models, seconds):
 
 
 def main():
-    tables = [*PER_MODEL, *OVERALL]
+    tables = [*PER_MODEL, "scaling"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=", ".join(tables))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--seconds", type=float, default=6, help="for each row; at least 9 rounds")
+    parser.add_argument("--seconds", type=float, default=2, help="for each row; at least 5 rounds")
     options = parser.parse_args()
     if unknown := set(options.tables) - set(tables):
         parser.error(f"no such table: {', '.join(unknown)}")

@@ -80,7 +80,7 @@ def report(job, contenders, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seconds", type=float, default=6)
+    parser.add_argument("--seconds", type=float, default=3)
     seconds = parser.parse_args().seconds
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
