@@ -11,9 +11,8 @@ import torch
 from torch import nn
 
 from fxhooks.cli import main
-from fxhooks.cli.inputs import InputSpec, make_inputs, parse_input
 from fxhooks.cli.models import load_model
-from fxhooks.cli.subject import prepare
+from fxhooks.cli.subject import make_inputs, parse_input
 from fxhooks.cli.usage import UsageError
 
 MODELS = """
@@ -158,7 +157,7 @@ def test_a_mismatch_or_a_failed_trace_is_status_1(run):
         ("summary cli_models:Tokens --json", "unrecognized arguments"),
         ("draw cli_models:Tokens -o model.txt", "must end in .svg"),
         ("draw cli_models:Tokens -o missing/model.dot", "Cannot write missing/model.dot"),
-        ("draw cli_models:Tokens --depth deep", "invalid number value"),
+        ("draw cli_models:Tokens --depth deep", "invalid integer value"),
     ],
 )
 def test_a_bad_argument_is_status_2_and_one_line(run, command, message):
@@ -260,7 +259,7 @@ def test_letter_case_does_not_matter(run, model):
     if ":" in model:
         pytest.importorskip(model.partition(":")[0].lower())
     Path("NET.PY").write_text(STUDENT)
-    assert load_model(model, False).guesses[0] in (["2x3"], ["2x3x224x224"])
+    assert load_model(model, False)[1][0] in (["2x3"], ["2x3x224x224"])
 
 
 @pytest.mark.parametrize(
@@ -268,8 +267,8 @@ def test_letter_case_does_not_matter(run, model):
     ["2X13", " 2 x 13 ", "2\u00d713", "2*13", "2,13", "(2, 13,)", "torch.Size([2, 13])", "[2,13]"],
 )
 def test_spellings_of_a_shape(text):
-    assert parse_input(text).shape == (2, 13)
-    assert parse_input(f"Ids = {text} : torch.Int64") == InputSpec("Ids", (2, 13), torch.int64)
+    assert parse_input(text) == (None, [2, 13], None)
+    assert parse_input(f"Ids = {text} : torch.Int64") == ("Ids", [2, 13], torch.int64)
 
 
 @pytest.mark.parametrize("text", ["2 13", "1,024", "2x3,4", "2.5", "-1x3", "2x", "()"])
@@ -287,8 +286,7 @@ def test_tokens_cover_the_table_that_they_index():
         def forward(self, ids, *, kinds):
             return self.one(ids * 0) + self.kinds(kinds) + self.words(ids.view(2, -1))
 
-    specs = [parse_input(text) for text in ("2x100:long", "kinds=2x100:long")]
-    (ids,), kwargs = make_inputs(specs, Embeds())
+    (ids,), kwargs = make_inputs(["2x100:long", "kinds=2x100:long"], Embeds())
     assert 2500 < ids.max() < 5000 and kwargs["kinds"].unique().tolist() == [0, 1, 2]
 
 
@@ -314,7 +312,7 @@ def test_a_default_image_is_of_a_size_that_the_model_takes(run):
 def test_torchvisions_default_input_follows_the_model_and_not_its_weights():
     pytest.importorskip("torchvision")
     with torch.device("meta"):
-        assert load_model("torchvision:vit_h_14", False).guesses == [["2x3x224x224"]]
+        assert load_model("torchvision:vit_h_14", False)[1] == [["2x3x224x224"]]
 
 
 @pytest.mark.parametrize(
@@ -328,9 +326,7 @@ def test_default_inputs_of_audio_and_video_models(run, family, sizes, expected):
     transformers = pytest.importorskip("transformers")
     small = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     getattr(transformers, f"{family}Config")(**small, **sizes).save_pretrained("tiny")
-    assert prepare("hf:./tiny", [], pretrained=False, weights=None, train=False).inputs == [
-        expected
-    ]
+    assert json.loads(run("check hf:./tiny --json")[1])["inputs"] == [expected]
 
 
 def test_summary_and_draw(run):

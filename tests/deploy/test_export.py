@@ -11,6 +11,7 @@ from deploy.exported_models import Trainee, Zoo, register_flat_hook, replace_all
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
+import fxhooks
 from fxhooks.deploy import package
 from fxhooks.deploy.export import export
 from fxhooks.deploy.taps import listening, tap
@@ -23,11 +24,11 @@ from fxhooks.objects.nesting import tensors_in
 def graphs(monkeypatch, tmp_path):
     """``export`` without the compilation, which test_model.py covers."""
     written = SimpleNamespace()
-    monkeypatch.setattr(
-        package,
-        "write",
-        lambda programs, points, _: vars(written).update(vars(programs), points=list(points)),
-    )
+
+    def write(programs, points, _):
+        written.main, written.for_one, written.points = programs[0], programs[-1], list(points)
+
+    monkeypatch.setattr(package, "write", write)
 
     def graphs(model, args, where="*"):
         export(model, args, tmp_path / "model.pt2", where=where)
@@ -140,15 +141,15 @@ def test_a_transformer_with_a_padding_mask(graphs):
 def test_a_branch_on_a_batch_of_one_is_kept(graphs):
     model = Calls(lambda self, x: x if x.shape[0] == 1 else self.part(x), part=nn.Tanh())
     written = graphs(model, torch.randn(2, 4))
-    assert_runs_as_eager(written.batch_of_one, model, (torch.randn(1, 4),))
+    assert_runs_as_eager(written.for_one, model, (torch.randn(1, 4),))
     assert_runs_as_eager(written.main, model, (torch.randn(3, 4),))
 
 
 def test_a_slice_of_two_samples_needs_another_program_for_a_batch_of_one(graphs):
     model = Calls(lambda self, x: self.part(x - x[:2].mean(0)), part=nn.Tanh())
     written = graphs(model, torch.randn(5, 4))
-    assert_runs_as_eager(written.batch_of_one, model, (torch.randn(1, 4),))
-    assert [len(trial.inputs[0]) for trial in written.main.trials] == [3, 2, 5]
+    assert_runs_as_eager(written.for_one, model, (torch.randn(1, 4),))
+    assert [len(trial.inputs[0]) for trial in written.main.trials] == [2, 3, 5]
 
 
 def test_a_compiled_program_that_differs_at_one_size_replaces_no_file(monkeypatch, tmp_path):
@@ -168,12 +169,12 @@ def test_a_compiled_program_that_differs_at_one_size_replaces_no_file(monkeypatc
 
 
 def test_a_path_of_the_wrong_type_is_named():
-    with pytest.raises(TypeError, match="path must be a string or a Path, not a NoneType"):
+    with pytest.raises(TypeError, match="path must be a str or a Path, not a NoneType"):
         export(nn.Identity(), torch.ones(2), None, where="")
 
 
 def test_a_batch_of_one_is_refused_where_eager_refuses_it(graphs):
-    assert graphs(nn.BatchNorm1d(4), torch.randn(2, 4), "").batch_of_one == "refused"
+    assert graphs(nn.BatchNorm1d(4), torch.randn(2, 4), "").main.batch_of_one == "refused"
 
 
 @pytest.mark.parametrize(
@@ -222,6 +223,55 @@ def test_a_model_that_a_graph_cannot_follow(graphs, body, message):
         graphs(model, torch.ones(2), "")
     assert model.calls == 0
     assert not model._forward_hooks and not model._forward_pre_hooks
+
+
+def count_to_five(self, x):
+    self.calls += 1
+    return x if self.calls < 5 else -x
+
+
+def collect(self, x):
+    self.seen.append(x)
+    return x if len(self.seen) < 5 else -x
+
+
+@pytest.mark.parametrize(
+    ("body", "what"),
+    [
+        (count_to_five, "calls"),
+        (collect, "seen"),
+        (lambda self, x: x if random.random() < 0.9999999 else -x, "Python's random generator"),
+    ],
+)
+def test_python_state_that_two_calls_do_not_show_is_reported(graphs, body, what):
+    with pytest.warns(UserWarning, match=f"Calls changes {what} in each call"):
+        graphs(Calls(body, calls=0, seen=[]), torch.ones(2), "")
+
+
+@pytest.mark.filterwarnings("error:Calls changes")
+def test_a_cache_that_the_first_call_fills_is_no_state(graphs):
+    def body(self, x):
+        self.width = self.width or x.shape[-1]
+        return x / self.width
+
+    model = Calls(body, width=None)
+    assert_runs_as_eager(graphs(model, torch.ones(2, 4), "").main, model, (torch.ones(3, 4),))
+
+
+def test_a_node_hook_is_refused_and_a_hook_point_is_tapped(graphs):
+    model = Calls(lambda self, x: (x + 1).relu())
+    refusal = pytest.raises(HookError, match="a node hook on 'add'")
+    with fxhooks.register_node_hook(model, "add", lambda *_: None), refusal:
+        graphs(model, torch.randn(2), "")
+    with fxhooks.add_hook_points(model, "add"):
+        program = graphs(model, torch.randn(2), "add").main
+        assert_runs_as_eager(program, model, (torch.randn(3),), ("post", "add"))
+
+
+def test_a_model_that_was_built_in_inference_mode(graphs):
+    with torch.inference_mode():
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval()
+        assert_runs_as_eager(graphs(model, torch.randn(2, 4)).main, model, (torch.randn(3, 4),))
 
 
 def test_the_model_the_example_and_the_generator_are_left_as_they_were(graphs):
@@ -286,12 +336,12 @@ def test_bad_arguments(tmp_path):
         export(model, x, path, where="1")
     with pytest.raises(TypeError, match="args must be a tuple"):
         export(model, [x], path, where="0")
-    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module"):
+    with pytest.raises(TypeError, match=r"model must be an nn\.Module"):
         export(torch.tanh, x, path, where="0")
     with pytest.raises(FileNotFoundError, match="Create the directory"):
         export(model, x, tmp_path / "missing" / "model.pt2", where="0")
     with pytest.raises(IsADirectoryError, match="Name a file"):
         export(model, x, tmp_path, where="0")
-    with pytest.raises(TraceError, match="module '0': it is lazy"):
+    with pytest.raises(TraceError, match="lazy module '0' has not run"):
         export(nn.Sequential(nn.LazyLinear(2)), x, path, where="0")
     assert not list(tmp_path.iterdir())

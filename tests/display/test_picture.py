@@ -3,7 +3,6 @@
 import re
 import shutil
 import subprocess
-import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -12,7 +11,7 @@ from torch import fx, nn
 
 import fxhooks
 from fxhooks.display import picture
-from fxhooks.display.diagram import Diagram, Part, lay_out
+from fxhooks.display.diagram import Diagram, Part
 
 
 class Pair(nn.Module):
@@ -46,7 +45,7 @@ class Branches(nn.Module):
 
 
 def diagram_of(gm, depth=None, **options):
-    return lay_out(gm, gm.graph, depth, **options)
+    return Diagram(gm, gm.graph, depth, **options)
 
 
 def labels(gm, path, **options):
@@ -64,7 +63,6 @@ def edges(diagram):
 
 @pytest.fixture
 def needs_graphviz():
-    pytest.importorskip("graphviz")
     if shutil.which("dot") is None:
         pytest.skip("Graphviz's dot is not installed")
 
@@ -189,7 +187,7 @@ def test_names_stay_text(needs_graphviz, tmp_path, name):
 )
 def test_a_tooltip_shows_the_reason_as_it_is(needs_graphviz, tmp_path, reason):
     leaf = Part("module", "child", leaf_reason=reason)
-    source = "\n".join(picture._dot_lines(Diagram([leaf], [])))
+    source = "\n".join(picture._dot_lines([leaf], []))
     svg = subprocess.run(["dot", "-Tsvg"], input=source.encode(), capture_output=True, check=True)
     link = ElementTree.fromstring(svg.stdout).find(".//{*}a")
     shown = link.get("{http://www.w3.org/1999/xlink}title")
@@ -229,10 +227,8 @@ def test_bad_arguments_and_missing_tools_say_what_to_do(tmp_path, monkeypatch):
         fxhooks.draw(gm, tmp_path / "model.dot", where=nn.Conv2d)
     with pytest.raises(ValueError, match="depth must be"):
         fxhooks.draw(gm, tmp_path / "model.dot", depth=-1)
-    monkeypatch.setitem(sys.modules, "graphviz", None)
-    with pytest.raises(fxhooks.FxHooksError, match="pip install graphviz"):
-        fxhooks.draw(gm, tmp_path / "model.svg")
-    monkeypatch.setitem(sys.modules, "graphviz", sys)
+    with pytest.raises(FileNotFoundError, match="Create the directory .*missing first"):
+        fxhooks.draw(gm, tmp_path / "missing" / "model.dot")
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(fxhooks.FxHooksError, match="dot, which is not on PATH"):
         fxhooks.draw(gm, tmp_path / "model.svg")

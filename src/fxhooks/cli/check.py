@@ -1,8 +1,10 @@
 """``fxhooks check``: stock FX and fxhooks, validated side by side."""
 
+import argparse
 import contextlib
 import dataclasses
 import io
+import json
 import warnings
 from collections.abc import Callable
 
@@ -11,83 +13,64 @@ from torch import fx
 
 from fxhooks.cli.subject import Subject
 from fxhooks.tables import one_line, path_label, text_table
-from fxhooks.validation.isolation import preserved
+from fxhooks.validation.isolation import SavedState
 from fxhooks.validation.parity import validate
-from fxhooks.validation.report import Report, mismatch_table, notes_table
+from fxhooks.validation.report import Report
 
 Outcome = Report | str  # a report, or why the model could not be traced
-_TITLES = ("stock FX", "fxhooks")
 _QUESTIONS = ("Traces", "Module calls that fire hooks", "Mismatches", "Parity with eager")
 
 
-def check(
-    subject: Subject, *, backward: bool, rtol: float | None, atol: float | None
-) -> tuple[Outcome, Outcome]:
-    """The outcomes of stock FX and of fxhooks."""
+def check(subject: Subject, options: argparse.Namespace) -> tuple[int, str]:
+    """The exit status, and what to print."""
 
     def attempt(trace: Callable[[], fx.GraphModule]) -> Outcome:
         try:
             traced = trace()
         except Exception as error:
             return one_line(error)
-        inputs = subject.args, subject.kwargs
+        settings = {name: getattr(options, name) for name in ("backward", "rtol", "atol")}
         with torch.no_grad():
-            return validate(subject.model, traced, *inputs, backward=backward, rtol=rtol, atol=atol)
+            return validate(subject.model, traced, *subject.inputs, **settings)
 
     def trace_with_stock_fx() -> fx.GraphModule:
-        with preserved(subject.model):  # it leaves proxies and constants on the model
+        with SavedState(subject.model):  # it leaves proxies and constants on the model
             return fx.symbolic_trace(subject.model)
 
     ours = attempt(subject.trace)
     # A stock graph prints its own traceback when it raises, which the report already covers.
     with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return attempt(trace_with_stock_fx), ours
+        stock = attempt(trace_with_stock_fx)
+    ok = isinstance(ours, Report) and ours.ok
+    if options.json:
+        result = {"model": options.model, "inputs": subject.shapes, "ok": ok}
+        text = json.dumps(result | {"stock": _as_dict(stock), "fxhooks": _as_dict(ours)}, indent=2)
+    else:
+        text = f"{options.model} on {' and '.join(subject.shapes)}\n\n{_as_text(stock, ours)}"
+    return 0 if ok else 1, text
 
 
-def has_parity(outcome: Outcome) -> bool:
-    return isinstance(outcome, Report) and outcome.ok
+def _as_dict(outcome: Outcome) -> dict[str, object]:
+    if isinstance(outcome, str):
+        return _as_dict(Report([], [], 0, 0)) | {"ok": False, "trace_error": outcome}
+    return {"ok": outcome.ok, "trace_error": None, **dataclasses.asdict(outcome)}
 
 
-def as_json(subject: Subject, stock: Outcome, ours: Outcome) -> dict[str, object]:
-    result = {"model": subject.name, "inputs": subject.inputs, "ok": has_parity(ours)}
-    for key, outcome in (("stock", stock), ("fxhooks", ours)):
-        report, error = (
-            (Report([], [], 0, 0), outcome) if isinstance(outcome, str) else (outcome, None)
-        )
-        result[key] = {
-            "ok": has_parity(outcome),
-            "trace_error": error,
-            **dataclasses.asdict(report),
-        }
-    return result
-
-
-def as_text(subject: Subject, stock: Outcome, ours: Outcome) -> str:
-    answers = list(zip(_QUESTIONS, _answers(stock), _answers(ours), strict=True))
-    parts = [
-        f"{subject.name} on {' and '.join(subject.inputs)}",
-        text_table(("", *_TITLES), answers),
-    ]
-    # By path, the kinds of mismatch on each side.
-    kinds: dict[str, tuple[dict[str, None], ...]] = {}
-    for side, outcome in enumerate((stock, ours)):
-        for mismatch in outcome.mismatches if isinstance(outcome, Report) else ():
-            kinds.setdefault(path_label(mismatch.path), ({}, {}))[side][mismatch.kind] = None
-    if kinds:
-        clean = ["-" if isinstance(outcome, str) else "ok" for outcome in (stock, ours)]
-        rows = [
-            (path, ", ".join(a) or clean[0], ", ".join(b) or clean[1])
-            for path, (a, b) in kinds.items()
-        ]
-        parts.append(text_table(("Module", *_TITLES), rows))
-    for title, outcome in zip(_TITLES, (stock, ours), strict=True):
-        if isinstance(outcome, str):
-            parts.append(f"{title} cannot trace it: {outcome}")
-    if isinstance(ours, Report) and ours.mismatches:
-        parts.append(f"Mismatches of fxhooks:\n{mismatch_table(ours.mismatches)}")
-    if isinstance(ours, Report) and ours.notes:
-        parts.append(f"Notes on fxhooks:\n{notes_table(ours.notes)}")
+def _as_text(stock: Outcome, ours: Outcome) -> str:
+    sides = {"stock FX": stock, "fxhooks": ours}
+    answers = zip(_QUESTIONS, _answers(stock), _answers(ours), strict=True)
+    parts = [text_table(("", *sides), list(answers))]
+    kinds: dict[str, dict[str, dict[str, None]]] = {}  # of mismatch, by path and by side
+    for side, outcome in sides.items():
+        for each in outcome.mismatches if isinstance(outcome, Report) else ():
+            kinds.setdefault(path_label(each.path), {}).setdefault(side, {})[each.kind] = None
+    clean = {side: ["-" if isinstance(each, str) else "ok"] for side, each in sides.items()}
+    if rows := [(path, *map(", ".join, (clean | found).values())) for path, found in kinds.items()]:
+        parts.append(text_table(("Module", *sides), rows))
+    parts += [f"{side} cannot trace it: {why}" for side, why in sides.items() if type(why) is str]
+    if isinstance(ours, Report) and (ours.mismatches or ours.notes):
+        parts.append(f"The report on fxhooks. {ours}")
     return "\n\n".join(parts)
 
 

@@ -1,13 +1,12 @@
 """Building a model from the user's code: ``file.py:Name(width=7)`` or ``package.module:name``."""
 
 import ast
-import functools
 import importlib
 import importlib.util
 import inspect
+import operator
 import os
 import sys
-from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -19,7 +18,7 @@ from fxhooks.errors import suggest
 from fxhooks.objects.nesting import Args, Kwargs
 
 
-def build(source: str, call: str) -> nn.Module:
+def build(source: str, call: str | None) -> nn.Module:
     """The model that ``call`` names in the file or module ``source``; if empty, its only one."""
     name, args, kwargs = _parse_call(call) if call else ("", (), {})
     sys.path.insert(0, os.getcwd())  # `python -m` looks there, and a console script does not
@@ -27,17 +26,20 @@ def build(source: str, call: str) -> nn.Module:
     module = _import_file(Path(source)) if is_file else importlib.import_module(source)
     name = name or _only_model(source, module)
     try:
-        found: object = functools.reduce(getattr, name.split("."), module)
+        found: object = operator.attrgetter(name)(module)
     except AttributeError as error:
         known = [each for each in vars(module) if not each.startswith("_")]
         raise UsageError(f"{source} has no attribute {name!r}. {suggest(name, known)}") from error
     if callable(found) and not isinstance(found, nn.Module):
+        signature = inspect.signature(found)
         try:
-            inspect.signature(found).bind(*args, **kwargs)
+            signature.bind(*args, **kwargs)
         except TypeError as error:
+            named = (each for each in signature.parameters.values() if str(each)[0] != "*")
+            required = ", ".join(f"{each.name}=..." for each in named if each.default is each.empty)
             raise UsageError(
                 f"Cannot call {name}: {error}. Give its arguments as literals, in quotes: "
-                f"'{source}:{name}({', '.join(f'{each}=...' for each in _required(found))})'."
+                f"'{source}:{name}({required})'."
             ) from error
         found = found(*args, **kwargs)
     elif args or kwargs:
@@ -47,25 +49,15 @@ def build(source: str, call: str) -> nn.Module:
     return found
 
 
-def _required(factory: Callable[..., object]) -> list[str]:
-    parameters = inspect.signature(factory).parameters.values()
-    named = [
-        each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    ]
-    return [each.name for each in named if each.default is each.empty]
-
-
 def _parse_call(text: str) -> tuple[str, Args, Kwargs]:
     """Nothing in ``text`` is run: its arguments must be literals."""
     try:
         tree = ast.parse(text.strip(), mode="eval").body
         call = tree if isinstance(tree, ast.Call) else ast.Call(tree, [], [])
         name = ast.unparse(call.func)
-        if not all(part.isidentifier() for part in name.split(".")):
-            raise ValueError(name)
-        if any(keyword.arg is None for keyword in call.keywords):
-            raise ValueError("**")
-        kwargs = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
+        kwargs = {each.arg or "**": ast.literal_eval(each.value) for each in call.keywords}
+        if not all(map(str.isidentifier, [*name.split("."), *kwargs])):
+            raise ValueError(text)
         return name, tuple(map(ast.literal_eval, call.args)), kwargs
     except (SyntaxError, ValueError, TypeError) as error:
         raise UsageError(

@@ -3,8 +3,7 @@
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -19,36 +18,29 @@ FORMS = (
     "or package.module:Name"
 )
 _FILE = re.compile(r"(?P<path>.+?\.py)(?::(?P<call>.*))?", re.DOTALL | re.IGNORECASE)
+_SIZE_NAMES = ("image_size", "img_size")
 _IMAGE_SIDES = (224, 32, 28, 64, 96, 128, 256)
+# A model, and what it may take, likeliest first. Each guess has one --input for each argument.
+Loaded = tuple[nn.Module, list[list[str]]]
 
 
-@dataclass
-class LoadedModel:
-    """A model, and guesses at its inputs."""
-
-    model: nn.Module
-    # What it may take, likeliest first. Each guess has one --input for each argument.
-    guesses: list[list[str]]
-
-
-def load_model(spec: str, pretrained: bool) -> LoadedModel:
+def load_model(spec: str, pretrained: bool) -> Loaded:
     source, _, name = spec.partition(":")
-    if source.lower() in _LIBRARIES and name:
-        source = source.lower()
-    elif file := _FILE.fullmatch(spec):
-        source, name = file["path"], file["call"] or ""
-    elif not source or not name:
-        raise UsageError(f"MODEL must be {FORMS}, not {spec!r}.")
+    libraries = {"torchvision": _from_torchvision, "timm": _from_timm, "hf": _from_transformers}
     try:
-        if source in _LIBRARIES:
-            return _LIBRARIES[source](name, pretrained)
+        if source.lower() in libraries and name:
+            return libraries[source.lower()](name, pretrained)
+        if file := _FILE.fullmatch(spec):
+            source, name = file["path"], file["call"]
+        elif not source or not name:
+            raise UsageError(f"MODEL must be {FORMS}, not {spec!r}.")
         if pretrained:
             raise UsageError(
                 "--pretrained is for torchvision, timm and hf; a factory loads its own, or takes "
                 "--weights FILE."
             )
         model = factories.build(source, name)
-        return LoadedModel(model, [[shape] for shape in _shapes_for_first_layer(model)])
+        return model, [[shape] for shape in _shapes_for_first_layer(model)]
     except UsageError:
         raise
     except (Exception, SystemExit) as error:  # a script may parse arguments when it is imported
@@ -59,12 +51,11 @@ def _batch_of(*sizes: int) -> str:
     return "x".join(map(str, (2, *sizes)))
 
 
-def _from_torchvision(name: str, pretrained: bool) -> LoadedModel:
+def _from_torchvision(name: str, pretrained: bool) -> Loaded:
     models = library("torchvision").models
     if name.lower() not in models.list_models():
-        raise UsageError(
-            f"torchvision has no model {name!r}. {suggest(name, models.list_models())}"
-        )
+        nearest = suggest(name, models.list_models())
+        raise UsageError(f"torchvision has no model {name!r}. {nearest}")
     build = models.get_model_builder(name)
     weights = getattr(models.get_model_weights(name), "DEFAULT", None)
     options = {"weights": "DEFAULT" if pretrained else None}
@@ -76,42 +67,37 @@ def _from_torchvision(name: str, pretrained: bool) -> LoadedModel:
     frames = [16] if ".video." in build.__module__ else []
     shape = _batch_of(3, *frames, *_sides(getattr(model, "image_size", None) or crop))
     images = 2 if "optical_flow" in build.__module__ else 1
-    return LoadedModel(model, [[shape] * images])
+    return model, [[shape] * images]
 
 
 def _sides(size: int | Sequence[int]) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[-1])
 
 
-def _from_timm(name: str, pretrained: bool) -> LoadedModel:
+def _from_timm(name: str, pretrained: bool) -> Loaded:
     timm = library("timm")
     name = name if ":" in name else name.lower()  # with a colon it is a repository or a folder
     if ":" not in name and not timm.is_model(name):
         raise UsageError(f"timm has no model {name!r}. {suggest(name, timm.list_models())}")
     model = timm.create_model(name, pretrained=pretrained)
-    return LoadedModel(model, [[_batch_of(*model.pretrained_cfg["input_size"])]])
+    return model, [[_batch_of(*model.pretrained_cfg["input_size"])]]
 
 
-def _from_transformers(name: str, pretrained: bool) -> LoadedModel:
+def _from_transformers(name: str, pretrained: bool) -> Loaded:
     transformers = library("transformers")
     config = transformers.AutoConfig.from_pretrained(name)
     kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
     from_config = getattr(kind, "from_config", kind)
     model = kind.from_pretrained(name) if pretrained else from_config(config)
-    return LoadedModel(model, _transformers_guesses(model))
-
-
-def _transformers_guesses(model: Any) -> list[list[str]]:
-    accepted = inspect.signature(model.forward).parameters
-    shapes = _transformers_shapes(model.config)
-    options = [[f"{name}={each}" for each in shapes[name]] for name in shapes if name in accepted]
+    accepted, shapes = inspect.signature(model.forward).parameters, _transformers_shapes(config)
+    options = [[f"{key}={each}" for each in shapes[key]] for key in shapes if key in accepted]
     options = [each for each in options if each]
     if options and "decoder_input_ids" in accepted:
         options.append(["decoder_input_ids=2x8:int64"])
     guesses = [list(each) for each in itertools.product(*options)] if options else []
     # A model that can take images beside its text may need them to match special tokens.
     alone = [[each] for option in options for each in option if each.startswith("input_ids=")]
-    return guesses + [each for each in alone if each not in guesses]
+    return model, guesses + [each for each in alone if each not in guesses]
 
 
 def _transformers_shapes(config: Any) -> dict[str, list[str]]:
@@ -150,20 +136,8 @@ def _shapes_for_first_layer(model: nn.Module) -> list[str]:
         if isinstance(layer, nn.Conv3d):
             return [_batch_of(layer.in_channels, 16, 112, 112)]
         if isinstance(layer, nn.Conv1d | nn.Conv2d):
-            sizes = [*_declared_sizes(model), *map(_sides, _IMAGE_SIDES)]
+            named = (vars(each).get(name) for each in model.modules() for name in _SIZE_NAMES)
+            declared = [size for size in named if size and isinstance(size, int | tuple | list)]
+            sizes = map(_sides, [*declared[:1], *_IMAGE_SIDES])
             return [_batch_of(layer.in_channels, *size[: len(layer.stride)]) for size in sizes]
     return []
-
-
-def _declared_sizes(model: nn.Module) -> list[tuple[int, int]]:
-    sizes = [
-        vars(each).get(name) for each in model.modules() for name in ("image_size", "img_size")
-    ]
-    return [_sides(size) for size in sizes if size and isinstance(size, int | tuple | list)][:1]
-
-
-_LIBRARIES: dict[str, Callable[[str, bool], LoadedModel]] = {
-    "torchvision": _from_torchvision,
-    "timm": _from_timm,
-    "hf": _from_transformers,
-}

@@ -1,19 +1,24 @@
 """Writing a model to a file that a C++ program can load and hook."""
 
+import copy
 import os
 import warnings
-from pathlib import Path
+from collections.abc import Iterator
 
 import torch
 from torch import nn
 
-from fxhooks.compat.nn_internals import global_hook_tables, hook_tables, is_weight_hook
+from fxhooks.compat import nn_internals
 from fxhooks.deploy import package
-from fxhooks.deploy.programs import Exporter, Program, Programs
-from fxhooks.errors import HookError, TraceError, describe_path
-from fxhooks.objects.nesting import as_arguments
-from fxhooks.objects.selection import Selector, first_lazy_path, flatten, select
+from fxhooks.deploy.programs import Exporter, Program
+from fxhooks.errors import HookError, describe_path
+from fxhooks.hooks.hook_list import list_hooks
+from fxhooks.hooks.hook_points import HookPoints
+from fxhooks.objects.files import destination
+from fxhooks.objects.selection import Selector, flatten, select
 from fxhooks.recording.manager import is_idle
+from fxhooks.tables import first_and_more
+from fxhooks.validation.isolation import SavedState, checked_inputs
 
 
 def export(
@@ -40,54 +45,50 @@ def export(
         HookError: The model has Python hooks, or a module named in ``where`` is never called.
         TraceError: The model cannot be exported as a graph that behaves as it does.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be a string or a Path, not a {type(path).__name__}.")
-    args, path = as_arguments(args), Path(path)
-    _check_destination(path)
-    _check_initialized(model)
-    _check_no_hooks(model)
+    (args, _), path = checked_inputs(args, None, model=model), destination(path)
+    _refuse_python_hooks(model)
     selected = select(model, where)
-    _check_hookable(selected)
+    for name, module in selected.items():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise HookError(
+                f"Cannot hook {describe_path(name)}: it is TorchScript. Export the original module."
+            )
     # A module with two names is tapped once, under the first.
-    first_path = {id(module): name for name, module in reversed(selected.items())}
-    points = {name: first_path[id(module)] for name, module in selected.items()}
-
-    with torch.inference_mode(False):  # Inference tensors do not count their changes.
+    first_path = {module: name for name, module in reversed(selected.items())}
+    points = {name: first_path[module] for name, module in selected.items()}
+    with torch.inference_mode(False), SavedState(model):
+        _replace_inference_tensors(model)
         exporter = Exporter(model, args, {name: selected[name] for name in points.values()})
-        _check_called(points, exporter.called_points(), where)
+        _refuse_idle_points(points, {name for name, _ in exporter.example.layouts}, where)
         programs = exporter.export()
-        _warn_of_differences(type(model).__name__, programs.main)
-        tapped = _tapped_paths(programs)
+        for difference in _differences_in_cpp(programs[0]):
+            warnings.warn(f"{type(model).__name__} {difference}", stacklevel=2)
+        tapped = {site.path for program in programs for site in program.sites}
         package.write(programs, {name: to for name, to in points.items() if to in tapped}, path)
 
 
-def _check_destination(path: Path) -> None:
-    if path.is_dir():
-        raise IsADirectoryError(f"Cannot export to {str(path)!r}, a directory. Name a file.")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(
-            f"Cannot export to {str(path)!r}. Create the directory {str(path.parent)!r} first."
-        )
+def _replace_inference_tensors(model: nn.Module) -> None:
+    """torch.export refuses weights that were made in inference mode, and a copy is a normal one."""
+    copies: dict[int, object] = {}
+    for module in model.modules():
+        for table in (
+            nn_internals.parameter_table(module),
+            nn_internals.buffer_table(module),
+            vars(module),
+        ):
+            for name, value in table.items():
+                if isinstance(value, torch.Tensor) and value.is_inference():
+                    table[name] = copy.deepcopy(value, copies)
 
 
-def _check_initialized(model: nn.Module) -> None:
-    if (path := first_lazy_path(model)) is not None:
-        raise TraceError(
-            f"Cannot export {describe_path(path)}: it is lazy, and has no weights yet. "
-            "Call the model once first."
-        )
-
-
-def _check_no_hooks(model: nn.Module) -> None:
-    found = [f"a global {kind}" for kind, table in global_hook_tables().items() if table]
-    found += [
-        f"a {kind} on {describe_path(path)}"
-        for path, module in model.named_modules()
-        for kind, table in hook_tables(module).items()
-        if not all(is_weight_hook(hook) or is_idle(hook) for hook in table.values())
-    ]
+def _refuse_python_hooks(model: nn.Module) -> None:
+    tables = nn_internals.global_hook_tables()
+    found = [f"a global {kind}" for kind in tables if tables[kind]]
+    for hook in list_hooks(model):
+        is_harmless = is_idle(hook.function) or isinstance(hook.function, HookPoints)
+        if not (is_harmless or nn_internals.is_weight_hook(hook.function)):
+            place = repr(hook.name) if "node" in hook.kind else describe_path(hook.name)
+            found.append(f"a {hook.kind} on {place}")
     if found:
         raise HookError(
             f"Python hooks cannot run in C++, and there is {', '.join(found)}. Remove them "
@@ -95,43 +96,33 @@ def _check_no_hooks(model: nn.Module) -> None:
         )
 
 
-def _check_hookable(selected: dict[str, nn.Module]) -> None:
-    for path, module in selected.items():
-        if isinstance(module, torch.jit.ScriptModule):
-            raise HookError(
-                f"Cannot hook {describe_path(path)}: it is TorchScript. Export the original module."
-            )
-
-
-def _check_called(points: dict[str, str], called: set[str], where: Selector) -> None:
+def _refuse_idle_points(points: dict[str, str], called: set[str], where: Selector) -> None:
     """A glob or a class may take in modules that never run, but not a path, and not only those."""
     idle = [path for path, first in points.items() if first not in called]
-    if called:
-        idle = [path for path in idle if path in flatten(where)]
-    if idle:
+    if idle := [path for path in idle if not called or path in flatten(where)]:
         raise HookError(
             f"No hook could fire on {', '.join(map(describe_path, idle))}: the model never calls "
             "it for this example. Select a module that is called, such as a container's items."
         )
 
 
-def _warn_of_differences(name: str, program: Program) -> None:
-    if dropped := program.eager.dropped_types:
-        warnings.warn(
-            f"{name} returns values of type {', '.join(sorted(dropped))}, and C++ receives only "
-            "tensors. Return as a tensor whatever it needs.",
-            stacklevel=3,
+def _differences_in_cpp(program: Program) -> Iterator[str]:
+    """What a C++ program will find otherwise than in Python, each as a sentence with no subject."""
+    eager = program.trials[0]
+    if eager.dropped_types:
+        yield (
+            f"returns values of type {', '.join(sorted(eager.dropped_types))}, and C++ receives "
+            "only tensors. Return as a tensor whatever it needs."
         )
-    pairs = zip(program.sites, program.eager.layouts, strict=False)
-    if paths := list(dict.fromkeys(site.path for site, eager in pairs if site.places != eager)):
-        warnings.warn(
-            f"{name} passes other values when it is exported, such as a mask in place of None. So "
+    if eager.frozen:
+        yield (
+            f"changes {first_and_more(eager.frozen)} in each call, and C++ will keep repeating the "
+            "first. If a later call depends on that, keep it in a buffer, or draw with torch."
+        )
+    pairs = zip(program.sites, eager.layouts, strict=False)
+    if paths := dict.fromkeys(site.path for site, (_, places) in pairs if site.places != places):
+        yield (
+            "passes other values when it is exported, such as a mask in place of None. So "
             f"C++ hooks get more or fewer tensors than Python's on {', '.join(map(repr, paths))}. "
-            "Check the number and shapes of the tensors in those hooks.",
-            stacklevel=3,
+            "Check the number and shapes of the tensors in those hooks."
         )
-
-
-def _tapped_paths(programs: Programs) -> set[str]:
-    each = (programs.main, programs.batch_of_one)
-    return {site.path for one in each if isinstance(one, Program) for site in one.sites}

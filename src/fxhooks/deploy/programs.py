@@ -1,44 +1,40 @@
 """Turning a model into graphs that are checked against it, before anything is compiled."""
 
+import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from fxhooks.deploy.batch_dims import BatchDims, batch_size, guess_batch_dims, resized
-from fxhooks.deploy.taps import TappedModel, TapSite
-from fxhooks.deploy.trials import Trial, no_run, try_graph, try_model
+from fxhooks.deploy.taps import TapSite, with_taps
+from fxhooks.deploy.trials import TracedShapes, Trial, no_run
 from fxhooks.errors import TraceError
 from fxhooks.objects.nesting import Args, tensors_in
-from fxhooks.validation.isolation import on_copied_tensors
+from fxhooks.validation.isolation import SavedState
+
+BatchDims = tuple[int | None, ...]  # for each input tensor its batch dimension, or ``None``
+_MOST_GUESSES = 16
 
 
-@dataclass(frozen=True)
+@dataclass
 class Program:
-    """An exported graph, with what the C++ side must know of it."""
+    """An exported graph, with what the C++ side must know of it.
+
+    Attributes:
+        trials: What the model does at each batch size on which the program must be checked. The
+            first has the inputs that the graph was exported with.
+        batch_of_one: ``"same"`` if this program serves it, ``"separate"`` if another does, and
+            ``"refused"`` if the model raises.
+    """
 
     exported: ExportedProgram
     sites: list[TapSite]
-    inputs: list[torch.Tensor]
     batch_dims: BatchDims
     trials: list[Trial]
-    """What the model does at each batch size on which the program must be checked."""
-
-    @property
-    def eager(self) -> Trial:
-        return self.trials[0]
-
-
-@dataclass(frozen=True)
-class Programs:
-    """One program for every batch size, and one more if the model treats a batch of one apart."""
-
-    main: Program
-    batch_of_one: Program | Literal["same", "refused"]
+    batch_of_one: str = "same"
 
 
 class Exporter:
@@ -47,28 +43,32 @@ class Exporter:
     It guesses which dimension is the batch, and takes the first guess for which the exported graph
     does what the model does. If there is none, it exports for the example's shapes alone. Every
     ``Program`` that it returns has been compared with the model on all of its ``trials``.
+
+    Attributes:
+        example: The model's run on the example. Its errors reach the user as they are.
     """
 
     def __init__(self, model: nn.Module, args: Args, points: dict[str, nn.Module]) -> None:
         self._model, self._args, self._points = model, args, points
         self._name = type(model).__name__
-        self._example = [_dense_copy(tensor) for tensor in tensors_in(args)]
+        self.example = Trial(list(map(_dense_copy, tensors_in(args)))).run_model(
+            model, args, points
+        )
 
-    def called_points(self) -> set[str]:
-        """Run the model on the example, so that its own errors reach the user as they are."""
-        return self._try(self._example).called
-
-    def export(self) -> Programs:
+    def export(self) -> list[Program]:
+        """One program for all batch sizes, and another if the model treats a batch of one apart."""
         failures = []
-        for dims in guess_batch_dims(self._example):
-            try:  # Two samples, as torch.export takes a size of 1 for a constant.
-                trials = [self._try(resized(self._example, dims, n)) for n in self._sizes(dims)]
-                main = self._export(resized(self._example, dims, 2), dims, trials)
-            except Exception as error:  # A wrong guess can fail anywhere in the user's code.
+        for dims, size in _guess_batch_dims(self.example.inputs):
+            # Export with two samples, as torch.export takes a size of 1 for a constant. It refuses
+            # a model that branches on a size above 1, so these sizes stand for all.
+            sizes = sorted({2, 3, max(size, 2)})
+            try:
+                main = self._export([self._try(dims, each) for each in sizes], dims)
+            except Exception as error:  # a wrong guess can fail anywhere in the user's code
                 failures.append(error)
             else:
-                return Programs(main, self._export_batch_of_one(main))
-        main = self._export_fixed(self._example)
+                return [main, *self._export_batch_of_one(main)]
+        main = self._export([self.example])
         if failures:
             warnings.warn(
                 f"{self._name} is exported for the shapes of the example alone, and C++ will "
@@ -76,49 +76,42 @@ class Exporter:
                 f"With another size it gave: {_summarize(failures[0])}",
                 stacklevel=3,
             )
-        return Programs(main, "same")
+        return [main]
 
-    def _sizes(self, dims: BatchDims) -> list[int]:
-        """A size that was not traced, the one that was, and the example's own.
-
-        torch.export refuses a model that branches on a size above 1, so these stand for all.
-        """
-        own = batch_size(self._example, dims)
-        return [3, 2, own] if own > 3 else [3, 2]
-
-    def _export_batch_of_one(self, main: Program) -> Program | Literal["same", "refused"]:
+    def _export_batch_of_one(self, main: Program) -> list[Program]:
         """torch.export assumes without a check that a dynamic size is not 1."""
-        inputs = resized(self._example, main.batch_dims, 1)
         try:
-            expected = self._try(inputs)
+            trial = self._try(main.batch_dims, 1)
         except Exception:
-            return "refused"
+            main.batch_of_one = "refused"
+            return []
         try:
-            self._check(main, expected)
+            self._check(main, trial)
         except TraceError:
-            return self._export_fixed(inputs)
-        main.trials.append(expected)
-        return "same"
+            main.batch_of_one = "separate"
+            return [self._export([trial])]
+        main.trials.append(trial)
+        return []
 
-    def _export_fixed(self, inputs: list[torch.Tensor]) -> Program:
-        return self._export(inputs, (None,) * len(inputs), [self._try(inputs)])
+    def _try(self, dims: BatchDims, size: int) -> Trial:
+        """Run the model on ``size`` samples: the example's, repeated so that they stay valid."""
+        inputs = list(self.example.inputs)
+        for index, (tensor, dim) in enumerate(zip(inputs, dims, strict=True)):
+            if dim is not None:
+                samples = torch.arange(size, device=tensor.device) % tensor.size(dim)
+                inputs[index] = tensor.index_select(dim, samples)
+        return Trial(inputs, size).run_model(self._model, self._args, self._points)
 
-    def _export(self, inputs: list[torch.Tensor], dims: BatchDims, trials: list[Trial]) -> Program:
-        sites: list[TapSite] = []
-
-        def report(found: list[TapSite]) -> None:
-            sites[:] = found
-
-        batch = Dim("batch", min=1)
+    def _export(self, trials: list[Trial], dims: BatchDims = ()) -> Program:
+        inputs, batch, sites = trials[0].inputs, Dim("batch", min=1), list[TapSite]()
+        dims = dims or (None,) * len(inputs)
         shapes = tuple(None if dim is None else {dim: batch} for dim in dims)
         try:
-            with on_copied_tensors(self._model), warnings.catch_warnings():
+            with SavedState(self._model), torch.no_grad(), warnings.catch_warnings():
                 # Pruning and RNNs do this harmlessly, and the check below finds real state.
-                warnings.filterwarnings(
-                    "ignore", "The tensor attributes? .* assigned during export"
-                )
+                warnings.filterwarnings("ignore", "The tensor attributes? .* during export")
                 exported = torch.export.export(
-                    TappedModel(self._model, self._args, self._points, report),
+                    with_taps(self._model, self._args, self._points, sites),
                     (no_run(), *map(_dense_copy, inputs)),
                     dynamic_shapes=(None, shapes) if inputs else None,
                     strict=False,
@@ -128,21 +121,19 @@ class Exporter:
                 f"torch.export cannot record {self._name}: {_summarize(error)} Rewrite the code "
                 "that the error above points to; a branch on tensor values needs torch.cond."
             ) from error
-        program = Program(exported, sites, inputs, dims, trials)
-        for expected in trials:
-            self._check(program, expected)
+        program = Program(exported, sites, dims, trials)
+        for trial in trials:
+            self._check(program, trial)
         return program
 
-    def _try(self, inputs: Sequence[torch.Tensor]) -> Trial:
-        return try_model(self._model, self._args, self._points, inputs)
-
-    def _check(self, program: Program, expected: Trial) -> None:
+    def _check(self, program: Program, trial: Trial) -> None:
         try:
-            size = batch_size(expected.inputs, program.batch_dims)
-            actual = try_graph(program.exported, program.sites, expected.inputs, size)
+            with SavedState(module := program.exported.module(check_guards=False)):
+                run = TracedShapes(module, trial.batch).run
+                difference = trial.difference_of(run, program.sites, tolerance=1e-4)
         except Exception as error:
             raise TraceError(f"The exported {self._name} fails: {_summarize(error)}") from error
-        if difference := expected.first_difference(actual):
+        if difference:
             raise TraceError(
                 f"The exported {self._name} differs from the model, first in {difference}. The "
                 "usual cause is forward changing Python state or drawing Python's or NumPy's "
@@ -150,7 +141,26 @@ class Exporter:
             )
 
 
-def _dense_copy(tensor: torch.Tensor) -> torch.Tensor:
+def _guess_batch_dims(tensors: Sequence[Tensor]) -> Iterator[tuple[BatchDims, int]]:
+    """Ways in which the inputs may hold a batch, likeliest first, each with the batch's size.
+
+    The batch is the first dimension of the first tensor, or failing that its second, as in a
+    sequence-first RNN. Another tensor may have it in either place, or be shared by all samples.
+    """
+    first = next((index for index, tensor in enumerate(tensors) if tensor.ndim), None)
+    if first is None:
+        return
+    for lead, size in enumerate(tensors[first].shape[:2]):
+        options: list[list[int | None]] = [
+            [*(dim for dim in (lead, 1 - lead) if each.shape[dim : dim + 1] == (size,)), None]
+            for each in tensors
+        ]
+        options[first] = [lead] if size else []
+        for dims in itertools.islice(itertools.product(*options), _MOST_GUESSES):
+            yield dims, size
+
+
+def _dense_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 

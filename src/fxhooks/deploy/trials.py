@@ -1,129 +1,130 @@
 """What hooks see of a model and of its exported program, to hold one against the other."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
-from torch import fx, nn
-from torch.export import ExportedProgram
+from torch import Tensor, fx, nn
 from torch.overrides import BaseTorchFunctionMode
 
 from fxhooks.compat.dispatcher import mutation_count
 from fxhooks.compat.recording import size_at
 from fxhooks.deploy.taps import TapSite, listening
 from fxhooks.errors import describe_path
+from fxhooks.hooks.observing import observe
 from fxhooks.objects.nesting import Args, Keys, leaves, tensors_by_place, tensors_in, with_tensors
-from fxhooks.validation.isolation import on_copied_tensors
+from fxhooks.objects.selection import join
+from fxhooks.validation.isolation import MODULE_FIELDS, SavedState
+from fxhooks.validation.snapshots import ContainerSnapshot, places_in
 
 
 @dataclass
 class Trial:
-    """The values of two calls in a row; the second shows state that a program would freeze."""
+    """The values of two calls in a row; the second shows state that a program would freeze.
 
-    inputs: Sequence[torch.Tensor]
-    events: list[tuple[str, dict[Keys, torch.Tensor]]] = field(default_factory=list)
-    layouts: list[tuple[Keys, ...]] = field(default_factory=list)
-    """For each site that was passed, the places of its tensors."""
-    called: set[str] = field(default_factory=set)
+    Attributes:
+        batch: The number of samples in the inputs, or 0 if they have no batch.
+        events: The tensors at each site and after each call, each group under a description.
+        layouts: For each site that was passed, its path and the places of its tensors.
+        changed_inputs: For each input, whether a call changes it in place.
+        changed_state: The parameters and buffers that a call changes.
+        frozen: What keeps changing in Python, where a program cannot follow it.
+        dropped_types: Those of the results that are not tensors.
+    """
+
+    inputs: Sequence[Tensor]
+    batch: int = 0
+    events: list[tuple[str, dict[Keys, Tensor]]] = field(default_factory=list)
+    layouts: list[tuple[str, tuple[Keys, ...]]] = field(default_factory=list)
     changed_inputs: list[bool] = field(default_factory=list)
     changed_state: list[str] = field(default_factory=list)
+    frozen: list[str] = field(default_factory=list)
     dropped_types: set[str] = field(default_factory=set)
 
-    def note_site(self, path: str, is_output: bool, values: Mapping[Keys, torch.Tensor]) -> None:
-        self.layouts.append(tuple(values))
-        self._note(f"the {'output' if is_output else 'input'} of {describe_path(path)}", values)
+    def run_model(self, model: nn.Module, args: Args, points: dict[str, nn.Module]) -> "Trial":
+        def before(path: str, _: nn.Module, *inputs: object) -> None:
+            self._note_site(path, False, tensors_by_place(inputs))
 
-    def call_twice(self, fn: Callable[..., object]) -> None:
-        for ordinal in ("first", "second"):
-            inputs = [tensor.clone() for tensor in self.inputs]
-            counts = [mutation_count(tensor) for tensor in inputs]
-            result = fn(inputs)
-            outputs = tensors_by_place(tensors_in(result))
-            self._note(f"the {len(outputs)} result(s) of the {ordinal} call", outputs)
-            self._note(f"the arguments after the {ordinal} call", tensors_by_place(inputs))
-        self.changed_inputs = [mutation_count(t) != n for t, n in zip(inputs, counts, strict=True)]
-        self.dropped_types = {
-            type(leaf).__name__
-            for _, leaf in leaves(result)
-            if leaf is not None and not isinstance(leaf, torch.Tensor)
-        }
+        def after(path: str, _: nn.Module, *call: object) -> None:
+            self._note_site(path, True, tensors_by_place(call[-1]))
 
-    def first_difference(self, other: "Trial", tolerance: float = 1e-4) -> str | None:
-        """The first event that is out of step, or in which a tensor that both have differs."""
+        states = []
+        # The idle mode turns off the fused paths of torch.nn's transformers, as export does.
+        with SavedState(model) as saved, torch.no_grad(), BaseTorchFunctionMode():
+            originals = {name: saved.camera.copy(each) for name, each in _weights(model).items()}
+            for ordinal in ("first", "second"):
+                with observe(model, before, after, modules=points):
+                    self._call(ordinal, lambda inputs: model(*with_tensors(args, inputs)))
+                states.append(_python_state(model))
+            now = _weights(model)
+            self.changed_state = [n for n in originals if not originals[n].values.equal(now[n])]
+            self.frozen = [name for name in states[1] if states[1][name] != states[0].get(name)]
+            for name in ("Python's", "NumPy's"):
+                if name in saved.generators and saved.generators[name].has_changed():
+                    self.frozen.append(f"{name} random generator")
+        return self
+
+    def difference_of(
+        self, program: Callable[..., Sequence[object]], sites: list[TapSite], tolerance: float
+    ) -> str | None:
+        """Run a program on the same inputs. The first event that is out of step, or differs."""
+        other = Trial(self.inputs)
+
+        def listener(index: int, values: list[Tensor]) -> list[Tensor]:
+            site = sites[index]
+            other._note_site(site.path, site.is_output, dict(zip(site.places, values, strict=True)))
+            return values
+
+        with listening(listener), torch.no_grad():
+            for ordinal in ("first", "second"):
+                other._call(ordinal, lambda inputs: program(no_run(), *inputs)[:-1])
         for (name, values), (other_name, others) in zip(self.events, other.events, strict=False):
             close = (_close(others[key], values[key], tolerance) for key in values.keys() & others)
             if name != other_name or not all(close):
                 return name
         return None
 
-    def _note(self, name: str, tensors: Mapping[Keys, torch.Tensor]) -> None:
+    def _call(self, ordinal: str, function: Callable[..., object]) -> None:
+        inputs = [tensor.clone() for tensor in self.inputs]
+        counts = [mutation_count(tensor) for tensor in inputs]
+        result = function(inputs)
+        outputs = tensors_by_place(tensors_in(result))
+        self._note(f"the {len(outputs)} result(s) of the {ordinal} call", outputs)
+        self._note(f"the arguments after the {ordinal} call", tensors_by_place(inputs))
+        self.changed_inputs = [mutation_count(t) != n for t, n in zip(inputs, counts, strict=True)]
+        others = (leaf for _, leaf in leaves(result) if not isinstance(leaf, Tensor | None))
+        self.dropped_types = {type(each).__name__ for each in others}
+
+    def _note_site(self, path: str, is_output: bool, values: dict[Keys, Tensor]) -> None:
+        self.layouts.append((path, tuple(values)))
+        self._note(f"the {'output' if is_output else 'input'} of {describe_path(path)}", values)
+
+    def _note(self, name: str, tensors: dict[Keys, Tensor]) -> None:
         self.events.append((name, {key: tensor.clone() for key, tensor in tensors.items()}))
 
 
-def try_model(
-    model: nn.Module, args: Args, points: dict[str, nn.Module], tensors: Sequence[torch.Tensor]
-) -> Trial:
-    seen = Trial(tensors)
-
-    def before(path: str, module: nn.Module, *inputs: object) -> None:
-        seen.called.add(path)
-        seen.note_site(path, False, tensors_by_place(inputs))
-
-    def after(path: str, module: nn.Module, args: Args, output: object) -> None:
-        seen.note_site(path, True, tensors_by_place(output))
-
-    originals = _state(model)
-    # The idle mode turns off the fused paths of torch.nn's transformers, as export does.
-    with on_copied_tensors(model), BaseTorchFunctionMode():
-        for path, module in points.items():
-            module.register_forward_pre_hook(partial(before, path), with_kwargs=True)
-            module.register_forward_hook(partial(after, path))
-        seen.call_twice(lambda inputs: model(*with_tensors(args, inputs)))
-        seen.changed_state = [
-            name
-            for name, tensor in _state(model).items()
-            if name in originals and not torch.equal(tensor, originals[name])
-        ]
-    return seen
-
-
-def try_graph(
-    program: ExportedProgram, sites: Sequence[TapSite], tensors: Sequence[torch.Tensor], batch: int
-) -> Trial:
-    module = program.module(check_guards=False)
-    with on_copied_tensors(module):
-        return try_program(_TracedShapes(module, batch).run, sites, tensors)
-
-
-def try_program(
-    program: Callable[..., Sequence[object]],
-    sites: Sequence[TapSite],
-    tensors: Sequence[torch.Tensor],
-) -> Trial:
-    seen = Trial(tensors)
-
-    def listener(index: int, values: list[torch.Tensor]) -> list[torch.Tensor]:
-        site = sites[index]
-        seen.note_site(site.path, site.is_output, dict(zip(site.places, values, strict=True)))
-        return values
-
-    with listening(listener):
-        seen.call_twice(lambda inputs: program(no_run(), *inputs)[:-1])
-    return seen
-
-
-def no_run() -> torch.Tensor:
+def no_run() -> Tensor:
     """The first input of a program, when C++ is not running it."""
     return torch.zeros(1, dtype=torch.int64, device="cpu")
 
 
-def _state(model: nn.Module) -> dict[str, torch.Tensor]:
+def _weights(model: nn.Module) -> dict[str, Tensor]:
     parameters = model.named_parameters(remove_duplicate=False)
     return dict([*parameters, *model.named_buffers(remove_duplicate=False)])
 
 
-class _TracedShapes(fx.Interpreter):
+def _python_state(model: nn.Module) -> dict[str, str]:
+    """The numbers, the strings and the containers' keys in the modules' attributes, by place."""
+    return {
+        join(path, name + place): repr(each)
+        for path, module in model.named_modules()
+        for name in vars(module).keys() - MODULE_FIELDS
+        for place, each in places_in(vars(module)[name]).items()
+        if isinstance(each, int | float | str | ContainerSnapshot)
+    }
+
+
+class TracedShapes(fx.Interpreter):
     """Runs a graph, and fails where a value has another shape than the compiler will assume.
 
     torch.export takes the batch to have at least two samples, so it notes that ``y[:2]`` has two
@@ -145,7 +146,7 @@ class _TracedShapes(fx.Interpreter):
         return value
 
 
-def _close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+def _close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return False
     if not (actual.is_floating_point() or actual.is_complex()) or not actual.numel():

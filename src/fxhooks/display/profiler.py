@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from types import FrameType
 
 import torch
@@ -13,7 +14,8 @@ from torch import fx, nn
 
 from fxhooks.compat.dispatcher import cuda_devices_in_use
 from fxhooks.hooks.hook_list import list_hooks
-from fxhooks.hooks.node_hooks import graphs_of, observe
+from fxhooks.hooks.node_hooks import graphs_of
+from fxhooks.hooks.observing import EVERY_VALUE, observe
 from fxhooks.ir import nodes
 from fxhooks.ir.traced_graph import TracedGraph
 from fxhooks.lock import seconds_spent_tracing
@@ -22,9 +24,8 @@ from fxhooks.objects.nesting import Args, Kwargs, tensors_in
 from fxhooks.objects.patterns import find_module
 from fxhooks.tables import describe_line
 from fxhooks.tracing.cpython.frames import Origin, origin_of
-from fxhooks.validation.inputs import copy_inputs
-from fxhooks.validation.isolation import preserved
-from fxhooks.validation.user_hooks import hook_label, unwatchable, watched_calls
+from fxhooks.validation.isolation import Inputs, SavedState, copy_inputs
+from fxhooks.validation.runs import hook_label, unwatchable
 
 FUNCTION = "function"
 _LAYERS_FOLDER = os.path.dirname(nn.modules.__file__) + os.sep
@@ -67,100 +68,86 @@ class CallProfiler:
     callback is given the time on a clock that stands still while the profiler or the tracer works.
 
     Attributes:
-        modules: The module of each row that is a module's, by the row's id.
+        calls: The rows of each module.
         graphs: For each GraphModule in the model, the graph that was last seen to run.
     """
 
-    def __init__(self, model: nn.Module, args: Args, kwargs: Kwargs) -> None:
+    def __init__(self, model: nn.Module, inputs: Inputs) -> None:
         self.rows: list[Row] = []
-        self.modules: dict[int, nn.Module] = {}
+        self.calls: dict[nn.Module | None, list[Row]] = defaultdict(list)
         self.graphs: dict[nn.Module | None, fx.Graph] = {}
-        self._open_calls: list[tuple[Row, float]] = []  # of modules, each with its start
+        self._open_calls: list[tuple[nn.Module, Row]] = []
         self._last_ended: Row | None = None
-        self._started: dict[str, tuple[float, list[list[int]]]] = {}  # each function's inputs too
-        self._parts: list[Row] = []
+        self._started: dict[str, Row] = {}  # the functions that are running, by name
+        self._parts: list[Row] = []  # of the attention that is running
         self._overhead = 0.0
         self._hooks: dict[str, list[str]] = defaultdict(list)
         for hook in list_hooks(model):
             self._hooks[hook.name].append(hook_label(hook.kind, hook.function))
-        with preserved(model, args, kwargs):
-            self._run(model, *copy_inputs(args, kwargs)[:2])
-        for module in model.modules():
-            if isinstance(module, fx.GraphModule):
-                self._add_sources(module)
-
-    def _run(self, model: nn.Module, args: Args, kwargs: Kwargs) -> None:
         skipped = unwatchable(model)
-        watched = {module: path for path, module in model.named_modules() if path not in skipped}
-        on_values = self._timed(self._on_function_start), self._timed(self._on_value)
-        on_modules = self._timed(self._on_module_start), self._timed(self._on_module_end)
-        with observe(model, None, *on_values, with_node=True), watched_calls(watched, *on_modules):
+        watched = {path: module for path, module in model.named_modules() if path not in skipped}
+        start, end = partial(self._timed, self._on_start), partial(self._timed, self._on_end)
+        args, kwargs = copy_inputs(inputs)
+        with (
+            SavedState(model, inputs),
+            observe(model, start, end, modules=watched, values=EVERY_VALUE),
+        ):
             model(*args, **kwargs)
+        # No line of the model runs when a graph calls a module, but the node remembers one.
+        for gm in (each for each in model.modules() if isinstance(each, fx.GraphModule)):
+            graph = self.graphs.get(gm) or next(iter(graphs_of(gm)), fx.Graph())
+            for path, ends in TracedGraph.of(graph).calls.items():
+                for row, node in zip(self.calls[find_module(gm, path)], ends, strict=False):
+                    row.source = _source_of(node)
 
-    def _timed(self, callback: Callable[..., None]) -> Callable[..., None]:
-        def call(*given: object) -> None:
-            for device in cuda_devices_in_use():
-                torch.cuda.synchronize(device)
-            entered = time.perf_counter()
-            callback(entered - self._overhead - seconds_spent_tracing(), *given)
-            self._overhead += time.perf_counter() - entered
+    def _timed(self, callback: Callable[..., None], *given: object) -> None:
+        for device in cuda_devices_in_use():
+            torch.cuda.synchronize(device)
+        entered = time.perf_counter()
+        callback(entered - self._overhead - seconds_spent_tracing(), *given)
+        self._overhead += time.perf_counter() - entered
 
-        return call
+    def _on_start(self, now: float, name: str, subject: object, args: Args, kwargs: Kwargs) -> None:
+        """Until its call ends, a row's ``seconds`` is the time at which it started."""
+        shapes = shapes_in(*args, *kwargs.values())
+        row = Row(name, FUNCTION, len(self._open_calls), shapes, [], 0, now, self._hooks[name][:])
+        if isinstance(subject, nn.Module):
+            row.type, row.source = type(subject).__name__, _calling_line()
+            row.parameters = sum(parameter.numel() for parameter in subject.parameters())
+            self.rows.append(row)
+            self.calls[subject].append(row)
+            self._open_calls.append((subject, row))
+        else:
+            self._started[name] = row
 
-    def _on_module_start(
-        self, now: float, path: str, module: nn.Module, args: Args, kwargs: Kwargs
-    ) -> None:
-        row = Row(
-            path, type(module).__name__, len(self._open_calls), shapes_in(*args, *kwargs.values())
-        )
-        row.parameters = sum(parameter.numel() for parameter in module.parameters())
-        row.hooks, row.source = list(self._hooks[path]), _calling_line()
-        self.rows.append(row)
-        self.modules[id(row)] = module
-        self._open_calls.append((row, now))
-
-    def _on_module_end(self, now: float, _: str, module: nn.Module, *call: object) -> None:
+    def _on_end(self, now: float, name: str, subject: nn.Module | fx.Node, *call: object) -> None:
+        if isinstance(subject, fx.Node):
+            return self._on_value(now, name, subject, shapes_in(call[-1]))
         while self._open_calls:  # more than once if a call inside raised, and was caught
-            row, started = self._open_calls.pop()
-            row.seconds = now - started
-            if self.modules[id(row)] is module:
+            module, row = self._open_calls.pop()
+            row.seconds = now - row.seconds
+            if module is subject:
                 row.outputs, self._last_ended = shapes_in(call[-1]), row
                 break
 
-    def _on_function_start(
-        self, now: float, _: fx.Node, name: str, args: Args, kwargs: Kwargs
-    ) -> None:
-        self._started[name] = now, shapes_in(*args, *kwargs.values())
-
-    def _on_value(self, now: float, node: fx.Node, name: str, *call: object) -> None:
+    def _on_value(self, now: float, name: str, node: fx.Node, outputs: list[list[int]]) -> None:
         self.graphs[node.graph.owning_module] = node.graph
         # A part of an attention has no start: it is computed while the attention's own call runs.
-        started, inputs = self._started.pop(name, (now, None))
-        if node.op == "call_module" and inputs is not None:
+        if is_part := name not in self._started:
+            self._on_start(now, name, node, (), {})
+        row = self._started.pop(name)
+        if node.op == "call_module" and not is_part:
             if self._last_ended:  # a layer's later call, whose row its module hooks have made
                 self._last_ended.name = name
-                self._last_ended.hooks += self._hooks[name]
-        elif node.op.startswith("call_") and (outputs := shapes_in(call[-1])):
-            row = Row(name, FUNCTION, len(self._open_calls), inputs or [], outputs)
-            row.seconds, row.hooks = now - started, self._hooks[name]
+                self._last_ended.hooks += row.hooks
+        elif node.op.startswith("call_") and outputs:
+            row.outputs, row.seconds = outputs, now - row.seconds
             row.source = _source_of(node) or _calling_line()
-            if inputs is None:
-                self._parts.append(row)
-            while inputs is not None and self._parts:  # a graph has no line for them
+            self.rows.append(row)
+            self._parts.append(row)
+            while self._parts and not is_part:  # a graph has no line for the parts
                 part = self._parts.pop()
                 part.source = part.source or row.source
-            self.rows.append(row)
-
-    def _add_sources(self, gm: fx.GraphModule) -> None:
-        """No line of the model runs when a graph calls a module, but the node remembers one."""
-        graph = self.graphs.get(gm) or next(iter(graphs_of(gm)), fx.Graph())
-        calls = {
-            find_module(gm, path): iter(ends) for path, ends in TracedGraph.of(graph).calls.items()
-        }
-        for row in self.rows:
-            if id(row) in self.modules and self.modules[id(row)] in calls:
-                end = next(calls[self.modules[id(row)]], None)
-                row.source = _source_of(end) if end else row.source
 
 
 def shapes_in(*values: object) -> list[list[int]]:
@@ -181,7 +168,7 @@ def _calling_line() -> str:
     frame: FrameType | None = sys._getframe()
     while frame := frame and frame.f_back:
         filename = frame.f_code.co_filename
-        if frame.f_code is CallProfiler._run.__code__ or filename.startswith("<eval_with_key>"):
+        if frame.f_code is CallProfiler.__init__.__code__ or filename.startswith("<eval_with_key>"):
             break
         is_layer = filename.startswith(_LAYERS_FOLDER) and filename not in _ONLY_PASS_CALLS_ON
         if is_layer or origin_of(filename) > Origin.TORCH:

@@ -5,21 +5,12 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from fxhooks import tables
 from fxhooks.display.profiler import FUNCTION, CallProfiler, Row
 from fxhooks.errors import UnknownNameError, suggest
-from fxhooks.objects.selection import Predicate, Selector, flatten, from_the_end, glob, select
+from fxhooks.objects.selection import Selector, flatten, from_the_end, glob, select
 from fxhooks.objects.state import collector_paused
-from fxhooks.tables import (
-    column_widths,
-    counted,
-    describe_shapes,
-    html_table,
-    path_label,
-    short_source,
-    text_table,
-)
-from fxhooks.validation.inputs import as_inputs
-from fxhooks.validation.isolation import require_runnable
+from fxhooks.validation.isolation import checked_inputs
 
 _HEADER = ("Name", "Type", "Input", "Output", "Parameters", "ms", "Hooks", "Source")
 _NUMBERS = ("Parameters", "ms")
@@ -50,35 +41,37 @@ class Summary:
         room = _room_after(rows)
         notes = ["Type or source"[:room], *(_note(row, room) for row in self.rows)]
         header, *body = ([*cells, note] for cells, note in zip(rows, notes, strict=True))
-        return f"{text_table(header, body, _NUMBERS)}\n\n{self._totals()}"
+        return f"{tables.text_table(header, body, _NUMBERS)}\n\n{self._totals()}"
 
     def _repr_html_(self) -> str:
         rows = []
         for row in self.rows:
             name, *figures = self._cells(row, 3)
-            rows.append([name, row.type, *figures, ", ".join(row.hooks), short_source(row.source)])
-        return html_table(self._totals(), _HEADER, rows, _NUMBERS)
+            rows.append(
+                [name, row.type, *figures, ", ".join(row.hooks), tables.short_source(row.source)]
+            )
+        return tables.html_table(self._totals(), _HEADER, rows, _NUMBERS)
 
     def _totals(self) -> str:
-        return f"{counted(self.parameters, 'parameter')}, {self.trainable:,} trainable"
+        return f"{tables.counted(self.parameters, 'parameter')}, {self.trainable:,} trainable"
 
     def _cells(self, row: Row, most_shapes: int) -> list[str]:
         return [
-            " " * (row.depth - self.rows[0].depth) + path_label(row.name),
-            describe_shapes(row.inputs, most_shapes),
-            describe_shapes(row.outputs, most_shapes),
+            " " * (row.depth - self.rows[0].depth) + tables.path_label(row.name),
+            tables.describe_shapes(row.inputs, most_shapes),
+            tables.describe_shapes(row.outputs, most_shapes),
             f"{row.parameters:,}" if row.parameters else "",
             f"{row.seconds * 1000:.2f}",
         ]
 
 
 def _room_after(rows: list[list[str]]) -> int:
-    return _SCREEN - sum(width + 2 for width in column_widths(rows))
+    return _SCREEN - sum(width + 2 for width in tables.column_widths(rows))
 
 
 def _note(row: Row, room: int) -> str:
     """A row's hooks, and its type or its source, in at most ``room`` characters."""
-    subject = short_source(row.source) if row.type == FUNCTION else row.type
+    subject = tables.short_source(row.source) if row.type == FUNCTION else row.type
     hooks = f"[{', '.join(row.hooks)}] " if row.hooks else ""
     # Of "file.py:7: y = f(x)", the place goes first and then the variable.
     for separator in (": ", " = "):
@@ -112,35 +105,28 @@ def summary(
     Raises:
         UnknownNameError: A name or a glob in ``where`` matches no row.
     """
-    require_runnable(model, "model")
-    parts = None if where is None else flatten(where)
-    profiler = CallProfiler(model, *as_inputs(args, kwargs))
-    rows = profiler.rows if parts is None else _selected(model, profiler, parts)
-    total = sum(each.numel() for each in model.parameters())
-    trainable = sum(each.numel() for each in model.parameters() if each.requires_grad)
-    return Summary(rows, total, trainable)
+    inputs = checked_inputs(args, kwargs, model=model)
+    selectors = None if where is None else flatten(where)
+    profiler = CallProfiler(model, inputs)
+    rows = profiler.rows
+    if selectors is not None:
+        chosen = {id(row) for each in selectors for row in _selected(model, profiler, each)}
+        rows = [row for row in rows if id(row) in chosen]
+    sizes = [(each.numel(), each.requires_grad) for each in model.parameters()]
+    return Summary(rows, sum(n for n, _ in sizes), sum(n for n, trains in sizes if trains))
 
 
-def _matches(part: str | type | Predicate, name: str) -> bool:
-    return isinstance(part, str) and (part == name or bool(name and glob(part).fullmatch(name)))
-
-
-def _selected(
-    model: nn.Module, profiler: CallProfiler, parts: list[str | type | Predicate]
-) -> list[Row]:
-    by_path = dict(model.named_modules(remove_duplicate=False))
-    chosen: set[int] = set()
-    for given in parts:
-        part = from_the_end(model, given) if isinstance(given, str) else given
-        found = {id(row) for row in profiler.rows if _matches(part, row.name)}
-        if not isinstance(part, str) or part in by_path:  # all calls, under whichever name
-            modules = set(select(model, part).values())
-            found.update(key for key, module in profiler.modules.items() if module in modules)
-        if isinstance(part, str) and not found:
-            known = dict.fromkeys(row.name for row in profiler.rows)
-            raise UnknownNameError(
-                f"Nothing that this call of {type(model).__name__} runs matches {part!r}. "
-                f"{suggest(part, known)}"
-            )
-        chosen |= found
-    return [row for row in profiler.rows if id(row) in chosen]
+def _selected(model: nn.Module, profiler: CallProfiler, selector: Selector) -> list[Row]:
+    """The rows whose names match, and all calls of the selected modules, under whichever name."""
+    if not isinstance(selector, str):
+        return [row for each in select(model, selector).values() for row in profiler.calls[each]]
+    name = from_the_end(model, selector)
+    matches = glob(name).fullmatch
+    found = [row for row in profiler.rows if row.name and matches(row.name)]
+    found += profiler.calls[dict(model.named_modules(remove_duplicate=False)).get(name)]
+    if not found:
+        nearest = suggest(name, {row.name for row in profiler.rows})
+        raise UnknownNameError(
+            f"Nothing that this call of {type(model).__name__} runs matches {name!r}. {nearest}"
+        )
+    return found

@@ -1,29 +1,36 @@
 """How close two models are, module by module."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fxhooks.compat.nn_internals import child_table
 from fxhooks.objects.equality import dense, shape_of
+from fxhooks.objects.nesting import Args, Kwargs, children, map_tensors
 from fxhooks.objects.selection import Selector, select
 from fxhooks.objects.state import collector_paused
 from fxhooks.tables import counted, html_table, path_label, text_table
-from fxhooks.validation.feeding import Feeder, nesting_levels
-from fxhooks.validation.inputs import as_inputs
-from fxhooks.validation.isolation import require_runnable
-from fxhooks.validation.mismatches import pair_events
-from fxhooks.validation.runs import END, START, Event, Run, Runner
-from fxhooks.validation.snapshots import holds_values, tensors_of
-from fxhooks.validation.user_hooks import unwatchable
+from fxhooks.validation.isolation import Inputs, checked_inputs, holds_values
+from fxhooks.validation.runs import (
+    END,
+    START,
+    Event,
+    Feed,
+    Pair,
+    Run,
+    named_inputs,
+    pair_events,
+    unwatchable,
+)
+from fxhooks.validation.snapshots import TensorCopy, places_in
 
-_NUMBERS = ("SQNR (dB)", "Cosine", "Max error")
-_HEADER = ("Module", *_NUMBERS)
-_Pair = tuple[torch.Tensor, torch.Tensor]
+_HEADER = ("Module", "SQNR (dB)", "Cosine", "Max error")
 
 
 @dataclass(frozen=True)
@@ -58,10 +65,10 @@ class Comparison:
     missing: list[str]
 
     def __repr__(self) -> str:
-        return f"{text_table(_HEADER, self._cells(), _NUMBERS)}\n\n{self._totals()}"
+        return f"{text_table(_HEADER, self._cells(), _HEADER[1:])}\n\n{self._totals()}"
 
     def _repr_html_(self) -> str:
-        return html_table(self._totals(), _HEADER, self._cells(), _NUMBERS)
+        return html_table(self._totals(), _HEADER, self._cells(), _HEADER[1:])
 
     def _totals(self) -> str:
         compared = f"{counted(len(self.rows), 'module')} compared"
@@ -105,60 +112,53 @@ def compare(
             shows its own error, and not what has built up before it. ``other`` then runs once for
             each level to which the selected modules are nested in each other.
     """
-    require_runnable(model, "model")
-    require_runnable(other, "other")
+    pair = Pair(model, other, checked_inputs(args, kwargs, model=model, other=other))
     # A run knows a module that has two paths by the first, and the row by the one selected.
-    first_path = {module: path for path, module in model.named_modules()}
-    labels: dict[str, str] = {}
-    for path, module in select(model, where).items():
-        labels.setdefault(first_path[module], path)
-    runner, removed = Runner(model, other, as_inputs(args, kwargs)), _removed_layers(model, other)
+    labels = {
+        pair.paths[model][each]: path for path, each in reversed(select(model, where).items())
+    }
+    modules = other.named_modules(remove_duplicate=False)
+    kept = {path for path, module in modules if type(module) is not nn.Identity}
+    removed = {path for path, each in model.named_modules() if not any(each.children())} - kept
 
-    def run(side: nn.Module, paths: Collection[str], feed: Feeder | None = None) -> Run:
-        # After fusion, a convolution's path gives the output of the layers that followed it.
-        skipped = {*unwatchable(side), *getattr(side, "fused_layers", ())}
-        with torch.no_grad():
-            result = runner.run(side, skipped.union(set(first_path.values()) - {*paths}), feed=feed)
-        if result.error is not None:
-            raise result.error
-        return result
+    reference = _events(pair, model, {*labels, *removed})
+    starts = [event for event in reference if event.what == START and event.path in labels]
+    # A block and a layer in it cannot be isolated in one run: giving the layer the model's input
+    # would wipe out the error that the block has made so far. So each depth has its own run.
+    depths = {event.path: event.depth for event in sorted(starts, key=lambda each: each.depth)}
+    levels = [{path for path in depths if depths[path] == each} for each in set(depths.values())]
+    misfits: set[str] = set()  # the modules that could not be given the model's input
+    feed = partial(_fed, {(each.path, each.occurrence): each for each in starts}, misfits)
+    outputs, fused = defaultdict(list), set()
+    for paths in levels if isolate else [labels]:
+        events = _events(pair, other, paths, feed if isolate else None)
+        for index, partner in pair_events(reference, events).items():
+            event, found = reference[index], events[partner]
+            if event.what == END:
+                outputs[event.path] += _paired_outputs(event, found)
+                if _has_absorbed(reference, index, found, removed):
+                    fused.add(event.path)
+                if isolate and event.occurrence != found.occurrence:  # it got another call's input
+                    misfits.add(event.path)
+    result = Comparison([], [])
+    for path in dict.fromkeys(event.path for event in starts):
+        if path in fused or path not in outputs:
+            result.missing.append(labels[path])
+        elif outputs[path] or path in misfits:
+            result.rows.append(_closeness(labels[path], [] if path in misfits else outputs[path]))
+    return result
 
-    reference = run(model, {*labels, *removed}).events
-    outputs: dict[str, list[_Pair] | None] = {}
-    for paths in nesting_levels(reference, labels) if isolate else [set(labels)]:
-        feed = Feeder(reference) if isolate else None
-        outputs |= _paired_outputs(reference, run(other, paths, feed).events, removed, feed)
-    starts = (event.path for event in reference if event.what == START)
-    called = [path for path in dict.fromkeys(starts) if path in labels]
-    measured = [path for path in called if path in outputs and outputs[path] != []]
-    rows = [_closeness(labels[path], outputs[path]) for path in measured]
-    return Comparison(rows, [labels[path] for path in called if path not in outputs])
 
-
-def _removed_layers(model: nn.Module, other: nn.Module) -> set[str]:
-    """The paths of the layers that ``other`` lacks, or has replaced by ``nn.Identity``."""
-    named = other.named_modules(remove_duplicate=False)
-    kept = {path for path, module in named if type(module) is not nn.Identity}
-    layers = (path for path, module in model.named_modules() if not child_table(module))
-    return set(layers) - kept
-
-
-def _paired_outputs(
-    reference: list[Event], other: list[Event], removed: set[str], feed: Feeder | None
-) -> dict[str, list[_Pair] | None]:
-    """By path, the tensors that both sides return; ``None`` if a module could not be isolated."""
-    outputs: dict[str, list[_Pair]] = {}
-    fused, misfits = set(), set() if feed is None else feed.misfits
-    for index, partner in pair_events(reference, other).items():
-        event, found = reference[index], other[partner]
-        if event.what != END:
-            continue
-        outputs.setdefault(event.path, []).extend(_paired_tensors(event, found))
-        if _has_absorbed(reference, index, found, removed):
-            fused.add(event.path)
-        if feed is not None and event.occurrence != found.occurrence:  # it got another call's input
-            misfits.add(event.path)
-    return {path: None if path in misfits else outputs[path] for path in outputs.keys() - fused}
+def _events(
+    pair: Pair, side: nn.Module, paths: Collection[str], feed: Feed | None = None
+) -> list[Event]:
+    # After fusion, a convolution's path gives the output of the layers that followed it.
+    skipped = {*unwatchable(side), *getattr(side, "fused_layers", ())}
+    with torch.no_grad():
+        run = Run(pair, side, set(paths) - skipped, feed)
+    if run.error is not None:
+        raise run.error
+    return run.events
 
 
 def _has_absorbed(reference: list[Event], end: int, found: Event, removed: set[str]) -> bool:
@@ -167,31 +167,36 @@ def _has_absorbed(reference: list[Event], end: int, found: Event, removed: set[s
     Fusing ``conv, bn, relu`` leaves one layer at the path ``conv``. Its output is then nearer to
     that of the model's ``bn`` or ``relu`` than to that of the model's ``conv``.
     """
-    if not removed or reference[end - 1].path != reference[end].path:  # it is a block
-        return False
-    later = (reference[index] for index in range(end + 1, len(reference)))
-    followers = takewhile(lambda event: event.path in removed, later)
-    ends = [each for each in followers if each.what == END]
-    closeness = (_closeness("", _paired_tensors(each, found)) for each in ends)
-    own = _closeness("", _paired_tensors(reference[end], found)).sqnr if ends else math.inf
-    return any(each.sqnr > own for each in closeness)
+
+    def sqnr_to(event: Event) -> float:
+        return _closeness("", _paired_outputs(event, found)).sqnr
+
+    is_layer = reference[end - 1].path == reference[end].path
+    later = map(reference.__getitem__, range(end + 1, len(reference)))
+    ends = (each for each in takewhile(lambda e: e.path in removed, later) if each.what == END)
+    return is_layer and any(sqnr_to(each) > sqnr_to(reference[end]) for each in ends)
 
 
-def _paired_tensors(reference: Event, other: Event) -> list[_Pair]:
-    expected, found = tensors_of(reference.results), tensors_of(other.results)
+def _tensors_of(event: Event, kind: str) -> dict[str, Tensor]:
+    """An event's inputs or outputs, by places such as ``args[0]['mask']``."""
+    named = ((name, snapshot) for (each, name), snapshot in event.values.items() if each == kind)
+    places = ((name + at, each) for name, snapshot in named for at, each in snapshot.items())
+    return {place: each.values for place, each in places if isinstance(each, TensorCopy)}
+
+
+def _paired_outputs(reference: Event, other: Event) -> list[tuple[Tensor, Tensor]]:
+    expected, found = _tensors_of(reference, "output"), _tensors_of(other, "output")
     return [(tensor, found[place]) for place, tensor in expected.items() if place in found]
 
 
-def _closeness(path: str, pairs: list[_Pair] | None) -> Closeness:
-    if not pairs or any(shape_of(a) != shape_of(b) for a, b in _with_values(pairs)):
+def _closeness(path: str, pairs: list[tuple[Tensor, Tensor]]) -> Closeness:
+    # Indices and lengths would swamp the values beside them.
+    pairs = [each for each in pairs if holds_values(each[0])] or pairs
+    fit = (shape_of(a) == shape_of(b) and a.is_complex() == b.is_complex() for a, b in pairs)
+    if not (pairs and all(fit)):
         return Closeness(path, math.nan, math.nan, math.nan)
-    pairs = _with_values(pairs)
-    reference = torch.cat([_as_vector(left) for left, _ in pairs])
-    other = torch.cat([_as_vector(right) for _, right in pairs])
-    if reference.shape != other.shape:  # one side is complex
-        return Closeness(path, math.nan, math.nan, math.nan)
-    # The infinities of a mask are no error where both sides have them.
-    if not math.isfinite(reference.sum()):
+    reference, other = (torch.cat([*map(_as_vector, side)]) for side in zip(*pairs, strict=True))
+    if not math.isfinite(reference.sum()):  # a mask's infinities are no error where both have them
         counts = ~(reference.isinf() & (reference == other))
         reference, other = reference[counts], other[counts]
     if torch.equal(reference, other):
@@ -203,14 +208,50 @@ def _closeness(path: str, pairs: list[_Pair] | None) -> Closeness:
     return Closeness(path, float(sqnr), cosine, float(error.abs().max()))
 
 
-def _with_values(pairs: list[_Pair]) -> list[_Pair]:
-    """Without indices and lengths, which would swamp the values beside them."""
-    return [pair for pair in pairs if holds_values(pair[0])] or pairs
-
-
-def _as_vector(tensor: torch.Tensor) -> torch.Tensor:
+def _as_vector(tensor: Tensor) -> Tensor:
     # Every rank makes the same rows, so all of them join in gathering a DTensor.
     values = dense(tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).cpu()
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
     return values.flatten().double()
+
+
+def _fed(
+    starts: dict[tuple[str, int], Event], misfits: set[str], call: Event, args: Args, kwargs: Kwargs
+) -> Inputs:
+    """The arguments of one of the other side's calls, with the tensors that the model's call got.
+
+    The call's path is added to ``misfits`` if a tensor does not fit, as after pruning channels.
+    """
+    named = named_inputs(args, kwargs).items()
+    given = {name + at: each for name, value in named for at, each in places_in(value).items()}
+    start, substitutes = starts.get((call.path, call.occurrence)), {}
+    for place, wanted in _tensors_of(start, "input").items() if start else ():
+        own = given.get(place)
+        if isinstance(own, Tensor) and (converted := _converted(wanted, own)) is not None:
+            substitutes[id(own)] = converted
+        elif holds_values(wanted):  # a mask may well be spelled in another way
+            misfits.add(call.path)
+    return tuple(_substituted(list(args), substitutes)), _substituted(kwargs, substitutes)
+
+
+def _converted(values: Tensor, like: Tensor) -> Tensor | None:
+    """A copy of ``values`` in the number format of ``like`` and on its device, if they fit."""
+    is_convertible = values.dtype == like.dtype or (holds_values(values) and holds_values(like))
+    if not is_convertible or shape_of(values) != shape_of(like):
+        return None
+    values = (values.dequantize() if values.is_quantized else values).to(like.device)
+    if not like.is_quantized:
+        return values.to(like.dtype, copy=True)
+    return torch.quantize_per_tensor(
+        values.float(), like.q_scale(), like.q_zero_point(), like.dtype
+    )
+
+
+def _substituted(value: Any, substitutes: dict[int, Tensor], levels: int = 2) -> Any:
+    """An argument that is a list or a dict is changed in place: the module may write to it."""
+    if not levels or type(value) not in (list, dict):
+        return map_tensors(lambda each: substitutes.get(id(each), each), value)
+    for key, item in (children(value) or {}).items():
+        value[key] = _substituted(item, substitutes, levels - 1)
+    return value

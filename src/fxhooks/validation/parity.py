@@ -1,18 +1,20 @@
 """Proof that a traced module does what its model does."""
 
-from collections.abc import Mapping
+import numbers
+from collections import Counter
+from collections.abc import Iterator, Mapping
 
 from torch import nn
 
+from fxhooks.eager.hook import Hook
 from fxhooks.errors import ParityError
+from fxhooks.hooks.hook_list import node_hooks_of
+from fxhooks.ir import unseen
 from fxhooks.objects.state import collector_paused
-from fxhooks.validation.differences import Tolerance
-from fxhooks.validation.inputs import as_inputs
-from fxhooks.validation.isolation import require_runnable
-from fxhooks.validation.mismatches import report_on
-from fxhooks.validation.report import Mismatch, Report
-from fxhooks.validation.runs import Runner
-from fxhooks.validation.user_hooks import node_hooks_to_lend, unwatchable
+from fxhooks.runtime.module import TracedModule
+from fxhooks.validation.isolation import checked_inputs
+from fxhooks.validation.report import Mismatch, Report, report_on
+from fxhooks.validation.runs import Pair, Run, unwatchable
 
 
 @collector_paused()
@@ -49,35 +51,54 @@ def validate(
         A report with ``.ok``, ``.mismatches`` and ``.notes``, which is false unless it is ok.
         An exception on either side is a mismatch.
     """
-    require_runnable(model, "model")
-    require_runnable(traced, "traced")
-    tolerance = Tolerance(rtol, atol)
-    runner = Runner(model, traced, as_inputs(args, kwargs), node_hooks_to_lend(model, traced))
-    input_gradients = backward
-    eager_run = runner.run(model, None, backward, input_gradients)
-    if backward and eager_run.error is not None:
+    for name, value in (("rtol", rtol), ("atol", atol)):
+        if not isinstance(value, numbers.Real | None):
+            raise TypeError(f"{name} must be None or a number, not a {type(value).__name__}.")
+        if value is not None and not value >= 0:
+            raise ValueError(f"{name} must be None or at least 0, not {value!r}.")
+    pair = Pair(model, traced, checked_inputs(args, kwargs, model=model, traced=traced))
+    pair.lent = list(_hooks_to_lend(model, traced))
+    pair.backward = pair.input_gradients = backward
+    eager = Run(pair, model, None)
+    if backward and eager.error is not None:
         # Some models take no input that needs a gradient, as when they set that flag themselves.
-        without = runner.run(model, None, backward, input_gradients=False)
-        if without.error is None:
-            eager_run, input_gradients = without, False
+        pair.input_gradients = False
+        retried = Run(pair, model, None)
+        eager, pair.input_gradients = (eager, True) if retried.error else (retried, False)
     # Hooks can send a call down another path, in the model's code or in the choice of a graph.
     # The plain run comes first, so that a graph that is traced for it is the one that users get.
-    plain = report_on(eager_run, runner.run(traced, None, backward, input_gradients), tolerance)
+    plain = report_on(eager, Run(pair, traced, None), (rtol, atol))
     unwatched = unwatchable(model) | unwatchable(traced)
-    eager_run = runner.run(model, unwatched, backward, input_gradients)
-    traced_run = runner.run(traced, unwatched, backward, input_gradients)
-    report = report_on(eager_run, traced_run, tolerance)
+    watched = set(pair.paths[model].values()) - unwatched.keys()
+    report = report_on(Run(pair, model, watched), Run(pair, traced, watched), (rtol, atol))
     known = {each.detail for each in report.mismatches}
     report.mismatches.extend(
         Mismatch(each.path, each.kind, f"without validate's hooks, {each.detail}")
         for each in plain.mismatches
         if each.detail not in known
     )
-    if backward and not input_gradients:
+    if backward and not pair.input_gradients:
         why = "the model raises if its inputs need gradients, so theirs are left out"
         report.notes.append(Mismatch("", "not compared", why))
     report.notes.extend(Mismatch(path, "not compared", why) for path, why in unwatched.items())
     return report
+
+
+def _hooks_to_lend(model: nn.Module, traced: nn.Module) -> Iterator[Hook]:
+    """The node hooks of a traced module that its model lacks, and whose values its code has.
+
+    A hook that was on the model when it was traced, or that the user has put on both, is left out.
+    So is one on an input, on an item of a tuple, or on a node under the name that FX gave it.
+    """
+    own = Counter((hook.site.name, hook.before) for hook, _ in node_hooks_of(model))
+    for hook, _ in node_hooks_of(traced) if isinstance(traced, TracedModule) else ():
+        site = hook.site
+        own[site.name, hook.before] -= 1
+        is_operation = site.address and site.address.module == site.name.rpartition(".")[0]
+        is_in_code = is_operation or site.module or site.inner or site.is_bare
+        is_missing = own[site.name, hook.before] < 0 and not hook.optional
+        if is_missing and is_in_code and unseen.sites(model, site.name):
+            yield hook
 
 
 def assert_parity(

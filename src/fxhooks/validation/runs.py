@@ -1,34 +1,33 @@
 """Running the sides of a validation or a comparison, and writing down all that can be seen."""
 
 import warnings
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, fx, nn
 
 from fxhooks.assumptions.check import MODEL
-from fxhooks.compat.nn_internals import buffer_table, parameter_table
+from fxhooks.assumptions.facts import UNHOOKED
+from fxhooks.compat import nn_internals
 from fxhooks.eager.hook import Hook
 from fxhooks.errors import EagerFallbackWarning
-from fxhooks.hooks.node_hooks import observe
-from fxhooks.objects.nesting import Args, Kwargs, tensors_by_place
+from fxhooks.hooks.node_hooks import graphs_of, register_node_hook, register_node_pre_hook
+from fxhooks.hooks.observing import observe
+from fxhooks.ir.call_tree import CallTree
+from fxhooks.ir.provenance import provenance_or_blank
+from fxhooks.objects.nesting import Args, Kwargs, tensors_in
+from fxhooks.objects.patterns import find_module
 from fxhooks.runtime.fallbacks import FALLBACKS, Fallbacks
-from fxhooks.validation.differences import ABSENT, EXACT, differences
-from fxhooks.validation.gradients import backpropagate
-from fxhooks.validation.inputs import copy_inputs, named_arguments, subscript
-from fxhooks.validation.isolation import MODULE_FIELDS, SavedState
-from fxhooks.validation.snapshots import Camera, Snapshot
-from fxhooks.validation.user_hooks import hook_label, lend, watched_calls, wrapped_hooks
+from fxhooks.validation.isolation import MODULE_FIELDS, Inputs, SavedState, copy_inputs
+from fxhooks.validation.snapshots import EXACT, Snapshot, differences, places_in
 
 START, END = "start", "end"
 _BOOKKEEPING = MODULE_FIELDS - {"training"}
-# Given a module's path, the number of its call and its arguments, the arguments to use instead.
-Feed = Callable[[str, int, Args, Kwargs], tuple[Args, Kwargs]]
 
 
 @dataclass(slots=True)
@@ -36,248 +35,306 @@ class Event:
     """The start or the end of a module's call, or a call of one of the user's hooks.
 
     Attributes:
-        what: ``START``, ``END``, or the label of the hook. A node hook's path is its name.
+        path: The module's path in the model. For a node hook it is the name of the value.
+        what: ``START``, ``END``, or the label of the hook.
         occurrence: How often this path has had such an event, this one included.
+        depth: How many calls of watched modules are open round it.
+        values: By kind (``"input"``, ``"output"`` or ``"gradient"``) and name, what it was given.
     """
 
     path: str
     what: str
     occurrence: int
-    arguments: dict[str, Snapshot]
-    results: dict[str, Snapshot] = field(default_factory=dict)
+    depth: int
+    values: dict[tuple[str, str], Snapshot]
 
 
-@dataclass
-class Run:
-    """One run. Values are snapshots, and paths are the model's."""
-
-    events: list[Event] = field(default_factory=list)
-    # By (index of the END event, name of the output), in the order of the backward pass.
-    output_gradients: dict[tuple[int, str], Snapshot] = field(default_factory=dict)
-    # The next two by (path, name).
-    leaf_gradients: dict[tuple[str, str], Snapshot] = field(default_factory=dict)
-    changed_state: dict[tuple[str, str], Snapshot] = field(default_factory=dict)
-    generators: dict[str, Snapshot] = field(default_factory=dict)
-    error: Exception | None = None
-    error_path: str = ""
-    # Where a traced module ran its model's own forward, and the assumption that had failed.
-    fallbacks: list[tuple[str, str]] = field(default_factory=list)
+Feed = Callable[[Event, Args, Kwargs], Inputs]  # the arguments to give a call that is starting
 
 
-class Runner:
-    """Runs a model, or another module with the same paths, on one set of inputs.
+class Pair:
+    """A model and another module with the same paths, to be run on one set of inputs.
 
-    The state of both modules, the inputs and the random generators is saved once, and rolled back
-    after each run. So every run starts from the same state, and the user's is left as it was.
+    The state of both modules, the inputs and the random generators is saved once, and each ``Run``
+    rolls it back. So every run starts from the same state, and the user's is left as it was.
 
     Attributes:
-        lent: Node hooks of the other module, which the model also has during its own runs. A run
-            with hooks has an event for each of their values.
+        paths: For each side, its modules, each with the path of the model's module that it
+            stands for. A module with two paths goes by the first.
+        lent: Node hooks of the other module, which the model also has during its own runs.
+        backward: Whether a run backpropagates.
+        input_gradients: Whether floating-point inputs are then made to require gradients.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        other: nn.Module,
-        inputs: tuple[Args, Kwargs],
-        lent: Sequence[Hook] = (),
-    ) -> None:
-        self.model, self.inputs, self.lent = model, inputs, lent
-        self.camera = Camera()
-        self.paths = {side: _paths_in_model(model, side) for side in (model, other)}
-        copy = self.camera.copy  # so that one copy of the weights serves rollback and snapshots
-        self._saved = SavedState(model, other, inputs, copy_of=lambda each: copy(each).values)
+    def __init__(self, model: nn.Module, other: nn.Module, inputs: Inputs) -> None:
+        self.model, self.inputs, self.saved = model, inputs, SavedState(model, other, inputs)
+        self.lent: Sequence[Hook] = ()
+        self.backward = self.input_gradients = False
         # What a GraphModule keeps for itself, such as its graph, has no counterpart in the model.
         self._machinery = {other: {name for name in vars(other) if not hasattr(model, name)}}
+        own: dict[nn.Module, str] = {}
+        named = model.named_modules(remove_duplicate=False)
+        first_paths = {path: own.setdefault(module, path) for path, module in named}
+        self.paths = {model: own, other: {}}
+        for path, module in other.named_modules(remove_duplicate=False):
+            if (first := own.get(module, first_paths.get(path))) is not None:
+                self.paths[other].setdefault(module, first)
 
-    def run(
-        self,
-        side: nn.Module,
-        unwatched: Collection[str] | None,
-        backward: bool = False,
-        input_gradients: bool = False,
-        feed: Feed | None = None,
-    ) -> Run:
-        """Run ``side`` with hooks on all modules but ``unwatched``; if that is ``None``, on none.
-
-        A run without hooks has one event, the end of the root's call.
-        """
-        # Of two modules with one path, the side's comes last, and so is the one that counts.
-        owners = self.paths[self.model] | self.paths[side]
-        observer = _Observer(self.paths[side], self.camera, backward, feed)
-        seen, changes = observer.seen, None
-        try:
-            with observer.handles:
-                for hook in self.lent if side is self.model else ():
-                    observer.handles.push(lend(side, hook))
-                if unwatched is not None:
-                    observer.watch(side, unwatched, [hook.site.name for hook in self.lent])
-                observer.run(side, self.inputs, owners, unwatched is None, input_gradients)
-            generators = {name: each.read() for name, each in self._saved.generators.items()}
-            seen.generators = self.camera.snapshots(generators)
-            changes = self._saved.find_changes()
-            at_end = {module: self._attributes(module) for module in owners if changes}
-        finally:
-            self._saved.restore(changes)
-        for module, after in at_end.items():
-            before = self._attributes(module)
-            for name in before | after:
-                new = after.get(name, ABSENT)
-                if any(differences(name, before.get(name, ABSENT), new, EXACT)):
-                    seen.changed_state[owners[module], name] = new
-        return seen
-
-    def _attributes(self, module: nn.Module) -> dict[str, Snapshot]:
-        """A snapshot of each attribute, parameter and buffer of a module."""
-        own = vars(vars(module).get(MODEL, module))  # a traced module's are its model's
-        ignored = self._machinery.get(module, ())
-        return {
-            name: self.camera.snapshot(value)
-            for table in (own, parameter_table(module), buffer_table(module))
-            for name, value in table.items()
-            if name not in _BOOKKEEPING and name not in ignored
-        }
+    def state_of(self, modules: dict[nn.Module, str]) -> dict[tuple[nn.Module, str], Snapshot]:
+        """A snapshot of each attribute, parameter and buffer, by its module and its name."""
+        state = {}
+        for module in modules:
+            own = vars(vars(module).get(MODEL, module))  # a traced module's are its model's
+            members = nn_internals.parameter_table(module), nn_internals.buffer_table(module)
+            for name, value in (item for table in (own, *members) for item in table.items()):
+                if name not in _BOOKKEEPING and name not in self._machinery.get(module, ()):
+                    state[module, name] = self.saved.camera.snapshot(value)
+        return state
 
 
-def _paths_in_model(model: nn.Module, side: nn.Module) -> dict[nn.Module, str]:
-    """Each of ``side``'s modules, with the first path of the model's module that it stands for."""
-    first: dict[nn.Module, str] = {}
-    modules = model.named_modules(remove_duplicate=False)
-    named = {path: first.setdefault(module, path) for path, module in modules}
-    paths: dict[nn.Module, str] = {}
-    for path, module in side.named_modules(remove_duplicate=False):
-        if module in first or path in named:
-            paths.setdefault(module, first[module] if module in first else named[path])
-    return paths
+class Run:
+    """One call of one side of a pair, made by the constructor, with all that could be seen of it.
 
-
-def _hook_values(kind: str, given: tuple[Any, ...]) -> tuple[Kwargs, Kwargs]:
-    """What a hook of this kind was given after its module: the arguments, and the results."""
-    if kind.endswith("backward pre-hook"):
-        return {}, {"grad_output": given[0]}
-    if kind.endswith("backward hook"):
-        return {}, {"grad_output": given[1], "grad_input": given[0]}
-    results = {}
-    if kind.endswith("forward hook"):
-        given, results = given[:-1], {"output": given[-1]}
-    kwargs = given[1] if len(given) > 1 else {}
-    return named_arguments(given[0], kwargs), results
-
-
-class _Observer:
-    """Makes one call of one side, and writes what its hooks see into ``seen``.
+    Args:
+        watched: The paths of the modules that get a hook. With ``None`` the call is the one that
+            a user would make, and its only event is the end of the root's call.
 
     Attributes:
-        paths: The side's modules, each with the model's path for it.
-        open_calls: The paths of the modules that are running, to tell which one has raised.
-        handles: Takes out, when the run ends, every hook that was put in for it.
+        counts: How often each path has had each kind of event.
+        gradients: By path, name and the number of the call, in the order of the backward pass.
+            The number is 0 for a parameter or an input.
+        changed_state: By path and name, the attributes that the run has changed, as it left them.
+        generators: The state in which it left each global random generator.
+        error: What the call raised. ``open_calls`` then ends with the module that raised it.
+        fallbacks: Where a traced module ran its model's own ``forward``, with the causes.
     """
 
     def __init__(
-        self, paths: dict[nn.Module, str], camera: Camera, backward: bool, feed: Feed | None
+        self, pair: Pair, side: nn.Module, watched: Collection[str] | None, feed: Feed | None = None
     ) -> None:
-        self.paths, self.camera, self.backward, self.feed = paths, camera, backward, feed
-        self.views = {vars(each)[MODEL]: each for each in paths if MODEL in vars(each)}
-        self.seen = Run()
+        self.events: list[Event] = []
         self.counts: Counter[tuple[str, str]] = Counter()
+        self.gradients: dict[tuple[str, str, int], Snapshot] = {}
+        self.error: Exception | None = None
         self.open_calls: list[str] = []
-        self.handles = ExitStack()
+        self.pair, self._feed, self._snapshot = pair, feed, pair.saved.camera.snapshot
+        # Of two modules with one path, the side's comes last, and so is the one that counts.
+        self._owners = pair.paths[pair.model] | pair.paths[side]
+        saved, changes = pair.saved, None
+        try:
+            with ExitStack() as self._undo, warnings.catch_warnings():
+                warnings.simplefilter("ignore", EagerFallbackWarning)  # the report says it
+                self._prepare(side, watched)
+                self._call(side, watched is None)
+            self.generators = {name: each.read() for name, each in saved.generators.items()}
+            changes = saved.find_changes()
+            after = pair.state_of(self._owners) if changes else {}
+        finally:
+            saved.restore(changes)
+        before = pair.state_of(self._owners) if changes else {}
+        self.changed_state = {
+            (self._owners[module], name): after.get((module, name), {})
+            for module, name in before | after
+            if any(
+                differences(before.get((module, name), {}), after.get((module, name), {}), EXACT)
+            )
+        }
 
-    def watch(self, side: nn.Module, unwatched: Collection[str], values: list[str]) -> None:
-        watched = {module: path for module, path in self.paths.items() if path not in unwatched}
-        if values:
-            self.handles.push(observe(side, values, lambda *_: None, self._on_value))
-        self.handles.enter_context(wrapped_hooks(self.paths, self._call_users_hook))
-        self.handles.enter_context(watched_calls(watched, self._on_start, self._on_end))
+    def _prepare(self, side: nn.Module, watched: Collection[str] | None) -> None:
+        paths, lent, undo = self.pair.paths[side], self.pair.lent, self._undo
+        # Fresh counters, so that the module's own still gives its warning when the user calls it.
+        self.fallbacks: dict[str, Fallbacks] = {}
+        for module in (each for each in paths if FALLBACKS in vars(each)):
+            undo.callback(vars(module).update, {FALLBACKS: vars(module)[FALLBACKS]})
+            self.fallbacks[paths[module]] = vars(module)[FALLBACKS] = Fallbacks()
+        # By its name, as a user would register it, so that the name is put to the test too.
+        for hook in lent if side is self.pair.model else ():
+            register = register_node_pre_hook if hook.before else register_node_hook
+            undo.push(register(side, hook.site.name, hook.function, with_kwargs=hook.with_kwargs))
+        if watched is not None:
+            if lent:
+                undo.push(observe(side, None, self._on_value, values=[h.site.name for h in lent]))
+            self._wrap_users_hooks(paths)
+            modules = {path: module for module, path in paths.items() if path in watched}
+            undo.push(observe(side, self._on_start, self._on_end, modules=modules))
+        if self.pair.backward:
+            undo.enter_context(torch.inference_mode(False))
+            undo.enter_context(torch.enable_grad())
 
-    def run(
-        self,
-        side: nn.Module,
-        inputs: tuple[Args, Kwargs],
-        owners: dict[nn.Module, str],
-        is_plain: bool,
-        input_gradients: bool,
-    ) -> None:
-        if self.backward:
-            self.handles.enter_context(torch.inference_mode(False))
-            self.handles.enter_context(torch.enable_grad())
-        self.handles.enter_context(self._noting_fallback())
-        args, kwargs, sources = copy_inputs(*inputs, input_gradients)
+    def _call(self, side: nn.Module, is_plain: bool) -> None:
+        args, kwargs = copy_inputs(self.pair.inputs, self.pair.input_gradients)
+        tensors = _differentiable_tensors(named_inputs(args, kwargs))
+        leaves = {("", name): next(_graph_leaves([each])) for name, each in tensors.items()}
         try:
             output = side(*args, **kwargs)
             if is_plain:
                 self._on_end("", side, args, kwargs, output)
-            if self.backward:
-                self._run_backward(output, sources, owners)
+            if self.pair.backward:
+                self._backpropagate(tensors_in(output), leaves)
         except Exception as error:
-            self.seen.error = error
-            self.seen.error_path = self.open_calls[-1] if self.open_calls else ""
+            self.error = error
 
-    def _run_backward(
-        self, output: object, inputs: dict[str, torch.Tensor], owners: dict[nn.Module, str]
-    ) -> None:
-        sources = {("", name): tensor for name, tensor in inputs.items()}
-        for module, path in owners.items():
-            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-                sources[path, name] = parameter
-        for source in sources.values():
-            source.grad = None
-        with backpropagate(output):
-            for key, source in sources.items():
-                self.seen.leaf_gradients[key] = self.camera.snapshot(source.grad)
+    def _backpropagate(self, outputs: list[Tensor], leaves: dict[tuple[str, str], Tensor]) -> None:
+        for module, path in self._owners.items():
+            own = module.named_parameters(recurse=False, remove_duplicate=False)
+            leaves |= {(path, name): parameter for name, parameter in own}
+        roots = [each for each in outputs if each.requires_grad]
+        # Hooks and closures bring in leaves that the model does not hold, as a steering vector.
+        for leaf in (*leaves.values(), *_graph_leaves(roots)):
+            self._undo.callback(setattr, leaf, "grad", leaf.grad)
+            leaf.grad = None
+        seeds = [_random_like(each, n) for n, each in enumerate(outputs) if each.requires_grad]
+        # Part of the graph may be older than this run, and be needed again.
+        torch.autograd.backward(roots, seeds, retain_graph=True)
+        for (path, name), leaf in leaves.items():
+            self._on_gradient((path, name, 0), leaf.grad)
 
-    @contextmanager
-    def _noting_fallback(self) -> Iterator[None]:
-        # Fresh counters, so that the module's own still gives its warning when the user calls it.
-        counters = {}
-        for module, path in self.paths.items():
-            if FALLBACKS in vars(module):
-                self.handles.callback(vars(module).update, {FALLBACKS: vars(module)[FALLBACKS]})
-                counters[path] = vars(module)[FALLBACKS] = Fallbacks()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", EagerFallbackWarning)  # the report says it
-            yield
-        for path, counter in counters.items():
-            self.seen.fallbacks += [(path, cause) for cause in sorted(counter.causes)]
-
-    def _record(self, path: str, what: str, arguments: dict[str, object]) -> Event:
+    def _record(self, path: str, what: str, **by_kind: dict[str, object]) -> Event:
         self.counts[path, what] += 1
-        event = Event(path, what, self.counts[path, what], self.camera.snapshots(arguments))
-        self.seen.events.append(event)
-        return event
+        values = {
+            (kind, name): self._snapshot(value)
+            for kind, named in by_kind.items()
+            for name, value in named.items()
+        }
+        self.events.append(Event(path, what, self.counts[path, what], len(self.open_calls), values))
+        return self.events[-1]
 
-    def _on_start(self, path: str, _: nn.Module, args: Args, kwargs: Kwargs) -> object:
+    def _on_start(self, path: str, _: object, args: Args, kwargs: Kwargs) -> Inputs | None:
+        event = self._record(path, START, input=named_inputs(args, kwargs))
         self.open_calls.append(path)
-        event = self._record(path, START, named_arguments(args, kwargs))
-        return self.feed and self.feed(path, event.occurrence, args, kwargs)
+        return self._feed(event, args, kwargs) if self._feed else None
 
-    def _on_end(self, path: str, _: nn.Module, args: Args, kwargs: Kwargs, output: object) -> None:
+    def _on_end(self, path: str, _: object, args: Args, kwargs: Kwargs, output: object) -> None:
         while path in self.open_calls and self.open_calls.pop() != path:
             pass  # a call inside this one raised, and the error was caught
-        event = self._record(path, END, named_arguments(args, kwargs))
-        event.results["output"] = self.camera.snapshot(output)
-        if not self.backward:
-            return
+        result = {"output": output}
+        event = self._record(path, END, input=named_inputs(args, kwargs), output=result)
         # Tensor hooks, since a module's full backward hook forbids in-place operations.
-        for keys, tensor in tensors_by_place(output).items():
-            if tensor.requires_grad:
-                key = (len(self.seen.events) - 1, subscript("output", keys))
-                self.handles.push(tensor.register_hook(partial(self._on_gradient, key)))
+        for name, each in _differentiable_tensors(result).items() if self.pair.backward else ():
+            key = path, name, event.occurrence
+            self._undo.push(each.register_hook(partial(self._on_gradient, key)))
 
-    def _on_value(self, name: str, args: Args, kwargs: Kwargs, output: object) -> None:
+    def _on_value(self, name: str, _: object, args: Args, kwargs: Kwargs, output: object) -> None:
         # Only the result: a graph may spell the arguments in another way, as `view(*shape)`.
-        self._record(name, "node hook", {}).results["output"] = self.camera.snapshot(output)
+        self._record(name, "node hook", output={"output": output})
 
-    def _on_gradient(self, key: tuple[int, str], gradient: torch.Tensor) -> None:
-        self.seen.output_gradients[key] = self.camera.snapshot(gradient)
+    def _on_gradient(self, key: tuple[str, str, int], gradient: Tensor | None) -> None:
+        self.gradients[key] = self._snapshot(gradient)
 
-    def _call_users_hook(
-        self, hook: Callable[..., object], kind: str, module: nn.Module, *given: object
-    ) -> object:
+    def _wrap_users_hooks(self, paths: dict[nn.Module, str]) -> None:
+        """Have each hook of these modules, and each global one, record an event when it fires."""
         # A hook that was registered on the model is given the model, and not its traced module.
-        owner = self.views.get(module, module)
-        if owner in self.paths:
-            arguments, results = _hook_values(kind, given)
-            event = self._record(self.paths[owner], hook_label(kind, hook), arguments)
-            event.results.update(self.camera.snapshots(results))
-        return hook(module, *given)
+        paths = {vars(each).get(MODEL): path for each, path in paths.items()} | paths
+        tables = {id(t): (f"global {k}", t) for k, t in nn_internals.global_hook_tables().items()}
+        for module in filter(nn_internals.has_hooks, filter(None, paths)):
+            tables |= {id(t): (kind, t) for kind, t in nn_internals.hook_tables(module).items()}
+
+        def wrapper(hook: Callable[..., object], kind: str, module: Any, *given: Any) -> object:
+            if module in paths:
+                label = hook_label(kind, hook)
+                self._record(paths[module], label, **_hook_values(kind, label, given))
+            return hook(module, *given)
+
+        def unwrap(table: dict[int, Any], hooks: dict[int, Any]) -> None:
+            table.update({key: hooks[key] for key in hooks if key in table})
+
+        for kind, table in tables.values():
+            self._undo.callback(unwrap, table, dict(table))
+            table.update({key: partial(wrapper, hook, kind) for key, hook in table.items()})
+
+
+def _hook_values(kind: str, label: str, given: tuple[Any, ...]) -> dict[str, dict[str, object]]:
+    """What a module hook was given after its module, by kind and name."""
+    if "backward" in kind:
+        named = zip(("grad_output", "grad_input"), reversed(given), strict=False)
+        return {"gradient": {f"in the {label}, {name}": value for name, value in named}}
+    if kind.endswith("pre-hook"):
+        return {"input": named_inputs(*given)}
+    return {"input": named_inputs(*given[:-1]), "output": {"output": given[-1]}}
+
+
+def named_inputs(args: Args, kwargs: Kwargs | None = None) -> Kwargs:
+    return {f"args[{index}]": value for index, value in enumerate(args)} | (kwargs or {})
+
+
+def _differentiable_tensors(values: dict[str, object]) -> dict[str, Tensor]:
+    places = ((name + at, each) for name in values for at, each in places_in(values[name]).items())
+    return {at: each for at, each in places if isinstance(each, Tensor) and each.requires_grad}
+
+
+def _random_like(tensor: Tensor, seed: int) -> Tensor:
+    """Random weights, because the plain sum of a softmax or a layer norm has no gradient."""
+    if tensor.is_nested or tensor.layout != torch.strided or hasattr(tensor, "placements"):
+        return tensor.detach().clone()
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor)
+
+
+def _graph_leaves(roots: list[Tensor]) -> Iterator[Tensor]:
+    """The tensors whose ``.grad`` a backward pass from ``roots`` would add to."""
+    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(root).node for root in roots]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending.extend(parent for parent, _ in node.next_functions)
+            if not node.next_functions and hasattr(node, "variable"):
+                yield node.variable
+
+
+def hook_label(kind: str, hook: object) -> str:
+    """A hook's kind and name, which stay the same when its module is copied."""
+    while isinstance(hook, partial):
+        hook = hook.func
+    return f"{kind} {getattr(hook, '__name__', type(hook).__name__)!r}"
+
+
+def unwatchable(root: nn.Module) -> dict[str, str]:
+    """The paths of the modules that must not be given a hook, each with the reason."""
+    reasons: dict[object, str] = {}
+    for module in root.modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            reasons[module] = "a scripted module takes no hooks"
+        elif isinstance(module, fx.GraphModule):
+            reasons |= {find_module(module, path): why for path, why in _unreachable(module)}
+    return {path: reasons[module] for path, module in root.named_modules() if module in reasons}
+
+
+def _unreachable(gm: fx.GraphModule) -> Iterator[tuple[Any, str]]:
+    for path in getattr(gm, "out_of_reach", ()):
+        yield path, "a pass has removed its input or its output"
+    for graph in graphs_of(gm):
+        for fact in provenance_or_blank(graph).assumptions.facts:
+            if fact.name == UNHOOKED:
+                yield fact.path, "it has no shims, so a hook on it would set the graph aside"
+        cut = (span for span in CallTree(graph).spans if span.is_cut and span.end)
+        yield from ((span.path, "the graph stops inside it") for span in cut)
+
+
+def pair_events(eager: list[Event], traced: list[Event]) -> dict[int, int]:
+    """For each eager event that the traced run has too, its index there.
+
+    Events of a kind that both runs have equally often are paired in order, and serve as landmarks
+    for the rest. If eager calls ``act, fc, act`` and the traced run ``fc, act``, then ``fc`` is a
+    landmark, so the traced ``act`` is paired with eager's second. What is left is paired in order.
+    """
+    sides = [[(event.path, event.what) for event in events] for events in (eager, traced)]
+    eager_counts, traced_counts = map(Counter, sides)
+
+    def placed(keys: list[tuple[str, str]]) -> Iterator[Hashable]:
+        landmarks = 0
+        for key in keys:
+            is_landmark = eager_counts[key] == traced_counts[key]
+            landmarks += is_landmark
+            yield key if is_landmark else (key, landmarks)
+
+    pairs: dict[int, int] = {}
+    for eager_keys, traced_keys in (map(placed, sides), sides):
+        taken, waiting = set(pairs.values()), defaultdict(list)
+        for index, key in reversed(list(enumerate(traced_keys))):
+            if index not in taken:
+                waiting[key].append(index)
+        for index, key in enumerate(eager_keys):
+            if index not in pairs and waiting[key]:
+                pairs[index] = waiting[key].pop()
+    return dict(sorted(pairs.items()))

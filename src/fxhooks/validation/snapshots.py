@@ -1,4 +1,4 @@
-"""Copies of values that later in-place operations cannot change.
+"""Copies of values that later in-place operations cannot change, and how two of them differ.
 
 A snapshot is flat. It maps each place in the value, spelled as in Python, to what is there::
 
@@ -8,19 +8,35 @@ A snapshot is flat. It maps each place in the value, spelled as in Python, to wh
 So two values are compared place by place, and a place is also how a message names it.
 """
 
+import enum
+import math
+import reprlib
 import sys
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
-from fxhooks.objects.equality import identical
+from fxhooks.objects.equality import dense, identical, shape_of
 from fxhooks.objects.nesting import children, walk
 from fxhooks.objects.structures import ATOMS, attributes_of, is_array
 
-Snapshot = dict[str, object]
+Snapshot = dict[str, object]  # an empty one stands for an argument or attribute that is not there
+Tolerance = tuple[float | None, float | None]  # rtol and atol; ``None`` is the dtype's default
+EXACT = (0.0, 0.0)
+
+# As documented for torch.testing.assert_close. Values of other dtypes must be equal.
+_DEFAULT_TOLERANCES = {
+    torch.float16: (1e-3, 1e-5),
+    torch.bfloat16: (1.6e-2, 1e-5),
+    torch.float32: (1.3e-6, 1e-5),
+    torch.float64: (1e-7, 1e-7),
+}
+_SINGLETONS = (enum.Enum, type, torch.dtype, torch.layout, torch.memory_format)
+_ABSENT = object()
 # Enough for a cache of caches of layers, without following a back-reference into a whole program.
 _DEPTH = 3
 
@@ -48,9 +64,6 @@ class Camera:
         # By the tensor's id. That may be reused, which is harmless: the values are compared.
         self._latest: dict[int, TensorCopy] = {}
 
-    def snapshots(self, values: dict[str, object]) -> dict[str, Snapshot]:
-        return {name: self.snapshot(value) for name, value in values.items()}
-
     def snapshot(self, value: object) -> Snapshot:
         return {
             place: self.copy(each) if isinstance(each, torch.Tensor) else each
@@ -61,13 +74,13 @@ class Camera:
         known, traits = self._latest.get(id(tensor)), (tensor.requires_grad, type(tensor))
         is_alike = known is not None and (known.requires_grad, known.kind) == traits
         if known is None or not (is_alike and identical(known.values, tensor)):
-            known = self._latest[id(tensor)] = TensorCopy(copy_values(tensor), *traits)
+            known = self._latest[id(tensor)] = TensorCopy(tensor.detach().clone(), *traits)
         return known
 
 
 def places_in(root: object) -> Snapshot:
     """As a snapshot, but with the tensors themselves."""
-    if isinstance(root, (torch.Tensor, *ATOMS)):
+    if isinstance(root, (torch.Tensor, *ATOMS)):  # the usual case, which needs no walk
         return {"": root}
     depths: dict[int, int] = {}  # how many objects lie above each value
     containers: dict[int, ContainerSnapshot] = {}
@@ -96,33 +109,96 @@ def places_in(root: object) -> Snapshot:
     return found
 
 
-def tensors_of(values: dict[str, Snapshot]) -> dict[str, torch.Tensor]:
-    """The tensors in some named snapshots, by places such as ``args[0]['mask']``."""
-    places = ((name + at, each) for name in values for at, each in values[name].items())
-    return {place: each.values for place, each in places if isinstance(each, TensorCopy)}
-
-
-def holds_values(tensor: torch.Tensor) -> bool:
-    """Whether a tensor holds measures, as opposed to indices, lengths or a mask."""
-    return tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized
-
-
-def copy_values(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone()
-
-
 def is_record(value: object) -> bool:
     """Whether ``value`` is an object of the user's or a library's, such as a key-value cache.
 
     Python's and PyTorch's own objects (loggers, locks, graphs, process groups) are machinery.
     """
-    if isinstance(value, SimpleNamespace):
-        return True
-    if isinstance(value, type | torch.nn.Module | int | float | str):
-        return False
-    if isinstance(value, torch.distributions.Distribution):
+    if isinstance(value, SimpleNamespace | torch.distributions.Distribution):
         return True
     package = str(type(value).__module__).partition(".")[0]
     if package in sys.stdlib_module_names or package in ("torch", "numpy", "fxhooks"):
         return False
-    return hasattr(value, "__dict__") or hasattr(type(value), "__slots__")
+    has_attributes = hasattr(value, "__dict__") or hasattr(type(value), "__slots__")
+    return has_attributes and not isinstance(value, type | torch.nn.Module | int | float | str)
+
+
+def differences(
+    eager: Snapshot, traced: Snapshot, tolerance: Tolerance, place: str = ""
+) -> Iterator[str]:
+    """A line for each place at which two snapshots differ, to be put after the value's name."""
+    expected, found = eager.get(place, _ABSENT), traced.get(place, _ABSENT)
+    if expected is found:
+        return
+    if isinstance(expected, TensorCopy) and isinstance(found, TensorCopy):
+        if problem := _tensor_difference(expected, found, tolerance):
+            yield f"{place} {problem}"
+    elif not _is_alike(expected, found, tolerance):
+        yield f"{place} is {_contrast(_describe(expected), _describe(found))}"
+    if isinstance(expected, ContainerSnapshot) and isinstance(found, ContainerSnapshot):
+        same_keys = set(expected.keys) == set(found.keys)
+        if same_keys and issubclass(found.kind, dict) and expected.keys != found.keys:
+            orders = (", ".join(key[1:-1] for key in each.keys) for each in (expected, found))
+            yield f"{place} has the keys {_contrast(*(f'[{order}]' for order in orders))}"
+        if same_keys or expected.kind is found.kind:
+            for key in dict.fromkeys(expected.keys + found.keys):
+                yield from differences(eager, traced, tolerance, place + key)
+
+
+def _describe(part: object) -> str:
+    if isinstance(part, TensorCopy):
+        return f"a tensor {shape_of(part.values)}"
+    if isinstance(part, ContainerSnapshot):
+        return f"a {part.kind.__name__}"
+    return "absent" if part is _ABSENT else reprlib.repr(part)
+
+
+def _contrast(eager: object, traced: object) -> str:
+    return f"{eager} in eager, {traced} when traced"
+
+
+def _tolerance_for(dtype: torch.dtype, given: Tolerance) -> list[float]:
+    pairs = zip(given, _DEFAULT_TOLERANCES[dtype], strict=True)
+    return [default if own is None else own for own, default in pairs]
+
+
+def _tensor_difference(eager: TensorCopy, traced: TensorCopy, tolerance: Tolerance) -> str:
+    left, right = eager.values, traced.values
+    if eager.kind is not traced.kind or not identical(left, right):
+        for what, expected, found in (
+            ("class", eager.kind.__name__, traced.kind.__name__),
+            ("shape", shape_of(left), shape_of(right)),
+            ("dtype", left.dtype, right.dtype),
+            ("device", left.device, right.device),
+            ("layout", left.layout, right.layout),
+            ("placements", getattr(left, "placements", None), getattr(right, "placements", None)),
+        ):
+            if expected != found:
+                return f"has {what} {_contrast(expected, found)}"
+        left, right = dense(left), dense(right)
+        wrong = left != right
+        if (dtype := left.real.dtype) in _DEFAULT_TOLERANCES:
+            rtol, atol = _tolerance_for(dtype, tolerance)
+            wrong = ~torch.isclose(right, left, rtol, atol, equal_nan=True)
+        if wrong.any():
+            wide = torch.complex128 if left.is_complex() else torch.float64
+            gap = (left[wrong].cpu().to(wide) - right[wrong].cpu().to(wide)).abs().max().item()
+            size = "with NaN on one side" if math.isnan(gap) else f"by up to {gap:.3g}"
+            return f"differs in {int(wrong.sum()):,} of {wrong.numel():,} values, {size}"
+    if eager.requires_grad != traced.requires_grad:
+        return f"has requires_grad {_contrast(eager.requires_grad, traced.requires_grad)}"
+    return ""
+
+
+def _is_alike(eager: Any, traced: Any, tolerance: Tolerance) -> bool:
+    """Whether two parts that are not both tensors agree. Of containers, only the class counts."""
+    if type(eager) is not type(traced) or isinstance(eager, _SINGLETONS):
+        return False
+    if isinstance(eager, ContainerSnapshot):
+        return eager.kind is traced.kind
+    if isinstance(eager, float) and not math.isnan(eager):
+        rtol, atol = _tolerance_for(torch.float32, tolerance)  # it is often such a tensor's item()
+        return math.isclose(eager, traced, rel_tol=rtol, abs_tol=atol)
+    if callable(eager) or type(eager).__eq__ is object.__eq__:
+        return True  # each run makes its own closures and handles, which have no value to compare
+    return (eager == traced) is True or repr(eager) == repr(traced)
