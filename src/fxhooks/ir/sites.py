@@ -64,9 +64,13 @@ class Site:
     @property
     def owner(self) -> str:
         """The path of the module that has to be watched for it, where no graph runs."""
-        layer = self.module if self.is_call else self.inner and self.inner.layer
-        found = (layer, self.within, self.place and self.place.module)
-        return next((each for each in found if isinstance(each, str)), self.name.rpartition(".")[0])
+        if self.module is not None and self.call is not None:
+            return self.module
+        if self.inner is not None and self.inner.layer is not None:
+            return self.inner.layer
+        if self.within is not None:
+            return self.within
+        return self.place.module if self.place else self.name.rpartition(".")[0]
 
     @property
     def ending(self) -> str:

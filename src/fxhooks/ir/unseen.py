@@ -59,24 +59,28 @@ def unknown_name(root: nn.Module, query: str) -> UnknownNameError:
 
 
 def _matching(root: nn.Module, query: str) -> list[Site]:
-    called = [path for path, each in _modules_that_run(root, "") if path and can_be_called(each)]
-    paths = filter(glob(query).fullmatch, called)
-    return [_call_of(root, path) for path in paths] or operations(root, query)
+    modules = dict(_modules_that_run(root, ""))
+    paths = [path for path in filter(glob(query).fullmatch, modules) if path]
+    calls = [_call_of(root, path) for path in paths if can_be_called(modules[path])]
+    return calls or operations(root, query, modules)
 
 
-def operations(root: nn.Module, query: str) -> list[Site]:
+def operations(
+    root: nn.Module, query: str, modules: dict[str, nn.Module] | None = None
+) -> list[Site]:
     """A bare site for each module in whose own code a glob may match."""
-    pattern, modules = glob(query), dict(_modules_that_run(root, ""))
+    pattern, modules = glob(query), modules or dict(_modules_that_run(root, ""))
     # The last part of the glob. A name that this matches is tried on each module.
     ending = re.sub(r".*\*\*", "*", query.rpartition(".")[2])
+    sample = ending.replace("*", "x")
+    paths = [path for path in modules if pattern.fullmatch(join(path, sample))]
     if "*" not in ending and not _is_operation(without_number(ending)):
-        paths = [path for path in modules if _may_compute(root, path, ending)]
+        paths = [path for path in paths if _may_compute(root, path, ending)]
     else:
-        paths = [path for path, each in modules.items() if _has_own_code(path, each, ending)]
+        paths = [path for path in paths if _has_own_code(path, modules[path], ending)]
     # As in a graph, the operations of a shared module go by its first path.
     first_paths = {modules[path]: path for path in reversed(modules)}
-    paths, sample = [p for p in paths if first_paths[modules[p]] == p], ending.replace("*", "x")
-    found = (join(path, ending) for path in paths if pattern.fullmatch(join(path, sample)))
+    found = (join(path, ending) for path in paths if first_paths[modules[path]] == path)
     return [Site(name, within=caller_of(root, name), is_from_glob=True) for name in found]
 
 

@@ -1,5 +1,6 @@
 """Selectors: the one way to say which modules an option applies to."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable
 from types import UnionType
@@ -29,6 +30,7 @@ def select(root: nn.Module, selector: Selector) -> dict[str, nn.Module]:
     return {path: module for path, module in modules.items() if path in chosen}
 
 
+@functools.lru_cache(maxsize=1024)
 def glob(text: str) -> re.Pattern[str]:
     wildcards = {"**": ".*", "*": "[^.]*"}
     pieces = re.split(r"(\*\*|\*)", text)
