@@ -16,13 +16,7 @@ from fxhooks.assumptions.facts import COMPILER, AmbientFact, own_method
 from fxhooks.compat import dispatcher, fx_internals
 from fxhooks.errors import TraceError
 from fxhooks.ir.provenance import Provenance
-from fxhooks.tracing.catching.builtins import Builtins
-from fxhooks.tracing.catching.context_variables import ContextVariables
-from fxhooks.tracing.catching.functions import Functions, OperationMode
 from fxhooks.tracing.catching.monitor import Monitor
-from fxhooks.tracing.catching.regions import Regions
-from fxhooks.tracing.catching.surroundings import Surroundings
-from fxhooks.tracing.catching.variables import Variables
 from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.cpython.patching import Patcher
 from fxhooks.tracing.cpython.profile import Phase
@@ -39,7 +33,6 @@ from fxhooks.tracing.modules.writes import Writes
 from fxhooks.tracing.numbering import number_items_last
 from fxhooks.tracing.options import Args, Kwargs, Options
 from fxhooks.tracing.plan import Plan
-from fxhooks.tracing.rules import Treatment
 from fxhooks.tracing.session import Session
 from fxhooks.tracing.substitutes import Substitutes
 from fxhooks.tracing.values.branching import Branch, Branching, Missed
@@ -94,9 +87,7 @@ class Trace:
         self.builder = builder = GraphBuilder(tracer, session, journal, options.until)
         self.log = log = session.log
         self.watcher = watcher = session.watcher
-        self.evaluator = evaluator = Evaluator(
-            session, shadows, log, journal, options.ignores_errors
-        )
+        self.evaluator = evaluator = Evaluator(session)
 
         self.branching = branching = Branching(builder, log, shadows, replay.branches, missed)
         branching.on_last_branch.append(ledger.start_again)
@@ -108,17 +99,10 @@ class Trace:
             tree, builder, identity, operands, containers, evaluator, options.has_examples
         )
 
-        variables = ContextVariables(containers)
+        self.monitor = monitor = Monitor(recorder)
+        variables, functions = monitor.context_variables, monitor.functions
+        surroundings = monitor.surroundings
         recorder.before_unseen_code.append(variables.require)
-        evaluator.context_variables = variables.examples
-        self.regions = regions = Regions(builder, operands, containers, patcher)
-        self.functions = functions = Functions(
-            recorder, regions, substitutes, patcher, watcher, ledger, plan, options.autowrap
-        )
-        outside = Variables(session, substitutes, watcher, ledger, plan)
-        builtins = Builtins(recorder, outside, options.admits_to_tracing).by_name()
-        surroundings = Surroundings(functions, outside, builtins, patcher)
-        session.listener = Monitor(identity, surroundings, regions, variables)
 
         self.writes = writes = Writes(recorder, shadows, ledger, plan)
         self.whole = whole = WholeFunctions(recorder, substitutes, patcher, ledger, writes, plan)
@@ -128,7 +112,6 @@ class Trace:
         if options.is_inside_a_call:
             session.before_failing = attempts.wait_for_the_value
         self.calls = Calls(tracer, recorder, attempts, shadows, ledger, variables, options.hookable)
-        functions.handlers[Treatment.CHECKPOINT] = Checkpoints(self.calls).record
         self.attributes = Attributes(recorder, writes, functions, surroundings, shadows, ledger)
         self.inputs = Inputs(builder, operands, shadows, ledger, options, plan)
 
@@ -198,7 +181,6 @@ class Trace:
 
     def _install(self, stack: contextlib.ExitStack) -> None:
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
-        stack.callback(self.regions.close_all)
         was_fx_tracing = fx_internals.set_fx_tracing(self.options.admits_to_tracing)
         stack.callback(fx_internals.set_fx_tracing, was_fx_tracing)
         if not self.replay.plan.keeps_autograd and dispatcher.saved_tensor_hooks_are_allowed():
@@ -209,12 +191,10 @@ class Trace:
             gc.disable()
         self.attributes.install(self.patcher)
         self.calls.install(self.patcher, self.substitutes)
-        self.evaluator.install(self.patcher)
         self.whole.install()
-        self.functions.install()
+        self.monitor.install(stack, Checkpoints(self.calls).record)
         if self.options.is_for_leaving:
             _pretend_to_compile(self.session, self.ledger, self.patcher)
-        stack.enter_context(OperationMode(self.recorder))
 
     def _run_root(self, /, *args: object, **kwargs: object) -> None:
         forward = self.calls.forward_of(self.tree.root, self.options.method)

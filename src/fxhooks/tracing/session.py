@@ -183,12 +183,17 @@ class Session(Profiler):
         self.call.failure = self.call.failure or failure
         return failure
 
-    def flag(self, cause: Cause, reason: str) -> Untraceable:
-        return self.blame(self.failure(cause, reason))
+    def flag(
+        self, cause: Cause, reason: str, opaque: object = None, needs_own_forward: bool = False
+    ) -> Untraceable:
+        failure = self.failure(cause, reason)
+        failure.opaque = opaque
+        failure.needs_own_forward |= needs_own_forward
+        return self.blame(failure)
 
-    def fail(self, cause: Cause, reason: str) -> NoReturn:
+    def fail(self, cause: Cause, reason: str, **remedies: Any) -> NoReturn:
         self.quietly(self.before_failing, cause)
-        raise self.flag(cause, reason)
+        raise self.flag(cause, reason, **remedies)
 
 
 def _names_added_by(cls: type) -> set[str]:
