@@ -42,7 +42,7 @@ HOMES = {
     "objects.safe_copies": "kept_from_hooks kept_safe",
     "ir.sites": "Site",
     "recording.manager": "ForwardHookManager ModuleRecorder",
-    "runtime.compiled": "refuse_outside",
+    "runtime.placement": "refuse_outside",
     "codegen.generator": "load_plain",
     "ir.encoding": "ByName InnerFunction Memoised NodeReference new_module",
     "ir.guards": """are_distinct check guard has_attribute has_exact_type has_type is_constant

@@ -266,6 +266,7 @@ def finish(call: Call, output: Any, layout: Layout = None) -> Any:
     except Exception:
         call.fail(output, fired)
         raise
+    call.hooked = False  # so that an error from here on does not run them again
     return output
 
 

@@ -5,7 +5,6 @@ import operator
 import os
 import types
 from collections.abc import Callable, Mapping
-from functools import partial
 from types import CodeType
 from typing import NamedTuple
 
@@ -170,15 +169,6 @@ class GlobalFact(NamedTuple):
     # Code, and what belongs to a library: checked on entry only, and under Dynamo by a guard
     is_steady: bool = False
 
-    def reader(self) -> Callable[[], object]:
-        """A function in C, so that many can be called in bulk."""
-        namespace = self.namespace
-        if isinstance(namespace, ResultOf):
-            return partial(namespace.subject, *namespace.args, **namespace.kwargs)
-        if isinstance(namespace, AttributesOf):
-            return partial(getattr, namespace.subject, self.name, MISSING)
-        return partial(namespace.get, self.name, MISSING)
-
     def holds(self) -> bool:
         value = self.namespace.get(self.name, MISSING)
         if self.pattern.matches(value, None):
@@ -246,6 +236,11 @@ class Assumptions:
         """Whether the graph has the branches on data that the model would spare a compiler."""
         return NOT_COMPILED in self.ambient
 
+    @property
+    def own_variables(self) -> list[GlobalFact]:
+        """The user's own. A hook may change one, so they are checked again at the end of a call."""
+        return [each for each in self.variables if not each.is_steady]
+
     def keeping(self, wanted: Callable[[Fact], bool]) -> "Assumptions":
         return dataclasses.replace(self, facts=tuple(filter(wanted, self.facts)))
 
@@ -255,9 +250,8 @@ class Assumptions:
             for name, pattern in self.arguments.items()
             if pattern != ANYTHING
         ]
-        own = [each for each in self.variables if not each.is_steady]
-        words = [*arguments, *map(str, (*self.facts, *self.ambient, *own))]
-        if others := len(self.variables) - len(own):
+        words = [*arguments, *map(str, (*self.facts, *self.ambient, *self.own_variables))]
+        if others := len(self.variables) - len(self.own_variables):
             words.append(
                 f"{others} functions, classes and settings outside the model are unchanged"
             )

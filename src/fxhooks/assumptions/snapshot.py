@@ -1,200 +1,151 @@
 """A quick proof that nothing has moved since a model's facts were last checked in full."""
 
-from collections import OrderedDict, deque
-from collections.abc import Container, Mapping, Sized
-from functools import partial
-from itertools import chain, repeat
-from operator import getitem, is_
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Container, Iterable
+from itertools import chain
+from operator import is_
 from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxhooks.assumptions.facts import (
-    CALL,
-    CLASS,
-    INSTANCE_OF,
-    TIES,
-    UNHOOKED,
-    AttributesOf,
-    Fact,
-    GlobalFact,
-    lookup,
-)
+from fxhooks.assumptions import facts
+from fxhooks.assumptions.facts import AttributesOf, Fact, GlobalFact
 from fxhooks.compat import nn_internals
-from fxhooks.compat.nn_internals import CHILDREN, MEMBER_TABLES
+from fxhooks.compat.nn_internals import CHILDREN, HOOK_TABLES, MEMBER_TABLES
 from fxhooks.objects import patterns
 from fxhooks.objects.patterns import MISSING
 from fxhooks.objects.structures import contents, slots
 
 # What a module holds that changes no call while it has no hooks
-_IDLE_STATE = frozenset(nn_internals.HOOK_STATE) - set(nn_internals.HOOK_TABLES.values())
+_IDLE_STATE = frozenset(nn_internals.HOOK_STATE) - set(HOOK_TABLES.values())
 
 
 class Snapshot:
-    """A cache of one successful check: the objects that satisfied the facts, and their places.
+    """A cache of one successful check: the reads that the facts depend on, and what each gave.
 
-    To *pin* a fact is to note each dict entry, class attribute and length that it depends on. While
-    all of those hold the same objects, the fact still holds. Comparing identities in bulk runs in
-    C, at a small part of the cost of checking each fact. If ``holds`` is false, the facts may still
-    hold, and need a full check.
+    To *pin* a fact is to note those reads. For "``gain`` of module ``block`` is 2.0" they are::
+
+        dict.get(vars(root), "_modules")        # the same table of children
+        dict.get(root._modules, "block")        # the same block
+        type(block)                             # of the same class
+        dict.get(vars(block), "gain")           # the same float
+
+    While each read gives the very same object, the fact still holds. All the reads by one function
+    are one ``map``, which runs in C at a small part of the cost of checking each fact. If
+    ``is_current`` is false, the facts may still hold, and need a full check.
 
     Attributes:
-        unpinned: the facts that are checked in full at each call. Among them are those that would
-            need a reference to a tensor, which a snapshot never holds.
+        facts: those that cannot be pinned, and are checked in full at each call. Among them are
+            those that would need a reference to a tensor, which a snapshot never holds.
+        variables: the same, of the variables outside the model.
     """
 
-    def __init__(
-        self, root: nn.Module, facts: list[Fact], variables: tuple[GlobalFact, ...]
-    ) -> None:
+    def __init__(self, root: nn.Module, known: list[Fact], variables: list[GlobalFact]) -> None:
         self.root = root
-        self._has_model = bool(facts)
-        self.unpinned: list[tuple[Fact, nn.Module]] = []
-        self.unpinned_variables: list[GlobalFact] = []
-        self._owners: dict[str, nn.Module] = {"": root}
-        self._slots: dict[tuple[int, Any], tuple[dict[Any, Any], Any]] = {}
-        self._declared: dict[tuple[type, str], Any] = {}
-        self._sequences: dict[int, list[Any]] = {}
-        self._tensor_tables: list[dict[str, Any]] = []
-        self._readers: list[Any] = []
-        self._subjects: list[object] = []
-        self._names: list[str] = []
-        self._classes: list[Mapping[str, object]] = []  # the namespace of each
-        self._members: list[str] = []
-        self._sized: dict[int, Sized] = {}
-        self._tensor_names: list[str] = []
-        self._hook_tables: list[Any] = []
-        for fact in facts:
-            owner = self._owner(fact.path)
-            if not self._pin_fact(fact, owner):
-                self.unpinned.append((fact, owner))
-        for variable in variables:
-            read = variable.reader()
-            is_stable = read() is read()  # a property may make a new object each time
-            if not (is_stable and self._pin_contents(read(), variable.pattern)):
-                self.unpinned_variables.append(variable)
-            elif type(variable.namespace) is dict:
-                self._pin_slot(variable.namespace, variable.name)
-            elif type(variable.namespace) is MappingProxyType and read() is not MISSING:
-                self._classes.append(variable.namespace)
-                self._members.append(variable.name)
-            elif isinstance(variable.namespace, AttributesOf):
-                self._subjects.append(variable.namespace.subject)
-                self._names.append(variable.name)
-            else:
-                self._readers.append(read)
-        self._read = [read() for read in self._readers]
-        self._defined = list(map(getitem, self._classes, self._members))
-        self._attributes = list(map(getattr, self._subjects, self._names, repeat(MISSING)))
+        self._has_model = bool(known)
+        self._owners = {"": root}
+        self._reads: dict[Callable[..., object], dict[object, tuple]] = defaultdict(dict)
+        self._sized: dict[int, Any] = {}  # containers that must keep their length
+        self._ordered: dict[int, Iterable[Any]] = {}  # views of those that must keep their elements
+        self._pin(type, root)
+        self.facts = [each for each in known if not self._pin_fact(each, self._owner(each.path))]
+        self.variables = [each for each in variables if not self._pin_variable(each)]
 
-        self._tables = [table for table, _ in self._slots.values()]
-        self._keys = [key for _, key in self._slots.values()]
-        self._values = list(map(dict.get, self._tables, self._keys, repeat(MISSING)))
-        self._modules = list(self._owners.values())
-        self._types = list(map(type, self._modules))
-        views = list(chain.from_iterable(self._sequences.values()))
-        # Most are empty, as the hook tables of a module are, and need no iterator.
-        self._views = [view for view in views if len(view)]
-        self._containers = [*views, *self._sized.values()]
-        self._lengths = list(map(len, self._containers))
-        self._elements = list(chain.from_iterable(self._views))
+        self._results = []
+        for read, rows in self._reads.items():
+            columns = list(zip(*rows.values(), strict=True))
+            self._results.append((read, columns, list(map(read, *columns))))
+        self._lengths = list(map(len, self._sized.values()))
+        self._views = list(chain(*self._ordered.values()))
+        self._elements = list(chain(*self._views))
 
-    def holds(self, root: nn.Module, model: nn.Module | None) -> bool:
-        if root is not self.root or not self._is_current():
+    def is_current(self, root: nn.Module) -> bool:
+        if root is not self.root or list(map(len, self._sized.values())) != self._lengths:
             return False
-        for fact, owner in self.unpinned:
-            if not fact.holds(owner, model):
+        for read, columns, results in self._results:
+            if not all(map(is_, map(read, *columns), results)):
                 return False
-        return not self.unpinned_variables or all(v.holds() for v in self.unpinned_variables)
+        return all(map(is_, chain(*self._views), self._elements))
 
-    def _is_current(self) -> bool:
-        found = map(dict.get, self._tables, self._keys, repeat(MISSING))
-        if not all(map(is_, found, self._values)) or list(map(type, self._modules)) != self._types:
-            return False
-        for (cls, name), declared in self._declared.items():
-            now = getattr(cls, name, MISSING)
-            if now is not declared and now != declared:
-                return False
-        try:
-            if not all(map(is_, map(getitem, self._classes, self._members), self._defined)):
-                return False
-        except KeyError:
-            return False
-        tensors = map(dict.get, self._tensor_tables, self._tensor_names)
-        attributes = map(getattr, self._subjects, self._names, repeat(MISSING))
-        return (
-            list(map(len, self._containers)) == self._lengths
-            and all(map(is_, chain.from_iterable(self._views), self._elements))
-            and not any(map(is_, tensors, repeat(None)))
-            and not any(self._hook_tables)
-            and all(map(is_, attributes, self._attributes))
-            and all(map(is_, map(partial.__call__, self._readers), self._read))
-        )
+    def _pin(self, read: Callable[..., object], subject: object, *others: object) -> bool:
+        """Note a read, unless it makes a new object each time, as that of a property may."""
+        is_stable = read(subject, *others) is read(subject, *others)
+        if is_stable:
+            self._reads[read][id(subject), others] = subject, *others
+        return is_stable
+
+    def _pin_key(self, table: dict[Any, Any], key: object) -> None:
+        self._reads[dict.get][id(table), key] = table, key, MISSING
+
+    def _pin_order(self, container: object, *views: Any) -> None:
+        self._sized[id(container)] = views[0]
+        self._ordered[id(container)] = filter(len, views)  # most hook tables need no iterator
+
+    def _pin_member(self, owner: nn.Module, table: str, name: str) -> Any:
+        self._pin_key(vars(owner), table)  # a container replaces its table when it shrinks
+        self._pin_key(getattr(owner, table), name)
+        return getattr(owner, table).get(name)
 
     def _owner(self, path: str) -> nn.Module:
         if path not in self._owners:
             above, _, name = path.rpartition(".")
             self._owners[path] = self._pin_member(self._owner(above), CHILDREN, name)
+            self._pin(type, self._owners[path])
         return self._owners[path]
 
-    def _pin_slot(self, table: dict[Any, Any], key: Any) -> None:
-        self._slots[id(table), key] = table, key
-
-    def _pin_member(self, owner: nn.Module, table: str, name: str) -> Any:
-        self._pin_slot(vars(owner), table)  # a container replaces its table when it shrinks
-        self._pin_slot(getattr(owner, table), name)
-        return getattr(owner, table).get(name)
+    def _pin_variable(self, variable: GlobalFact) -> bool:
+        namespace, name = variable.namespace, variable.name
+        if isinstance(namespace, AttributesOf):
+            is_pinned = self._pin(getattr, namespace.subject, name, MISSING)
+        else:
+            is_pinned = self._pin(type(namespace).get, namespace, name, MISSING)
+        return is_pinned and self._pin_contents(namespace.get(name, MISSING), variable.pattern)
 
     def _pin_fact(self, fact: Fact, owner: nn.Module) -> bool:
         name, state = fact.name, vars(owner)
-        if name == CALL:
-            self._pin_slot(state, nn_internals.COMPILED_CALL)
-        if name in (INSTANCE_OF, CALL, CLASS):
-            return True  # every owner's type is compared
-        if name == TIES:
-            return False
-        if name == UNHOOKED:
-            for table in nn_internals.HOOK_TABLES.values():
-                self._pin_slot(state, table)
-                self._hook_tables.append(state[table])
-            return True
-        value: Any = lookup(owner, name)
+        if name == facts.CALL:
+            self._pin_key(state, nn_internals.COMPILED_CALL)
+        for table in HOOK_TABLES.values() if name == facts.UNHOOKED else ():
+            self._pin_key(state, table)
+            self._pin_order(state[table], state[table])
+        if name.startswith("<"):  # the others follow from the owner's class, which is pinned
+            return name != facts.TIES
+        value: Any = facts.lookup(owner, name)
         tables = [table for table in MEMBER_TABLES if name in getattr(owner, table)]
         if isinstance(value, torch.Tensor):
-            if not tables or fact.pattern != patterns.TENSOR:
-                return False
-            self._tensor_tables.append(getattr(owner, tables[0]))
-            self._tensor_names.append(name)
-            return True
-        if not tables:
-            self._pin_slot(state, name)
-        if not tables and name not in state:
-            self._declared[type(owner), name] = getattr(type(owner), name, MISSING)
+            is_any_weight = bool(tables) and fact.pattern == patterns.TENSOR
+            return is_any_weight and self._pin(_is_set, getattr(owner, tables[0]), name)
         for table in MEMBER_TABLES if value is MISSING else tables:
             self._pin_member(owner, table, name)
-        if isinstance(fact.pattern, patterns.Names):
-            if name == CHILDREN:
-                self._sequences[id(value)] = [value, value.values()]
-            return name == CHILDREN
+        if not tables:
+            self._pin_key(state, name)
+            if name not in state and not self._pin(getattr, type(owner), name, MISSING):
+                return False
+        if isinstance(fact.pattern, patterns.Names) and name == CHILDREN:
+            self._pin_order(value, value, value.values())
+            return True
         return self._pin_contents(value, fact.pattern)
 
     def _pin_contents(self, value: Any, pattern: patterns.Pattern) -> bool:
-        if isinstance(pattern, patterns.ModuleAt) and pattern.path is not None and self._has_model:
-            is_there = patterns.find_module(self.root, pattern.path) is value
-            return is_there and self._owner(pattern.path) is value
-        if isinstance(pattern, patterns.Members):
-            self._sequences[id(value)] = [value]
-        if isinstance(pattern, patterns.Registry):
-            self._sized[id(value)] = dict.keys(value)
-        if isinstance(pattern, patterns.Entries):
-            for key, _ in pattern.items:
-                self._pin_slot(value, key)
-            return all(
-                self._pin_contents(dict.get(value, key), each) for key, each in pattern.items
-            )
-        if not isinstance(pattern, patterns.Parts):
-            return not isinstance(pattern, patterns.AnyTensor | patterns.Array)
+        """Pin what may change inside ``value`` so that it no longer matches."""
+        match pattern:
+            case patterns.ModuleAt(str(path)) if self._has_model:
+                return patterns.find_module(self.root, path) is value and self._owner(path) is value
+            case patterns.Members():
+                self._pin_order(value, value)
+            case patterns.Entries(items):
+                if isinstance(pattern, patterns.Registry):
+                    self._sized[id(value)] = dict.keys(value)
+                for key, _ in items:
+                    self._pin_key(value, key)
+                return all(self._pin_contents(dict.get(value, key), each) for key, each in items)
+            case patterns.Parts():
+                return self._pin_parts(value, pattern)
+        return not isinstance(pattern, patterns.AnyTensor | patterns.Array | patterns.Names)
+
+    def _pin_parts(self, value: Any, pattern: patterns.Parts) -> bool:
         items, attributes = contents(value) or ({}, {})
         ignored = _IDLE_STATE if isinstance(value, nn.Module) else ()
         inner = [
@@ -205,22 +156,24 @@ class Snapshot:
             return False
         if isinstance(value, dict):
             self._pin_dict(value)
-            if len(items) > 1:  # their order may matter
-                ordered: Any = OrderedDict if isinstance(value, OrderedDict) else dict
-                self._sequences[id(value)] = [ordered.keys(value)]  # each has an order of its own
+            ordered: Any = OrderedDict if isinstance(value, OrderedDict) else dict
+            self._pin_order(value, ordered.keys(value))  # each class has an order of its own
         elif isinstance(value, MappingProxyType):
-            self._sequences[id(value)] = [value.keys(), value.values()]
+            self._pin_order(value, value.keys(), value.values())
         elif isinstance(value, list | deque):
-            self._sequences[id(value)] = [value]
+            self._pin_order(value, value)
         # The empty hook tables of a module are dicts with a __dict__ that nothing uses.
-        if isinstance(getattr(value, "__dict__", None), dict) and (
-            type(value) is not OrderedDict or attributes
-        ):
+        is_table = type(value) is OrderedDict and not attributes
+        if not is_table and isinstance(getattr(value, "__dict__", None), dict):
             self._pin_dict(vars(value), ignored)
         return not slots(type(value))
 
     def _pin_dict(self, table: dict[str, object], ignored: Container[str] = ()) -> None:
-        self._sized[id(table)] = table if type(table) in (dict, OrderedDict) else dict.keys(table)
+        self._sized[id(table)] = dict.keys(table)
         for key in dict.keys(table):
             if key not in ignored:
-                self._pin_slot(table, key)
+                self._pin_key(table, key)
+
+
+def _is_set(table: dict[str, object], name: str) -> bool:
+    return table.get(name) is not None

@@ -1,53 +1,49 @@
 """The entry check: whether a graph applies to this call, asked before its first node."""
 
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Iterable
 
 from torch import fx, nn
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
 from fxhooks.assumptions.check import FactCheck
 from fxhooks.assumptions.facts import Assumptions, describe_argument
 from fxhooks.codegen import retracing
 from fxhooks.compat import compilers
+from fxhooks.compat.dynamo_guards import compile_again_unless
 from fxhooks.errors import GuardError
 from fxhooks.objects import patterns
 
 Values = tuple[object, ...]  # one for each parameter of a generated forward
 
+TRACE_AGAIN = "Trace the model again as it is now, with example inputs like these."
+_NO_MODEL = nn.Module()
+
 
 class EntryCheck:
-    """The assumptions of one generated ``forward``, whose parameters are ``names``.
+    """The assumptions of one graph, whose parameters are ``names``.
 
-    Generated code asks ``admits`` first, and hands the call to ``divert`` if the answer is no.
-    Nothing of the model has run by then, so any other graph can serve the call.
+    Nothing of the model has run when they are checked, so any other graph can serve the call.
 
     Attributes:
         arguments: the pattern that each parameter's value must match.
-        state: checks the facts about the model, and the global variables that the trace read.
-        serve: a traced module's way to answer a diverted call. A plain GraphModule has none.
-        is_open: false while the traced module must see every call, as when it has node hooks.
-        is_closed_to_compilers: the graph has branches on data that the model spares a compiler.
+        state: checks the facts about the model, and the user's own global variables.
+        steady: checks the functions, the classes and the variables of libraries.
     """
 
     def __init__(self, assumptions: Assumptions, names: list[str]) -> None:
-        self.assumptions = assumptions
-        self.names = names
+        self.assumptions, self.names = assumptions, names
         self.arguments = [assumptions.arguments.get(name, patterns.ANYTHING) for name in names]
-        self.state = FactCheck(assumptions.facts, assumptions.variables)
-        self.serve: Callable[[nn.Module, Values], object] | None = None
-        self.is_open = True
-        self.is_closed_to_compilers = False
-
-    def admits(self, gm: nn.Module, values: Values) -> bool:
-        """Whether the ``forward`` that this check belongs to may run its own graph."""
-        if is_dynamo_compiling():
-            compilers.guard_hook_tables()
-        if self.is_closed_to_compilers and is_compiling():
-            return False
-        return self.is_open and self.holds(gm, values)
+        self.state = FactCheck(assumptions.facts, assumptions.own_variables)
+        self.steady = FactCheck([], [each for each in assumptions.variables if each.is_steady])
+        # Dynamo runs this for real, which older releases only do for a function with no arguments.
+        steady = weakref.ref(self.steady)
+        self._ask_for_dynamo = compilers.constant_for_dynamo(lambda: _check_and_guard(steady))
 
     def holds(self, gm: nn.Module, values: Values) -> bool:
         """Whether the graph computes what the model would, as far as can be known beforehand."""
+        if is_dynamo_compiling():
+            compilers.guard_hook_tables()
         for index, pattern in enumerate(self.arguments):
             if not pattern.matches(values[index], None):
                 return False
@@ -64,12 +60,12 @@ class EntryCheck:
         for ambient in self.assumptions.ambient:
             if not ambient.holds():
                 return ambient.__str__()  # PyTorch 2.9's Dynamo has no str() of a named tuple
-        return self.state.first_broken(gm)
+        if is_dynamo_compiling():
+            return self.state.first_broken(gm) or self._ask_for_dynamo()
+        return self.state.first_broken(gm) or self.steady.first_broken(_NO_MODEL)
 
     def divert(self, gm: fx.GraphModule, values: Values) -> object:
-        """Serve a call that was not admitted."""
-        if self.serve is not None:
-            return self.serve(gm, values)
+        """Answer a call that fails the check, in a plain GraphModule, which has no other graph."""
         cause = self.broken_fact(gm)
         if cause is None and retracing.has_proxies(values):
             return retracing.replay(gm, gm.graph, self.assumptions, values)
@@ -82,9 +78,19 @@ class EntryCheck:
             raise stale_graph(cause)
 
 
+def _check_and_guard(steady: "weakref.ref[FactCheck]") -> str | None:
+    """Dynamo cannot follow these reads, so it keeps the answer, behind a guard that asks again."""
+
+    def ask() -> str | None:
+        return check.first_broken(_NO_MODEL) if (check := steady()) else "its graph still exists"
+
+    answer = ask()
+    compile_again_unless(lambda: ask() == answer)
+    return answer
+
+
 def stale_graph(cause: str, advice: str | None = None) -> GuardError:
-    advice = advice or "Trace the model again as it is now, with example inputs like these."
     return GuardError(
         f"This graph was traced on the assumption that {cause}. That does not hold, and the "
-        f"model's own forward cannot stand in for the graph here. {advice}"
+        f"model's own forward cannot stand in for the graph here. {advice or TRACE_AGAIN}"
     )

@@ -5,7 +5,7 @@ import keyword
 import math
 import operator
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from torch import fx
@@ -45,6 +45,7 @@ class Expressions:
 
     Attributes:
         globals: the namespace to run the code in.
+        inputs: the graph's placeholders.
         variables: the local variable of each node. No variable hides a global or a builtin in use.
     """
 
@@ -54,7 +55,8 @@ class Expressions:
         self._global_names: dict[int, str] = {}
         self._counts: dict[str, int] = {}
         # Parameters keep their names, which callers use.
-        self.variables = {n: str(n.target).lstrip("*") for n in nodes if n.op == "placeholder"}
+        self.inputs = tuple(node for node in nodes if node.op == "placeholder")
+        self.variables = {node: str(node.target).lstrip("*") for node in self.inputs}
         self._taken.update(self.variables.values())
         for node in nodes:
             if node.op != "placeholder":
@@ -98,6 +100,15 @@ class Expressions:
         if cls is slice:
             return f"{self.reference(slice)}({self.listing((value.start, value.stop, value.step))})"
         return self.reference(value)
+
+    def parameters(self, keyword_only: Container[str]) -> str:
+        """Those of a ``forward`` that takes the graph's inputs."""
+        written = ["self"]
+        for node in self.inputs:
+            if node.target in keyword_only and not any(each[0] == "*" for each in written):
+                written.append("*")
+            written.append(f"{node.target}{f'={self.value(node.args[0])}' if node.args else ''}")
+        return ", ".join(written)
 
     def listing(self, values: Iterable[object]) -> str:
         return ", ".join([self.value(each) for each in values])

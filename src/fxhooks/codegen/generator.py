@@ -13,9 +13,12 @@ from fxhooks.codegen import retracing
 from fxhooks.codegen.entry import EntryCheck
 from fxhooks.codegen.exporting import in_order_of_placeholders
 from fxhooks.codegen.plain_saving import make_savable as make_savable
-from fxhooks.codegen.writer import write_forward
+from fxhooks.codegen.writer import Writer
 from fxhooks.compat import fx_internals
+from fxhooks.compat.module_view import ModuleView
+from fxhooks.errors import HookError
 from fxhooks.ir import encoding
+from fxhooks.ir.nodes import use_stand_ins
 from fxhooks.ir.provenance import Provenance, provenance_or_blank
 from fxhooks.objects import stand_ins
 
@@ -52,7 +55,7 @@ class HookCodeGen(fx_internals.CustomCodeGen):
             make_savable(gm)
             stand_ins.furnish(gm)
             vars(gm)[ORIGINALS] = stand_ins.original_tree(gm)
-        return write_forward(list(nodes), self.provenance, transform)
+        return Writer(list(nodes), self.provenance, gm, with_hooks=False).forward()
 
     def _show_hooks(self) -> None:
         """Put the owner's node hooks into the graph, which a user may have taken earlier."""
@@ -87,6 +90,26 @@ class HookCodeGen(fx_internals.CustomCodeGen):
         result = copy.copy(self)
         result.owner = None
         return result
+
+
+def adopt(gm: ModuleView, graph: fx.Graph, default: Provenance | None) -> Provenance:
+    """Make a graph one of a traced module's. It keeps its provenance, or else gets the default."""
+    codegen = fx_internals.codegen_of(graph)
+    if not isinstance(codegen, HookCodeGen):
+        if type(codegen) not in (fx.CodeGen, retracing.FurnishingCodeGen):
+            raise needs_strip(f"Code from {type(codegen).__name__}")
+        codegen = HookCodeGen(default or Provenance())
+        fx_internals.replace_codegen(graph, codegen)
+    codegen.model, codegen.owner = weakref.ref(gm.viewed_model()), weakref.ref(gm)
+    use_stand_ins(graph)
+    graph.owning_module = gm
+    return codegen.provenance
+
+
+def needs_strip(tool: str) -> HookError:
+    return HookError(
+        f"{tool} cannot run the shims that keep hooks alive. Give it fxhooks.strip(module)."
+    )
 
 
 def load_plain(

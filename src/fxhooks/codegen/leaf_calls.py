@@ -28,11 +28,11 @@ from fxhooks.shims import Call, finish
 def caller() -> Callable[[nn.Module, object], object]:
     """How to call leaves in this pass. Compilers and profilers must see the usual call."""
     if torch.compiler.is_compiling() or dispatcher.is_watching_module_calls():
-        return _call_as_usual
+        return call_as_usual
     return _call_directly
 
 
-def _call_as_usual(module: nn.Module, x: object) -> object:
+def call_as_usual(module: nn.Module, x: object) -> object:
     return module(x)
 
 

@@ -35,3 +35,10 @@ class ExtensibleCodeGen(CodeGen):
 def import_block(code: PythonCode) -> str:
     """The import statements for the globals of generated code."""
     return fx.graph_module._format_import_block(code.globals, fx.graph_module.sys_importer)
+
+
+def define(source: str, namespace: dict[str, object]) -> PythonCode:
+    """Run generated code, so that tracebacks show it. The result's globals hold its functions."""
+    code = PythonCode(source, dict(namespace), _lineno_map=None)
+    fx.graph_module._exec_with_source(source, code.globals)
+    return code

@@ -1,22 +1,18 @@
 """The class of a traced module, which derives from that of its model."""
 
 import abc
+import contextlib
 import sys
 import types
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any
 
 from torch import fx, nn
 
 from fxhooks.compat import fx_internals, module_view
+from fxhooks.compat.nn_internals import CALL_HOOK_STATE
 
-Method = Callable[..., object]
-
-
-class MethodBinder(Protocol):
-    def viewed_model(self) -> nn.Module: ...
-
-    def fx_method(self, function: Method) -> Method: ...
+_CONTAINER_METHODS = ("__getitem__", "__iter__", "__len__", "__contains__")
 
 
 class Member:
@@ -30,7 +26,7 @@ class Member:
         self.cls = cls
         self.name = name
 
-    def __get__(self, view: MethodBinder | None, owner: type | None = None) -> object:
+    def __get__(self, view: Any, owner: type | None = None) -> object:
         if view is None:
             return getattr(self.cls, self.name)
         model = view.viewed_model()
@@ -44,20 +40,34 @@ class Member:
         return found
 
 
-def own_class(base: type, name: str, members: dict[str, object]) -> type:
-    """A class for one traced module, to hold its ``forward``, that is unrelated to the model's."""
-    namespace = {"__module__": base.__module__, **members}
-    return type(name, (base, module_view.InnermostCall), namespace)
+def give_class(view: nn.Module, base: type, model: nn.Module, method: str, derive: bool) -> None:
+    """Give a traced module a class of its own, under ``base`` and if possible the model's class."""
+    cls = type(model)
+    if derive and method == "forward":
+        # A class with __slots__ has another layout, which no object can change to.
+        with contextlib.suppress(TypeError):
+            return object.__setattr__(view, "__class__", _derived_class(base, model))
+    # Calling a method fires none of the model's hooks, so such a module has tables of its own.
+    members: dict[str, object] = dict.fromkeys(CALL_HOOK_STATE if method != "forward" else ())
+    members |= {each: _forwarded(each) for each in _CONTAINER_METHODS if hasattr(cls, each)}
+    return object.__setattr__(view, "__class__", _unrelated_class(base, cls.__name__, members))
 
 
-def derived_class(base: type, model: nn.Module) -> type:
-    """A class for one traced module, that derives from ``base`` and from the model's class."""
+def _forwarded(name: str) -> Callable[..., object]:
+    return lambda self, *args: getattr(self.viewed_model(), name)(*args)
+
+
+def _unrelated_class(base: type, name: str, members: dict[str, object]) -> type:
+    return type(name, (base, module_view.InnermostCall), {"__module__": base.__module__, **members})
+
+
+def _derived_class(base: type, model: nn.Module) -> type:
     cls = type(model)
     # FX gives each GraphModule a class of its own, which holds only its code.
     while cls.__qualname__.endswith(".GraphModuleImpl"):
         cls = cls.__bases__[0]
     if issubclass(base, cls):
-        return own_class(base, type(model).__name__, {})
+        return _unrelated_class(base, type(model).__name__, {})
     namespace: dict[str, object] = {name: Member(cls, name) for name in _declared(cls, base)}
     namespace["__doc__"] = cls.__doc__
     # FX takes any class of torch.nn for a layer. Other libraries look their classes up by module.

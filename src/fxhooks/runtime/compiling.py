@@ -4,7 +4,8 @@ This file decides where the cuts are. ``codegen/segments.py`` writes the code be
 """
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any, cast
 
 import torch
@@ -12,17 +13,20 @@ from torch import fx, nn
 from torch.utils.hooks import RemovableHandle
 
 from fxhooks.codegen.segments import Segment, SegmentWriter
+from fxhooks.codegen.writer import PROGRAM
+from fxhooks.compat import codegen as stock
 from fxhooks.compat import fx_internals
 from fxhooks.compat.compilers import count_compiled_calls
-from fxhooks.compat.nn_internals import child_table, has_global_hooks, has_hooks
+from fxhooks.compat.nn_internals import child_table, has_global_hooks, has_hooks, hook_tables
 from fxhooks.errors import UnknownNameError
 from fxhooks.ir import names, nodes
+from fxhooks.ir.traced_graph import TracedGraph
 from fxhooks.lock import held, may_trace
 from fxhooks.objects.patterns import find_module
-from fxhooks.objects.selection import Selector, flatten, join, select
+from fxhooks.objects.selection import Selector, flatten, select
 from fxhooks.runtime.api import symbolic_trace
 from fxhooks.runtime.compiled import CompiledGraph, Program
-from fxhooks.runtime.module import TracedModule
+from fxhooks.runtime.module import SERVER, TracedModule
 
 
 def compile(
@@ -53,7 +57,7 @@ def compile(
             compiler.paths |= select(gm.viewed_model(), part).keys()
         except UnknownNameError:
             compiler.node_names.append(str(part))
-    gm.graph_set().use_compiler(gm, compiler)
+    vars(gm)[SERVER].compiler = compiler
     return gm
 
 
@@ -72,54 +76,48 @@ class Compiler:
         self.paths: frozenset[str] = frozenset()
         self.node_names: list[str] = []
 
-    def __call__(
-        self, compiled: CompiledGraph, gm: TracedModule, hooked: Collection[int]
-    ) -> Program | None:
-        """``None`` inside another compiler or tracer, which has to see the ordinary code.
-
-        Args:
-            hooked: the positions of the nodes that have node hooks.
-        """
-        if not may_trace() or fx_internals.body_transformer(compiled.graph) is not None:
+    def __call__(self, graph: CompiledGraph, gm: TracedModule) -> Program | None:
+        """``None`` inside another compiler or tracer, which has to see the ordinary code."""
+        if not may_trace() or fx_internals.body_transformer(graph.graph) is not None:
             return None
-        if compiled.elsewhere:  # node hooks inside leaves and whole functions
-            owners = {hook.site.owner for hook in compiled.elsewhere}
-            holders = {node for path in owners for node in names.holders(compiled.graph, path)}
-            hooked = {*hooked, *(i for i, node in enumerate(compiled.order) if node in holders)}
-        if compiled.resumption is None:
+        hooked = {*graph.hooks.active}
+        for path in {hook.site.owner for hook in graph.hooks.elsewhere}:
+            # These hooks are inside leaves and whole functions.
+            hooked |= {graph.hooks.positions[n] for n in TracedGraph.of(graph.graph).holders(path)}
+        if graph.resumption is None:
             count_compiled_calls(1)
-        cuts: _Cuts | None = compiled.cuts
-        if cuts is None or not (cuts.positions.issuperset(hooked) and cuts.scan(gm)):
+        cuts: _Cuts | None = graph.cuts
+        if cuts is None or not (cuts.positions >= hooked and cuts.scan(gm.viewed_model())):
             with held():
-                cuts = compiled.cuts = self._cut(compiled, gm, hooked, cuts)
+                cuts = graph.cuts = self._cut(graph, gm, hooked, cuts)
         return cuts.program
 
     def _cut(
-        self,
-        compiled: CompiledGraph,
-        gm: TracedModule,
-        hooked: Collection[int],
-        earlier: "_Cuts | None",
+        self, graph: CompiledGraph, gm: TracedModule, hooked: set[int], earlier: "_Cuts | None"
     ) -> "_Cuts":
-        order, model = compiled.order, gm.viewed_model()
-        self.paths |= frozenset(_hooked_paths(model))
+        order, model = graph.hooks.order, gm.viewed_model()
+        modules = model.named_modules(remove_duplicate=False)
+        self.paths |= {path for path, module in modules if path and has_hooks(module)}
         if earlier is None:
             graphs = gm.graph_set().all_graphs()
             sites = [site for name in self.node_names for site in names.resolve(graphs, name, gm)]
-            named = {site.locate(compiled.graph) for site in sites}
+            named = {site.locate(graph.graph) for site in sites}
             named |= {nodes.start_of(each) for each in named if each}
             earlier = _Cuts(self.paths, {i for i, node in enumerate(order) if node in named}, {})
-        cuts = _Cuts(self.paths, {*earlier.positions, *hooked}, earlier.segments)
+        cuts = _Cuts(self.paths, earlier.positions | hooked, earlier.segments)
         found = {*(order[each] for each in cuts.positions), *_callers(order, model, self.paths)}
         writer = SegmentWriter(
-            order, compiled.provenance, gm, found, cuts.covers, cuts.segments, self.options
+            order, graph.provenance, model, found, cuts.covers, cuts.segments, self.options
         )
-        cuts.program = compiled.load(writer.program(None, compiled.resumption))
+        cuts.program = stock.define(*writer.program(graph.resumption)).globals[PROGRAM]
         return cuts
 
 
 class _Cuts:
-    """One graph's program, with the modules and the positions of nodes that it is cut for."""
+    """One graph's program, with the modules and the positions of nodes that it is cut for.
+
+    A hook on any other module would not fire, so each call scans the model for one.
+    """
 
     program: Program
 
@@ -127,31 +125,32 @@ class _Cuts:
         self, paths: frozenset[str], positions: set[int], segments: dict[range, Segment]
     ) -> None:
         self.paths, self.positions, self.segments = paths, positions, segments
-        self._covered_at = -1  # the count of hook handles in the process, at the last good scan
+        self._handles = -1  # the count of hook handles in the process, when the model was walked
+        self._tables: list[object] = []  # the hook tables of the other modules
+        self._families: list[Iterable[object]] = []  # a live view of each module's children
+        self._children: list[object] = []  # what those views held
 
-    def scan(self, gm: TracedModule) -> bool:
-        """Whether no other module has a hook."""
-        count = RemovableHandle.next_id
-        is_covered = self.paths.issuperset(_hooked_paths(gm.viewed_model()))
-        self._covered_at = count if is_covered else -1
-        return is_covered
+    def scan(self, model: nn.Module) -> bool:
+        """Whether no other module has a hook. This walks the model only after a change."""
+        if RemovableHandle.next_id != self._handles or self._children != [*chain(*self._families)]:
+            handles, modules = (
+                RemovableHandle.next_id,
+                dict(model.named_modules(remove_duplicate=False)),
+            )
+            others = (each for path, each in modules.items() if path and path not in self.paths)
+            self._tables = [table for each in others for table in hook_tables(each).values()]
+            self._families = [
+                table.values() for table in map(child_table, modules.values()) if table
+            ]
+            self._handles, self._children = handles, [*chain(*self._families)]
+        return not any(self._tables)
 
-    def covers(self, gm: TracedModule) -> bool:
+    def covers(self, model: nn.Module) -> bool:
         """Asked before each segment, since a hook may have registered another in this call."""
-        is_unchanged = RemovableHandle.next_id == self._covered_at
-        return (is_unchanged or self.scan(gm)) and not has_global_hooks()
-
-
-def _hooked_paths(module: nn.Module) -> list[str]:
-    """The modules below this one that have hooks. It runs in each call, so it builds few paths."""
-    found = []
-    for name, child in child_table(module).items():
-        if child is not None:
-            if has_hooks(child):
-                found.append(name)
-            if child_table(child):
-                found += [join(name, path) for path in _hooked_paths(child)]
-    return found
+        if RemovableHandle.next_id != self._handles and not self.scan(model):
+            self._handles = -1  # so that the next segment asks again
+            return False
+        return not has_global_hooks()
 
 
 def _callers(order: list[fx.Node], model: nn.Module, paths: frozenset[str]) -> Iterator[fx.Node]:

@@ -29,6 +29,9 @@ class Baseline:
         self.is_changed = self._is_forced = True
         self.changed_modules |= modules
 
+    def changed_code(self) -> tuple[frozenset[str], frozenset[str]]:
+        return frozenset(self.changed_modules), frozenset(self.changed_methods)
+
     def compare(self, graphs: list[fx.Graph], sources: list[str]) -> None:
         """Take note of the graphs as they are compiled now."""
         now = {node: _contents(node) for graph in graphs for node in graph.nodes}

@@ -1,5 +1,6 @@
 """Running the model's own ``forward``, for a call that no graph can serve."""
 
+import dataclasses
 import sys
 import traceback
 import warnings
@@ -11,23 +12,34 @@ from fxhooks.errors import EagerFallbackWarning, GuardError, callers_level
 FALLBACKS = "_fxhooks_fallbacks"  # a key in a traced module's __dict__
 
 
+@dataclasses.dataclass(frozen=True)
+class NoGraph:
+    """Why no graph serves a call.
+
+    Attributes:
+        cause: what the nearest graph assumes in vain.
+        obstacle: why none is traced, as a sentence; ``None`` if that is nothing to warn of.
+    """
+
+    cause: str
+    obstacle: str | None = None
+
+
 class Fallbacks:
-    """Counts the calls that the model's own ``forward`` serves, and warns once of each cause."""
+    """The causes for which the model's own ``forward`` has run. It warns once of each."""
 
     def __init__(self) -> None:
-        self.count = 0
         self.causes: set[str] = set()
 
-    def note(self, model: nn.Module, cause: str, obstacle: str) -> None:
-        self.count += 1
-        if cause not in self.causes:
+    def note(self, model: nn.Module, why: NoGraph) -> None:
+        if why.cause not in self.causes:
             warnings.warn(
-                f"{type(model).__name__} was traced on the assumption that {cause}. That does not "
-                f"hold, so its own forward runs instead of the graph. {obstacle}",
+                f"{type(model).__name__} was traced on the assumption that {why.cause}. That does "
+                f"not hold, so its own forward runs instead of the graph. {why.obstacle}",
                 EagerFallbackWarning,
                 stacklevel=callers_level(),
             )
-            self.causes.add(cause)
+            self.causes.add(why.cause)
 
 
 def refuse_circle(model: nn.Module) -> None:
@@ -39,9 +51,3 @@ def refuse_circle(model: nn.Module) -> None:
                 "its traced module, so neither can serve the call. Assign `traced.forward` itself, "
                 "or wrap the traced module and leave the model's forward as it was."
             )
-
-
-def fallback_count(gm: nn.Module) -> int:
-    """How many calls of ``gm`` have run the model's own ``forward``."""
-    fallbacks = vars(gm).get(FALLBACKS)
-    return fallbacks.count if fallbacks else 0

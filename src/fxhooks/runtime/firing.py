@@ -3,13 +3,12 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable
 
 from torch import fx, nn
 
 from fxhooks.assumptions.facts import MODEL, own_method
 from fxhooks.codegen.entry import Values
-from fxhooks.compat.checkpoints import is_composable_checkpoint
 from fxhooks.eager import lasting, switches
 from fxhooks.eager.hook import Hook
 from fxhooks.eager.scope import Resolved, Scope
@@ -17,14 +16,11 @@ from fxhooks.eager.targets import Target, for_method, targets_of
 from fxhooks.errors import HookError
 from fxhooks.ir.sites import Site
 from fxhooks.ir.traced_graph import TracedGraph
-from fxhooks.ir.unseen import module_at
 from fxhooks.objects.nesting import Args, Kwargs
-from fxhooks.runtime.compiled import CompiledGraph, Program
+from fxhooks.runtime.compiled import CompiledGraph
 from fxhooks.runtime.edits import Baseline
 
 Call = Callable[..., object]
-
-_MAX_SORTED = 64
 
 
 class Firing:
@@ -41,29 +37,27 @@ class Firing:
 
     def __init__(self) -> None:
         self._resolved = Resolved()
-        self._targets: dict[Hashable, dict[str, Target]] = {}
+        self.targets = functools.lru_cache(64)(_targets)
 
     def forget(self, remaining: Iterable[Hook]) -> None:
-        """The hooks have changed."""
-        self._targets, self._resolved = {}, self._resolved.keeping(remaining)
+        """Let go of the hooks that have been removed."""
+        self.targets.cache_clear()
+        self._resolved = self._resolved.keeping(remaining)
 
     def run_graph(
-        self, gm: nn.Module, method: str, compiled: CompiledGraph, program: Program,
-        inputs: Values, carried: Mapping,
-    ) -> object:  # fmt: skip
-        if not compiled.elsewhere:
+        self, model: nn.Module, method: str, graph: CompiledGraph, values: Values, run: Call
+    ) -> object:
+        """Call ``run``, which runs the graph, with the table of hooks for its program."""
+        if not graph.hooks.elsewhere:
             with switches.handled_by(self, None):
-                return switches.without_modes(program, gm, inputs, compiled.active, carried)
-        model = vars(gm)[MODEL]
-        scope, outer = self._scope(model, tuple(compiled.elsewhere)), switches.handler_of(self)
-        args, kwargs = compiled.unbind(inputs)
+                return switches.without_modes(run, graph.hooks.active)
+        scope, outer = self._scope(model, tuple(graph.hooks.elsewhere)), switches.handler_of(self)
         with scope.in_force(), contextlib.ExitStack() as stack:
-            if compiled.resumption is not None and isinstance(outer, Scope):
+            if graph.resumption is not None and isinstance(outer, Scope):
                 scope.state = outer.state  # a continuation goes on with the pass
             else:
-                stack.enter_context(scope.a_pass(model, method, tuple(args), kwargs))
-            hooked = compiled.hooked_within(scope)
-            return switches.without_modes(program, gm, inputs, hooked, carried)
+                stack.enter_context(scope.a_pass(model, method, *graph.unbind(values)))
+            return switches.without_modes(run, graph.hooks.within(scope))
 
     def run_model(
         self, model: nn.Module, method: str, hooks: tuple[Hook, ...], args: Args, kwargs: Kwargs
@@ -76,50 +70,51 @@ class Firing:
             return scope.run_root(method, own_method(model, method), args, kwargs)
 
     def run_method(
-        self, gm: nn.Module, unbound: Call, hooks: tuple[Hook, ...], edits: Baseline,
-        graphs: list[fx.Graph], args: Args, kwargs: Kwargs,
-    ) -> object:  # fmt: skip
+        self,
+        gm: nn.Module,
+        method: Call,
+        hooks: tuple[Hook, ...],
+        edits: Baseline,
+        graphs: Callable[[], list[fx.Graph]],
+        args: Args,
+        kwargs: Kwargs,
+    ) -> object:
         """Call a method other than the one that was traced."""
-        model, method, function = vars(gm)[MODEL], unbound.__name__, functools.partial(unbound, gm)
-        body = inspect.unwrap(unbound)
-        frame_name = body.__code__.co_name if inspect.isfunction(body) else method
-        if frame_name in edits.changed_methods:
-            _refuse_edit(f"`{method}`")
-        if (hooks, method) not in self._targets:
-            refusals = map(_refusal_for, edits.changed_modules)
-            inside = for_method(hooks, frame_name, body is inspect.unwrap(type(model).forward))
-            self._targets[hooks, method] = targets_of([*refusals, *inside])
-        targets, outer = self._targets[hooks, method], switches.handler_of(self)
-        if not targets:
-            return function(*args, **kwargs)
+        model, outer = vars(gm)[MODEL], switches.handler_of(self)
+        targets = self.targets(hooks, method, type(model).forward, *edits.changed_code())
         # If another method has called this one, its scope may do already.
         is_outer_enough = isinstance(outer, Scope) and (
-            outer.targets[""].watches_own_code or not targets[""].watches_own_code
+            outer.targets[""].watches_own_code or not (targets and targets[""].watches_own_code)
         )
-        if is_outer_enough:
-            return function(*args, **kwargs)
+        if not targets or is_outer_enough:
+            return method(gm, *args, **kwargs)
 
         def calls_in_a_pass(path: str) -> int:
-            return max([1, *(len(TracedGraph.of(graph).calls.get(path, ())) for graph in graphs)])
+            return max([1, *(len(TracedGraph.of(each).calls.get(path, ())) for each in graphs())])
 
         scope = Scope.under(model, self, targets, self._resolved, calls_in_a_pass)
-        return scope.run_root(method, function, args, kwargs)
-
-    def is_checkpointed_by_hooks(self, model: nn.Module, hooks: tuple[Hook, ...]) -> bool:
-        """Whether a module's own code will be recomputed, though a graph shows no checkpoint."""
-        modules = (module_at(model, path) for path in self._sorted(hooks))
-        return any(each is not None and is_composable_checkpoint(each) for each in modules)
+        return scope.run_root(method.__name__, functools.partial(method, gm), args, kwargs)
 
     def _scope(self, model: nn.Module, hooks: tuple[Hook, ...]) -> Scope:
-        return Scope.under(model, self, self._sorted(hooks), self._resolved)
+        return Scope.under(model, self, self.targets(hooks), self._resolved)
 
-    def _sorted(self, hooks: tuple[Hook, ...]) -> dict[str, Target]:
-        targets = self._targets.get(hooks)
-        if targets is None:
-            if len(self._targets) > _MAX_SORTED:  # the model's own hooks come and go unannounced
-                self._targets = {}
-            targets = self._targets[hooks] = targets_of(hooks)
-        return targets
+
+def _targets(
+    hooks: tuple[Hook, ...],
+    method: Call | None = None,
+    forward: Call | None = None,
+    edited_modules: Iterable[str] = (),
+    edited_methods: Container[str] = (),
+) -> dict[str, Target]:
+    """The hooks by module. In a method that is called by itself, edited code raises."""
+    if method is None or forward is None:
+        return targets_of(hooks)
+    body = inspect.unwrap(method)
+    frame_name = body.__code__.co_name if inspect.isfunction(body) else method.__name__
+    if frame_name in edited_methods:
+        _refuse_edit(f"`{method.__name__}`")
+    inside = for_method(hooks, frame_name, body is inspect.unwrap(forward))
+    return targets_of([*map(_refusal_for, edited_modules), *inside])
 
 
 def _refusal_for(path: str) -> Hook:

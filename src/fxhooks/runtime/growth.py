@@ -1,45 +1,36 @@
 """Tracing further graphs while a traced module is being called, and knowing when not to."""
 
-import functools
+import contextlib
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Protocol, TypeVar, cast
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import cast
 
 import torch
 from torch import fx, nn
 
-from fxhooks.assumptions.facts import Fact, lookup
-from fxhooks.codegen.entry import Values
+from fxhooks.assumptions.facts import lookup
+from fxhooks.codegen.entry import TRACE_AGAIN, Values
 from fxhooks.codegen.exits import Stop
 from fxhooks.codegen.writer import Resumption
+from fxhooks.compat import compilers
 from fxhooks.errors import TraceError
 from fxhooks.ir import guards, node_ids, nodes
 from fxhooks.ir.provenance import Attribute, GraphSource
-from fxhooks.objects import patterns
+from fxhooks.lock import may_trace
 from fxhooks.objects.nesting import Args, Kwargs, leaves
-from fxhooks.objects.patterns import Equal, find_module
-from fxhooks.runtime.compiled import CompiledGraph
+from fxhooks.objects.patterns import Equal, describe, find_module
+from fxhooks.runtime.compiled import CompiledGraph, Standing
+from fxhooks.runtime.fallbacks import NoGraph
+from fxhooks.runtime.graphs import GraphSet
+from fxhooks.runtime.view import SharingModule
 from fxhooks.tracing.failures import NeedsOneCall
-
-Result = TypeVar("Result")
-
-_log = logging.getLogger("fxhooks")
 
 _ATTEMPTS = 3  # how many kinds of input may fail to trace, at one place, before no more are tried
 _BAD_INPUTS = 1000  # how many kinds of input on which the model itself raises are remembered
 _VALUES_OF_A_SCHEDULE = 3  # an attribute that has had this many numbers is read live
 _MISSES = 4  # after this many continuations of one graph, the modules that miss are kept whole
-
-
-class View(Protocol):
-    """The traced module that is being called. ``TracedModule`` describes these methods."""
-
-    def viewed_model(self) -> nn.Module: ...
-    def fx_adopt(self, graph: fx.Graph) -> fx.Graph: ...
-    def fx_has_own_code(self) -> bool: ...
-    def fx_own_code(self, args: Args, kwargs: Kwargs) -> object: ...
 
 
 def kind_of(inputs: object) -> Hashable:
@@ -53,29 +44,23 @@ def _kind_of_leaf(value: object) -> Hashable:
     return value if isinstance(value, int | str) else type(value).__qualname__
 
 
-def assumption_in(stop: Stop) -> str:
-    if stop.call is None:
-        return f"this guard holds: {str(stop.error()).partition('. Trace ')[0]}"
-    return f"this does not happen: {str(stop.error()).partition('. The graph ')[0]}"
-
-
-def _guards_on_sizes(graph: fx.Graph) -> Iterator[fx.Node]:
-    for guard in graph.find_nodes(op="call_function", target=guards.guard):
-        tests = guard.all_input_nodes
-        tested = [*tests, *(each for test in tests for each in test.all_input_nodes)]
-        if any(each.meta.get(nodes.TENSOR) is False for each in tested):
-            yield guard
+def continuation_for(gm: SharingModule, stopped: CompiledGraph, stop: Stop) -> CompiledGraph | None:
+    for each in stopped.continuations.get(stop.point.position, ()):
+        if each.fits.matches(stop.outcome(), gm.viewed_model()) and not each.check.broken_fact(gm):
+            return each
+    return None
 
 
 class Growth:
-    """Traces graphs by a recipe, and learns from each trace how to need fewer.
+    """Adds graphs to a set by its recipe, and learns from each trace how to need fewer.
 
     It remembers which traces fail, which numbers on the model keep changing, and which modules'
-    guards keep missing. Each method that traces raises ``TraceError`` if it cannot.
+    guards keep missing. Its methods run under the lock. Each first looks whether another thread
+    has added the graph meanwhile.
     """
 
-    def __init__(self, recipe: GraphSource) -> None:
-        self.recipe = recipe
+    def __init__(self, graphs: GraphSet) -> None:
+        self.graphs, self.recipe = graphs, cast(GraphSource, graphs.recipe)
         # The message of each failed trace, by where it was needed and by the kind of input
         self._failures: dict[Hashable, dict[Hashable, str]] = defaultdict(dict)
         self._bad_inputs: dict[Hashable, dict[Hashable, str]] = defaultdict(dict)
@@ -83,74 +68,201 @@ class Growth:
         self._whole_classes: set[type] = set()
         self._has_waited_for_hooks = False
 
-    def first_graph(self, view: View, args: Args, kwargs: Kwargs) -> fx.Graph:
-        trace = functools.partial(self._trace, view, args, kwargs)
+    def first_graph(
+        self, gm: SharingModule, args: Args, kwargs: Kwargs, take: Callable[[list[fx.Graph]], None]
+    ) -> None:
+        if self.graphs.first:
+            return
         try:
-            return self._attempt(None, kind_of((args, kwargs)), trace, "the first call")
+            with self._attempt(None, kind_of((args, kwargs)), "the first call"):
+                graph = self.recipe.trace(gm.viewed_model(), args, kwargs)
         except NeedsOneCall as error:
             if self._has_waited_for_hooks:
                 raise TraceError(str(error)) from error.__cause__
             self._has_waited_for_hooks = True
             del self._failures[None], self._bad_inputs[None]  # so the next call tries again
             raise
+        self.graphs.hooks.resolve_requests(gm, [graph])
+        take([graph])
 
-    def whole_graph(
-        self, gm: nn.Module, first: CompiledGraph, others: Iterable[CompiledGraph],
-        values: Values, cause: str, reason: str,
-    ) -> CompiledGraph:  # fmt: skip
-        """A graph for a call that none of ``others`` serves, since they assume ``cause``."""
-        view = cast(View, gm)
-        for each in others:
-            self._note_numbers(view.viewed_model(), each.provenance.assumptions.facts)
+    def whole_graph(self, gm: SharingModule, values: Values) -> CompiledGraph | NoGraph:
+        """A graph for a call that none fits, or that fits one which is due to be traced again."""
+        graphs, first, model = self.graphs, self.graphs.first[0], gm.viewed_model()
+        old = next((each for each in graphs.whole if each.check.holds(gm, values)), None)
+        if old is not None and old.standing is Standing.SERVING:
+            return old
+        cause = graphs.cause(gm, values)
+        self._drop_dead_graphs(gm)
+        if old is None and (obstacle := self._obstacle()):
+            return NoGraph(cause, obstacle)
+        reason = old.reason if old else f"an earlier graph assumes that {cause}"
+        try:
+            with self._attempt(cause, kind_of(values), reason):
+                graph = self.recipe.trace(model, *first.unbind(values), self._scheduled(model))
+                new = CompiledGraph(gm, graph, reason)
+                if new.check.names != first.check.names:
+                    raise TraceError("Its forward has other parameters now.")
+                if broken := new.check.broken_argument(values) or new.check.broken_fact(gm):
+                    raise TraceError(f"The new graph assumes that {broken}, which fails too.")
+        except TraceError as error:
+            # The model's own code is right, where a guess or a loaded graph may not be.
+            if old is not None and not gm.fx_has_own_code():
+                return old
+            failure = f"Tracing it for this call failed. {error}"
+            return NoGraph("a call can be traced" if old else cause, failure)
+        if graphs.is_tentative():
+            others = [each.graph for each in graphs.whole if each is not old]
+            graphs.hooks.resolve_requests(gm, [new.graph, *others])
+        self._prepare(gm, new)
+        if old is not None:  # a guess may have numbered its nodes in another way
+            old.standing = Standing.GONE if old.provenance.is_provisional else Standing.REPLACED
+        return self._keep(gm, new)
 
-        def trace() -> CompiledGraph:
-            args, kwargs = first.unbind(values)
-            new = CompiledGraph(self._trace(view, tuple(args), kwargs), reason, first.carry_on)
-            if new.check.names != first.check.names:
-                raise TraceError("Its forward has other parameters now.")
-            if broken := new.check.broken_argument(values) or new.check.broken_fact(gm):
-                raise TraceError(f"The new graph assumes that {broken}, which fails too.")
-            return new
-
-        return self._attempt(cause, kind_of(values), trace, reason)
-
-    def general_graph(self, gm: nn.Module, like: CompiledGraph) -> CompiledGraph:
-        """A graph for the calls of ``like``, without the shortcuts that compilers are spared."""
-        view, reason = cast(View, gm), "the module is being compiled"
-        trace = functools.partial(self.recipe.trace_for_leaving, view.viewed_model(), like.graph)
-        graph = self._attempt(like, None, trace, reason)
-        return CompiledGraph(view.fx_adopt(graph), reason, like.carry_on)
-
-    def continuation(self, gm: nn.Module, stopped: CompiledGraph, stop: Stop) -> CompiledGraph:
+    def continuation(
+        self, gm: SharingModule, stopped: CompiledGraph, stop: Stop, values: Values
+    ) -> CompiledGraph:
         """A graph that takes over the values of ``stopped``, and finishes the call."""
-        view, point = cast(View, gm), stop.point
-        model, reason = view.viewed_model(), f"an earlier graph assumes that {assumption_in(stop)}"
-        stopped.hide_hooks()
-        values = cast(Mapping, stop.values)
-        trace = functools.partial(self.recipe.trace_on, model, stopped.graph, point.node, values)
-        graph = view.fx_adopt(self._attempt(point.node, kind_of(stop.inputs), trace, reason))
-        ids = (node_ids.id_of(node) or point.branch for node in graph.nodes)
-        earlier = [index for index, key in enumerate(ids) if key < point.branch]
-        given = {key for key in values if key < point.branch}
-        resumption = Resumption(max(earlier, default=-1) + 1, given, point.id)
-        new = CompiledGraph(graph, reason, stopped.carry_on, stopped, resumption)
-        if stop.call is not None:
-            paths = {id(module): path for path, module in model.named_modules()}
-            new.fits = patterns.describe(stop.outcome(), lambda module: paths.get(id(module)))
+        if (found := continuation_for(gm, stopped, stop)) is not None:
+            return found
+        if not (self.graphs.can_grow() and stopped.provenance.replay and may_trace()):
+            raise stop.error()
+        root, obstacle, error_type = stopped.root, self._obstacle(), type(stop.error())
+        if obstacle is not None and not gm.fx_has_own_code():
+            raise error_type(f"{stop.error()} {obstacle}")
+        try:
+            new = self._trace_on(gm, stopped, stop, values)
+        except TraceError as error:
+            failure = f"Tracing on from there failed. {error}"
+            root.dead_ends[kind_of(values)] = NoGraph(stop.assumption(), failure)
+            raise error_type(f"{stop.error()} {failure}") from error
+        if obstacle is not None:
+            # One last graph finishes this call. Later ones go to the model before anything runs.
+            root.dead_ends[None] = NoGraph(stop.assumption(), obstacle)
+        else:
+            others = stopped.continuations.get(stop.point.position, [])
+            stopped.continuations[stop.point.position] = [*others, self._keep(gm, new)]
+        if stop.point.message is not None:
+            root.missed.append(nodes.innermost_module(stop.point.node))
+        if self._learns_to_keep_whole(gm.viewed_model(), root):
+            self.graphs.set_standing([root], Standing.TO_RETRACE)
         return new
 
-    def learns_to_keep_whole(self, model: nn.Module, root: CompiledGraph, stop: Stop) -> bool:
-        """Take note of a missed guard, and say whether ``root`` had better be traced again.
+    def _trace_on(
+        self, gm: SharingModule, stopped: CompiledGraph, stop: Stop, values: Values
+    ) -> CompiledGraph:
+        model, point = gm.viewed_model(), stop.point
+        reason = f"an earlier graph assumes that {stop.assumption()}"
+        stopped.hooks.hide()
+        with self._attempt(point.node, kind_of(values), reason):
+            graph = self.recipe.trace_on(
+                model, stopped.graph, point.node, cast(Mapping, stop.values)
+            )
+            ids = (node_ids.id_of(node) or point.branch for node in graph.nodes)
+            start = max((i + 1 for i, key in enumerate(ids) if key < point.branch), default=0)
+            given = {key for key in stop.values if key < point.branch}
+            new = CompiledGraph(
+                gm, graph, reason, None, stopped, Resumption(start, given, point.id)
+            )
+            self._prepare(gm, new)
+        if point.message is None:
+            paths = {id(module): path for path, module in model.named_modules()}
+            new.fits = describe(stop.outcome(), lambda module: paths.get(id(module)))
+        return new
+
+    @compilers.constant_for_dynamo
+    def add_general_graphs(self) -> None:
+        """Trace for leaving in place of each graph that takes shortcuts, and fits the model now."""
+        gm = cast(SharingModule, self.graphs.first[0].graph.owning_module)
+        reason = "the module is being compiled"
+        fitting = [each for each in self.graphs.whole if each.check.broken_fact(gm) is None]
+        served = [each.check.arguments for each in fitting if not each.takes_shortcuts]
+        for each in fitting if self._obstacle() is None else ():
+            if each.check.arguments not in served and not each.provenance.is_provisional:
+                with contextlib.suppress(TraceError), self._attempt(each, None, reason):
+                    graph = self.recipe.trace_for_leaving(gm.viewed_model(), each.graph)
+                    self._keep(gm, self._prepare(gm, CompiledGraph(gm, graph, reason)))
+
+    def _prepare(self, gm: SharingModule, new: CompiledGraph) -> CompiledGraph:
+        new.write(gm.viewed_model(), with_hooks=bool(self.graphs.hooks))
+        self.graphs.hooks.install(gm, new, self.graphs.hooks.all)
+        return new
+
+    def _keep(self, gm: SharingModule, new: CompiledGraph) -> CompiledGraph:
+        self.graphs.later = [*self.graphs.later, new]
+        self.graphs.refresh()
+        self.graphs.hooks.extend_globs(gm, self.graphs.all_graphs())
+        return new
+
+    # When not to trace
+
+    def _obstacle(self) -> str | None:
+        """Why no further graph may be traced, as a sentence of a message."""
+        if self.graphs.baseline.is_changed:
+            return "An edit by hand belongs to one graph. Trace the model again, and repeat it."
+        if self.graphs.recipe is None:
+            return TRACE_AGAIN
+        if self.recipe.max_graphs == 1 or len(self.graphs.descriptions()) >= self.recipe.max_graphs:
+            return (
+                f"The module has max_graphs={self.recipe.max_graphs} graphs already. Raise that, "
+                "or keep the module that reads what varies whole, with leaf_modules=."
+            )
+        return None
+
+    @contextlib.contextmanager
+    def _attempt(self, where: Hashable, kind: Hashable, reason: str) -> Iterator[None]:
+        """Round a trace. It raises at once if that is known to fail for such inputs here."""
+        failed, bad = self._failures[where], self._bad_inputs[where]
+        if kind in failed or kind in bad or len(failed) >= _ATTEMPTS:
+            raise TraceError(bad.get(kind) or failed.get(kind) or next(iter(failed.values())))
+        start = time.perf_counter()
+        try:
+            yield
+        except TraceError as error:
+            # The model's own error on a bad input says nothing about other inputs.
+            is_the_models = isinstance(error.__cause__, Exception) and len(bad) < _BAD_INPUTS
+            (bad if is_the_models else failed)[kind] = str(error)
+            raise
+        finally:
+            seconds = time.perf_counter() - start
+            logging.getLogger("fxhooks").info("Traced for %.2f s in a call: %s", seconds, reason)
+
+    def _drop_dead_graphs(self, gm: nn.Module) -> None:
+        """Drop each graph that does not fit, and was made while a module lived that is gone."""
+        graphs = self.graphs
+        stale = [each for each in graphs.whole if each.check.broken_fact(gm) is not None]
+        for each in graphs.every:
+            if each.root in stale or each.root not in graphs.whole:
+                each.check.state.snapshot = None  # it would keep replaced modules alive
+        dead = [each for each in stale if any(module() is None for module in each.modules)]
+        graphs.set_standing(dead if graphs.can_grow() else (), Standing.GONE)
+
+    # How to need fewer graphs
+
+    def _scheduled(self, model: nn.Module) -> frozenset[Attribute]:
+        """The numbers on the model that graphs have assumed, and that keep changing."""
+        for fact in (fact for each in self.graphs.whole for fact in each.check.state.facts):
+            if isinstance(fact.pattern, Equal) and type(fact.pattern.value) in (int, float):
+                owner = find_module(model, fact.path)
+                now = None if owner is None else lookup(owner, fact.name)
+                if type(now) in (int, float) and now != fact.pattern.value:
+                    self._numbers[fact.path, fact.name].update((fact.pattern.value, now))
+        return frozenset(
+            k for k, seen in self._numbers.items() if len(seen) >= _VALUES_OF_A_SCHEDULE
+        )
+
+    def _learns_to_keep_whole(self, model: nn.Module, root: CompiledGraph) -> bool:
+        """Whether ``root`` had better be traced again, with the modules that miss as leaves.
 
         Each guard that can go both ways doubles the number of paths. A Swin has several in each
         layer, on whether the image needs padding, so it would never have a graph for every size.
         """
-        if stop.call is None:
-            root.missed.append(nodes.innermost_module(stop.point.node))
         if len(root.missed) < (1 if self._whole_classes else _MISSES) or not any(root.missed):
             return False
         # The other guards on sizes would miss next, at two traces for each class of module.
-        varying = {*root.missed, *map(nodes.innermost_module, _guards_on_sizes(root.graph))}
+        on_sizes = filter(
+            _tests_a_size, root.graph.find_nodes(op="call_function", target=guards.guard)
+        )
+        varying = {*root.missed, *map(nodes.innermost_module, on_sizes)}
         classes = {type(find_module(model, path)) for path in varying if path}
         if classes <= self._whole_classes:
             return False
@@ -159,34 +271,7 @@ class Growth:
         self.recipe = self.recipe.keeping_whole(frozenset(paths))
         return True
 
-    def _trace(self, view: View, args: Args, kwargs: Kwargs) -> fx.Graph:
-        varying = (key for key, seen in self._numbers.items() if len(seen) >= _VALUES_OF_A_SCHEDULE)
-        graph = self.recipe.trace(view.viewed_model(), args, kwargs, frozenset(varying))
-        return view.fx_adopt(graph)
 
-    def _attempt(
-        self, where: Hashable, kind: Hashable, trace: Callable[[], Result], reason: str
-    ) -> Result:
-        """Call ``trace``, unless it is known to fail for this kind of input at this place."""
-        failed, bad = self._failures[where], self._bad_inputs[where]
-        if kind in failed or kind in bad or len(failed) >= _ATTEMPTS:
-            raise TraceError(bad.get(kind) or failed.get(kind) or next(iter(failed.values())))
-        start = time.perf_counter()
-        try:
-            return trace()
-        except TraceError as error:
-            # The model's own error on a bad input says nothing about other inputs.
-            is_the_models = isinstance(error.__cause__, Exception) and len(bad) < _BAD_INPUTS
-            (bad if is_the_models else failed)[kind] = str(error)
-            raise
-        finally:
-            _log.info("Traced for %.2f s in a call: %s", time.perf_counter() - start, reason)
-
-    def _note_numbers(self, model: nn.Module, facts: Iterable[Fact]) -> None:
-        """Remember the values of the numbers that a graph assumed, and that have since changed."""
-        for fact in facts:
-            if isinstance(fact.pattern, Equal) and type(fact.pattern.value) in (int, float):
-                owner = find_module(model, fact.path)
-                now = None if owner is None else lookup(owner, fact.name)
-                if type(now) in (int, float) and now != fact.pattern.value:
-                    self._numbers[fact.path, fact.name].update((fact.pattern.value, now))
+def _tests_a_size(guard: fx.Node) -> bool:
+    tested = (each for test in guard.all_input_nodes for each in (test, *test.all_input_nodes))
+    return any(each.meta.get(nodes.TENSOR) is False for each in tested)

@@ -6,36 +6,33 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torch import fx, nn
 
-from fxhooks.compat.checkpoints import is_recomputing
+from fxhooks.assumptions.facts import MODEL
+from fxhooks.compat.checkpoints import is_composable_checkpoint, is_recomputing
 from fxhooks.eager import recomputation
 from fxhooks.eager.hook import Hook, HookRequest
 from fxhooks.errors import UnknownNameError
-from fxhooks.ir import nodes
+from fxhooks.ir.unseen import module_at
 from fxhooks.lock import held
 from fxhooks.objects.safe_copies import kept_from_hooks, kept_safe
 from fxhooks.objects.selection import glob
 from fxhooks.runtime.compiled import CompiledGraph
 from fxhooks.runtime.firing import Firing
+from fxhooks.runtime.placement import Placement, refuse_outside
 
 
 class NodeHooks:
     """The hooks in the order of their registration. Each is placed in every graph, at all times.
 
-    Args:
-        graphs: gives the graphs that the module has now.
-        on_change: is called with the traced module whenever the hooks have changed.
-
     Attributes:
+        graphs: those that the module has now, which its ``GraphSet`` keeps up to date.
         requests: the names whose sites may change with a new graph.
     """
 
-    def __init__(
-        self, graphs: Callable[[], list[CompiledGraph]], on_change: Callable[[nn.Module], None]
-    ) -> None:
+    def __init__(self) -> None:
         self.all: tuple[Hook, ...] = ()
+        self.graphs: list[CompiledGraph] = []
         self.requests: list[HookRequest] = []
         self.firing = Firing()
-        self._graphs, self._on_change = graphs, on_change
         self._is_restored = False  # the hooks are those of a pass that is being recomputed
 
     def __iter__(self) -> Iterator[Hook]:
@@ -54,42 +51,38 @@ class NodeHooks:
         with held():
             self.all += hooks
             try:
-                for compiled in self._graphs():
-                    self._place(gm, compiled, hooks)
+                for graph in self.graphs:
+                    self.install(gm, graph, hooks)
             except BaseException:
                 self.remove(gm, hooks)
                 raise
-            self._changed(gm)
 
     def remove(self, gm: nn.Module, hooks: Iterable[Hook]) -> None:
         gone = set(hooks)
         with held():
             self.all = tuple(hook for hook in self.all if hook not in gone)
-            for compiled in self._graphs():
-                compiled.remove_hooks(gone)
-            self._changed(gm)
+            for graph in self.graphs:
+                graph.hooks.remove(gone)
+            self.firing.forget(self.all)
 
-    def install(self, gm: nn.Module, compiled: CompiledGraph) -> None:
-        """Place the hooks in a new graph."""
-        if self.all:
-            self._place(gm, compiled, self.all)
+    def install(self, gm: nn.Module, graph: CompiledGraph, hooks: Sequence[Hook]) -> None:
+        if hooks and True not in graph.programs:
+            graph.write(vars(gm)[MODEL], with_hooks=True)
+        graph.hooks.add(hooks, gm)
 
     def insert_into(self, graph: fx.Graph, gm: nn.Module) -> None:
         """Put the hooks, as nodes, into a graph that leaves the traced module."""
-        for node in graph.find_nodes(op="call_function", target=kept_from_hooks) if self else ():
-            nodes.retarget(node, kept_safe, node.args[:1])  # a node hook may write to the feature
-        compiled = CompiledGraph(graph, "", carry_on=lambda *_: None)
-        compiled.add_hooks(self.all, gm)
-        compiled.refuse_lost_hooks()
-        compiled.show_hooks()
+        placement = Placement(graph)
+        placement.add(self.all, gm)
+        for hook in placement.elsewhere:
+            if not hook.optional:
+                refuse_outside(hook.site.name)
+        placement.show()
 
-    def _place(self, gm: nn.Module, compiled: CompiledGraph, hooks: Iterable[Hook]) -> None:
-        compiled.prepare(gm, with_hooks=True)
-        compiled.add_hooks(hooks, gm)
-
-    def _changed(self, gm: nn.Module) -> None:
-        self.firing.forget(self.all)
-        self._on_change(gm)
+    def is_checkpointed_by_hooks(self, model: nn.Module) -> bool:
+        """Whether a module's own code will be recomputed, though a graph shows no checkpoint."""
+        modules = (module_at(model, path) for path in self.firing.targets(self.all))
+        return any(each is not None and is_composable_checkpoint(each) for each in modules)
 
     # Names that cannot be resolved for good yet
 
@@ -145,14 +138,15 @@ class NodeHooks:
     def _restored(
         self, gm: nn.Module, hooks: tuple[Hook, ...], function: Callable[[], object]
     ) -> object:
-        with contextlib.ExitStack() as undo:
-            if hooks != self.all:
-                undo.callback(self._replace_all, gm, self.all)
-                self._replace_all(gm, hooks)
-            undo.callback(setattr, self, "_is_restored", self._is_restored)
-            self._is_restored = True
+        outer = self.all, self._is_restored
+        try:
+            self._switch_to(gm, hooks, True)
             return function()
+        finally:
+            self._switch_to(gm, *outer)
 
-    def _replace_all(self, gm: nn.Module, hooks: tuple[Hook, ...]) -> None:
-        self.remove(gm, self.all)
-        self.add(gm, hooks)
+    def _switch_to(self, gm: nn.Module, hooks: tuple[Hook, ...], is_restored: bool) -> None:
+        self._is_restored = is_restored
+        if hooks != self.all:
+            self.remove(gm, self.all)
+            self.add(gm, hooks)

@@ -1,0 +1,216 @@
+"""The choice of a graph for each call of a traced module.
+
+A call goes down this list until something serves it:
+
+1. A whole graph whose entry check holds. The one that served last is tried first. Two kinds are
+   passed over: one that is due to be traced again (``Standing.TO_RETRACE``) goes to step 2, which
+   replaces it; one with a *dead end* for this kind of call goes to step 3, if that is possible.
+2. A new graph, traced on this call's arguments and kept. That needs a recipe, room under
+   ``max_graphs``, no edit by hand, and no compiler running.
+3. The model's own code. That warns, unless a compiler was all that stood in the way of a trace.
+4. ``GuardError``, if the module has no such code, as when its graph was edited.
+
+A graph that has started may stop at a guard. It is too late then for the list, since hooks and
+writes must not happen twice. A *continuation* takes over the graph's values and finishes the call.
+If none can be traced, or the one that is traced cannot be kept, that guard is a dead end.
+
+Take a ViT that was traced in eval mode on 224 pixels, with ``max_graphs=3``:
+
+| Call | What happens | Graphs |
+|---|---|---|
+| Eval, 224 | Step 1: graph A's entry check holds | A |
+| Train, 224 | A assumes that ``training`` is false. Step 2 traces graph B | A, B |
+| Eval, 256 | A's entry check holds, since it knows no sizes. Its guard before the position embedding misses, and continuation C is traced | A, B, C |
+| Eval, 256 | A runs up to that guard, then C | A, B, C |
+| Eval, 288 | A, then C, whose own guard misses. There is no room, so the next continuation only finishes this call, and A gets a dead end | A, B, C |
+| Eval, any size | Step 3 | A, B, C |
+
+Two callers differ. Another tracer's proxies get a copy of a graph's nodes. A compiler avoids a graph
+that *takes shortcuts*: one with the branches on data that the model would have spared a compiler.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+
+from torch import fx
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from fxhooks.codegen import retracing
+from fxhooks.codegen.entry import Values, stale_graph
+from fxhooks.codegen.exits import Stop, unwind
+from fxhooks.compat import compilers
+from fxhooks.errors import GuardError, TraceError
+from fxhooks.lock import exclusively, may_trace, uncompiled
+from fxhooks.objects.copies import forward_of
+from fxhooks.objects.nesting import Args, Kwargs
+from fxhooks.runtime.compiled import Carried, CompiledGraph, Program, Standing
+from fxhooks.runtime.fallbacks import FALLBACKS, NoGraph, refuse_circle
+from fxhooks.runtime.graphs import GraphSet
+from fxhooks.runtime.growth import Growth, continuation_for, kind_of
+from fxhooks.runtime.view import SharingModule
+from fxhooks.tracing.failures import NeedsOneCall
+
+
+class Server:
+    """Answers the calls of a traced module, and of its replicas, from their set of graphs.
+
+    Dynamo follows this code under ``torch.compile``, so that must not write to the set.
+
+    Attributes:
+        compiler: for ``fxhooks.compile``, gives a graph's compiled program if it may run now.
+    """
+
+    def __init__(self, graphs: GraphSet) -> None:
+        self.graphs, self.growth = graphs, Growth(graphs)
+        self.compiler: Callable[[CompiledGraph, SharingModule], Program | None] | None = None
+
+    def serve(self, gm: SharingModule, values: Values) -> object:
+        if self.graphs.hooks.all and not is_compiling():
+            return self.graphs.hooks.serving(gm, functools.partial(self._serve, gm, values))
+        return self._serve(gm, values)
+
+    def _serve(self, gm: SharingModule, values: Values) -> object:
+        found = (
+            self._choose_for_compiler(gm, values) if is_compiling() else self._choose(gm, values)
+        )
+        is_graph = isinstance(found, CompiledGraph)
+        if not is_graph and retracing.has_proxies(values):
+            return self._replay(gm, values)
+        if found is None or (
+            is_graph and (found.standing is not Standing.SERVING or found.dead_ends)
+        ):
+            found = self._second_choice(gm, values, found)
+        if isinstance(found, NoGraph):
+            return self._fall_back(gm, *self.graphs.first[0].unbind(values), found)
+        return self._run(gm, found, values, {})
+
+    def _choose(self, gm: SharingModule, values: Values) -> CompiledGraph | NoGraph | None:
+        graphs, last = self.graphs, self.graphs.last
+        if graphs.hooks.all and graphs.hooks.is_checkpointed_by_hooks(gm.viewed_model()):
+            return NoGraph("no hooked module is checkpointed by hooks")
+        if last is not None and last.check.holds(gm, values):
+            return last
+        for each in graphs.whole:
+            if each is not last and each.check.holds(gm, values):
+                graphs.last = each
+                return each
+        return None
+
+    def _choose_for_compiler(
+        self, gm: SharingModule, values: Values
+    ) -> CompiledGraph | NoGraph | None:
+        graphs, prefers_own_code = self.graphs, False
+        if is_dynamo_compiling():
+            compilers.guard_hook_tables()
+        if graphs.first[0].takes_shortcuts:
+            # Dynamo cannot fire node hooks in the model's own code, but leaves the model as it is,
+            # so a graph can be traced. torch.export can fire them, but has made the weights fake.
+            if is_dynamo_compiling() and (graphs.hooks.all or graphs.is_edited()):
+                self.growth.add_general_graphs()
+            else:
+                prefers_own_code = gm.fx_has_own_code()
+        for each in graphs.general_first:
+            if not (prefers_own_code and each.takes_shortcuts) and each.check.holds(gm, values):
+                return each
+        return NoGraph("") if prefers_own_code else None
+
+    def _second_choice(
+        self, gm: SharingModule, values: Values, chosen: CompiledGraph | None
+    ) -> CompiledGraph | NoGraph:
+        """For a call that no graph fits, or only one that has something against it."""
+        if forward_of(gm.viewed_model()) is not None:  # only its own code fires them
+            return NoGraph("the model itself has no node hooks")
+        if not may_trace():
+            if chosen is not None:
+                return chosen
+            if gm.fx_has_own_code() and self.graphs.can_grow():  # a trace would have found a graph
+                return NoGraph("")
+            advice = "Call the module once like this outside the compiler, or trace it again."
+            return NoGraph(self.graphs.cause(gm, values), advice)
+        found = chosen
+        if found is None or found.standing is Standing.TO_RETRACE:
+            found = exclusively(functools.partial(self.growth.whole_graph, gm, values))
+        if isinstance(found, CompiledGraph) and found.dead_ends and gm.fx_has_own_code():
+            return found.dead_ends.get(None) or found.dead_ends.get(kind_of(values), found)
+        return found
+
+    def _run(
+        self, gm: SharingModule, graph: CompiledGraph, values: Values, carried: Carried
+    ) -> object:
+        graphs, elsewhere = self.graphs, graph.hooks.elsewhere
+        if not elsewhere and (not graphs.watches_methods() or is_compiling()):
+            return self._run_to_end(gm, graph, values, carried, graph.hooks.active)
+        run = functools.partial(self._run_to_end, gm, graph, values, carried)
+        given = gm.viewed_model(), graphs.method, graph, values, run
+        fire = graphs.hooks.firing.run_graph
+        return uncompiled(fire, *given) if elsewhere else fire(*given)
+
+    def _run_to_end(
+        self,
+        gm: SharingModule,
+        graph: CompiledGraph,
+        values: Values,
+        carried: Carried,
+        hooked: Mapping,
+    ) -> object:
+        """Run a graph's program, and a continuation if that stops."""
+        compiled = None if self.compiler is None else self.compiler(graph, gm)
+        stop = (compiled or graph.program())(gm, values, hooked, carried)
+        if not isinstance(stop, Stop):
+            return stop
+        stop.values = {**carried, **stop.values}
+        try:
+            following = continuation_for(gm, graph, stop) or exclusively(
+                functools.partial(self.growth.continuation, gm, graph, stop, values)
+            )
+        except BaseException as error:
+            unwind(error, *stop.opened)
+            raise
+        carried = {key: value for key, value in stop.values.items() if key < stop.point.branch}
+        return self._run(gm, following, values, carried)
+
+    def _replay(self, gm: SharingModule, values: Values) -> object:
+        """Another tracer is calling, with proxies."""
+        for each in (*self.graphs.first, *self.graphs.whole):
+            if each.check.broken_fact(gm) is None:
+                each.hooks.show()
+                return retracing.replay(gm, each.graph, each.provenance.assumptions, values)
+        obstacle = "Call the module once as it is now, before another tracer does."
+        why = NoGraph(self.graphs.cause(gm, values), obstacle)
+        return self._fall_back(gm, *self.graphs.first[0].unbind(values), why)
+
+    def _fall_back(self, gm: SharingModule, args: Args, kwargs: Kwargs, why: NoGraph) -> object:
+        if not gm.fx_has_own_code():
+            raise stale_graph(why.cause, why.obstacle)
+        model = gm.viewed_model()
+        if why.obstacle is not None and not is_compiling():
+            refuse_circle(model)
+        result = gm.fx_own_code(args, kwargs)
+        if why.obstacle is not None:  # only now, since a call that the model refuses needs no graph
+            vars(gm)[FALLBACKS].note(model, why)
+        return result
+
+    def serve_first_call(
+        self, gm: SharingModule, args: Args, kwargs: Kwargs, take: Callable[[list[fx.Graph]], None]
+    ) -> object:
+        """Serve a call of a module that had no graph, and give ``take`` its first one."""
+        obstacle = None
+        if not self.graphs.first and may_trace() and forward_of(gm.viewed_model()) is None:
+            try:
+                exclusively(functools.partial(self.growth.first_graph, gm, args, kwargs, take))
+            except TraceError as error:
+                if not gm.fx_has_own_code():
+                    raise
+                # A root may read what its hooks store, which is there from the second call on.
+                obstacle = None if isinstance(error, NeedsOneCall) else str(error)
+        if self.graphs.first:
+            return type(gm).forward(gm, *args, **kwargs)
+        if not gm.fx_has_own_code():
+            raise GuardError(
+                f"This {type(gm).__name__} is traced at its first call, which cannot be inside a "
+                "compiler. Call it once outside, or trace it with example inputs."
+            )
+        for request in self.graphs.hooks.requests:
+            if not request.hooks:  # this raises, as only a graph could have had its name
+                request.resolve([], gm)
+        return self._fall_back(gm, args, kwargs, NoGraph("a call can be traced", obstacle))
