@@ -10,7 +10,7 @@ from torch.nn.utils import prune
 import fxhooks
 from fxhooks import shims
 from fxhooks.ir import nodes
-from fxhooks.runtime.fallbacks import fallback_count
+from fxhooks.runtime.fallbacks import FALLBACKS
 
 
 class Block(nn.Module):
@@ -71,7 +71,7 @@ def test_a_fallback_is_reported_every_time_and_its_warning_is_not_used_up(model,
         report = fxhooks.validate(model, traced, x)
         assert found(report) == [("", "fallback")]
         assert "`scale` of module '0'" in report.mismatches[0].detail
-    assert fallback_count(traced) == 0
+    assert not vars(traced)[FALLBACKS].causes
     with pytest.warns(fxhooks.EagerFallbackWarning):
         traced(x)
     assert found(fxhooks.validate(model, traced, x)) == [("", "fallback")]

@@ -9,7 +9,7 @@ and the exception is told which line of the model it comes from.
 import dataclasses
 import importlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import fx
@@ -107,6 +107,20 @@ def fail(error: BaseException, origins: Mapping[int, fx.Node | None], *opened: O
     module = describe_path(str(node.target) if node.op == "call_module" else path)
     lines = f":\n{node.stack_trace.rstrip()}" if node.stack_trace else "."
     _add_note(error, f"Raised in {module}, at node {node.name!r} of its traced graph{lines}")
+    _run_handlers(error, node.meta.get(nodes.HANDLERS, ()))
+
+
+def _run_handlers(error: Exception, handlers: Sequence[tuple[str, str]]) -> None:
+    """Raise what the model's ``except`` clauses make of ``error``. The innermost comes last.
+
+    Each is the name of a Python module, and a ``try`` statement whose body raises ``__error__``.
+    """
+    for module, statement in handlers[-1:]:
+        try:
+            exec(statement, {**vars(importlib.import_module(module)), "__error__": error})
+        except Exception as raised:
+            _run_handlers(raised, handlers[:-1])
+            raise
 
 
 def _add_note(error: Exception, note: str) -> None:

@@ -15,10 +15,8 @@ from fxhooks.codegen.exporting import in_order_of_placeholders
 from fxhooks.codegen.plain_saving import make_savable as make_savable
 from fxhooks.codegen.writer import Writer
 from fxhooks.compat import fx_internals
-from fxhooks.compat.module_view import ModuleView
 from fxhooks.errors import HookError
 from fxhooks.ir import encoding
-from fxhooks.ir.nodes import use_stand_ins
 from fxhooks.ir.provenance import Provenance, provenance_or_blank
 from fxhooks.objects import stand_ins
 
@@ -90,20 +88,6 @@ class HookCodeGen(fx_internals.CustomCodeGen):
         result = copy.copy(self)
         result.owner = None
         return result
-
-
-def adopt(gm: ModuleView, graph: fx.Graph, default: Provenance | None) -> Provenance:
-    """Make a graph one of a traced module's. It keeps its provenance, or else gets the default."""
-    codegen = fx_internals.codegen_of(graph)
-    if not isinstance(codegen, HookCodeGen):
-        if type(codegen) not in (fx.CodeGen, retracing.FurnishingCodeGen):
-            raise needs_strip(f"Code from {type(codegen).__name__}")
-        codegen = HookCodeGen(default or Provenance())
-        fx_internals.replace_codegen(graph, codegen)
-    codegen.model, codegen.owner = weakref.ref(gm.viewed_model()), weakref.ref(gm)
-    use_stand_ins(graph)
-    graph.owning_module = gm
-    return codegen.provenance
 
 
 def needs_strip(tool: str) -> HookError:

@@ -8,12 +8,11 @@ from typing import Any
 from torch import fx, nn
 
 from fxhooks.codegen.entry import EntryCheck, Values
-from fxhooks.codegen.generator import adopt
 from fxhooks.codegen.writer import PROGRAM, Resumption, Writer
 from fxhooks.compat import codegen as stock
 from fxhooks.compat.module_view import ModuleView
 from fxhooks.ir.node_ids import NodeId
-from fxhooks.ir.provenance import Provenance
+from fxhooks.ir.provenance import provenance_or_blank
 from fxhooks.ir.signature import parameters_of
 from fxhooks.objects.nesting import Args, Kwargs
 from fxhooks.objects.patterns import ANYTHING, Pattern
@@ -45,9 +44,6 @@ class CompiledGraph:
 
     It describes the graph as it was when this object was made. An edit needs a new one.
 
-    Args:
-        known: the provenance to give a graph that has none.
-
     Attributes:
         reason: why it was traced.
         root: the whole graph that a call starts in, to get here.
@@ -65,12 +61,11 @@ class CompiledGraph:
         gm: ModuleView,
         graph: fx.Graph,
         reason: str,
-        known: Provenance | None = None,
         parent: "CompiledGraph | None" = None,
         resumption: Resumption | None = None,
     ) -> None:
         self.graph, self.reason, self.resumption = graph, reason, resumption
-        self.provenance = known = adopt(gm, graph, known)
+        self.provenance = known = provenance_or_blank(graph)
         self.parameters = parameters_of(graph.find_nodes(op="placeholder"))
         self.check = EntryCheck(known.assumptions, [each.name for each in self.parameters])
         self.takes_shortcuts = known.assumptions.takes_shortcuts

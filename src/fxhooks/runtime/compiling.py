@@ -139,9 +139,7 @@ class _Cuts:
             )
             others = (each for path, each in modules.items() if path and path not in self.paths)
             self._tables = [table for each in others for table in hook_tables(each).values()]
-            self._families = [
-                table.values() for table in map(child_table, modules.values()) if table
-            ]
+            self._families = [child_table(each).values() for each in modules.values()]
             self._handles, self._children = handles, [*chain(*self._families)]
         return not any(self._tables)
 

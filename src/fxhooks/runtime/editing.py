@@ -1,6 +1,7 @@
 """The part of a traced module that FX and its passes use: the graph, its code, and surgery."""
 
 import sys
+from itertools import chain, repeat
 from typing import Any, cast
 
 import torch
@@ -101,7 +102,9 @@ class EditableModule(SharingModule):
         return self.graph_set().code[self.fx_shown()]
 
     def _compile(self, graphs: list[fx.Graph]) -> None:
-        self.graph_set().compile(self, graphs)
+        # A graph that a pass builds from scratch still rests on the old one's assumptions.
+        old = [each.provenance for each in self.graph_set().first]
+        self.graph_set().compile(self, list(map(self.fx_adopt, graphs, chain(old, repeat(None)))))
         code = self.graph_set().code[0]
         vars(self).update({fx_internals.GRAPH: graphs[0], fx_internals.CODE: code.src})
         type(self).forward = code.globals["forward"]

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable
-from itertools import zip_longest
 
 from torch import fx, nn
 
@@ -57,9 +56,7 @@ class GraphSet:
     def compile(self, gm: ModuleView, graphs: list[fx.Graph]) -> None:
         """Make these the first graphs."""
         self.hide_hooks()
-        # A graph that a pass builds from scratch still rests on the old one's assumptions.
-        pairs = zip_longest(graphs, [each.provenance for each in self.first[: len(graphs)]])
-        first = [CompiledGraph(gm, graph, "the first trace", known) for graph, known in pairs]
+        first = [CompiledGraph(gm, graph, "the first trace") for graph in graphs]
         code = [each.write(gm.viewed_model(), with_hooks=False) for each in first]
         placed = self._placed_hooks()
         self.first, self.later, self.code = first, [], code

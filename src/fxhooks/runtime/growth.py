@@ -4,8 +4,8 @@ import contextlib
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import cast
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, cast
 
 import torch
 from torch import fx, nn
@@ -99,7 +99,7 @@ class Growth:
         try:
             with self._attempt(cause, kind_of(values), reason):
                 graph = self.recipe.trace(model, *first.unbind(values), self._scheduled(model))
-                new = CompiledGraph(gm, graph, reason)
+                new = CompiledGraph(gm, gm.fx_adopt(graph), reason)
                 if new.check.names != first.check.names:
                     raise TraceError("Its forward has other parameters now.")
                 if broken := new.check.broken_argument(values) or new.check.broken_fact(gm):
@@ -154,15 +154,11 @@ class Growth:
         reason = f"an earlier graph assumes that {stop.assumption()}"
         stopped.hooks.hide()
         with self._attempt(point.node, kind_of(values), reason):
-            graph = self.recipe.trace_on(
-                model, stopped.graph, point.node, cast(Mapping, stop.values)
-            )
-            ids = (node_ids.id_of(node) or point.branch for node in graph.nodes)
+            graph = self.recipe.trace_on(model, stopped.graph, point.node, cast(Any, stop.values))
+            ids = (node_ids.id_of(node) or point.branch for node in gm.fx_adopt(graph).nodes)
             start = max((i + 1 for i, key in enumerate(ids) if key < point.branch), default=0)
             given = {key for key in stop.values if key < point.branch}
-            new = CompiledGraph(
-                gm, graph, reason, None, stopped, Resumption(start, given, point.id)
-            )
+            new = CompiledGraph(gm, graph, reason, stopped, Resumption(start, given, point.id))
             self._prepare(gm, new)
         if point.message is None:
             paths = {id(module): path for path, module in model.named_modules()}
@@ -180,7 +176,7 @@ class Growth:
             if each.check.arguments not in served and not each.provenance.is_provisional:
                 with contextlib.suppress(TraceError), self._attempt(each, None, reason):
                     graph = self.recipe.trace_for_leaving(gm.viewed_model(), each.graph)
-                    self._keep(gm, self._prepare(gm, CompiledGraph(gm, graph, reason)))
+                    self._keep(gm, self._prepare(gm, CompiledGraph(gm, gm.fx_adopt(graph), reason)))
 
     def _prepare(self, gm: SharingModule, new: CompiledGraph) -> CompiledGraph:
         new.write(gm.viewed_model(), with_hooks=bool(self.graphs.hooks))

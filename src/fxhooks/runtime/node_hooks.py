@@ -11,6 +11,7 @@ from fxhooks.compat.checkpoints import is_composable_checkpoint, is_recomputing
 from fxhooks.eager import recomputation
 from fxhooks.eager.hook import Hook, HookRequest
 from fxhooks.errors import UnknownNameError
+from fxhooks.ir import nodes
 from fxhooks.ir.unseen import module_at
 from fxhooks.lock import held
 from fxhooks.objects.safe_copies import kept_from_hooks, kept_safe
@@ -72,6 +73,8 @@ class NodeHooks:
 
     def insert_into(self, graph: fx.Graph, gm: nn.Module) -> None:
         """Put the hooks, as nodes, into a graph that leaves the traced module."""
+        for node in graph.find_nodes(op="call_function", target=kept_from_hooks) if self else ():
+            nodes.retarget(node, kept_safe, node.args[:1])  # a node hook may write to the feature
         placement = Placement(graph)
         placement.add(self.all, gm)
         for hook in placement.elsewhere:

@@ -16,17 +16,16 @@ If none can be traced, or the one that is traced cannot be kept, that guard is a
 
 Take a ViT that was traced in eval mode on 224 pixels, with ``max_graphs=3``:
 
-| Call | What happens | Graphs |
-|---|---|---|
-| Eval, 224 | Step 1: graph A's entry check holds | A |
-| Train, 224 | A assumes that ``training`` is false. Step 2 traces graph B | A, B |
-| Eval, 256 | A's entry check holds, since it knows no sizes. Its guard before the position embedding misses, and continuation C is traced | A, B, C |
-| Eval, 256 | A runs up to that guard, then C | A, B, C |
-| Eval, 288 | A, then C, whose own guard misses. There is no room, so the next continuation only finishes this call, and A gets a dead end | A, B, C |
-| Eval, any size | Step 3 | A, B, C |
+- Eval, 224 pixels. The entry check of the first graph, A, holds.
+- Train, 224. A assumes that ``training`` is false, so step 2 traces graph B.
+- Eval, 256. A's entry check holds, since it knows no sizes. Its guard before the position embedding
+  misses, and continuation C is traced. Each further such call runs A up to that guard, then C.
+- Eval, 288. A runs, then C, whose own guard misses. There is no room for a fourth graph, so the
+  next continuation only finishes this call, and A gets a dead end.
+- Eval, any size. A fits but has a dead end, so step 3 serves.
 
-Two callers differ. Another tracer's proxies get a copy of a graph's nodes. A compiler avoids a graph
-that *takes shortcuts*: one with the branches on data that the model would have spared a compiler.
+Two callers differ. Another tracer's proxies get a copy of a graph's nodes. A compiler avoids a
+graph that *takes shortcuts*: the branches on data that the model would have spared a compiler.
 """
 
 import functools

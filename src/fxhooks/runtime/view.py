@@ -2,18 +2,22 @@
 
 import functools
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
 from fxhooks import shims
 from fxhooks.assumptions.facts import MODEL, own_method
+from fxhooks.codegen.generator import HookCodeGen, needs_strip
+from fxhooks.codegen.retracing import FurnishingCodeGen
 from fxhooks.compat import fx_internals, module_view, nn_internals
 from fxhooks.compat.nn_internals import CALL_HOOK_STATE
-from fxhooks.ir.nodes import ROOT_METHOD
+from fxhooks.ir.nodes import ROOT_METHOD, use_stand_ins
+from fxhooks.ir.provenance import Provenance
 from fxhooks.lock import uncompiled
 from fxhooks.objects import stand_ins
 from fxhooks.objects.nesting import Args, Kwargs
@@ -52,6 +56,19 @@ class SharingModule(module_view.ModuleView):
 
     def graph_set(self) -> GraphSet:
         return self.__dict__[GRAPHS]
+
+    def fx_adopt(self, graph: fx.Graph, default: Provenance | None = None) -> fx.Graph:
+        """Make a graph one of this module's. It keeps its provenance, or else gets the default."""
+        codegen = fx_internals.codegen_of(graph)
+        if not isinstance(codegen, HookCodeGen):
+            if type(codegen) not in (fx.CodeGen, FurnishingCodeGen):
+                raise needs_strip(f"Code from {type(codegen).__name__}")
+            codegen = HookCodeGen(default or Provenance())
+            fx_internals.replace_codegen(graph, codegen)
+        codegen.model, codegen.owner = weakref.ref(self.viewed_model()), weakref.ref(self)
+        use_stand_ins(graph)
+        graph.owning_module = self
+        return graph
 
     # The model's own code
 
