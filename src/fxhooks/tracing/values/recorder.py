@@ -10,7 +10,7 @@ from torch import fx
 
 from fxhooks.compat import dispatcher
 from fxhooks.errors import TraceError
-from fxhooks.ir import effects, guards
+from fxhooks.ir import draws, effects, guards
 from fxhooks.ir.effects import IN_PLACE_OPERATORS
 from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.examples import evaluation
@@ -265,6 +265,7 @@ class Recorder:
             copies = dict(zip(copies, outcome.containers if outcome else (), strict=False))
             if outcome is not None:
                 inference.learn(known, outcome, unseen)
+                node.meta[draws.SEEN_TO_DRAW] = outcome.findings.drew_random
                 if outcome.findings.shares_an_input:
                     node.meta[effects.SEEN_TO_SHARE] = True
                 if outcome.findings.changed_inputs:
