@@ -422,6 +422,22 @@ def test_hooks_of_two_roots_share_an_attention():
     assert seen == [1]
 
 
+@pytest.mark.parametrize("attend", ["fused", "layer"])
+def test_hooks_of_two_roots_count_the_attentions_of_a_module_alike(attend):
+    def forward(self, x):
+        if attend == "layer":
+            return self.softmax(self.softmax(x))
+        fused = nn.functional.scaled_dot_product_attention
+        return fused(fused(x, x, x), x, x)
+
+    inner, seen = module(forward, softmax=nn.Softmax(-1)), []
+    model = nn.Sequential(inner)
+    fxhooks.register_node_hook(model, "0.attention_weights_1", lambda *_: seen.append("outer"))
+    fxhooks.register_node_hook(inner, "attention_weights_1", lambda *_: seen.append("inner"))
+    model(data(1, 1, 3, 4))
+    assert sorted(seen) == ["inner", "outer"]
+
+
 @pytest.mark.parametrize("name", ["layers.0", "layers.0.linear1", "layers.1.add"])
 def test_a_padded_batch_stays_on_the_encoders_fast_path(name):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2).eval()

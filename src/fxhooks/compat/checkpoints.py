@@ -27,7 +27,7 @@ def open_checkpoints() -> Iterator[tuple[object, str, FrameType | None]]:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     # A checkpoint sets such hooks, or is an autograd.Function, which turns forward mode off.
     in_a_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    frame = sys._getframe(1) if hooks is not None or in_a_function else None
+    frame: FrameType | None = sys._getframe(1) if hooks is not None or in_a_function else None
     while frame is not None:
         if frame.f_globals.get("__name__") == _CHECKPOINT:
             local = frame.f_locals

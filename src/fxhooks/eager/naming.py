@@ -25,6 +25,7 @@ from fxhooks.ir import attention, nodes
 from fxhooks.ir.names import free_name, named_sites
 from fxhooks.ir.nodes import Address
 from fxhooks.ir.traced_graph import TracedGraph
+from fxhooks.ir.unseen import is_hook_point
 from fxhooks.objects import nesting
 from fxhooks.objects.nesting import Args, Kwargs
 from fxhooks.tracing.modules.checkpoints import IN_CHECKPOINT
@@ -87,7 +88,7 @@ def _names_in(graph: fx.Graph, root: nn.Module) -> Names:
 
 
 # For each model, the latest names for each kind of call. A sweep over layers then traces once.
-_known: "weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Names]]" = weakref.WeakKeyDictionary()
+_known: "weakref.WeakKeyDictionary[nn.Module, dict[object, Names]]" = weakref.WeakKeyDictionary()
 _MAX_KINDS = 8
 
 
@@ -139,8 +140,9 @@ class Naming:
         own = self._names and self._names.get(id(module))
         return own.aliases.get(ending) if own else None
 
-    def _kind(self) -> Hashable:
-        modules = tuple((id(each), type(each), each.training) for each in self._root.modules())
+    def _kind(self) -> tuple[object, ...]:
+        members = (each for each in self._root.modules() if not is_hook_point(each))
+        modules = tuple((id(each), type(each), each.training) for each in members)
         given = nesting.leaves((self._args, self._kwargs))
         kinds = ((key, each.dim() if torch.is_tensor(each) else type(each)) for key, each in given)
         return self._method, modules, tuple(kinds)

@@ -69,6 +69,7 @@ def _is_at_an_operator(frame: FrameType) -> bool:
     return instruction.startswith(("BINARY", "INPLACE", "UNARY", "CALL_INTRINSIC"))
 
 
+@functools.cache
 def stem_of(operation: str) -> str:
     """The name that is numbered: ``x.T`` and ``x.real`` give ``getattr`` and ``getattr_1``."""
     return "getattr" if operation in PROPERTIES else without_number(operation)
@@ -79,6 +80,7 @@ def stems_named(stem: str) -> tuple[str, ...]:
     return ("div", "truediv") if stem == "div" else (stem,)
 
 
+@functools.cache
 def also_applies_to_numbers(stem: str) -> bool:
     """Whether a trace may have a node of this name that computes on sizes alone."""
     return stem != "matmul" and (hasattr(operator, stem) or hasattr(math, stem) or stem == "round")

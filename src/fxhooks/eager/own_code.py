@@ -21,7 +21,7 @@ import sys
 import threading
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import nullcontext
 from types import CodeType, FrameType
 from typing import Any
@@ -33,14 +33,14 @@ from fxhooks import shims
 from fxhooks.assumptions.facts import own_method
 from fxhooks.autowrap import EINOPS
 from fxhooks.compat import nn_internals
-from fxhooks.compat.nn_internals import buffer_table, parameter_table
 from fxhooks.eager import operations, switches
-from fxhooks.eager.hook import hooked, lone_node
+from fxhooks.eager.certainty import Certainty
+from fxhooks.eager.hook import Hook, hooked, lone_node
 from fxhooks.eager.naming import Naming
 from fxhooks.eager.switches import Call, OwnCodeMode
 from fxhooks.eager.targets import Target
 from fxhooks.errors import HookError
-from fxhooks.ir import attention, effects, nodes
+from fxhooks.ir import attention, nodes
 from fxhooks.ir.nodes import Address, Lines, NodeHook
 from fxhooks.ir.sites import Site
 from fxhooks.ir.torchvision_names import without_number
@@ -131,90 +131,66 @@ class OwnCode:
         self.decorators = codes_of(class_forward(module))[:-1]
         self.children = dict(_callable_children(module))
         self.turns: Counter[tuple[Lines, str]] = Counter()
-        # A trace only names what depends on an input or a weight. These tensors are known to.
-        self.live: set[int] = set()
-        self.holds_numbers = False
+        self.certainty: Certainty | None = None  # only needed until each name is pinned
 
     def resumed(self, state: Pass, frame: FrameType | None) -> "OwnCode":
         result = copy.copy(self)
-        result.state, result.turns = state, self.turns.copy()
+        result.state, result.turns, result.certainty = state, self.turns.copy(), None
         result.outer_lines = self.outer_lines if frame is None else self._lines(frame) or ()
         return result
 
     def run(self, function: Call, /, *args: object, **kwargs: object) -> object:
         """Call the module's ``forward``, or a part of that, and fire the hooks meanwhile."""
-        target, state, outer = self.target, self.state, self.state.own_code
+        target, state, outer = self.target, self.state, (self.state.own_code, _running.calls)
         if target.impossible and self.outer_lines is None:
             raise no_operation(target.impossible[0].site.name)
         if target.on_parts and attention.is_layer(self.module):
             function = functools.partial(attention.unnested, self.module, function)
-        given = [*args, *kwargs.values()]
-        self.live.update(map(id, given[:1]), map(id, parameter_table(self.module).values()))
-        self.live.difference_update(*map(_constants_of, state.callers))
-        # Sizes also come as attributes, such as an `H` that the parent has just set.
-        read = self.body.co_names if self.body is not None else ()
-        holders = [getattr(each, "__dict__", {}) for each in (self.module, *given)]
-        held = [each[name] for each in holders for name in each.keys() & read]
-        sizes = [each for each in held if type(each) is not float]
-        self.holds_numbers = self.call > 0 or _has_numbers([*given, *sizes])
-        others = _running.calls
+        if state.naming is not None and unresolved(target.on_operations, state.pins):
+            given = [*args, *kwargs.values()]
+            self.certainty = Certainty(self.module, self.call, self.body, state.callers, given)
         # A trace holds the lock that einops' patch takes, so do without that if possible.
         einops = operations.as_operations(EINOPS.values()) if target.needs_einops else nullcontext()
         try:
-            state.own_code, _running.calls = self, (*others, self)
+            state.own_code, _running.calls = self, (*_running.calls, self)
             with switches.switched(self.children), einops, _OperationWatch(self):
                 return function(*args, **kwargs)
         except _HookFailed as carrier:
             raise carrier.args[0] from None
         finally:
-            state.own_code, _running.calls = outer, others
+            state.own_code, _running.calls = outer
 
     # What the mode and the switches see
 
     def operation(self, function: Any, args: Args, kwargs: Kwargs, caller: FrameType) -> object:
-        name = operations.name_of(function, caller)
-        self.holds_numbers |= name in operations.GIVES_NUMBERS
-        is_live = not self.live.isdisjoint(map(id, _flat([*args, *kwargs.values()])))
-        if getattr(function, "__name__", "") in operations.REFLECTED:
+        name, raw_name = operations.name_of(function, caller), getattr(function, "__name__", "")
+        if raw_name in operations.REFLECTED:
             function, args = getattr(operator, name), args[::-1]
-        call = function
+        call, certainty = function, self.certainty
+        is_live = certainty is None or certainty.is_live(args, kwargs)
         if self.target.on_parts and attention.parts_of(function, args, kwargs):
             call = self._with_parts(function, function, args, kwargs, caller)
-        is_named = name in operations.PROPERTIES or getattr(function, "__name__", "") != "__get__"
-        if is_named and not name.startswith("__"):
-            is_sure = self._is_counted_alike(name, args, is_live)
-            call = self._with_hooks(call, function, name, name, is_sure, caller)
+        if (name in operations.PROPERTIES or raw_name != "__get__") and not name.startswith("__"):
+            doubted = certainty.doubts(name, args, is_live) if certainty else ()
+            self.state.unsure.update((self.path, operations.stem_of(each)) for each in doubted)
+            call = self._with_hooks(call, function, name, name, caller)
         result = call(*args, **kwargs)
         if self.target.on_parts:
             attention.note_call(function, args, result)
-        self._note_result(result, is_live)
+        if certainty is not None:
+            certainty.note(result, is_live, name in operations.GIVES_NUMBERS)
         return result
 
     def child_call(self, child: nn.Module, call: Call, args: Args, kwargs: Kwargs) -> object:
         """In a trace, a layer's call is an operation too: its second one is ``relu_1``."""
-        is_layer, caller = effects.is_standard_layer(child), sys._getframe(1)
-        is_live = is_layer or not self.live.isdisjoint(map(id, _flat([*args, *kwargs.values()])))
+        ending, caller = self.children[child], sys._getframe(1)
         if self.target.on_parts and attention.parts_of(child, args, kwargs) == _SOFTMAX:
             call = self._with_parts(call, child, args, kwargs, caller)
-        ending = self.children[child]
-        call = self._with_hooks(call, child, ending.rpartition(".")[2], ending, False, caller)
+        call = self._with_hooks(call, child, ending.rpartition(".")[2], ending, caller)
         result = call(*args, **kwargs)
-        self.holds_numbers |= _has_numbers([result]) or (is_layer and type(result) is tuple)
-        self._note_result(result, is_live)
+        if self.certainty is not None:
+            self.certainty.note_child(child, args, kwargs, result)
         return result
-
-    def _note_result(self, result: object, is_live: bool) -> None:
-        # An id may be that of an earlier tensor, which has been freed.
-        (self.live.update if is_live else self.live.difference_update)(map(id, _flat([result])))
-
-    def _is_counted_alike(self, name: str, args: Args, is_live: bool) -> bool:
-        """Whether a trace is sure to have a name for this operation, and none for others."""
-        if name == "truediv" and id(args[0]) not in self.live:  # on a buffer, FX says `div`
-            self.state.unsure.add((self.path, "div"))
-            return False
-        if not is_live or name == "getitem" or name in operations.PROPERTIES:
-            return False
-        return not (self.holds_numbers and operations.also_applies_to_numbers(name))
 
     def _lines(self, frame: FrameType | None) -> Lines | None:
         """The model's frames from ``forward`` down to ``frame``, if that is in its own code."""
@@ -242,7 +218,7 @@ class OwnCode:
     # Matching
 
     def _with_hooks(
-        self, call: Call, subject: Any, operation: str, stem: str, is_sure: bool, caller: FrameType
+        self, call: Call, subject: Any, operation: str, stem: str, caller: FrameType
     ) -> Call:
         """Count an operation, and return ``call`` with the hooks that are on it."""
         stems, state = self.target.stems, self.state
@@ -258,17 +234,18 @@ class OwnCode:
         count = state.counts[key]
         state.counts[key] += 1
         # A trace may keep a helper function whole, and counts a layer with a function of its name.
-        if not is_sure or len(lines) > 1 or stem in map(without_number, self.children.values()):
+        if len(lines) > 1 or stem in map(without_number, self.children.values()):
             state.unsure.add(key)
         counted = f"{stem}_{count}" if count else stem
         is_call = isinstance(subject, nn.Module)
 
         def ending() -> str | None:
-            if address not in state.endings:
-                naming = state.naming if key in state.unsure else None
-                found = naming and naming.ending(self.module, address, count, counted, is_call)
-                state.endings[address] = found if naming else counted
-            return state.endings[address]
+            naming = state.naming
+            if address not in state.endings and naming is not None and key in state.unsure:
+                state.endings[address] = naming.ending(
+                    self.module, address, count, counted, is_call
+                )
+            return state.endings.setdefault(address, counted)
 
         def name_for(site: Site) -> str | None:
             if not site.is_bare:
@@ -319,7 +296,7 @@ class OwnCode:
         # Those that only record come last, and so see what the others have done.
         peers.sort(key=lambda each: each.target.only_records_parts)
         visits = [visit for each in peers for visit in each._visits(parts, subject)]
-        if not visits:
+        if not visits and len(peers) < 2:
             return call
         if not isinstance(subject, nn.Module):
             return lambda *args, **kwargs: attention.run(subject, args, kwargs, visits)
@@ -390,6 +367,11 @@ _NOT_OWN_CODE = {
 }
 
 
+def unresolved(hooks: list[Hook], pins: Container[str]) -> list[Hook]:
+    """Those that are only known by a name, to which no operation has been pinned."""
+    return [hook for hook in hooks if hook.site.is_bare and hook.site.name not in pins]
+
+
 def no_operation(name: str) -> HookError:
     return HookError(
         f"The node hook on {name!r} cannot fire here. No graph is running, and that value is no "
@@ -428,24 +410,3 @@ def _callable_children(module: nn.Module, path: str = "") -> Iterable[tuple[nn.M
             yield child, join(path, name)
         else:
             yield from _callable_children(child, join(path, name))
-
-
-def _constants_of(module: nn.Module) -> Iterable[int]:
-    return map(id, (*buffer_table(module).values(), *vars(module).values()))
-
-
-def _flat(values: list[Any]) -> list[Any]:
-    """The values, with the items of each tuple, list or dict in its place."""
-    found: list[Any] = []
-    for each in values:
-        if isinstance(each, tuple | list):
-            found += each
-        elif isinstance(each, dict):
-            found += each.values()
-        else:
-            found.append(each)
-    return found
-
-
-def _has_numbers(values: list[Any]) -> bool:
-    return any(type(each) in (int, float, torch.Size) for each in _flat(values))

@@ -18,7 +18,7 @@ from fxhooks.compat.function_modes import HOOKED_CALL, is_compiled, is_running_a
 from fxhooks.eager import operations, recomputation, switches
 from fxhooks.eager.hook import Hook, hooked, lone_node
 from fxhooks.eager.naming import Naming
-from fxhooks.eager.own_code import OwnCode, Pass, no_operation
+from fxhooks.eager.own_code import OwnCode, Pass, no_operation, unresolved
 from fxhooks.eager.switches import Call, Wrappers
 from fxhooks.eager.targets import Target
 from fxhooks.errors import HookError, UnreachableHookWarning, callers_level
@@ -106,7 +106,9 @@ class Scope:
     @contextlib.contextmanager
     def a_pass(self, root: nn.Module, method: str, args: Args, kwargs: Kwargs) -> Iterator[Pass]:
         """Number what follows from the start, as a trace of this call would."""
-        if any(self._unresolved(target.on_operations) for target in self.targets.values()):
+        if any(
+            unresolved(each.on_operations, self.resolved.pins) for each in self.targets.values()
+        ):
             # By the time that a trace is needed, the model may have changed a cache among these.
             args, kwargs = structures.copy_with(lambda part: part, (args, kwargs), {})
         outer, naming = self.state, Naming(root, method, args, kwargs)
@@ -190,18 +192,14 @@ class Scope:
         if target.watches_own_code or self._would_skip_a_child(path):
             wrappers.append(OwnCode(module, path, number, target, state).run)
         hooks = [hook for hook in target.on_calls if _is_for_call(hook, number)]
-        return (
-            hooked(call, lone_node(hooks[0].site.name, "call_module", path), hooks)
-            if hooks
-            else call
-        )
+        if not hooks:
+            return call
+        return hooked(call, lone_node(hooks[0].site.name, "call_module", path), hooks)
 
     def _would_skip_a_child(self, path: str) -> bool:
         """On its fast path this layer calls none of its children. It leaves that under any mode."""
         is_layer = isinstance(self.modules[path], nn.TransformerEncoderLayer)
-        return is_layer and any(
-            each != path and nodes.is_within(each, path) for each in self.modules
-        )
+        return is_layer and sum(nodes.is_within(each, path) for each in self.modules) > 1
 
     def _path_of(self, module: nn.Module, state: Pass) -> str | None:
         """The path under which this call is made. A shared module has one in each parent."""
@@ -242,9 +240,8 @@ class Scope:
         return functools.partial(self._recompute, saved)
 
     def _recompute(self, saved: Pass | None, function: Callable[[], object]) -> object:
-        scope = self._resumed(
-            saved and saved.snapshot(None)
-        )  # there may be several backward passes
+        # Another copy, as there may be several backward passes
+        scope = self._resumed(saved and saved.snapshot(None))
         own_code = scope.state and scope.state.own_code
         with scope.in_force():
             return own_code.run(function) if own_code else function()
@@ -258,15 +255,12 @@ class Scope:
 
     # Names that were not reached
 
-    def _unresolved(self, hooks: list[Hook]) -> list[Hook]:
-        return [h for h in hooks if h.site.is_bare and h.site.name not in self.resolved.pins]
-
     def _report_unreached(self, state: Pass) -> None:
         """Speak up, once, for a name in full to which a whole pass has not come."""
         for path, target in self.targets.items():
             # A method may never come to a module. A shared one may run under other parents alone.
             is_due = state.calls[path] or (path in self.modules and self.calls_in_a_pass is None)
-            hooks = self._unresolved(target.on_operations + target.on_parts) if is_due else []
+            hooks = unresolved(target.on_operations + target.on_parts, state.pins) if is_due else []
             if path in state.passed_over and not state.calls[path]:
                 hooks += target.on_calls
             for hook in hooks:

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any, cast
 
-from torch import fx, nn
+from torch import fx
 
 from fxhooks.codegen.generator import make_savable
 from fxhooks.compat import fx_internals
@@ -76,30 +77,27 @@ def _remove(hooks: list[Hook], targets: list[object], gm: fx.GraphModule) -> Non
 class Watched:
     """The target of a node that runs another node's call, and shows hooks its attention's parts.
 
-    The node's first argument holds the leaf that is called, if it is one, and each hook's layer.
+    The node's first argument is the leaf that is called, or ``None``.
     """
 
     __name__ = "watched"
 
     def __init__(self, node: fx.Node, hooks: list[Hook]) -> None:
-        self.name, self.op, self.target, self.hooks = node.name, node.op, node.target, hooks
+        self.op, self.target, self.hooks = node.op, node.target, hooks
 
-    def __call__(
-        self, modules: tuple[nn.Module, ...], /, *args: object, **kwargs: object
-    ) -> object:
-        leaf, *layers = modules
+    def __call__(self, leaf: Any, /, *args: object, **kwargs: object) -> object:
         visits = []  # of an attention that is the node itself
         with contextlib.ExitStack() as stack:
-            for hook, layer in zip(self.hooks, layers, strict=True):
-                assert hook.site.inner is not None
-                node = lone_node(hook.site.name, self.op, self.target)
+            for hook in self.hooks:
+                inner, node = hook.site.inner, lone_node(hook.site.name, self.op, self.target)
+                assert inner is not None
                 visit = nodes.NodeHook(hook.function, node, hook.with_kwargs).on_part
-                if layer is None or leaf is None:
-                    visits.append((hook.site.inner.part, visit))
+                if leaf is None or inner.layer is None:
+                    visits.append((inner.part, visit))
                 else:
-                    stack.enter_context(watching(layer, hook.site.inner.part, visit, last=False))
-            if visits:
-                stack.enter_context(attention.catching(visits))
+                    layer = leaf.get_submodule(inner.layer[len(str(self.target)) + 1 :])
+                    stack.enter_context(watching(layer, inner.part, visit, last=False))
+            stack.enter_context(attention.catching(visits) if visits else contextlib.nullcontext())
             if self.op == "call_method":
                 return getattr(args[0], str(self.target))(*args[1:], **kwargs)
             return (leaf if isinstance(self.target, str) else self.target)(*args, **kwargs)
@@ -115,38 +113,23 @@ def unwatched(gm: fx.GraphModule) -> Iterator[dict[fx.Node, list[Hook]]]:
     """Meanwhile each watched call is a plain node again, so that names lead to it."""
     graphs = [] if isinstance(gm, TracedModule) else graphs_of(gm)
     found = [node for graph in graphs for node in graph.nodes if isinstance(node.target, Watched)]
-    watched = dict(map(_unwatch, found))
+    watched: dict[fx.Node, list[Hook]] = {}
+    for node in found:
+        target, leaf = cast(Watched, node.target), node.args[0]
+        watched[_replace(node, target.op, target.target, node.args[1:])] = target.hooks
+        if isinstance(leaf, fx.Node):
+            leaf.graph.erase_node(leaf)
     try:
         yield watched
     finally:
-        for node, hooks in watched.items():
-            if hooks:
-                _watch(node, hooks)
+        for node, hooks in (each for each in watched.items() if each[1]):
+            with node.graph.inserting_before(node):
+                is_leaf = node.op == "call_module"
+                leaf = node.graph.create_node("get_attr", node.target) if is_leaf else None
+            _replace(node, "call_function", Watched(node, hooks), (leaf, *node.args))
 
 
-def _watch(node: fx.Node, hooks: list[Hook]) -> None:
-    graph = node.graph
-    layers = [hook.site.inner and hook.site.inner.layer for hook in hooks]
-    paths = [node.target if node.op == "call_module" else None, *layers]
-    with graph.inserting_before(node):
-        modules = tuple(
-            graph.create_node("get_attr", str(path)) if path else None for path in paths
-        )
-    _replace(node, "call_function", Watched(node, hooks), (modules, *node.args))
-
-
-def _unwatch(node: fx.Node) -> tuple[fx.Node, list[Hook]]:
-    target, modules = node.target, nodes.nodes_in(node.args[0])
-    assert isinstance(target, Watched)
-    plain = _replace(node, target.op, target.target, node.args[1:])
-    for each in modules:
-        plain.graph.erase_node(each)
-    return plain, target.hooks
-
-
-def _replace(
-    node: fx.Node, op: str, target: fx.node.Target, args: tuple[fx.node.Argument, ...]
-) -> fx.Node:
+def _replace(node: fx.Node, op: str, target: fx.node.Target, args: tuple[Any, ...]) -> fx.Node:
     with node.graph.inserting_before(node):
         new = node.graph.create_node(op, target, args, node.kwargs)
     new.name, new.meta = node.name, node.meta

@@ -114,18 +114,6 @@ def _register(
     return handle
 
 
-def observe(
-    model: nn.Module, where: Any, on_start: Any, on_end: Any, with_node: bool = False
-) -> NodeHookHandle:
-    observing = __import__("importlib").import_module("fxhooks.hooks.observing")
-
-    def adapted(function: Any) -> Any:
-        return lambda name, node, *call: function(*((node, name) if with_node else (name,)), *call)
-
-    values = observing.EVERY_VALUE if where is None else where
-    return observing.observe(model, adapted(on_start), adapted(on_end), values=values)
-
-
 def add_by_name(
     model: nn.Module,
     where: Names,

@@ -95,7 +95,8 @@ def capture(
             else:
                 result = call()
             io_dict: Any = recording.io_dict(lists_every_call=only is not None)
-        return result, map_leaves(_tensor_or_gap, io_dict) if inside_transform() else io_dict
+        io_dict = map_leaves(_tensor_or_gap, io_dict) if inside_transform() else io_dict
+        return result, io_dict
 
     return run
 
