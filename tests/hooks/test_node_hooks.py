@@ -7,7 +7,7 @@ from support import Net, assert_equal, assert_same, data, module, nested
 from torch import fx, nn
 
 import fxhooks
-from fxhooks.compat import fx_internals
+from fxhooks.compat import codegen
 
 tracers = pytest.mark.parametrize("trace", [fx.symbolic_trace, fxhooks.symbolic_trace])
 
@@ -143,7 +143,7 @@ def test_adding_and_removing_compiles_nothing_after_the_first(monkeypatch):
     model, x = Net(), data()
     gm = fxhooks.symbolic_trace(model)
     fxhooks.register_node_hook(gm, "stem", zero).remove()
-    monkeypatch.setattr(fx_internals, "compile_forward", None)
+    monkeypatch.setattr(codegen, "define", None)
     for name in ("head", "blocks.1.add", "blocks"):
         with fxhooks.register_node_hook(gm, name, zero):
             assert gm(x).std(0).max() == 0
