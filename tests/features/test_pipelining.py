@@ -1,14 +1,11 @@
 """Stages train under torch.distributed.pipelining, on two processes of this machine."""
 
 import copy
-import datetime
-import os
-import socket
-import subprocess
-import sys
+import importlib.util
 
 import pytest
 import torch
+from ranks import run_on_two_ranks
 from torch import distributed, nn
 from torch.nn import functional
 
@@ -64,18 +61,11 @@ class Llama(nn.Module):
         return self.model(ids).last_hidden_state.flatten(1)
 
 
-def train(rank, store, kind):
+def train(rank, cls):
     from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
-    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # loopback
-    patience = datetime.timedelta(seconds=120)
-    distributed.init_process_group("gloo", f"file://{store}", patience, world_size=2, rank=rank)
     torch.manual_seed(0)
-    model, ids, target = (
-        {"decoder": Decoder, "llama": Llama}[kind](),
-        torch.randint(10, (8, 5)),
-        torch.randn(8, 50),
-    )
+    model, ids, target = cls(), torch.randint(10, (8, 5)), torch.randn(8, 50)
     twin, calls = copy.deepcopy(model), []
     stage = fxhooks.split(
         fxhooks.symbolic_trace(model, example_args=(ids[:2],)), "**layers.1.add_1"
@@ -99,23 +89,16 @@ def train(rank, store, kind):
             optimizer.step()
             optimizer.zero_grad()
     assert calls == [2 * rank] * MICROBATCHES
-    distributed.destroy_process_group()
+
+
+def train_each(rank):
+    """One pair of processes serves both models, since starting it takes most of the time."""
+    train(rank, Decoder)
+    if importlib.util.find_spec("transformers"):
+        train(rank, Llama)
 
 
 @pytest.mark.skipif(not distributed.is_available(), reason="PyTorch has no distributed package")
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="its stages greet gloo with mixed dtypes")
-@pytest.mark.parametrize("kind", ["decoder", "llama"])
-def test_two_stages_get_eagers_gradients(tmp_path, kind):
-    if kind == "llama":
-        pytest.importorskip("transformers")
-    commands = [[sys.executable, __file__, rank, tmp_path / "store", kind] for rank in "01"]
-    processes = [subprocess.Popen(command) for command in commands]
-    try:
-        assert [process.wait(300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-
-
-if __name__ == "__main__":
-    train(int(sys.argv[1]), *sys.argv[2:])
+def test_two_stages_get_eagers_gradients(tmp_path):
+    run_on_two_ranks(train_each, tmp_path)

@@ -1,14 +1,11 @@
 """``create_feature_extractor`` and ``get_graph_node_names``, with torchvision's signatures."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
 from torch import fx, nn
 
 from fxhooks import shims
-from fxhooks.assumptions.facts import call_override
-from fxhooks.compat.nn_internals import CALL_HOOK_STATE
 from fxhooks.features import requests
 from fxhooks.features.extractor import FeatureExtractor, Layout, has_own_train
 from fxhooks.features.outputs import cut
@@ -33,7 +30,7 @@ def get_graph_node_names(
     The arguments are those of ``create_feature_extractor``.
     """
     examples = {"example_args": example_args, "example_kwargs": example_kwargs}
-    source = source_of(model, tracer_kwargs, concrete_args, False, **examples)
+    source = source_of(model, tracer_kwargs, False, concrete_args=concrete_args, **examples)
     if source.untraced is not None:
         raise source.untraced
     return source.names(warn=not suppress_diff_warning)
@@ -76,60 +73,46 @@ def create_feature_extractor(
     """
     if (train_return_nodes is None) != (eval_return_nodes is None):
         raise ValueError("Give both of train_return_nodes and eval_return_nodes, or neither.")
+    choice = "Give return_nodes, or train_return_nodes and eval_return_nodes"
     if return_nodes is not None and train_return_nodes is not None:
-        raise ValueError(
-            "Give return_nodes, or train_return_nodes and eval_return_nodes, not both."
-        )
+        raise ValueError(f"{choice}, not both.")
     if all(each is None for each in (return_nodes, train_return_nodes, return_inputs, output_key)):
-        raise ValueError("Give return_nodes, or train_return_nodes and eval_return_nodes.")
-    inputs = requests.as_keys(return_inputs, "return_inputs")
+        raise ValueError(f"{choice}.")
     wanted = {
-        mode: requests.make_wanted(
-            requests.as_keys(return_nodes if names is None else names, "return_nodes"),
-            inputs,
-            output_key,
-        )
-        for mode, names in ((True, train_return_nodes), (False, eval_return_nodes))
+        mode: requests.Wanted.of(return_nodes if own is None else own, return_inputs, output_key)
+        for mode, own in ((True, train_return_nodes), (False, eval_return_nodes))
     }
     examples = {"example_args": example_args, "example_kwargs": example_kwargs}
-    source = source_of(model, tracer_kwargs, concrete_args, True, max_graphs=max_graphs, **examples)
-    source.names(warn=not suppress_diff_warning)
+    options = {"concrete_args": concrete_args, "max_graphs": max_graphs, **examples}
+    source = source_of(model, tracer_kwargs, True, **options)
+    if not suppress_diff_warning:
+        source.names(warn=True)
     return _assemble(model, source, wanted)
 
 
 def _assemble(given: Any, source: Source, wanted: dict[bool, requests.Wanted]) -> FeatureExtractor:
-    model = source.model
+    model, by_mode = source.model, source.in_order()
     found = {
-        mode: requests.resolve(graph, model, wanted[mode], mode)
-        for mode, graph in source.graphs.items()
+        mode: requests.resolve(alike[0], model, wanted[mode], mode)
+        for mode, alike in source.graphs.items()
     }
-    by_mode = [*source.graphs.items(), *source.others]
     graphs = [graph for _, graph in by_mode]
     seen = nodes.prefixes(used_paths(graphs))
-    unseen = [site for mode, graph in by_mode for site in cut(graph, model, found[mode])]
+    for mode, graph in by_mode:
+        cut(graph, model, found[mode], mode)
 
-    pruning = Pruning(model, graphs, None if source.recipe is None else seen)
-    vars(pruning.root).update({name: getattr(source.hooked, name) for name in CALL_HOOK_STATE})
+    pruning = Pruning(model, graphs, source.hooked, {"", *seen} if source.recipe else ())
     # It lists the model's own features, for code that would take it to describe the extractor's.
     vars(pruning.root).pop("feature_info", None)
     follows_root = has_own_train(model) or wanted[True] != wanted[False] or len(found) < 2
     for mode, graph in by_mode:
-        assume(graph, model, pruning.still_applies, mode if follows_root else None)
+        assume(graph, pruning.still_applies, mode if follows_root else None)
     recipe = None
     if source.recipe is not None:
         remainder = Remainder(model, pruning.root, pruning.copies, seen)
         recipe = ExtractorRecipe(source.recipe, remainder, wanted, found, follows_root)
 
-    layout = Layout.of(given, model, pruning.copies, graphs)
-    if not isinstance(given, FeatureExtractor):  # its output is no output of the model's
-        has_own_call = source.hooked is model and call_override(model) is not None
-        layout = layout._replace(output_key=wanted[True].output_key, has_own_call=has_own_call)
+    layout = Layout.of(given, source, wanted[True].output_key).after(pruning, graphs)
     if layout.output_key is None:
         shims.warn_if_unreachable(pruning.root, "")
-    extractor = FeatureExtractor(pruning.root, graphs, layout, recipe, source.untraced)
-    if isinstance(given, fx.GraphModule):  # convert_fx reads what prepare_fx has left there
-        extractor.meta = copy.copy(given.meta)
-    extractor.fx_follow(given, model, pruning.copies)
-    extractor.fx_take_hooks(source.hooks)
-    extractor.fx_deliver(unseen)
-    return extractor
+    return FeatureExtractor.cut_from(given, source, pruning, graphs, layout, recipe)

@@ -25,17 +25,14 @@ def expose(located: dict[Site, fx.Node], model: nn.Module) -> dict[Site, fx.Node
     for site, node in located.items():
         if site.inner is not None:
             wanted[node][site.inner.part] = site.name
-    exposed = {
-        node: _expose_softmax(node)
-        if is_softmax(node, model)
-        else attention.expose_parts(node, names)
-        for node, names in wanted.items()
-    }
-    found = dict(located)
+    exposed: dict[fx.Node, tuple[dict[str, fx.Node], fx.Node]] = {}
+    for node, names in wanted.items():
+        is_fused = not is_softmax(node, model)
+        exposed[node] = attention.expose_parts(node, names) if is_fused else _expose_softmax(node)
+    found = {}
     for site, node in located.items():
-        if node in exposed:
-            parts, result = exposed[node]
-            found[site] = result if site.inner is None else parts[site.inner.part]
+        parts, result = exposed.get(node, ({}, node))
+        found[site] = result if site.inner is None else parts[site.inner.part]
     return found
 
 

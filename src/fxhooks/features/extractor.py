@@ -1,10 +1,10 @@
-"""The module that ``create_feature_extractor`` returns."""
+"""The module that ``create_feature_extractor`` returns, and that each stage of ``split`` is."""
 
 import copy
 import dataclasses
 import functools
 import gc
-import weakref
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,37 +12,27 @@ import torch
 from torch import fx, nn
 
 from fxhooks import shims
-from fxhooks.assumptions.facts import Fact
-from fxhooks.codegen.generator import HookCodeGen
-from fxhooks.compat import fx_internals, module_view, nn_internals
-from fxhooks.compat.compilers import constant_for_dynamo
-from fxhooks.compat.nn_internals import CALL_HOOK_STATE, CALL_IMPL, MODULE_CALL, child_table
+from fxhooks.assumptions.facts import call_override
+from fxhooks.compat import compilers, module_view, nn_internals
 from fxhooks.eager.hook import Hook
-from fxhooks.errors import TraceError
-from fxhooks.features import fallback, root_call
+from fxhooks.features import fallback, root_call, taps
 from fxhooks.features.follower import Follower
-from fxhooks.features.recipe import ExtractorRecipe
+from fxhooks.features.pruning import Pruning
+from fxhooks.features.recipe import ExtractorRecipe, assume
 from fxhooks.features.scripting import stripped_while_scripted
-from fxhooks.features.sources import modes_assumed
-from fxhooks.features.taps import Delivery
+from fxhooks.features.sources import Source
 from fxhooks.ir import names, nodes
-from fxhooks.ir.provenance import provenance_or_blank
-from fxhooks.ir.sites import Site
+from fxhooks.ir.provenance import Provenance
 from fxhooks.lock import uncompiled
 from fxhooks.objects.nesting import Args, Kwargs
-from fxhooks.objects.patterns import Equal, find_module
+from fxhooks.objects.patterns import find_module
 from fxhooks.objects.selection import join
 from fxhooks.passes.transformed import warn_of_hooks_out_of_reach
 from fxhooks.runtime.edits import Baseline
 from fxhooks.runtime.switching import SwitchingModule
 from fxhooks.tracing.examples.shadows import copy_in_mode
 
-_USUAL_CALL = getattr(module_view.InnermostCall, CALL_IMPL)
-
-# Keys in an extractor's __dict__
-_LAYOUT = "_fxhooks_layout"
-_STAGE = "_fxhooks_stage"  # the whole model, where a stage must keep that alive
-_FOLLOWERS = "_fxhooks_followers"
+_USUAL_CALL = getattr(module_view.InnermostCall, nn_internals.CALL_IMPL)
 
 
 def has_own_train(model: nn.Module) -> bool:
@@ -50,10 +40,10 @@ def has_own_train(model: nn.Module) -> bool:
 
 
 class Layout(NamedTuple):
-    """What an extractor knows about its pruned model.
+    """What an extractor knows about its pruned model. Saved files hold these fields.
 
     Attributes:
-        copies: the paths of modules that are cut midway, and so cannot run their own ``train``.
+        copies: the paths of modules that have lost members, and so cannot run their own ``train``.
         exempt: for each mode, the paths that the model's own ``train`` leaves in the other.
         order: the paths of layers and weights, as the graphs first use them.
         output_key: the feature that is the model's own output, which the root's hooks are given.
@@ -67,22 +57,21 @@ class Layout(NamedTuple):
     has_own_call: bool = False
 
     @classmethod
-    def of(
-        cls, given: nn.Module, model: nn.Module, copies: list[str], graphs: list[fx.Graph]
-    ) -> "Layout":
-        """``given`` is the user's module: ``model`` itself, or one that runs on it."""
+    def of(cls, given: nn.Module, source: Source, output_key: str | None = None) -> "Layout":
+        """That of the user's module, before anything is pruned."""
+        if isinstance(given, FeatureExtractor):  # its output is no output of the model's
+            return given.fx_layout._replace(output_key=None)
+        model, exempt = source.model, dict[bool, list[str]]()
+        for mode in (True, False):
+            modules = copy_in_mode(model, mode).named_modules() if has_own_train(model) else ()
+            exempt[mode] = [path for path, each in modules if each.training != mode]
+        has_own_call = source.hooked is model and call_override(model) is not None
+        return cls([], exempt, [], output_key, has_own_call)
+
+    def after(self, pruning: Pruning, graphs: list[fx.Graph]) -> "Layout":
         used = (n for graph in graphs for n in graph.nodes if n.op in ("get_attr", "call_module"))
         order = list(dict.fromkeys(str(n.target) for n in used if nodes.shim_path(n) is None))
-        if isinstance(given, FeatureExtractor):
-            earlier: Layout = vars(given)[_LAYOUT]
-            copies = list(dict.fromkeys([*copies, *earlier.copies]))
-            return cls(copies, earlier.exempt, order, None, earlier.has_own_call)
-        return cls(copies, {mode: _exempt(model, mode) for mode in (True, False)}, order)
-
-
-def _exempt(model: nn.Module, mode: bool) -> list[str]:
-    modules = copy_in_mode(model, mode).named_modules() if has_own_train(model) else ()
-    return [path for path, each in modules if each.training != mode]
+        return self._replace(copies=sorted({*self.copies, *pruning.copies}), order=order)
 
 
 class FeatureExtractor(SwitchingModule):
@@ -93,57 +82,43 @@ class FeatureExtractor(SwitchingModule):
     root shares the hook tables of the user's root, and the extractor has tables of its own. So a
     call runs the extractor's hooks, within those the model's, and within those a graph.
 
-    Args:
-        model: what is left of the model.
-        graphs: the first graph of each mode.
+    Attributes:
+        fx_followers: by the path of their copy. A copied or loaded extractor follows nothing.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
+    fx_layout: Layout
+    fx_followers: Mapping[str, Follower] = {}
+
+    @classmethod
+    def cut_from(
+        cls,
+        given: nn.Module,
+        source: Source,
+        pruning: Pruning,
         graphs: list[fx.Graph],
         layout: Layout,
         recipe: ExtractorRecipe | None = None,
-        untraced: TraceError | None = None,
-    ) -> None:
-        if recipe is not None:
-            recipe = dataclasses.replace(recipe, deliver=weakref.WeakMethod(self.fx_deliver))
-        super().__init__(model, graphs, recipe, untraced)
-        vars(self)[_LAYOUT] = layout
-
-    def fx_follow(self, given: nn.Module, model: nn.Module, copies: list[str]) -> None:
-        """Let what is assigned on ``model`` reach the modules that are copies of its own.
-
-        ``given`` is the user's module. If that is an extractor, ``model`` is a copy itself.
-        """
-        root, earlier = self.viewed_model(), vars(given).get(_FOLLOWERS, {})
-        followers = vars(self)[_FOLLOWERS] = {}
-        for path in dict.fromkeys([*copies, *earlier]):
+    ) -> "FeatureExtractor":
+        """An extractor that follows ``given``, the user's module, and has its node hooks."""
+        deliveries = [hook for graph in graphs for hook in taps.deliveries_for(graph)]
+        result = cls(pruning.root, graphs, recipe, source.untraced)
+        # If `given` is an extractor, its model is a copy itself.
+        earlier, followers = vars(given).get("fx_followers", {}), {}
+        for path in dict.fromkeys([*pruning.copies, *earlier]):
             first = earlier[path].original() if path in earlier else None
-            original = model.get_submodule(path) if first is None else first
-            if (own := find_module(root, path)) is not None:
+            original = source.model.get_submodule(path) if first is None else first
+            if (own := find_module(pruning.root, path)) is not None:
                 followers[path] = Follower(original, own)
-
-    def fx_be_stage(self, model: nn.Module) -> None:
-        """Mark this as a stage. If it assigns attributes, keep alive the model that shares them."""
-        is_shared = any(each.provenance.written for each in self.graph_set().first)
-        vars(self)[_STAGE] = model if is_shared else None
-
-    def _followers(self) -> dict[str, Follower]:
-        return self.__dict__.get(_FOLLOWERS, {})
+        vars(result).update(fx_layout=layout, fx_followers=followers)
+        if isinstance(given, fx.GraphModule):  # convert_fx reads what prepare_fx has left there
+            result.meta = copy.copy(given.meta)
+        result._add_hooks([*source.node_hooks, *deliveries])
+        return result
 
     def _catch_up(self) -> None:
         if not _is_being_traced():
-            for follower in self._followers().values():
+            for follower in self.fx_followers.values():
                 follower.catch_up()
-
-    def _hand_back(self) -> None:
-        """Repeat on the user's model the assignments that the graphs have made on its copies."""
-        followers = self._followers()
-        for each in (*self.graph_set().first, *self.graph_set().later):
-            for path, name in each.provenance.written:
-                if path in followers:
-                    followers[path].hand_back(name)
 
     def __getattr__(self, name: str) -> Any:
         self._catch_up()
@@ -159,15 +134,18 @@ class FeatureExtractor(SwitchingModule):
         if _is_being_traced():
             if torch.compiler.is_dynamo_compiling():
                 _free_dropped_models()
-            for follower in self._followers().values():
+            for follower in self.fx_followers.values():
                 follower.follow_mode()
             return nn.Module.__call__(self, *args, **kwargs)
         self._catch_up()
         warn_of_hooks_out_of_reach(self.viewed_model())
         try:
             return nn.Module.__call__(self, *args, **kwargs)
-        finally:
-            self._hand_back()
+        finally:  # repeat on the user's model the assignments that the graphs made on its copies
+            for each in (*self.graph_set().first, *self.graph_set().later):
+                for path, name in each.provenance.written:
+                    if path in self.fx_followers:
+                        self.fx_followers[path].hand_back(name)
 
     def _call_with_hooks(self, /, *args: object, **kwargs: object) -> object:
         """What ``nn.Module.__call__`` runs, after any tracer or compiler has had its turn."""
@@ -177,14 +155,17 @@ class FeatureExtractor(SwitchingModule):
 
     def fx_runs_code_of_root(self) -> bool:
         """Whether the ``__call__`` of the model's class runs, which no copy of a graph would."""
-        return self.__dict__[_LAYOUT].has_own_call
+        return self.fx_layout.has_own_call
 
     def _calls_root(self) -> bool:
-        return self.fx_runs_code_of_root() or nn_internals.has_hooks(self.viewed_model())
+        return self.fx_layout.has_own_call or nn_internals.has_hooks(self.viewed_model())
 
     def _call_as_model(self, /, *args: object, **kwargs: object) -> object:
-        root, layout = self.viewed_model(), self.__dict__[_LAYOUT]
-        follower = self._followers().get("")
+        root, key, follower = (
+            self.viewed_model(),
+            self.fx_layout.output_key,
+            self.fx_followers.get(""),
+        )
         # A replica of DataParallel has a root of its own, on its own device.
         original = follower.original() if follower and follower.copy is root else None
 
@@ -193,27 +174,24 @@ class FeatureExtractor(SwitchingModule):
             return self.forward(*args, **kwargs)
 
         receiver = root if original is None else original
-        hooked = functools.partial(root_call.with_hooks, root, receiver, forward, layout.output_key)
-        if layout.has_own_call:
-            return root_call.with_own_call(root, hooked, layout.output_key, args, kwargs)
+        hooked = functools.partial(root_call.with_hooks, root, receiver, forward, key)
+        if self.fx_layout.has_own_call:
+            return root_call.with_own_call(root, hooked, key, args, kwargs)
         return hooked(*args, **kwargs)
 
     def _is_one_graph(self) -> bool:
         return not self._calls_root() and super()._is_one_graph()
 
     def fx_has_own_code(self) -> bool:
-        graph_set = self.graph_set()
-        if torch.compiler.is_exporting():  # its fake tensors cannot stand in for dropped weights
-            return False
-        return not graph_set.baseline.is_changed and fallback.is_possible(graph_set.recipe)
+        # The fake tensors of an export cannot stand in for dropped weights.
+        is_barred = torch.compiler.is_exporting() or self.graph_set().baseline.is_changed
+        return not is_barred and fallback.is_possible(self.graph_set().recipe)
 
     def fx_own_code(self, args: Args, kwargs: Kwargs) -> object:
-        graph_set = self.graph_set()
-        assert isinstance(graph_set.recipe, ExtractorRecipe)
-        hooks = [hook for hook in graph_set.hooks if not isinstance(hook.function, Delivery)]
-        return uncompiled(fallback.run, graph_set.recipe, self.viewed_model(), hooks, args, kwargs)
+        recipe, hooks = self.graph_set().recipe, self.graph_set().hooks
+        return uncompiled(fallback.run, recipe, self.viewed_model(), hooks, args, kwargs)
 
-    # Edits
+    # Graphs and node hooks
 
     def _compile(self, graphs: list[fx.Graph]) -> None:
         graph_set = self.graph_set()
@@ -223,35 +201,35 @@ class FeatureExtractor(SwitchingModule):
             return
         # No call may get round an edit: neither through the other mode's graph, which may fit just
         # as well, nor through one of the further graphs, which the user does not see.
-        train, evaluation = (provenance_or_blank(graph) for graph in graphs[:2])
-        if modes_assumed(train) == modes_assumed(evaluation) == []:
-            for graph, known, mode in ((graphs[0], train, True), (graphs[1], evaluation, False)):
-                known = known.adding([Fact("", "training", Equal(mode))])
-                fx_internals.replace_codegen(graph, HookCodeGen(known))
+        facts = (fact for each in graph_set.first[:2] for fact in each.provenance.assumptions.facts)
+        if not any(fact.name == "training" for fact in facts):
+            assume(graphs[0], lambda _: True, mode=True)
+            assume(graphs[1], lambda _: True, mode=False)
         edited, graph_set.baseline = graph_set.baseline.changed_modules, Baseline()
         super()._compile(graphs[:2])
         graph_set.mark_edited(self, edited)
 
-    # Node hooks
+    def fx_adopt(self, graph: fx.Graph, default: Provenance | None = None) -> fx.Graph:
+        self._add_hooks(taps.deliveries_for(graph))
+        return super().fx_adopt(graph, default)
 
-    def fx_take_hooks(self, hooks: Iterable[Hook]) -> None:
-        """Take over the node hooks of the module that this one was cut from."""
-        graphs, taken = self.graph_set().all_graphs(), []
+    def _add_hooks(self, hooks: Iterable[Hook]) -> None:
+        """Register node hooks. A site gets one ``Delivery``, however many graphs need it."""
+        graph_set, added = self.graph_set(), list[Hook]()
+        served = {hook.site for hook in graph_set.hooks if type(hook.function) is taps.Delivery}
         for hook in hooks:
-            taken.append(hook)
-            if hook.site.inner is not None:  # in some graphs the weights are now a node
-                sites = (names.named_sites(graph, self).get(hook.site.name) for graph in graphs)
-                exposed = next((site for site in sites if site and site.inner is None), None)
-                if exposed is not None:
-                    taken.append(dataclasses.replace(hook, site=exposed))
-        if taken:
-            self.graph_set().add_hooks(self, taken)
-
-    def fx_deliver(self, sites: list[Site]) -> None:
-        """Register a ``Delivery`` on each site that has no node, to hand its value to a tap."""
-        present = [hook.function for hook in self.graph_set().hooks]
-        hooks = [Hook(site, Delivery(site.name)) for site in dict.fromkeys(sites)]
-        self.fx_take_hooks(hook for hook in hooks if hook.function not in present)
+            if type(hook.function) is taps.Delivery:
+                if hook.site in served:
+                    continue
+                served.add(hook.site)
+            added.append(hook)
+            if hook.site.inner is not None:  # in some graphs the part is now a node
+                tables = (names.named_sites(graph, self) for graph in graph_set.all_graphs())
+                sites = filter(None, (table.get(hook.site.name) for table in tables))
+                if exposed := next((site for site in sites if site.inner is None), None):
+                    added.append(dataclasses.replace(hook, site=exposed))
+        if added:
+            graph_set.hooks.add(self, added)
 
     # Modes
 
@@ -259,53 +237,52 @@ class FeatureExtractor(SwitchingModule):
         if not isinstance(mode, bool):
             raise ValueError(f"The training mode must be True or False, not {mode!r}.")
         self._catch_up()
-        root = self.viewed_model()
-        self._set_mode("", root, mode)
-        for path in vars(self)[_LAYOUT].exempt[mode]:
-            if (module := find_module(root, path)) is not None:
+        self._set_mode("", self.viewed_model(), mode)
+        for path in self.fx_layout.exempt[mode]:
+            if (module := find_module(self.viewed_model(), path)) is not None:
                 module.training = not mode
-        for follower in self._followers().values():
+        for follower in self.fx_followers.values():
             follower.hand_back_mode()
         return self
 
     def _set_mode(self, path: str, module: nn.Module, mode: bool) -> None:
-        if path not in vars(self)[_LAYOUT].copies:
+        if path not in self.fx_layout.copies:
             module.train(mode)
             return
         module.training = mode
-        for name, child in child_table(module).items():
-            if child is not None:
-                self._set_mode(join(path, name), child, mode)
+        for name, child in module.named_children():
+            self._set_mode(join(path, name), child, mode)
 
     # Weights come in torchvision's order, so that an optimizer's saved state carries over
 
     def named_modules(
-        self,
-        memo: set[nn.Module] | None = None,
-        prefix: str = "",
-        remove_duplicate: bool = True,
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Module]]:
-        self._catch_up()
-        modules = list(nn.Module.named_modules(self, memo, prefix, remove_duplicate))
-        paths = [path[len(prefix) :].lstrip(".") for path, _ in modules]
-        ranks = _Ranks(vars(self).get(_LAYOUT), paths)
-        order = sorted(range(len(modules)), key=lambda index: ranks.along(paths[index]))
-        return (modules[index] for index in order)
+        modules = nn.Module.named_modules(self, memo, prefix, remove_duplicate)
+        return self._in_order_of_use(modules, prefix)
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Parameter]]:
+        weights = nn.Module.named_parameters(self, prefix, recurse, remove_duplicate)
+        return self._in_order_of_use(weights, prefix)
+
+    def _in_order_of_use(self, members: Iterable[tuple[str, Any]], prefix: str) -> Iterator[Any]:
+        """Siblings come as the graphs first use them. A module's weights precede its children."""
         self._catch_up()
-        weights = list(nn.Module.named_parameters(self, prefix, recurse, remove_duplicate))
-        paths = [path[len(prefix) :].lstrip(".") for path, _ in weights]
-        ranks = _Ranks(vars(self).get(_LAYOUT), paths)
+        used = self.fx_layout.order if "fx_layout" in vars(self) else ()
+        steps = dict.fromkeys(
+            step for path in ("", *used) for step in sorted(nodes.prefixes([path]))
+        )
+        ranks = {step: rank for rank, step in enumerate(steps)}
 
-        def key(
-            index: int,
-        ) -> tuple[list[int], int]:  # a module's own weights precede its children's
-            return ranks.along(paths[index].rpartition(".")[0]), ranks[paths[index]]
+        def position(member: tuple[str, Any]) -> tuple[list[float], float]:
+            path = member[0].removeprefix(prefix).lstrip(".")
+            module = path if isinstance(member[1], nn.Module) else path.rpartition(".")[0]
+            above = {ranks.get(step, math.inf) for step in nodes.prefixes([module])}
+            return sorted(above), ranks.get(path, math.inf)
 
-        return (weights[index] for index in sorted(range(len(weights)), key=key))
+        return iter(sorted(members, key=position))
 
     # Copying and saving
 
@@ -315,58 +292,38 @@ class FeatureExtractor(SwitchingModule):
 
     def _extra_state(self) -> dict[str, object]:
         self._catch_up()
-        layout = dict(zip(Layout._fields, vars(self)[_LAYOUT], strict=True))
-        return {**super()._extra_state(), **layout, "recipe": self.graph_set().recipe}
+        recipe = copy.copy(self.graph_set().recipe)
+        return {**super()._extra_state(), **self.fx_layout._asdict(), "recipe": recipe}
 
     def _restore(self, model: nn.Module, graphs: list[fx.Graph], extra: Mapping) -> None:
-        saved = {"order": [], **extra}
-        layout = Layout(*(saved[name] for name in Layout._fields if name in saved))
-        FeatureExtractor.__init__(
-            self, model, graphs, layout, extra.get("recipe"), extra.get("untraced")
-        )
+        saved = {name: extra[name] for name in Layout._fields if name in extra}
+        vars(self).update(fx_layout=Layout(**{"order": [], **saved}))
+        SwitchingModule.__init__(self, model, graphs, extra.get("recipe"), extra.get("untraced"))
         if "output_key" not in extra:  # in older files, the root's hooks are the extractor's own
-            for name in CALL_HOOK_STATE:
+            for name in nn_internals.CALL_HOOK_STATE:
                 vars(self)[name], vars(model)[name] = vars(model)[name], vars(self)[name]
 
     def __deepcopy__(self, memo: dict[int, object]) -> nn.Module:  # type: ignore[override]
         result = super().__deepcopy__(memo)
         recipe = result.graph_set().recipe
         if isinstance(recipe, ExtractorRecipe):  # it holds modules that a later graph may need
-            recipe.remainder = copy.deepcopy(recipe.remainder, memo)
-            recipe.whole = copy.deepcopy(recipe.whole, memo)
+            recipe.remainder, recipe.whole = copy.deepcopy((recipe.remainder, recipe.whole), memo)
         return result
 
     def __prepare_scriptable__(self) -> nn.Module:
         return stripped_while_scripted(self)
 
 
-setattr(FeatureExtractor, CALL_IMPL, FeatureExtractor._call_with_hooks)
-for _name in CALL_HOOK_STATE:  # this makes a table the extractor's own, and not its model's
+setattr(FeatureExtractor, nn_internals.CALL_IMPL, FeatureExtractor._call_with_hooks)
+for _name in nn_internals.CALL_HOOK_STATE:  # this makes a table the extractor's own
     setattr(FeatureExtractor, _name, None)
 
 
-@constant_for_dynamo
+@compilers.constant_for_dynamo
 def _free_dropped_models() -> None:
     """Dynamo fails if a weak reference dies between its reading it and its building the guards."""
     gc.collect()
 
 
 def _is_being_traced() -> bool:
-    return nn.Module.__call__ is not MODULE_CALL or torch.compiler.is_compiling()
-
-
-class _Ranks(dict[str, int]):
-    """A number for each path: first those that the graphs use, in that order, then the others."""
-
-    def __init__(self, layout: Layout | None, others: list[str]) -> None:
-        for path in [*(layout.order if layout else ()), *others]:
-            for each in _steps(path):
-                self.setdefault(each, len(self))
-
-    def along(self, path: str) -> list[int]:
-        return [self[each] for each in _steps(path)]
-
-
-def _steps(path: str) -> list[str]:
-    parts = path.split(".") if path else []
-    return [".".join(parts[: end + 1]) for end in range(len(parts))]
+    return nn.Module.__call__ is not nn_internals.MODULE_CALL or torch.compiler.is_compiling()

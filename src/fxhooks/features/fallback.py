@@ -6,22 +6,19 @@ weights, so each of its tensors is a ``_DroppedWeight``, which decides what happ
 """
 
 import contextlib
-import types
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from fxhooks.compat import nn_internals
-from fxhooks.compat.nn_internals import buffer_table, parameter_table
 from fxhooks.eager.hook import Hook
-from fxhooks.errors import GuardError
 from fxhooks.features import requests, taps
+from fxhooks.features.follower import Follower, tables_of
 from fxhooks.features.recipe import ExtractorRecipe
-from fxhooks.features.remainder import Member, Remainder
-from fxhooks.features.requests import Request
-from fxhooks.ir.sites import Site
+from fxhooks.features.remainder import Remainder, require_usable
 from fxhooks.objects.nesting import Args, Kwargs, map_tensors
 from fxhooks.objects.selection import join
 from fxhooks.runtime.firing import Firing
@@ -43,21 +40,21 @@ def is_possible(recipe: object) -> bool:
 
 
 def run(
-    recipe: ExtractorRecipe, root: nn.Module, hooks: list[Hook], args: Args, kwargs: Kwargs
+    recipe: ExtractorRecipe, root: nn.Module, hooks: Iterable[Hook], args: Args, kwargs: Kwargs
 ) -> dict[str, object]:
-    """The features of one call. ``root`` is the pruned model, and ``hooks`` are the user's."""
-    model, mode = recipe.remainder.completed(root), root.training
+    """The features of one call. ``root`` is the pruned model, and ``hooks`` are the extractor's."""
+    model, mode, output = recipe.remainder.completed(root), root.training, None
     wanted = recipe.found.get(mode) or requests.resolve(None, model, recipe.wanted[mode], mode)
     collector = _Collector(model, wanted)
     _guard_stand_ins(recipe.remainder, root, model, collector.stop_if_all_have_come)
-    output = None
+    users = (hook for hook in hooks if not isinstance(hook.function, taps.Delivery))
     with contextlib.ExitStack() as stack:
-        stack.callback(_hand_back, recipe.remainder, root, model)
+        for path in recipe.remainder.copies():  # what the model's code assigns must last
+            stack.callback(Follower(model.get_submodule(path), root.get_submodule(path)).catch_up)
         stack.enter_context(contextlib.suppress(_Finished))
         for tap in (each for alike in collector.taps.values() for each in alike):
             stack.enter_context(taps.opened(tap))
-        every = (*hooks, *collector.deliveries)
-        output = Firing().run_model(model, recipe.method, every, args, kwargs)
+        output = Firing().run_model(model, recipe.method, (*users, *collector.hooks), args, kwargs)
     return collector.features(output)
 
 
@@ -66,43 +63,34 @@ class _Collector:
 
     Attributes:
         taps: for each request its own tap, and those for the same value in its ``Sequential``.
-        deliveries: the node hooks that serve the taps.
+        hooks: the node hooks that serve the taps.
     """
 
-    def __init__(self, model: nn.Module, wanted: list[Request]) -> None:
-        self.taps: dict[Request, list[taps.Tap]] = {request: [] for request in wanted}
-        self.deliveries: list[Hook] = []
-        self._order: list[Request] = []
-        self._grad_mode = torch.is_grad_enabled()
+    def __init__(self, model: nn.Module, wanted: list[requests.Request]) -> None:
+        self.taps: dict[requests.Request, list[taps.Tap]] = {request: [] for request in wanted}
+        self.hooks: list[Hook] = []
+        self._order: list[requests.Request] = []
+        self._awaited, self._grad_mode = set(wanted), torch.is_grad_enabled()
         for request in wanted:
-            if (site := request.site) is None:
-                continue
-            paths = list(requests.same_values(model, site.module or "", request.is_input))
-            others = [Site(path, path, -1) for path in paths[1:] if site.module]
-            self.taps[request] = [self._tap(model, request, each) for each in (site, *others)]
+            _, site, is_input = request
+            for each in requests.same_values(model, site, is_input) if site else ():
+                if is_input:
+                    module = model.get_submodule(str(each.module))
+                    tap = taps.Tap(taps.INPUT, each.name, module, takes_last=each.call != 0)
+                else:
+                    tap = taps.Tap(taps.NODE, each.name, None, is_optional=each.is_from_glob)
+                    self.hooks.append(Hook(each, taps.Delivery(each.name), optional=True))
+                may_come_again = each.call == -1 or "*" in each.name
+                tap.on_take = functools.partial(self._note, request, may_come_again)
+                self.taps[request].append(tap)
 
-    def _tap(self, model: nn.Module, request: Request, site: Site) -> taps.Tap:
-        if request.is_input:
-            module = model.get_submodule(str(site.module))
-            tap = taps.Tap(taps.INPUT, site.name, module, takes_last=site.call != 0)
-        else:
-            tap = taps.Tap(taps.NODE, site.name, None, is_optional=site.is_from_glob)
-            self.deliveries.append(Hook(site, taps.Delivery(site.name), optional=True))
-
-        def on_take() -> None:
-            self._order.append(request)
-            # A reentrant checkpoint must return, or its result would have no gradient.
-            is_free = torch.is_grad_enabled() == self._grad_mode
-            if is_free and all(map(self._is_final, self.taps)):
-                raise _Finished
-
-        tap.on_take = on_take
-        return tap
-
-    def _is_final(self, request: Request) -> bool:
-        site = request.site
-        may_come_again = site is None or site.call == -1 or "*" in site.name
-        return not may_come_again and bool(self.taps[request][0].taken)
+    def _note(self, request: requests.Request, may_come_again: bool) -> None:
+        self._order.append(request)
+        if not may_come_again:
+            self._awaited.discard(request)
+        # A reentrant checkpoint must return, or its result would have no gradient.
+        if not self._awaited and torch.is_grad_enabled() == self._grad_mode:
+            raise _Finished
 
     def stop_if_all_have_come(self) -> None:
         if all(any(tap.taken or tap.is_optional for tap in each) for each in self.taps.values()):
@@ -126,13 +114,11 @@ class _DroppedWeight(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__self__", func).__name__ if func.__name__ == "__get__" else None
-        if (name or func.__name__) in ("shape", "dtype", "device", "ndim", "size", "dim"):
+        name = (func.__self__ if func.__name__ == "__get__" else func).__name__
+        if name in ("shape", "dtype", "device", "ndim", "size", "dim"):
             return super().__torch_function__(func, types, args, kwargs)
-        args, kwargs = map_tensors(
-            lambda each: each.fetch() if isinstance(each, cls) else each, (args, kwargs or {})
-        )
-        return func(*args, **kwargs)
+        args, kwargs = map_tensors(lambda x: x.fetch() if type(x) is cls else x, (args, kwargs))
+        return func(*args, **kwargs or {})
 
 
 def _guard_stand_ins(
@@ -141,47 +127,25 @@ def _guard_stand_ins(
     """Make each stand-in's tensors ``_DroppedWeight``s, and give it the real settings and hooks."""
     held = {id(each) for each in (*root.modules(), *root.parameters())}
 
+    def fetch(path: str, real: Any, like: torch.Tensor) -> torch.Tensor:
+        stop()
+        require_usable(path, real)
+        return real.to(like)
+
     def guard(path: str, table: dict[str, Any], name: str, real: Any) -> None:
         stand_in = table.get(name)
-        if stand_in is None or stand_in is real or id(stand_in) in held:
+        if stand_in is real or id(stand_in) in held:
             return
         if isinstance(stand_in, torch.Tensor):
             table[name] = stand_in.detach().as_subclass(_DroppedWeight)
-            table[name].fetch = lambda: _use(path, real, stop).to(stand_in)
-            return
-        if real is not None:
+            table[name].fetch = functools.partial(fetch, path, real, stand_in)
+        elif isinstance(stand_in, nn.Module):
             own = (*nn_internals.MEMBER_TABLES, "training", "forward", nn_internals.COMPILED_CALL)
-            vars(stand_in).update({k: v for k, v in vars(real).items() if k not in own})
-        for inner in nn_internals.MEMBER_TABLES:
-            for key in list(getattr(stand_in, inner)):
-                member = None if real is None else getattr(real, inner).get(key)
-                guard(join(path, key), getattr(stand_in, inner), key, member)
-        for key in [k for k, v in vars(stand_in).items() if isinstance(v, torch.Tensor)]:
-            guard(join(path, key), vars(stand_in), key, getattr(real, key, None))
+            settings = {} if real is None else vars(real)
+            vars(stand_in).update({k: v for k, v in settings.items() if k not in own})
+            for inner in tables_of(stand_in):
+                for key in list(inner):
+                    guard(join(path, key), inner, key, getattr(real, key, None))
 
-    for path, table, name, real in remainder.missing(root):
-        guard(join(path, name), getattr(model.get_submodule(path), table), name, real)
-
-
-def _use(path: str, real: Member | None, stop: Callable[[], None]) -> torch.Tensor:
-    stop()
-    if not isinstance(real, torch.Tensor) or (real.requires_grad and torch.is_grad_enabled()):
-        why = "no longer exists" if real is None else "its optimizer would never train"
-        raise GuardError(
-            f"No graph serves this call, and the model's own code needs {path!r}, which the "
-            f"extractor dropped and which {why}. Create the extractor with example inputs like "
-            "these."
-        )
-    return real
-
-
-def _hand_back(remainder: Remainder, root: nn.Module, model: nn.Module) -> None:
-    """Keep what the model's code has assigned to the modules that were copied for the call."""
-    for path in remainder.copies():
-        own, used = root.get_submodule(path), model.get_submodule(path)
-        for name, value in vars(used).items():
-            is_rebound = isinstance(value, types.MethodType) or name == "forward"
-            if name not in nn_internals.MODULE_STATE and not is_rebound:
-                vars(own)[name] = value
-        for table in (parameter_table, buffer_table):
-            table(own).update({k: v for k, v in table(used).items() if k in table(own)})
+    for each in remainder.missing(root):
+        guard(each.path, getattr(model.get_submodule(each.owner), each.table), each.name, each.real)

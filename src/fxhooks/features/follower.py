@@ -22,7 +22,7 @@ class Follower:
     def __init__(self, original: nn.Module, copy: nn.Module) -> None:
         self.original = weakref.ref(original)
         self.copy = copy
-        self._seen = [_ids(table) for table in _tables(original)]
+        self._seen = [_ids(table) for table in tables_of(original)]
         self._seen_mode = original.training
         _followers_of.setdefault(original, weakref.WeakSet()).add(self)
 
@@ -62,7 +62,7 @@ class Follower:
         if original is None:
             return
         self.follow_mode()
-        pairs = zip(_tables(original), _tables(self.copy), strict=True)
+        pairs = zip(tables_of(original), tables_of(self.copy), strict=True)
         for index, (table, own) in enumerate(pairs):
             before, now = self._seen[index], _ids(table)
             if now == before:
@@ -80,7 +80,7 @@ class Follower:
                     own.pop(name, None)
 
 
-def _tables(module: nn.Module) -> list[dict[str, object]]:
+def tables_of(module: nn.Module) -> list[dict[str, object]]:
     state = vars(module)
     return [state, *(state[name] for name in MEMBER_TABLES)]
 

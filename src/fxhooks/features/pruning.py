@@ -1,7 +1,7 @@
 """The part of a model that an extractor or a stage holds."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 import torch
 from torch import fx, nn
@@ -29,6 +29,7 @@ class Pruning:
     A copy shares its original's hook tables, so a hook on either is on both.
 
     Args:
+        hooked: the module whose tables of hooks on calls the root is to share.
         seen: for graphs that can carry on after a guard, all the paths that the model has been seen
             to use. A module whose own code has a guard keeps its other members, since the branch
             that was not taken may use them.
@@ -39,13 +40,10 @@ class Pruning:
     """
 
     def __init__(
-        self, model: nn.Module, graphs: list[fx.Graph], seen: set[str] | None = None
+        self, model: nn.Module, graphs: list[fx.Graph], hooked: nn.Module, seen: Container[str] = ()
     ) -> None:
-        self.model = model
-        self._seen = seen
+        self._model, self._seen, self._used = model, seen, nodes.prefixes(used_paths(graphs))
         self.copies: list[str] = []
-        self._used = used_paths(graphs)
-        self._above = nodes.prefixes(self._used)
         self._whole = {path for graph in graphs for path in whole_paths(graph)}
         self._called: set[str | None] = {""}
         self._cut: set[str | None] = set()
@@ -59,8 +57,8 @@ class Pruning:
         self._used_weights = {id(each) for path in self._whole for each in _weights_at(model, path)}
         self.root = self._copy("", model, is_ended=False)
         # The model's hooks for saving and loading may well need what has been dropped.
-        fresh = nn_internals.fresh_hook_state()
-        vars(self.root).update({name: fresh[name] for name in nn_internals.STATE_DICT_HOOK_STATE})
+        shared = {name: getattr(hooked, name) for name in nn_internals.CALL_HOOK_STATE}
+        vars(self.root).update(nn_internals.fresh_hook_state() | shared)
 
     def _keep(self, path: str, module: nn.Module, is_ended: bool) -> nn.Module:
         """The module itself if it loses nothing, and otherwise a pruned copy.
@@ -88,21 +86,19 @@ class Pruning:
     def _copy(self, path: str, module: nn.Module, is_ended: bool) -> nn.Module:
         self.copies.append(path)
         result, keeps_all = shallow_copy(module), "" in self._whole
-        keeps_unseen = self._seen is not None and self._caller_of(path) in self._branching
+        keeps_unseen = self._seen and self._caller_of(path) in self._branching
 
         def is_needed(name: str, weights: Iterable[torch.Tensor]) -> bool:
-            if join(path, name) in self._above:
+            is_spare = keeps_unseen and join(path, name) not in self._seen
+            if is_spare or join(path, name) in self._used:
                 return True
-            if keeps_unseen and join(path, name) not in (self._seen or ()):
-                return True
-            return is_ended and all(
-                id(each) in self._used_weights for each in weights if each.requires_grad
-            )
+            trainable = (id(each) for each in weights if each.requires_grad)
+            return is_ended and self._used_weights.issuperset(trainable)
 
         for name, child in child_table(module).items():
             if child is None:
                 continue
-            if keeps_all or join(path, name) in self._above:
+            if keeps_all or join(path, name) in self._used:
                 child_table(result)[name] = self._keep(join(path, name), child, is_ended)
             elif name == "parametrizations":  # its children have the names of the weights
                 if not any(is_needed(k, v.parameters()) for k, v in child_table(child).items()):
@@ -127,13 +123,12 @@ class Pruning:
 
     def still_applies(self, fact: Fact) -> bool:
         """Whether an assumption on the model can be checked on what is left of it."""
-        owner = find_module(self.root, fact.path)
-        if owner is None:
+        if find_module(self.root, fact.path) is None:
             return False
-        if fact.name == "training" or fact.holds(owner, self.root):
+        if fact.name == "training" or fact.holds_in(self.root):
             return True
         # It is either about what was cut away, or about the other mode.
-        return fact.path not in self.copies and not fact.holds(owner, self.model)
+        return fact.path not in self.copies and not fact.holds_in(self._model)
 
 
 def _weights_at(model: nn.Module, path: str) -> Iterable[torch.Tensor | None]:

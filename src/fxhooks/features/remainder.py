@@ -10,14 +10,13 @@ import pickle
 import types
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import fx, nn
 
 from fxhooks.compat import nn_internals
-from fxhooks.compat.nn_internals import CHILDREN, MEMBER_TABLES
 from fxhooks.errors import GuardError
 from fxhooks.features.pruning import used_paths, whole_paths
 from fxhooks.ir import nodes
@@ -82,9 +81,8 @@ def _outline(value: object, inside: frozenset[int] = frozenset()) -> object:
         # Tables of indices and masks stay, as the model's code may look into them.
         if not value.is_floating_point() or value.layout is not torch.strided:
             return value
-        return TensorOutline(
-            tuple(value.shape), value.dtype, value.device, type(value) is nn.Parameter
-        )
+        is_parameter = type(value) is nn.Parameter
+        return TensorOutline(tuple(value.shape), value.dtype, value.device, is_parameter)
     if type(value) is list:
         return [_outline(each, inside) for each in value]
     if type(value) is dict:
@@ -131,6 +129,19 @@ class Dropped:
         return Dropped, (self.outline, self.kept)
 
 
+class Missing(NamedTuple):
+    """A dropped member, by its owner's path and its place there. ``real`` is it, if it lives."""
+
+    owner: str
+    table: str
+    name: str
+    real: Member | None
+
+    @property
+    def path(self) -> str:
+        return join(self.owner, self.name)
+
+
 class Remainder:
     """Knows how each pruned copy in ``root`` differs from its original in ``model``.
 
@@ -151,15 +162,12 @@ class Remainder:
         self._tables: dict[str, dict[str, dict[str, Dropped | None]]] = {}
         for path in copies:
             original, pruned = model.get_submodule(path), root.get_submodule(path)
-            self._tables[path] = {
-                table: {
-                    name: None
-                    if name in getattr(pruned, table)
-                    else _drop(each, join(path, name) in seen)
-                    for name, each in getattr(original, table).items()
+            for table in nn_internals.MEMBER_TABLES:
+                held, members = getattr(pruned, table), getattr(original, table).items()
+                self._tables.setdefault(path, {})[table] = {
+                    name: None if name in held else _drop(each, join(path, name) in seen)
+                    for name, each in members
                 }
-                for table in MEMBER_TABLES
-            }
 
     def copies(self) -> frozenset[str]:
         return frozenset(self._tables)
@@ -179,13 +187,9 @@ class Remainder:
             for name, dropped in names.items():
                 if dropped is not None and name not in own and dropped.outline is not None:
                     stand_ins[name] = _stand_in(dropped, module.training, held, move)
-                elif (
-                    table == CHILDREN
-                    and join(path, name) in self._tables
-                    and own.get(name) is not None
-                ):
+                elif join(path, name) in self._tables and own.get(name) is not None:
                     own[name] = self._complete(join(path, name), own[name], held, move)
-            _insert(own, stand_ins, list(names))
+            _insert(own, stand_ins, names)
         return result
 
     def _move(self, root: nn.Module) -> Move:
@@ -201,39 +205,20 @@ class Remainder:
         """
         whole, used = whole_paths(graph), nodes.prefixes(used_paths([graph]))
         needed = [
-            (path, table, name, real)
-            for path, table, name, real in self.missing(root)
-            if join(path, name) in used or any(nodes.is_within(path, each) for each in whole)
+            each
+            for each in self.missing(root)
+            if each.path in used or not whole.isdisjoint(("", *nodes.prefixes([each.owner])))
         ]
-        move = self._move(root)
-        before = set(map(id, root.parameters()))
-        trainable = []
-        for path, _, name, real in needed:
-            if real is None:
-                raise GuardError(
-                    f"This call needs {join(path, name)!r}, which the extractor dropped and which "
-                    "no longer exists. Keep the model, or create the extractor with example inputs "
-                    "like these."
-                )
-            weights = real.parameters() if isinstance(real, nn.Module) else [real]
-            if any(each.requires_grad and id(each) not in before for each in weights):
-                trainable.append(join(path, name))
-        if trainable and torch.is_grad_enabled():
-            raise GuardError(
-                f"This call needs {trainable[0]!r}, which the extractor dropped, so an optimizer "
-                "of its parameters would never train that. Create the extractor from the model as "
-                "it is now, with example inputs like these; or call it under torch.no_grad(), "
-                "which takes the weights back, and then make the optimizer."
-            )
-        for path, table, name, real in needed:
-            owner = root.get_submodule(path)
+        held, move = set(map(id, root.parameters())), self._move(root)
+        trainable = [each.path for each in needed if require_usable(each.path, each.real, held)]
+        for owner, table, name, real in needed:
             holder = nn.Module()  # so that a weight is moved as a module's is
             getattr(holder, table)["member"] = real
-            holder.train(owner.training)
+            holder.train(root.get_submodule(owner).training)
             for target in move.values():
                 holder.to(target)  # type: ignore[call-overload]
-            member = getattr(holder, table)["member"]
-            _insert(getattr(owner, table), {name: member}, list(self._tables[path][table]))
+            own, order = getattr(root.get_submodule(owner), table), self._tables[owner][table]
+            _insert(own, {name: getattr(holder, table)["member"]}, order)
         if trainable:
             warnings.warn(
                 f"This call needs {trainable[0]!r}, which the extractor had dropped. It holds that "
@@ -241,23 +226,37 @@ class Remainder:
                 stacklevel=2,
             )
 
-    def lacking(self, root: nn.Module) -> set[str]:
-        """The paths of the members that the pruned model does not hold now."""
-        return {join(path, name) for path, _, name, _ in self.missing(root)}
-
-    def missing(self, root: nn.Module) -> Iterator[tuple[str, str, str, Member | None]]:
-        """Each dropped member: its owner's path, its table, its name, and itself if it lives."""
+    def missing(self, root: nn.Module) -> Iterator[Missing]:
+        """The members that the pruned model does not hold now."""
         for path, tables in self._tables.items():
             owner = find_module(root, path)
             for table, names in tables.items() if owner is not None else ():
                 for name, dropped in names.items():
                     if dropped is not None and name not in getattr(owner, table):
-                        yield path, table, name, dropped.real()
+                        yield Missing(path, table, name, dropped.real())
+
+
+def require_usable(path: str, real: Member | None, held: Container[int] = ()) -> bool:
+    """Raise unless a call may use a dropped member. Returns whether it has weights that train.
+
+    Args:
+        held: the ids of the weights that the extractor holds under other names.
+    """
+    weights = real.parameters() if isinstance(real, nn.Module) else [] if real is None else [real]
+    is_trainable = any(each.requires_grad and id(each) not in held for each in weights)
+    if real is None or (is_trainable and torch.is_grad_enabled()):
+        why, other_way = "no longer exists", "keep the model"
+        if real is not None:
+            why, other_way = "its optimizer would never train", "call it under torch.no_grad()"
+        raise GuardError(
+            f"This call needs {path!r}, which the extractor dropped and which {why}. Make the "
+            f"extractor from the model as it is now, with examples like this call, or {other_way}."
+        )
+    return is_trainable
 
 
 def _drop(member: Member, is_seen: bool) -> Dropped:
-    has_weights = isinstance(member, torch.Tensor) or any(True for _ in member.parameters())
-    if is_seen and has_weights:
+    if is_seen and (isinstance(member, torch.Tensor) or list(member.parameters())):
         return Dropped(_outline(member), None, weakref.ref(member))
     return Dropped(_outline(member), member)
 
@@ -272,7 +271,7 @@ def _stand_in(dropped: Dropped, training: bool, held: set[int], move: Move) -> o
     return built
 
 
-def _insert(table: dict[str, object], members: dict[str, object], order: list[str]) -> None:
+def _insert(table: dict[str, object], members: dict[str, object], order: Iterable[str]) -> None:
     """Add members where the original had them, since a ``Sequential`` runs them in that order."""
     merged = table | members
     table.clear()

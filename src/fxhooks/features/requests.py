@@ -14,7 +14,7 @@ from fxhooks.ir.sites import Site, site_of
 from fxhooks.ir.torchvision_names import CALL, Queries
 from fxhooks.ir.traced_graph import TracedGraph
 from fxhooks.objects.patterns import find_module
-from fxhooks.objects.selection import from_the_end, join
+from fxhooks.objects.selection import from_the_end
 
 MODE_NAMES = {True: "train", False: "eval"}
 
@@ -26,6 +26,14 @@ class Wanted(NamedTuple):
     inputs: dict[str, str]
     output_key: str | None
 
+    @classmethod
+    def of(cls, outputs: object, inputs: object, output_key: object) -> "Wanted":
+        """From the user's arguments."""
+        keys = _as_keys(outputs, "return_nodes"), _as_keys(inputs, "return_inputs")
+        wanted = cls(*keys, None if output_key is None else str(output_key))
+        _refuse_repeated([*wanted.outputs.values(), *wanted.inputs.values(), wanted.output_key])
+        return wanted
+
 
 class Request(NamedTuple):
     key: str
@@ -33,23 +41,15 @@ class Request(NamedTuple):
     is_input: bool = False  # the arguments of this module are wanted, and not its value
 
 
-def as_keys(names: object, argument: str) -> dict[str, str]:
-    if names is None:
-        return {}
-    if isinstance(names, Mapping):
-        return {str(name): str(key) for name, key in names.items()}
-    if not isinstance(names, list | tuple):
+def _as_keys(given: object, argument: str) -> dict[str, str]:
+    if isinstance(given, Mapping):
+        return {str(name): str(key) for name, key in given.items()}
+    if not isinstance(given, list | tuple | None):
         raise TypeError(
             f"{argument} must be a list of names or a dict from name to output key, not a "
-            f"{type(names).__name__}."
+            f"{type(given).__name__}."
         )
-    return {str(name): str(name) for name in names}
-
-
-def make_wanted(outputs: dict[str, str], inputs: dict[str, str], output_key: object) -> Wanted:
-    wanted = Wanted(outputs, inputs, None if output_key is None else str(output_key))
-    _refuse_repeated([*outputs.values(), *inputs.values(), wanted.output_key])
-    return wanted
+    return {str(name): str(name) for name in given or ()}
 
 
 def _refuse_repeated(keys: list[str | None]) -> None:
@@ -68,15 +68,20 @@ def resolve(
     requests, queries = [], None if graph is None else Queries(graph, model)
     for is_input, keys in ((False, wanted.outputs), (True, wanted.inputs)):
         for name, key in keys.items():
-            sites = _find(graph, model, queries, name, training)
+            sites = _sites(graph, model, queries, name, training)
             if len(sites) > 1 and key != name:
                 raise ValueError(
                     f"{name!r} matches {len(sites)} values, which cannot all have the key {key!r}. "
                     "Give the glob in a list, and each value has its own name as its key."
                 )
             for site in sites:
-                if is_input:
-                    _require_call(site)
+                is_call = site.module is not None and site.module.count(".") == site.name.count(".")
+                if is_input and not is_call:
+                    raise ValueError(
+                        f"return_inputs takes modules that the model calls, and {site.name!r} is "
+                        "not one. For an operation's input, put the node that computes it in "
+                        "return_nodes."
+                    )
                 is_glob = key == name and "*" in name
                 requests.append(Request(site.name if is_glob else key, site, is_input))
     if wanted.output_key is not None:
@@ -86,7 +91,7 @@ def resolve(
     return requests
 
 
-def _find(
+def _sites(
     graph: fx.Graph | None, model: nn.Module, queries: Queries | None, query: str, training: bool
 ) -> list[Site]:
     """torchvision's reading of a name comes first, and then that of the rest of fxhooks."""
@@ -98,8 +103,10 @@ def _find(
     try:
         found = names.resolve([graph] if graph else [], query, model, with_unseen=True)
     except UnknownNameError as error:
-        if graph and any(slices.holders(graph, model, each) for each in same_values(model, name)):
-            return [Site(name, name, -1)]
+        unseen = Site(name, name, -1)  # it may lie in a checkpoint, which only a call can tell
+        paths = (str(each.module) for each in same_values(model, unseen))
+        if graph and any(map(slices.Callers(graph, model).of, paths)):
+            return [unseen]
         raise UnknownNameError(
             f"node: {name!r} is not present in model, in {MODE_NAMES[training]} mode. {error} "
             "get_graph_node_names lists the names; where the modes differ, give "
@@ -108,31 +115,21 @@ def _find(
     return [_last_call(graph, site) for site in found] if graph else found
 
 
-def same_values(model: nn.Module, path: str, is_input: bool = False) -> Iterator[str]:
-    """The path, and those of the modules that have the same output, or the same input.
+def _last_call(graph: fx.Graph, site: Site) -> Site:
+    """A block that is called several times gives its last output, however long the loop is."""
+    node = site.locate(graph) if site.call and not site.is_by_alias else None
+    return dataclasses.replace(site, call=-1) if node and nodes.finishes_call(node) else site
+
+
+def same_values(model: nn.Module, site: Site, is_input: bool = False) -> Iterator[Site]:
+    """The site, and those of the modules that have the same output, or the same input.
 
     A ``Sequential`` ends with its last child. So it has a value even where the model's code calls
     the children itself, as it does to checkpoint each of them.
     """
-    yield path
-    module = find_module(model, path)
+    yield site
+    module = find_module(model, site.module) if site.module else None
     if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
         for name in list(child_table(module))[slice(1) if is_input else slice(-1, None)]:
-            yield from same_values(model, join(path, name), is_input)
-
-
-def _last_call(graph: fx.Graph, site: Site) -> Site:
-    """A block that is called several times gives its last output, however long the loop is."""
-    node = site.locate(graph)
-    is_repeated = (
-        site.call and not site.is_by_alias and node is not None and nodes.finishes_call(node)
-    )
-    return dataclasses.replace(site, call=-1) if is_repeated else site
-
-
-def _require_call(site: Site) -> None:
-    if site.module is None or site.module.count(".") != site.name.count("."):
-        raise ValueError(
-            f"return_inputs takes modules that the model calls, and {site.name!r} is not one. For "
-            "an operation's input, put the node that computes it in return_nodes."
-        )
+            path = f"{site.module}.{name}"
+            yield from same_values(model, Site(path, path, -1), is_input)

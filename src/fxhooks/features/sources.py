@@ -1,4 +1,4 @@
-"""The graphs that extractors and stages are cut from: newly traced, or taken as they are."""
+"""The graphs that an extractor is cut from: newly traced, or taken as they are."""
 
 import contextlib
 import dataclasses
@@ -12,23 +12,20 @@ from typing import Any
 
 from torch import fx, nn
 
-from fxhooks.assumptions.facts import NOT_COMPILED, Fact
-from fxhooks.codegen.entry import EntryCheck, stale_graph
+from fxhooks.codegen.entry import EntryCheck
 from fxhooks.codegen.generator import HookCodeGen
 from fxhooks.compat import fx_internals
 from fxhooks.eager.hook import Hook
-from fxhooks.errors import HookError, TraceError
+from fxhooks.errors import TraceError
 from fxhooks.features.requests import MODE_NAMES
-from fxhooks.ir import names, nodes
-from fxhooks.ir.provenance import GraphSource, Provenance, provenance_of, provenance_or_blank
-from fxhooks.ir.sites import Site
+from fxhooks.ir import nodes
+from fxhooks.ir.provenance import GraphSource, provenance_of, provenance_or_blank
 from fxhooks.ir.torchvision_names import listed_names
-from fxhooks.objects import patterns
+from fxhooks.objects.patterns import Equal
 from fxhooks.passes.leaving import takes_optional_input
 from fxhooks.runtime.api import graph_for_leaving
 from fxhooks.runtime.module import TracedModule
 from fxhooks.tracing.failures import NeedsExamples
-from fxhooks.tracing.modules.inputs import Concrete
 from fxhooks.tracing.tracer import HookTracer, method_of, model_of, trace_like_stock
 
 
@@ -37,49 +34,46 @@ class Source:
     """A model, and graphs of it that the extractor may edit.
 
     Attributes:
-        graphs: the graph of each mode, in which names are resolved.
-        others: further graphs, each with its mode, such as for the usual call without optional
-            inputs. That cannot wait to be traced, since a compiler may be the first to make it.
+        hooked: the module whose hooks run round the graphs. It is not the model if they are those
+            of one of its other methods.
+        node_hooks: those of the module that was given.
+        graphs: by mode. Names are resolved in the first. The others are for calls that cannot wait
+            to be traced, since a compiler may be the first to make them.
         recipe: how to trace further graphs; ``None`` if they would lack an edit.
         untraced: if there are no graphs, why the model needs examples.
-        hooks: the node hooks of the module that was given.
-        method_of: for a trace of a method, the module whose hooks run round that method.
     """
 
     model: nn.Module
-    graphs: dict[bool, fx.Graph]
+    hooked: nn.Module
+    node_hooks: Sequence[Hook] = ()
+    graphs: dict[bool, list[fx.Graph]] = dataclasses.field(default_factory=dict)
     recipe: GraphSource | None = None
     untraced: TraceError | None = None
-    hooks: list[Hook] = dataclasses.field(default_factory=list)
-    others: list[tuple[bool, fx.Graph]] = dataclasses.field(default_factory=list)
-    method_of: nn.Module | None = None
 
-    @property
-    def hooked(self) -> nn.Module:
-        """The module whose hooks a call of the graphs is to fire."""
-        return self.model if self.method_of is None else self.method_of
+    @classmethod
+    def viewed_by(cls, gm: TracedModule) -> "Source":
+        """The model and the hooks of a traced module, with no graphs yet."""
+        model, graph_set = gm.viewed_model(), gm.graph_set()
+        hooked = gm if graph_set.method != "forward" and gm.fx_is_instance else model
+        return cls(model, hooked, [hook for hook in graph_set.hooks if not hook.optional])
+
+    def in_order(self) -> list[tuple[bool, fx.Graph]]:
+        """Each graph with its mode. The first graph of each mode comes before all the others."""
+        others = [(mode, each) for mode, alike in self.graphs.items() for each in alike[1:]]
+        return [(mode, alike[0]) for mode, alike in self.graphs.items()] + others
 
     def names(self, warn: bool) -> tuple[list[str], list[str]]:
-        train, evaluation = (
-            listed_names(self.graphs[mode], self.model) if mode in self.graphs else []
-            for mode in (True, False)
-        )
-        if warn and train != evaluation and len(self.graphs) == 2:
+        names = {mode: listed_names(alike[0], self.model) for mode, alike in self.graphs.items()}
+        if warn and len(names) == 2 and names[True] != names[False]:
             warnings.warn(
                 f"The nodes of {type(self.model).__name__} in train mode are different from those "
                 "in eval mode. You may need train_return_nodes and eval_return_nodes.",
                 stacklevel=3,
             )
-        return train, evaluation
+        return names.get(True, []), names.get(False, [])
 
 
-def source_of(
-    given: nn.Module,
-    tracer_kwargs: dict[str, Any] | None,
-    concrete_args: Concrete,
-    for_calls: bool,
-    **options: Any,
-) -> Source:
+def source_of(given: nn.Module, tracer_kwargs: object, for_calls: bool, **options: Any) -> Source:
     """The graphs of what the user has passed.
 
     Args:
@@ -88,187 +82,109 @@ def source_of(
     """
     options |= _with_defaults(tracer_kwargs)
     if isinstance(given, TracedModule):
-        graph_set = given.graph_set()
-        if graph_set.is_edited():
-            source = _as_it_is(given)
-        else:
-            model = given.viewed_model()
-            source = _traced(model, graph_set.method, concrete_args, for_calls, options)
-        source.hooks = [hook for hook in graph_set.hooks if not hook.optional]
-        if graph_set.method != "forward" and given.fx_is_instance:
-            source.method_of = given
-        return source
-    if isinstance(given, fx.GraphModule) and _has_our_graph(given):
+        source, method = Source.viewed_by(given), given.graph_set().method
+        if given.graph_set().is_edited():
+            return _with_own_graphs(source, given)
+    elif isinstance(given, fx.GraphModule) and (
+        nodes.call_starts(given.graph) or provenance_of(given.graph)
+    ):
         return _from_a_pass(given)
-    method = method_of(given)
-    source = _traced(model_of(given), method or "forward", concrete_args, for_calls, options)
-    source.method_of = nn.Module() if method not in (None, "forward") else None
-    return source
+    else:
+        model, method = model_of(given), method_of(given) or "forward"
+        source = Source(model, model if method == "forward" else nn.Module())
+    return _with_new_graphs(source, for_calls, method=method, **options)
 
 
-def _traced(
-    model: nn.Module, method: str, concrete_args: Concrete, for_calls: bool, options: dict[str, Any]
-) -> Source:
-    """Trace a model in both modes.
-
-    Without examples, torchvision takes an argument such as ``mask=None`` as given, and its names
-    come from that graph. The usual call leaves the argument out, and gets a second graph.
-    """
-    has_examples = any(options[name] is not None for name in ("example_args", "example_kwargs"))
-    source, failures = Source(model, {}), {}
+def _with_new_graphs(source: Source, for_calls: bool, **options: Any) -> Source:
+    model, failures = source.model, {}
     for mode in (True, False):
-        trace = functools.partial(
-            trace_like_stock, model, mode, concrete_args=concrete_args, method=method, **options
-        )
-        if not has_examples:
-            with contextlib.suppress(TraceError):  # it may not take all its optional inputs at once
-                source.graphs[mode] = trace(optional_inputs=True)
         try:
-            if mode not in source.graphs:
-                source.graphs[mode] = trace(optional_inputs=False)
-            elif for_calls and takes_optional_input(source.graphs[mode]):
-                source.others.append((mode, trace(optional_inputs=False)))
+            source.graphs[mode] = _trace(model, mode, for_calls, options)
         except TraceError as error:
-            if mode not in source.graphs:
-                failures[mode] = error
+            failures[mode] = error
     failure = failures.get(model.training)
     if isinstance(failure, NeedsExamples) and for_calls and options["max_graphs"] != 1:
-        return Source(model, {}, failure.recipe, failure)
+        return dataclasses.replace(source, graphs={}, recipe=failure.recipe, untraced=failure)
     if failure is not None:
         raise failure
     for mode, failure in failures.items():
-        warnings.warn(
-            f"{type(model).__name__} has no nodes in {MODE_NAMES[mode]} mode. {failure}",
-            stacklevel=3,
-        )
-    source.recipe = provenance_or_blank(source.graphs[model.training]).recipe
-    # Nothing can be traced inside a compiler, so its graphs are made now. Most models need none.
-    for mode, graph in {**source.graphs, **dict(source.others)}.items() if for_calls else ():
-        if NOT_COMPILED in provenance_or_blank(graph).assumptions.ambient:
-            general = graph_for_leaving(model, graph, mode)
-            if general is not None and general is not graph:
-                source.others.append((mode, general))
+        name = type(model).__name__
+        warnings.warn(f"{name} has no nodes in {MODE_NAMES[mode]} mode. {failure}", stacklevel=4)
+    source.recipe = provenance_or_blank(source.graphs[model.training][0]).recipe
     return source
 
 
-def _as_it_is(gm: TracedModule) -> Source:
-    """An edited or transformed module, or another extractor."""
+def _trace(
+    model: nn.Module, mode: bool, for_calls: bool, options: dict[str, Any]
+) -> list[fx.Graph]:
+    """The graphs of one mode.
+
+    Without examples, torchvision takes an argument such as ``mask=None`` as given, and its names
+    come from that graph. The usual call leaves the argument out, and gets a second graph. A model
+    that asks whether it is being compiled gets another, for compilers.
+    """
+    trace, graphs = functools.partial(trace_like_stock, model, mode, **options), []
+    if options["example_args"] is None and options["example_kwargs"] is None:
+        with contextlib.suppress(TraceError):  # it may not take all its optional inputs at once
+            graphs.append(trace(optional_inputs=True))
+            if for_calls and takes_optional_input(graphs[0]):
+                graphs.append(trace(optional_inputs=False))
+    graphs = graphs or [trace(optional_inputs=False)]
+    if for_calls and provenance_or_blank(graphs[-1]).assumptions.takes_shortcuts:
+        graphs.append(graph_for_leaving(model, graphs[-1], mode) or graphs[-1])
+    return list(dict.fromkeys(graphs))
+
+
+def _with_own_graphs(source: Source, gm: TracedModule) -> Source:
+    """For an edited or transformed module, or another extractor."""
     graph_set = gm.graph_set()
-    recipe = None if graph_set.baseline.is_changed else graph_set.recipe
-    if not graph_set.first:
-        try:
-            gm.fx_graphs()
-        except TraceError as untraced:
-            return Source(gm.viewed_model(), {}, recipe, untraced)
+    source.recipe = None if graph_set.baseline.is_changed else graph_set.recipe
+    try:
+        graphs = gm.fx_graphs()
+    except TraceError as untraced:
+        return dataclasses.replace(source, untraced=untraced)
     graph_set.hide_hooks()
-    first = [each.graph for each in graph_set.first]
-    graphs = {True: nodes.copy_graph(first[0]), False: nodes.copy_graph(first[:2][-1])}
-    others = [(mode, nodes.copy_graph(each)) for each in first[2:] for mode in _root_modes(each)]
-    return Source(gm.viewed_model(), graphs, recipe, others=others)
+    for mode, first in ((True, graphs[0]), (False, graphs[:2][-1])):
+        others = (each for each in graphs[2:] if _is_for_mode(each, mode))
+        source.graphs[mode] = [nodes.copy_graph(each) for each in (first, *others)]
+    return source
 
 
-def _root_modes(graph: fx.Graph) -> list[bool]:
-    """The modes that a graph is for: the root's if it assumes that, or else those of its parts."""
-    facts = [fact for fact in _modes(graph) if not fact.path] or _modes(graph)
-    assumed = [fact.pattern for fact in facts]
-    return [mode for mode in (True, False) if patterns.Equal(mode) in assumed] or [True, False]
-
-
-def _has_our_graph(gm: fx.GraphModule) -> bool:
-    has_shims = nodes.call_starts(gm.graph)
-    return bool(has_shims) or provenance_of(gm.graph) is not None
+def _is_for_mode(graph: fx.Graph, mode: bool) -> bool:
+    """By the root's mode if the graph assumes that, or else by those of the root's parts."""
+    facts = [f for f in provenance_or_blank(graph).assumptions.facts if f.name == "training"]
+    facts = [fact for fact in facts if not fact.path] or facts
+    return not facts or any(fact.pattern == Equal(mode) for fact in facts)
 
 
 def _from_a_pass(gm: fx.GraphModule) -> Source:
     """A plain GraphModule that a pass has built from a traced one."""
     model, known = nn.Module(), provenance_or_blank(gm.graph)
-    state = {k: v for k, v in vars(gm).items() if k not in fx_internals.GRAPH_MODULE_STATE}
-    vars(model).update(state)
+    vars(model).update(
+        {k: v for k, v in vars(gm).items() if k not in fx_internals.GRAPH_MODULE_STATE}
+    )
     EntryCheck(known.assumptions, []).require(gm, ())
-
-    def applies(fact: Fact) -> bool:  # the pass has kept only the members that the graph uses
-        owner = patterns.find_module(model, fact.path)
-        return owner is not None and fact.holds(owner, model)
-
-    graphs = {mode: nodes.copy_graph(gm.graph) for mode in (True, False)}
-    for graph in graphs.values():
-        graph.set_codegen(HookCodeGen(known.keeping(applies)))
-    return Source(model, graphs)
+    graph = nodes.copy_graph(gm.graph)
+    # The pass has kept only the members that the graph uses.
+    graph.set_codegen(HookCodeGen(known.keeping(lambda fact: fact.holds_in(model))))
+    return Source(model, model, (), {True: [graph], False: [nodes.copy_graph(graph)]})
 
 
-def graphs_to_split(
-    gm: fx.GraphModule, queries: Sequence[str]
-) -> tuple[list[fx.Graph], list[Site]]:
-    """The graph that fits the model as it is now, then the same for other modes; and the cuts.
-
-    A stage cannot trace again, so graphs that were traced for leaving come first. The names are
-    still those of the user's own graphs, which serve if only they have the named values.
-    """
-    own = [gm.graph]
-    general: list[fx.Graph] = []
-    if isinstance(gm, TracedModule):
-        graph_set = gm.graph_set()
-        graph_set.hide_hooks()
-        own += [each.graph for each in (*graph_set.first, *graph_set.later) if not each.resumption]
-        for mode in () if graph_set.is_edited() else (None, True, False):
-            start = general[0] if general else own[0]
-            if (graph := graph_for_leaving(gm.viewed_model(), start, mode)) is not None:
-                general.append(graph)
-    elif type(fx_internals.codegen_of(gm.graph)).process_outputs is not fx.CodeGen.process_outputs:
-        raise HookError(
-            f"The graph of this {type(gm).__name__} flattens its inputs and outputs, which "
-            "stages would not. Split the result of fxhooks.symbolic_trace instead."
-        )
-
-    def broken(graph: fx.Graph, ignoring_modes: bool = False) -> str | None:
-        known = provenance_or_blank(graph).assumptions
-        known = known.keeping(lambda fact: not (ignoring_modes and fact.name == "training"))
-        return EntryCheck(known, []).broken_fact(gm) if isinstance(gm, TracedModule) else None
-
-    graphs = list(dict.fromkeys([*general, *own]))
-    fitting = [graph for graph in graphs if broken(graph) is None]
-    if not fitting:
-        advice = "Call the traced module once as the model is now, and then split it."
-        raise stale_graph(str(broken(own[0])), advice)
-    named = next((graph for graph in own if graph in fitting), fitting[0])
-    sites = [site for query in queries for site in names.resolve([named], query, gm)]
-    present = next((g for g in fitting if all(site.locate(g) for site in sites)), named)
-
-    by_modes = {tuple(_modes(present)): present}
-    arguments = provenance_or_blank(present).assumptions.arguments
-    for graph in graphs:
-        is_alike = provenance_or_blank(graph).assumptions.arguments == arguments
-        if is_alike and broken(graph, ignoring_modes=True) is None:
-            by_modes.setdefault(tuple(_modes(graph)), graph)
-    return list(by_modes.values()), sites
-
-
-def _modes(graph: fx.Graph) -> list[Fact]:
-    return modes_assumed(provenance_or_blank(graph))
-
-
-def modes_assumed(known: Provenance) -> list[Fact]:
-    return [each for each in known.assumptions.facts if each.name == "training"]
-
-
-def _with_defaults(tracer_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The tracer's arguments plus torchvision's own. The caller's dict is left as it is."""
-    if not isinstance(tracer_kwargs, Mapping | None):
+def _with_defaults(given: object) -> dict[str, Any]:
+    """The user's ``tracer_kwargs``, checked, and with torchvision's own added."""
+    if not isinstance(given, Mapping | None):
         raise TypeError(
             f"tracer_kwargs must be a dict, such as {{'leaf_modules': [Block]}}, not a "
-            f"{type(tracer_kwargs).__name__}."
+            f"{type(given).__name__}."
         )
-    options = {k: v for k, v in (tracer_kwargs or {}).items() if k != "hooked"}
+    options = {name: value for name, value in (given or {}).items() if name != "hooked"}
     known = inspect.signature(HookTracer).parameters
     if unknown := [name for name in options if name not in known]:
         raise TypeError(f"tracer_kwargs has no {unknown[0]!r}. It takes {', '.join(known)}.")
-    for name, fits in (("autowrap_modules", inspect.ismodule), ("autowrap_functions", callable)):
-        given = options.get(name, ())
-        if not (isinstance(given, Collection) and all(map(fits, given))):
-            raise TypeError(
-                f"tracer_kwargs[{name!r}] must be a list of {name.removeprefix('autowrap_')}, "
-                f"not {given!r}."
-            )
+    for kind, fits in (("modules", inspect.ismodule), ("functions", callable)):
+        value = options.get(name := f"autowrap_{kind}", ())
+        if not (isinstance(value, Collection) and all(map(fits, value))):
+            raise TypeError(f"tracer_kwargs[{name!r}] must be a list of {kind}, not {value!r}.")
     modules, leaves = [math], []
     if operators := sys.modules.get("torchvision.ops"):  # no model can use it unless it is loaded
         modules.append(operators)

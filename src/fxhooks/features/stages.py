@@ -1,36 +1,27 @@
 """``split``: a graph as stages, which run one after another."""
 
 import contextlib
-import copy
 import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from torch import fx, nn
-from torch.fx.node import Argument
 
-from fxhooks.assumptions.facts import Fact
 from fxhooks.codegen import retracing
 from fxhooks.codegen.generator import HookCodeGen, make_savable
-from fxhooks.compat import nn_internals
-from fxhooks.compat.nn_internals import CALL_HOOK_STATE, PRE_HOOKS
-from fxhooks.eager.hook import Hook
+from fxhooks.compat import fx_internals, nn_internals
 from fxhooks.errors import HookError, describe_path
 from fxhooks.features import attention_parts
-from fxhooks.features.boundary import Boundary, Cut, drop_unused
+from fxhooks.features.boundary import Boundary
 from fxhooks.features.extractor import FeatureExtractor, Layout
 from fxhooks.features.pruning import Pruning, written_attributes
-from fxhooks.features.sources import graphs_to_split
+from fxhooks.features.sources import Source
 from fxhooks.features.value_analysis import ValueAnalysis
-from fxhooks.ir import attention, nodes
+from fxhooks.ir import attention, names, nodes
 from fxhooks.ir.call_tree import CallTree
-from fxhooks.ir.provenance import Provenance, provenance_of, provenance_or_blank
-from fxhooks.ir.signature import Convention
+from fxhooks.ir.provenance import Provenance, provenance_or_blank
 from fxhooks.ir.sites import Site, leaf_round
-from fxhooks.objects.patterns import Equal
-from fxhooks.objects.selection import join
-from fxhooks.objects.structures import LITERALS
+from fxhooks.passes import leaving
 from fxhooks.passes.stripping import refuse_own_call
 from fxhooks.runtime import insertion
 from fxhooks.runtime.module import TracedModule
@@ -64,106 +55,129 @@ def split(gm: fx.GraphModule, at: str | Sequence[str]) -> list[fx.GraphModule]:
     if len(at) == 0:
         raise ValueError("Give at least one name at which to split.")
     refuse_own_call("split", gm)
-    (source, *other_modes), sites = graphs_to_split(gm, [at] if isinstance(at, str) else at)
-    first = _divide(gm, source, sites)
-    _refuse_lost_hooks(gm, first.graphs)
+    graph, sites = _graph_with(gm, [at] if isinstance(at, str) else at)
+    source = Source.viewed_by(gm) if isinstance(gm, TracedModule) else Source(gm, gm)
+    first = _Division(source, graph, sites)
+    _refuse_lost_hooks(gm, source, first.graphs)
     if not isinstance(gm, TracedModule):
         return [_plain_stage(gm, graph) for graph in first.graphs]
-    versions = [first]
-    for graph in other_modes:
+    divisions = [first]
+    for other in leaving.graphs_for_other_modes(gm, graph):
         with contextlib.suppress(HookError):
-            versions.append(_divide(gm, graph, sites))
+            divisions.append(_Division(source, other, sites))
     # A stage may be in another mode than the next, so each must pass on the same values in all.
-    versions = [each for each in versions if each.crossing == first.crossing]
+    divisions = [each for each in divisions if each.crossing == first.crossing]
     if not gm.training:  # the graph for training comes first, as in an extractor
-        versions[:2] = reversed(versions[:2])
-    return _traced_stages(gm, versions, first.hooks)
+        divisions[:2] = reversed(divisions[:2])
+    return _traced_stages(gm, dataclasses.replace(source, node_hooks=first.other_hooks), divisions)
 
 
-def _refuse_lost_hooks(gm: fx.GraphModule, graphs: list[fx.Graph]) -> None:
+def _graph_with(gm: fx.GraphModule, queries: Sequence[str]) -> tuple[fx.Graph, list[Site]]:
+    """The graph to cut, and the sites at which to cut it.
+
+    A stage cannot trace again, so that is the general graph. The names are still those of the
+    module's own graph, which is cut instead if only it has the named values.
+    """
+    if isinstance(gm, TracedModule):
+        general, own = leaving.general_graph(gm, "split"), leaving.own_graph(gm)
+        own = own if leaving.fits(own, gm) else general
+    elif type(fx_internals.codegen_of(gm.graph)).process_outputs is fx.CodeGen.process_outputs:
+        general = own = gm.graph
+    else:
+        raise HookError(
+            f"The graph of this {type(gm).__name__} flattens its inputs and outputs, which "
+            "stages would not. Split the result of fxhooks.symbolic_trace instead."
+        )
+    sites = [site for query in queries for site in names.resolve([own], query, gm)]
+    return general if all(site.locate(general) for site in sites) else own, sites
+
+
+def _refuse_lost_hooks(gm: fx.GraphModule, source: Source, graphs: list[fx.Graph]) -> None:
     """A module that is cut never returns, so no stage could run its forward and backward hooks."""
-    spans = (span for graph in graphs for span in CallTree(graph).spans if span.is_cut)
-    paths = ["", *(str(span.path) for span in spans)]
-    modules = [(path, gm.get_submodule(path)) for path in paths]
+    paths = (str(span.path) for graph in graphs for span in CallTree(graph).spans if span.is_cut)
+    modules = [("", gm), ("", source.hooked), *((path, gm.get_submodule(path)) for path in paths)]
     # The first stage runs the pre-hooks of a traced module's root, but not those of an extractor.
     runs_pre_hooks = isinstance(gm, TracedModule) and not isinstance(gm, FeatureExtractor)
-    if isinstance(gm, FeatureExtractor):
-        modules.append(("", gm.viewed_model()))
     for path, module in modules:
-        tables = nn_internals.hook_tables(module)
-        if runs_pre_hooks or module is not gm:
-            del tables["forward pre-hook"]
-        if kind := next((kind for kind, table in tables.items() if table), None):
-            raise HookError(
-                f"Cannot split: {describe_path(path)} has a {kind}, which no stage could run, "
-                "since the cut lies inside that module. Remove the hook, or register it on a stage "
-                "or on a module that lies in one stage."
-            )
+        for kind, table in nn_internals.hook_tables(module).items():
+            is_run = kind == "forward pre-hook" and (runs_pre_hooks or module is not gm)
+            if table and not is_run:
+                raise HookError(
+                    f"Cannot split: {describe_path(path)} has a {kind}, which no stage could run, "
+                    "since the cut lies inside that module. Remove the hook, or register it on a "
+                    "stage or on a module that lies in one stage."
+                )
 
 
-class _Version(NamedTuple):
-    """The graph of one mode, cut into one graph for each stage."""
+class _Division:
+    """A copy of the graph of one mode, cut into one graph for each stage.
 
-    graphs: list[fx.Graph]
-    known: Provenance
-    facts: dict[str, list[Fact]]  # the assumptions in `known`, by the path of their module
-    crossing: list[object]  # which values each stage returns
-    hooks: list[Hook]  # the node hooks that are not nodes of the graphs
+    Attributes:
+        crossing: which values each stage returns, in terms that hold in every mode.
+        other_hooks: the node hooks that have not become nodes of the graphs.
+    """
+
+    def __init__(self, source: Source, whole: fx.Graph, sites: list[Site]) -> None:
+        graph = nodes.copy_graph(whole)
+        copies = dict(zip(whole.nodes, graph.nodes, strict=True))
+        self.graphs, self.crossing, self.other_hooks = [graph], [], []
+        self._known, self._facts = provenance_or_blank(whole), defaultdict(list)
+        for fact in self._known.assumptions.facts:
+            self._facts[fact.path].append(fact)
+        for hook in source.node_hooks:
+            node = hook.site.locate(whole)
+            if node is None or hook.site.inner is not None:
+                self.other_hooks.append(hook)
+            else:  # as a node, it also fires at the end of a module that is cut
+                put = insertion.put_before if hook.before else insertion.put_after
+                put(copies[node], hook.function, hook.with_kwargs)
+
+        ends = {site: copies[_node_to_cut_at(site, whole, source.model)] for site in sites}
+        exposed = attention_parts.expose(ends, source.model)
+        cuts = {_after_hooks(node): site.name for site, node in exposed.items()}
+        if len(cuts) < len(sites):
+            raise ValueError("Two of the names at which to split stand for one value.")
+        values = ValueAnalysis(graph, source.model, self._known)
+        for node in sorted(cuts, reverse=True):  # nodes compare by their position
+            boundary = Boundary(values, node, cuts[node])
+            self.graphs.insert(1, boundary.tail)
+            self.crossing.append(boundary.origins())
+        values.drop_unused()
+
+    def give_provenance(self, number: int, pruning: Pruning) -> None:
+        """Let a stage's graph assume what the whole graph did, as far as that concerns it."""
+        paths = (path for path, _ in pruning.root.named_modules(remove_duplicate=False))
+        facts = filter(
+            pruning.still_applies, (fact for path in paths for fact in self._facts[path])
+        )
+        entry = Provenance() if number else self._known  # only the first takes the model's inputs
+        changes = {"facts": tuple(facts), "arguments": entry.assumptions.arguments}
+        known = dataclasses.replace(
+            self._known,
+            assumptions=dataclasses.replace(self._known.assumptions, **changes),
+            convention=entry.convention,
+            written=frozenset(written_attributes(self.graphs[number])),
+            recipe=None,
+            replay=None,
+        )
+        self.graphs[number].set_codegen(HookCodeGen(known))
 
 
-def _divide(gm: fx.GraphModule, source: fx.Graph, sites: list[Site]) -> _Version:
-    graph = nodes.copy_graph(source)
-    copies = dict(zip(source.nodes, graph.nodes, strict=True))
-    known = dataclasses.replace(provenance_or_blank(source), recipe=None, replay=None)
-    version = _Version([graph], known, defaultdict(list), [], [])
-    for fact in known.assumptions.facts:
-        version.facts[fact.path].append(fact)
-    hooks = gm.graph_set().hooks if isinstance(gm, TracedModule) else ()
-    for hook in (each for each in hooks if not each.optional):
-        node = hook.site.locate(source)
-        if node is None or hook.site.inner is not None:
-            version.hooks.append(hook)
-        else:  # as a node, it also fires at the end of a module that is cut
-            put = insertion.put_before if hook.before else insertion.put_after
-            put(copies[node], hook.function, hook.with_kwargs)
-
-    model = gm.viewed_model() if isinstance(gm, TracedModule) else gm
-    cuts = _cuts(
-        graph, model, {site: copies.get(site.locate(source)) for site in sites}, len(sites)
-    )
-    written = {join(*each) for each in known.written}
-    values = ValueAnalysis(graph, model, _constants(graph, known), written)
-    for cut in reversed(cuts):
-        boundary = Boundary(values, cut)
-        version.graphs.insert(1, boundary.tail)
-        version.crossing.append(boundary.origins())
-    drop_unused(values)
-    return version
-
-
-def _cuts(
-    graph: fx.Graph, model: nn.Module, located: dict[Site, fx.Node | None], count: int
-) -> list[Cut]:
-    """A cut after each site, in the order of the graph."""
-    ends: dict[Site, fx.Node] = {}
-    for site, node in located.items():
-        if node is None:
-            raise HookError(f"Cannot split at {site.name!r}: the graph has no node for it.")
-        if node.op == "output" or nodes.target_in(node, (*nodes.OPENERS, *nodes.CLOSERS[1:])):
-            raise HookError(f"Cannot split at {site.name!r}: that node has no value.")
-        is_whole = node.target is attention.MULTI_HEAD or node.op == "call_method"
-        if site.inner is not None and is_whole and not attention_parts.is_softmax(node, model):
-            raise HookError(f"Cannot split at {site.name!r}: it lies inside a function of PyTorch.")
-        if site.inner is not None and site.inner.layer not in (None, node.target):
-            raise HookError(
-                f"Cannot split at {site.name!r}: {leaf_round(graph, str(node.target))}."
-            )
-        ends[site] = node
-    ends = attention_parts.expose(ends, model)
-    if len(set(ends.values())) < count:
-        raise ValueError("Two of the names at which to split stand for one value.")
-    cuts = [Cut(site.name, _after_hooks(node)) for site, node in ends.items()]
-    return sorted(cuts, key=lambda cut: cut.value)
+def _node_to_cut_at(site: Site, graph: fx.Graph, model: nn.Module) -> fx.Node:
+    node = site.locate(graph)
+    if node is None:
+        problem = "the graph has no node for it"
+    elif node.op == "output" or nodes.target_in(node, (*nodes.OPENERS, *nodes.CLOSERS[1:])):
+        problem = "that node has no value"
+    elif site.inner is None or attention_parts.is_softmax(node, model):
+        return node
+    elif node.target is attention.MULTI_HEAD or node.op == "call_method":
+        problem = "it lies inside a function of PyTorch"
+    elif site.inner.layer not in (None, node.target):
+        problem = str(leaf_round(graph, str(node.target)))
+    else:
+        return node
+    raise HookError(f"Cannot split at {site.name!r}: {problem}.")
 
 
 def _after_hooks(node: fx.Node) -> fx.Node:
@@ -174,52 +188,29 @@ def _after_hooks(node: fx.Node) -> fx.Node:
     return node
 
 
-def _constants(graph: fx.Graph, known: Provenance) -> dict[fx.Node, Argument]:
-    constants: dict[fx.Node, Argument] = {}
-    for node in graph.find_nodes(op="placeholder"):
-        pattern = known.assumptions.arguments.get(str(node.target))
-        if isinstance(pattern, Equal) and type(pattern.value) in LITERALS:
-            constants[node] = pattern.value  # type: ignore[assignment]
-    return constants if provenance_of(graph) is not None else {}
-
-
 def _traced_stages(
-    gm: TracedModule, versions: list[_Version], hooks: list[Hook]
+    gm: TracedModule, source: Source, divisions: list[_Division]
 ) -> list[fx.GraphModule]:
-    model = gm.viewed_model()
-    layout = Layout.of(gm, model, [], [])
-    stages: list[fx.GraphModule] = []
-    for number in range(len(versions[0].graphs)):
-        graphs = [version.graphs[number] for version in versions]
-        pruning = Pruning(model, graphs)
-        paths = [path for path, _ in pruning.root.named_modules(remove_duplicate=False)]
-        _give_root_hooks(pruning.root, model if isinstance(gm, FeatureExtractor) else gm, number)
-        for graph, version in zip(graphs, versions, strict=True):
-            about_stage = (fact for path in paths for fact in version.facts.get(path, ()))
-            facts = tuple(filter(pruning.still_applies, about_stage))
-            assumptions = dataclasses.replace(version.known.assumptions, facts=facts)
-            known = dataclasses.replace(version.known, written=frozenset(written_attributes(graph)))
-            if number > 0:  # only the first stage takes the model's arguments
-                assumptions = dataclasses.replace(assumptions, arguments={})
-                known = dataclasses.replace(known, convention=Convention())
-            graph.set_codegen(HookCodeGen(dataclasses.replace(known, assumptions=assumptions)))
-        copies = [*layout.copies, *pruning.copies]
-        stage = FeatureExtractor(pruning.root, graphs, layout._replace(copies=copies))
-        stage.meta = copy.copy(gm.meta)  # convert_fx reads what prepare_fx has left there
-        stage.fx_follow(gm, model, pruning.copies)
-        stage.fx_be_stage(model)
-        stage.fx_take_hooks(hooks)
-        stages.append(stage)
+    layout, stages = Layout.of(gm, source), list[fx.GraphModule]()
+    for number in range(len(divisions[0].graphs)):
+        graphs = [each.graphs[number] for each in divisions]
+        hooked = _with_weight_hooks(source.hooked) if number else source.hooked
+        pruning = Pruning(source.model, graphs, hooked)
+        for each in divisions:
+            each.give_provenance(number, pruning)
+        own_layout = layout._replace(copies=[*layout.copies, *pruning.copies], order=[])
+        stages.append(FeatureExtractor.cut_from(gm, source, pruning, graphs, own_layout))
+        if any(map(written_attributes, graphs)):  # the other stages get those through the model
+            vars(stages[-1])["_fxhooks_kept_alive"] = source.model
     return stages
 
 
-def _give_root_hooks(root: nn.Module, hooked: nn.Module, number: int) -> None:
-    """The first stage runs the hooks of ``hooked``. Others only those that compute a weight."""
-    tables = vars(nn.Module()) if number else {k: getattr(hooked, k) for k in CALL_HOOK_STATE}
-    vars(root).update({name: tables[name] for name in CALL_HOOK_STATE})
-    for hook in getattr(hooked, PRE_HOOKS).values() if number else ():
-        if nn_internals.is_weight_hook(hook):
-            root.register_forward_pre_hook(hook)
+def _with_weight_hooks(root: nn.Module) -> nn.Module:
+    """The first stage runs all the root's pre-hooks, and the others those that compute a weight."""
+    holder = nn.Module()
+    for hook in filter(nn_internals.is_weight_hook, getattr(root, nn_internals.PRE_HOOKS).values()):
+        holder.register_forward_pre_hook(hook)
+    return holder
 
 
 def _plain_stage(gm: nn.Module, graph: fx.Graph) -> fx.GraphModule:

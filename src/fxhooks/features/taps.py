@@ -15,20 +15,22 @@ import contextlib
 import dataclasses
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
-import torch
 from torch import fx, nn
 
 from fxhooks.compat import dispatcher
+from fxhooks.eager.hook import Hook
+from fxhooks.eager.parts import watching
 from fxhooks.errors import HookError, UnreachableHookWarning
 from fxhooks.ir import attention, nodes
-from fxhooks.objects.nesting import leaves, map_tensors
+from fxhooks.objects.nesting import Args, Kwargs, map_tensors, tensors_in
 from fxhooks.objects.safe_copies import copy_on_gradient_path
 
 # The kinds of tap, besides the names of the parts of a multi-head layer's attention
 OUTPUT, INPUT, NODE = "output", "input", "node"
-_WEIGHTS = "weights"  # what older files call attention.WEIGHTS
+SITE = "fxhooks_site"  # in the meta of a new tap's node: where it needs a ``Delivery``
 
 _thread = threading.local()
 
@@ -54,22 +56,22 @@ class Tap:
         takes_last: bool = True,
         is_optional: bool = False,
     ) -> None:
-        self.kind, self.name, self.module = kind, name, module
+        self.kind = attention.WEIGHTS if kind == "weights" else kind  # as older files call it
+        self.name, self.module = name, module
         self.takes_last, self.is_optional = takes_last, is_optional
         self.taken: dict[str, tuple[object, object, list[int] | None]] = {}
         self.on_take: Callable[[], None] = lambda: None
 
     def hook(self) -> contextlib.AbstractContextManager[object]:
-        if self.kind == _WEIGHTS or self.kind in attention.PARTS:
-            part = attention.WEIGHTS if self.kind == _WEIGHTS else self.kind
-            return attention.watching(self.module, self.take, last=True, part=part)
+        if self.kind in attention.PARTS:
+            return watching(self.module, self.kind, self.take)
         if self.module is None:
             return contextlib.nullcontext()
         if self.kind == INPUT:
             return self.module.register_forward_pre_hook(self._take_inputs, with_kwargs=True)
         return self.module.register_forward_hook(lambda module, args, output: self.take(output))
 
-    def _take_inputs(self, _: nn.Module, args: tuple[object, ...], kwargs: object) -> None:
+    def _take_inputs(self, _: nn.Module, args: Args, kwargs: Kwargs) -> None:
         self.take(as_one(args, kwargs))
 
     def take(self, value: object, name: str | None = None) -> None:
@@ -123,7 +125,7 @@ def warn_of_missing(name: str) -> None:
 
 
 def _has_gradient(value: object) -> bool:
-    return any(isinstance(each, torch.Tensor) and each.requires_grad for _, each in leaves(value))
+    return any(each.requires_grad for each in tensors_in(value))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +140,14 @@ class Delivery:
                 tap.take(output, node.meta[nodes.FULL_NAME] if "*" in self.name else None)
 
 
-def as_one(args: tuple[object, ...], kwargs: object) -> object:
+def deliveries_for(graph: fx.Graph) -> list[Hook]:
+    """The node hooks that the taps of a newly cut graph need. A copy of it has them already."""
+    found = graph.find_nodes(op="call_function", target=Tap)
+    sites = filter(None, [node.meta.pop(SITE, None) for node in found])
+    return [Hook(site, Delivery(site.name)) for site in sites]
+
+
+def as_one(args: Args, kwargs: Mapping[str, object]) -> Any:
     """A module's inputs as one feature."""
     return args[0] if len(args) == 1 else args or kwargs
 
@@ -148,7 +157,7 @@ def _open_taps() -> list[Tap]:
 
 
 def _versions(value: object) -> list[int] | None:
-    tensors = [each for _, each in leaves(value) if isinstance(each, torch.Tensor)]
+    tensors = tensors_in(value)
     if any(each.is_inference() for each in tensors):  # they do not count their changes
         return None
     return [dispatcher.mutation_count(each) for each in tensors]

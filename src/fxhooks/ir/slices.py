@@ -1,6 +1,7 @@
 """Program slicing: the nodes of a graph that some of its values need."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection
 
 from torch import fx, nn
@@ -12,15 +13,9 @@ from fxhooks.ir.memory import Memory
 from fxhooks.objects import structures
 from fxhooks.objects.patterns import find_module
 
+CALLABLES = (structures.closure, structures.partial, structures.bind)
 # They only put a value inside another, from which later code may call it.
-_WRAPPERS = (
-    structures.closure,
-    structures.partial,
-    structures.bind,
-    structures.build,
-    list,
-    getattr,
-)
+_WRAPPERS = (*CALLABLES, structures.build, list, getattr)
 
 
 def needed_nodes(order: list[fx.Node], wanted: set[fx.Node], memory: Memory) -> set[fx.Node]:
@@ -53,10 +48,8 @@ def held_at_guards(order: list[fx.Node], lacking: Collection[str]) -> set[fx.Nod
     costly: set[fx.Node] = set()
     for node in order if lacking else ():
         is_member = node.op in ("get_attr", "call_module")
-        path = nodes.shim_path(node) or str(node.target)
-        if (is_member and not nodes.prefixes([path]).isdisjoint(lacking)) or not costly.isdisjoint(
-            node.all_input_nodes
-        ):
+        paths = nodes.prefixes([nodes.shim_path(node) or str(node.target)] if is_member else [])
+        if not (paths.isdisjoint(lacking) and costly.isdisjoint(node.all_input_nodes)):
             costly.add(node)
     held, branch = set(), math.inf  # the branch of the nearest guard that follows
     for node in reversed(order):
@@ -67,27 +60,34 @@ def held_at_guards(order: list[fx.Node], lacking: Collection[str]) -> set[fx.Nod
     return held - costly
 
 
-def holders(graph: fx.Graph, model: nn.Module, path: str) -> list[fx.Node]:
-    """The nodes whose unseen code may call the module at ``path``: leaves, and whole functions."""
-    folding = Folding(graph)
+class Callers:
+    """The nodes whose unseen code may call a module: leaves, and functions that are kept whole.
 
-    def leads_there(node: fx.Node) -> bool:
-        if node.op == "get_attr":
-            above, _, name = str(node.target).rpartition(".")
-            owner = find_module(model, above)
-            is_method = callable(getattr(type(owner), name, None))
-            return nodes.is_within(path, above if is_method else str(node.target))
-        return nodes.target_in(node, _WRAPPERS) and is_given(node)
+    A function may call the modules that reach it, alone or inside closures and containers, and all
+    that is in them. ``checkpoint(partial(self.block, mask=mask), x)`` may call ``block.fc``.
+    """
 
-    def is_given(node: fx.Node) -> bool:
-        return any(map(leads_there, nodes.nodes_in(folding.resolve((node.args, node.kwargs)))))
+    def __init__(self, graph: fx.Graph, model: nn.Module) -> None:
+        self._leaves: dict[str, list[fx.Node]] = defaultdict(list)  # by their path
+        self._given: dict[str, list[fx.Node]] = defaultdict(list)  # by what reaches them
+        resolve, inside = Folding(graph).resolve, defaultdict[fx.Node, set[str]](set)
+        for node in graph.nodes:
+            inputs = nodes.nodes_in(resolve(node.all_input_nodes))
+            paths = {path for each in inputs for path in inside[each]}
+            if node.op == "get_attr":
+                above, _, name = node.target.rpartition(".")
+                is_method = callable(getattr(type(find_module(model, above)), name, None))
+                inside[node] = {above if is_method else node.target}
+            elif nodes.target_in(node, _WRAPPERS):
+                inside[node] = paths
+            elif node.op != "output" and not nodes.target_in(node, (setattr, delattr)):
+                for path in () if nodes.is_plumbing(node) else paths:
+                    self._given[path].append(node)
+            if node.op == "call_module":
+                self._leaves[node.target].append(node)
 
-    def holds(node: fx.Node) -> bool:
-        if node.op == "call_module" and path.startswith(f"{node.target}."):
-            return True
-        is_work = not (
-            nodes.is_plumbing(node) or nodes.target_in(node, (*_WRAPPERS, setattr, delattr))
-        )
-        return node.op.startswith("call") and is_work and is_given(node)
-
-    return list(filter(holds, graph.nodes))
+    def of(self, path: str) -> list[fx.Node]:
+        """Those of the module at ``path``, in the graph's order."""
+        above = {"", *nodes.prefixes([path])}
+        leaves = (node for each in above - {path} for node in self._leaves[each])
+        return sorted({*leaves, *(node for each in above for node in self._given[each])})

@@ -1,0 +1,143 @@
+"""What an extractor leaves out, or what a hook does later, must not change a feature."""
+
+import pytest
+import torch
+from support import Block, assert_equal, data, module, seeded
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import fxhooks
+from fxhooks import create_feature_extractor
+
+pytestmark = pytest.mark.filterwarnings("ignore:The nodes of .* in train mode")
+
+
+def noisy_leaf():
+    return module(lambda self, x: x + torch.randn_like(x) if x.any() else x)
+
+
+DRAWS = {
+    "function": lambda self, x: torch.rand_like(x),
+    "no input": lambda self, x: torch.rand(()),
+    "in place": lambda self, x: x.clone().uniform_(),
+    "dropout": lambda self, x: functional.dropout(x, 0.5, self.training),
+    "attention": lambda self, x: functional.scaled_dot_product_attention(x, x, x, None, 0.5),
+    "layers": lambda self, x: self.layers(x),
+    "inside a layer": lambda self, x: self.encoder(x),
+    "leaf": lambda self, x: self.leaf(x),
+    "checkpoint": lambda self, x: checkpoint(self.leaf, x, use_reentrant=False),
+}
+
+
+def with_side_branch(side):
+    def forward(self, x):
+        side(self, x)
+        return self.drop(self.fc(x))
+
+    return module(
+        forward,
+        layers=nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 4)),
+        encoder=nn.TransformerEncoderLayer(4, 1, 4),
+        leaf=noisy_leaf(),
+        fc=nn.Linear(4, 4),
+        drop=nn.Dropout(),
+    )
+
+
+@pytest.mark.parametrize("examples", [None, (data(),)], ids=["no examples", "examples"])
+@pytest.mark.parametrize("side", DRAWS.values(), ids=DRAWS)
+def test_unused_draw_before_a_feature_stays(side, examples):
+    model, x = with_side_branch(side), data()
+    extractor = create_feature_extractor(model, ["drop"], example_args=examples)
+    for mode in (True, False, True):
+        model.train(mode).drop.train()
+        assert_equal(seeded(extractor, x), {"drop": seeded(model, x)})
+
+
+def test_side_branch_only_runs_as_far_as_it_must():
+    model, x, calls = with_side_branch(DRAWS["layers"]), data(), []
+    for layer in model.layers:
+        layer.register_forward_pre_hook(lambda module, args: calls.append(module))
+    assert list(create_feature_extractor(model, ["fc"]).state_dict()) == ["fc.weight", "fc.bias"]
+    extractor = create_feature_extractor(model, ["drop"])
+    extractor.eval()(x)
+    assert not calls
+    model.layers[1].train(), model.drop.train()  # as for Monte Carlo dropout
+    got = seeded(extractor, x)
+    assert calls == [model.layers[0], model.layers[1]]
+    assert_equal(got, {"drop": seeded(model, x)})
+
+
+@pytest.mark.parametrize("examples", [None, (data(),)], ids=["no examples", "examples"])
+def test_side_branch_that_draws_nothing_is_dropped(examples):
+    def side(self, x):
+        x = functional.dropout(functional.normalize(self.layers[0](x)), 0.0)
+        self.quiet(functional.scaled_dot_product_attention(x, x, x))
+
+    model, x = with_side_branch(side), data()
+    model.quiet = module(lambda self, x: x * 2 if x.any() else x)
+    extractor = create_feature_extractor(model, ["drop"], example_args=examples)
+    assert_equal(seeded(extractor, x), {"drop": seeded(model, x)})
+    assert list(extractor.state_dict()) == ["fc.weight", "fc.bias"]
+
+
+def test_with_the_output_the_generator_ends_as_the_models():
+    model, x = module(lambda self, x: (x + 1, torch.rand_like(x))[0]), data()
+    extractor = create_feature_extractor(model, output_key="out")
+    assert_equal(*(seeded(lambda f=f: (f(x), torch.rand(3))[1]) for f in (extractor, model)))
+
+
+def double_in_place(node, args):
+    args[0].mul_(2)
+
+
+@pytest.mark.parametrize("derive", [lambda each: each, fxhooks.strip], ids=["itself", "stripped"])
+@pytest.mark.parametrize("is_earlier", [False, True])
+def test_feature_is_kept_from_a_node_hook_that_writes_to_a_view(is_earlier, derive):
+    model, x = module(lambda self, x: self.fc(x).view(-1).sin(), fc=nn.Linear(4, 4)), data()
+    traced = fxhooks.symbolic_trace(model)
+    if is_earlier:
+        fxhooks.register_node_pre_hook(traced, "sin", double_in_place)
+    extractor = create_feature_extractor(traced, ["fc", "sin"])
+    if not is_earlier:
+        fxhooks.register_node_pre_hook(extractor, "sin", double_in_place)
+    with torch.no_grad():
+        want = {"fc": model.fc(x), "sin": (model.fc(x) * 2).view(-1).sin()}
+        assert_equal(derive(extractor)(x), want)
+
+
+def test_copy_that_a_continuation_has_made_reaches_the_next():
+    def forward(self, x):
+        y = self.fc(x)
+        if len(x) > 3:
+            y.mul_(2)
+        return y.sin() if len(x) > 4 else y.cos()
+
+    model = module(forward, fc=nn.Linear(4, 4))
+    extractor = create_feature_extractor(model, ["fc"], output_key="out", example_args=data())
+    for x in (data(length, 4) for length in (3, 4, 5, 4)):
+        assert_equal(extractor(x), {"fc": model.fc(x), "out": model(x)})
+
+
+@pytest.mark.parametrize("later", [False, True])
+def test_weight_inside_a_checkpoint(later):
+    def forward(self, x):
+        return checkpoint(self.block, x, use_reentrant=False) if self.saves else self.block(x)
+
+    model, x = module(forward, block=Block(), saves=not later), data()
+    extractor = create_feature_extractor(model, {"block.block_gain": "gain", "block": "out"})
+    model.saves = True
+    features = extractor(x)
+    assert features["gain"] is model.block.gain
+    assert_equal(features["out"], model(x))
+
+
+def test_inputs_and_weights_of_one_multi_head_layer():
+    layer, x = nn.MultiheadAttention(4, 2), data(3, 1, 4)
+    model = module(lambda self, x: self.layer(x, x * 2, x)[0], layer=layer)
+    extractor = create_feature_extractor(
+        model, ["layer.attention_weights"], return_inputs=["layer"]
+    )
+    weights = layer(x, x * 2, x, average_attn_weights=False)[1]
+    assert_equal(extractor(x), {"layer": (x, x * 2, x), "layer.attention_weights": weights})
