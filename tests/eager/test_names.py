@@ -259,6 +259,8 @@ def gives_an_attribute(self, x):
     [
         (gives_a_buffer, lambda self, table, x: table.sin() + x.sin(), "sin"),
         (gives_an_attribute, lambda self, x: x * (self.rows * 2) * 3, "mul_1"),
+        (lambda s, x: s.child(x, [x.shape]), lambda s, x, n: x * (n[0][0] * 2) * 3, "mul_1"),
+        (lambda s, x: s.child(x, [[x.size(0)]]), lambda s, x, n: x * (n[0][0] * 2) * 3, "mul_1"),
         (lambda s, x: s.child(x, {"n": x.size(0)}), lambda s, x, d: x * (d["n"] * 2) * 3, "mul_1"),
         (
             lambda self, x: self.child(x),

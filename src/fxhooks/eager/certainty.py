@@ -4,13 +4,12 @@ from collections.abc import Iterable
 from types import CodeType
 from typing import Any
 
-import torch
 from torch import nn
 
 from fxhooks.compat.nn_internals import buffer_table, parameter_table
 from fxhooks.eager import operations
 from fxhooks.ir import effects
-from fxhooks.objects.nesting import Args, Kwargs
+from fxhooks.objects.nesting import Args, Kwargs, leaves
 
 
 class Certainty:
@@ -67,7 +66,7 @@ class Certainty:
 
     def note_child(self, child: nn.Module, args: Args, kwargs: Kwargs, result: object) -> None:
         is_layer = effects.is_standard_layer(child)
-        gives_numbers = _has_numbers([result]) or (is_layer and type(result) is tuple)
+        gives_numbers = _has_numbers(result) or (is_layer and type(result) is tuple)
         self.note(result, is_layer or self.is_live(args, kwargs), gives_numbers)
 
 
@@ -82,5 +81,5 @@ def _flat(values: Iterable[Any]) -> list[Any]:
     return found
 
 
-def _has_numbers(values: list[Any]) -> bool:
-    return any(type(each) in (int, float, torch.Size) for each in _flat(values))
+def _has_numbers(value: object) -> bool:
+    return any(type(each) in (int, float) for _, each in leaves(value))

@@ -136,11 +136,13 @@ def add_by_name(
             hooks = _add(unseen.module_at(model, path), request, handle)
         except UnknownNameError as error:
             errors.append(error)  # a glob need not match in each part
-            if not all(are_globs) or len(errors) == len(parts):
-                raise errors[0 if all(are_globs) else -1] from None
+            if not all(are_globs):
+                raise
             continue
         for site in {hook.site.name: hook.site for hook in hooks}.values():
             (handle.candidates if site.is_from_glob else handle.names).append(join(path, site.name))
+    if len(errors) == len(parts):
+        raise errors[0]
 
 
 def _as_list(model: nn.Module, where: Names) -> list[str]:
@@ -200,7 +202,7 @@ def add_hooks(
     """Add hooks whose sites are known, with one handle and at most one compilation."""
     hooks, handle = list(hooks), handle or NodeHookHandle()
     if isinstance(module, TracedModule):
-        module.graph_set().add_hooks(module, hooks)
+        module.graph_set().hooks.add(module, hooks)
         handle.on_removal(module, lambda gm: gm.graph_set().hooks.remove(gm, hooks))
     elif isinstance(module, fx.GraphModule):
         handle.on_removal(module, foreign_hooks.insert(module, hooks))

@@ -26,11 +26,11 @@ from fxhooks.compat.attention import has_left_its_fast_path, length_before_nesti
 from fxhooks.errors import HookError
 from fxhooks.ir import attention_steps as steps
 from fxhooks.ir import effects, node_ids, nodes
-from fxhooks.ir.attention_steps import attend as attend
 from fxhooks.ir.call_tree import CallTree
 from fxhooks.objects.copies import class_forward
 from fxhooks.objects.nesting import Args, Kwargs
 
+_Step = Callable[..., Any]
 Visit = Callable[[Tensor], Any]  # a result other than None replaces the part
 Hooks = Sequence[tuple[str, Visit]]  # each with its part, in the order in which they fire
 
@@ -38,7 +38,6 @@ QUERY, KEY, VALUE = "attention_query", "attention_key", "attention_value"
 SCORES, WEIGHTS, OUTPUT = "attention_scores", "attention_weights", "attention_output"
 PARTS = (QUERY, KEY, VALUE, SCORES, WEIGHTS, OUTPUT)
 SOFTMAX_PARTS = (SCORES, WEIGHTS)
-NAME = WEIGHTS
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention
 FUSED = (functional.scaled_dot_product_attention, _OPERATOR, _OPERATOR.default)
@@ -113,12 +112,9 @@ def note_call(function: object, args: Sequence[Any], result: Any) -> None:
     """Tell ``run`` of an operation that came before the attention, in case it folded heads."""
     if not (args and isinstance(args[0], Tensor) and isinstance(result, Tensor)):
         return
-    is_dense = not (args[0].is_nested or result.is_nested)
-    if (
-        is_dense
-        and steps.is_fold([*args[0].shape], [*result.shape])
-        and _is_reshape(function, args)
-    ):
+    if args[0].is_nested or result.is_nested:
+        return
+    if steps.is_fold([*args[0].shape], [*result.shape]) and _is_reshape(function, args):
         setattr(result, _SHAPE_BEFORE, list(args[0].shape))
 
 
@@ -140,9 +136,8 @@ def _is_reshape(function: object, args: Sequence[Any]) -> bool:
     name = _name_of(function)
     if name == "rearrange" and len(args) > 1 and isinstance(args[1], str):
         left, _, right = args[1].partition("->")
-        return re.findall(r"\w+", left) == re.findall(r"\w+", right) and not isinstance(
-            args[0], list
-        )
+        keeps_order = re.findall(r"\w+", left) == re.findall(r"\w+", right)
+        return keeps_order and not isinstance(args[0], list)
     return name in ("reshape", "view") and bool(args)
 
 
@@ -227,12 +222,7 @@ def _run_fused(hooks: Hooks, *args: Any, **kwargs: Any) -> Tensor:
     return _in_steps(given, wanted, lambda step, *args, **kwargs: step(*args, **kwargs), show)
 
 
-def _in_steps(
-    given: Kwargs,
-    wanted: Collection[str],
-    call: Callable[..., Any],
-    show: Callable[[str, Any], Any],
-) -> Any:
+def _in_steps(given: Kwargs, wanted: Collection[str], call: _Step, show: _Step) -> Any:
     """Fused attention, on tensors or on nodes. It stays fused unless scores or weights are wanted.
 
     Args:
@@ -305,7 +295,7 @@ def _broadcasts(shape: torch.Size, target: torch.Size) -> bool:
     return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
 
-# Attention that is somewhere inside a call
+# Attention that is computed while some other call runs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -406,13 +396,10 @@ def _expose_fused(node: fx.Node, wanted: Collection[str]) -> tuple[dict[str, fx.
 
 def _expose_layer(node: fx.Node, wanted: Collection[str]) -> tuple[dict[str, fx.Node], fx.Node]:
     """A layer has no steps to show, so it runs up to each part, and once more to its end."""
-    layer, arguments = node.args[0], (node.args[1:], node.kwargs)
-    exposed: dict[str, fx.Node] = {}
+    call, exposed = (node.args[0], node.args[1:], node.kwargs), dict[str, fx.Node]()
     for part in filter(wanted.__contains__, PARTS):
-        exposed[part] = node.graph.call_function(
-            layer_part, (layer, *arguments, dict(exposed), part)
-        )
-    return exposed, node.graph.call_function(layer_part, (layer, *arguments, dict(exposed), None))
+        exposed[part] = node.graph.call_function(layer_part, (*call, dict(exposed), part))
+    return exposed, node.graph.call_function(layer_part, (*call, dict(exposed), None))
 
 
 class _Found(BaseException):
