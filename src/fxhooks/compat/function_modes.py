@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 import traceback
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -55,10 +55,8 @@ def called_module(frame: FrameType) -> nn.Module | None:
     return frame.f_locals.get("self") if is_call else None
 
 
-# The function inside `nn.Module`'s call that runs both the hooks and `forward`
-HOOKED_CALL: Any = next(
-    (each for each in MODULE_CALL_IMPL.__code__.co_consts if isinstance(each, CodeType)), None
-)
+_CONSTANTS = {getattr(each, "co_name", ""): each for each in MODULE_CALL_IMPL.__code__.co_consts}
+HOOKED_CALL: Any = _CONSTANTS.get("inner")  # the code that runs a module's hooks and its `forward`
 
 
 def is_running_a_module_hook(frame: FrameType) -> bool:
