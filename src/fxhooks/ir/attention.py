@@ -175,11 +175,6 @@ def run_layer(layer: Any, forward: Any, args: Args, kwargs: Kwargs, hooks: Hooks
         return unnested(layer, forward, *args, **kwargs)
 
 
-def watching(layer: Any, visit: Visit, last: bool = False, part: str = WEIGHTS) -> Any:
-    parts = __import__("importlib").import_module("fxhooks.eager.parts")
-    return parts.watching(layer, part, visit, last)
-
-
 def unnested(layer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a multi-head layer's ``forward``, which is about to lose its fast path.
 
