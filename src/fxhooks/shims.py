@@ -15,7 +15,6 @@ and ``finish`` in their place, which only note the change, so that another graph
 The signatures of ``enter``, ``leave`` and ``abandon`` are part of the saved format.
 """
 
-import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -24,29 +23,14 @@ import torch
 from torch import fx, nn
 from torch.utils.hooks import BackwardHook
 
-from fxhooks.compat import nn_internals
-from fxhooks.compat.nn_internals import (
-    BACKWARD_HOOKS,
-    BACKWARD_PRE_HOOKS,
-    GLOBAL_BACKWARD_HOOKS,
-    GLOBAL_BACKWARD_PRE_HOOKS,
-    GLOBAL_HOOKS,
-    GLOBAL_HOOKS_ALWAYS_CALLED,
-    GLOBAL_HOOKS_WITH_KWARGS,
-    GLOBAL_PRE_HOOKS,
-    GLOBAL_TABLES,
-    HOOKS,
-    HOOKS_ALWAYS_CALLED,
-    HOOKS_WITH_KWARGS,
-    PRE_HOOKS,
-    PRE_HOOKS_WITH_KWARGS,
-)
+from fxhooks.compat import module_calls, nn_internals
 from fxhooks.errors import HookError, UnreachableHookWarning, describe_path
 from fxhooks.objects import layouts
 from fxhooks.objects.layouts import Layout
 from fxhooks.objects.stand_ins import StandIn
 
 Keywords = dict[str, object]
+Receivers = Mapping[int, nn.Module] | None
 
 
 class Call:
@@ -64,24 +48,20 @@ class Call:
     legacy_backward: Sequence[object] = ()
     hooked = True
     change: str | None = None
-    receivers: Mapping[int, nn.Module] | None = None
 
-    def __init__(self, module: nn.Module, args: Any, kwargs: Any, path: str) -> None:
-        self.module = module
-        self.args = args
-        self.kwargs = kwargs
-        self.path = path
+    def __init__(
+        self, module: nn.Module, args: Any, kwargs: Any, path: str, receivers: Receivers
+    ) -> None:
+        self.module, self.args, self.kwargs, self.path = module, args, kwargs, path
+        self.receivers = receivers or {}
 
     def __getitem__(self, key: int | str) -> object:
         return self.kwargs[key] if isinstance(key, str) else self.args[key]
 
     def run_hook(self, key: int, hook: Callable[..., object], output: object) -> object:
         """Run one forward hook, and return the output as it leaves it."""
-        module = self.module
-        wants_kwargs = key in getattr(module, HOOKS_WITH_KWARGS)
-        if self.receivers:
-            module = self.receivers.get(key, module)
-        if wants_kwargs or key in GLOBAL_TABLES[GLOBAL_HOOKS_WITH_KWARGS]:
+        module = self.receivers.get(key, self.module)
+        if module_calls.takes_kwargs(self.module, key):
             result = hook(module, self.args, self.kwargs, output)
         else:
             result = hook(module, self.args, output)
@@ -95,13 +75,10 @@ class Call:
     def fail(self, output: object, fired: list[int]) -> None:
         """Run the ``always_call`` hooks that have not fired, and end the call."""
         self.hooked = False
-        module = self.module
-        always = {*GLOBAL_TABLES[GLOBAL_HOOKS_ALWAYS_CALLED], *getattr(module, HOOKS_ALWAYS_CALLED)}
-        for key, hook in (*GLOBAL_TABLES[GLOBAL_HOOKS].items(), *getattr(module, HOOKS).items()):
-            if key not in always or key in fired:
-                continue
+        for key, hook in module_calls.forward_hooks(self.module):
             try:
-                output = self.run_hook(key, hook, output)
+                if key not in fired and module_calls.is_always_called(self.module, key):
+                    output = self.run_hook(key, hook, output)
             except Exception as error:
                 warnings.warn(
                     f"A forward hook with ``always_call=True`` on {self.describe()} raised while "
@@ -141,31 +118,23 @@ def start(
     kwargs: Keywords,
     path: str = "",
     layout: Layout = None,
-    receivers: Mapping[int, nn.Module] | None = None,
+    receivers: Receivers = None,
 ) -> Call:
     """``enter`` for generated code, which looks at ``change`` and may carry on in another graph."""
     if type(module) is StandIn:
         module = module.real_module()
-    call = Call(module, args, dict(kwargs), path)
-    if receivers:
-        call.receivers = receivers
-    has_pre_hooks = getattr(module, PRE_HOOKS) or GLOBAL_TABLES[GLOBAL_PRE_HOOKS]
-    if (
-        getattr(module, BACKWARD_HOOKS)
-        or getattr(module, BACKWARD_PRE_HOOKS)
-        or GLOBAL_TABLES[GLOBAL_BACKWARD_HOOKS]
-        or GLOBAL_TABLES[GLOBAL_BACKWARD_PRE_HOOKS]
-    ):
-        before, full, call.legacy_backward = _backward_hooks(module, receivers)
+    call = Call(module, args, dict(kwargs), path, receivers)
+    pre_hooks = module_calls.pre_hooks(module)
+    if module_calls.has_backward_hooks(module):
+        before, full, call.legacy_backward = _backward_hooks(call)
         if before or full:
             call.backward = BackwardHook(module, full, before)
-    elif not has_pre_hooks:
+    elif not pre_hooks:
         # As in eager, a hook added during a call that began with none waits for the next call.
-        call.hooked = bool(getattr(module, HOOKS) or GLOBAL_TABLES[GLOBAL_HOOKS])
-        return call
+        call.hooked = len(module_calls.forward_hooks(module)) > 0
     try:
-        if has_pre_hooks:
-            _run_pre_hooks(call, layout)
+        if pre_hooks:
+            _run_pre_hooks(call, pre_hooks, layout)
         if call.backward is not None:
             call.args = call.backward.setup_input_hook(call.args)
     except Exception:
@@ -174,68 +143,39 @@ def start(
     return call
 
 
-def _backward_hooks(
-    module: nn.Module, receivers: Mapping[int, nn.Module] | None
-) -> Sequence[list[Callable[..., object]]]:
-    groups = nn_internals.backward_hooks(module)
-    if not receivers:
-        return groups
-    tables = (
-        *getattr(module, BACKWARD_HOOKS).items(),
-        *getattr(module, BACKWARD_PRE_HOOKS).items(),
-    )
-    bound = {
-        id(hook): functools.partial(_call_with_receiver, hook, receivers[key])
-        for key, hook in tables
-        if key in receivers
-    }
-    return [[bound.get(id(hook), hook) for hook in group] for group in groups]
+def _backward_hooks(call: Call) -> list[list[Callable[..., object]]]:
+    """The backward pre-hooks, full hooks and legacy hooks, each bound to its receiver, if any."""
+
+    def bound(hook: Callable[..., object], receiver: nn.Module) -> Callable[..., object]:
+        return lambda _, *gradients: hook(receiver, *gradients)
+
+    tables = nn_internals.hook_tables(call.module)
+    own = {**tables["backward pre-hook"], **tables["backward hook"]}
+    moved = {id(own[key]): bound(own[key], to) for key, to in call.receivers.items() if key in own}
+    groups = nn_internals.backward_hooks(call.module)
+    return [[moved.get(id(hook), hook) if moved else hook for hook in group] for group in groups]
 
 
-def _call_with_receiver(
-    hook: Callable[..., object], receiver: nn.Module, module: nn.Module, *gradients: object
-) -> object:
-    return hook(receiver, *gradients)
-
-
-def _run_pre_hooks(call: Call, layout: Layout) -> None:
-    hooks, with_kwargs = (
-        getattr(call.module, PRE_HOOKS),
-        getattr(call.module, PRE_HOOKS_WITH_KWARGS),
-    )
+def _run_pre_hooks(call: Call, hooks: module_calls.Hooks, layout: Layout) -> None:
+    with_kwargs = getattr(call.module, nn_internals.PRE_HOOKS_WITH_KWARGS)
     # Only a hook that is handed a container can change something without returning it.
-    before = _outline_arguments(call.args, call.kwargs, layout) if layout or with_kwargs else None
-    for key, hook in (*GLOBAL_TABLES[GLOBAL_PRE_HOOKS].items(), *hooks.items()):
-        module = call.receivers.get(key, call.module) if call.receivers else call.module
-        if key in with_kwargs:
-            result = hook(module, call.args, call.kwargs)
-            if result is None:
-                continue
+    may_change = layout or with_kwargs
+    before = layouts.outline_arguments(call.args, call.kwargs, layout) if may_change else None
+    for key, hook in hooks:
+        module = call.receivers.get(key, call.module)
+        if key not in with_kwargs:
+            if (result := hook(module, call.args)) is not None:
+                before = before or layouts.outline_arguments(call.args, call.kwargs, layout)
+                call.args = result if isinstance(result, tuple) else (result,)
+        elif (result := hook(module, call.args, call.kwargs)) is not None:
             if not (isinstance(result, tuple) and len(result) == 2):
                 raise RuntimeError(
                     f"A forward pre-hook with with_kwargs=True on {call.describe()} must return "
                     f"None or a tuple of (new_args, new_kwargs), not {result}."
                 )
             call.args, call.kwargs = result
-        else:
-            result = hook(module, call.args)
-            if result is not None:
-                before = before or _outline_arguments(call.args, call.kwargs, layout)
-                call.args = result if isinstance(result, tuple) else (result,)
     if before is not None:
-        args, kwargs = before
-        call.note(
-            "forward pre-hook",
-            layouts.change_in_any(args, dict(enumerate(call.args)), "args")
-            or layouts.change_in_any(kwargs, call.kwargs, "kwargs"),
-        )
-
-
-def _outline_arguments(args: Any, kwargs: dict[str, object], layout: Layout) -> Any:
-    return (
-        layouts.outline_each(dict(enumerate(args)), layout and layout[0]),
-        layouts.outline_each(kwargs, layout and layout[1]),
-    )
+        call.note("forward pre-hook", layouts.change_in_arguments(before, call.args, call.kwargs))
 
 
 @fx.has_side_effect
@@ -252,11 +192,10 @@ def finish(call: Call, output: Any, layout: Layout = None) -> Any:
     call.change = None
     if not call.hooked:
         return output
-    module = call.module
     before = None if layout is None else layouts.outline(output, layout)
     fired: list[int] = []
     try:
-        for key, hook in (*GLOBAL_TABLES[GLOBAL_HOOKS].items(), *getattr(module, HOOKS).items()):
+        for key, hook in module_calls.forward_hooks(call.module):
             fired.append(key)
             output = call.run_hook(key, hook, output)
         if before is not None:
@@ -275,7 +214,7 @@ def call_with_hooks(
     forward: Callable[..., object],
     args: tuple[object, ...],
     kwargs: Keywords,
-    receivers: Mapping[int, nn.Module] | None = None,
+    receivers: Receivers = None,
 ) -> object:
     """What calling ``module`` would do, with ``forward`` in the place of its own."""
     call = start(module, args, kwargs, "", None, receivers)
@@ -296,12 +235,9 @@ def _end_backward_hooks(call: Call, output: Any) -> Any:
                 stacklevel=2,
             )
         output = call.backward.setup_output_hook(output)
-    if call.legacy_backward:
-        grad_fn = _first_tensor(output).grad_fn
-        if grad_fn is not None:
-            nn_internals.attach_legacy_backward_hooks(
-                call.module, call.legacy_backward, call.args, output, grad_fn
-            )
+    if call.legacy_backward and (grad_fn := _first_tensor(output).grad_fn) is not None:
+        attach = nn_internals.attach_legacy_backward_hooks
+        attach(call.module, call.legacy_backward, call.args, output, grad_fn)
     return output
 
 
@@ -326,8 +262,9 @@ def abandon(call: Call, /) -> None:
 
 def warn_if_unreachable(module: nn.Module, path: str) -> None:
     """Warn of hooks that wait for the end of a module that is cut midway."""
-    waiting = getattr(module, HOOKS).keys() - getattr(module, HOOKS_ALWAYS_CALLED)
-    if waiting or getattr(module, BACKWARD_HOOKS) or getattr(module, BACKWARD_PRE_HOOKS):
+    tables = nn_internals.hook_tables(module)
+    waits = any(not module_calls.is_always_called(module, key) for key in tables["forward hook"])
+    if waits or tables["backward hook"] or tables["backward pre-hook"]:
         warnings.warn(
             f"The graph stops inside {describe_path(path)}, so its forward and backward hooks do "
             "not fire. Ask for its output too, or hook a module that runs to its end.",

@@ -228,3 +228,18 @@ def test_class_attribute_child_type_and_environment_are_assumed(monkeypatch):
         change()
         with pytest.warns(fxhooks.EagerFallbackWarning):
             assert_same(traced, model, data())
+
+
+@pytest.mark.parametrize("where", ["0", "0.0", "0.0.0", "global"])
+def test_a_change_that_a_later_hook_undoes_is_not_missed(where):
+    inner = module(lambda self, x: x * self.gain * GAIN, gain=2)
+    model = nn.Sequential(nn.Sequential(nn.Sequential(inner)))
+    traced = fxhooks.symbolic_trace(model)
+    table, key = (globals(), "GAIN") if where == "global" else (vars(inner), "gain")
+    hooked = model.get_submodule(where.replace("global", "0"))
+    hooked.register_forward_hook(lambda *_: table.update({key: 2}), always_call=True)
+    assert_same(traced, model, data())
+    hooked.register_forward_pre_hook(lambda *_: table.update({key: 5}))
+    with pytest.raises(fxhooks.GuardError, match=f"`{key}`.* a hook or a leaf changed that"):
+        traced(data())
+    assert table[key] == 2

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import weakref
-from collections.abc import Callable, Iterable
 from itertools import takewhile
 
 from torch import fx, nn
@@ -13,7 +12,7 @@ from fxhooks.codegen import retracing
 from fxhooks.codegen.entry import EntryCheck
 from fxhooks.codegen.exporting import in_order_of_placeholders
 from fxhooks.codegen.plain_saving import make_savable as make_savable
-from fxhooks.codegen.writer import Writer
+from fxhooks.codegen.writer import Source, Writer
 from fxhooks.compat import fx_internals
 from fxhooks.errors import HookError
 from fxhooks.ir import encoding
@@ -39,21 +38,19 @@ class HookCodeGen(fx_internals.CustomCodeGen):
         self.model: weakref.ref[nn.Module] | None = None
         self.owner: weakref.ref[fx.GraphModule] | None = None
 
-    def write(
-        self, nodes: Iterable[fx.Node], transform: Callable[[list[str]], list[str]] | None
-    ) -> tuple[str, dict[str, object]]:
-        gm = next((node.graph.owning_module for node in nodes), None)
+    def write(self, graph: fx.Graph) -> Source:
+        gm = graph.owning_module
         if gm is not None and self.owner is None:
             self.owner = weakref.ref(gm)
         if gm is not None and MODEL not in vars(gm):
             if ORIGINALS not in vars(gm):  # it is being built
                 self.require_unhooked_root("a plain GraphModule that is built from its graph")
-                retracing.refuse_bypassed_hooks(gm.graph)
+                retracing.refuse_bypassed_hooks(graph)
             self._show_hooks()
             make_savable(gm)
             stand_ins.furnish(gm)
             vars(gm)[ORIGINALS] = stand_ins.original_tree(gm)
-        return Writer(list(nodes), self.provenance, gm, with_hooks=False).forward()
+        return Writer(list(graph.nodes), self.provenance, gm, with_hooks=False).forward()
 
     def _show_hooks(self) -> None:
         """Put the owner's node hooks into the graph, which a user may have taken earlier."""

@@ -26,9 +26,9 @@ import torch
 from torch import fx, nn
 
 from fxhooks import shims
-from fxhooks.codegen import leaf_calls
 from fxhooks.codegen.writer import Line, Writer, clear, is_plain_call
 from fxhooks.compat import codegen as stock
+from fxhooks.compat import module_calls
 from fxhooks.compat.compilers import count_compiled_calls
 from fxhooks.ir import guards, modes, nodes
 from fxhooks.ir.provenance import Provenance
@@ -90,7 +90,7 @@ class SegmentWriter(Writer):
 
     def _segment(self, positions: range) -> list[Line]:
         code, given = self.code, self.live | self.open
-        straight, ordinary = [f"{self.call} = {code.reference(leaf_calls.call_as_usual)}"], []
+        straight, ordinary = [f"{self.call} = {code.reference(module_calls.call_as_usual)}"], []
         for position in positions:
             straight += self._straight(position, given)
             ordinary += self.lines_at(position)

@@ -39,12 +39,12 @@ from torch import fx, nn
 
 from fxhooks import shims
 from fxhooks.assumptions.check import FactCheck
-from fxhooks.assumptions.facts import Fact, GlobalFact
-from fxhooks.codegen import exits, leaf_calls
+from fxhooks.assumptions.facts import Fact
+from fxhooks.codegen import exits
 from fxhooks.codegen.entry import EntryCheck
 from fxhooks.codegen.expressions import Expressions
 from fxhooks.codegen.lifetimes import NEVER_STORED, last_uses, share_variables
-from fxhooks.compat import fx_internals, nn_internals
+from fxhooks.compat import fx_internals, module_calls, nn_internals
 from fxhooks.errors import TraceError
 from fxhooks.ir import guards, modes, node_ids, nodes
 from fxhooks.ir.provenance import Provenance
@@ -103,10 +103,13 @@ class Writer:
         self.running: dict[str, str] = {}  # the variable of each module that is open, by its path
         self.inherited: set[fx.Node] = set()  # calls that an earlier graph opened, if it had hooks
         self.points: dict[int, exits.Point] = {}
-        self.settings: dict[str, list[Fact]] = defaultdict(list)  # those that a hook may change
+        self.own_globals = known.assumptions.own_variables
+        # By a module's path, the facts that a hook may break, of it and of the modules inside it
+        self.settings: dict[str, list[Fact]] = defaultdict(list)
         for fact in known.assumptions.facts:
             if fact.is_setting and (fact.path, fact.name) not in known.written:
-                self.settings[fact.path].append(fact)
+                for path in {"", *nodes.prefixes([fact.path])}:
+                    self.settings[path].append(fact)
 
     # The frame round the nodes
 
@@ -153,7 +156,11 @@ class Writer:
             # Only the lines that come back unchanged can still be blamed on a node.
             blamed, given = dict(body), [f"{line}\n" for line, _ in body]
             body = [(line, blamed.get(line)) for line in "".join(transform(given)).splitlines()]
-        head += [f"{self.call} = {code.reference(leaf_calls.caller)}()", *clear(self.slots), "try:"]
+        head += [
+            f"{self.call} = {code.reference(module_calls.caller)}()",
+            *clear(self.slots),
+            "try:",
+        ]
         origins = dict(enumerate((node for _, node in body), len(head) + 1))
         error = code.fresh("error")
         given = [error, code.reference(origins, "origins"), *reversed(self.slots)]
@@ -242,9 +249,7 @@ class Writer:
     def _statements(self, node: fx.Node, position: int) -> list[str]:
         code, target = self.code, node.target
         if node.op == "output":
-            settings = [fact for facts in self.settings.values() for fact in facts]
-            recheck = self._recheck(settings, self.known.assumptions.own_variables)
-            return [*recheck, f"return {code.value(node.args[0])}"]
+            return [*self._recheck(""), f"return {code.value(node.args[0])}"]
         if target is shims.enter:
             return self._enter(node, position)
         if target is modes.open_mode:
@@ -333,7 +338,7 @@ class Writer:
         hooked = [
             f"{slot} = {self._shim(shims.start, node, position)}",
             self._miss(f"{slot}.change", position),
-            *self._recheck(self.settings[path]),
+            *self._recheck(path),
         ]
         if not is_plain_call(node):
             return hooked
@@ -364,8 +369,15 @@ class Writer:
         self.running.pop(str(nodes.entered_path(opener)), None)
         return [*lines, f"{slot} = None"]
 
-    def _recheck(self, facts: list[Fact], variables: Collection[GlobalFact] = ()) -> list[str]:
-        """Check again what a hook or a leaf may have changed since the entry check."""
+    def _recheck(self, path: str) -> list[str]:
+        """Check again what a hook or a leaf may have changed since the entry check.
+
+        That is done at the end, and after a module's pre-hooks, whose change a forward hook may
+        undo before the end.
+        """
+        facts, variables = self.settings[path], self.own_globals
+        if any(node.target is modes.open_mode for node in self.open):
+            variables = []  # a region of the model's own may have set one
         if not (facts or variables):
             return []
         return [f"{self.code.reference(FactCheck(facts, variables), 'settings')}.confirm(self)"]

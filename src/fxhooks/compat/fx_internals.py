@@ -94,17 +94,10 @@ def replace_codegen(graph: fx.Graph, codegen: CodeGen) -> None:
     graph.set_codegen(codegen)
 
 
-def compile_forward(source: str, namespace: dict[str, object]) -> Callable[..., object]:
-    """The function ``forward`` in generated code, with its source shown in tracebacks."""
-    return private("torch.fx.graph_module:_forward_from_src")(source, namespace)
-
-
 class CustomCodeGen(CodeGen):
     """A code generator that writes the whole function itself."""
 
-    def write(
-        self, nodes: Iterable[fx.Node], transform: Callable[[list[str]], list[str]] | None
-    ) -> tuple[str, dict[str, Any]]:
+    def write(self, graph: fx.Graph) -> tuple[str, dict[str, Any]]:
         """The source of ``forward`` and its globals."""
         raise NotImplementedError
 
@@ -113,7 +106,7 @@ class CustomCodeGen(CodeGen):
     ) -> PythonCode:
         if options.get("verbose"):  # print_readable wants one annotated line for each node
             return super()._gen_python_code(nodes, root_module, namespace, **options)
-        return PythonCode(*self.write(nodes, self._body_transformer), _lineno_map=None)
+        return PythonCode(*self.write(nodes.graph), _lineno_map=None)
 
 
 def exported_call(frame: FrameType | None) -> tuple[fx.GraphModule, dict[str, object]] | None:

@@ -57,3 +57,14 @@ def change_in_any(before: dict[Any, Any], values: dict[Any, Any], where: str) ->
         if found:
             return found
     return None
+
+
+def outline_arguments(args: Any, kwargs: dict[str, Any], layout: Layout) -> Any:
+    """The outline of a call's arguments. Their layout, if any, is a pair too."""
+    positional, keywords = layout or (None, None)
+    return outline_each(dict(enumerate(args)), positional), outline_each(kwargs, keywords)
+
+
+def change_in_arguments(before: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
+    positional = change_in_any(before[0], dict(enumerate(args)), "args")
+    return positional or change_in_any(before[1], kwargs, "kwargs")
