@@ -12,6 +12,7 @@ _C: Any = torch._C
 _DeviceContext = private("torch.utils._device:DeviceContext")
 _without_transforms = private("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
 without_dispatch_modes = private("torch._C:_DisableTorchDispatch")
+inference_mode = private("torch._C:_InferenceMode")  # the public one is patched during a trace
 without_function_modes = private("torch._C:DisableTorchFunction")
 
 

@@ -10,11 +10,15 @@ import torch
 from torch import fx
 
 from fxhooks.assumptions.facts import ORIGINAL
-from fxhooks.tracing.cpython.profile import Phase
+from fxhooks.tracing.cpython.profile import EVALUATING, PAUSED, TRACING
 from fxhooks.tracing.options import AnyFunction
 from fxhooks.tracing.session import Session
 
 Substitute = TypeVar("Substitute")
+_MEMBERS = (  # what the model may read of a method, a memoised function or a ufunc of NumPy
+    *("__self__", "__func__", "cache_parameters", "cache_clear", "cache_info"),
+    *("reduce", "accumulate", "reduceat", "outer", "at", "nin", "nout"),
+)
 
 
 class Substitutes:
@@ -42,28 +46,27 @@ class Substitutes:
         return substitute
 
     def make(
-        self, original: AnyFunction, handler: AnyFunction, silenced: bool = False
+        self, original: AnyFunction, handler: AnyFunction, on_examples: AnyFunction | None = None
     ) -> AnyFunction:
         """A function that is ``handler`` for the traced code, and ``original`` for all other.
 
-        One that is ``silenced`` does nothing while a leaf runs on example values.
+        Args:
+            on_examples: takes the place of ``original`` while a leaf runs on example values.
         """
         session = self.session
 
         def substitute(*args: object, **kwargs: object) -> object:
             phase = session.current_phase()
-            if phase is Phase.TRACING:
-                return session.run(Phase.PAUSED, handler, *args, **kwargs)
-            return None if silenced and phase is Phase.EVALUATING else original(*args, **kwargs)
+            if phase is TRACING:
+                return session.run(PAUSED, handler, *args, **kwargs)
+            if on_examples is not None and phase is EVALUATING:
+                return on_examples(*args, **kwargs)
+            return original(*args, **kwargs)
 
         if not isinstance(original, type):
             functools.update_wrapper(substitute, original)
-        for name in ("cache_parameters", "cache_clear", "cache_info", "__self__", "__func__"):
-            if hasattr(original, name):
-                setattr(substitute, name, getattr(original, name))
-        if type(original).__name__ == "ufunc":
-            for name in ("reduce", "accumulate", "reduceat", "outer", "at", "nin", "nout"):
-                setattr(substitute, name, getattr(original, name))
+        for name in filter(functools.partial(hasattr, original), _MEMBERS):
+            setattr(substitute, name, getattr(original, name))
         return self.note(substitute, original)
 
     def make_class(self, original: type, handler: AnyFunction) -> type:
@@ -87,12 +90,8 @@ class Substitutes:
                 if name == ORIGINAL or (original is type and name != "__new__"):
                     return type.__getattribute__(cls, name)
                 member = getattr(original, name)
-                if (
-                    original is not torch.Tensor
-                    or not inspect.isroutine(member)
-                    or name == "__new__"
-                    or inspect.isbuiltin(member)
-                ):
+                is_method = inspect.isroutine(member) and not inspect.isbuiltin(member)
+                if original is not torch.Tensor or not is_method or name == "__new__":
                     return member
                 # `Tensor.cumsum(x)` would turn a proxy away before any override is asked.
                 return lambda x, /, *a, **k: (

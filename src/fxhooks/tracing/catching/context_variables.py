@@ -6,29 +6,29 @@ code has run in between, it needs none of that, and the nodes are taken out agai
 
 import contextvars
 import dataclasses
+from functools import partial
 from typing import Any
 
 from fxhooks.ir import modes
 from fxhooks.objects import structures
 from fxhooks.objects.state import same_parts
-from fxhooks.tracing.examples.evaluation import Variables
 from fxhooks.tracing.examples.log import sketch
 from fxhooks.tracing.failures import Cause, Untraceable
 from fxhooks.tracing.values.builder import erase
-from fxhooks.tracing.values.containers import Containers
 from fxhooks.tracing.values.knowledge import UNKNOWN, Knowledge
 from fxhooks.tracing.values.proxies import Value
+from fxhooks.tracing.values.recorder import Recorder
 
 Variable = contextvars.ContextVar[Any]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Setting:
     variable: Variable
     value: object
+    branches: int  # how many the trace had passed when it was set
     opened: Value | None = None  # None if the graph cannot make the value
     container: Value | None = None  # its example is what hooks and leaves change
-    branches: int = 0  # how many the trace had passed when it was set
     is_needed: bool = False
 
 
@@ -40,11 +40,12 @@ class ContextVariables:
     and is erased otherwise.
     """
 
-    def __init__(self, containers: Containers) -> None:
-        self.builder = containers.builder
-        self.session = containers.builder.session
-        self.decisions = containers.decisions
-        self.containers = containers
+    def __init__(self, recorder: Recorder) -> None:
+        self.session = recorder.session
+        self.builder = recorder.builder
+        self.branching = recorder.decisions.branching
+        self.operands = recorder.operands
+        self.containers = recorder.containers
         self._outside = dict(contextvars.copy_context())
         self._open: list[_Setting] = []
 
@@ -54,11 +55,10 @@ class ContextVariables:
     def is_from_outside(self, variable: Variable) -> bool:
         return variable.get(UNKNOWN) is self._outside.get(variable, UNKNOWN)
 
-    def examples(self) -> Variables:
+    def examples(self) -> dict[Variable, object]:
+        """What a leaf that runs on examples must find in each variable."""
         return {
-            each.variable: each.container.fx_known.value
-            if each.container is not None
-            else each.value
+            each.variable: each.value if each.container is None else each.container.fx_known.value
             for each in self._open
         }
 
@@ -66,10 +66,8 @@ class ContextVariables:
         """Add a node for each variable that the model has set since the last call of a module."""
         in_graph = self._outside | {each.variable: each.value for each in self._open}
         for variable, value in sorted(contextvars.copy_context().items(), key=lambda i: i[0].name):
-            before = in_graph.get(variable)
-            if value is not before and not (
-                _is_empty(value) and self.decisions.log.ask(lambda: _is_empty(before))  # noqa: B023
-            ):
+            was_empty = partial(_is_empty, before := in_graph.get(variable))
+            if value is not before and not (_is_empty(value) and self.session.log.ask(was_empty)):
                 self._set(variable, value)
 
     def require(self) -> None:
@@ -77,65 +75,59 @@ class ContextVariables:
         self.catch_up()
         for each in self._open:
             if each.opened is None or self._was_left_out(each):
-                reason = (
-                    f"it sets the context variable {each.variable.name!r} round a hook or a leaf"
-                )
-                self.session.fail(Cause.SETTING, reason)
+                self._refuse("sets", each.variable)
             each.is_needed = True
+
+    def _refuse(self, verb: str, variable: Variable) -> None:
+        reason = f"it {verb} the context variable {variable.name!r} round a hook or a leaf"
+        self.session.fail(Cause.SETTING, reason)
 
     def _was_left_out(self, setting: _Setting) -> bool:
         """Whether the graph that has run up to a branch here did without this setting."""
-        has_branched = self.decisions.branching.count > setting.branches
-        return has_branched and not (
-            setting.opened is not None and setting.opened.fx_known.is_known
-        )
+        was_handed_over = setting.opened is not None and setting.opened.fx_known.is_known
+        return self.branching.count > setting.branches and not was_handed_over
 
     def _set(self, variable: Variable, value: object) -> None:
-        builder, lower = self.builder, self.containers.operands.lower
-        setting = _Setting(variable, value, branches=self.decisions.branching.count)
-        builder.journal.append(self._open, setting)
-        failure = self.session.call.failure
+        setting, failure = (
+            _Setting(variable, value, self.branching.count),
+            self.session.call.failure,
+        )
+        self.session.journal.append(self._open, setting)
         try:
-            subject, given = lower((variable, value), True, [])
+            subject, given = self.operands.lower((variable, value), True, [])
         except Untraceable:
             self.session.call.failure = failure
             return
-        opened = builder.helper(modes.open_mode, "context_variable", subject, given)
-        setting.opened = builder.proxy(opened, Knowledge())
-        if id(value) in self.containers.operands.bindings:
-            setting.container = builder.proxy(
-                given, Knowledge(self.containers.examples_for(value, {}))
-            )
+        opened = self.builder.helper(modes.open_mode, "context_variable", subject, given)
+        setting.opened = self.builder.proxy(opened, Knowledge())
+        if id(value) in self.operands.bindings:
+            example = self.containers.examples_for(value, {})
+            setting.container = self.builder.proxy(given, Knowledge(example))
 
     def before_reset(self, variable: Variable) -> None:
         value = variable.get(UNKNOWN)
         found = [each for each in self._open if each.variable is variable and each.value is value]
         if not found:
             return
-        setting, before = found[-1], list(self._open)
-        self._open[:] = [each for each in before if each is not setting]
-        self.builder.journal.on_rollback(lambda: self._open.__setitem__(slice(None), before))
+        index = self._open.index(found[-1])
+        setting = self._open.pop(index)
+        self.session.journal.on_rollback(partial(self._open.insert, index, setting))
         if setting.opened is None:
             return
-        has_branched = self.decisions.branching.count > setting.branches
-        if self._was_left_out(setting) or not (setting.is_needed or has_branched):
-            erase(setting.opened.node)
-            return
-        if self._has_changed(value):
-            reason = f"it changes the context variable {variable.name!r} round a hook or a leaf"
-            self.session.fail(Cause.SETTING, reason)
+        is_needed = setting.is_needed or self.branching.count > setting.branches
+        if self._was_left_out(setting) or not is_needed:
+            return erase(setting.opened.node)
+        if not all(map(self._is_up_to_date, self.containers.mutable_in([value], nested=True))):
+            self._refuse("changes", variable)
         self.builder.helper(modes.close_mode, setting.opened.node)
-        if setting.container is not None:
-            known = setting.container.fx_known
-            example = self.decisions.log.ask(lambda: known.value, sketch)
+        if (container := setting.container) is not None:
+            example = self.session.log.ask(lambda: container.fx_known.value, sketch)
             self.containers.absorb([value], self.containers.paired(value, example))
 
-    def _has_changed(self, value: object) -> bool:
-        bindings = self.containers.operands.bindings
-        return not all(
-            id(each) in bindings and same_parts(bindings[id(each)].parts, structures.parts(each))
-            for each in self.containers.mutable_in([value], nested=True)
-        )
+    def _is_up_to_date(self, container: object) -> bool:
+        """Whether the graph's twin of a container holds what the container does."""
+        binding = self.operands.bindings.get(id(container))
+        return binding is not None and same_parts(binding.parts, structures.parts(container))
 
 
 def _is_empty(value: object) -> bool:

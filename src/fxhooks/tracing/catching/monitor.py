@@ -3,11 +3,11 @@
 import contextlib
 import contextvars
 import inspect
+import logging
 import os
 import random
 import sys
-from types import BuiltinFunctionType, FrameType, ModuleType
-from typing import Any
+from types import BuiltinFunctionType, CodeType, FrameType, ModuleType
 
 import torch
 from torch import compiler
@@ -15,26 +15,25 @@ from torch import compiler
 from fxhooks.assumptions.facts import ENVIRONMENT, NOT_COMPILED, AmbientFact, GlobalFact, ResultOf
 from fxhooks.compat import fx_internals
 from fxhooks.objects import patterns, structures
-from fxhooks.tracing.catching.builtins import Builtins
 from fxhooks.tracing.catching.context_variables import ContextVariables
-from fxhooks.tracing.catching.functions import Functions, OperationMode, is_autograd_apply
-from fxhooks.tracing.catching.regions import Regions
-from fxhooks.tracing.catching.surroundings import Globals, Surroundings
-from fxhooks.tracing.catching.variables import Reach, Variables
+from fxhooks.tracing.catching.functions import Functions, is_autograd_apply
+from fxhooks.tracing.catching.regions import Regions, origin_of_generator
+from fxhooks.tracing.catching.surroundings import Surroundings
+from fxhooks.tracing.catching.variables import Reach
 from fxhooks.tracing.cpython import bytecode, frames, purity
 from fxhooks.tracing.cpython.frames import Origin
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.cpython.purity import CallIntoC
-from fxhooks.tracing.examples.watcher import CannotTry, Entry
+from fxhooks.tracing.examples.evaluation import OperationMode
+from fxhooks.tracing.examples.sandbox import CannotTry
 from fxhooks.tracing.failures import Cause
-from fxhooks.tracing.rules import Treatment
+from fxhooks.tracing.options import AnyFunction
 from fxhooks.tracing.values import handlers
+from fxhooks.tracing.values.recorder import Recorder
 
 _READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
-_ASKS_FOR_A_COMPILER = [
-    each.__code__
-    for each in (compiler.is_compiling, compiler.is_dynamo_compiling, compiler.is_exporting)
-]
+_QUESTIONS = (compiler.is_compiling, compiler.is_dynamo_compiling, compiler.is_exporting)
+_ASKS_FOR_A_COMPILER = [each.__code__ for each in _QUESTIONS]
 _ALL_OFFSETS = [range(sys.maxsize)]
 # They do nothing themselves, so the code that they run is traced like any other.
 _TRANSPARENT = (contextlib.nullcontext, contextlib.ExitStack, contextlib.closing)
@@ -49,219 +48,191 @@ class Monitor:
     while a leaf runs on example values, ``CannotTry`` ends that run before the call is made.
     """
 
-    def __init__(self, recorder: Any, *parts: Any) -> None:
-        identity = recorder
-        if not parts:
-            session, identity = recorder.session, recorder.identity
-            substitutes, patcher = recorder.operands.substitutes, session.patcher
-            shared = session.watcher, session.ledger, session.plan
-            regions = Regions(recorder.builder, recorder.operands, recorder.containers, patcher)
-            autowrap = session.options.autowrap
-            self.functions = Functions(recorder, regions, substitutes, patcher, *shared, autowrap)
-            outside = Variables(session, substitutes, *shared)
-            builtins = Builtins(recorder, outside, session.options.admits_to_tracing).by_name()
-            found = Surroundings(self.functions, outside, builtins, patcher)
-            parts = found, regions, ContextVariables(recorder.containers)
-            recorder.evaluator.context_variables = parts[2].examples
-            session.listener, self.recorder = self, recorder
-        surroundings, regions, context_variables = parts
-        self.session = surroundings.session
-        self.variables = surroundings.variables
-        self.watcher = surroundings.watcher
-        self.ledger = self.variables.ledger
-        self.identity = identity
-        self.surroundings = surroundings
-        self.regions = regions
-        self.context_variables = context_variables
-        self._met: dict[int, tuple[object, Globals]] = {}
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.session = recorder.session
+        self.regions = Regions(recorder)
+        self.functions = Functions(self.regions)
+        self.surroundings = Surroundings(self.functions)
+        self.variables = self.surroundings.variables
+        self.context_variables = ContextVariables(recorder)
+        self._met: dict[int, tuple[CodeType, Reach]] = {}  # holding the code keeps its id in use
+        recorder.evaluator.context_variables = self.context_variables.examples
+        self.session.listener = self
 
-    def install(self, stack: contextlib.ExitStack, record_checkpoint: Any) -> None:
-        stack.callback(self.regions.close_all)
-        self.functions.handlers[Treatment.CHECKPOINT] = record_checkpoint
-        self.recorder.evaluator.install(self.session.patcher)
-        self.functions.install()
-        stack.enter_context(OperationMode(self.recorder))
-
-    def forget_unwound_frames(self) -> None:
-        self.surroundings.forget_unwound_frames()
+    def install(self, stack: contextlib.ExitStack, record_checkpoint: AnyFunction) -> None:
+        """Make the patches for the rules, and open the modes that ``stack`` is to close."""
+        stack.enter_context(self.regions.installed())
+        self.functions.install(record_checkpoint)
+        self.recorder.evaluator.install()
+        stack.enter_context(OperationMode(self.session, self.recorder.torch_function))
 
     def on_error(self, error: Exception) -> None:
         reason = f"the tracer could not follow it ({type(error).__name__}: {error})"
         self.session.flag(Cause.UNSUPPORTED, reason)
 
     def on_call(self, frame: FrameType, origin: Origin, phase: Phase) -> None:
-        code, functions = frame.f_code, self.session.functions
+        code, session = frame.f_code, self.session
         if id(code) not in self._met:
-            functions.meet(frame)
-            self.watcher.note_code(code)
-            self._met[id(code)] = code, Globals(Reach())
-            if origin >= Origin.TORCH:
-                self._met[id(code)] = code, self.surroundings.of_function(frame, origin)
-        found = self._met[id(code)][1]
-        self.variables.use(found.reach, phase)
+            session.functions.meet(frame)
+            if origin is not Origin.TORCH:
+                session.watcher.note_code(code)
+            self._met[id(code)] = code, self.surroundings.of_function(frame, origin)
+        self.variables.use(self._met[id(code)][1], phase)
         if origin > Origin.TORCH:
-            self.surroundings.on_start(frame, found, phase)
-            if code.co_freevars and not functions.is_local(code):
+            session.interrupts.deliver()
+            if code.co_freevars and not session.functions.is_local(code):
                 self.variables.use(self.surroundings.of_closure(frame, origin), phase)
-        if code in _ASKS_FOR_A_COMPILER and frame.f_back and frames.is_the_models(frame.f_back):
-            self.ledger.assume_ambient(NOT_COMPILED)
-        is_a_writer = origin >= Origin.TORCH and purity.writes_unreported(code)
-        if phase is not Phase.TRACING:
-            if is_a_writer or (origin > Origin.TORCH and self.watcher.names_a_foreign_part(code)):
+        elif code in _ASKS_FOR_A_COMPILER and frames.is_the_models(frame.f_back or frame):
+            session.ledger.assume_ambient(NOT_COMPILED)
+        if phase is Phase.TRACING:
+            self._on_traced_call(frame, origin)
+        elif origin >= Origin.TORCH:
+            named = (*code.co_names, *code.co_consts) if origin > Origin.TORCH else ()
+            if purity.writes_unreported(code) or not session.watcher.unshared.isdisjoint(named):
                 raise CannotTry
-            return
-        if is_a_writer:
-            failure = self.session.flag(Cause.EFFECT, "it may write to a file from C")
-            failure.needs_own_forward = True
-            raise failure
-        if code in fx_internals.ASKS_FOR_FX and frames.is_the_models(frame.f_back or frame):
-            self.ledger.has_guessed |= fx_internals.is_fx_tracing()
-        if code is _READ_ENVIRONMENT:
-            key = frame.f_locals["key"]
-            self.ledger.assume_ambient(AmbientFact(ENVIRONMENT, (key,), os.environ.get(key)))
-        elif code.co_name in ("__enter__", "__exit__") and code.co_argcount and frame.f_back:
-            self._on_context(frame, frame.f_back, origin)
-        if origin > Origin.TORCH and (spans := bytecode.scan(code).recovering):
-            self.session.call.recovering[frame] = spans
-            for name, value in found.reach.not_understood:
-                if isinstance(value, list | dict | set):  # code in C rejects what stands in for it
-                    self.session.flag(Cause.UNSUPPORTED, f"it catches errors, and changes {name}")
-        if origin >= Origin.TORCH:
-            self.identity.check_locals(frame)
-            if unknown := bytecode.scan(code).unknown:
-                reason = f"it has the instruction {unknown[0]}, which this release does not know"
-                self.session.flag(Cause.UNSUPPORTED, reason).needs_own_forward = True
-        if origin > Origin.TORCH:
-            self.variables.refuse_hidden_state(code)
-        if (
-            origin > Origin.TORCH
-            and self.session.can_keep_whole
-            and bytecode.scan(code).compares_items
-        ):
-            self.session.flag(Cause.UNSUPPORTED, "it tests the identity of an item of a container")
+        self.surroundings.on_start(frame, phase)  # last: a call that is aborted has no `on_return`
 
-    def on_return(self, frame: FrameType, result: object, phase: Phase) -> None:
+    def _on_traced_call(self, frame: FrameType, origin: Origin) -> None:
+        code, session, caller = frame.f_code, self.session, frame.f_back or frame
+        if code in fx_internals.ASKS_FOR_FX and frames.is_the_models(caller):
+            session.ledger.has_guessed |= fx_internals.is_fx_tracing()
+        elif code is _READ_ENVIRONMENT:
+            key = frame.f_locals["key"]
+            session.ledger.assume_ambient(AmbientFact(ENVIRONMENT, (key,), os.environ.get(key)))
+        elif code.co_name in ("__enter__", "__exit__") and code.co_argcount:
+            self._on_context(frame, caller, origin)
+        if origin < Origin.TORCH:
+            return
+        scan = bytecode.scan(code)
+        if purity.writes_unreported(code):
+            session.fail(Cause.EFFECT, "it may write to a file from C", needs_own_forward=True)
+        self.recorder.identity.check_locals(frame)
+        if scan.unknown:
+            reason = f"it has the instruction {scan.unknown[0]}, which this release does not know"
+            session.flag(Cause.UNSUPPORTED, reason, needs_own_forward=True)
+        if origin is Origin.TORCH:
+            return
+        self.variables.refuse_hidden_state(code)
+        if scan.compares_items and session.can_keep_whole:
+            session.flag(Cause.UNSUPPORTED, "it tests the identity of an item of a container")
+        if scan.recovering:
+            session.call.recovering[frame] = scan.recovering
+            for name, value in self._met[id(code)][1].not_understood.items():
+                if isinstance(value, list | dict | set):  # code in C rejects what stands in for it
+                    session.flag(Cause.UNSUPPORTED, f"it catches errors, and changes `{name}`")
+
+    def on_return(self, frame: FrameType, result: object, origin: Origin, phase: Phase) -> None:
+        code, caller = frame.f_code, frame.f_back or frame
         self.surroundings.on_end(frame)
         if phase is not Phase.TRACING:
             return
         # A generator under contextmanager waits inside its `try` while the block runs.
-        if not frame.f_code.co_flags & inspect.CO_GENERATOR or not _is_at_a_yield(frame):
+        if not code.co_flags & inspect.CO_GENERATOR or not _is_at_a_yield(frame):
             self.session.call.recovering.pop(frame, None)
-        if frames.origin_of(frame.f_code.co_filename) >= Origin.TORCH:
-            self.identity.check_locals(frame)
-            self.identity.check_returned(result, frame.f_back)
-        if frames.origin_of(frame.f_code.co_filename) is Origin.TORCH and frame.f_back:
-            # As `set_fastpath_enabled` does. The model may set it back before anything else looks.
-            assigned = self._met[id(frame.f_code)][1].reach.entries
-            if assigned and frames.is_the_models(frame.f_back) and any(map(Entry.settle, assigned)):
-                handlers.refuse_setting(self.session, frame.f_code.co_name)
+        if origin >= Origin.TORCH:
+            self.recorder.identity.check_locals(frame)
+            self.recorder.identity.check_returned(result, caller)
+        # As `set_fastpath_enabled` does. The model may set it back before anything else looks.
+        assigned = self._met[id(code)][1].entries if origin is Origin.TORCH else ()
+        if assigned and frames.is_the_models(caller) and any(each.settle() for each in assigned):
+            handlers.refuse_setting(self.session, code.co_name)
 
     def _on_context(self, frame: FrameType, caller: FrameType, origin: Origin) -> None:
+        """``frame`` runs the ``__enter__`` or the ``__exit__`` of a context manager in Python."""
         context = frame.f_locals[frame.f_code.co_varnames[0]]
         if isinstance(context, _TRANSPARENT) or self.regions.understands(context):
             return
-        generator = getattr(context, "gen", None)
-        if inspect.isgenerator(generator):
-            origin = frames.origin_of(generator.gi_code.co_filename)
+        is_entering, made_by = frame.f_code.co_name == "__enter__", origin_of_generator(context)
+        is_a_librarys = (made_by or origin) <= Origin.TORCH
         leave = getattr(type(context).__exit__, "__code__", None)
-        may_swallow = generator is None and leave and bytecode.scan(leave).may_return_true
+        may_swallow = not made_by and leave and bytecode.scan(leave).may_return_true
         if may_swallow and (origin > Origin.TORCH or isinstance(context, contextlib.suppress)):
-            if frame.f_code.co_name == "__enter__":
+            if is_entering:
                 self.session.call.recovering[caller] = _ALL_OFFSETS
             elif not bytecode.scan(caller.f_code).recovering:
                 self.session.call.recovering.pop(caller, None)
-            return
-        if (
-            frames.enters_for_the_model(caller)
-            and origin in (Origin.PYTHON, Origin.TORCH)
-            and frame.f_code.co_name == "__enter__"
-        ):
-            name = getattr(generator, "__name__", type(context).__name__)
-            failure = self.session.flag(Cause.EFFECT, f"it enters the context manager {name}")
-            failure.opaque = type(context)
-            raise failure
+        elif is_entering and is_a_librarys and frames.enters_for_the_model(caller):
+            name = context.gen.__name__ if made_by else type(context).__name__
+            reason = f"it enters the context manager {name}"
+            self.session.fail(Cause.EFFECT, reason, opaque=type(context))
 
     def on_builtin(self, frame: FrameType, builtin: BuiltinFunctionType, phase: Phase) -> None:
-        owner = builtin.__self__
-        self.identity.is_in_isinstance = builtin.__name__ in ("isinstance", "_abc_instancecheck")
-        self.watcher.note_builtin(builtin)
-        if isinstance(owner, random.Random | torch.Generator):
-            self.watcher.watch(owner, "a random generator")
-        kind, name = purity.classify(builtin), builtin.__name__
-        if builtin is globals and (phase is Phase.EVALUATING or not self.session.can_keep_whole):
+        session, owner, name = self.session, builtin.__self__, builtin.__name__
+        self.recorder.identity.is_in_isinstance = name in ("isinstance", "_abc_instancecheck")
+        session.watcher.note_builtin(builtin)
+        if isinstance(owner, (random.Random, torch.Generator)):
+            session.watcher.watch(owner, "a random generator")
+        kind, is_lock = purity.classify(builtin), isinstance(owner, purity.LOCKS)
+        if builtin is globals and (phase is Phase.EVALUATING or not session.can_keep_whole):
             self._use_globals_named_in(frame, phase)
         elif phase is Phase.EVALUATING:
             if self._cannot_be_tried(builtin, kind, frame):
                 raise CannotTry
         elif isinstance(owner, contextvars.ContextVar):
             self._on_context_variable(owner, name)
-        elif isinstance(owner, purity.LOCKS) and frame.f_globals.get("__name__") == "logging":
-            pass  # it guards the table of loggers, and none of the model's code
-        elif isinstance(owner, torch.device):
-            pass  # as a context it is a function mode, which hands each operation the device
-        elif name == "__exit__" or (name == "release" and isinstance(owner, purity.LOCKS)):
+        elif type(owner) is torch.device or (is_lock and frame.f_globals is vars(logging)):
+            # As a context, a device is a function mode, which hands each operation the device. And
+            # the lock of `logging` guards the table of loggers, and none of the model's code.
+            pass
+        elif name == "__exit__" or (name == "release" and is_lock):
             # Only the end of such a block is reported. That must still run, to free the lock.
-            failure = self.session.flag(Cause.HANDLER, f"it enters a {type(owner).__name__}")
-            failure.opaque = owner if id(owner) in self.watcher.sources else None
+            opaque = owner if id(owner) in session.watcher.sources else None
+            session.flag(Cause.HANDLER, f"it enters a {type(owner).__name__}", opaque=opaque)
         elif kind is CallIntoC.SETTER:
-            raise handlers.refuse_setting(self.session, name)
+            raise handlers.refuse_setting(session, name)
         elif kind is CallIntoC.GETTER and self._assume_setting(builtin):
             pass
         elif kind is not CallIntoC.PURE or is_autograd_apply(builtin):
             reason = f"it calls {name}(), which may not do the same at each call"
-            failure = self.session.flag(Cause.EFFECT, reason)
             # In the root, the next pass makes a node of the call, or of each use of the object.
-            is_method = not isinstance(owner, ModuleType | None)
-            failure.opaque, failure.needs_own_forward = owner if is_method else builtin, True
-            raise failure
+            opaque = builtin if isinstance(owner, ModuleType | None) else owner
+            session.fail(Cause.EFFECT, reason, opaque=opaque, needs_own_forward=True)
 
     def _cannot_be_tried(
-        self, builtin: BuiltinFunctionType, kind: CallIntoC, frame: FrameType
+        self, call: BuiltinFunctionType, kind: CallIntoC, frame: FrameType
     ) -> bool:
-        owner = builtin.__self__
+        owner, watcher = call.__self__, self.session.watcher
         if isinstance(owner, purity.LOCKS):  # a run that is cut short would leave it locked
-            return builtin.__name__ in ("acquire", "release") and frames.is_the_models(frame)
-        if (
-            kind is CallIntoC.UNKNOWN
-        ):  # a method of something that was there before, and is not watched
-            is_old = id(owner) in self.watcher.sources and not isinstance(owner, type | ModuleType)
-            return is_old and id(owner) not in self.watcher.entries
-        return kind is CallIntoC.IRREVERSIBLE and purity.is_irreversible(builtin, frame)
+            return call.__name__ in ("acquire", "release") and frames.is_the_models(frame)
+        if kind is CallIntoC.UNKNOWN:  # it must not change what was there before and is not watched
+            is_old = id(owner) in watcher.sources and not isinstance(owner, type | ModuleType)
+            return is_old and id(owner) not in watcher.entries
+        return kind is CallIntoC.IRREVERSIBLE and purity.is_irreversible(call, frame)
 
     def _on_context_variable(self, variable: contextvars.ContextVar[object], method: str) -> None:
         if method == "reset":
             self.context_variables.before_reset(variable)
         elif method == "get" and self.context_variables.is_from_outside(variable):
-            namespace = ResultOf(structures.current_value, (variable,), {}, variable.name)
-            reach = Reach()
-            self.variables.add(reach, namespace, variable.name, Origin.USER, None)
+            reach, call = (
+                Reach(),
+                ResultOf(structures.current_value, (variable,), {}, variable.name),
+            )
+            self.variables.add(reach, call, variable.name, Origin.USER)
             self.variables.use(reach, Phase.TRACING)
 
     def _use_globals_named_in(self, frame: FrameType, phase: Phase) -> None:
         """For ``globals()["name"]`` in the root or a leaf. An attribute may hold the name too."""
-        code, reach = frame.f_code, Reach()
-        named = [*code.co_consts, *vars(self.session.call.module).values()]
-        for name in {each for each in named if isinstance(each, str)} & frame.f_globals.keys():
-            self.variables.add(reach, frame.f_globals, name, Origin.USER, code)
-        scan = bytecode.scan(code)
-        for name in named if scan.stored or scan.stores_anywhere else ():
-            if isinstance(name, str):
-                reach.entries.append(self.watcher.watch_variable(frame.f_globals, name))
+        code, reach, scan = frame.f_code, Reach(), bytecode.scan(frame.f_code)
+        for name in (*code.co_consts, *vars(self.session.call.module).values()):
+            if isinstance(name, str) and name in frame.f_globals:
+                self.variables.add(reach, frame.f_globals, name, Origin.USER, code)
+            if isinstance(name, str) and (scan.stored or scan.stores_anywhere):
+                reach.entries.append(self.session.watcher.watch_variable(frame.f_globals, name))
         self.variables.use(reach, phase)
 
     def _assume_setting(self, getter: BuiltinFunctionType) -> bool:
         """Have the entry check ask the same question; say whether that is possible."""
         try:
-            answer = getter()
+            answer, name = getter(), getter.__name__
         except Exception as error:  # any other error is about to meet the model's own call too
             return not isinstance(error, TypeError)  # it needs arguments, which are not reported
         if not isinstance(answer, structures.ATOMS):
             return False
-        if self.regions.switches and any(w in getter.__name__ for w in ("grad", "autocast")):
-            self.session.fail(Cause.VARIES, f"it asks {getter.__name__}() inside a region")
-        namespace = ResultOf(getter, (), {}, f"{getter.__name__}()")
-        fact = GlobalFact(namespace, getter.__name__, patterns.Equal(answer), True)
-        self.ledger.assume_variable(fact)
+        if self.regions.switches and ("grad" in name or "autocast" in name):
+            self.session.fail(Cause.VARIES, f"it asks {name}() inside a region")
+        call = ResultOf(getter, (), {}, f"{name}()")
+        self.session.ledger.assume_variable(GlobalFact(call, name, patterns.Equal(answer), True))
         return True
 
 

@@ -1,21 +1,18 @@
 """What a function does that no proxy can notice, read from its bytecode."""
 
 import bisect
-import dataclasses
 import enum
 import functools
-from collections import defaultdict
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from types import CodeType
 
 from fxhooks.tracing.cpython import instructions
-from fxhooks.tracing.cpython.instructions import Step
+from fxhooks.tracing.cpython.instructions import CALLS, COPIES, Step
 
-_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX", "CALL_METHOD")
 _AUGMENTED = range(13, 26)  # from Python 3.11, arguments of BINARY_OP
 _SUBSCRIPT = 26  # from Python 3.14, an argument of BINARY_OP
-_COPIES = ("COPY", "DUP_TOP")
-_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_MAX_SCANS = 4096
 
 
 class Test(enum.Flag):
@@ -28,52 +25,130 @@ class Test(enum.Flag):
     STRUCTURE = enum.auto()  # `match x: case [a, b]`
 
 
-@dataclasses.dataclass
 class Scan:
     """The static analysis of one code object. It is cached, and must not be changed once made.
 
     An *offset* is a position in the bytecode, as ``frame.f_lasti`` gives. An *index* is a position
     in ``steps``, where one instruction may have become several steps.
+
+    Attributes:
+        unknown: the opcodes of a newer Python that the code has.
+        stored: the globals, attributes and constant keys that it assigns to.
+        stores_anywhere: whether it assigns to an item whose key is computed.
+        augments: the offset of each ``+=`` or its like that could extend a list.
+        called: the globals and attributes that it calls.
+        used_as_values: those that it loads for more than a call of them or of their methods, or an
+            ``isinstance`` test.
+        tests: all the tests that it makes. ``locals_tested`` has them by variable.
+        compares_items: whether it tests ``values[0] is x``, where no proxy is made to check.
+        recovering: the offsets in each ``try`` whose handler does more than pass the error on.
+        cleanup_lines: the lines in a ``finally`` that do some work.
     """
 
-    steps: list[Step]
-    offsets: list[int]
-    globals_read: set[str] = dataclasses.field(default_factory=set)
-    globals_written: set[str] = dataclasses.field(default_factory=set)
-    called: set[str] = dataclasses.field(default_factory=set)  # globals and attributes
-    # Those that are used otherwise than by calling them, their methods, or isinstance() on them
-    used_as_values: set[str] = dataclasses.field(default_factory=set)
-    nonlocal_writes: set[str] = dataclasses.field(default_factory=set)
-    imports: set[str] = dataclasses.field(default_factory=set)
-    stored: set[object] = dataclasses.field(default_factory=set)  # attributes and constant keys
-    stores_anywhere: bool = False  # it assigns to an item whose key is computed
-    augments: set[int] = dataclasses.field(default_factory=set)  # offsets of `+=` and its like
-    callees: set[int] = dataclasses.field(default_factory=set)  # indices of steps
-    owners_of_callees: set[int] = dataclasses.field(default_factory=set)
-    results_tested: dict[int, Test] = dataclasses.field(default_factory=dict)  # by step
-    locals_tested: dict[str, Test] = dataclasses.field(default_factory=dict)
-    tests: Test = Test.NOTHING  # all that it makes
-    compares_items: bool = False  # `values[0] is x`, where no proxy is made that could be checked
-    matches_classes: bool = False
-    may_return_true: bool = False
-    unknown: list[str] = dataclasses.field(default_factory=list)  # opcodes of a newer Python
-    recovering: list[range] = dataclasses.field(default_factory=list)  # offsets in a `try`
-    cleanup_lines: set[int] = dataclasses.field(default_factory=set)  # those in a `finally`
+    def __init__(self, code: CodeType) -> None:
+        self.code, self.steps = code, instructions.steps_of(code)
+        self._offsets = [step.offset for step in self.steps]
+        self.unknown = sorted(self._names("UNKNOWN"))
+        self.globals_read = self._names("LOAD_GLOBAL", "LOAD_NAME")  # the second is in `eval`
+        self.globals_written = self._names("STORE_GLOBAL", "DELETE_GLOBAL")
+        self.nonlocal_writes = self._names("STORE").intersection(code.co_freevars)
+        self.imports = self._names("IMPORT_NAME")
+        self.matches_classes = bool(self._names("MATCH_CLASS"))
+        self.may_return_true = any(map(_may_return_true, self.steps))
+        self.augments = {step.offset for step in self.steps if _may_extend_a_list(step)}
+        writes = self._named("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
+        keys = {_constant_text(key) for step in writes for key in step.stack[-1] or [step]}
+        self.stored = (
+            self.globals_written | self._names("STORE_ATTR", "DELETE_ATTR") | keys - {None}
+        )
+        self.stores_anywhere = None in keys
+        self._find_calls()
+        self._find_tests()
+        self._find_handlers()
+        self.needs_identity = Test.OBJECT in self.tests or "id" in self.globals_read
 
-    @property
-    def needs_identity(self) -> bool:
-        return Test.OBJECT in self.tests or "id" in self.globals_read
+    def _named(self, *opnames: str) -> list[Step]:
+        return [step for step in self.steps if step.name in opnames]
+
+    def _names(self, *opnames: str) -> set[str]:
+        return {str(step.value) for step in self._named(*opnames)}
+
+    def _find_calls(self) -> None:
+        callees = {each for step in self.steps for each in step.callee}
+        owners = {each for step in callees if step.name in _ATTRIBUTES for each in step.stack[-1]}
+        self._only_called = callees | owners
+        harmless = set(self._only_called)
+        for index, step in enumerate(self.steps):
+            for callee in (each for each in step.callee if each.value == "isinstance"):
+                given = self.steps[self._index(callee.offset) : index]
+                is_union = any(each.name in ("BINARY_OP", "BINARY_OR") for each in given)
+                harmless.update(() if is_union else given)
+        loads = self._named("LOAD_GLOBAL", "IMPORT_FROM", *_ATTRIBUTES)
+        self.called = {str(step.value) for step in loads if step in callees}
+        self.used_as_values = {str(step.value) for step in loads if step not in harmless}
+
+    def _find_tests(self) -> None:
+        self.tests, self.compares_items = Test.NOTHING, False
+        self.locals_tested: dict[str, Test] = {}
+        self._results_tested: dict[Step, Test] = {}
+        for step in self._named("MATCH_SEQUENCE", "MATCH_MAPPING"):
+            self._note_test(step.stack[-1], Test.STRUCTURE)
+        for step in self._named("IS_OP"):
+            operands = step.stack[-2] | step.stack[-1]
+            sides = (side for side in step.stack[-2:] if len(side) == 1)
+            constants = [each.value for (each,) in sides if each.name == "LOAD_CONST"]
+            test = Test.OBJECT if not constants else Test.NONE if None in constants else Test.FLAG
+            self._note_test(operands, test)
+            kinds = {"ITEM" if _is_subscript(each) else each.name for each in operands}
+            self.compares_items |= kinds in ({"ITEM"}, {"ITEM", "LOCAL"})
+        for step in reversed(self._named("STORE")):  # `y = x` passes the tests of `y` on to `x`
+            if step.value in self.locals_tested:
+                self._note_test(step.stack[-1], self.locals_tested[str(step.value)])
+
+    def _note_test(self, operands: frozenset[Step], test: Test) -> None:
+        self.tests |= test
+        for step in operands:
+            self._results_tested[step] = self._results_tested.get(step, test) | test
+            if step.name in ("LOCAL", "STORE"):
+                name = str(step.value)
+                self.locals_tested[name] = self.locals_tested.get(name, test) | test
+
+    def _find_handlers(self) -> None:
+        self.recovering: list[range] = []
+        self.cleanup_lines: set[int] = set()
+        # The lines of a `finally` are compiled twice, so they are on the usual path too.
+        usual = {step.line for step in self._reachable(0)}
+        ends = (pair for pair in pairwise(self.steps) if pair[0].name == "POP_EXCEPT")
+        carry_on = {end for end, after in ends if after.name != "RERAISE"}
+        for span, handler in instructions.handlers_of(self.code, self.steps):
+            body = self._reachable(handler)
+            names = [step.name for step in body]
+            if "WITH_EXCEPT_START" in names:
+                continue
+            own_steps = (step for step in body if step.line not in usual)
+            if carry_on.intersection(body) or any(map(self._has_effect, own_steps)):
+                self.recovering.append(span)
+            elif "RERAISE" in names and not any("EXC_MATCH" in name for name in names):
+                works = ("STORE_ATTR", "STORE_SUBSCR", "BINARY_OP", *CALLS)
+                self.cleanup_lines.update(step.line for step in body if step.name in works)
+
+    def _has_effect(self, step: Step) -> bool:
+        is_store = step.name in ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL")
+        raises_another = step.name == "RAISE_VARARGS" and step.value != 0
+        return is_store or raises_another or self.discarded_call(step.offset) is not None
 
     def _index(self, offset: int) -> int:
-        return max(bisect.bisect_right(self.offsets, offset) - 1, 0)
+        return max(bisect.bisect_right(self._offsets, offset) - 1, 0)
+
+    def _reachable(self, offset: int) -> list[Step]:
+        return [self.steps[index] for index in instructions.reachable(self.steps, offset)]
 
     def step_at(self, offset: int) -> Step:
         return self.steps[self._index(offset)]
 
     def is_callee(self, offset: int) -> bool:
         """Whether the instruction at ``offset`` loads something only to call it or its method."""
-        index = self._index(offset)
-        return index in self.callees or index in self.owners_of_callees
+        return self.step_at(offset) in self._only_called
 
     def formats_for(self, offset: int, callee: str) -> bool:
         """Whether the instruction fills an f-string, in a statement that names ``callee``."""
@@ -85,16 +160,8 @@ class Scan:
     def discarded_call(self, offset: int) -> str | None:
         """The name of the callee, if the instruction is a call whose result is dropped at once."""
         index = self._index(offset)
-        if self.steps[index].name not in _CALLS or self.steps[index + 1].name != "POP_TOP":
-            return None
-        return str(self.steps[instructions.callee_of(self.steps, index)].value)
-
-    def may_read_later(self, variable: str, offset: int) -> bool:
-        """Whether some path from the instruction at ``offset`` loads a local variable."""
-        later = (
-            self.steps[i] for i in instructions.reachable(self.steps, self.step_at(offset).offset)
-        )
-        return any(step.name == "LOCAL" and step.value == variable for step in later)
+        names = sorted(str(each.value) for each in self.steps[index].callee)
+        return names[0] if names and self.steps[index + 1].name == "POP_TOP" else None
 
     def loop_headers(self, offset: int) -> list[int]:
         """The indices of the steps that made the iterator of each ``for`` loop round ``offset``."""
@@ -106,6 +173,7 @@ class Scan:
                     found.append(index)
         return found
 
+    @functools.lru_cache(_MAX_SCANS)  # noqa: B019 - scans are cached anyway
     def still_to_read(self, offset: int) -> set[tuple[object, object]]:
         """The local variables that may be read from ``offset`` on, or that a loop is going over.
 
@@ -125,174 +193,42 @@ class Scan:
 
     def tests_on_result(self, offset: int) -> Test:
         """The tests that await the instruction's result, at once or in a variable."""
-        if not self.tests:
-            return Test.NOTHING
         index = self._index(offset)
-        found = self.results_tested.get(index, Test.NOTHING)
-        for step in self.steps[index + 1 :]:
+        found = self._results_tested.get(self.steps[index], Test.NOTHING)
+        for step in self.steps[index + 1 :] if self.tests else ():
             if step.name == "STORE":
                 found |= self.locals_tested.get(str(step.value), Test.NOTHING)
-            elif step.name not in (*_COPIES, "NOP", "UNPACK_SEQUENCE", "UNPACK_EX"):
+            elif step.name not in (*COPIES, "NOP", "UNPACK_SEQUENCE", "UNPACK_EX"):
                 break
         return found
 
 
+# By the id of the code, which each scan keeps alive. Equal code of two files is not the same code.
+_scans: dict[int, Scan] = {}
+
+
 def scan(code: CodeType) -> Scan:
-    return _scan(id(code), code)  # equal code from two files differs in what it refers to
+    if len(_scans) > _MAX_SCANS:
+        _scans.clear()
+    return _scans.get(id(code)) or _scans.setdefault(id(code), Scan(code))
 
 
-@functools.lru_cache(maxsize=4096)
-def _scan(_: int, code: CodeType) -> Scan:
-    steps = instructions.steps_of(code)
-    found = Scan(steps, [step.offset for step in steps])
-    _note_names(found, code)
-    _note_calls(found)
-    _note_tests(found)
-    _note_handlers(found, code)
-    return found
+def _constant_text(step: Step) -> object:
+    return step.value if step.name == "LOAD_CONST" and isinstance(step.value, str) else None
 
 
-def _note_names(found: Scan, code: CodeType) -> None:
-    for before, step in zip([found.steps[0], *found.steps], found.steps, strict=False):
-        name = str(step.value)
-        if step.name in ("LOAD_GLOBAL", "LOAD_NAME"):  # the second is in code that `eval` runs
-            found.globals_read.add(name)
-        elif step.name == "UNKNOWN":
-            found.unknown.append(name)
-        elif step.name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-            found.globals_written.add(name)
-            found.stored.add(name)
-        elif step.name == "STORE" and name in code.co_freevars:
-            found.nonlocal_writes.add(name)
-        elif step.name == "IMPORT_NAME":
-            found.imports.add(name)
-        elif step.name in ("STORE_ATTR", "DELETE_ATTR"):
-            found.stored.add(name)
-        elif step.name in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"):
-            if before.name == "LOAD_CONST" and isinstance(before.value, str):
-                found.stored.add(before.value)
-            else:
-                found.stores_anywhere = True
-        elif step.name.startswith("INPLACE_") or (
-            step.name == "BINARY_OP" and step.value in _AUGMENTED
-        ):
-            adds_a_number = before.name in _CONSTANTS and isinstance(before.value, int | float)
-            if not adds_a_number:  # `count += 1` extends no list
-                found.augments.add(step.offset)
-        elif step.name == "MATCH_CLASS":
-            found.matches_classes = True
-        elif step.name in ("RETURN_VALUE", "RETURN_CONST"):
-            returned = before if step.name == "RETURN_VALUE" else step
-            found.may_return_true |= "CONST" not in returned.name or bool(returned.value)
+def _may_return_true(step: Step) -> bool:
+    results = step.stack[-1] if step.name == "RETURN_VALUE" else {step}
+    is_false = results and all("CONST" in each.name and not each.value for each in results)
+    return step.name in ("RETURN_VALUE", "RETURN_CONST") and not is_false
 
 
-def _note_calls(found: Scan) -> None:
-    steps = found.steps
-    harmless: set[int] = set()
-    for index, step in enumerate(steps):
-        if step.name in _CALLS:
-            callee = instructions.callee_of(steps, index)
-            found.callees.add(callee)
-            given = range(callee + 1, index)
-            is_union = any(steps[each].name in ("BINARY_OP", "BINARY_OR") for each in given)
-            if steps[callee].value == "isinstance" and not is_union:
-                harmless.update(given)
-            if steps[callee].name in (
-                "LOAD_ATTR",
-                "LOAD_METHOD",
-            ):  # the `Tensor` of `Tensor.sum(x)`
-                found.owners_of_callees.add(callee - 1)
-    harmless |= found.owners_of_callees
-    for index, step in enumerate(steps):
-        if step.name in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"):
-            if index in found.callees:
-                found.called.add(str(step.value))
-            elif index not in harmless:
-                found.used_as_values.add(str(step.value))
-
-
-def _note_tests(found: Scan) -> None:
-    steps = found.steps
-    by_step: dict[int, Test] = defaultdict(lambda: Test.NOTHING)
-    for index, step in enumerate(steps):
-        if step.name == "IS_OP":
-            right = instructions.producer(steps, index, step.depth + 1)
-            left = instructions.producer(steps, right, step.depth)
-            constants = [steps[i].value for i in (left, right) if steps[i].name == "LOAD_CONST"]
-            test = Test.OBJECT if not constants else Test.NONE if None in constants else Test.FLAG
-            operands = [left, right]
-            kinds = {"ITEM" if _is_subscript(steps[i]) else steps[i].name for i in operands}
-            found.compares_items |= kinds in ({"ITEM"}, {"ITEM", "LOCAL"})
-        elif step.name in ("MATCH_SEQUENCE", "MATCH_MAPPING"):
-            test, operands = Test.STRUCTURE, [instructions.producer(steps, index, step.depth - 1)]
-        else:
-            continue
-        found.tests |= test
-        for operand in [*operands, *_other_branches(steps, operands)]:
-            by_step[_original(steps, operand)] |= test
-    found.results_tested = dict(by_step)
-    tested = found.locals_tested
-    for index, test in by_step.items():
-        if steps[index].name in ("LOCAL", "STORE"):
-            name = str(steps[index].value)
-            tested[name] = tested.get(name, Test.NOTHING) | test
-    for index, store in reversed(list(enumerate(steps))):
-        if store.name == "STORE" and store.value in tested:  # `y = x` passes the tests on to `x`
-            test = tested[str(store.value)]
-            branches = _other_branches(steps, [index - 1])
-            for branch in branches:
-                found.results_tested[branch] = by_step[branch] | test
-            for source in (steps[each] for each in (index - 1, *branches)):
-                if source.name == "LOCAL":
-                    tested[str(source.value)] = tested.get(str(source.value), Test.NOTHING) | test
-
-
-def _other_branches(steps: list[Step], operands: list[int]) -> list[int]:
-    """For the `b` of `a if flag else b`, the step that gives `a`."""
-    ends = {steps[index + 1].offset for index in operands}
-    jumps = (i for i, step in enumerate(steps) if step.target in ends and not step.falls_through)
-    return [index - 1 for index in jumps]
+def _may_extend_a_list(step: Step) -> bool:
+    is_augmented = step.name == "BINARY_OP" and step.value in _AUGMENTED
+    constants = ("LOAD_CONST", "LOAD_SMALL_INT")
+    numbers = (x.name in constants and isinstance(x.value, int | float) for x in step.stack[-1])
+    return (is_augmented or step.name.startswith("INPLACE_")) and not all(numbers)
 
 
 def _is_subscript(step: Step) -> bool:
     return step.name == "BINARY_SUBSCR" or (step.name == "BINARY_OP" and step.value == _SUBSCRIPT)
-
-
-def _original(steps: list[Step], index: int) -> int:
-    """A ``match`` tests copies of its subject, each after the jumps of the cases before it."""
-    depth = steps[index].depth
-    if steps[index].name in _COPIES:
-        depth -= 1
-    elif steps[index].name not in ("POP_TOP", "RETURN_VALUE") and steps[index].target is None:
-        return index
-    copies = [i for i in range(1, index + 1) if steps[i].name in _COPIES]
-    subjects = [
-        i - 1 for i in copies if steps[i - 1].depth == depth and steps[i - 1].target is None
-    ]
-    return next((i for i in reversed(subjects) if steps[i].name != "POP_TOP"), index)
-
-
-def _note_handlers(found: Scan, code: CodeType) -> None:
-    steps = found.steps
-    # The lines of a `finally` are compiled twice, so they are on the usual path too.
-    usual = {steps[index].line for index in instructions.reachable(steps, 0)}
-    for span, handlers in instructions.handlers_of(code, steps):
-        for handler in handlers:
-            body = instructions.reachable(steps, handler)
-            names = [steps[index].name for index in body]
-            if "WITH_EXCEPT_START" in names:
-                continue
-            if any(steps[i].name == "POP_EXCEPT" and steps[i + 1].name != "RERAISE" for i in body):
-                found.recovering.append(span)
-            elif any(_has_effect(found, i) and steps[i].line not in usual for i in body):
-                found.recovering.append(span)  # `except: undo(); raise`
-            elif "RERAISE" in names and not any("EXC_MATCH" in name for name in names):
-                works = ("STORE_ATTR", "STORE_SUBSCR", "BINARY_OP", *_CALLS)
-                found.cleanup_lines.update(steps[i].line for i in body if steps[i].name in works)
-
-
-def _has_effect(found: Scan, index: int) -> bool:
-    step = found.steps[index]
-    is_store = step.name in ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL")
-    raises_another = step.name == "RAISE_VARARGS" and step.value != 0
-    return is_store or raises_another or found.discarded_call(step.offset) is not None

@@ -2,18 +2,21 @@
 
 import enum
 import functools
+import inspect
 import linecache
 import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from types import FrameType, ModuleType
+from collections.abc import Callable
+from types import CodeType, FrameType, ModuleType
+from typing import Any
 
 import torch
 
 from fxhooks import errors
 from fxhooks.assumptions.facts import GENERATED
+from fxhooks.objects.nesting import Args, Kwargs
 
 
 class Origin(enum.IntEnum):
@@ -26,14 +29,15 @@ class Origin(enum.IntEnum):
     USER = enum.auto()
 
 
-_OURS = os.path.dirname(errors.__file__) + os.sep
+OURS, _TORCHS = Origin.FXHOOKS, Origin.TORCH  # faster to find, for loops over frames
+_FXHOOKS = os.path.dirname(errors.__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 
 @functools.cache
 def origin_of(filename: str) -> Origin:
-    if filename.startswith(_OURS) or filename == GENERATED:
+    if filename.startswith(_FXHOOKS) or filename == GENERATED:
         return Origin.FXHOOKS
     if filename.startswith(_TORCH):
         return Origin.TORCH
@@ -43,65 +47,17 @@ def origin_of(filename: str) -> Origin:
 
 
 def origin_of_class(cls: type) -> Origin:
-    return _origin_by_name(str(cls.__module__), sys.modules.get(cls.__module__))
+    return origin_of_module(sys.modules.get(cls.__module__) or ModuleType(str(cls.__module__)))
 
 
 def origin_of_module(module: ModuleType) -> Origin:
-    return _origin_by_name(module.__name__, module)
-
-
-def _origin_by_name(name: str, module: ModuleType | None) -> Origin:
-    package = name.partition(".")[0]
+    package = str(getattr(module, "__name__", "")).partition(".")[0]
+    filename = getattr(module, "__dict__", {}).get("__file__")  # a lazy module would import
     if package == "torch":
         return Origin.TORCH
-    filename = getattr(module, "__dict__", {}).get("__file__")
-    if filename is None or (package in sys.stdlib_module_names and "lib-dynload" in filename):
-        return Origin.PYTHON if package in sys.stdlib_module_names else Origin.USER
-    return origin_of(filename)
-
-
-def all_running() -> list[FrameType]:
-    """The frames inside the trace that are not the tracer's own, innermost first.
-
-    A frame that held itself would keep the proxies of all its callers alive after they return.
-    """
-    running = []
-    for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        if frame.f_code is outermost.__code__:
-            break
-        if origin_of(frame.f_code.co_filename) is not Origin.FXHOOKS:
-            running.append(frame)
-    return running
-
-
-def module_boundary(
-    body: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
-) -> object:
-    """Run a module's code. This frame marks where that call starts."""
-    return body(*args, **kwargs)
-
-
-def of_this_call(innermost: FrameType) -> Iterator[FrameType]:
-    """A frame and its callers, as far as the start of the module's call that it is in."""
-    frame: FrameType | None = innermost
-    while frame is not None and frame.f_code is not module_boundary.__code__:
-        yield frame
-        frame = frame.f_back
-
-
-def of_the_model() -> list[FrameType]:
-    """The frames of the running module's call that are not the tracer's own, innermost first."""
-    running = of_this_call(sys._getframe(1))
-    return [each for each in running if origin_of(each.f_code.co_filename) is not Origin.FXHOOKS]
-
-
-def is_the_models(frame: FrameType) -> bool:
-    return origin_of(frame.f_code.co_filename) > Origin.TORCH
-
-
-def enters_for_the_model(frame: FrameType) -> bool:
-    """Whether the context that this frame enters is the model's, and not a library's own."""
-    return is_the_models(frame) or frame.f_code.co_name == "enter_context"
+    if package in sys.stdlib_module_names and (filename is None or "lib-dynload" in filename):
+        return Origin.PYTHON
+    return origin_of(filename or "")
 
 
 def outermost(function: Callable[..., object], *args: object) -> None:
@@ -109,53 +65,78 @@ def outermost(function: Callable[..., object], *args: object) -> None:
     function(*args)
 
 
+def module_boundary(body: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+    """Run a module's code. This frame marks where that call starts."""
+    return body(*args, **kwargs)
+
+
+def of_this_call(
+    frame: FrameType | None, start: CodeType = module_boundary.__code__
+) -> list[FrameType]:
+    """A frame and its callers, as far as the start of the module's call that it is in."""
+    found = []
+    while frame is not None and frame.f_code is not start:
+        found.append(frame)
+        frame = frame.f_back
+    return found
+
+
+def of_the_model(start: CodeType = module_boundary.__code__) -> list[FrameType]:
+    """The frames of the running module's call that are not the tracer's own, innermost first."""
+    running = of_this_call(sys._getframe(1), start)
+    return [each for each in running if origin_of(each.f_code.co_filename) is not OURS]
+
+
+def all_running() -> list[FrameType]:
+    """The same for all the modules that are running."""
+    return of_the_model(outermost.__code__)
+
+
+def is_the_models(frame: FrameType) -> bool:
+    return origin_of(frame.f_code.co_filename) > _TORCHS
+
+
+def enters_for_the_model(frame: FrameType) -> bool:
+    """Whether the context that this frame enters is the model's, and not a library's own."""
+    return is_the_models(frame) or frame.f_code.co_name == "enter_context"
+
+
 def running_frame() -> FrameType:
     """The innermost frame that is not the tracer's own."""
     frame = sys._getframe(1)
-    while frame.f_back and origin_of(frame.f_code.co_filename) is Origin.FXHOOKS:
+    while frame.f_back and origin_of(frame.f_code.co_filename) is OURS:
         frame = frame.f_back
     return frame
 
 
-def here() -> str:
-    """The line of the model that is being traced."""
-    return _first_model_line(traceback.walk_stack(sys._getframe(1)))
-
-
 def origin_of_error(error: BaseException) -> tuple[FrameType, int]:
     """The frame that has raised an error, and the offset of the instruction."""
-    entry = error.__traceback__
-    assert entry is not None
+    entry: Any = error.__traceback__
     while entry.tb_next is not None:
         entry = entry.tb_next
     return entry.tb_frame, entry.tb_lasti
 
 
+def here() -> str:
+    """The line of the model that is being traced."""
+    return _innermost_line([(each.f_code, each.f_lineno) for each in all_running()])
+
+
 def raised_at(error: BaseException) -> str:
-    return _first_model_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+    return _innermost_line([(f.f_code, n) for f, n in traceback.walk_tb(error.__traceback__)][::-1])
 
 
-def _first_model_line(frames: Iterable[tuple[FrameType, int]]) -> str:
-    fallback = None
-    for frame, line in frames:
-        origin = origin_of(frame.f_code.co_filename)
-        if origin >= Origin.INSTALLED:
-            return _format(frame.f_code.co_filename, line)
-        if origin is Origin.TORCH:
-            fallback = fallback or _format(frame.f_code.co_filename, line)
-        elif frame.f_code is outermost.__code__:
-            break
-    return fallback or "an unknown line"
-
-
-def _format(filename: str, line: int) -> str:
-    source = linecache.getline(filename, line).strip()
-    return f"{filename}:{line}" + (f" (`{source}`)" if source else "")
-
-
-def definition_of(function: object) -> str:
+def definition_of(function: Any) -> str:
     """Where a function starts, for a fault that no single line can be blamed for."""
-    while hasattr(function, "__wrapped__"):
-        function = function.__wrapped__
-    code = getattr(function, "__code__", None)
-    return _format(code.co_filename, code.co_firstlineno) if code else "an unknown line"
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return _innermost_line([(code, code.co_firstlineno)] if code else [])
+
+
+def _innermost_line(lines: list[tuple[CodeType, int]]) -> str:
+    """The first of these lines that is the model's, or else the first that is PyTorch's."""
+    for lowest in (Origin.INSTALLED, Origin.TORCH):
+        for code, line in lines:
+            if origin_of(code.co_filename) >= lowest:
+                source = linecache.getline(code.co_filename, line).strip()
+                return f"{code.co_filename}:{line}" + (f" (`{source}`)" if source else "")
+    return "an unknown line"

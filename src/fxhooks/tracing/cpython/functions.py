@@ -1,8 +1,11 @@
 """From a running frame to its function, which Python keeps no way back to."""
 
 import gc
-from collections.abc import Iterator
+import operator
 from types import CodeType, FrameType, FunctionType, MethodType
+from typing import Any
+
+from fxhooks.objects.structures import UNSET, contents_of_cell
 
 
 class FunctionIndex:
@@ -21,18 +24,15 @@ class FunctionIndex:
         """Whether functions with this code are made while the model runs, as its lambdas are."""
         return id(code) in self._local
 
-    def note(self, value: object) -> None:
+    def note(self, value: Any) -> None:
         """Remember a function that the model may call, and those that it decorates."""
         is_bound = type(value) in (MethodType, staticmethod, classmethod)
-        function = getattr(value, "__func__", None) if is_bound else value
-        while isinstance(function, FunctionType):
-            known = self._functions.setdefault(id(function.__code__), [])
-            if function in known:
-                return
-            known.append(function)
-            for _, held in _captured(function, function.__code__):  # a decorator's, without wraps
+        function = value.__func__ if is_bound else value
+        if type(function) is FunctionType and function not in self.noted(function.__code__):
+            self._functions.setdefault(id(function.__code__), []).append(function)
+            # A decorator that does not use `wraps` has only its closure to show for it.
+            for held in (*_captured(function), vars(function).get("__wrapped__")):
                 self.note(held)
-            function = vars(function).get("__wrapped__")
 
     def meet(self, frame: FrameType) -> None:
         """Called when some code first runs."""
@@ -47,38 +47,32 @@ class FunctionIndex:
         return self._functions.get(id(code), [])
 
     def with_code(self, code: CodeType) -> list[FunctionType]:
-        return self._functions.get(id(code)) or self._search(code)
+        return self.noted(code) or self._search(code)
 
     def closure_of(self, frame: FrameType) -> FunctionType | None:
         """The function that is running, among those that share its code."""
         code, variables = frame.f_code, frame.f_locals
 
         def fits(function: FunctionType) -> bool:
-            return all(variables.get(name) is value for name, value in _captured(function, code))
+            held = (variables.get(name, UNSET) for name in code.co_freevars)
+            return all(map(operator.is_, held, _captured(function)))
 
-        found = next(filter(fits, self._functions.get(id(code), ())), None)
+        found = next(filter(fits, self.noted(code)), None)
         return found or next(filter(fits, self._search(code)), None)
 
     def _search(self, code: CodeType) -> list[FunctionType]:
         """The slow way, through every object of the process."""
         for each in gc.get_referrers(code):
-            if isinstance(each, FunctionType):
-                self.note(each)
-        return self._functions.get(id(code), [])
+            self.note(each)
+        return self.noted(code)
 
 
 def classes_of_first_argument(frame: FrameType) -> tuple[type, ...]:
     """Where the running function is declared, if it is a method."""
     code = frame.f_code
-    if not code.co_argcount:
-        return ()
-    owner = frame.f_locals.get(code.co_varnames[0])
-    return (owner if issubclass(type(owner), type) else type(owner)).__mro__[:-1]  # type: ignore[union-attr]
+    owner: Any = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+    return (owner if issubclass(type(owner), type) else type(owner)).__mro__[:-1]
 
 
-def _captured(function: FunctionType, code: CodeType) -> Iterator[tuple[str, object]]:
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=False):
-        try:
-            yield name, cell.cell_contents
-        except ValueError:  # it has no value yet
-            continue
+def _captured(function: FunctionType) -> list[object]:
+    return [contents_of_cell(each) for each in function.__closure__ or ()]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, FrameType
 from typing import Any, Protocol, TypeVar
 
-from fxhooks.tracing.cpython.frames import Origin, origin_of
+from fxhooks.tracing.cpython.frames import OURS, Origin, origin_of
 from fxhooks.tracing.cpython.interrupts import Interrupts
 from fxhooks.tracing.cpython.patching import Patcher
 
@@ -21,14 +21,16 @@ class Phase(enum.Enum):
     PAUSED = enum.auto()  # the tracer's own code runs, and every patch passes through
 
 
+# For code that runs at each event. Python 3.11 takes ten times as long to find a member by name.
+TRACING, EVALUATING, PAUSED = Phase
+
+
 class Listener(Protocol):
     def on_call(self, frame: FrameType, origin: Origin, phase: Phase) -> None: ...
 
-    def on_return(self, frame: FrameType, result: object, phase: Phase) -> None: ...
+    def on_return(self, frame: FrameType, result: object, origin: Origin, phase: Phase) -> None: ...
 
     def on_builtin(self, frame: FrameType, builtin: BuiltinFunctionType, phase: Phase) -> None: ...
-
-    def forget_unwound_frames(self) -> None: ...
 
     def on_error(self, error: Exception) -> None: ...
 
@@ -44,7 +46,7 @@ class Profiler:
     listener: Listener
 
     def __init__(self, patcher: Patcher) -> None:
-        self.phase = Phase.PAUSED
+        self.phase = PAUSED
         self.is_over = False
         self._patcher = patcher
         self._thread = threading.get_ident()
@@ -61,7 +63,7 @@ class Profiler:
         try:
             return function()
         finally:
-            self.phase, self.is_over = Phase.PAUSED, True
+            self.phase, self.is_over = PAUSED, True
             sys.setprofile(None)
             if hasattr(previous, "enable"):  # cProfile is not a function that can be set
                 previous.enable()
@@ -79,13 +81,13 @@ class Profiler:
 
     def current_phase(self) -> Phase:
         """The phase as the calling thread must see it."""
-        return self.phase if threading.get_ident() == self._thread else Phase.PAUSED
+        return self.phase if threading.get_ident() == self._thread else PAUSED
 
     def switch(self, phase: Phase) -> Phase:
         previous = self.phase
         if previous is not phase and not self.is_over:
             self.phase = phase
-            sys.setprofile(None if phase is Phase.PAUSED else self._observe)
+            sys.setprofile(None if phase is PAUSED else self._observe)
         return previous
 
     def run(
@@ -99,64 +101,57 @@ class Profiler:
 
     def quietly(self, function: Callable[..., Result], *args: object) -> Result:
         """Run a short step of the tracer's own, without the cost of moving the profile function."""
-        previous, self.phase = self.phase, Phase.PAUSED
+        previous, self.phase = self.phase, PAUSED
         try:
             return function(*args)
         finally:
             self.phase = previous
 
     def forget_unwound_frames(self) -> None:
-        """Frames that an aborted call has unwound were never reported to have returned."""
-        self.listener.forget_unwound_frames()
+        pass
 
     def _observe(self, frame: FrameType, event: str, arg: Any) -> None:
         phase = self.phase
-        if phase is Phase.PAUSED:
+        if phase is PAUSED:
             if self._import is not None and event == "return" and frame is self._import[0]:
                 self._patcher.resume()
                 self.phase, self._import = self._import[1], None
             return
-        if (
-            event in ("c_return", "c_exception")
-            or (origin := origin_of(frame.f_code.co_filename)) is Origin.FXHOOKS
-        ):
+        origin = origin_of(frame.f_code.co_filename)
+        if origin is OURS or event == "c_return" or event == "c_exception":
             return
-        self.phase = Phase.PAUSED
+        self.phase = PAUSED
         try:
             if event == "c_call":
                 self.listener.on_builtin(frame, arg, phase)
             elif event == "return":
-                self.listener.on_return(frame, arg, phase)
-            elif event == "call" and frame.f_code.co_name in ("_find_and_load", "__del__"):
+                self.listener.on_return(frame, arg, origin, phase)
+            elif frame.f_code.co_name in ("_find_and_load", "__del__"):
                 # An import or a finalizer is no part of forward, and must copy no patch.
                 self._patcher.suspend()
                 self._import = frame, phase
-            elif event == "call":
-                if origin > Origin.TORCH:
-                    self.interrupts.deliver()
+            else:
                 self.listener.on_call(frame, origin, phase)
         except Exception as error:  # only a failure of the trace may abort the model's call
             self.listener.on_error(error)
         except BaseException:
-            self._resume_after_error(frame if event == "c_call" else frame.f_back)
+            self._resume_after_error(frame if event == "c_call" else frame.f_back or frame)
             raise
         finally:
             if self._import is None:
                 self.phase = phase
 
-    def _resume_after_error(self, frame: FrameType | None) -> None:
+    def _resume_after_error(self, frame: FrameType) -> None:
         """Python drops a profile function that raises, yet `finally` blocks must be watched too.
 
         A trace function hears of the error before they run, and sets it again.
         """
-        if frame is None:
-            return
         previous, previous_in_frame = sys.gettrace(), frame.f_trace
 
         def set_again(*_: object) -> None:
             sys.settrace(previous)
             frame.f_trace = previous_in_frame
-            sys.setprofile(None if self.phase is Phase.PAUSED else self._observe)
+            sys.setprofile(None if self.phase is PAUSED else self._observe)
 
         frame.f_trace = set_again
         sys.settrace(set_again)

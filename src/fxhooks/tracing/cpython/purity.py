@@ -11,7 +11,6 @@ code gets hold of. One that could do something irreversible in any of these ways
 """
 
 import collections
-import contextvars
 import ctypes
 import datetime
 import decimal
@@ -24,12 +23,13 @@ import sys
 import threading
 import types
 import weakref
+from collections.abc import Iterator
 
 import torch
 
 from fxhooks.compat.tracing import names_a_writer
 from fxhooks.ir import effects
-from fxhooks.objects import structures
+from fxhooks.objects import nesting, structures
 from fxhooks.tracing.cpython import bytecode
 
 
@@ -42,104 +42,99 @@ class CallIntoC(enum.Enum):
 
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
-_PURE_MODULES = frozenset(
-    """builtins math cmath _operator itertools _functools _collections _abc _struct _sre _heapq
-    _bisect _json _weakref unicodedata _string _typing _statistics _hashlib _codecs binascii
-    _contextvars _opcode _ast _warnings numpy""".split()  # noqa: SIM905
-)
+_WATCHED_OWNERS = (random.Random, torch.Generator, io.StringIO, io.BytesIO, *LOCKS)
+# The methods of these count as those of `builtins`, whichever module has defined a subclass.
 _PURE_OWNERS: tuple[type, ...] = (
-    *(str, bytes, int, float, complex, tuple, list, dict, set, frozenset, range, slice, property),
-    *(collections.deque, types.MappingProxyType, types.FunctionType, types.CodeType),
-    *(types.GeneratorType, BaseException, re.Pattern, re.Match, weakref.ref, decimal.Decimal),
+    *(str, bytes, int, float, complex, tuple, list, dict, set, frozenset, collections.deque),
+    *(BaseException, property, re.Pattern, re.Match, weakref.ref, decimal.Decimal),
     *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo),
-    *(contextvars.ContextVar, contextvars.Context),  # context_variables.py follows these
     *(torch.Tensor, torch.dtype, torch.device),  # operations reach the recorder by themselves
 )
-_WATCHED_OWNERS = (random.Random, torch.Generator, io.StringIO, io.BytesIO, *LOCKS)
-_PURE_NAMES = frozenset(
-    "_getframe exc_info exception intern audit fspath _path_normpath".split()  # noqa: SIM905
+_PURE_MODULES = (
+    "(builtins|c?math|itertools|unicodedata|binascii|numpy|_(operator|functools|collections|abc|sre"
+    "|struct|heapq|bisect|json|weakref|string|typing|statistics|hashlib|codecs|contextvars|opcode"
+    r"|ast|warnings))\b"
 )
-# Exceptions to the lists above. `_get_extobj_dict` is how NumPy reads its settings for errors.
-_CHANGING_NAMES = ("globals", "now", "utcnow", "today", "fromfile", "_get_extobj_dict")
-_IRREVERSIBLE_NAMES = re.compile("print|input|breakpoint|open|tofile|start_(new|joinable)_thread")
-_HARMLESS_MODULES = ("time", "sys", "gc", "zlib", "_random", "_locale", "_imp", "_thread")
-_QUESTIONS = re.compile(
-    "get|l?stat|listdir|scandir|cpu_count|urandom|read|tell|seek|is|fileno|loads|text_encoding"
+_PYTHON = f"({'|'.join(sys.stdlib_module_names)})\\b"
+_TORCH = r"torch\b"
+# Patterns for the start of a callee's module and of its name. The first row that fits decides.
+_TABLE = (
+    # `_get_extobj_dict` is how NumPy reads its settings for errors.
+    ("", "(globals|now|utcnow|today|fromfile|_get_extobj_dict)$", CallIntoC.UNKNOWN),
+    ("numpy.random", "", CallIntoC.UNKNOWN),
+    ("", "(print|input|breakpoint|open|tofile|start_\\w+_thread)$", CallIntoC.IRREVERSIBLE),
+    ("", "__", CallIntoC.PURE),  # the methods of `object` and `type`, whatever they are bound to
+    (_PURE_MODULES, "", CallIntoC.PURE),
+    (_PYTHON, "(_getframe|exc_info|exception|intern|audit|fspath|_path_normpath)$", CallIntoC.PURE),
+    ("sys$", "getrecursionlimit", CallIntoC.GETTER),
+    ("(time|sys|gc|zlib|_random|_locale|_imp|_thread)$", "", CallIntoC.UNKNOWN),
+    (_PYTHON, "get|is|l?stat|(list|scan)dir|cpu_count|urandom|loads", CallIntoC.UNKNOWN),
+    (_PYTHON, "read|tell|seek|fileno|text_encoding", CallIntoC.UNKNOWN),
+    (r"torch\._ops|torch\._C\._(nn|fft|linalg|special|nested|sparse)$", "", CallIntoC.PURE),
+    (r"torch\..*distributed", "(rank|size|name|wait)$|_?(get|is|has)_", CallIntoC.UNKNOWN),
+    (r"torch\..*distributed", "", CallIntoC.IRREVERSIBLE),
+    (_TORCH, r"(?!.*torch_function)(_?set_|.*_push_|_\w+_set[A-Z_])", CallIntoC.SETTER),
+    # With these PyTorch decides where to send a call. That picks a way to compute, not the result.
+    (_TORCH, ".*(torch_function|dispatch|tracing|functorch|eval_frame|Capturing)", CallIntoC.PURE),
+    (_TORCH, r".*(saved_tensors|_make_\w*subclass|_log_api_usage|_infer_size)", CallIntoC.PURE),
+    (_TORCH, ".*_get_(operation|schema)", CallIntoC.PURE),
+    (_TORCH, r"_?(get|is|has)_|_\w+_(get|is)[A-Z_]", CallIntoC.GETTER),
+    (_TORCH, "(?!.*(save|write|export|dump|file|resize_))", CallIntoC.UNKNOWN),
 )
-
-# PyTorch's operators, and the functions with which it decides where to send a call
-_OPERATORS = re.compile(r"torch\._ops|torch\._C\._(nn|fft|linalg|special|nested|sparse)$")
-_DISPATCHING = re.compile(
-    "torch_function|dispatch|tracing|functorch|eval_frame|saved_tensors|_make_(wrapper_)?subclass"
-    "|_log_api_usage|_jit_get_operation|_get_operation_overload|_get_schema|_infer_size"
-    "|StreamCapturing"  # as with a compiler, the answer picks a way to compute and not the result
-)
-_SETTERS = re.compile(r"(?!.*torch_function)(_?set_|.*_push_|_\w+_set[A-Z_])")
-_GETTERS = re.compile(r"_?(get|is|has)_|_\w+_(get|is)[A-Z_]")
-_WRITERS = re.compile("save|write|export|dump|file")
 _IMMUTABLE_TYPE = 1 << 8  # a flag that no class statement can set
 
 
 def classify(builtin: types.BuiltinFunctionType) -> CallIntoC:
     owner = builtin.__self__
     home = (owner if issubclass(type(owner), type) else type(owner)).__module__
-    if isinstance(owner, types.ModuleType | None) or builtin.__module__:
+    if builtin.__qualname__.startswith("_VariableFunctions"):  # such as `torch.add`
+        home = "torch._ops"
+    elif isinstance(owner, types.ModuleType | None) or builtin.__module__:
         home = builtin.__module__ or getattr(owner, "__name__", "torch")
-    if builtin is sys.getrecursionlimit:
-        return CallIntoC.GETTER
-    if builtin.__qualname__.startswith("_VariableFunctions"):
-        return CallIntoC.PURE
     return _classify(type(owner), str(home), builtin.__name__)
 
 
 def _classify(owner: type, home: str, name: str) -> CallIntoC:
-    package = home.partition(".")[0]
-    is_changing = name in _CHANGING_NAMES or home.startswith("numpy.random")
-    if is_changing or issubclass(owner, _WATCHED_OWNERS):
+    if issubclass(owner, _WATCHED_OWNERS):
         return CallIntoC.UNKNOWN
-    if _IRREVERSIBLE_NAMES.fullmatch(name):
-        return CallIntoC.IRREVERSIBLE
-    # The dunder methods are those of `object` and `type`, whatever they are bound to.
-    is_listed = name in _PURE_NAMES or name.startswith("__") or package in _PURE_MODULES
-    if is_listed or issubclass(owner, _PURE_OWNERS):
-        return CallIntoC.PURE
-    if package == "torch":
-        return _classify_torchs(home, name)
-    is_question = package in sys.stdlib_module_names and _QUESTIONS.match(name)
-    is_harmless = is_question or package in _HARMLESS_MODULES
-    return CallIntoC.UNKNOWN if is_harmless else CallIntoC.IRREVERSIBLE
+    return _look_up("builtins" if issubclass(owner, _PURE_OWNERS) else home, name)
 
 
-def _classify_torchs(home: str, name: str) -> CallIntoC:
-    if _OPERATORS.match(home):
-        return CallIntoC.PURE
-    if "distributed" in home:
-        is_question = name in ("rank", "size", "name", "wait") or _GETTERS.match(name)
-        return CallIntoC.UNKNOWN if is_question else CallIntoC.IRREVERSIBLE
-    if _SETTERS.match(name):
-        return CallIntoC.SETTER
-    if _DISPATCHING.search(name):
-        return CallIntoC.PURE
-    if _GETTERS.match(name):
-        return CallIntoC.GETTER
-    return CallIntoC.IRREVERSIBLE if _WRITERS.search(name) else CallIntoC.UNKNOWN
+@functools.cache
+def _look_up(home: str, name: str) -> CallIntoC:
+    rows = (
+        kind for homes, names, kind in _TABLE if re.match(names, name) and re.match(homes, home)
+    )
+    return next(rows, CallIntoC.IRREVERSIBLE)
 
 
-def is_foreign(value: object, depth: int = 3) -> bool:
+def parts_of(value: object) -> Iterator[object]:
+    """A value, and all that it holds as a container, a partial or a bound method."""
+    return (each.value for each in nesting.walk(value, _opened))
+
+
+def _opened(value: object) -> dict[object, object] | None:
+    if not isinstance(value, (tuple, list, dict, functools.partial, types.MethodType)):
+        return None
+    items, attributes = structures.contents(value) or ({}, {})
+    items.pop("__builtins__", None)  # `exec` leaves these in each dict that it runs in
+    return {k: v for k, v in (items | attributes).items() if type(v) not in structures.LITERALS}
+
+
+def is_foreign(value: object) -> bool:
     """Whether to use a value may do something irreversible, with no call that CPython reports.
 
     That holds for an irreversible function, for a class in C that has such methods, for its
-    instances, and for a container, a partial or a bound method that holds any of these.
+    instances, and for whatever has one of these among its parts. ``print`` by itself is left out,
+    since the model's code gets a substitute for it.
     """
-    if type(value) in structures.LITERALS:
-        return False
+    is_exempt = value is print or type(value) in structures.LITERALS
+    return not is_exempt and any(map(_is_foreign_itself, parts_of(value)))
+
+
+def _is_foreign_itself(value: object) -> bool:
     if isinstance(value, types.BuiltinFunctionType):
         return classify(value) is CallIntoC.IRREVERSIBLE
-    if isinstance(value, tuple | list | dict | functools.partial | types.MethodType):
-        items, attributes = structures.contents(value) or ({}, {})
-        items.pop("__builtins__", None)  # `exec` leaves these in each dict that it runs in
-        parts = (*items.values(), *attributes.values())
-        return depth > 0 and any(is_foreign(each, depth - 1) for each in parts)
     cls = value if isinstance(value, type) else type(value)
     if not any(_acts_outside(base) for base in cls.__mro__[:-1] if _is_written_in_c(base)):
         return issubclass(cls, ctypes.CDLL)

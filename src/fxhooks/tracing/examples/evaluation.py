@@ -3,27 +3,24 @@
 import contextlib
 import contextvars
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from fxhooks.compat import compilers, dispatcher, fx_internals
+from fxhooks.compat import compilers, dispatcher, function_modes, fx_internals
 from fxhooks.compat.tracing import without_function_modes
 from fxhooks.objects import nesting, structures
 from fxhooks.tracing.cpython import purity
-from fxhooks.tracing.cpython.patching import Patcher
-from fxhooks.tracing.cpython.profile import Phase
+from fxhooks.tracing.cpython.profile import EVALUATING, PAUSED, TRACING
 from fxhooks.tracing.examples import memory
 from fxhooks.tracing.examples.log import sketch
-from fxhooks.tracing.examples.sandbox import Findings, address_of
-from fxhooks.tracing.examples.watcher import CannotTry
+from fxhooks.tracing.examples.sandbox import CannotTry, Findings, address_of
 from fxhooks.tracing.failures import Cause
-from fxhooks.tracing.options import Args, Kwargs
+from fxhooks.tracing.options import AnyFunction, Args, Kwargs
 from fxhooks.tracing.session import Session
-
-Variables = dict[contextvars.ContextVar[Any], object]
 
 
 class Outcome(NamedTuple):
@@ -36,10 +33,29 @@ class Outcome(NamedTuple):
     exception: Exception | None = None
 
 
+class OperationMode(TorchFunctionMode):
+    """Sees operations with no proxy among their inputs, which would otherwise become constants."""
+
+    def __init__(self, session: Session, record: Callable[[Any, Args, Kwargs], object]) -> None:
+        self.session, self.record = session, record
+
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        if self.session.phase is TRACING:
+            return self.record(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+
+def callee_of(op: str, target: Any, args: Args) -> tuple[AnyFunction, Args]:
+    """The function that a node calls, and the positional arguments that it gets."""
+    if op != "call_method":
+        return target, args
+    owner: Any = args[0]
+    return owner if target == "__call__" else getattr(owner, target), args[1:]
+
+
 def apply(op: str, target: Any, args: Args, kwargs: Kwargs) -> object:
-    if op == "call_method":
-        return getattr(args[0], target)(*args[1:], **kwargs)
-    return target(*args, **kwargs)
+    function, args = callee_of(op, target, args)
+    return function(*args, **kwargs)
 
 
 class Evaluator:
@@ -50,36 +66,25 @@ class Evaluator:
 
     Attributes:
         has_skipped: whether a result has been left unknown in this pass.
+        context_variables: gives the values that the graph would have set at this point.
     """
 
-    def __init__(self, session: Session, *_: object) -> None:
-        shadows, log, journal = session.shadows, session.log, session.journal
-        ignores_errors = session.options.ignores_errors
-        self._ignores_errors = ignores_errors
+    def __init__(self, session: Session) -> None:
         self.session = session
-        self.journal = journal
-        self.shadows = shadows
-        self.watcher = shadows.watcher
-        self.log = log
+        self.watcher = session.watcher
         self.has_skipped = False
-        self.context_variables: Callable[[], Variables] = dict  # as the graph would have set them
+        self.context_variables: Callable[[], dict[contextvars.ContextVar[Any], object]] = dict
 
-    def install(self, patcher: Patcher) -> None:
-        """Close the two ways to a weight's memory that pass no operator, and so no sandbox."""
-        to_numpy, resize = torch.Tensor.numpy, torch.UntypedStorage.resize_
+    def install(self) -> None:
+        """Close the way to a weight's memory that passes no operator, and so no sandbox."""
+        to_numpy = torch.Tensor.numpy
 
         def numpy(tensor: torch.Tensor, **options: bool) -> object:
-            is_trying = self.session.current_phase() is Phase.EVALUATING
-            is_shared = is_trying and self.shadows.sandbox().is_protected(tensor)
+            is_trying = self.session.current_phase() is EVALUATING
+            is_shared = is_trying and self.watcher.sandbox.is_protected(tensor)
             return to_numpy(tensor.clone() if is_shared else tensor, **options)
 
-        def resize_(storage: torch.UntypedStorage, size: int) -> object:
-            if self.session.current_phase() is Phase.EVALUATING:
-                raise CannotTry
-            return resize(storage, size)
-
-        patcher.set_attribute(torch.Tensor, "numpy", numpy)
-        patcher.set_attribute(torch.UntypedStorage, "resize_", resize_)
+        self.session.patcher.set_attribute(torch.Tensor, "numpy", numpy)
 
     def evaluate(
         self,
@@ -94,88 +99,86 @@ class Evaluator:
 
         Code that is ``unseen`` is also watched for writes.
         """
-        work = partial(self._apply_unseen if unseen else apply, op, target, args, kwargs)
-        outcome = self.log.ask(
-            partial(self._run, work, args, unseen, containers or []), _for_the_log
-        )
+        question = partial(self._try, (op, target, args, kwargs), unseen, containers or [])
+        outcome = self.session.log.ask(question, _for_the_log)
         if outcome is not None and outcome.error is not None:
             raise self.session.flag(Cause.FAILS_ON_EXAMPLES, outcome.error) from outcome.exception
         return outcome
 
-    def _run(
-        self, work: Callable[[], object], args: Args, unseen: bool, given: list[object]
-    ) -> Outcome | None:
-        sandbox = self.shadows.sandbox()
+    def _try(self, call: tuple[Any, ...], unseen: bool, given: list[object]) -> Outcome | None:
+        sandbox = self.watcher.sandbox
         findings = sandbox.findings = Findings()
-        tensors = {i: each for i, each in enumerate(args) if isinstance(each, torch.Tensor)}
-        with without_function_modes():  # the tracer's own would be called for each question
-            versions = {i: _version_of(each) for i, each in tensors.items()}
-            memory.release_before_using(tensors.values())
+        own_modes = function_modes.pop_modes(OperationMode)  # it would only pass each call on
         try:
             with sandbox:
-                if unseen:
-                    value = self._run_unseen(work)
-                    # Routing by data, as to experts, gives a result that is shaped like the input.
-                    shapes = [each.shape for each in tensors.values() if not each.is_nested]
-                    if isinstance(value, torch.Tensor) and not value.is_nested:
-                        findings.shaped_by_data &= value.dim() < 2 or value.shape not in shapes
-                    return Outcome(value, findings, given)
-                self.session.phase = Phase.EVALUATING  # an operation needs no profile function
-                try:
-                    value = work()
-                finally:
-                    self.session.phase = Phase.PAUSED
+                value = self._run_unseen(*call) if unseen else self._run_seen(*call)
+            return Outcome(value, findings, given)
         except CannotTry:
             self.has_skipped = True
             return None
         except Exception as error:
-            weight = itertools.islice(self.shadows.tree.root.parameters(), 1)
-            is_meta = any(each.is_meta for each in (*nesting.tensors_in(args), *weight))
+            weight = itertools.islice(self.session.tree.root.parameters(), 1)
+            is_meta = any(each.is_meta for each in (*nesting.tensors_in(call), *weight))
             if is_meta and (findings.read_data or findings.shaped_by_data):
                 return None  # such a tensor has no data to read
             # The code may miss what an earlier leaf has put in a cache, since that was undone.
             misses_a_write = unseen and any(e.was_written for e in self.watcher.entries.values())
-            if self._ignores_errors or sandbox.has_made_up_data or misses_a_write:
+            if self.session.options.ignores_errors or sandbox.has_made_up_data or misses_a_write:
                 self.has_skipped = True
                 return None
             reason = f"it raises {type(error).__name__} on the example inputs: {error}"
             return Outcome(None, findings, [], reason, error)
         finally:
-            for tensor, before in sandbox.overwritten:
-                self.journal.on_rollback(partial(_put_back, tensor, before))
-            sandbox.overwritten.clear()
-        results = value if isinstance(value, tuple | list) else (value,)
-        with without_function_modes():
-            changed = (i for i, each in tensors.items() if _version_of(each) != versions[i])
-            findings.changed_inputs = tuple(changed)
-            given_at = set(map(address_of, tensors.values())) - {0}
-            findings.shares_an_input = any(address_of(each) in given_at for each in results)
-        return Outcome(value, findings, [])
+            function_modes.push_modes(own_modes)
+            while sandbox.overwritten:
+                self.session.journal.on_rollback(partial(_put_back, *sandbox.overwritten.pop(0)))
 
-    def _apply_unseen(self, op: str, target: Any, args: Args, kwargs: Kwargs) -> object:
-        if self.session.quietly(purity.is_foreign, (target, args, kwargs), 4):
-            raise CannotTry
-        if op == "call_method":
-            if structures.contents(args[0]) is None:  # it could not be copied, as a generator
-                self.session.quietly(self.watcher.watch, args[0], "an object that it uses")
-            target, args = args[0] if target == "__call__" else getattr(args[0], target), args[1:]
-        self.session.report_call(target)
-        result = target(*args, **kwargs)
-        if hasattr(target, "cache_info"):  # the cache holds these very tensors, for later calls
-            for tensor in self.session.quietly(nesting.tensors_in, result):
-                self.session.quietly(self.shadows.sandbox().protect, tensor)
-        return result
-
-    def _run_unseen(self, work: Callable[[], object]) -> object:
-        context = contextvars.copy_context()
-        for variable, value in self.context_variables().items():
-            context.run(variable.set, value)
-        watched = [entry for call in self.session.calls for entry, _ in call.watched.values()]
+    def _run_seen(self, op: str, target: Any, args: Args, kwargs: Kwargs) -> object:
+        """Run one of PyTorch's operations, and see which of its inputs it changes or returns."""
+        tensors = {i: each for i, each in enumerate(args) if isinstance(each, torch.Tensor)}
+        with without_function_modes():  # a subclass may do anything when it is asked
+            versions = {i: _version_of(each) for i, each in tensors.items()}
+            memory.release_before_using(tensors.values())
+        self.session.phase = EVALUATING  # an operation needs no profile function
         try:
-            with _as_in_eager(), self.watcher.undoing_writes(watched):
-                return context.run(self.session.run, Phase.EVALUATING, work)
+            value = apply(op, target, args, kwargs)
         finally:
-            self.session.forget_unwound_frames()
+            self.session.phase = PAUSED
+        with without_function_modes():
+            changed = [index for index, x in tensors.items() if _version_of(x) != versions[index]]
+            results = value if isinstance(value, tuple | list) else (value,)
+            shared = {*map(address_of, tensors.values())} & {*map(address_of, results)} - {0}
+        findings = self.watcher.sandbox.findings
+        findings.changed_inputs, findings.shares_an_input = tuple(changed), bool(shared)
+        return value
+
+    def _run_unseen(self, op: str, target: Any, args: Args, kwargs: Kwargs) -> object:
+        """Run a leaf or a whole function, with the profile function on, and undo its writes."""
+        session, sandbox, context = self.session, self.watcher.sandbox, contextvars.copy_context()
+        if purity.is_foreign((target, args, kwargs)):
+            raise CannotTry
+        for variable, held in self.context_variables().items():
+            context.run(variable.set, held)
+        tensors = [each for each in args if isinstance(each, torch.Tensor) and not each.is_nested]
+        memory.release_before_using(tensors)
+        watched = [entry for call in session.calls for entry, _ in call.watched.values()]
+        with self.watcher.undoing_writes(watched), contextlib.ExitStack() as stack:
+            # As in eager, the code sees no tracer. And it is not compiled, even if it asks to be.
+            stack.callback(fx_internals.set_fx_tracing, fx_internals.set_fx_tracing(False))
+            if compilers.is_dynamo_loaded():
+                stack.enter_context(compilers.without_compiling())
+            if op == "call_method" and structures.contents(args[0]) is None:  # so it is no copy
+                self.watcher.watch(args[0], "an object that it uses")
+            function, args = session.run(EVALUATING, callee_of, op, target, args)
+            session.report_call(function)
+            value = context.run(session.run, EVALUATING, function, *args, **kwargs)
+        if hasattr(function, "cache_info"):
+            for tensor in nesting.tensors_in(value):  # the cache holds it, for later calls
+                sandbox.protect(tensor)
+        # Routing by data, as to experts, gives a result that is shaped like the input.
+        if isinstance(value, torch.Tensor) and not value.is_nested and value.dim() > 1:
+            sandbox.findings.shaped_by_data &= all(value.shape != each.shape for each in tensors)
+        return value
 
 
 def _put_back(tensor: torch.Tensor, before: torch.Tensor) -> None:
@@ -191,19 +194,6 @@ def _version_of(tensor: torch.Tensor) -> int:
 def _for_the_log(outcome: Outcome | None) -> Outcome | None:
     if outcome is None:
         return None
-    value, containers = outcome.value, outcome.containers
-    if containers:
-        value, containers = sketch((value, containers))
-    else:
-        value = sketch(value)
+    given = outcome.value, outcome.containers  # sketched together, as they may share parts
+    value, containers = sketch(given) if outcome.containers else (sketch(outcome.value), [])
     return Outcome(value, outcome.findings, containers, outcome.error)
-
-
-@contextlib.contextmanager
-def _as_in_eager() -> Iterator[None]:
-    """Let a leaf see no tracer, and run without compiling if it is under ``torch.compile``."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(fx_internals.set_fx_tracing, fx_internals.set_fx_tracing(False))
-        if compilers.is_dynamo_loaded():
-            stack.enter_context(compilers.without_compiling())
-        yield

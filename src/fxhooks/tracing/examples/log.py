@@ -4,6 +4,7 @@ After a guard has missed, the model's code must run again up to that guard. What
 already happened, so nothing may be computed again: the log gives the same answers instead.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -48,8 +49,7 @@ class Log:
         if index == len(self._earlier) or self._earlier[index][0] != self._serial():
             raise Diverged
         self.answers.append(self._earlier[index])
-        logged: Answer = self._earlier[index][1]
-        return logged
+        return self._earlier[index][1]
 
     def skip_to(self, position: int) -> None:
         """In a replay, go on as if this many questions had been asked."""
@@ -58,24 +58,21 @@ class Log:
             self.answers += self._earlier[len(self.answers) : position]
 
 
-_BLANKS: dict[type, torch.Tensor] = {}
-
-
 def sketch(value: Answer) -> Answer:
-    """A copy of a value with blanks for its tensors, which only tell their class."""
-    return structures.copy_with(_blank, value, {})
+    """A copy of a value with blanks for its tensors, which only tell a weight from the rest."""
+    return structures.copy_with(_sketch_of, value, {})
 
 
 def is_blank(tensor: torch.Tensor) -> bool:
-    return any(tensor is each for each in _BLANKS.values())
+    return tensor is _sketch_of(tensor)
 
 
-def _blank(tensor: object) -> object:
-    if not isinstance(tensor, torch.Tensor):
-        return tensor
-    cls = type(tensor)
-    if cls not in _BLANKS:
-        with torch.inference_mode(False):
-            blank = torch.empty(0, device="meta")
-            _BLANKS[cls] = nn.Parameter(blank) if cls is nn.Parameter else blank
-    return _BLANKS[cls]
+def _sketch_of(part: object) -> object:
+    return _blank(type(part) is nn.Parameter) if isinstance(part, torch.Tensor) else part
+
+
+@functools.cache
+def _blank(is_weight: bool) -> torch.Tensor:
+    with torch.inference_mode(False):
+        blank = torch.empty(0, device="meta")
+        return nn.Parameter(blank) if is_weight else blank

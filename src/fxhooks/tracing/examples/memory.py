@@ -5,24 +5,16 @@ the next large tensor does not fit. The process would grow to several times a fo
 """
 
 import ctypes
-import functools
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Iterable
 
 import torch
 
 _LARGE = 1_000_000  # elements
-
-
-@functools.cache
-def _trim() -> Callable[[int], object] | None:
-    try:
-        return ctypes.CDLL("libc.so.6").malloc_trim
-    except (OSError, AttributeError):  # another C library
-        return None
+_TRIM = sys.platform == "linux" and getattr(ctypes.CDLL(None), "malloc_trim", None)  # not in musl
 
 
 def release_before_using(tensors: Iterable[torch.Tensor]) -> None:
     activations = (each for each in tensors if not isinstance(each, torch.nn.Parameter))
-    is_large = any(each.is_cpu and each.numel() >= _LARGE for each in activations)
-    if is_large and (trim := _trim()) is not None:
-        trim(0)
+    if _TRIM and any(each.is_cpu and each.numel() >= _LARGE for each in activations):
+        _TRIM(0)

@@ -2,16 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fxhooks.compat import dispatcher
 from fxhooks.compat import tracing as compat
-from fxhooks.objects import structures
-from fxhooks.objects.nesting import map_tensors
-from fxhooks.tracing.examples.watcher import CannotTry
+from fxhooks.objects import nesting, structures
 from fxhooks.tracing.options import Args, Kwargs
 
 _RATES = ("p", "dropout", "dropout_p", "train")
@@ -20,6 +17,14 @@ _NAMESPACES = frozenset(
     """aten prim prims _native quantized _quantized quantized_decomposed quantization onednn mkl
     mkldnn mkldnn_prepacked sparse profiler torchvision image""".split()  # noqa: SIM905
 )
+_TAGS = {
+    *(torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape),
+    *(torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded),
+}
+
+
+class CannotTry(BaseException):
+    """Running this code on example values would have an effect that cannot be undone."""
 
 
 def address_of(tensor: Any) -> int:
@@ -62,7 +67,7 @@ class Sandbox(dispatcher.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._addresses: set[int] = set()
-        self._objects: set[int] = set()
+        self._objects: dict[int, torch.Tensor] = {}
         self._generators: dict[torch.device, torch.Generator] = {}
         self.findings = Findings()
         self.overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -70,12 +75,13 @@ class Sandbox(dispatcher.DispatchMode):
 
     def protect(self, tensor: torch.Tensor) -> None:
         """Keep writes from this tensor's memory, and from its shape and strides."""
-        self._objects.add(id(tensor))
+        if id(tensor) in self._objects:
+            return
+        self._objects[id(tensor)] = tensor
         self._addresses.add(address_of(compat.outside_transforms(tensor)) or -1)
         if compat.has_own_dispatch(type(tensor)):  # a wrapper, whose memory is in other tensors
-            for inner in structures.attributes_of(tensor).values():
-                if isinstance(inner, torch.Tensor) and id(inner) not in self._objects:
-                    self.protect(inner)
+            for inner in filter(torch.is_tensor, structures.attributes_of(tensor).values()):
+                self.protect(inner)
 
     def is_protected(self, tensor: torch.Tensor) -> bool:
         return address_of(tensor) in self._addresses
@@ -84,47 +90,37 @@ class Sandbox(dispatcher.DispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
-        tags = getattr(func, "tags", None)
-        if tags is None:
-            return self._run_higher_order(func, args, kwargs)
         if any(map(compat.has_own_dispatch, types)):
             return NotImplemented  # the subclass goes first, and its own operators come back here
+        if _only_computes(func):
+            return func(*args, **kwargs)
+        if func.namespace == "higher_order":
+            return self._run_higher_order(func, args, kwargs)
         if func.namespace not in _NAMESPACES:
             return self._make_up(func, args, kwargs)
-        self.findings.read_data |= torch.Tag.data_dependent_output in tags
-        if torch.Tag.dynamic_output_shape in tags:
+        self.findings.read_data |= torch.Tag.data_dependent_output in func.tags
+        if torch.Tag.dynamic_output_shape in func.tags:
             self.findings.shaped_by_data |= func is not torch.ops.aten.index.Tensor or any(
                 index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1]
             )
         named = list(dispatcher.named_arguments(func, args, kwargs))
-        written = [
-            each
-            for declared, value in named
-            if _is_written(declared)
-            for each in (value if isinstance(value, list) else [value])
-            if isinstance(each, torch.Tensor)
-        ]
-        if torch.Tag.inplace_view in tags:  # as `t_`, which changes the object and not its memory
+        written = nesting.tensors_in([value for declared, value in named if _is_written(declared)])
+        if torch.Tag.inplace_view in func.tags:  # as `t_`: it changes the object and not its memory
             protected, written = [each for each in written if id(each) in self._objects], []
         else:
             protected = list(filter(self.is_protected, written))
         if protected:
             self.has_made_up_data = True
             copies = {id(each): each.clone() for each in protected}
-            return _with_stand_ins(
-                lambda *given, **named: self.__torch_dispatch__(func, (), given, named),
-                (args, kwargs),
-                lambda tensor: copies.get(id(tensor), tensor),
-            )
-        # A counter or an index can make the code fail when it is tried again. Other numbers
-        # cannot, and copies of activations would take too much memory.
-        self.overwritten += [(each, each.clone()) for each in written if _holds_integers(each)]
-        is_off = "bernoulli" not in func.__name__ and any(
-            declared.name in _RATES and value in (0, False)
-            for declared, value in named
-            if isinstance(value, int | float)
-        )
-        if torch.Tag.nondeterministic_seeded in tags and not is_off:
+            args, kwargs = nesting.map_tensors(lambda x: copies.get(id(x), x), (args, kwargs))
+        else:
+            # A counter or an index can make the code fail when it is tried again. Other numbers
+            # cannot, and copies of activations would take too much memory.
+            self.overwritten += [(each, each.clone()) for each in written if _holds_integers(each)]
+        rates = (value for declared, value in named if declared.name in _RATES)
+        is_off = any(isinstance(each, int | float) and not each for each in rates)
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        if is_random and (not is_off or "bernoulli" in func.__name__):
             return self._draw(func, args, kwargs)
         result = func(*args, **kwargs)
         if "empty" in func.__name__ and _holds_integers(result):
@@ -136,7 +132,7 @@ class Sandbox(dispatcher.DispatchMode):
         if not any(map(_is_a_branch, args)):  # it launches a Triton kernel or a custom operator
             raise CannotTry
 
-        def inside(branch: Callable[..., object], /, *operands: object) -> object:
+        def inside(branch: Any, /, *operands: object) -> object:
             with self:
                 return branch(*operands)
 
@@ -148,24 +144,17 @@ class Sandbox(dispatcher.DispatchMode):
         self.has_made_up_data = self.findings.drew_random = True
         if func.namespace == "c10d":
             return compat.result_of_collective(func, args)
-        devices: list[torch.device] = []
-
-        def on_meta(tensor: torch.Tensor) -> torch.Tensor:
-            devices.append(tensor.device)
-            return torch.empty_like(tensor, device="meta")
-
-        def ask_meta_kernel(*given: object, **named: object) -> object:
-            if not (devices and compat.has_meta_kernel(func)):  # the real kernel would be chosen
-                raise CannotTry
-            return func(*given, **named)
-
+        given = nesting.tensors_in((args, kwargs))
+        if not (given and compat.has_meta_kernel(func)):  # the real kernel would be chosen
+            raise CannotTry
         try:
-            shapes = _with_stand_ins(ask_meta_kernel, (args, kwargs), on_meta)
+            on_meta = functools.partial(torch.empty_like, device="meta")
+            args, kwargs = nesting.map_tensors(on_meta, (args, kwargs))
+            shapes = func(*args, **kwargs)
         except Exception:  # as where the shape of the result depends on data
             raise CannotTry from None
-        return map_tensors(
-            lambda each: torch.zeros_like(each, device=devices[0]) if each.is_meta else each, shapes
-        )
+        zeros = functools.partial(torch.zeros_like, device=given[0].device)
+        return nesting.map_tensors(lambda each: zeros(each) if each.is_meta else each, shapes)
 
     def _draw(self, func: Any, args: Args, kwargs: Any) -> object:
         self.findings.drew_random = True
@@ -175,15 +164,22 @@ class Sandbox(dispatcher.DispatchMode):
             return func(*args, **kwargs)
         schemas = dispatcher.schemas_of(func.overloadpacket)
         if any(each.name == "generator" for schema in schemas for each in schema.arguments):
-            if device not in self._generators:
-                self._generators[device] = torch.Generator(device)
+            own = self._generators.setdefault(device, torch.Generator(device))
             if any(isinstance(each, torch.Generator) for each in args):
-                own = self._generators[device]
                 return func(*(own if isinstance(a, torch.Generator) else a for a in args), **kwargs)
-            return func.overloadpacket(*args, **{**kwargs, "generator": self._generators[device]})
+            return func.overloadpacket(*args, **{**kwargs, "generator": own})
         devices = [] if device.type == "cpu" else [device]
         with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
             return func(*args, **kwargs)
+
+
+@functools.cache
+def _only_computes(func: Any) -> bool:
+    """Whether an operator needs none of the sandbox's treatments, as holds for most."""
+    if func.namespace not in _NAMESPACES or "empty" in func.__name__:
+        return False
+    (schema,) = dispatcher.schemas_of(func)
+    return _TAGS.isdisjoint(func.tags) and not any(map(_is_written, schema.arguments))
 
 
 def _is_a_branch(value: object) -> bool:
@@ -198,20 +194,3 @@ def _is_written(declared: torch.Argument) -> bool:
 
 def _holds_integers(tensor: torch.Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized)
-
-
-def _with_stand_ins(
-    function: Callable[..., object],
-    call: tuple[Args, Kwargs],
-    stand_in: Callable[[torch.Tensor], torch.Tensor],
-) -> object:
-    """Call a function on a stand-in for each tensor. One that it returns is swapped back."""
-    originals: dict[int, torch.Tensor] = {}
-
-    def swap(tensor: torch.Tensor) -> torch.Tensor:
-        other = stand_in(tensor)
-        originals[id(other)] = tensor
-        return other
-
-    args, kwargs = map_tensors(swap, call)
-    return map_tensors(lambda each: originals.get(id(each), each), function(*args, **kwargs))

@@ -13,6 +13,7 @@ from torch import nn
 
 from fxhooks.errors import TraceError
 from fxhooks.objects import nesting, structures
+from fxhooks.tracing.examples.shadows import is_dense
 
 Nest = TypeVar("Nest")
 
@@ -44,8 +45,7 @@ def _first_weight(model: nn.Module) -> torch.Tensor:
 def _spec(weight: torch.Tensor, example: object) -> object:
     if not isinstance(example, torch.Tensor):
         return example
-    is_dense = example.layout is torch.strided and not (example.is_nested or example.is_quantized)
-    if type(example) not in (torch.Tensor, nn.Parameter) or not is_dense:
+    if not is_dense(example):
         return torch.empty(0, device="meta")
     spec = torch.empty(example.shape, dtype=example.dtype, device="meta")
     own = {"device": example.device, "dtype": example.dtype}

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import copy
+import dataclasses
 import io
 import itertools
 import logging
@@ -12,35 +13,26 @@ import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
 
+from fxhooks.compat.tracing import without_function_modes
 from fxhooks.objects import patterns, state, structures
 from fxhooks.objects.patterns import MISSING
 from fxhooks.objects.state import Piece, Reached
 from fxhooks.tracing.cpython import bytecode, purity
 from fxhooks.tracing.cpython.frames import Origin, origin_of
+from fxhooks.tracing.cpython.patching import assign
+from fxhooks.tracing.examples.sandbox import CannotTry, Sandbox
 from fxhooks.tracing.tree import Tree
 
-_SEEN_IN_USE = (
-    set,
-    random.Random,
-    property,
-    slice,
-    weakref.ref,
-    pathlib.PurePath,
-    types.UnionType,
-    types.CodeType,
-    type(threading.Lock()),
-    type(threading.RLock()),
-    contextvars.ContextVar,
-    types.EllipsisType,
-    torch.Tensor,
-    *structures.ATOMS,
-)
+# Objects that cannot be taken apart, and yet need not be: they never change, or each use is seen
+_CONSTANTS = (*structures.ATOMS, property, slice, pathlib.PurePath, types.UnionType, types.CodeType)
+_SEEN_IN_USE = (set, random.Random, contextvars.ContextVar, logging.Logger, *purity.LOCKS)
 _PACKAGES_SEEN_IN_USE = ("torch", "numpy", "typing", "os", "re", "dataclasses")
 # The copy of any other would advance an iterator that it shares with the original.
 _ITERATORS_THAT_COPY = (itertools.count, *map(type, (iter([]), iter(()), iter(range(0)))))
@@ -61,10 +53,6 @@ class ModuleVariable(NamedTuple):
 Source = ModuleAttribute | ModuleVariable | fx.Node | Reached | None
 
 
-class CannotTry(BaseException):
-    """Running this code on example values would have an effect that cannot be undone."""
-
-
 class _Untouchable(Iterator[object]):
     """Stands for a foreign value, or an iterator that cannot be copied: any use ends the run."""
 
@@ -74,11 +62,7 @@ class _Untouchable(Iterator[object]):
     def __next__(self, /, *args: object, **kwargs: object) -> object:
         raise CannotTry
 
-    __call__ = __getitem__ = __setitem__ = __delitem__ = __contains__ = __enter__ = __next__
-    __exit__ = __len__ = __next__
-
-    def __bool__(self) -> bool:
-        return True
+    __call__ = __getitem__ = __setitem__ = __contains__ = __enter__ = __exit__ = __len__ = __next__
 
     def __getattr__(self, name: str) -> object:
         raise AttributeError(name) if name.startswith(("_", "fx_")) else CannotTry
@@ -113,20 +97,20 @@ class Writers:
         return (is_by_position and bool(self.augments)) or not self.names.isdisjoint(keys)
 
 
+@dataclasses.dataclass(eq=False)
 class Entry:
     """A piece of state that is being watched."""
 
-    def __init__(self, name: str, piece: Piece[Any], writers: Writers | None = None) -> None:
-        self.name = name
-        self.was_written = False
-        self.attribute: tuple[str, str] | None = None  # the module's attribute that leads to it
-        self.holder: object = None  # or else the global that does
-        self.writers = writers
-        self._piece = piece
+    name: str
+    piece: Piece[Any]
+    writers: Writers | None = None  # without these, each change is the model's
+    was_written: bool = False
+    attribute: tuple[str, str] | None = None  # the module's attribute that leads to it
+    holder: object = None  # or else the global that does
 
     def settle(self) -> bool:
         """Undo any write to this state, and say whether there has been one during the pass."""
-        piece = self._piece
+        piece = self.piece
         if not piece.has_changed():
             return self.was_written
         if piece.same is state.same_parts:
@@ -138,29 +122,32 @@ class Entry:
                 self.name = f"`{attributes[0]}` in {self.name}"
         self.was_written = True
         piece.restore()
-        return self.was_written
+        return True
 
 
-def _changed_keys(before: dict[object, object], now: dict[object, object]) -> list[object]:
+def _changed_keys(before: dict[Any, object], now: dict[Any, object]) -> list[Any]:
     return [key for key in before | now if now.get(key, MISSING) is not before.get(key, MISSING)]
-
-
-def _bypasses_setattr(code: types.CodeType) -> bool:
-    """As ``object.__setattr__(self, ...)`` and ``super(Module, self).__setattr__(...)`` do."""
-    names = set(code.co_names)
-    return bool(names & {"__setattr__", "__delattr__"} and names & {"object", "type", "Module"})
 
 
 def _is_opaque(value: object) -> bool:
     """Whether the state of an object can change, and be read, with no call that would be seen."""
-    if isinstance(value, logging.Logger) or type(value) is object:
-        return False
     if isinstance(value, Iterator | weakref.ref):
         return True
-    if structures.contents(value) is not None or callable(value) or structures.is_value(value):
+    is_plain = callable(value) or type(value) is object or structures.is_value(value)
+    if is_plain or isinstance(value, (torch.Tensor, *_CONSTANTS, *_SEEN_IN_USE)):
         return False
     package = str(type(value).__module__).partition(".")[0]
-    return not isinstance(value, _SEEN_IN_USE) and package not in _PACKAGES_SEEN_IN_USE
+    return structures.contents(value) is None and package not in _PACKAGES_SEEN_IN_USE
+
+
+def cannot_be_shared(value: object) -> bool:
+    """Whether a run on examples must not get a value: it is foreign, or has an iterator in it."""
+    parts = () if type(value) in structures.LITERALS else purity.parts_of(value)
+    return any(map(_is_an_iterator, parts)) or purity.is_foreign(value)
+
+
+def _is_an_iterator(value: object) -> bool:
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase | _Untouchable)
 
 
 class Watcher:
@@ -173,8 +160,9 @@ class Watcher:
     Attributes:
         sources: by id, how a graph can reach each object that was there before the trace.
         entries: the watched pieces of state: objects, namespaces, globals and closure cells.
-        on_tensor: is told of each tensor inside a watched object, to protect it from writes.
         reached: while a leaf runs on examples, the entries to settle when it returns.
+        unshared: the names of the attributes, of watched objects and classes, that
+            ``cannot_be_shared``. No read of one is seen, so code that names one is not tried.
         modules: the ids of the modules outside the model that watched objects hold.
     """
 
@@ -182,28 +170,31 @@ class Watcher:
         self.tree = tree
         self.sources: dict[int, Source] = {}
         self.entries: dict[Hashable, Entry] = {}
-        self.on_tensor: Callable[[torch.Tensor], None] = id  # type: ignore[assignment]
-        self.reached: dict[int, Entry] | None = None
+        self.reached: set[Entry] | None = None
+        self.unshared: set[object] = set()
+        self.modules: set[int] = set()
         self._writers = Writers()
         self._module_writers = Writers()  # an ordinary assignment never reaches the real module
-        self.modules: set[int] = set()
-        self._reachable: dict[int, tuple[list[Reached], list[Entry]]] = {}
+        self._reachable: dict[int, tuple[list[object], list[Entry]]] = {}
         self._copies: dict[int, tuple[object, object]] = {}
-        self._foreign_parts: set[object] = set()  # the attributes of objects that hold one
+
+    @cached_property
+    def sandbox(self) -> Sandbox:
+        """It protects the model's tensors, and those in each watched object."""
+        sandbox = Sandbox()
+        with without_function_modes():
+            for *_, tensor in self.tree.tensors.values():
+                sandbox.protect(tensor)
+        return sandbox
 
     def private(self, value: object) -> object:
         """The trace's own copy of a container, so that other threads never see a write to it."""
         if id(value) not in self._copies:
-            is_foreign = value is not print and purity.is_foreign(value)
-            is_iterator = isinstance(value, Iterator) and not isinstance(
-                value, io.IOBase | _Untouchable
-            )
-            if not (is_foreign or is_iterator or type(value) in _COPIED):
-                return value
-            self._copies[id(value)] = value, _Untouchable(real_class(value))
-            if not is_foreign and type(value) in (*_COPIED, *_ITERATORS_THAT_COPY):
-                with contextlib.suppress(TypeError):  # from Python 3.14, a count does not
-                    self._copies[id(value)] = value, copy.copy(value)
+            own = _Untouchable(type(value)) if cannot_be_shared(value) else value
+            if type(value) in (_COPIED if own is value else _ITERATORS_THAT_COPY):
+                with contextlib.suppress(TypeError):  # from Python 3.14, a count does not copy
+                    own = copy.copy(value)
+            self._copies[id(value)] = value, own
         return self._copies[id(value)][1]
 
     def watch(
@@ -216,26 +207,30 @@ class Watcher:
             self.sources[id(value)] = source
         if id(value) not in self._reachable:
             found = list(state.walk(value, self._is_plain, depth))
-            entries = [self._start(each, name) for each in found]
-            self._reachable[id(value)] = found, [each for each in entries if each]
-        for entry in self._reachable[id(value)][1] if isinstance(source, ModuleAttribute) else ():
-            entry.attribute = source.path, source.name  # type: ignore[union-attr]
-        self.note_reached(self._reachable[id(value)][1])
-        return self._reachable[id(value)][1]
+            started = (self._start(each, name) for each in found)
+            self._reachable[id(value)] = [each.value for each in found], list(filter(None, started))
+        entries = self._reachable[id(value)][1]
+        if isinstance(source, ModuleAttribute):
+            for entry in entries:
+                entry.attribute = source.path, source.name
+        self.note_reached(entries)
+        return entries
 
     def note_source(self, value: object, source: Source) -> None:
-        self._reachable.setdefault(id(value), ([Reached(value)], []))
+        self._reachable.setdefault(id(value), ([value], []))
         self.sources[id(value)] = source or self.sources.get(id(value))
         if isinstance(value, types.MethodType | types.BuiltinFunctionType) and value.__self__:
             self.sources.setdefault(id(value.__self__), Reached(value.__self__, value, "__self__"))
 
     def note_code(self, code: types.CodeType) -> None:
-        if origin_of(code.co_filename) is not Origin.TORCH:
-            if _bypasses_setattr(code):
-                self._writers.anything = self._module_writers.anything = True
-            self._writers.names |= bytecode.scan(code).stored
-            self._writers.anything |= bytecode.scan(code).stores_anywhere
-            self._writers.augments |= {(code, each) for each in bytecode.scan(code).augments}
+        """Note what a function that is about to run could assign to."""
+        scan, names = bytecode.scan(code), set(code.co_names)
+        # `object.__setattr__(self, ...)` and `super(Module, self).__setattr__(...)` skip the patch.
+        if names & {"__setattr__", "__delattr__"} and names & {"object", "type", "Module"}:
+            self._writers.anything = self._module_writers.anything = True
+        self._writers.names |= scan.stored
+        self._writers.anything |= scan.stores_anywhere
+        self._writers.augments |= {(code, each) for each in scan.augments}
 
     def note_arithmetic(self, frame: types.FrameType) -> None:
         """The running ``+=`` has a proxy on its left, so it is not one that extends a list."""
@@ -255,26 +250,10 @@ class Watcher:
             self.entries[id(container)].was_written = True
 
     def objects_in(self, value: object) -> list[object]:
-        return [each.value for each in self._reachable.get(id(value), ([], []))[0]]
+        return self._reachable.get(id(value), ([], []))[0]
 
     def is_understood(self, value: object) -> bool:
-        is_foreign = value is not print and purity.is_foreign(value)
-        return not (is_foreign or any(map(_is_opaque, self._in_containers(value))))
-
-    def names_a_foreign_part(self, code: types.CodeType) -> bool:
-        """A read of a plain object's attribute is not seen, so to name one counts as using it."""
-        return not self._foreign_parts.isdisjoint((*code.co_names, *code.co_consts))
-
-    def holds_an_iterator(self, value: object) -> bool:
-        found = self._in_containers(value)
-        return any(isinstance(each, Iterator) and not isinstance(each, io.IOBase) for each in found)
-
-    def _in_containers(self, value: object) -> list[object]:
-        found = state.walk(value, lambda each: type(each) in (tuple, list, dict), 1)
-        return [each.value for each in found]
-
-    def is_a_copy(self, value: object) -> bool:
-        return any(value is each for _, each in self._copies.values())
+        return not (purity.is_foreign(value) or any(map(_is_opaque, purity.parts_of(value))))
 
     def _is_plain(self, value: object) -> bool:
         if not isinstance(value, nn.Module):
@@ -285,19 +264,19 @@ class Watcher:
         value = reached.value
         self.sources.setdefault(id(value), reached)
         if isinstance(value, torch.Tensor):
-            self.on_tensor(value)
+            self.sandbox.protect(value)
         elif isinstance(value, nn.Module):
             if self._is_plain(value):
                 return self.watch_namespace(value, name)
             self.modules.update(map(id, value.modules()))
-            return None
-        if structures.storage_of(value):
-            attributes = structures.attributes_of(value).items()
-            self._foreign_parts.update(k for k, each in attributes if purity.is_foreign(each))
-        if id(value) not in self.entries and (piece := state.piece_of(value)):
+        elif id(value) not in self.entries and (piece := state.piece_of(value)):
             self.entries[id(value)] = Entry(name, piece, self._writers)
+            self.note_unshared(piece.saved[1] if piece.same is state.same_parts else {})
         # The monitor sees who draws from Python's generator, so a mere mention is no fault.
-        return None if isinstance(value, random.Random) else self.entries.get(id(value))
+        return None if isinstance(value, random.Random | nn.Module) else self.entries.get(id(value))
+
+    def note_unshared(self, attributes: dict[str, object]) -> None:
+        self.unshared.update(name for name, value in attributes.items() if cannot_be_shared(value))
 
     def watch_function(self, function: object) -> list[Entry]:
         """Watch the attributes and the default arguments of one of the user's functions."""
@@ -310,55 +289,53 @@ class Watcher:
         return [entry for each in (vars(function), *defaults) for entry in self.watch(each, name)]
 
     def watch_variable(self, namespace: dict[str, object], name: str) -> Entry:
-        def write(saved: object) -> None:
-            namespace[name] = saved
-            if saved is MISSING:
-                del namespace[name]
-
-        entry = Entry(f"the global `{name}`", Piece(lambda: namespace.get(name, MISSING), write))
+        read, write = partial(namespace.get, name, MISSING), partial(assign, namespace, name)
+        entry = Entry(f"the global `{name}`", Piece(read, write))
         return self.entries.setdefault((id(namespace), name), entry)
 
     def watch_cell(self, cell: types.CellType, name: str) -> Entry:
-        piece = Piece(lambda: cell.cell_contents, lambda s: setattr(cell, "cell_contents", s))
+        piece = Piece(lambda: cell.cell_contents, partial(setattr, cell, "cell_contents"))
         return self.entries.setdefault(id(cell), Entry(f"the nonlocal `{name}`", piece))
 
-    def watch_namespace(
-        self, owner: type | nn.Module, name: str, is_patched: bool = False
-    ) -> Entry:
-        """Watch an owner's attributes; if ``is_patched``, only against ``object.__setattr__``."""
-        kind: Any = type if isinstance(owner, type) else object
-        writers = self._module_writers if is_patched else self._writers
-
-        def read() -> tuple[dict[Any, object], dict[str, object]]:
-            # Python itself stores caches under dunder names; the tracer patches __call__.
-            return {}, {k: v for k, v in vars(owner).items() if kind is object or k[:2] != "__"}
-
-        def write(saved: tuple[dict[Any, object], dict[str, object]]) -> None:
-            for key in read()[1].keys() - saved[1].keys():
-                kind.__delattr__(owner, key)
-            for key, value in saved[1].items():
-                if vars(owner).get(key, MISSING) is not value:
-                    kind.__setattr__(owner, key, value)
-
+    def watch_namespace(self, owner: Any, name: str, is_patched: bool = False) -> Entry:
+        """Watch a class or a module; if ``is_patched``, only against ``object.__setattr__``."""
         if id(owner) not in self.entries:
+            read, write = partial(_attributes_of, owner), partial(_set_attributes, owner)
+            writers = self._module_writers if is_patched else self._writers
             self.entries[id(owner)] = Entry(name, Piece(read, write, state.same_parts), writers)
         return self.entries[id(owner)]
 
     @contextlib.contextmanager
     def undoing_writes(self, entries: Iterable[Entry]) -> Iterator[None]:
         """Undo what the block does to these, and to all that it is seen to reach."""
-        self.reached = {id(each): each for each in entries}
+        reached = self.reached = set(entries)
         try:
             yield
         finally:
-            reached, self.reached = self.reached, None
-            for entry in reached.values():
+            self.reached = None
+            for entry in reached:
                 entry.settle()
 
     def note_reached(self, entries: Iterable[Entry]) -> None:
         if self.reached is not None:
-            self.reached.update({id(each): each for each in entries})
+            self.reached.update(entries)
 
     def restore(self) -> None:
         for entry in self.entries.values():
             entry.settle()
+
+
+def _attributes_of(owner: type | nn.Module) -> structures.Parts:
+    """On a class, Python itself stores caches under dunder names, and the tracer patches some."""
+    if isinstance(owner, type):
+        return {}, {name: value for name, value in vars(owner).items() if name[:2] != "__"}
+    return {}, dict(vars(owner))
+
+
+def _set_attributes(owner: type | nn.Module, saved: structures.Parts) -> None:
+    kind: Any = type if isinstance(owner, type) else object
+    for name in _changed_keys(saved[1], _attributes_of(owner)[1]):
+        if name in saved[1]:
+            kind.__setattr__(owner, name, saved[1][name])
+        else:
+            kind.__delattr__(owner, name)
