@@ -329,3 +329,21 @@ def test_a_dissolved_block_refuses_a_new_forward():
     stripped = fxhooks.strip(fxhooks.symbolic_trace(Net()))
     with pytest.raises(fxhooks.GuardError, match="Setting `forward` would have no effect"):
         stripped.get_submodule("blocks.0").forward = torch.neg
+
+
+@pytest.mark.filterwarnings("error::fxhooks.UnreachableHookWarning")
+@pytest.mark.parametrize("then", [lambda gm: gm, copy.deepcopy])
+@pytest.mark.parametrize("guards", [True, False])
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward"])
+def test_later_hook_on_a_container_of_a_stripped_module_warns(kind, guards, then):
+    model, seen = Net(), []
+    stripped = then(fxhooks.strip(fxhooks.symbolic_trace(model), guards=guards))
+    with stripped.blocks[1].fc.register_forward_hook(lambda *_: seen.append(1)):
+        stripped(data())
+    with (
+        getattr(stripped.blocks[1], f"register_{kind}_hook")(print),
+        pytest.warns(fxhooks.UnreachableHookWarning, match="module 'blocks.1' do not fire"),
+    ):
+        stripped(data())
+    fxhooks.summary(stripped, data())
+    assert "blocks.1" in fxhooks.compare(model, stripped, data()).missing and seen == [1]

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import pickle
 import runpy
 import shutil
@@ -12,8 +13,9 @@ import einops
 import pytest
 import torch
 from support import Block, assert_same, data, module
-from torch import nn
+from torch import fx, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fxhooks
 
@@ -77,6 +79,84 @@ def test_loaded_module_computes_the_same(reload, guards, tmp_path):
         with pytest.raises(RuntimeError, match="shapes"):
             loaded(data(3, 5))
         assert torch.is_grad_enabled()
+
+
+def _applied(function, x):
+    return function(x)
+
+
+def _through(owner, x):
+    return owner.fc(x)
+
+
+fx.wrap("_applied")
+fx.wrap("_through")
+
+
+class Rare(nn.Module):
+    """Each method makes a kind of helper node that few models have."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def switch(self, x, count):
+        torch.set_grad_enabled(False)
+        frozen = self.fc(x)
+        torch.set_grad_enabled(True)
+        return frozen, self.fc(x)
+
+    def enumeration(self, x, count):
+        with sdpa_kernel(SDPBackend.MATH):
+            return functional.scaled_dot_product_attention(x, x, x)
+
+    def augmented(self, x, count):
+        more = count
+        more += 1
+        return x * more / count
+
+    def partial(self, x, count):
+        return _applied(functools.partial(torch.add, x * 2, alpha=count), x)
+
+    def whole(self, x, count):
+        return _through(self, x)
+
+    def closure(self, x, count):
+        y = x * 2
+        return _applied(lambda each: each + y, x)
+
+
+@pytest.mark.filterwarnings("error:What is saved")
+@pytest.mark.parametrize("reload", [by_pickle, by_folder])
+@pytest.mark.parametrize("name", ["switch", "enumeration", "augmented", "partial", "whole"])
+def test_rare_helpers_are_saved_without_fxhooks(name, reload, tmp_path):
+    method = getattr(Rare(), name)
+    loaded, saved = reload(fxhooks.strip(fxhooks.symbolic_trace(method), guards=False), tmp_path)
+    assert b"fxhooks" not in saved
+    x = data()
+    assert_same(loaded, method, x, 2)
+    assert [y.requires_grad for y in loaded(x, 2)] == [y.requires_grad for y in method(x, 2)]
+
+
+def test_feature_that_is_overwritten_is_saved_without_fxhooks(tmp_path):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Linear(4, 4)), data()
+    extractor = fxhooks.create_feature_extractor(model, ["0", "2"])
+    loaded, saved = by_pickle(fxhooks.strip(extractor, guards=False), tmp_path)
+    assert b"fxhooks" not in saved
+    assert_same(loaded, lambda x: {"0": model[0](x), "2": model(x)}, x)
+    features = loaded(x)
+    assert torch.autograd.grad(features["2"].sum(), features["0"])[0].shape == x.shape
+
+
+@pytest.mark.parametrize("reload", [by_pickle, by_folder])
+def test_saving_names_the_nodes_that_need_fxhooks(reload, tmp_path):
+    method = Rare().closure
+    stripped = fxhooks.strip(fxhooks.symbolic_trace(method), guards=False)
+    with pytest.warns(UserWarning, match="needs fxhooks to load, since it calls: closure"):
+        loaded, _ = reload(stripped, tmp_path)
+    assert_same(loaded, method, data(), 2)
+    guarded, _ = by_pickle(fxhooks.strip(fxhooks.symbolic_trace(method)), tmp_path)
+    assert_same(guarded, method, data(), 2)
 
 
 def test_language_model_runs_where_fxhooks_cannot_be_imported(tmp_path):

@@ -6,6 +6,10 @@ takes each mode as a constant, and runs a node without a tensor input, such as t
 """
 
 import inspect
+import operator
+import pkgutil
+import types
+from collections.abc import Callable
 
 from torch import fx
 
@@ -37,10 +41,33 @@ def reduce_plain(gm: fx.GraphModule, cls: type = fx.GraphModule) -> tuple[object
     saved = encoding.encode(gm.graph, known)
     own_codegen = codegen if isinstance(codegen, ExtensibleCodeGen) else None
     name = type(gm).__name__
-    return _LOADER.find(), (encoding.FORMAT_VERSION, name, state_of(gm), saved, cls, own_codegen)
+    return _LOADER.find(), (encoding.FORMAT_VERSION, name, saved_state(gm), saved, cls, own_codegen)
 
 
 def state_of(gm: fx.GraphModule) -> dict[str, object]:
     """A GraphModule's members, hooks and attributes, without its graph and its code."""
     skipped = {*fx_internals.GRAPH_MODULE_STATE, ORIGINALS}
     return {name: value for name, value in vars(gm).items() if name not in skipped}
+
+
+def saved_state(gm: fx.GraphModule) -> dict[str, object]:
+    """The same for pickle. A graph's constants are attributes, and may be functions."""
+    return {name: by_name(value) for name, value in state_of(gm).items()}
+
+
+def by_name(value: object) -> object:
+    """Pickle cannot find an operator, an inner function, or one that goes by another name."""
+    if isinstance(found := encoding.encode_target(value), encoding.ByName):
+        return Later(pkgutil.resolve_name, f"{found.module}:{found.name}")
+    inner = isinstance(value, types.FunctionType) and encoding.InnerFunction.of(value)
+    return Later(operator.methodcaller("find"), inner) if inner else value
+
+
+class Later:
+    """Is pickled as a call, and so is loaded as the result of that call."""
+
+    def __init__(self, function: Callable[..., object], *args: object) -> None:
+        self._call = function, args
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self._call

@@ -7,9 +7,9 @@ from typing import Any
 from torch import fx
 from torch.fx.node import Argument
 
-from fxhooks import shims
 from fxhooks.ir import guards, nodes
 from fxhooks.objects import structures
+from fxhooks.objects.nesting import children
 from fxhooks.objects.safe_copies import kept_from_hooks
 
 _CONTAINERS = (list, dict, structures.build)
@@ -47,6 +47,8 @@ class Folding:
 
     def resolve(self, value: Any) -> Any:
         """``value``, with each node of plumbing replaced by what it passes on."""
+        if isinstance(value, fx.Node):  # the commonest case, spared the walk
+            return self.values.get(value, value)
         return fx.map_arg(value, lambda node: self.values.get(node, node))
 
     def contents_of(self, node: object) -> tuple[Any, Any] | None:
@@ -57,46 +59,37 @@ class Folding:
         """Whether the node can go, once its users take their values from ``resolve``."""
         if node in self._refills:
             return self._refills[node] not in self._real
-        if self._is_kept(node):
-            return False
-        return node in self.values or nodes.target_in(node, (shims.enter, shims.abandon))
-
-    def _is_kept(self, node: fx.Node) -> bool:
-        if nodes.target_in(node, (shims.leave, shims.abandon)) or nodes.is_argument(node):
-            return node.args[0] in self._kept
-        return node in self._kept
+        return node in self.values or (nodes.is_shim(node) and call_at(node) not in self._kept)
 
     def _visit(self, node: fx.Node) -> None:
+        target, call = node.target, call_at(node)
+        if call is not None and call not in self._kept:
+            if nodes.finishes_call(node) or nodes.is_argument(node):
+                self.values[node] = self.resolve(handed_on(node))
+            return
         args = self.resolve(node.args)
-        if self._is_kept(node):
-            self._escape(args)
-        elif node.target is shims.leave:
-            self.values[node] = args[1]
-        elif node.target is kept_from_hooks:
+        if target is kept_from_hooks:
             self.values[node] = args[0]
-        elif nodes.is_argument(node):
-            self.values[node] = self.resolve(nodes.given_argument(node))
         elif nodes.target_in(node, _CONTAINERS) and args and not isinstance(args[-1], fx.Node):
-            self._contents[node] = args[1:] if node.target is structures.build else (args[0], {})
-        elif node.target is structures.refill and self.is_virtual(args[0]):
-            self._contents[args[0]] = args[1:]
-            self._refills[node] = args[0]
-        elif node.target is structures.amend and self.is_virtual(args[0]):
-            items, attributes = self._contents[args[0]]
-            items = items if isinstance(items, dict) else dict(enumerate(items))
-            self._contents[args[0]] = {**items, **args[1]}, {**attributes, **args[2]}
-            self._refills[node] = args[0]
+            self._contents[node] = args[1:] if target is structures.build else (args[0], {})
+        elif nodes.target_in(node, REFILLS) and self.is_virtual(args[0]):
+            container, items, attributes = args
+            if target is structures.amend:
+                old_items, old_attributes = self._contents[container]
+                items = {**(children(old_items) or {}), **items}
+                attributes = {**old_attributes, **attributes}
+            self._contents[container], self._refills[node] = (items, attributes), container
         elif nodes.target_in(node, _READERS) and self._read(node, *args[:2]):
             pass
-        elif node.target is operator.is_ and args[0] is args[1]:
+        elif target is operator.is_ and args[0] is args[1]:
             self.values[node] = True
-        elif node.target is len and self.is_virtual(args[0]):
+        elif target is len and self.is_virtual(args[0]):
             self.values[node] = len(self._contents[args[0]][0])
-        elif node.target is operator.eq and all(type(each) is int for each in args):
+        elif target is operator.eq and all(type(each) is int for each in args):
             self.values[node] = args[0] == args[1]
-        elif node.target is guards.guard and args[0] is True:
+        elif target is guards.guard and args[0] is True:
             self.values[node] = None
-        elif node.target is not shims.enter:
+        elif self._contents:
             self._escape((args, self.resolve(node.kwargs)))
 
     def is_virtual(self, value: object) -> bool:
@@ -124,3 +117,29 @@ class Folding:
             if self.is_virtual(node):
                 self._real.add(node)
                 self._escape(self._contents[node])
+
+
+def call_at(node: fx.Node) -> fx.Node | None:
+    """For a shim, or a node that takes an argument out of one, the start of that call."""
+    if nodes.ends_call(node) or nodes.is_argument(node):
+        return node.all_input_nodes[0]
+    return node if nodes.starts_call(node) else None
+
+
+def handed_on(node: fx.Node) -> Any:
+    """What an argument or the output of a call is, unless a hook replaces it."""
+    return nodes.given_argument(node) if nodes.is_argument(node) else nodes.returned_at(node)
+
+
+def without_shims(source: fx.Graph) -> fx.Graph:
+    """A copy of a graph that computes what the graph does when no module has a hook."""
+    folding, graph = Folding(source), fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in (each for each in source.nodes if not folding.is_needless(each)):
+        args, kwargs = fx.map_arg(folding.resolve((node.args, node.kwargs)), copies.__getitem__)
+        copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name, node.type)
+        copies[node].meta = dict(node.meta)
+    for old, new in reversed(copies.items()):
+        if not new.users and nodes.is_plumbing(old) and not new.is_impure():
+            graph.erase_node(new)
+    return graph

@@ -1,25 +1,26 @@
 """Where the values of a model's trace are, in the graph that a pass has made of it."""
 
+import contextlib
+import itertools
 import operator
-from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import fx, nn
 
 from fxhooks.compat import pytrees
-from fxhooks.ir import effects, nodes
+from fxhooks.ir import effects, nodes, shim_edits
 from fxhooks.ir.folding import Folding
 from fxhooks.objects.equality import identical
 from fxhooks.passes import dataflow
-from fxhooks.passes.containers import spell_out_containers
-from fxhooks.passes.dataflow import Dataflow
+from fxhooks.passes.dataflow import Dataflow, conversion, operation_name
 
 # Passes fold these into the layer before them, even if they also replace the node after them.
 _FOLDED_BACKWARD = ("batchnorm", "relu")
 # When one of these is gone, it did nothing, or the pass meant it to do nothing.
-_IDLE = ("identity", "dropout", "contiguous")
-IDLE = "fxhooks_idle"  # in Node.meta: a leaf that gives back its input, in the mode that it is in
+_IDLE_NAMES = ("identity", "dropout", "contiguous")
+_ROUNDINGS = ([dataflow.OBSERVE], [dataflow.QUANTIZE, dataflow.DEQUANTIZE])
 
 
 def hand_over(value: object) -> object:
@@ -38,9 +39,7 @@ class Correspondence:
     The known nodes anchor the two graphs to each other. The other nodes are placed by their
     *position*: the nearest known nodes that they are computed from, and the nearest that they flow
     into (see ``Dataflow``). Nodes of the two graphs that have one position do the same part of the
-    work. If ``add`` and ``relu`` are gone from between two convolutions, and there is a
-    ``quantized.add_relu`` between the same two, then that gives the value of ``relu``, and the
-    value of ``add`` exists no more. ``_match`` shows each case.
+    work. ``_match`` shows each case.
 
     The constructor does all the work:
 
@@ -48,7 +47,23 @@ class Correspondence:
        dropout or an observer. That input stands for the node.
     2. It groups the other nodes of both graphs by position, and matches each pair of groups. A
        group is only paired as a whole if no node outside it uses its inner values.
-    3. It pairs the known nodes that are left, one at a time (``_match_alone``).
+    3. It pairs what is left, one node at a time: each read of a weight, and each known node whose
+       users or weights are as they were. Either the output does not depend on such a node, or the
+       pass has changed much round it.
+    4. Where the pass has put nodes of its own after a value, it marks their place in the reference.
+
+    Here is a residual block before and after quantization, with ``x`` and both layers known::
+
+        reference        position                result
+        a = conv(x)      {conv} to {fc}          a = quantized_conv(x)
+        b = bn(a)        {conv} to {fc}
+        c = dropout(b)   skipped
+        d = c + x        {conv, x} to {fc}
+        e = relu(d)      {conv, x} to {fc}       e = quantized.add_relu(a, x)
+        f = fc(e)        {fc} to {output}        f = quantized_fc(e)
+
+    ``values`` pairs ``b`` with the new ``a``, and ``e`` and ``f`` with their namesakes. So a block
+    that ends in ``e`` keeps its hooks, and ``conv`` and the sum have no output to show to theirs.
 
     A node of the reference that ends up in neither ``values`` nor ``skipped`` has no value in the
     result, so no hook can fire on it.
@@ -80,71 +95,96 @@ class Correspondence:
         origins: Mapping[fx.Node, fx.Node],
     ) -> None:
         self.reference, self.model, self.graph, self.root = reference, model, graph, root
-        self.origins = origins = dict(origins)
-        for node in graph.output_node().all_input_nodes:
-            if node.target is pytrees.unflatten:  # it only puts the result together
-                origins[node] = reference.output_node()
         self.result = reference.output_node().args[0]
-        spell_out_containers(reference, set(origins.values()))
+        # Export's last node only puts the result together.
+        last = [n for n in graph.output_node().all_input_nodes if n.target is pytrees.unflatten]
+        self.origins = {**origins, **dict.fromkeys(last, reference.output_node())}
+        shim_edits.spell_out_containers(reference, set(self.origins.values()))
         self.folding = Folding(reference)
-        self.floating = _pair_parts(origins, graph, reference, self.folding, model)
-        self.made_from: dict[fx.Node, list[fx.Node]] = defaultdict(list)
-        for node in graph.nodes:
-            if node in origins:
-                self.made_from[origins[node]].append(node)
+        self.floating = self._pair_parts()
+        self.made_from: dict[fx.Node, list[fx.Node]] = {}
+        for node in filter(self.origins.__contains__, graph.nodes):
+            self.made_from.setdefault(self.origins[node], []).append(node)
         self.values: dict[fx.Node, fx.Node] = {}
-        self.places = dict(origins)
+        self.places = dict(self.origins)
         self.deleted: set[fx.Node] = set()
-        self._new_names = {
-            dataflow.operation_name(n, root) for n in graph.nodes if n not in origins
-        }
+        self._handed_over: dict[fx.Node, list[fx.Node]] = {}
+
+        # Step 1
+        added = {operation_name(node, root) for node in graph.nodes if node not in self.origins}
         work = [node for node in reference.nodes if not self.folding.is_needless(node)]
-        self.skipped: dict[fx.Node, fx.Node] = {
-            node: node.all_input_nodes[0]
-            for node in work
-            if node not in self.made_from and node.all_input_nodes and self._is_idle(node)
-        }
+        gone = (node for node in work if node not in self.made_from and node.all_input_nodes)
+        self.skipped = {n: n.all_input_nodes[0] for n in gone if self._is_idle(n, added)}
         work = [node for node in work if node not in self.skipped]
-        known = {new: old for new, old in origins.items() if old.op != "get_attr"}
+
+        # Step 2
+        known = {new: old for new, old in self.origins.items() if old.op != "get_attr"}
         self._before = Dataflow(work, self.inputs_of, {old: old for old in known.values()})
         self._after = Dataflow(list(graph.nodes), lambda node: node.all_input_nodes, known)
-        self._handed_over: dict[fx.Node, list[fx.Node]] = {}
         for position, old in self._before.at.items():
-            self._match(old, self._after.at.get(position, []))
+            self._match(old, self._after.at[position])
+
+        # Step 3
         taken = set(self.values.values())
-        for node in work:
-            if node not in self.values and node in self.made_from:
-                self._match_alone(node, taken)
-        self.attributes: dict[object, fx.Node] = {}
-        for node in graph.find_nodes(op="get_attr", sort=True):
-            if node not in origins:
-                self.attributes.setdefault(node.target, node)
+        for node in (each for each in work if each in self.made_from and each not in self.values):
+            own = self._exit_of(node)
+            if own and own not in taken and (self._has_known_users(node) or self._is_intact(node)):
+                self.values[node] = own
+        reads = reversed(graph.find_nodes(op="get_attr"))
+        self.attributes = {node.target: node for node in reads if node not in self.origins}
         for node in reference.find_nodes(op="get_attr"):
-            if node not in self.values and node.target in self.attributes:
-                self.values[node] = self.attributes[node.target]
+            if node.target in self.attributes:
+                self.values.setdefault(node, self.attributes[node.target])
+
+        # Step 4
         for node, run in self._handed_over.items():
             marker = self._mark_hand_over(node)
             self.values[marker] = run[-1]
             self.places.update(dict.fromkeys(run, marker))
-        self.folding = Folding(reference)
+        self.folding = Folding(reference) if self._handed_over else self.folding
 
-    def source(self, node: fx.Node) -> object:
+    def source(self, node: fx.Node, folding: Folding | None = None) -> Any:
         """What a node of the reference gives, seen through shims and through skipped nodes."""
-        value = self.folding.resolve(node)
+        resolve = (folding or self.folding).resolve
+        value = resolve(node)
         while isinstance(value, fx.Node) and value in self.skipped:
-            value = self.folding.resolve(self.skipped[value])
+            value = resolve(self.skipped[value])
         return value
 
     def inputs_of(self, node: fx.Node) -> list[fx.Node]:
-        resolved = nodes.nodes_in(self.folding.resolve((node.args, node.kwargs)))
-        sources = [self.source(each) for each in resolved]
+        sources = map(self.source, nodes.nodes_in(self.folding.resolve(node.all_input_nodes)))
         return [each for each in sources if isinstance(each, fx.Node)]
 
-    def _is_idle(self, node: fx.Node) -> bool:
-        if node.meta.get(IDLE) or dataflow.is_conversion(node, self.model):
-            return True
-        name = dataflow.operation_name(node, self.model).rstrip("123d")
-        return name in _IDLE and name not in self._new_names
+    def _is_idle(self, node: fx.Node, added: set[str]) -> bool:
+        """Whether a node that is gone passed its input on, and none of its name has been added."""
+        name = operation_name(node, self.model).rstrip("123d")
+        is_by_name = name in _IDLE_NAMES and name not in added
+        return bool(is_by_name or node.meta.get(shim_edits.IDLE) or conversion(node, self.model))
+
+    def _pair_parts(self) -> set[fx.Node]:
+        """Find the origins of the nodes that read a part of a value, and return those nodes.
+
+        They are not where the model's code has them: export takes apart nested inputs and tuples
+        at once, and stock FX records ``x.shape`` only where it is first used.
+        """
+        present, parts = set(self.origins.values()), set()
+        reads: dict[tuple[object, ...], fx.Node] = {}
+        for old in filter(_reads_part, self.reference.nodes):
+            whole = self.folding.resolve(old.args[0])
+            if isinstance(whole, fx.Node) and not (old in present or self.folding.is_needless(old)):
+                reads.setdefault((old.target, whole, old.args[1]), old)
+        for new in filter(_reads_part, self.graph.nodes):
+            whole, origin = self.origins.get(new.args[0]), self.origins.get(new)
+            if (key := (new.target, whole, new.args[1])) not in reads:
+                continue
+            # The tuple of a layer or of a user's function need not be that of its last operation.
+            is_operation = whole.op != "call_module" and not effects.is_opaque(whole, self.model)
+            if (origin is None and new.args[0].op == whole.op) or (
+                origin is whole and is_operation
+            ):
+                self.origins[new] = reads.pop(key)
+                parts.add(new)
+        return parts
 
     def _match(self, old: list[fx.Node], new: list[fx.Node]) -> None:
         """Pair the nodes that the two graphs have at one position.
@@ -179,7 +219,7 @@ class Correspondence:
             b = a * 2
             c = b + y            c = quantized.add(a, y)
         """
-        real = [node for node in new if not self._is_new_conversion(node)]
+        real = [node for node in new if node in self.origins or not conversion(node, self.root)]
         while len(old) > 1 and len(real) > 1 and self._is_namesake(old[-1], real[-1]):
             start = new.index(real.pop())
             self.places[new[start]] = old[-1]
@@ -188,17 +228,17 @@ class Correspondence:
         if not real:
             return
         has_survivor, is_replaced = old[0] in self.made_from, real[-1] not in self.origins
-        if has_survivor and self._is_unchanged(old[0]):
-            if not self._match_unchanged(old, new, is_replaced):
+        if has_survivor and self._is_intact(old[0]):
+            if not self._match_intact(old, new, is_replaced):
                 return
         elif has_survivor and not is_replaced and not self._has_known_users(old[-1]):
-            old = [old[0], *_leading(old[1:], self.model)]
+            old = [old[0], *itertools.takewhile(self._folds_backward, old[1:])]
         end = new.index(real[-1]) + 1
         if self._before.is_funnel(old) and self._after.is_funnel(new[:end]):
             self.places.update({node: old[-1] for node in new[:end] if node not in self.origins})
             self._locate(old[-1], new[end - 1 :])
 
-    def _match_unchanged(self, old: list[fx.Node], new: list[fx.Node], is_replaced: bool) -> bool:
+    def _match_intact(self, old: list[fx.Node], new: list[fx.Node], is_replaced: bool) -> bool:
         """Locate a survivor that is as it was, and say whether nodes after it remain to be paired.
 
         Nodes that the pass has added after it run between its module's hooks and the next one's::
@@ -237,35 +277,22 @@ class Correspondence:
 
     def _has_known_users(self, node: fx.Node) -> bool:
         """Whether all the users of a node of the reference have come through the pass."""
-        return all(user in self.made_from for user in self._before.users.get(node, ()))
+        return all(user in self.made_from for user in self._before.users[node])
 
     def _is_namesake(self, old: fx.Node, new: fx.Node) -> bool:
-        name = dataflow.operation_name(old, self.model)
-        return new not in self.origins and name == dataflow.operation_name(new, self.root)
+        name = operation_name(old, self.model)
+        return new not in self.origins and name == operation_name(new, self.root)
 
-    def _match_alone(self, node: fx.Node, taken: set[fx.Node]) -> None:
-        """Locate a node that came through the pass, but that no position has matched.
-
-        Either the output does not depend on the node, or the pass has changed much round it.
-        """
-        own = self._exit_of(node)
-        if own is None or own in taken:
-            return
-        if self._has_known_users(node) or self._is_unchanged(node):
-            self.values[node] = own
+    def _folds_backward(self, node: fx.Node) -> bool:
+        return operation_name(node, self.model).startswith(_FOLDED_BACKWARD)
 
     def _locate(self, node: fx.Node, run: list[fx.Node]) -> None:
         """The first of ``run`` gives the node's value, and the others are the pass's own."""
-        if not self._after.is_funnel(run):
-            run = run[:1]
+        run = run if self._after.is_funnel(run) else run[:1]
         # Rounding to the precision of an output is part of the operation that gives it.
-        count = 1
-        if len(run) > 1 and dataflow.is_observer(run[1], self.root):
-            count = 2
-        elif len(run) > 2 and dataflow.is_quantize(run[1]) and dataflow.is_dequantize(run[2]):
-            count = 3
-        if not self._after.is_funnel(run[:count]):
-            count = 1
+        kinds = [conversion(each, self.root) for each in run[1:3]]
+        count = 1 + next((len(each) for each in _ROUNDINGS if kinds[: len(each)] == each), 0)
+        count = count if self._after.is_funnel(run[:count]) else 1
         self.values[node] = run[count - 1]
         self.places.update(dict.fromkeys(run[1:count], node))
         if run[count:]:
@@ -274,9 +301,7 @@ class Correspondence:
     def _mark_hand_over(self, node: fx.Node) -> fx.Node:
         """Add a marker after the ends of all the modules that return this node's value."""
         while len(users := [each for each in node.users if not _is_spare(each)]) == 1:
-            if not nodes.finishes_call(users[0]) and users[0] not in self.skipped:
-                break
-            if nodes.finishes_call(users[0]) and nodes.returned_at(users[0]) is not node:
+            if users[0] not in self.skipped and nodes.returned_at(users[0]) is not node:
                 break
             node = users[0]
         position = node
@@ -285,32 +310,23 @@ class Correspondence:
         with self.reference.inserting_after(position):
             marker = self.reference.call_function(hand_over, (node,))
         node.replace_all_uses_with(marker, lambda user: user is not marker)
-        self.skipped.update(
-            {user: marker for user in marker.users if self.skipped.get(user) is node}
-        )
+        self.skipped |= {user: marker for user in marker.users if self.skipped.get(user) is node}
         return marker
-
-    def _is_new_conversion(self, node: fx.Node) -> bool:
-        return node not in self.origins and dataflow.is_conversion(node, self.root)
 
     def _exit_of(self, node: fx.Node) -> fx.Node | None:
         """Of the nodes made from one of the reference, the one that gives its whole value."""
-        group = self.made_from[node]
+        group, users = self.made_from[node], self._after.users
         is_exported = hasattr(group[0].target, "overloadpacket") and group[0].target != node.target
         if len(group) == 1 and not is_exported:
             return group[0]
-        if self._is_unpacked(node):
-            return None
-        exits = [
-            each
-            for each in group
-            if any(self.origins.get(user) is not node for user in self._after.users.get(each, ()))
-        ]
+        gone = (user for user in self._before.users[node] if user not in self.made_from)
+        if any(user.target in (operator.getitem, getattr) for user in gone):
+            return None  # it gave a tuple, of which export has kept only the items
+        exits = [n for n in group if any(self.origins.get(user) is not node for user in users[n])]
         # A conversion that feeds another node of the group does not lead out of it.
-        exits = [each for each in exits if each is exits[-1] or not self._feeds(each, node)]
-        if not exits:
-            return group[-1]
-        return exits[0] if len(exits) == 1 else None
+        if not all(self._feeds(each, node) for each in exits[:-1]):
+            return None
+        return (exits or group)[-1]
 
     def _feeds(self, node: fx.Node, origin: fx.Node) -> bool:
         return all(
@@ -318,99 +334,41 @@ class Correspondence:
             for user in self._after.users[node]
         )
 
-    def _is_unpacked(self, node: fx.Node) -> bool:
-        """Whether a node gave a tuple, of which ``torch.export`` has kept only the items."""
-        users = self._before.users.get(node, [])
-        return any(
-            u.target in (operator.getitem, getattr) and u not in self.made_from for u in users
-        )
-
-    def _is_unchanged(self, node: fx.Node) -> bool:
+    def _is_intact(self, node: fx.Node) -> bool:
         """Whether a node that has come through still has the weights that it had."""
         group = self.made_from[node]
         if len(group) == 1 and group[0].op == node.op == "call_module":
-            old = self.model.get_submodule(str(node.target))
-            return _have_same_weights(old, self.root.get_submodule(str(group[0].target)))
-        if self._exit_of(node) is None:
-            return False
-        for each in (each for member in group for each in member.all_input_nodes):
-            if each.op == "get_attr":
-                if not self._is_same_attribute(str(each.target)):
-                    return False
-            elif each not in self.origins and each not in self._after.position:
-                return False  # a weight that the pass computes, or unpacks from integers
-        return True
+            return self._has_same_member(node, group[0])
+        # An input with no position is a weight that the pass computes, or unpacks from integers.
+        return self._exit_of(node) is not None and all(
+            self._has_same_member(each, each)
+            if each.op == "get_attr"
+            else each in self.origins or each in self._after.placed
+            for member in group
+            for each in member.all_input_nodes
+        )
 
-    def _is_same_attribute(self, target: str) -> bool:
-        try:
-            old = nodes.fetch(self.model, target)
-        except AttributeError:
-            return False
-        new = nodes.fetch(self.root, target)
-        return not isinstance(old, torch.Tensor) or _is_same_tensor(old, new)
+    def _has_same_member(self, old: fx.Node, new: fx.Node) -> bool:
+        """Whether the model has, at the path of ``old``, what the result has at that of ``new``."""
+        with contextlib.suppress(AttributeError):
+            before = nodes.fetch(self.model, str(old.target))
+            return _has_same_weights(before, nodes.fetch(self.root, str(new.target)))
+        return False
 
 
-def _pair_parts(
-    origins: dict[fx.Node, fx.Node],
-    graph: fx.Graph,
-    reference: fx.Graph,
-    folding: Folding,
-    model: nn.Module,
-) -> set[fx.Node]:
-    """Find the origins of the nodes that read a part of a value, and return those nodes.
-
-    They are not where the model's code has them: export takes apart nested inputs and tuples
-    at once, and stock FX records ``x.shape`` only where it is first used.
-    """
-    present = set(origins.values())
-    reads: dict[tuple[object, ...], fx.Node] = {}
-    for old in reference.nodes:
-        if _reads_part(old) and old not in present and not folding.is_needless(old):
-            whole = folding.resolve(old.args[0])
-            if isinstance(whole, fx.Node):
-                reads.setdefault((old.target, whole, old.args[1]), old)
-    parts = set()
-    for new in filter(_reads_part, graph.nodes):
-        whole = origins.get(new.all_input_nodes[0])
-        if whole is None or (new.target, whole, new.args[1]) not in reads:
-            continue
-        # The tuple of a layer or of a user's function need not be that of its last operation.
-        is_operation = whole.op != "call_module" and not effects.is_opaque(whole, model)
-        is_same_node = origins.get(new) is None and new.all_input_nodes[0].op == whole.op
-        if is_same_node or (origins.get(new) is whole and is_operation):
-            origins[new] = reads.pop((new.target, whole, new.args[1]))
-            parts.add(new)
-    return parts
+def _has_same_weights(old: Any, new: Any) -> bool:
+    if type(old) is type(new) and isinstance(old, nn.Module):
+        before, after = dict(old.named_parameters()), dict(new.named_parameters())
+        pairs = ((value, after[name]) for name, value in before.items())
+        return before.keys() == after.keys() and all(itertools.starmap(_has_same_weights, pairs))
+    return type(old) is type(new) and (not isinstance(old, torch.Tensor) or identical(old, new))
 
 
 def _reads_part(node: fx.Node) -> bool:
-    is_read = nodes.target_in(node, (operator.getitem, getattr))
+    is_read = node.target is operator.getitem or node.target is getattr
     return is_read and isinstance(node.args[0], fx.Node) and isinstance(node.args[1], int | str)
 
 
 def _is_spare(node: fx.Node) -> bool:
     """Whether a node is a check or an unused read, which may as well come after a conversion."""
     return not node.users and not nodes.finishes_call(node) and node.op != "output"
-
-
-def _leading(gone: list[fx.Node], model: nn.Module) -> list[fx.Node]:
-    """The longest prefix of ``gone`` that passes fold into a layer: batch norms and ReLUs."""
-    found = []
-    for node in gone:
-        if not dataflow.operation_name(node, model).startswith(_FOLDED_BACKWARD):
-            break
-        found.append(node)
-    return found
-
-
-def _have_same_weights(old: nn.Module, new: nn.Module) -> bool:
-    if type(old) is not type(new):
-        return False
-    before, after = dict(old.named_parameters()), dict(new.named_parameters())
-    return before.keys() == after.keys() and all(
-        _is_same_tensor(value, after[name]) for name, value in before.items()
-    )
-
-
-def _is_same_tensor(old: torch.Tensor, new: object) -> bool:
-    return isinstance(new, torch.Tensor) and type(old) is type(new) and identical(old, new)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from torch import fx, nn
 
 from fxhooks.ir import effects
-from fxhooks.ir.effects import reads_size
 
 # The nearest known nodes that a value is computed from, and the nearest that it flows into.
 Position = tuple[frozenset[fx.Node], frozenset[fx.Node]]
+QUANTIZE, DEQUANTIZE, OBSERVE = "quantize_per_", "dequantize", "observe"
 
 
 def operation_name(node: fx.Node, root: nn.Module) -> str:
@@ -20,41 +20,19 @@ def operation_name(node: fx.Node, root: nn.Module) -> str:
     return name.partition(".")[0].replace("_", "").lower()
 
 
-def returns_its_input(node: fx.Node) -> bool:
-    """Whether a node of an exported graph gives the very tensor that it takes."""
-    name = effects.name_of(node).partition(".")[0]
-    if name not in ("to", "type_as", "contiguous") or not hasattr(node.target, "overloadpacket"):
-        return False
-    given, result = node.all_input_nodes[0].meta.get("val"), node.meta.get("val")
-    if given is None or result is None:
-        return False
-    return (given.dtype, given.device) == (result.dtype, result.device)
+def conversion(node: fx.Node, root: nn.Module) -> str | None:
+    """The kind of a node that gives the value that it takes, at most in another precision.
 
-
-def is_observer(node: fx.Node, root: nn.Module) -> bool:
-    """Whether a node calls an observer or a fake quantizer, of ``torch.ao`` or of torchao."""
-    if node.op != "call_module":
-        return False
-    layer = root.get_submodule(str(node.target))
-    return hasattr(layer, "calculate_qparams") and hasattr(layer, "with_args")
-
-
-def is_quantize(node: fx.Node) -> bool:
-    return node.op == "call_function" and effects.name_of(node).startswith("quantize_per_")
-
-
-def is_dequantize(node: fx.Node) -> bool:
-    is_call = node.op in ("call_function", "call_method")
-    return is_call and effects.name_of(node).startswith("dequantize")
-
-
-def changes_precision(node: fx.Node) -> bool:
-    return is_quantize(node) or is_dequantize(node)
-
-
-def is_conversion(node: fx.Node, root: nn.Module) -> bool:
-    """Whether a node gives the value that it takes, at most in another precision."""
-    return changes_precision(node) or is_observer(node, root)
+    That is ``QUANTIZE``, ``DEQUANTIZE``, or ``OBSERVE`` for an observer or a fake quantizer of
+    ``torch.ao`` or of torchao. For any other node it is ``None``.
+    """
+    name = effects.name_of(node)
+    if node.op == "call_module":
+        layer = root.get_submodule(name)
+        is_observer = hasattr(layer, "calculate_qparams") and hasattr(layer, "with_args")
+        return OBSERVE if is_observer else None
+    kinds = (QUANTIZE, DEQUANTIZE) if node.op in ("call_function", "call_method") else ()
+    return next(filter(name.startswith, kinds), None)
 
 
 class Dataflow:
@@ -78,6 +56,11 @@ class Dataflow:
         graph_nodes: in order, with the output last.
         inputs_of: the nodes whose values a node uses.
         known: for each node that is there both before and after the pass, what to call it.
+
+    Attributes:
+        users: for each node, the nodes that count as using its value.
+        at: the nodes at each position, in the graph's order.
+        placed: all those nodes. A weight is not among them, since no known node is above it.
     """
 
     def __init__(
@@ -86,37 +69,28 @@ class Dataflow:
         inputs_of: Callable[[fx.Node], Iterable[fx.Node]],
         known: Mapping[fx.Node, fx.Node],
     ) -> None:
-        self.users: dict[fx.Node, list[fx.Node]] = defaultdict(list, {graph_nodes[-1]: []})
-        inputs: dict[fx.Node, list[fx.Node]] = {}
-        below: dict[fx.Node, frozenset[fx.Node]] = {}
+        inputs = {n: [] if effects.reads_size(n) else list(inputs_of(n)) for n in graph_nodes}
         in_result = {graph_nodes[-1]}
         for node in reversed(graph_nodes):
-            if node in in_result and not reads_size(node):
-                in_result.update(inputs_of(node))
-        for node in reversed(graph_nodes):
-            if node not in self.users and node not in known:
-                continue
-            inputs[node] = [] if reads_size(node) else list(dict.fromkeys(inputs_of(node)))
-            for each in inputs[node]:
+            in_result.update(inputs[node] if node in in_result else ())
+        self.users: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+        below: dict[fx.Node, frozenset[fx.Node]] = {}
+        for node in (n for n in reversed(graph_nodes) if n in self.users or n in known):
+            for each in dict.fromkeys(inputs[node]):
                 if node in in_result or each not in in_result:
                     self.users[each].append(node)
-            below[node] = frozenset().union(
-                *(
-                    below[user] if known.get(user) in (None, known.get(node)) else {known[user]}
-                    for user in self.users[node]
-                )
-            )
+            # Export makes several nodes of one. Only the first known node beyond those counts.
+            own, users = (None, known.get(node)), self.users[node]
+            nearest = (below[user] if known.get(user) in own else {known[user]} for user in users)
+            below[node] = frozenset().union(*nearest)
         above: dict[fx.Node, frozenset[fx.Node]] = {}
         self.at: dict[Position, list[fx.Node]] = defaultdict(list)
-        self.position: dict[fx.Node, Position] = {}
-        for node in reversed(inputs):
-            if node in known:
-                above[node] = frozenset({known[node]})
-            else:
-                above[node] = frozenset().union(*(above[each] for each in inputs[node]))
+        for node in reversed(below):
+            sources = [{known[node]}] if node in known else (above[each] for each in inputs[node])
+            above[node] = frozenset().union(*sources)
             if above[node] and below[node]:
-                self.position[node] = above[node], below[node]
-                self.at[self.position[node]].append(node)
+                self.at[above[node], below[node]].append(node)
+        self.placed = {node for group in self.at.values() for node in group}
 
     def is_funnel(self, run: list[fx.Node]) -> bool:
         """Whether the values of these nodes, except the last one's, are only used among them."""

@@ -1,18 +1,20 @@
 """The graphs of ``torch.export``, and of the passes that start from it."""
 
+import functools
 import inspect
-import itertools
 import operator
 import re
-import types
+from collections.abc import Iterator
+from typing import Any, cast
 
 import torch
 from torch import fx, nn
 
 from fxhooks.compat import dispatcher, nn_internals, pytrees
 from fxhooks.errors import GuardError
-from fxhooks.ir import nodes
+from fxhooks.ir import effects, nodes, shim_edits
 from fxhooks.ir.signature import Convention
+from fxhooks.ir.traced_graph import modules_round
 from fxhooks.objects import patterns, structures
 from fxhooks.passes import dataflow
 
@@ -24,103 +26,85 @@ def is_flattened(graph: fx.Graph) -> bool:
     return pytrees.flattening_of(graph) is not None
 
 
-def unflattened(source: fx.Graph) -> fx.Graph:
-    """A copy of a graph that takes and returns what its module does, and needs no special code."""
-    flattening = pytrees.flattening_of(source)
-    assert flattening is not None
-    names, in_spec, out_spec = flattening
-    graph = fx.Graph()
+def unflattened(source: fx.Graph, reference: fx.Graph) -> tuple[fx.Graph, Convention]:
+    """A copy of a graph that takes and returns what its module does, and needs no special code.
+
+    The inputs that export was given by keyword come in the order that ``reference`` has them in.
+    One that still is not at the position that it has there can only be given by keyword.
+    """
+    names, in_spec, out_spec = cast(tuple, pytrees.flattening_of(source))
     flat = source.find_nodes(op="placeholder")
     args, kwargs = pytrees.unflatten(flat, in_spec)
-    copies: dict[fx.Node, fx.Node] = {}
-    given = [*args, *kwargs.values()]
-    names = [*names[: len(args)], *kwargs]
-    inputs = [graph.placeholder(name) for name in names]
-    for node, value in zip(inputs, given, strict=True):
-        if isinstance(value, fx.Node):
-            node.meta = dict(value.meta)
-            copies[value] = node
-            continue
+    rank = {node.target: index for index, node in enumerate(reference.find_nodes(op="placeholder"))}
+    keywords = sorted(kwargs, key=lambda name: rank.get(name, len(rank)))
+    given = dict(zip(names, args, strict=False)) | {name: kwargs[name] for name in keywords}
+    graph, copies = fx.Graph(), {}
+    inputs = {name: graph.placeholder(name) for name in given}
+
+    @functools.cache
+    def read(name: str, steps: tuple[tuple[bool, Any], ...]) -> fx.Node:
+        if not steps:
+            return inputs[name]
+        reader = getattr if steps[-1][0] else operator.getitem
+        return graph.call_function(reader, (read(name, steps[:-1]), steps[-1][1]))
+
+    for name, value in given.items():
         parts, spec = pytrees.flatten_with_keys(value)
-        graph.call_function(require_structure, (node, _constant(graph, spec), str(node.target)))
-        reads: dict[tuple[object, ...], fx.Node] = {(): node}
-        for keys, part in parts:
-            for depth, (is_attribute, key) in enumerate(keys):
-                if keys[: depth + 1] not in reads:
-                    read = getattr if is_attribute else operator.getitem
-                    reads[keys[: depth + 1]] = graph.call_function(read, (reads[keys[:depth]], key))
-            copies[part] = reads[keys]
-    is_static = True
-    for node in flat:
-        example = node.meta.get("val")
-        if isinstance(example, torch.Tensor):
-            sizes = tuple(size if isinstance(size, int) else None for size in example.shape)
-            graph.call_function(require_shape, (copies[node], sizes, node.name))
-            is_static &= None not in sizes
-        elif isinstance(example, structures.LITERALS) and "val" in node.meta:
-            graph.call_function(require_value, (copies[node], node.meta["val"], node.name))
+        if isinstance(value, fx.Node):
+            inputs[name].meta = dict(value.meta)
         else:
-            is_static = False
+            nesting = graph.call_function(nodes.Constant(spec))
+            graph.call_function(require_structure, (inputs[name], nesting, name))
+        copies |= {part: read(name, steps) for steps, part in parts}
+    are_checked = [_add_input_check(copies[node], node) for node in flat]
     results = graph.graph_copy(source, copies)
     results = list(results) if isinstance(results, tuple | list) else [results]
     if pytrees.has_only_builtin_containers(out_spec):
         graph.output(pytrees.unflatten(results, out_spec))
     else:
-        nesting = _constant(graph, out_spec)
+        nesting = graph.call_function(nodes.Constant(out_spec))
         graph.output(graph.call_function(pytrees.unflatten, (results, nesting)))
-    if is_static:  # the checks above do its work, and unlike it they can be saved
+    if all(are_checked):  # our checks do its work, and unlike it they can be saved
         for node in graph.find_nodes(op="call_module", target=INPUT_CHECK):
             graph.erase_node(node)
-    return graph
+    moved = (name for index, name in enumerate(keywords, len(args)) if rank.get(name) != index)
+    return graph, Convention(tuple(moved))
 
 
-def order_keywords(graph: fx.Graph, source: fx.Graph, reference: fx.Graph) -> Convention:
-    """Put the inputs that export was given by keyword in the order of the model's parameters.
-
-    One that still is not at the model's position for it can only be given by keyword.
-
-    Args:
-        graph: what ``unflattened`` has made of ``source``.
-    """
-    inputs = graph.find_nodes(op="placeholder", sort=True)
-    own = [node.target for node in reference.find_nodes(op="placeholder", sort=True)]
-    start = len(_arranged(source, source.find_nodes(op="placeholder"))[0])
-    rank = {name: index for index, name in enumerate(own)}
-    keywords = sorted(inputs[start:], key=lambda node: rank.get(node.target, len(own)))
-    body = next(node for node in graph.nodes if node.op != "placeholder")
-    for node in keywords:
-        body.prepend(node)
-    moved = (n.target for index, n in enumerate(keywords, start) if rank.get(n.target) != index)
-    return Convention(tuple(moved))
+def _add_input_check(node: fx.Node, placeholder: fx.Node) -> bool:
+    """Require of a value what export has assumed of that input, and say whether that is all."""
+    example = placeholder.meta.get("val", patterns.MISSING)
+    if isinstance(example, torch.Tensor):
+        sizes = tuple(size if isinstance(size, int) else None for size in example.shape)
+        node.graph.call_function(require_shape, (node, sizes, placeholder.name))
+        return None not in sizes
+    if is_literal := isinstance(example, structures.LITERALS):
+        node.graph.call_function(require_value, (node, example, placeholder.name))
+    return is_literal
 
 
-def _arranged(
-    graph: fx.Graph, values: list[object]
-) -> tuple[tuple[object, ...], dict[str, object]]:
-    """The arguments of a call, from a value for each of an exported graph's inputs."""
-    flattening = pytrees.flattening_of(graph)
-    assert flattening is not None
-    args, kwargs = pytrees.unflatten(values, flattening[1])
-    return args, kwargs
+def example_inputs(graph: fx.Graph) -> tuple[tuple[object, ...], dict[str, object]]:
+    """Arguments like those that a graph was exported with, with zeros in the tensors."""
+
+    def example(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return torch.zeros([*map(example, value.shape)], dtype=value.dtype, device=value.device)
+        # int(value) would fix a free size.
+        return int(value.node.hint or 2) if isinstance(value, torch.SymInt) else value
+
+    values = [example(node.meta.get("val")) for node in graph.find_nodes(op="placeholder")]
+    return pytrees.unflatten(values, cast(tuple, pytrees.flattening_of(graph))[1])
 
 
-def _constant(graph: fx.Graph, value: object) -> fx.Node:
-    return graph.call_function(nodes.Constant(value))
-
-
-def merge_repeated_dequantization(graph: fx.Graph) -> None:
+def merge_repeated_dequantization(graph: fx.Graph, root: nn.Module) -> None:
     """PT2E dequantizes a value anew for each user. A hook needs one value that all of them use."""
     first: dict[str, fx.Node] = {}
-    for node in list(graph.nodes):
-        if dataflow.is_dequantize(node) and node.all_input_nodes[0].op != "get_attr":
-            twin = first.setdefault(str((node.target, node.args, node.kwargs)), node)
-            if twin is not node and not any(map(_writes, (*twin.users, *node.users))):
-                node.replace_all_uses_with(twin)
-                graph.erase_node(node)
-
-
-def _writes(node: fx.Node) -> bool:
-    return any(schema.is_mutable for schema in dispatcher.schemas_of(node.target))
+    for node in [n for n in graph.nodes if dataflow.conversion(n, root) == dataflow.DEQUANTIZE]:
+        twin = first.setdefault(str((node.target, node.args, node.kwargs)), node)
+        if twin is not node and node.all_input_nodes[0].op != "get_attr":
+            users = (*twin.users, *node.users)
+            if not any(s.is_mutable for user in users for s in dispatcher.schemas_of(user.target)):
+                shim_edits.replace_by(node, twin)
 
 
 def is_computation(node: fx.Node) -> bool:
@@ -130,7 +114,7 @@ def is_computation(node: fx.Node) -> bool:
     return "val" in node.meta and node.op == "call_function" and not is_number and not is_check
 
 
-def is_operation(node: fx.Node) -> bool:
+def does_own_work(node: fx.Node) -> bool:
     """Whether a node is a computation that does the work of the code that it says it is from.
 
     Export moves a ``no_grad`` or ``autocast`` block into a graph of its own. The nodes that take
@@ -140,40 +124,13 @@ def is_operation(node: fx.Node) -> bool:
     return is_computation(node) and getattr(runner.target, "namespace", None) != "higher_order"
 
 
-def open_modules(node: fx.Node) -> list[str]:
-    """The paths of the modules that were running when a tracer made this node."""
-    return [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-
-
-def calls_by_path(graph: fx.Graph) -> dict[object, list[fx.Node]]:
-    calls: dict[object, list[fx.Node]] = {}
-    for call in graph.find_nodes(op="call_module", sort=True):
-        calls.setdefault(call.target, []).append(call)
-    return calls
-
-
-def origins_of_layers(graph: fx.Graph, reference: fx.Graph) -> dict[fx.Node, fx.Node]:
-    """For the nodes that a strict export has made of layers, the call that each is a part of."""
-    calls = calls_by_path(reference)
-
-    def layer_of(node: fx.Node) -> str | None:
-        return next((path for path in map(_as_path, open_modules(node)) if path in calls), None)
-
-    work = (n for n in graph.nodes if is_operation(n) and not dataflow.changes_precision(n))
-    runs: dict[str | None, list[list[fx.Node]]] = {}
-    for path, run in itertools.groupby(work, layer_of):
-        runs.setdefault(path, []).append(list(run))
-    origins = {}
-    for path, found in runs.items():
-        if len(found) == len(calls.get(path, ())):
-            for members, call in zip(found, calls[path], strict=True):
-                origins.update(dict.fromkeys(members, call))
-    return origins
-
-
-def _as_path(source: str) -> str:
-    """Dynamo spells ``layer1.0.conv`` as ``getattr(L['self'].layer1, '0').conv``."""
-    return ".".join(re.findall(r"\w+", source.rpartition("L['self']")[2]))
+def returns_its_input(node: fx.Node) -> bool:
+    """Whether a node of an exported graph gives the very tensor that it takes."""
+    name = effects.name_of(node).partition(".")[0]
+    if name not in ("to", "type_as", "contiguous") or not hasattr(node.target, "overloadpacket"):
+        return False
+    old, new = node.all_input_nodes[0].meta.get("val"), node.meta.get("val")
+    return not (old is None or new is None) and (old.dtype, old.device) == (new.dtype, new.device)
 
 
 def mode_flags(graph: fx.Graph) -> dict[fx.Node, bool]:
@@ -192,48 +149,30 @@ def is_own_hook(hook: object) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("torch.export")
 
 
-def example_inputs(graph: fx.Graph) -> tuple[tuple[object, ...], dict[str, object]]:
-    """Arguments like those that a graph was exported with, with zeros in the tensors."""
-    values = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
-    for index, value in enumerate(values):
-        if isinstance(value, torch.Tensor):
-            shape = [_example_number(size) for size in value.shape]
-            values[index] = torch.zeros(shape, dtype=value.dtype, device=value.device)
-        elif isinstance(value, torch.SymInt):
-            values[index] = _example_number(value)
-    return _arranged(graph, values)
-
-
-def _example_number(size: int | torch.SymInt) -> int:
-    return size if isinstance(size, int) else int(size.node.hint or 2)  # int(size) would fix it
-
-
-def modules_with_recorded_hooks(graph: fx.Graph, model: nn.Module) -> set[str]:
+def modules_with_recorded_hooks(graph: fx.Graph, model: nn.Module) -> Iterator[str]:
     """The paths of the hooked modules whose hooks may have added nodes during the export.
 
     Such a node was made during the module's call, but its stack trace lacks the module's forward.
     """
-    found = set()
     for node in filter(is_computation, graph.nodes):
-        frames = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
-        remaining = iter([(filename, int(line)) for filename, line in frames])
-        for path, _ in node.meta.get("nn_module_stack", {}).values():
+        frames = iter(re.findall(r'File "(.*)", line (\d+)', node.stack_trace or ""))
+        for path in modules_round(node):
             module = patterns.find_module(model, path)
-            code = (
-                getattr(inspect.unwrap(type(module).forward), "__code__", None)
-                if module is not None
-                else None
-            )
-            is_running = code is not None and code.co_name == "forward"
-            if code is not None and is_running:
-                is_running = any(frame in _lines_of(code) for frame in remaining)
-            if module is not None and not is_running and nn_internals.has_hooks(module):
-                found.add(path)
-    return found
+            if (
+                module is not None
+                and not _reaches(frames, module)
+                and nn_internals.has_hooks(module)
+            ):
+                yield path
 
 
-def _lines_of(code: types.CodeType) -> set[tuple[str, int | None]]:
-    return {(code.co_filename, line) for *_, line in code.co_lines()}
+def _reaches(frames: Iterator[tuple[str, str]], module: nn.Module) -> bool:
+    """Take frames up to the first that is in the module's ``forward``, and say if there is one."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    if code is None or code.co_name != "forward":
+        return False
+    lines = {(code.co_filename, str(line)) for *_, line in code.co_lines()}
+    return any(frame in lines for frame in frames)
 
 
 # What an exported graph requires of its inputs.
@@ -263,3 +202,6 @@ def _not_exported_for(name: str, example: str) -> GuardError:
         f"This graph was exported for an argument `{name}` {example}. Export it again, with an "
         "example like this one or with dynamic_shapes=."
     )
+
+
+INPUT_GUARDS = (require_structure, require_shape, require_value)

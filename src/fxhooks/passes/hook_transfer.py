@@ -1,6 +1,6 @@
 """Giving the result of a pass the hooks of the module that it was made from."""
 
-import dataclasses
+from dataclasses import replace
 
 from torch import fx, nn
 
@@ -36,32 +36,34 @@ class HookTransfer:
 
     def __init__(self, match: Correspondence, restoration: Restoration) -> None:
         self._match, self._restoration = match, restoration
-        self._was_entered = set(map(nodes.entered_path, match.reference.nodes))
+        self._was_entered = set(map(nodes.entered_path, nodes.call_starts(match.reference)))
         self._was_whole = nodes.whole_modules(match.reference)
-        self._was_leaf = {node.target for node in match.reference.find_nodes(op="call_module")}
-        self._entered = set(map(nodes.entered_path, restoration.graph.nodes))
-        self._whole = _run_whole(restoration.graph, match.root) & self._was_whole
-        # Of a model that is itself the result of a pass
-        self._lost_earlier = set(getattr(match.model, "out_of_reach", ()))
-        self._rewired: set[str] = set()  # layers whose input is not the model's
-        self.fused: set[str] = set()
+        self._entered = set(map(nodes.entered_path, nodes.call_starts(restoration.graph)))
+        # What the result calls or hands on, but for containers that it only assigns to
+        named = {p: find_module(match.root, p) for p in nodes.whole_modules(restoration.graph) if p}
+        self._run = {path: module for path, module in named.items() if not is_bare(module)}
+        self._whole = self._run.keys() & self._was_whole
+        calls = match.reference.find_nodes(op="call_module")
+        self._was_leaf = {call.target for call in calls}
+        # The model may itself be the result of a pass.
+        self._had_edges = {"", *self._was_entered, *getattr(match.model, "out_of_reach", ())}
+        calls = [n for n in calls if any(m.target == n.target for m in match.made_from.get(n, ()))]
+        self._rewired = {  # the layers whose input is not the model's
+            call.target
+            for call in calls
+            if any(n not in match.values and n.op != "get_attr" for n in match.inputs_of(call))
+        }
+        self.fused = {call.target for call in calls if call not in match.values}
         self.lost = set(filter(None, self._was_entered - self._entered - self._whole))
         self.homeless: list[str] = []
-        for call in match.reference.find_nodes(op="call_module"):
-            if any(new.target == call.target for new in match.made_from.get(call, ())):
-                inputs = [each for each in match.inputs_of(call) if each.op != "get_attr"]
-                if not all(each in match.values for each in inputs):
-                    self._rewired.add(call.target)
-                if call not in match.values:
-                    self.fused.add(call.target)
 
-    def out_of_reach(self, new: nn.Module) -> tuple[str, ...]:
+    def out_of_reach(self) -> tuple[str, ...]:
         """The paths of the result's modules that the model calls, and the result does not."""
-        called = [find_module(new, path) for path in _run_whole(self._restoration.graph, new)]
-        reached = {each for module in called if module is not None for each in module.modules()}
+        called = (module for module in self._run.values() if module is not None)
+        reached = {each for module in called for each in module.modules()}
         return tuple(
             path
-            for path, module in new.named_modules()
+            for path, module in self._match.root.named_modules()
             if path and path not in self._entered and module not in reached
             if self._was_called(path, has_copy=False)
         )
@@ -81,35 +83,31 @@ class HookTransfer:
                 self.homeless.append(f"post-accumulate hook {_name_of(hook)} on {path!r}")
 
     def copy_module_hooks(self, old: TracedModule, new: nn.Module) -> None:
-        paths: dict[nn.Module, list[str]] = {}
         if runs_foreign_root_hooks(old):
             self.homeless.append("the hooks on the root of the extractor's model")
+        paths: dict[nn.Module, list[str]] = {}
         for path, module in old.named_modules(remove_duplicate=False):
             if nn_internals.has_hooks(module):
                 paths.setdefault(module, []).append(path)
         wholes = [each for each in new.children() if isinstance(each, WholeModule)]
         for module, aliases in paths.items():
-            in_wholes = [whole.find(path) for whole in wholes for path in aliases]
-            has_copy = any(each is not None for each in in_wholes)
-            called = [path for path in aliases if self._was_called(path, has_copy)]
+            copies = [m for w in wholes for path in aliases if (m := w.find(path)) is not None]
+            called = [path for path in aliases if self._was_called(path, bool(copies))]
             for kind, table in nn_internals.hook_tables(module).items():
-                keys = [key for key in table if not nn_internals.is_weight_hook(table[key])]
+                hooks = {key: h for key, h in table.items() if not nn_internals.is_weight_hook(h)}
                 places = [find_module(new, path) for path in called if self._has_place(path, kind)]
                 if len(places) < len(called) or None in places:
-                    self.homeless += [
-                        f"{kind} {_name_of(table[key])} on {describe_path(called[0])}"
-                        for key in keys
-                    ]
+                    where = describe_path(called[0])
+                    self.homeless += [f"{kind} {_name_of(h)} on {where}" for h in hooks.values()]
                     continue
-                for place in (*places, *in_wholes):
-                    if place is not None:
-                        nn_internals.copy_hooks(module, place, kind, keys)
+                for place in (*places, *copies):
+                    nn_internals.copy_hooks(module, place, kind, hooks)
 
     def _was_called(self, path: str, has_copy: bool) -> bool:
         """Whether the model fires the module's hooks, other than by a function with a copy."""
         around = self._was_leaf if has_copy else self._was_whole
         is_in_leaf = not around.isdisjoint({"", *nodes.prefixes([path])})
-        return not path or path in self._was_entered or is_in_leaf or path in self._lost_earlier
+        return is_in_leaf or path in self._had_edges
 
     def _has_place(self, path: str, kind: str) -> bool:
         if path in self._rewired or (path in self.fused and kind != "forward pre-hook"):
@@ -124,20 +122,17 @@ class HookTransfer:
         Args:
             hooks: for each hook, its sites in the reference, each with its node.
         """
-        moved = []
+        moved, graphs = [], (self._match.reference, new.graph)
         for hook, found in hooks.items():
-            places = [(site, self._node_for(hook, site, before)) for site, before in found]
-            graphs = self._match.reference, new.graph
+            places = [(site, self._node_for(hook, site, node)) for site, node in found]
             if not found and all(names.holders(each, hook.site.owner) for each in graphs):
                 moved.append(hook)  # its value lies in a leaf, which the result still runs
             elif not found or any(node is None for _, node in places):
                 self.homeless.append(f"node hook {_name_of(hook.function)} on {hook.site.name!r}")
             for old, node in places:
-                if node is not None and (
-                    site := site_of(TracedGraph.of(new.graph), node, old.name)
-                ):
-                    site = dataclasses.replace(site, inner=old.inner)
-                    moved.append(dataclasses.replace(hook, site=site))
+                if node is not None:
+                    site = site_of(TracedGraph.of(new.graph), node, old.name)
+                    moved.append(replace(hook, site=replace(site, inner=old.inner)))
         if moved:
             node_hooks.add_hooks(new, moved)
 
@@ -147,18 +142,13 @@ class HookTransfer:
             before = ends[0]  # the layer is not called any more, and has shims instead
         node = self._restoration.node_for(before)
         if hook.before and before.op == "call_module":
-            calls = [new for new in self._match.made_from[before] if new.target == before.target]
-            return None if before.target in self._rewired else self._restoration.copies[calls[0]]
+            calls = [n for n in self._match.made_from.get(before, ()) if n.target == before.target]
+            is_intact = calls and before.target not in self._rewired
+            return self._restoration.copies[calls[0]] if is_intact else None
         if node is not None and (hook.before or site.inner is not None):
             # These depend on the operation itself, and not only on its value.
             return node if node.target == before.target else None
         return node
-
-
-def _run_whole(graph: fx.Graph, root: nn.Module) -> set[str]:
-    """The paths of what a graph calls or hands on, but for containers that it only assigns to."""
-    found = ((path, find_module(root, path)) for path in nodes.whole_modules(graph))
-    return {path for path, module in found if path and (module is None or not is_bare(module))}
 
 
 def _name_of(hook: object) -> str:

@@ -67,15 +67,15 @@ def general_graph(gm: TracedModule, verb: str, opens_hooked: bool = False) -> fx
 
 def graphs_for_other_modes(gm: TracedModule, graph: fx.Graph) -> Iterator[fx.Graph]:
     """Graphs for the same calls as ``graph``, one for each other choice of modes, on demand."""
-    model, seen = gm.viewed_model(), [_modes(graph)]
+    model, seen = gm.viewed_model(), [assumed_modes(graph)]
     modes = () if gm.graph_set().is_edited() else (not model.training, model.training)
     traced = filter(None, (graph_for_leaving(model, graph, mode) for mode in modes))
     arguments = provenance_or_blank(graph).assumptions.arguments
     for other in itertools.chain(traced, _whole_graphs(gm)) if seen[0] else ():
         rest = provenance_or_blank(other).assumptions.keeping(lambda f: not is_mode_fact(f))
-        is_new = _modes(other) not in seen and rest.arguments == arguments
+        is_new = assumed_modes(other) not in seen and rest.arguments == arguments
         if is_new and EntryCheck(rest, []).broken_fact(gm) is None:
-            seen.append(_modes(other))
+            seen.append(assumed_modes(other))
             yield other
 
 
@@ -98,7 +98,7 @@ def leaving_graph(
 
     graph = general_graph(gm, verb, opens_hooked=for_pass is not None)
     result = prepared(graph)
-    for other in graphs_for_other_modes(gm, graph) if _modes(result) else ():
+    for other in graphs_for_other_modes(gm, graph) if assumed_modes(result) else ():
         if _merge_modes(result, prepared(other)):
             break
     return result
@@ -158,7 +158,7 @@ def _without_hooked_leaves(graph: fx.Graph, gm: TracedModule) -> fx.Graph:
     return graph
 
 
-def _modes(graph: fx.Graph) -> dict[str, Any]:
+def assumed_modes(graph: fx.Graph) -> dict[str, Any]:
     """The mode that the graph assumes of each module, by path."""
     facts = filter(is_mode_fact, provenance_or_blank(graph).assumptions.facts)
     return {fact.path: fact.pattern.value for fact in facts}  # type: ignore[attr-defined]
@@ -178,17 +178,20 @@ def _merge_modes(graph: fx.Graph, other: fx.Graph) -> bool:
     cannot tell whose mode a constant follows, and guards require that all switch together.
     """
     known, others = provenance_or_blank(graph), provenance_or_blank(other).assumptions
-    modes, other_modes = _modes(graph), _modes(other)
+    modes, other_modes = assumed_modes(graph), assumed_modes(other)
     switched = [path for path in modes if modes[path] != other_modes.get(path)]
     is_same_call = known.assumptions.arguments == others.arguments
     if not (switched and is_same_call and modes.keys() == other_modes.keys()):
         return False
-    twins = dict(zip(graph.nodes, other.nodes, strict=False))
-    if not all(_differs_only_in_constants(node, twin, twins) for node, twin in twins.items()):
-        return False
-    tree, owners = CallTree(graph), {}
+    twins, tree, owners = dict(zip(graph.nodes, other.nodes, strict=False)), CallTree(graph), {}
     for node, twin in twins.items():
-        if not all(_is_same(own, theirs, twins) for own, theirs in _operands(node, twin)):
+        if not _has_same_outline(node, twin, twins):
+            return False
+        pairs = zip(_operands(node), _operands(twin), strict=True)
+        kinds = {type(each) for pair in pairs if not _is_same(*pair, twins) for each in pair}
+        if not kinds <= {bool, int, float}:
+            return False
+        if kinds:
             around = [*(span.path for span in tree.open_at(node)), ""]
             owners[node] = next((path for path in around if path in switched), switched[0])
 
@@ -200,8 +203,8 @@ def _merge_modes(graph: fx.Graph, other: fx.Graph) -> bool:
     def read_mode(path: str) -> fx.Node:
         return graph.create_node("get_attr", join(path, "training"))
 
-    def choose(path: str, own: Any, theirs: Any) -> Any:
-        if _is_same(own, theirs, twins):
+    def choose(path: str, others: Iterator[Any], own: Any) -> Any:
+        if _is_same(own, theirs := next(others), twins):
             return own
         if {type(own), type(theirs)} == {int, float}:  # TorchScript's lists have one type
             own, theirs = float(own), float(theirs)
@@ -210,10 +213,8 @@ def _merge_modes(graph: fx.Graph, other: fx.Graph) -> bool:
 
     for node, path in owners.items():
         with graph.inserting_before(node):
-            chosen = iter([choose(path, *pair) for pair in _operands(node, twins[node])])
-        # `next` takes the old operand as its default, which it never needs.
-        replace = functools.partial(next, chosen)
-        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), replace)
+            chosen = functools.partial(choose, path, iter(_operands(twins[node])))
+            node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), chosen)
     above = {"", *nodes.prefixes(path.rpartition(".")[0] for path in switched)}
     is_certain = set(owners.values()) == set(switched) and above.isdisjoint(switched)
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
@@ -231,24 +232,19 @@ def _merge_modes(graph: fx.Graph, other: fx.Graph) -> bool:
     return True
 
 
-def _differs_only_in_constants(node: fx.Node, twin: fx.Node, twins: dict[fx.Node, fx.Node]) -> bool:
+def _has_same_outline(node: fx.Node, twin: fx.Node, twins: dict[fx.Node, fx.Node]) -> bool:
+    """Whether two nodes do the same operation, on arguments that are nested in the same way."""
     if isinstance(node.target, nodes.Constant) and isinstance(twin.target, nodes.Constant):
         return _is_same(node.target.value, twin.target.value, twins)
-    outlines = (fx.node.map_aggregate((n.args, n.kwargs), lambda _: None) for n in (node, twin))
-    if (node.op, node.target) != (twin.op, twin.target) or operator.ne(*outlines):
-        return False
-    return all(
-        _is_same(own, theirs, twins) or {type(own), type(theirs)} <= {bool, int, float}
-        for own, theirs in _operands(node, twin)
-    )
+    own, theirs = (fx.node.map_aggregate((n.args, n.kwargs), lambda _: None) for n in (node, twin))
+    return (node.op, node.target, own) == (twin.op, twin.target, theirs)
 
 
-def _operands(node: fx.Node, twin: fx.Node) -> Iterator[tuple[Any, Any]]:
-    """The nodes and constants in the arguments of two nodes, side by side."""
-    found: tuple[list[Any], list[Any]] = [], []
-    for each, operands in zip((node, twin), found, strict=True):
-        fx.node.map_aggregate((each.args, each.kwargs), operands.append)
-    return zip(*found, strict=True)
+def _operands(node: fx.Node) -> list[Any]:
+    """The nodes and the constants in a node's arguments."""
+    found: list[Any] = []
+    fx.node.map_aggregate((node.args, node.kwargs), found.append)
+    return found
 
 
 def _is_same(own: Any, theirs: Any, twins: dict[fx.Node, fx.Node]) -> bool:

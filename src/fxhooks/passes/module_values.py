@@ -4,13 +4,14 @@ A traced graph takes the model's own module there. A plain GraphModule is for pa
 and delete the children of any module that they can reach, so it gets modules of its own.
 """
 
+from collections.abc import Collection
+
 from torch import fx, nn
 
 from fxhooks.compat import nn_internals
-from fxhooks.ir import nodes
+from fxhooks.ir import effects, nodes, shim_edits
 from fxhooks.objects.copies import with_own_containers
 from fxhooks.objects.patterns import find_module
-from fxhooks.objects.selection import join
 
 _ATTRIBUTE_ACCESS = (getattr, setattr, delattr)
 
@@ -33,74 +34,71 @@ class WholeModule(nn.Module):
 
 
 def give_own_modules(graph: fx.Graph, model: nn.Module) -> dict[str, nn.Module]:
-    """Point the graph away from the model's own modules. Returns the new members, by path."""
-    by_path: dict[str, list[fx.Node]] = {}
-    for node in graph.find_nodes(op="get_attr"):
-        path, _, name = node.target.rpartition(".")
-        if name == nodes.ROOT_METHOD:  # its one user takes the method's `__self__`
-            by_path.setdefault(path, []).extend(node.users)
-    members: dict[str, nn.Module] = {}
-    wholes: dict[str, str] = {}
-    for path, values in sorted(by_path.items()):
-        uses = [(user, value) for value in values for user in value.users]
-        is_state = all(nodes.target_in(u, _ATTRIBUTE_ACCESS) and u.args[0] is v for u, v in uses)
-        outer = next((each for each in wholes if nodes.is_within(path, each)), None)
-        if outer is None and not is_state:
-            outer, name = path, f"_whole{len(wholes)}"
-            wholes[path] = name
-            members[name] = WholeModule(with_own_containers(model.get_submodule(path)), path)
-        if outer is None and not path:
-            _read_through_root(graph, {user.args[1] for user, _ in uses})
-            continue
-        for value in values:
-            with graph.inserting_before(value):
-                if outer is None:
-                    new = graph.create_node("get_attr", path)
-                elif outer == path:
-                    new = graph.create_node("call_module", wholes[path])
-                else:
-                    new = graph.create_node("get_attr", _moved(path, outer, wholes[outer]))
-            method = value.all_input_nodes[0]
-            value.replace_all_uses_with(new, propagate_meta=True)
-            graph.erase_node(value)
-            if not method.users:
-                graph.erase_node(method)
-        if outer is None:
-            members[path] = _bare(model.get_submodule(path))
-    _read_from_wholes(graph, model, wholes)
+    """Point the graph away from the model's own modules. Returns the new members, by path.
+
+    A module whose attributes the graph only reads and writes becomes a bare one with its buffers.
+    One that is handed to other code is copied into a ``WholeModule``, and so is all inside it.
+    """
+    getters = graph.find_nodes(op="call_function", target=getattr)
+    paths = {node: path for node in getters if (path := effects.module_in(node)) is not None}
+    handed_on = {path for node, path in paths.items() if not _is_only_accessed(node)}
+    outermost = sorted({_outermost(path, handed_on) for path in handed_on})
+    wholes = {path: f"_whole{index}" for index, path in enumerate(outermost)}
+    members: dict[str, nn.Module] = {
+        name: WholeModule(with_own_containers(model.get_submodule(path)), path)
+        for path, name in wholes.items()
+    }
+
+    def moved(target: str) -> str | None:
+        """The path of a member in the ``WholeModule`` that holds it, if one does."""
+        if (outer := _outermost(target, wholes)) is None:
+            return None
+        return f"{wholes[outer]}.module.{target.removeprefix(outer).lstrip('.')}".rstrip(".")
+
+    of_root = set() if "" in wholes else root_state(graph)
+    for node in graph.find_nodes(op="get_attr") if paths else ():
+        owner, _, name = node.target.rpartition(".")
+        if node.target in of_root:
+            # A pass makes a new root, while the writes still go to the old one. So must the reads.
+            with graph.inserting_before(node):
+                method = graph.create_node("get_attr", nodes.ROOT_METHOD)
+                root = graph.call_function(getattr, (method, "__self__"))
+            shim_edits.replace_node(node, "call_function", getattr, (root, node.target))
+        elif (inside := moved(node.target)) and name != "training":
+            # A function may assign to its module's attributes, so the graph reads them there too.
+            is_weight = name in nn_internals.parameter_table(nodes.fetch(model, owner))
+            node.target = node.target if is_weight else inside
+    for node, path in paths.items():
+        method, inside = node.all_input_nodes[0], moved(path)
+        if path in wholes:
+            shim_edits.replace_node(node, "call_module", wholes[path])
+        elif path or inside:
+            shim_edits.replace_node(node, "get_attr", inside or path)
+        if path and not inside:
+            members[path] = _with_buffers_of(model.get_submodule(path))
+        if not method.users:
+            graph.erase_node(method)
     return members
 
 
-def _bare(module: nn.Module) -> nn.Module:
-    """A container with the module's buffers, so that a write to one of them stays a buffer."""
+def root_state(graph: fx.Graph) -> set[str]:
+    """The names of the root's attributes that the graph reads or writes through the root itself."""
+    methods = graph.find_nodes(op="get_attr", target=nodes.ROOT_METHOD)
+    return {str(user.args[1]) for each in methods for root in each.users for user in root.users}
+
+
+def _is_only_accessed(module: fx.Node) -> bool:
+    return all(nodes.target_in(n, _ATTRIBUTE_ACCESS) and n.args[0] is module for n in module.users)
+
+
+def _outermost(path: str, among: Collection[str]) -> str | None:
+    """The shortest of some paths that is ``path`` or lies above it."""
+    return min((each for each in ("", *nodes.prefixes([path])) if each in among), default=None)
+
+
+def _with_buffers_of(module: nn.Module) -> nn.Module:
+    """A bare module in which a write to one of the module's buffers stays a buffer."""
     result = nn.Module()
     for name, value in nn_internals.buffer_table(module).items():
         result.register_buffer(name, value, nn_internals.is_saved_buffer(module, name))
     return result
-
-
-def _moved(target: str, path: str, name: str) -> str:
-    return join(f"{name}.module", target.removeprefix(path).lstrip(".")).rstrip(".")
-
-
-def _read_from_wholes(graph: fx.Graph, model: nn.Module, wholes: dict[str, str]) -> None:
-    """A function may assign to its module's attributes, so the graph reads them there too."""
-    for node in graph.find_nodes(op="get_attr"):
-        path = next((each for each in wholes if nodes.is_within(node.target, each)), None)
-        if path is None or node.target.partition(".")[0] in wholes.values():
-            continue
-        owner, _, name = node.target.rpartition(".")
-        if name not in ("training", *nn_internals.parameter_table(nodes.fetch(model, owner))):
-            node.target = _moved(node.target, path, wholes[path])
-
-
-def _read_through_root(graph: fx.Graph, names: set[object]) -> None:
-    """A pass makes a new root, while the writes still go to the old one. So must the reads."""
-    for node in graph.find_nodes(op="get_attr"):
-        if node.target in names:
-            with graph.inserting_before(node):
-                method = graph.create_node("get_attr", nodes.ROOT_METHOD)
-                root = graph.call_function(getattr, (method, "__self__"))
-                new = graph.call_function(getattr, (root, node.target))
-            node.replace_all_uses_with(new, propagate_meta=True)
-            graph.erase_node(node)

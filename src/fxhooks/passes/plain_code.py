@@ -12,7 +12,6 @@ from torch import fx, nn
 
 from fxhooks.assumptions.facts import Assumptions
 from fxhooks.codegen import retracing
-from fxhooks.codegen.retracing import is_mode
 from fxhooks.compat import dispatcher
 from fxhooks.ir import effects, guards, nodes
 from fxhooks.ir.memory import Memory
@@ -38,19 +37,21 @@ class PlainCodeGen(retracing.FurnishingCodeGen):
 
 def has_untraceable_nodes(graph: fx.Graph, gm: nn.Module) -> bool:
     """Whether stock FX, tracing the graph's code, would go into a node or run it once for all."""
-    tracer = fx.Tracer()
-    for node in graph.nodes:
+    is_leaf, checks = (
+        fx.Tracer().is_leaf_module,
+        (guards.guard, guards.keep, dispatcher.assert_true),
+    )
+
+    def is_untraceable(node: Any) -> bool:
         if node.op == "call_module":
-            if not tracer.is_leaf_module(gm.get_submodule(node.target), node.target):
-                return True
-        elif is_mode(node) or node.target is retracing.has_setting:
-            return True
-        elif node.op in ("call_function", "call_method"):
-            checks = (guards.guard, guards.keep, dispatcher.assert_true)
-            has_effect = node.is_impure() or nodes.target_in(node, (setattr, delattr))
-            if (has_effect and not nodes.target_in(node, checks)) or effects.is_opaque(node, gm):
-                return True
-    return False
+            return not is_leaf(gm.get_submodule(node.target), node.target)
+        if not node.op.startswith("call_"):
+            return retracing.is_mode(node)
+        has_effect = node.is_impure() and not nodes.target_in(node, checks)
+        is_hidden = nodes.target_in(node, (setattr, delattr, retracing.has_setting))
+        return has_effect or is_hidden or effects.is_opaque(node, gm)
+
+    return any(map(is_untraceable, graph.nodes))
 
 
 def _constants(graph: fx.Graph, gm: nn.Module) -> dict[str, object]:
@@ -60,24 +61,22 @@ def _constants(graph: fx.Graph, gm: nn.Module) -> dict[str, object]:
     """
     memory = Memory(graph, gm)
     written = {group for node in graph.nodes for group in memory.written_by(node)}
-    whole = nodes.whole_modules(graph)
+    whole, interpreter = nodes.whole_modules(graph), fx.Interpreter(gm, False)
     found: dict[str, Any] = {}
     for node in graph.nodes:
-        if not is_mode(node) and memory.group(node) in written:
+        if retracing.is_mode(node):
+            found[node.name] = nodes.fetch(gm, node.target)
+        elif memory.group(node) in written:
             continue
-        if node.op == "get_attr":
+        elif node.op == "get_attr":
             value = nodes.fetch(gm, node.target)
-            is_buffer = isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter)
-            is_exposed = not whole.isdisjoint(nodes.prefixes([node.target]) - {node.target})
-            is_fixed = (is_buffer or isinstance(value, int | float)) and not is_exposed
-            if is_mode(node) or (is_fixed and "" not in whole):
+            is_exposed = not whole.isdisjoint({"", *nodes.prefixes([node.target])} - {node.target})
+            is_plain = isinstance(value, torch.Tensor | int | float)
+            if is_plain and not isinstance(value, nn.Parameter) and not is_exposed:
                 found[node.name] = value
         elif _is_pure_call(node, gm) and all(each.name in found for each in node.all_input_nodes):
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: found[each.name])
-            if node.op == "call_method":
-                value = getattr(args[0], node.target)(*args[1:], **kwargs)
-            else:
-                value = node.target(*args, **kwargs)
+            value = getattr(interpreter, node.op)(node.target, args, kwargs)
             if all(isinstance(each, _STORABLE) for _, each in leaves(value)):
                 found[node.name] = value
     return found
@@ -92,17 +91,17 @@ def _is_pure_call(node: fx.Node, gm: nn.Module) -> bool:
 
 def write_out_augmented_assignments(graph: fx.Graph, gm: nn.Module) -> None:
     """Turn ``a += b`` into ``a + b``, which is what passes look for, where nothing can tell."""
-    memory = Memory(graph, gm)
-    order = {node: index for index, node in enumerate(graph.nodes)}
+    if not any(map(effects.is_augmented_assignment, graph.nodes)):
+        return
+    memory, unobserved = Memory(graph, gm), []
     # For each group of values that share memory: the last node that reads one made so far.
-    last_read: dict[object, int] = {}
-    unobserved = []
+    last_read: dict[object, fx.Node] = {}
     for node in graph.nodes:
-        group = memory.group(node)
-        if effects.is_augmented_assignment(node):
-            is_private = group not in memory.lasting and last_read.get(group, 0) <= order[node]
-            if is_private or node.meta.get(nodes.TENSOR) is False:
-                unobserved.append(node)
-        last_read[group] = max([last_read.get(group, 0), *(order[user] for user in node.users)])
+        last = last_read.get(group := memory.group(node), node)
+        is_private = group not in memory.lasting and last <= node
+        is_number = node.meta.get(nodes.TENSOR) is False
+        if (is_private or is_number) and effects.is_augmented_assignment(node):
+            unobserved.append(node)
+        last_read[group] = max([last, *node.users])
     for node in unobserved:
         nodes.retarget(node, effects.IN_PLACE_OPERATORS[node.target])

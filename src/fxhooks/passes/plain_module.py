@@ -4,8 +4,8 @@ import copy
 import operator
 import os
 import types
-import typing
 from collections.abc import Callable
+from typing import Any, Union, get_args
 
 import torch
 from torch import fx, nn
@@ -14,17 +14,15 @@ from fxhooks.codegen import retracing
 from fxhooks.codegen.plain_saving import reduce_plain, state_of
 from fxhooks.compat import nn_internals
 from fxhooks.errors import HookError
-from fxhooks.ir import effects, nodes
-from fxhooks.ir.nodes import Constant
+from fxhooks.ir import effects, nodes, shim_edits
 from fxhooks.ir.provenance import Provenance
 from fxhooks.objects import patterns, structures
-from fxhooks.passes import module_values, shipping
-from fxhooks.passes.transformed import Container, add_module, fix_attributes, imitate, is_bare
+from fxhooks.passes import module_values, shipping, transformed
 
 Members = dict[str, object]  # by path
 
 
-class PlainModule(Container, fx.GraphModule):
+class PlainModule(transformed.Container, fx.GraphModule):
     """A GraphModule that can be copied, pickled and scripted with fxhooks' helper nodes in it.
 
     Attributes:
@@ -32,6 +30,12 @@ class PlainModule(Container, fx.GraphModule):
     """
 
     is_portable = False
+
+    def __new__(cls, *args: object, **kwargs: object) -> "PlainModule":
+        result = super().__new__(cls)
+        # This is the instance's own class, which a trace of this module does not derive from.
+        type(result).__call__ = transformed.call_with_warnings
+        return result
 
     def __deepcopy__(self, memo: dict[int, object]) -> fx.GraphModule:
         result = super().__deepcopy__(memo)
@@ -68,9 +72,8 @@ def plain_module(
     model: nn.Module,
     name: str,
     known: Provenance,
-    copy_members: Callable[[Members], Members] = dict,
-    is_portable: bool = False,
-) -> fx.GraphModule:
+    copy_member: Callable[[str, object], object] = lambda path, member: member,
+) -> PlainModule:
     """A module for a graph that has no shims, with the members of ``model`` that it names.
 
     Stock FX would register each tensor as a saved buffer, even in a module that it shares with the
@@ -80,38 +83,37 @@ def plain_module(
     constants = _store_constants(graph, model)
     _suit_stock_code(graph, known)
     nodes.relink_node_hooks(graph)
-    members = copy_members(_attributes(model, graph, own, constants)) | constants
+    named = _members(model, graph, own, constants)
+    members = {path: copy_member(path, each) for path, each in named.items()} | constants
     result = PlainModule(nn.Module(), fx.Graph(), name)
     shared = {path for path, each in members.items() if isinstance(each, nn.Module)}
-    shared -= {path for path, each in own.items() if is_bare(each)}
+    shared -= {path for path, each in own.items() if transformed.is_bare(each)}
     for path in sorted(members, key=lambda each: each.count(".")):
         if shared.isdisjoint(nodes.prefixes([path]) - {path}):
             _add_member(result, path, members[path], model)
-    result.training, result.is_portable = model.training, is_portable
-    for path, module in result.named_modules():
-        original = patterns.find_module(model, path)
-        if original is not None and shared.isdisjoint(nodes.prefixes([path])):
-            module.training = original.training
-            if module is result or not is_portable:
-                imitate(module, original, lambda value: isinstance(value, int | float | str))
-    fix_attributes(result, known)
-    result.graph = graph
+    result.training = model.training
+    containers = transformed.imitate(result, model, known, _is_number_or_text, shared)
+    result.out_of_reach, result.graph = tuple(containers), graph
     return result
 
 
-def _add_member(root: nn.Module, path: str, value: object, model: nn.Module) -> None:
-    above, _, name = path.rpartition(".")
-    if path.partition(".")[0] in ("graph", "code", "meta"):
+def _is_number_or_text(value: object) -> bool:
+    return isinstance(value, int | float | str)
+
+
+def _add_member(root: nn.Module, path: str, value: Any, model: nn.Module) -> None:
+    if (first := path.partition(".")[0]) in ("graph", "code", "meta"):
         raise HookError(
-            f"Cannot make a plain GraphModule of a model that has a member named "
-            f"{path.partition('.')[0]!r}: FX uses that name itself. Rename it, or wrap the model, "
-            "as in nn.Sequential(model)."
+            f"Cannot make a plain GraphModule of a model that has a member named {first!r}: FX "
+            "uses that name itself. Rename it, or wrap the model, as in nn.Sequential(model)."
         )
-    owner, original = add_module(root, above), patterns.find_module(model, above)
-    is_tensor = isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter)
-    if is_tensor or (original is not None and name in nn_internals.buffer_table(original)):
-        is_saved = original is not None and nn_internals.is_saved_buffer(original, name)
-        owner.register_buffer(name, value, persistent=is_saved)  # type: ignore[arg-type]
+    above, _, name = path.rpartition(".")
+    owner, original = transformed.add_module(root, above), patterns.find_module(model, above)
+    is_buffer = original is not None and name in nn_internals.buffer_table(original)
+    if is_buffer or (isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter)):
+        owner.register_buffer(
+            name, value, is_buffer and nn_internals.is_saved_buffer(original, name)
+        )
     else:
         setattr(owner, name, value)
 
@@ -119,36 +121,29 @@ def _add_member(root: nn.Module, path: str, value: object, model: nn.Module) -> 
 def _store_constants(graph: fx.Graph, model: nn.Module) -> Members:
     """Make constants attributes, as stock FX has them, so that they pickle and script."""
     constants: Members = {}
-    for node in list(graph.nodes):
-        if isinstance(node.target, Constant) and not isinstance(node.target.value, nn.Module):
+    for node in graph.nodes:
+        if isinstance(node.target, nodes.Constant) and not isinstance(node.target.value, nn.Module):
             name = f"_constant{len(constants)}"
             while hasattr(model, name):
                 name += "_"
             constants[name] = node.target.value
-            with graph.inserting_before(node):
-                node.replace_all_uses_with(graph.create_node("get_attr", name), propagate_meta=True)
-            graph.erase_node(node)
+            shim_edits.replace_node(node, "get_attr", name)
     return constants
 
 
 def _suit_stock_code(graph: fx.Graph, known: Provenance) -> None:
     """Rewrite what stock code generation would get wrong."""
-    order = {node: index for index, node in enumerate(graph.nodes)}
     for node in list(graph.nodes):
         if effects.is_augmented_assignment(node) and not node.meta.get(nodes.TENSOR):
             # Stock FX writes `a += b`. If `a` is a number, its later users then get the sum.
-            left = node.args[0]
-            if not isinstance(left, fx.Node) or any(order[u] > order[node] for u in left.users):
-                index, args = order[node], (node.target.__name__, *node.args)
+            if not isinstance(left := node.args[0], fx.Node) or max(left.users) is not node:
                 if node.meta.get(nodes.TENSOR) is False:
                     node = nodes.retarget(node, effects.IN_PLACE_OPERATORS[node.target])
                 else:
+                    args = node.target.__name__, *node.args
                     node = nodes.retarget(node, structures.augment, args)
-                order[node] = index
         elif node.target is operator.pow and not isinstance(node.args[0], fx.Node):
-            # Stock FX writes (-2) ** x as -2 ** x.
-            index, node = order[node], nodes.retarget(node, pow)
-            order[node] = index
+            node = nodes.retarget(node, pow)  # stock FX writes (-2) ** x as -2 ** x
         elif node.op == "placeholder" and node.type is None:  # TorchScript would expect a tensor
             match known.assumptions.arguments.get(node.target):
                 case _ if node.args == (None,):
@@ -158,40 +153,27 @@ def _suit_stock_code(graph: fx.Graph, known: Provenance) -> None:
                 case patterns.Equal(bool() | int() | float() | str() as value):
                     node.type = type(value)
         if isinstance(node.type, types.UnionType):  # PyTorch 2.9 cannot import `a | b` by name
-            node.type = typing.Union[typing.get_args(node.type)]  # noqa: UP007
+            node.type = Union[get_args(node.type)]  # noqa: UP007
         retracing.mark_wrapped(node)
 
 
-def _attributes(
+def _members(
     model: nn.Module, graph: fx.Graph, own: dict[str, nn.Module], constants: Members
 ) -> Members:
     """The value at each path that the graph names, except for the constants."""
-    found: Members = {
-        name: getattr(model, name) for name in _root_state(graph) if hasattr(model, name)
-    }
-    for node in graph.nodes:
-        if node.op not in ("get_attr", "call_module") or node.target in constants:
-            continue
-        first = node.target.partition(".")[0]
-        owner, _, name = node.target.rpartition(".")
-        if node.target in own:
-            found[node.target] = own[node.target]
-        elif isinstance(own.get(first), module_values.WholeModule):
-            found[first] = own[first]
-        elif node.target == nodes.ROOT_METHOD:
-            continue  # the new root has a method of its own
+    state = module_values.root_state(graph)
+    found: Members = {name: getattr(model, name) for name in state if hasattr(model, name)}
+    for path in (node.target for node in graph.nodes if node.op in ("get_attr", "call_module")):
+        first, (owner, _, name) = path.partition(".")[0], path.rpartition(".")
+        key = first if isinstance(own.get(first), module_values.WholeModule) else path
+        if key in own:
+            found[key] = own[key]
         elif nn.utils.parametrize.is_parametrized(nodes.fetch(model, owner), name):
             raise HookError(
-                f"Stripping would freeze the parametrization of {node.target!r}. Remove it first, "
-                f"or trace with leaf_modules={owner!r}."
+                f"Stripping would freeze the parametrization of {path!r}. Remove it first, or "
+                f"trace with leaf_modules={owner!r}."
             )
-        else:  # the graph may be about to write it for the first time
-            found[node.target] = getattr(nodes.fetch(model, owner), name, None)
+        elif path not in constants and path != nodes.ROOT_METHOD:  # the new root has that method
+            # The graph may be about to write it for the first time.
+            found[path] = getattr(nodes.fetch(model, owner), name, None)
     return found
-
-
-def _root_state(graph: fx.Graph) -> set[str]:
-    """The names of the root's attributes that the graph reads or writes through the root itself."""
-    methods = graph.find_nodes(op="get_attr", target=nodes.ROOT_METHOD)
-    roots = [root for method in methods for root in method.users]
-    return {str(user.args[1]) for root in roots for user in root.users}

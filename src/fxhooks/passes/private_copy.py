@@ -3,8 +3,10 @@
 import copy
 import dataclasses
 import functools
+import inspect
 from collections import OrderedDict
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import fx, nn
@@ -12,20 +14,19 @@ from torch import fx, nn
 from fxhooks.codegen.generator import HookCodeGen
 from fxhooks.codegen.retracing import is_mode_fact
 from fxhooks.compat import fx_internals, nn_internals
-from fxhooks.errors import HookError
-from fxhooks.ir import nodes
+from fxhooks.errors import FxHooksError, HookError
+from fxhooks.ir import nodes, shim_edits
 from fxhooks.ir.call_tree import CallTree
-from fxhooks.ir.provenance import provenance_or_blank
+from fxhooks.ir.folding import without_shims
+from fxhooks.ir.provenance import Provenance, provenance_or_blank
+from fxhooks.objects import patterns
+from fxhooks.objects.selection import join
 from fxhooks.objects.state import walk
-from fxhooks.passes import exported, module_edges, stripping
-from fxhooks.passes.leaving import mode_behind, value_in_mode
-from fxhooks.passes.plain_code import PlainCodeGen, write_out_augmented_assignments
+from fxhooks.passes import leaving, origins, plain_code, stripping
 from fxhooks.passes.plain_module import plain_module
 from fxhooks.passes.transformed import is_bare
 from fxhooks.runtime.module import TracedModule
 
-# In Node.meta["custom"], which FX's Transformer and torch.export both copy to the nodes they make
-ORIGIN = "fxhooks_origin"
 _DEPTH = 4  # how far into a module's attributes to look for the results of earlier calls
 
 
@@ -38,34 +39,59 @@ def choose_leaves(graph: fx.Graph, model: nn.Module, edited: Collection[str]) ->
     known = provenance_or_blank(graph)
     leaves = dict(known.leaves)
     for call in graph.find_nodes(op="call_module"):
-        child = model.get_submodule(call.target)
-        inner = module_edges.open_traced(call, child) if isinstance(child, TracedModule) else None
-        if inner is not None:
-            known = known.adding(inner.assumptions.facts)
-            leaves.pop(call.target, None)
-            leaves.update(inner.leaves)
+        path, child = call.target, model.get_submodule(call.target)
+        if isinstance(child, TracedModule) and (inner := _open_traced(call, child)):
+            modes = filter(is_mode_fact, inner.assumptions.facts)
+            known = known.adding(f._replace(path=join(path, f.path).rstrip(".")) for f in modes)
+            leaves.pop(path, None)
+            leaves.update((join(path, leaf), reason) for leaf, reason in inner.leaves.items())
     branching = {fact.path for fact in known.assumptions.facts if is_mode_fact(fact)}
     around_edits = nodes.prefixes(edited)
-    whole: dict[str, bool] = {}
+    whole: dict[str, bool] = {}  # by path: whether each of its calls has become one node
     for span in CallTree(graph).spans:
         path = span.path
-        if path is None or fx_internals.is_erased(span.start):
+        if path is None or path in around_edits or fx_internals.is_erased(span.start):
             continue
         module = model.get_submodule(path)
-        if is_bare(module) or path in around_edits:
-            continue
-        reason = None
-        if path in branching and not list(module.parameters()):
-            reason = "it branches on its mode"
-        elif _computes_weights(module):
-            reason = "it computes a weight at each call"
-        if reason is not None:
-            whole[path] = module_edges.make_leaf(span) and whole.get(path, True)
+        branches = path in branching and not list(module.parameters())
+        if (branches or _computes_weights(module)) and not is_bare(module):
+            whole[path] = shim_edits.make_leaf(span) and whole.get(path, True)
             if whole[path]:
-                leaves[path] = reason
-    made = {path for path, worked in whole.items() if worked}
-    known = known.keeping(lambda fact: made.isdisjoint(nodes.prefixes([fact.path])))
+                habit = "branches on its mode" if branches else "computes a weight at each call"
+                leaves[path] = f"it {habit}"
+    if made := {path for path, worked in whole.items() if worked}:
+        known = known.keeping(lambda fact: made.isdisjoint(nodes.prefixes([fact.path])))
     fx_internals.replace_codegen(graph, HookCodeGen(dataclasses.replace(known, leaves=leaves)))
+
+
+def _open_traced(call: fx.Node, child: TracedModule) -> Provenance | None:
+    """Replace the call of a traced child, such as an extractor, by the nodes of its graph.
+
+    Returns:
+        What is known of that graph; ``None`` if the child must stay a leaf.
+    """
+    try:
+        stripping.refuse_own_call("open", child)
+        inner = leaving.leaving_graph(child, "open", for_pass=lambda graph: None)
+    except FxHooksError:
+        return None
+    known = provenance_or_blank(inner)
+
+    def arguments() -> list[Any]:
+        bound = inspect.signature(child.forward).bind(*call.args, **call.kwargs)
+        bound.apply_defaults()
+        return list(bound.arguments.values())
+
+    has_own_work = child.graph_set().hooks or stripping.runs_foreign_root_hooks(child)
+    if has_own_work or inner.find_nodes(op="get_attr", target=nodes.ROOT_METHOD):
+        return None
+    examples = fx.map_arg(arguments(), lambda _: torch.empty(0))
+    for node, value in zip(inner.find_nodes(op="placeholder"), examples, strict=True):
+        if not known.assumptions.arguments.get(node.target, patterns.ANYTHING).matches(value, None):
+            return None
+    shim_edits.add_shims(call)
+    shim_edits.inline(call, inner, arguments())  # which now come out of the shim
+    return known
 
 
 def _computes_weights(module: nn.Module) -> bool:
@@ -84,45 +110,41 @@ def private_copy(reference: fx.Graph, model: nn.Module, name: str) -> fx.GraphMo
             f"Cannot transform {name}: its root module computes a weight at each call, as after "
             "pruning. Make that permanent first, or wrap the model, as in nn.Sequential(model)."
         )
-    graph, known = stripping.without_shims(reference), provenance_or_blank(reference)
-    for node in reversed(graph.nodes):
-        node.meta["custom"] = {**node.meta.get("custom", {}), ORIGIN: node.name}
-        if mode_behind(node) is not None:  # quantization would take it for a tensor
-            module_edges.replace_by(node, value_in_mode(node, model))
-    write_out_augmented_assignments(graph, model)
-    graph.set_codegen(PlainCodeGen(known.convention.keyword_only, copies_nodes=True))
+    graph, known = without_shims(reference), provenance_or_blank(reference)
     memo = _memo_without_hooks(model)
-    for node in list(graph.nodes):
-        value = node.target.value if isinstance(node.target, nodes.Constant) else None
-        if isinstance(value, torch.Tensor):  # such as a global, which the model reads too
+    for node in reversed(list(graph.nodes)):
+        node.meta["custom"] = {**node.meta.get("custom", {}), origins.ORIGIN: node.name}
+        if leaving.mode_behind(node):  # quantization would take it for a tensor
+            shim_edits.replace_by(node, leaving.value_in_mode(node, model))
+        elif isinstance(node.target, nodes.Constant) and torch.is_tensor(
+            value := node.target.value
+        ):
+            # The model may read it too, as it does a global.
             own = copy.deepcopy(value, memo) if value.is_leaf else value.detach().clone()
             nodes.retarget(node, nodes.Constant(own))
-    return plain_module(graph, model, name, known, functools.partial(_copy_members, memo))
+    plain_code.write_out_augmented_assignments(graph, model)
+    graph.set_codegen(plain_code.PlainCodeGen(known.convention.keyword_only, copies_nodes=True))
+    return plain_module(graph, model, name, known, functools.partial(_copy_member, memo))
 
 
-def _copy_members(memo: dict[int, object], members: dict[str, object]) -> dict[str, object]:
-    copies = {}
-    for path, member in members.items():
-        try:
-            copies[path] = copy.deepcopy(member, memo)
-        except (TypeError, RuntimeError, copy.Error) as error:
-            raise HookError(
-                f"A pass runs on a copy, and {path!r} cannot be copied ({error}). Take the "
-                "attribute that causes this off the module, or give its class a __deepcopy__."
-            ) from error
-    return copies
+def _copy_member(memo: dict[int, object], path: str, member: object) -> object:
+    try:
+        return copy.deepcopy(member, memo)
+    except (TypeError, RuntimeError, copy.Error) as error:
+        raise HookError(
+            f"A pass runs on a copy, and {path!r} cannot be copied ({error}). Take the attribute "
+            "that causes this off the module, or give its class a __deepcopy__."
+        ) from error
 
 
 def _memo_without_hooks(model: nn.Module) -> dict[int, object]:
     """Tells ``deepcopy`` to leave out all hooks but those by which PyTorch computes weights."""
     memo: dict[int, object] = {}
     for module in model.modules():
-        for name in nn_internals.CALL_HOOK_STATE:
-            table = getattr(module, name)
-            if not isinstance(table, dict):
-                continue
+        tables = (getattr(module, name) for name in nn_internals.CALL_HOOK_STATE)
+        for table in (each for each in tables if isinstance(each, dict)):
             weight_hooks = {k: v for k, v in table.items() if nn_internals.is_weight_hook(v)}
-            memo[id(table)] = OrderedDict(copy.deepcopy(weight_hooks))
+            memo[id(table)] = OrderedDict(weight_hooks and copy.deepcopy(weight_hooks))
         # deepcopy refuses a result of autograd, such as that weight or a cached activation.
         own = [v for k, v in vars(module).items() if k not in nn_internals.MODULE_STATE]
         own += nn_internals.buffer_table(module).values()
@@ -130,26 +152,3 @@ def _memo_without_hooks(model: nn.Module) -> dict[int, object]:
             if isinstance(value, torch.Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
     return memo
-
-
-def origins_in(graph: fx.Graph, reference: fx.Graph) -> dict[fx.Node, fx.Node]:
-    """For each node of a pass's result that still shows it, the node that it was made from."""
-    by_name = {node.name: node for node in reference.nodes}
-    origins = {graph.output_node(): reference.output_node()}
-    parameters = {node.target: node for node in reference.find_nodes(op="placeholder")}
-    for node in graph.nodes:
-        origin = by_name.get(node.meta.get("custom", {}).get(ORIGIN))
-        if node.op == "placeholder":
-            origin = parameters.get(node.target)
-        if origin is not None and node.op != "output":
-            origins[node] = origin
-    # A pass that drops each node's meta still calls the layers by their paths.
-    taken = set(origins.values())
-    old_calls = exported.calls_by_path(reference)
-    for path, new in exported.calls_by_path(graph).items():
-        old = old_calls.get(path, [])
-        if len(new) == len(old) and taken.isdisjoint(old) and origins.keys().isdisjoint(new):
-            origins.update(zip(new, old, strict=True))
-    if not any(old.op == "call_module" for old in origins.values()):
-        origins = exported.origins_of_layers(graph, reference) | origins
-    return origins

@@ -1,5 +1,6 @@
 """Exporting a stripped module: to TorchScript, to a folder, or to a pickle without fxhooks."""
 
+import functools
 import keyword
 import operator
 import os
@@ -7,6 +8,7 @@ import pkgutil
 import tempfile
 import textwrap
 import types
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
@@ -15,13 +17,16 @@ from typing import Any, cast
 import torch
 from torch import fx, nn
 
-from fxhooks.codegen.plain_saving import state_of
-from fxhooks.compat import einops_recipes
+from fxhooks.codegen.plain_saving import Later, by_name, saved_state
+from fxhooks.compat import einops_recipes, nn_internals
 from fxhooks.compat.codegen import import_block
 from fxhooks.errors import GuardError
-from fxhooks.ir import encoding, guards, modes, nodes
+from fxhooks.ir import guards, modes, nodes, shim_edits
 from fxhooks.ir.call_tree import CallTree
 from fxhooks.objects import structures
+from fxhooks.objects.patterns import find_module
+from fxhooks.passes.module_values import WholeModule
+from fxhooks.passes.transformed import is_bare
 
 _STORAGES = (OrderedDict, dict, list, tuple, types.SimpleNamespace, object)
 # The regions whose context managers are decorators too
@@ -54,7 +59,7 @@ def write_folder(gm: fx.GraphModule, folder: str | os.PathLike[str], name: str) 
     Path(folder).mkdir(exist_ok=True)
     # A failure must not leave half a file, or destroy what an earlier call has written.
     with tempfile.TemporaryDirectory(dir=folder) as drafts:
-        torch.save(_portable_state(gm), Path(drafts, "state.pt"))
+        torch.save(saved_state(gm), Path(drafts, "state.pt"))
         for filename, text in files.items():
             Path(drafts, filename).write_text(text, encoding="utf-8")
         for filename in ("state.pt", *files):
@@ -96,12 +101,12 @@ def _erase_with_users(node: fx.Node) -> None:
 
 
 def replace_helpers(graph: fx.Graph) -> dict[str, object]:
-    """Replace our nodes for regions and objects by others that need only PyTorch and Python.
+    """Replace our nodes and containers by others that need only PyTorch and Python.
 
     Returns:
         The attributes that the graph's module then needs.
     """
-    attributes: dict[str, object] = {}
+    attributes: dict[str, object] = {nn_internals.CHILDREN: _stock_children(graph.owning_module)}
 
     def constant(value: object) -> fx.Node:
         name = f"_portable{len(attributes)}"
@@ -109,8 +114,51 @@ def replace_helpers(graph: fx.Graph) -> dict[str, object]:
         return graph.create_node("get_attr", name)
 
     _replace_objects(graph, constant)
+    for node in graph.nodes:
+        with graph.inserting_before(node):
+            if new := _stock_node(node, constant):
+                shim_edits.replace_by(node, new)
     _replace_regions(graph, constant)
+    called: tuple[Any, ...] = (*(node.target for node in graph.nodes), *attributes.values())
+    ours = [each for each in called if str(getattr(each, "__module__", "")).startswith("fxhooks.")]
+    if names := ", ".join(sorted({each.__name__ for each in ours})):
+        message = f"What is saved of this graph needs fxhooks to load, since it calls: {names}."
+        warnings.warn(message, stacklevel=3)
     return attributes
+
+
+def _stock_children(module: Any) -> dict[str, Any]:
+    """A module's children, with a bare ``nn.Module`` in the place of each of our containers."""
+    children = dict(nn_internals.child_table(module))
+    for name, child in children.items():
+        if is_bare(child) or isinstance(child, WholeModule):
+            children[name] = stock = nn.Module()
+            vars(stock).update(vars(child) | {nn_internals.CHILDREN: _stock_children(child)})
+    return children
+
+
+def _stock_node(node: Any, constant: Callable[[object], fx.Node]) -> fx.Node | None:
+    """A new node that does the work of one of our simple helpers; ``None`` for any other node."""
+    function, method = node.graph.call_function, node.graph.call_method
+    match node.target, *node.args:
+        case modes.switch_grad, enabled:
+            return function(torch.set_grad_enabled, (enabled,))
+        case guards.truth, value, _:
+            return function(bool, (value,))
+        case structures.bind, unbound, owner:
+            return method("__get__", (unbound, owner))
+        case structures.partial, callee, args, keywords:
+            return function(functools.partial, (callee, *args), keywords)
+        case structures.augment, name, *operands:
+            return method("__call__", (constant(getattr(operator, name)), *operands))
+        case structures.enum_member | structures.global_variable, module, *names:
+            return function(pkgutil.resolve_name, (f"{module}:{'.'.join(filter(None, names))}",))
+        case structures.set_aside, value:
+            method("copy_", (value, kept := method("clone", (value,))))
+            return kept
+        case (str(path),) if isinstance(find_module(node.graph.owning_module, path), WholeModule):
+            return node.graph.create_node("get_attr", f"{path}.module")
+    return None
 
 
 def _replace_objects(graph: fx.Graph, constant: Callable[[object], fx.Node]) -> None:
@@ -136,8 +184,7 @@ def _replace_objects(graph: fx.Graph, constant: Callable[[object], fx.Node]) -> 
                 writes.append(graph.call_method(method, (constant(storages[value]), value, *given)))
             for field in fields.items():
                 writes.append(graph.call_method("__setattr__", (constant(object), value, *field)))
-        node.replace_all_uses_with(value)
-        graph.erase_node(node)
+        shim_edits.replace_by(node, value)
     if writes:  # the result uses them, so that no pass takes them for dead code
         output = graph.output_node()
         with graph.inserting_before(output):
@@ -150,9 +197,9 @@ def _replace_regions(graph: fx.Graph, constant: Callable[[object], fx.Node]) -> 
     Stock code has no ``try``, so a region that one node opens would stay open after an error.
     """
     tree = CallTree(graph)
-    regions = [span for span in tree.spans if span.start.args[0] in _DECORATORS]
+    regions = dict.fromkeys(span.start for span in tree.spans if span.start.args[0] in _DECORATORS)
     for node in list(graph.nodes):
-        around = [span.start for span in tree.open_at(node) if span in regions]
+        around = [span.start for span in tree.open_at(node) if span.start in regions]
         is_edge = nodes.target_in(node, (modes.open_mode, modes.close_mode))
         if not around or is_edge or node.op == "get_attr":
             continue
@@ -168,20 +215,9 @@ def _replace_regions(graph: fx.Graph, constant: Callable[[object], fx.Node]) -> 
                 context = modes.CONTEXTS[str(start.args[0])]
                 decorator = graph.call_function(context, start.args[1:], start.kwargs)
                 callee = graph.call_method("__call__", (decorator, callee))
-            node.replace_all_uses_with(graph.call_method("__call__", (callee, *args), node.kwargs))
-        graph.erase_node(node)
-    for span in reversed(regions):
-        _erase_with_users(span.start)
-
-
-class _Later:
-    """Is pickled as a call, and so is loaded as the result of that call."""
-
-    def __init__(self, function: Callable[..., object], *args: object) -> None:
-        self._call = function, args
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return self._call
+            shim_edits.replace_by(node, graph.call_method("__call__", (callee, *args), node.kwargs))
+    for start in reversed(regions):
+        _erase_with_users(start)
 
 
 def reduce_portably(gm: fx.GraphModule) -> tuple[object, ...]:
@@ -189,24 +225,12 @@ def reduce_portably(gm: fx.GraphModule) -> tuple[object, ...]:
 
     Pickle makes each call once, so a node's arguments lead to the nodes that were made before it.
     """
-    graph = _Later(fx.Graph)
+    graph = Later(fx.Graph)
     made: dict[fx.Node, Any] = {}
     for node in gm.graph.nodes:
         args, kwargs = fx.map_arg((node.args, node.kwargs), made.__getitem__)
-        fields = node.op, _by_name(node.target), args, dict(kwargs), node.name, node.type
-        made[node] = _Later(fx.Graph.create_node, graph, *fields)
-    module = _Later(fx.GraphModule, nn.Module(), _Later(fx.Graph), type(gm).__name__)
-    steps = [*made.values(), _Later(setattr, module, "graph", graph), module]
-    return operator.getitem, (steps, -1), _portable_state(gm)
-
-
-def _portable_state(gm: fx.GraphModule) -> dict[str, object]:
-    return {name: _by_name(value) for name, value in state_of(gm).items()}
-
-
-def _by_name(value: object) -> object:
-    """Pickle cannot find an operator, or a function that goes by another name than its own."""
-    found = encoding.encode_target(value)
-    if isinstance(found, encoding.ByName):
-        return _Later(pkgutil.resolve_name, f"{found.module}:{found.name}")
-    return value
+        fields = node.op, by_name(node.target), args, dict(kwargs), node.name, node.type
+        made[node] = Later(fx.Graph.create_node, graph, *fields)
+    module = Later(fx.GraphModule, nn.Module(), Later(fx.Graph), type(gm).__name__)
+    steps = [*made.values(), Later(setattr, module, "graph", graph), module]
+    return operator.getitem, (steps, -1), saved_state(gm)

@@ -1,19 +1,23 @@
 """``strip``: a plain GraphModule, for tools that cannot take shims."""
 
+import operator
+
 from torch import fx, nn
 
 from fxhooks.codegen import retracing
 from fxhooks.compat import fx_internals, nn_internals
 from fxhooks.errors import HookError, describe_path
-from fxhooks.ir import nodes
-from fxhooks.ir.folding import Folding
-from fxhooks.ir.guards import guard
+from fxhooks.ir import effects, guards, nodes, shim_edits
+from fxhooks.ir.folding import without_shims
+from fxhooks.ir.memory import Memory
 from fxhooks.ir.provenance import provenance_of, provenance_or_blank
 from fxhooks.objects.state import collector_paused
-from fxhooks.passes import leaving, tidying
+from fxhooks.passes import exported, leaving
 from fxhooks.passes.plain_code import PlainCodeGen, has_untraceable_nodes
 from fxhooks.passes.plain_module import plain_module
 from fxhooks.runtime.module import TracedModule
+
+_GUARDS = (guards.guard, guards.check, guards.keep, *exported.INPUT_GUARDS)
 
 
 @collector_paused()
@@ -45,15 +49,21 @@ def strip(gm: fx.GraphModule, *, guards: bool = True) -> fx.GraphModule:
         leaving.require_fit(source, gm, "strip")
     _refuse_live_hooks(gm, source)
     known, graph = provenance_or_blank(source), without_shims(source)
-    retracing.add_entry_guards(graph, known.assumptions)
-    if not guards:
-        tidying.remove_guards(graph)
-    tidying.remove_noise(graph, model)
+    if guards:
+        retracing.add_entry_guards(graph, known.assumptions)
+    else:
+        _remove_guards(graph)
+    _merge_sizes(graph, model)
+    for node in reversed(graph.nodes):
+        if not node.users and not _has_effect(node, model):
+            graph.erase_node(node)
     codegen = fx_internals.codegen_of(source)
     if provenance_of(source) is not None or type(codegen) is fx.CodeGen:
         codegen = PlainCodeGen(known.convention.keyword_only, has_untraceable_nodes(graph, gm))
     graph.set_codegen(codegen)
-    return plain_module(graph, model, type(gm).__name__, known, is_portable=not guards)
+    result = plain_module(graph, model, type(gm).__name__, known)
+    result.is_portable = not guards
+    return result
 
 
 def refuse_own_call(verb: str, gm: fx.GraphModule) -> None:
@@ -93,22 +103,48 @@ def _refuse_live_hooks(gm: fx.GraphModule, graph: fx.Graph) -> None:
         )
 
 
-def without_shims(source: fx.Graph) -> fx.Graph:
-    """A copy of a graph that computes what the graph does when no module has a hook."""
-    folding, graph = Folding(source), fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
-    for node in source.nodes:
-        args, kwargs = folding.resolve((node.args, node.kwargs))
-        if folding.is_needless(node) or (node.target is guard and args[0] is True):
-            continue
-        args, kwargs = fx.map_arg((args, kwargs), copies.__getitem__)
-        copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name, node.type)
-        copies[node].meta = dict(node.meta)
-    helpers = {copies[node] for node in copies if nodes.is_plumbing(node)}
-    for node in reversed(graph.nodes):
-        if node in helpers and not node.users and not node.is_impure() and node.op != "placeholder":
+def _remove_guards(graph: fx.Graph) -> None:
+    """Erase the guards, and the lines of source that say where on this machine the model is."""
+    for node in graph.nodes:
+        node.meta = {k: v for k, v in node.meta.items() if k not in ("stack_trace", nodes.SOURCE)}
+        if nodes.target_in(node, _GUARDS):
             graph.erase_node(node)
-    return graph
+
+
+def _merge_sizes(graph: fx.Graph, model: nn.Module) -> None:
+    """Common subexpression elimination, for the sizes of tensors and all that follows from them."""
+    memory = Memory(graph, model)
+    last_write: dict[object, fx.Node] = {}  # a write such as unsqueeze_ changes a size
+    first: dict[str, fx.Node] = {}
+    sizes: set[fx.Node] = set()
+    for node in graph.nodes:
+        inputs = node.all_input_nodes
+        last_write.update(dict.fromkeys(memory.written_by(node), node))
+        follows_sizes = bool(inputs) and sizes.issuperset(inputs) and _is_arithmetic(node)
+        if effects.reads_size(node) or follows_sizes:
+            writes = [last_write.get(memory.group(each)) for each in inputs if each not in sizes]
+            twin = first.setdefault(repr((node.target, node.args, node.kwargs, writes)), node)
+            sizes.add(twin)
+            if twin is not node:
+                shim_edits.replace_by(node, twin)
+
+
+def _is_arithmetic(node: fx.Node) -> bool:
+    """Whether a node that is given sizes gives an immutable value, or only checks them."""
+    if any(isinstance(each, list) for each in node.args) or effects.is_augmented_assignment(node):
+        return False
+    is_operator = getattr(node.target, "__module__", None) == operator.add.__module__
+    return is_operator or nodes.target_in(node, (guards.guard, guards.negation))
+
+
+def _has_effect(node: fx.Node, model: nn.Module) -> bool:
+    """A layer counts, since it may have hooks. So does a random number, for those after it."""
+    if node.op == "call_module" or node.is_impure() or isinstance(node.target, nodes.NodeHook):
+        return True
+    if node.meta.get(nodes.PLUMBING) and not effects.must_run(node):
+        return False
+    is_hidden = effects.is_opaque(node, model) or effects.is_random(node)
+    return is_hidden or effects.must_run(node) or bool(effects.written_by(node, model))
 
 
 class _KeywordCodeGen(PlainCodeGen):

@@ -1,16 +1,17 @@
-"""A transformed module, and the model that it is a view of."""
+"""The tree of modules that a graph keeps once it has left its model, and a transformed module."""
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 from fxhooks.compat import fx_internals, nn_internals
-from fxhooks.compat.nn_internals import MODULE_CALL, child_table
+from fxhooks.compat.nn_internals import child_table
 from fxhooks.errors import GuardError, HookError, UnreachableHookWarning
+from fxhooks.ir import nodes
 from fxhooks.ir.provenance import Provenance
 from fxhooks.objects.patterns import MISSING, find_module
 from fxhooks.objects.structures import copy_with, is_same_constant
@@ -29,16 +30,17 @@ class Container(nn.Module):
     Attributes:
         item_names: the names of the items that the model has here, those that are gone included.
         fixed_names: the names of those attributes and children.
+        out_of_reach: on a root, the paths of the modules in it whose hooks the graph cannot fire.
     """
 
     item_names: tuple[str, ...] = ()
     fixed_names: frozenset[str] = frozenset()
-    __jit_ignored_attributes__ = ("item_names", "fixed_names")
+    out_of_reach: tuple[str, ...] = ()
+    __jit_ignored_attributes__ = ("item_names", "fixed_names", "out_of_reach")
 
     def __setattr__(self, name: str, value: Any) -> None:
         # No graph calls the `forward` of a block that it has dissolved.
-        is_block = type(self) in (Container, ItemContainer)
-        is_fixed = name in self.fixed_names or (name == "forward" and is_block)
+        is_fixed = name in self.fixed_names or (name == "forward" and is_bare(self))
         if is_fixed and not is_same_constant(getattr(self, name, MISSING), value):
             raise GuardError(
                 f"Setting `{name}` would have no effect, since the graph was made for its old "
@@ -54,8 +56,7 @@ class Container(nn.Module):
         name = key if isinstance(key, str) else self.item_names[key]
         if name not in self.item_names:
             raise KeyError(name)
-        item = child_table(self).get(name)
-        if item is None:
+        if (item := child_table(self).get(name)) is None:
             raise HookError(
                 f"Item {key!r} of this container is gone: the pass has fused or removed it, or "
                 "the graph does not use it. Take a module round it."
@@ -86,32 +87,72 @@ def add_module(root: nn.Module, path: str, module: nn.Module | None = None) -> n
     return find_module(root, path)
 
 
-def imitate(module: nn.Module, original: nn.Module, is_wanted: Callable[[object], bool]) -> None:
-    """Make a bare module a ``Container``, with the original's item names and plain attributes."""
-    names = original.item_names if isinstance(original, Container) else ()
-    if isinstance(original, nn.Sequential | nn.ModuleList | nn.ModuleDict):
-        names = tuple(child_table(original))
+def imitate(
+    root: Container,
+    model: nn.Module,
+    known: Provenance,
+    is_wanted: Callable[[object], bool],
+    shared: Set[str] = frozenset(),
+) -> list[str]:
+    """Make the root, and each bare module in it, a ``Container`` that looks like the model's.
+
+    FX leaves its containers in training mode, and without the attributes that hooks may read.
+
+    Args:
+        known: what the graph has assumed, which the containers then refuse to change.
+        is_wanted: says which values of attributes to copy.
+        shared: the paths of modules that belong to the model, and must stay as they are.
+
+    Returns:
+        The paths of the containers.
+    """
+    modules = dict(root.named_modules())
+    bare = [path for path, module in modules.items() if is_bare(module)]
+    own = [path for path in bare if shared.isdisjoint(nodes.prefixes([path]))]
+    for path in ("", *own):
+        module, original = modules[path], find_module(model, path)
+        is_in_same_mode = original is not None and root.training == model.training
+        module.training = original.training if is_in_same_mode else root.training
+        if original is not None:
+            _imitate_module(module, original, is_wanted)
+    facts = known.assumptions.facts
+    settings = {(fact.path, fact.name) for fact in facts if fact.is_setting} - known.written
+    dissolved = {*bare, *(fact.path for fact in facts if find_module(root, fact.path) is None)}
+    for path, name in settings | {path.rpartition(".")[::2] for path in dissolved}:
+        if isinstance(owner := modules.get(path), Container) and name != "training":
+            vars(owner)["fixed_names"] = owner.fixed_names | {name}
+    return own
+
+
+def _imitate_module(module: nn.Module, original: Any, is_wanted: Callable[[object], bool]) -> None:
+    earlier = original if isinstance(original, Container) else Container
+    has_items = isinstance(original, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+    names = tuple(child_table(original)) if has_items else earlier.item_names
     if is_bare(module):
         module.__class__ = ItemContainer if names else Container
-    vars(module)["item_names"] = names
+    vars(module).update(item_names=names, fixed_names=earlier.fixed_names)
     for name, value in vars(original).items():
         is_internal = name.startswith("_") or name in fx_internals.GRAPH_MODULE_STATE
-        if is_wanted(value) and not is_internal and not hasattr(module, name):
+        if not is_internal and is_wanted(value) and not hasattr(module, name):
             vars(module)[name] = copy_with(lambda tensor: tensor, value, {})
 
 
-def fix_attributes(root: nn.Module, known: Provenance) -> None:
-    """Tell each ``Container`` what the graph has assumed of it, and which children it dissolved."""
-    facts = known.assumptions.facts
-    fixed = {(fact.path, fact.name) for fact in facts if fact.is_setting} - known.written
-    for path in {*dict(root.named_modules()), *(fact.path for fact in facts)}:
-        module = find_module(root, path)
-        if path and (module is None or is_bare(module)):
-            fixed.add(path.rpartition(".")[::2])
-    for path, name in fixed:
-        owner = find_module(root, path)
-        if isinstance(owner, Container) and name != "training":
-            vars(owner)["fixed_names"] = owner.fixed_names | {name}
+def warn_of_hooks_out_of_reach(root: nn.Module) -> None:
+    is_traced = torch.compiler.is_compiling() or nn.Module.__call__ is not nn_internals.MODULE_CALL
+    for path in root.out_of_reach if isinstance(root, Container) and not is_traced else ():
+        if (module := find_module(root, path)) is not None and nn_internals.has_hooks(module):
+            warnings.warn(
+                f"The hooks on module {path!r} do not fire: strip has dissolved it, or a pass has "
+                "fused, replaced or removed a value that they need. Hook it on the traced module, "
+                "hook a module that this graph runs, or keep the pass off it.",
+                UnreachableHookWarning,
+                stacklevel=3,
+            )
+
+
+def call_with_warnings(gm: nn.Module, /, *args: object, **kwargs: object) -> object:
+    warn_of_hooks_out_of_reach(gm.viewed_model() if isinstance(gm, TracedModule) else gm)
+    return nn.Module.__call__(gm, *args, **kwargs)
 
 
 class Transformed(Container):
@@ -120,14 +161,12 @@ class Transformed(Container):
     Attributes:
         fused_layers: the paths of layers that now do the work of those after them too.
         lost_modules: the paths of modules that had shims or were called, and are neither now.
-        out_of_reach: the paths of the modules in here whose hooks the graph does not fire.
         exempt: for each mode, the paths that the model's own ``train`` leaves in the other.
         is_exported: whether the graph has been through ``torch.export``, which fixes its mode.
     """
 
     fused_layers: frozenset[str] = frozenset()
     lost_modules: frozenset[str] = frozenset()
-    out_of_reach: tuple[str, ...] = ()
     exempt: Mapping[bool, frozenset[str]] | None = None
     is_exported = False
 
@@ -143,9 +182,8 @@ class Transformed(Container):
             if not hasattr(self, name):
                 self.register_buffer(name, value, nn_internals.is_saved_buffer(first_root, name))
         for table in nn_internals.hook_tables(self).values():
-            for key, hook in list(table.items()):
-                if exported.is_own_hook(hook):
-                    del table[key]
+            for key in [key for key, hook in table.items() if exported.is_own_hook(hook)]:
+                del table[key]
 
     def train(self, mode: bool = True) -> "Transformed":
         super().train(mode)
@@ -157,60 +195,28 @@ class Transformed(Container):
                 module.train(not mode)
         return self
 
-    def follow_modes(self, model: nn.Module) -> None:
-        """Let ``train`` spare what the model's own does, such as a frozen BatchNorm."""
-        if isinstance(model, Transformed):
-            self.exempt = model.exempt
-        elif any(type(each).train is not nn.Module.train for each in model.modules()):
-            self.exempt = {mode: _left_in_other_mode(model, mode) for mode in (True, False)}
-
-    def add_containers(self, paths: Iterable[str], model: nn.Module) -> None:
-        """Have a module at each path, and make the bare ones look like those of the model.
-
-        FX leaves its containers in training mode, and without the attributes that hooks may read.
-        """
+    def follow(self, model: nn.Module, known: Provenance, paths: Iterable[str]) -> None:
+        """Have a module at each path, look like the model, and spare what its ``train`` spares."""
         for path in paths:
             add_module(self, path)
         for whole in [each for each in self.children() if isinstance(each, WholeModule)]:
             for path, module in whole.module.named_modules(prefix=whole.path):
                 add_module(self, path, module)
-        for path, module in self.named_modules():
-            original = find_module(model, path)
-            if is_bare(module) or module is self:
-                is_in_same_mode = original is not None and self.training == model.training
-                module.training = original.training if is_in_same_mode else self.training
-                if original is not None:
-                    imitate(module, original, _is_plain)
-                    vars(module)["fixed_names"] = getattr(original, "fixed_names", frozenset())
-
-
-def _is_plain(value: object) -> bool:
-    return not callable(value) and not isinstance(value, torch.Tensor)
+        imitate(self, model, known, lambda value: not (callable(value) or torch.is_tensor(value)))
+        if isinstance(model, Transformed):
+            self.exempt = model.exempt
+        elif any(type(each).train is not nn.Module.train for each in model.modules()):
+            self.exempt = {mode: _left_in_other_mode(model, mode) for mode in (True, False)}
 
 
 class TransformedView(TracedModule):
     """What ``transform`` returns."""
 
-    def __call__(self, /, *args: object, **kwargs: object) -> object:
-        if nn.Module.__call__ is MODULE_CALL and not torch.compiler.is_compiling():  # not tracing
-            warn_of_hooks_out_of_reach(self.viewed_model())
-        return nn.Module.__call__(self, *args, **kwargs)
+    __call__ = call_with_warnings
 
     def _restore(self, model: nn.Module, graphs: list[fx.Graph], extra: Mapping) -> None:
         """Defined only so that copies and pickles of this module get this class."""
         super()._restore(model, graphs, extra)
-
-
-def warn_of_hooks_out_of_reach(root: nn.Module) -> None:
-    for path in root.out_of_reach if isinstance(root, Transformed) else ():
-        module = find_module(root, path)
-        if module is not None and nn_internals.has_hooks(module):
-            warnings.warn(
-                f"The hooks on module {path!r} do not fire: a pass has fused, replaced or removed "
-                "a value that they need. Hook a module around it, or keep the pass off it.",
-                UnreachableHookWarning,
-                stacklevel=3,
-            )
 
 
 def _left_in_other_mode(model: nn.Module, mode: bool) -> frozenset[str]:

@@ -14,25 +14,16 @@ from fxhooks.codegen.generator import HookCodeGen
 from fxhooks.codegen.retracing import is_mode, is_mode_fact, mode_fact
 from fxhooks.compat import nn_internals
 from fxhooks.errors import GuardError, HookError, describe_path
-from fxhooks.ir import names, nodes
+from fxhooks.ir import names, nodes, shim_edits
 from fxhooks.ir.provenance import Provenance, provenance_or_blank
 from fxhooks.ir.signature import Convention
 from fxhooks.objects import patterns
 from fxhooks.objects.state import collector_paused
-from fxhooks.passes import (
-    dataflow,
-    exported,
-    leaving,
-    module_edges,
-    private_copy,
-    stripping,
-    transformed,
-)
+from fxhooks.passes import dataflow, exported, leaving, origins, private_copy, stripping
 from fxhooks.passes.correspondence import Correspondence
 from fxhooks.passes.hook_transfer import HookTransfer
-from fxhooks.passes.leaving import mode_behind
-from fxhooks.passes.shim_restoration import Restoration, restore_shims
-from fxhooks.passes.transformed import Transformed, TransformedView
+from fxhooks.passes.shim_restoration import Restoration
+from fxhooks.passes.transformed import Transformed, TransformedView, take_over_state
 from fxhooks.runtime.module import TracedModule
 
 Pass = Callable[[fx.GraphModule], "nn.Module | torch.export.ExportedProgram | PassResult | None"]
@@ -71,7 +62,7 @@ def transform(gm: fx.GraphModule, fn: Pass) -> fx.GraphModule:
         plain = private_copy.private_copy(reference, model, type(gm).__name__)
     if isinstance(model, Transformed):  # convert_fx reads what prepare_fx has left there
         plain.meta = copy.copy(gm.meta)
-        transformed.take_over_state(plain, model)
+        take_over_state(plain, model)
     return _with_hooks(gm, reference, plain, _graph_module(fn(plain), plain))
 
 
@@ -87,50 +78,53 @@ def _with_hooks(
     model, hooks = gm.viewed_model(), [hook for hook in gm.graph_set().hooks if not hook.optional]
     node_hooks = {hook: names.nodes_for(hook.site, reference, gm) for hook in hooks}
     root, before = Transformed(result), provenance_or_blank(reference)
-    root.is_exported = isinstance(model, Transformed) and model.is_exported
-    convention = before.convention
-    if exported.is_flattened(result.graph):
-        _refuse_change_of_mode(reference, before, model, plain)
-        graph, root.is_exported = exported.unflattened(result.graph), True
-        convention = exported.order_keywords(graph, result.graph, reference)
+    is_flattened = exported.is_flattened(result.graph)
+    root.is_exported = is_flattened or (isinstance(model, Transformed) and model.is_exported)
+    if is_flattened:
+        _refuse_change_of_mode(reference, model, plain)
+        graph, convention = exported.unflattened(result.graph, reference)
         if not graph.find_nodes(op="call_module", target=exported.INPUT_CHECK):
             nn_internals.child_table(root).pop(exported.INPUT_CHECK, None)
     else:
         graph = nodes.copy_graph(result.graph)
-        if _parameters(graph) != _parameters(reference):
-            convention = Convention()
+        old, new = ([n.target for n in g.find_nodes(op="placeholder")] for g in (reference, graph))
+        convention = before.convention if old == new else Convention()
     if root.is_exported:
         flags = exported.mode_flags(graph).values()
         root.training = any(flags) if flags else plain.training
-    exported.merge_repeated_dequantization(graph)
+    exported.merge_repeated_dequantization(graph, root)
     match = _correspondence(reference, model, graph, root)
-    restoration = restore_shims(match)
+    restoration = Restoration(match)
     _name_nodes(match, restoration)
-    known = _provenance(before, match, restoration, root, convention)
 
-    needed = [*map(nodes.entered_path, restoration.graph.nodes)]
-    needed += [*map(_owner_of, filter(is_mode, restoration.graph.nodes))]
-    needed += [fact.path for fact in known.assumptions.facts]
-    root.add_containers(filter(None, needed), model)
-    transformed.fix_attributes(root, before)
-    restoration.graph.set_codegen(HookCodeGen(known.adding(_facts_on_copies(before, root))))
+    # The model's attributes are now part of the graph, so of them it only assumes the modes.
+    graph, facts = restoration.graph, [*_fixed_modes(match, restoration)]
+    if root.is_exported:
+        facts = [Fact("", "training", patterns.Equal(root.training))]
+    entered = map(str, map(nodes.entered_path, nodes.call_starts(graph)))
+    root.follow(model, before, [*entered, *_mode_owners(graph), *(fact.path for fact in facts)])
+    facts = [*_facts_on_copies(before, root), *facts]
+    assumed = dataclasses.replace(before.assumptions, facts=tuple(facts))
+    called = nodes.whole_modules(graph)
+    leaves = {path: reason for path, reason in before.leaves.items() if path in called}
+    graph.set_codegen(HookCodeGen(Provenance(assumed, convention, leaves, before.functions)))
+
     transfer = HookTransfer(match, restoration)
     transfer.copy_module_hooks(gm, root)
     transfer.copy_weight_hooks(model, root)
-    root.follow_modes(model)
-    root.out_of_reach = transfer.out_of_reach(root)
+    root.out_of_reach = transfer.out_of_reach()
     root.fused_layers = frozenset(transfer.fused).union(getattr(model, "fused_layers", ()))
     root.lost_modules = frozenset(transfer.lost).union(getattr(model, "lost_modules", ()))
-    new = TransformedView(root, restoration.graph, edited=True)
-    new.meta = result.meta
-    transfer.copy_node_hooks(node_hooks, new)
+    view = TransformedView(root, graph, edited=True)
+    view.meta = result.meta
+    transfer.copy_node_hooks(node_hooks, view)
     if transfer.homeless:
         raise HookError(
             "The pass has fused, replaced or removed a value that these hooks need, so they would "
             f"not fire: {'; '.join(transfer.homeless)}. Remove them, hook a module around each "
             "instead, or keep the pass off those modules."
         )
-    return new
+    return view
 
 
 def _facts_on_copies(known: Provenance, root: Transformed) -> Iterator[Fact]:
@@ -145,17 +139,23 @@ def _facts_on_copies(known: Provenance, root: Transformed) -> Iterator[Fact]:
             yield fact
 
 
-def _parameters(graph: fx.Graph) -> list[object]:
-    return [node.target for node in graph.find_nodes(op="placeholder")]
+def _fixed_modes(match: Correspondence, restoration: Restoration) -> Iterator[Fact]:
+    """The modes that the trace has assumed, and those that the result holds as constants."""
+    yield from filter(is_mode_fact, provenance_or_blank(match.reference).assumptions.facts)
+    for node in match.reference.nodes if _mode_owners(match.reference) else ():
+        is_fixed = node not in restoration.live_modes and node not in match.skipped
+        if is_fixed and not match.folding.is_needless(node) and not leaving.mode_behind(node):
+            modes = filter(None, map(leaving.mode_behind, match.inputs_of(node)))
+            yield from (mode_fact(mode, match.model) for mode in modes)
 
 
-def _owner_of(attribute: fx.Node) -> str:
-    return str(attribute.target).rpartition(".")[0]
+def _mode_owners(graph: fx.Graph) -> list[str]:
+    """The paths of the modules whose mode a graph reads."""
+    return [n.target.rpartition(".")[0] for n in graph.find_nodes(op="get_attr") if is_mode(n)]
 
 
 def _graph_module(result: object, plain: fx.GraphModule) -> fx.GraphModule:
-    if result is None:
-        return plain
+    result = plain if result is None else result
     if isinstance(result, PassResult):
         result = result.graph_module
     if isinstance(result, torch.export.ExportedProgram):
@@ -178,12 +178,9 @@ def _graph_module(result: object, plain: fx.GraphModule) -> fx.GraphModule:
     return result
 
 
-def _refuse_change_of_mode(
-    reference: fx.Graph, known: Provenance, model: nn.Module, plain: nn.Module
-) -> None:
+def _refuse_change_of_mode(reference: fx.Graph, model: nn.Module, plain: nn.Module) -> None:
     """An export in another mode would mix that mode's layers with this mode's graph."""
-    paths = [fact.path for fact in known.assumptions.facts if is_mode_fact(fact)]
-    paths += map(_owner_of, filter(is_mode, reference.nodes))
+    paths = [*leaving.assumed_modes(reference), *_mode_owners(reference)]
     if paths and plain.training != model.training:
         raise GuardError(
             f"The pass has changed the mode and then exported, but the graph holds the mode of "
@@ -194,52 +191,24 @@ def _refuse_change_of_mode(
 def _correspondence(
     reference: fx.Graph, model: nn.Module, graph: fx.Graph, root: Transformed
 ) -> Correspondence:
-    origins = private_copy.origins_in(graph, reference)
-    if root.is_exported:
-        origins = {
-            new: old
-            for new, old in origins.items()
-            if exported.is_operation(new)
-            or (new.op == old.op != "get_attr" and new.target == old.target)
-        }
-    called = {old for new, old in origins.items() if new.op == old.op and new.target == old.target}
+    found = origins.after_pass(graph, root, reference)
+    same = {new for new, old in found.items() if (new.op, new.target) == (old.op, old.target)}
+    if root.is_exported:  # it also notes an origin on its checks, and on each read of a weight
+        same -= set(graph.find_nodes(op="get_attr"))
+        found = {n: old for n, old in found.items() if n in same or exported.does_own_work(n)}
+    called = set(map(found.get, same))
     for call in reference.find_nodes(op="call_module"):
-        if call not in called and not dataflow.is_observer(call, model):
-            module_edges.add_shims(call)
-    return Correspondence(reference, model, graph, root, origins)
+        if call not in called and dataflow.conversion(call, model) is None:
+            shim_edits.add_shims(call)
+    return Correspondence(reference, model, graph, root, found)
 
 
 def _name_nodes(match: Correspondence, restoration: Restoration) -> None:
     """Move each node name of the reference to the new node that gives the same value."""
     for node in restoration.copies.values():
-        custom = {k: v for k, v in node.meta.pop("custom", {}).items() if k != private_copy.ORIGIN}
+        custom = {k: v for k, v in node.meta.pop("custom", {}).items() if k != origins.ORIGIN}
         node.meta = {key: value for key, value in node.meta.items() if key not in _IDENTITY}
         if custom:
             node.meta["custom"] = custom
     for old, new in match.values.items():
         restoration.copies[new].meta.update({k: old.meta[k] for k in _IDENTITY if k in old.meta})
-
-
-def _provenance(
-    known: Provenance,
-    match: Correspondence,
-    restoration: Restoration,
-    root: Transformed,
-    convention: Convention,
-) -> Provenance:
-    """What the result still assumes: the model's other attributes are now part of the graph."""
-    facts = list(filter(is_mode_fact, known.assumptions.facts))
-    for node in match.reference.nodes:
-        is_fixed = node not in restoration.live_modes and node not in match.skipped
-        if is_fixed and not match.folding.is_needless(node) and mode_behind(node) is None:
-            modes = filter(None, map(mode_behind, match.inputs_of(node)))
-            facts += [mode_fact(mode, match.model) for mode in modes]
-    if root.is_exported:
-        facts = [Fact("", "training", patterns.Equal(root.training))]
-    called = nodes.whole_modules(restoration.graph)
-    return Provenance(
-        dataclasses.replace(known.assumptions, facts=tuple(facts)),
-        convention,
-        {path: reason for path, reason in known.leaves.items() if path in called},
-        known.functions,
-    )
