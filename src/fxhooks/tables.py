@@ -43,8 +43,8 @@ def describe_shapes(shapes: Sequence[Sequence[object]], most: int = 3) -> str:
 
 def column_widths(rows: Sequence[Sequence[str]]) -> list[int]:
     """The width of each column. A very long cell does not count: it gets a line to itself."""
-    columns = zip(*rows, strict=True)
-    return [max(len(cell) for cell in column if len(cell) <= _WIDEST) for column in columns]
+    lengths = (set(map(len, column)) for column in zip(*rows, strict=True))
+    return [max(length for length in column if length <= _WIDEST) for column in lengths]
 
 
 def text_table(

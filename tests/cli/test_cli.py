@@ -157,7 +157,7 @@ def test_a_mismatch_or_a_failed_trace_is_status_1(run):
         ("summary cli_models:Tokens --json", "unrecognized arguments"),
         ("draw cli_models:Tokens -o model.txt", "must end in .svg"),
         ("draw cli_models:Tokens -o missing/model.dot", "Cannot write missing/model.dot"),
-        ("draw cli_models:Tokens --depth deep", "invalid integer value"),
+        ("draw cli_models:Tokens --depth deep", "invalid int value"),
     ],
 )
 def test_a_bad_argument_is_status_2_and_one_line(run, command, message):

@@ -86,7 +86,7 @@ def test_a_model_that_cannot_be_traced_with_a_module_that_runs_twice():
                 x = self.fc(x).tanh()
             return x
 
-    with pytest.raises(fxhooks.TraceError):
+    with pytest.raises(fxhooks.TraceError, match="depends on the contents of a tensor"):
         fxhooks.symbolic_trace(Loops(), example_args=torch.tensor([22.0]))
     found = fxhooks.summary(Loops(), torch.tensor([22.0]))
     assert [row.name for row in found.rows] == ["", "fc", "tanh", "fc_1", "tanh_1"]
@@ -243,7 +243,7 @@ def test_the_model_the_inputs_and_the_generator_are_left_alone():
     model, x = Net(), torch.ones(3, 4)
     state = torch.get_rng_state()
     fxhooks.summary(model, x, {"gain": 2})
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
         fxhooks.summary(model, torch.ones(3, 5), {"gain": 2})
     assert torch.equal(x, torch.ones(3, 4)) and torch.equal(state, torch.get_rng_state())
     assert model.block.norm.num_batches_tracked == 0

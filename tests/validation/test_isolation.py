@@ -226,11 +226,11 @@ def test_a_scripted_part_is_isolated_and_noted():
 
 def test_state_is_restored_after_an_interrupt():
     def interrupt(*_):
-        raise KeyboardInterrupt
+        raise KeyboardInterrupt("by the user")
 
     model = nn.Sequential(nn.BatchNorm1d(4), nn.Tanh())
     handle = model[1].register_forward_hook(interrupt)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt, match="by the user"):
         fxhooks.validate(model, model, torch.randn(3, 4))
     handle.remove()
     assert model[0].num_batches_tracked == 0

@@ -383,3 +383,10 @@ def test_bad_arguments_say_what_to_do(x):
     with pytest.raises(fxhooks.FxHooksError, match=r"lazy module '0'.*Call the model once"):
         fxhooks.validate(lazy, lazy, x)
     assert lazy[0].has_uninitialized_params()
+
+
+@pytest.mark.filterwarnings("error::fxhooks.UnreachableHookWarning")
+def test_the_blocks_that_strip_dissolves_are_lost_hooks_and_not_notes(x):
+    model = blocks().eval()
+    report = fxhooks.validate(model, fxhooks.strip(fxhooks.symbolic_trace(model)), x)
+    assert found(report) == [("0", "lost hook"), ("2", "lost hook")] and not report.notes

@@ -34,6 +34,9 @@ def _run(options: argparse.Namespace) -> tuple[int, object]:
     """The exit status, and what to print."""
     if options.command == "cmake-dir":
         return 0, cmake_dir()
+    for name in ("rtol", "atol", "depth"):
+        if not (value := vars(options).get(name) or 0) >= 0:
+            raise UsageError(f"--{name} must be at least 0, not {value}.")
     if options.command == "draw":
         try:
             picture_format(options.output)  # before the model, which may take long
@@ -53,18 +56,6 @@ def _run(options: argparse.Namespace) -> tuple[int, object]:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see {self.prog} --help)")
-
-
-def number(text: str) -> float:
-    """argparse puts the name of this function, and of the next, into its message."""
-    if not float(text) >= 0:
-        raise argparse.ArgumentTypeError(f"must be at least 0, not {text}")
-    return float(text)
-
-
-def integer(text: str) -> int:
-    number(text)
-    return int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -94,9 +85,9 @@ def _parser() -> argparse.ArgumentParser:
         text = "show only what matches, such as 'layer1.**'; may be repeated"
         each.add_argument("--where", action="append", metavar="GLOB", help=text)
     checker.add_argument("--backward", action="store_true", help="compare gradients too")
-    checker.add_argument("--rtol", type=number, help="relative tolerance")
-    checker.add_argument("--atol", type=number, help="absolute tolerance")
+    checker.add_argument("--rtol", type=float, help="relative tolerance")
+    checker.add_argument("--atol", type=float, help="absolute tolerance")
     checker.add_argument("--json", action="store_true", help="print both reports as JSON")
     drawer.add_argument("-o", "--output", default="model.svg", help="an .svg, .png or .dot file")
-    drawer.add_argument("--depth", type=integer, help="collapse modules at this depth")
+    drawer.add_argument("--depth", type=int, help="collapse modules at this depth")
     return parser

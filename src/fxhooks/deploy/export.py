@@ -71,11 +71,8 @@ def _replace_inference_tensors(model: nn.Module) -> None:
     """torch.export refuses weights that were made in inference mode, and a copy is a normal one."""
     copies: dict[int, object] = {}
     for module in model.modules():
-        for table in (
-            nn_internals.parameter_table(module),
-            nn_internals.buffer_table(module),
-            vars(module),
-        ):
+        members = (getattr(module, name) for name in nn_internals.MEMBER_TABLES)
+        for table in (vars(module), *members):
             for name, value in table.items():
                 if isinstance(value, torch.Tensor) and value.is_inference():
                     table[name] = copy.deepcopy(value, copies)

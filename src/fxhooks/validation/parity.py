@@ -56,6 +56,7 @@ def validate(
             raise TypeError(f"{name} must be None or a number, not a {type(value).__name__}.")
         if value is not None and not value >= 0:
             raise ValueError(f"{name} must be None or at least 0, not {value!r}.")
+    tolerance = rtol, atol
     pair = Pair(model, traced, checked_inputs(args, kwargs, model=model, traced=traced))
     pair.lent = list(_hooks_to_lend(model, traced))
     pair.backward = pair.input_gradients = backward
@@ -67,10 +68,12 @@ def validate(
         eager, pair.input_gradients = (eager, True) if retried.error else (retried, False)
     # Hooks can send a call down another path, in the model's code or in the choice of a graph.
     # The plain run comes first, so that a graph that is traced for it is the one that users get.
-    plain = report_on(eager, Run(pair, traced, None), (rtol, atol))
+    plain = report_on(eager, Run(pair, traced, None), tolerance)
     unwatched = unwatchable(model) | unwatchable(traced)
     watched = set(pair.paths[model].values()) - unwatched.keys()
-    report = report_on(Run(pair, model, watched), Run(pair, traced, watched), (rtol, atol))
+    # A block that `strip` has dissolved gets no hook either, but its hooks count as lost.
+    lost = () if isinstance(traced, TracedModule) else getattr(traced, "out_of_reach", ())
+    report = report_on(Run(pair, model, {*watched, *lost}), Run(pair, traced, watched), tolerance)
     known = {each.detail for each in report.mismatches}
     report.mismatches.extend(
         Mismatch(each.path, each.kind, f"without validate's hooks, {each.detail}")
@@ -80,7 +83,8 @@ def validate(
     if backward and not pair.input_gradients:
         why = "the model raises if its inputs need gradients, so theirs are left out"
         report.notes.append(Mismatch("", "not compared", why))
-    report.notes.extend(Mismatch(path, "not compared", why) for path, why in unwatched.items())
+    notes = (Mismatch(path, "not compared", why) for path, why in unwatched.items())
+    report.notes.extend(note for note in notes if note.path not in lost)
     return report
 
 

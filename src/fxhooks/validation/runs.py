@@ -18,7 +18,7 @@ from fxhooks.eager.hook import Hook
 from fxhooks.errors import EagerFallbackWarning
 from fxhooks.hooks.node_hooks import graphs_of, register_node_hook, register_node_pre_hook
 from fxhooks.hooks.observing import observe
-from fxhooks.ir.call_tree import CallTree
+from fxhooks.ir import nodes
 from fxhooks.ir.provenance import provenance_or_blank
 from fxhooks.objects.nesting import Args, Kwargs, tensors_in
 from fxhooks.objects.patterns import find_module
@@ -80,9 +80,9 @@ class Pair:
             if (first := own.get(module, first_paths.get(path))) is not None:
                 self.paths[other].setdefault(module, first)
 
-    def state_of(self, modules: dict[nn.Module, str]) -> dict[tuple[nn.Module, str], Snapshot]:
+    def state_of(self, modules: Collection[nn.Module]) -> dict[tuple[nn.Module, str], Snapshot]:
         """A snapshot of each attribute, parameter and buffer, by its module and its name."""
-        state = {}
+        state: dict[tuple[nn.Module, str], Snapshot] = defaultdict(dict)
         for module in modules:
             own = vars(vars(module).get(MODEL, module))  # a traced module's are its model's
             members = nn_internals.parameter_table(module), nn_internals.buffer_table(module)
@@ -128,16 +128,14 @@ class Run:
                 self._call(side, watched is None)
             self.generators = {name: each.read() for name, each in saved.generators.items()}
             changes = saved.find_changes()
-            after = pair.state_of(self._owners) if changes else {}
+            after = pair.state_of(self._owners if changes else ())
         finally:
             saved.restore(changes)
-        before = pair.state_of(self._owners) if changes else {}
+        before = pair.state_of(self._owners if changes else ())
         self.changed_state = {
-            (self._owners[module], name): after.get((module, name), {})
+            (self._owners[module], name): after[module, name]
             for module, name in before | after
-            if any(
-                differences(before.get((module, name), {}), after.get((module, name), {}), EXACT)
-            )
+            if any(differences(before[module, name], after[module, name], EXACT))
         }
 
     def _prepare(self, side: nn.Module, watched: Collection[str] | None) -> None:
@@ -307,8 +305,9 @@ def _unreachable(gm: fx.GraphModule) -> Iterator[tuple[Any, str]]:
         for fact in provenance_or_blank(graph).assumptions.facts:
             if fact.name == UNHOOKED:
                 yield fact.path, "it has no shims, so a hook on it would set the graph aside"
-        cut = (span for span in CallTree(graph).spans if span.is_cut and span.end)
-        yield from ((span.path, "the graph stops inside it") for span in cut)
+        for node in graph.nodes:
+            if nodes.ends_call(node) and not nodes.finishes_call(node):
+                yield nodes.entered_path(nodes.start_of(node)), "the graph stops inside it"
 
 
 def pair_events(eager: list[Event], traced: list[Event]) -> dict[int, int]:
