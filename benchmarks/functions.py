@@ -1,10 +1,10 @@
 """Every public function and the command, beside its nearest peer, on 24 and 240 transformer blocks.
 
-    python benchmarks/functions.py [--seconds S] [--rounds N] [JOB ...]
+    python benchmarks/functions.py [--seconds S] [JOB ...]
 
 A JOB is the start of a row's name, such as `split` or `fxhooks`. `export` compiles C++ for minutes,
-so it only runs if it is named, and `compile` has its own script. All four contenders of a row run
-in turn in each round. Growth is the time on the large model over that on the small one.
+so it only runs if it is named, and `compile` has its own script. A job and its peer run in turn in
+each round. Growth is the job's mean time on the large model over that on the small one.
 """
 
 import argparse
@@ -44,18 +44,9 @@ class Setting:
         self.model, self.x = blocks(count), torch.randn(2, 16, 32)
         self.paths = [path for path, _ in self.model.named_modules() if path]
         self.middle = str(count // 2)
-
-    @functools.cached_property
-    def traced(self):
-        return fxhooks.symbolic_trace(self.model, example_args=self.x)
-
-    @functools.cached_property
-    def stock(self):
-        return fx.symbolic_trace(self.model)
-
-    @functools.cached_property
-    def rounded(self):
-        return copy.deepcopy(self.model).half().float()
+        self.traced = fxhooks.symbolic_trace(self.model, example_args=self.x)
+        self.stock = fx.symbolic_trace(self.model)
+        self.rounded = copy.deepcopy(self.model).half().float()
 
     def run_command(self, name, *options):
         with contextlib.redirect_stdout(io.StringIO()):
@@ -359,26 +350,25 @@ def untimed():
     return [name for name in fxhooks.__all__ if not name.endswith(("Error", "Warning", *timed))]
 
 
-def row(name, setting_of, seconds, rounds):
+def row(name, setting_of, seconds):
     peer, sizes, prepare = JOBS[name]
-    runs = {
-        (side, size): run
-        for size in sizes
-        for side, run in zip(("ours", "peer"), prepare(setting_of(size)), strict=False)
-    }
-    times = interleave(runs, seconds, rounds, warm_ups=1)
-    ratios = [ratio(times, ("ours", size), ("peer", size)) for size in sizes]
-    # Of the means, since a long run is sure to have a full garbage collection and a short one not.
-    small, large = (statistics.mean(times["ours", size]) for size in (sizes[0], sizes[-1]))
-    scaling = [ratios[1], f"{large / small:.1f}"] if len(sizes) > 1 else ["-", "-"]
-    return [name, peer, milliseconds(times, ("ours", sizes[0])), ratios[0], *scaling]
+    cells, means = [name, peer], []
+    for size in sizes:
+        runs = dict(zip(("ours", "peer"), prepare(setting_of(size)), strict=False))
+        # A job that takes seconds on the large model needs no warm-up, and few rounds.
+        is_long = bool(means) and means[0] > 0.05
+        times = interleave(runs, seconds, 2 if is_long else 5, warm_ups=0 if is_long else 1)
+        cells += [] if means else [milliseconds(times, "ours")]
+        cells.append(ratio(times, "ours", "peer"))
+        # The mean, since a long run is sure to have a full garbage collection, and a short one not.
+        means.append(statistics.mean(times["ours"]))
+    return cells + ([f"{means[1] / means[0]:.1f}"] if len(sizes) > 1 else ["-", "-"])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("jobs", nargs="*", metavar="JOB", help="; ".join(JOBS))
-    parser.add_argument("--seconds", type=float, default=1.5, help="the least time for a row")
-    parser.add_argument("--rounds", type=int, default=3, help="the least rounds for a row")
+    parser.add_argument("--seconds", type=float, default=1, help="the least for a row and a size")
     options = parser.parse_args()
     if unknown := [each for each in options.jobs if not any(n.startswith(each) for n in JOBS)]:
         parser.error(f"no such job: {', '.join(unknown)}")
@@ -394,7 +384,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         setting_of = functools.cache(lambda size: Setting(size, folder))
         for name in names or [name for name in JOBS if not name.startswith("export")]:
-            cells = row(name, setting_of, options.seconds, options.rounds)
+            cells = row(name, setting_of, options.seconds)
             print(f"| {' | '.join(cells)} |", flush=True)
 
 
