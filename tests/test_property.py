@@ -4,17 +4,15 @@ Between calls, the hooks, modes, sizes, flags and attributes change.
 Set FXHOOKS_EXAMPLES for a longer run.
 """
 
-import contextlib
 import copy
 import os
 
 import einops
-import pytest
 import torch
 from einops.layers.torch import Rearrange
+from harness import Witness, assert_alike, snapshot
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import assert_equal
 from torch import nn
 
 import fxhooks
@@ -182,12 +180,15 @@ calls = st.fixed_dictionaries(
 )
 
 
-class Side:
+class Side(Witness):
+    """``runner`` is the model or its trace. It gets the hooks, the switches and the calls."""
+
     def __init__(self, model):
-        self.model, self.log, self.handles = model, [], []
+        super().__init__(model)
+        self.runner, self.handles = model, []
 
     def act(self, steps):
-        modules = list(self.model.named_modules())
+        modules = list(self.runner.named_modules())
         for kind, number in steps:
             path, target = modules[number % len(modules)]
             if kind == "remove" and self.handles:
@@ -200,30 +201,30 @@ class Side:
         register, options, change = HOOKS[kind]
 
         def hook(_, *seen):
-            self.log.append((path, kind, map_tensors(torch.clone, seen)))
+            self.events.append((path, kind, snapshot(seen)))
             return change and change(*seen)
 
         return getattr(target, register)(hook, **options)
 
     def run(self, hooks, switches, batch, with_mask, twice, with_grad):
         self.act(hooks)
-        nodes = [each for each in self.model.modules() if isinstance(each, Node)]
+        nodes = [each for each in self.runner.modules() if isinstance(each, Node)]
         for kind, number in switches:
-            SWITCHES[kind]([self.model, *nodes][number % (len(nodes) + 1)])
+            SWITCHES[kind]([self.runner, *nodes][number % (len(nodes) + 1)])
         torch.manual_seed(1)
         x = torch.randn(batch, 4, requires_grad=True)
         mask = torch.rand(4) if with_mask else None
-        with contextlib.nullcontext() if with_grad else torch.no_grad():
-            out = self.model(x, mask, twice=twice)
-        grads = None
-        if out.requires_grad:
-            inputs = [x, *(each for each in self.model.parameters() if each.requires_grad)]
-            grads = torch.autograd.grad(out.square().sum(), inputs, allow_unused=True)
-        written = [(each.steps, each.last) for each in nodes]
-        return out, grads, list(self.log), dict(self.model.state_dict()), written, torch.rand(1)
+
+        def call():
+            with torch.set_grad_enabled(with_grad):
+                out = self.runner(x, mask, twice=twice)
+            if out.requires_grad:
+                out.square().sum().backward()
+            return out
+
+        self.observe("a call", call, (x, mask))
 
 
-@pytest.mark.filterwarnings("ignore:.*[bB]ackward hook.*")
 @settings(
     max_examples=int(os.environ.get("FXHOOKS_EXAMPLES", "150")),
     derandomize=True,
@@ -245,7 +246,10 @@ def test_traced_equals_eager(tree, before, later, with_examples, hooked):
     eager.act(before)
     traced.act(before)
     examples = torch.randn(2, 4) if with_examples else None
-    traced.model = fxhooks.symbolic_trace(model, example_args=examples, hooked=hooked)
-    assert traced.log == []
+    traced.runner = fxhooks.symbolic_trace(model, example_args=examples, hooked=hooked)
+    assert traced.events == []
     for call in later:
-        assert_equal(traced.run(**call), eager.run(**call))
+        traced.run(**call)
+        eager.run(**call)
+    assert_alike(traced.moments, eager.moments)
+    assert not any(each.fell_back for each in traced.moments)

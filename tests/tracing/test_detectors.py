@@ -1,11 +1,11 @@
 """One test for each thing that the tracer has to notice, which fails if it stops noticing.
 
-The tests only compare with eager, so they hold however the tracer deals with what it has noticed.
+The tests compare with eager, and also require that the tracer follows the code, unless they say
+that a module may become a leaf.
 """
 
 import collections
 import contextlib
-import contextvars
 import functools
 import io
 import logging
@@ -21,6 +21,7 @@ import einops
 import numpy as np
 import pytest
 import torch
+from harness import CONTEXT, Remark, assert_alike, history
 from numpy.random import sample
 from support import module
 from torch import fx, nn
@@ -31,7 +32,6 @@ from torch.utils.checkpoint import checkpoint
 import fxhooks
 
 VARIABLE = "FXHOOKS_TEST_GAIN"
-CONTEXT = contextvars.ContextVar("gain", default=1)
 WEIGHT = torch.ones(4)
 SEEN = []
 GAIN = COUNT = 0
@@ -47,9 +47,6 @@ def reset_surroundings():
     Settings.gain, Settings.calls = 2, 0
     SEEN.clear()
     os.environ[VARIABLE] = "2"
-    torch.manual_seed(0)
-    random.seed(0)
-    np.random.seed(0)
 
 
 @pytest.fixture(autouse=True)
@@ -57,78 +54,8 @@ def _restore_environment(monkeypatch):
     monkeypatch.setenv(VARIABLE, "2")
 
 
-def plain(value):
-    """A copy of a value that ``==`` can compare."""
-    if isinstance(value, torch.Tensor):
-        return str(value.dtype), value.requires_grad, value.tolist()
-    if isinstance(value, nn.Module):
-        public = {k: v for k, v in vars(value).items() if k[0] != "_"}
-        weights = {k: (v, v.grad) for k, v in value.named_parameters()}
-        return plain([public, weights, dict(value.named_buffers()), list(value.children())])
-    if isinstance(value, dict):
-        return {key: plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple | collections.deque):
-        return [plain(each) for each in value]
-    if isinstance(value, types.SimpleNamespace):
-        return plain(vars(value))
-    if isinstance(value, np.ndarray):
-        return value.tolist()
-    if isinstance(value, set):
-        return sorted(value)
-    if isinstance(value, random.Random):
-        return hash(value.getstate())
-    if isinstance(value, torch.Generator):
-        return hash(value.get_state().numpy().tobytes())
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
-    return value if isinstance(value, int | float | str | None) else type(value).__name__
-
-
-def settings():
-    """What an operation or a hook would find switched on."""
-    return (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        torch.is_autocast_enabled("cpu"),
-        torch.backends.cuda.flash_sdp_enabled(),
-        torch.get_float32_matmul_precision(),
-        CONTEXT.get(),
-    )
-
-
-def state_of(model):
-    generators = [
-        torch.default_generator,
-        hash(random.getstate()),
-        hash(repr(np.random.get_state())),
-    ]
-    return plain([model, GAIN, COUNT, WEIGHT, SEEN, Settings.calls, generators, settings()])
-
-
-def history(build, prepare, change, inputs, around):
-    """All that can be seen of three calls, with a ``change`` before the second."""
-    reset_surroundings()
-    model, log, printed = build(), [], io.StringIO()
-    with contextlib.redirect_stdout(printed), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        runner = prepare(model)
-        log.append(("after tracing", state_of(model), printed.getvalue()))
-        for path, each in model.named_modules():
-            each.register_forward_hook(
-                lambda _, args, out, path=path: log.append((path, plain(out), settings()))
-            )
-        for index, x in enumerate(inputs):
-            if index == 1:
-                change(model)
-            with around(index):
-                result = runner(x.clone())
-            if isinstance(result, torch.Tensor) and result.requires_grad:
-                result.sum().backward()
-            said = [str(each.message) for each in caught if each.category is FutureWarning]
-            log.append((plain(result), state_of(model), printed.getvalue(), said))
-            if index == 0:  # the call that was traced has no excuse to leave the graph
-                assert fxhooks.EagerFallbackWarning not in [each.category for each in caught]
-    return log
+def surroundings(model):
+    return GAIN, COUNT, WEIGHT, SEEN, Settings.calls
 
 
 FIRST = torch.arange(12.0).view(3, 4) / 8 - 0.25
@@ -144,15 +71,40 @@ def compare(
     inputs=INPUTS,
     around=lambda index: contextlib.nullcontext(),
     may_refuse=False,
+    may_be_leaf=False,
     **options,
 ):
-    """Assert that a trace of ``build()`` behaves as another ``build()`` does in eager."""
-    want = history(build, lambda model: model, change, inputs, around)
+    """Assert that a trace of ``build()`` behaves as another ``build()`` does in eager.
+
+    ``change`` comes before the second call. Calling a module whole would always pass, so the
+    tracer must not do that unless ``may_be_leaf``, or the options ask for it.
+    """
+
+    def build_afresh():
+        reset_surroundings()
+        return build()
+
+    def call(index, model, runner):
+        if index == 1:
+            change(model)
+        x = inputs[index].clone()
+        with around(index):
+            return runner(x), x
+
+    steps = [functools.partial(call, index) for index in range(len(inputs))]
+    run = functools.partial(history, build_afresh, steps=steps, look=surroundings, hooks_root=True)
+    want, _ = run(lambda model: model)
     for has_examples in examples:
         given = inputs[0].clone() if has_examples else None
-        trace = functools.partial(fxhooks.symbolic_trace, example_args=given, **options)
         with contextlib.suppress(fxhooks.FxHooksError) if may_refuse else contextlib.nullcontext():
-            assert history(build, trace, change, inputs, around) == want
+            got, traced = run(
+                functools.partial(fxhooks.symbolic_trace, example_args=given, **options)
+            )
+            assert_alike(got, want, exact=True)
+            assert not got[1].fell_back  # the call that was traced has no excuse to leave the graph
+            graphs, asked_for = fxhooks.explain(traced).graphs, options.get("leaf_modules", ())
+            leaves = [traced.get_submodule(path) for graph in graphs for path in graph.leaves]
+            assert may_be_leaf or all(isinstance(each, asked_for) for each in leaves)
 
 
 def in_root(forward, members=dict, **options):
@@ -162,6 +114,11 @@ def in_root(forward, members=dict, **options):
 
 def in_child(forward, members=dict, **options):
     compare(lambda: nn.Sequential(module(forward, fc=nn.Linear(4, 4), **members())), **options)
+
+
+def in_leaf(forward, members=dict, **options):
+    """For code that no graph can hold: the tracer has to notice it, and call the child whole."""
+    in_child(forward, members, may_be_leaf=True, **options)
 
 
 def traced_child(forward, **members):
@@ -199,7 +156,7 @@ def test_setter_of_a_backend():
         torch.set_float32_matmul_precision("highest")
         return y
 
-    in_child(forward)
+    in_leaf(forward)
 
 
 def test_setter_that_goes_through_torch_function():
@@ -209,7 +166,7 @@ def test_setter_that_goes_through_torch_function():
         torch._C._set_grad_enabled(True)
         return x + y
 
-    in_child(forward)
+    in_leaf(forward)
 
 
 @pytest.mark.parametrize(
@@ -339,20 +296,20 @@ def test_logging_may_read_the_clock():
 
 
 def test_python_random():
-    in_child(lambda self, x: x * random.random())
+    in_leaf(lambda self, x: x * random.random())
 
 
 def test_own_python_generator():
-    in_child(lambda self, x: x * self.rng.random(), lambda: {"rng": random.Random(1)})
+    in_leaf(lambda self, x: x * self.rng.random(), lambda: {"rng": random.Random(1)})
 
 
 def test_numpy_random():
-    in_child(lambda self, x: x * np.random.rand())
-    in_child(lambda self, x: x * sample())  # a function, where rand is a method
+    in_leaf(lambda self, x: x * np.random.rand())
+    in_leaf(lambda self, x: x * sample())  # a function, where rand is a method
 
 
 def test_own_numpy_generator():
-    in_child(lambda self, x: x * self.rng.random(), lambda: {"rng": np.random.default_rng(1)})
+    in_leaf(lambda self, x: x * self.rng.random(), lambda: {"rng": np.random.default_rng(1)})
 
 
 def test_seeded_generator():
@@ -360,7 +317,7 @@ def test_seeded_generator():
         self.rng.manual_seed(1)
         return x + torch.rand(4, generator=self.rng)
 
-    in_child(forward, lambda: {"rng": torch.Generator().manual_seed(1)})
+    in_leaf(forward, lambda: {"rng": torch.Generator().manual_seed(1)})
 
 
 def test_manual_seed():
@@ -376,7 +333,7 @@ def test_random_tensor_that_no_input_leads_to():
 
 
 def test_branch_on_a_random_tensor():
-    in_child(lambda self, x: x * 2 if torch.rand(1) > 0.5 else x, inputs=INPUTS * 3)
+    in_leaf(lambda self, x: x * 2 if torch.rand(1) > 0.5 else x, inputs=INPUTS * 3)
 
 
 # Python state that forward writes
@@ -388,7 +345,7 @@ def test_write_to_a_global():
         COUNT += 1
         return x
 
-    in_child(forward)
+    in_leaf(forward)
 
 
 def test_write_to_a_nonlocal():
@@ -402,11 +359,11 @@ def test_write_to_a_nonlocal():
 
         return nn.Sequential(module(forward))
 
-    compare(build)
+    compare(build, may_be_leaf=True)
 
 
 def test_write_to_a_global_container():
-    in_child(lambda self, x: SEEN.append(1) or x)
+    in_leaf(lambda self, x: SEEN.append(1) or x)
 
 
 def test_write_to_a_class():
@@ -414,7 +371,7 @@ def test_write_to_a_class():
         Settings.calls += 1
         return x
 
-    in_child(forward)
+    in_leaf(forward)
 
 
 def test_write_to_the_modules_own_class():
@@ -428,7 +385,7 @@ def test_write_to_the_modules_own_class():
 
         return nn.Sequential(Counting())
 
-    compare(build)
+    compare(build, may_be_leaf=True)
 
 
 def test_write_to_a_default_argument():
@@ -439,7 +396,7 @@ def test_write_to_a_default_argument():
 
         return nn.Sequential(module(forward))
 
-    compare(build)
+    compare(build, may_be_leaf=True)
 
 
 def test_write_to_an_attribute():
@@ -456,11 +413,11 @@ def test_write_to_an_attribute_of_another_module():
 
 
 def test_write_past_setattr():
-    in_child(lambda self, x: object.__setattr__(self, "ran", True) or x)
+    in_leaf(lambda self, x: object.__setattr__(self, "ran", True) or x)
 
 
 def test_write_through_the_dict_of_another_module():
-    in_child(lambda self, x: vars(self.fc).update(ran=True) or x)
+    in_leaf(lambda self, x: vars(self.fc).update(ran=True) or x)
 
 
 def test_read_through_the_dict_of_a_module():
@@ -502,11 +459,11 @@ def test_write_to_an_object_that_the_module_holds(make, write):
         write(self.state)
         return x
 
-    in_child(forward, lambda: {"state": make()})
+    in_leaf(forward, lambda: {"state": make()})
 
 
 def test_clear_of_a_list_that_is_empty_while_tracing():
-    in_child(lambda self, x: SEEN.clear() or x, change=lambda model: SEEN.append(1))
+    in_leaf(lambda self, x: SEEN.clear() or x, change=lambda model: SEEN.append(1))
 
 
 def test_clear_of_a_list_that_hooks_fill():
@@ -517,7 +474,7 @@ def test_clear_of_a_list_that_hooks_fill():
     def fill(model):
         model[0].fc.register_forward_hook(lambda *_: model[0].seen.append(1))
 
-    in_child(forward, lambda: {"seen": []}, change=fill)
+    in_leaf(forward, lambda: {"seen": []}, change=fill)
 
 
 def test_write_that_is_undone_after_a_leaf_has_seen_it():
@@ -527,11 +484,11 @@ def test_write_that_is_undone_after_a_leaf_has_seen_it():
         SEEN.pop()
         return y
 
-    in_child(forward, leaf(lambda self, x: x * len(SEEN)), leaf_modules=Leaf)
+    in_leaf(forward, leaf(lambda self, x: x * len(SEEN)), leaf_modules=Leaf)
 
 
 def test_iterator():
-    in_child(lambda self, x: x * next(self.steps), lambda: {"steps": iter(range(1, 9))})
+    in_leaf(lambda self, x: x * next(self.steps), lambda: {"steps": iter(range(1, 9))})
 
 
 def test_function_that_assigns_to_a_nonlocal_inside_a_leaf():
@@ -544,13 +501,13 @@ def test_function_that_assigns_to_a_nonlocal_inside_a_leaf():
 
         return self.leaf(x, raise_gain) * gain
 
-    in_child(forward, leaf(lambda self, x, callback: callback() or x), leaf_modules=Leaf)
+    in_leaf(forward, leaf(lambda self, x, callback: callback() or x), leaf_modules=Leaf)
 
 
 def test_print_and_warn_at_each_call():
     def forward(self, x):
         print("forward runs")
-        warnings.warn("old", FutureWarning, stacklevel=1)
+        warnings.warn("old", Remark, stacklevel=1)
         return x + 1
 
     in_root(forward)
@@ -564,7 +521,7 @@ def test_array_that_shares_memory_with_a_tensor():
         array += 1
         return y + shift
 
-    in_child(forward)
+    in_leaf(forward)
 
 
 def test_tensor_from_an_array_is_new_at_each_call():
@@ -758,7 +715,7 @@ def test_handler_of_an_operation():
         except RuntimeError:
             return x
 
-    in_child(forward, inputs=OTHER_BATCHES)
+    in_leaf(forward, inputs=OTHER_BATCHES)
 
 
 def test_handler_that_swallows_the_tracers_own_error():
@@ -766,28 +723,28 @@ def test_handler_that_swallows_the_tracers_own_error():
         with contextlib.suppress(Exception):
             return bool(x.sum() > 0)
 
-    in_child(lambda self, x: x * 2 if is_positive(x) else x)
+    in_leaf(lambda self, x: x * 2 if is_positive(x) else x)
 
 
 # Decisions
 
 
 def test_branch_on_data():
-    in_child(lambda self, x: x * 2 if x.sum() > 0 else x)
+    in_leaf(lambda self, x: x * 2 if x.sum() > 0 else x)
 
 
 def test_branch_on_a_size_that_follows_data():
-    in_child(lambda self, x: x * 2 if x[x > 0].shape[0] > 5 else x)
+    in_leaf(lambda self, x: x * 2 if x[x > 0].shape[0] > 5 else x)
 
 
 def test_branch_on_a_number_that_a_leaf_has_read_from_data():
     members = leaf(lambda self, x: int((x > 0).sum()))
-    in_child(lambda self, x: x * 2 if self.leaf(x) > 5 else x, members, leaf_modules=Leaf)
+    in_leaf(lambda self, x: x * 2 if self.leaf(x) > 5 else x, members, leaf_modules=Leaf)
 
 
 def test_branch_on_how_a_tensor_is_laid_out():
     inputs = (FIRST, FIRST.T.contiguous().T, FIRST)
-    in_child(lambda self, x: x * 2 if x.is_contiguous() else x, inputs=inputs)
+    in_leaf(lambda self, x: x * 2 if x.is_contiguous() else x, inputs=inputs)
     in_root(lambda self, x: x * 2 if x.is_contiguous() else x, examples=[True])
 
 
@@ -899,7 +856,7 @@ def test_autograd_function_under_another_name():
 
 
 def test_autograd_function_in_a_container():
-    in_child(lambda self, x: FUNCTIONS["reverse"](self.fc(x)))
+    in_leaf(lambda self, x: FUNCTIONS["reverse"](self.fc(x)))
 
 
 def test_checkpoint_runs_its_function_again_in_backward():
@@ -925,7 +882,7 @@ def test_check_of_a_size():
 
     traced = fxhooks.symbolic_trace(module(forward))
     assert torch.equal(traced(FIRST), FIRST + 1)
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="shape.0. > 2.*failed"):
         traced(FIRST[:2])
 
 
@@ -978,7 +935,7 @@ def test_module_with_its_own_call():
             return x.sin()
 
     compare(lambda: nn.Sequential(Shifted()), leaf_modules=Shifted)
-    compare(lambda: nn.Sequential(Shifted()))
+    compare(lambda: nn.Sequential(Shifted()), may_be_leaf=True)
 
 
 def test_hook_on_a_module_that_forward_makes():
@@ -987,7 +944,7 @@ def test_hook_on_a_module_that_forward_makes():
         made.register_forward_hook(lambda _, args, out: -out)
         return made(x)
 
-    in_child(forward)
+    in_leaf(forward)
 
 
 def test_module_outside_the_model():
@@ -1007,7 +964,7 @@ def test_method_of_a_child_that_cannot_be_traced():
         def flip(self, x):
             return x if x.sum() > 0 else -x
 
-    in_root(lambda self, x: self.helper.flip(x), lambda: {"helper": Helper()})
+    in_root(lambda self, x: self.helper.flip(x), lambda: {"helper": Helper()}, may_be_leaf=True)
 
 
 def test_list_that_a_leaf_changes():
@@ -1042,7 +999,7 @@ def test_failed_attempt_leaves_the_callers_list_as_it_was():
         items = [x]
         return self.leaf(items) * len(items)
 
-    in_root(forward, leaf(grow), examples=[True])
+    in_root(forward, leaf(grow), examples=[True], may_be_leaf=True)
 
 
 # Running on the examples leaves no mark
