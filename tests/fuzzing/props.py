@@ -29,7 +29,8 @@ import warnings
 import einops
 import numpy as np
 import torch
-from fuzzing.snapshots import settings, snapshot
+from harness import Remark as Remark
+from harness import settings, snapshot
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -43,10 +44,6 @@ NODE_HOOKS = []  # that twin's handles
 
 Pair = collections.namedtuple("Pair", "left right")
 Level = enum.Enum("Level", "LOW HIGH")
-
-
-class Remark(UserWarning):
-    """A warning that the model itself gives."""
 
 
 @dataclasses.dataclass
