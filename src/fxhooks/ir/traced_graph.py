@@ -182,7 +182,7 @@ def _operation_at(node: fx.Node, place: Place | None, has_examples: bool) -> str
 
 
 def modules_round(node: fx.Node) -> list[str]:
-    return [str(path) for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return [str(path) for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
 
 
 def module_ended_by(node: fx.Node) -> str | None:
