@@ -4,7 +4,7 @@ A torch function mode is open meanwhile, and is shown each operation on tensors.
 from a graph has the ``Address`` of its operation, which the running frames give away. A hook that
 only has a name, such as ``add_1``, needs the operation's name:
 
-1. By counting, if nothing that the mode cannot see can have taken a number before it.
+1. By counting, if nothing that the mode cannot see can have taken a number: see ``certainty.py``.
 2. Otherwise from a trace: see ``naming.py``. In a module that no trace opens, the count decides.
 
 A name that was given in full is then pinned to that address, so that it stays the same value in a
@@ -111,8 +111,14 @@ class OwnCode:
     """One call of the module at ``path``, with the counts of the operations in it so far.
 
     Args:
+        call: which call of the module this is, in the pass ``state``.
         outer_lines: set if only a function of the module's code will run, as one node of a graph
             or as a recomputation. They lead from ``forward`` to that function.
+
+    Attributes:
+        body: the code of ``forward``, under the ``decorators``.
+        children: the modules that it may call, each with its path from this one.
+        turns: how often each operation has come from the same lines.
     """
 
     def __init__(

@@ -241,6 +241,7 @@ def hooks_for(
 
 
 def why_not_hookable(site: Site, before: bool, graphs: Sequence[fx.Graph]) -> str | None:
+    """The message for a site that cannot take a hook, or with ``before`` a pre-hook."""
     is_part = site.is_bare and without_number(site.ending) in attention.PARTS
     if before and (is_part or site.inner is not None):
         return f"{site.name!r} has no arguments. Use register_node_hook instead."

@@ -73,6 +73,7 @@ class Prober(Aliases):
                 return body()
 
     def probe(self, tensor: Tensor) -> Probe:
+        """Add the zero to a tensor, and link the sum to it."""
         added = self._zero.to(tensor.device, tensor.dtype).expand(tensor.shape)
         wrappers = len(layers(added)) - len(layers(self._zero)) if compat.inside_transform() else 0
         probe = Probe(tensor, tensor + added, added, layers(added)[wrappers] if wrappers else added)
