@@ -241,6 +241,9 @@ def test_optional_input_may_be_given_or_not():
     extractor, x = create_feature_extractor(model, ["block"]), data()
     assert_equal(extractor(x), {"block": model(x)})
     assert_equal(extractor(x, mask=x), {"block": model(x, x)})
+    for args in [(x,), (x, x + 1)]:
+        exported = torch.export.export(extractor, args, strict=False).module()
+        assert_equal(exported(*args), {"block": model(*args)})
 
 
 def test_examples_and_a_model_that_only_traces_in_one_mode():

@@ -5,7 +5,7 @@ import gc
 
 import pytest
 import torch
-from support import Block, assert_equal, data
+from support import Block, Net, assert_equal, data
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -104,3 +104,13 @@ def test_swin_on_images_of_many_sizes(caplog):
             want = fxhooks.capture(model, name, stop=True)(x)[1][name]["output"]
             torch.testing.assert_close(extractor(x)[name], want)
     assert 0 < len([each for each in caplog.records if each.name == "fxhooks"]) <= 8
+
+
+def test_export_of_a_call_that_no_graph_serves():
+    model, x = Net().eval(), data()
+    extractor, (first, second) = one_graph(model, ["blocks.0", "blocks.1.add"]), model.blocks
+    first.scale = 3
+    program, given = torch.export.export(extractor, (x,), strict=False), first(model.stem(-x))
+    want = {"blocks.0": given, "blocks.1.add": second.fc(given) * second.gain + given}
+    assert_equal(program.module()(-x), want)
+    assert not program.constants

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -295,3 +296,16 @@ def test_without_hooks_a_feature_is_not_copied():
     features = extractor(data())
     assert features["blocks.0"] is features["1"]
     assert "kept" not in fxhooks.strip(extractor).code
+
+
+def test_model_that_never_reads_its_mode_is_traced_once():
+    traces = []
+    model = module(lambda self, x: self.drop(x), drop=nn.Dropout())
+    tracer = fxhooks.HookTracer.trace
+    with mock.patch.object(
+        fxhooks.HookTracer, "trace", lambda *args: traces.append(None) or tracer(*args)
+    ):
+        extractor, x = create_feature_extractor(model, ["drop"]), data()
+    assert len(traces) == 1 and extractor.train_graph is not extractor.eval_graph
+    for mode in (False, True):
+        assert_equal(seeded(extractor.train(mode), x), {"drop": seeded(model, x)})

@@ -390,3 +390,15 @@ def test_graphs_of_a_stage_are_those_of_their_modes():
     )
     _, tail = split(symbolic_trace(model.eval()), "fc.fc")
     assert "sin" in str(tail.train_graph) and "sin" not in str(tail.eval_graph)
+
+
+def test_names_of_a_model_that_was_traced_without_examples_and_then_called():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    model = transformers.T5Model(
+        transformers.T5Config(vocab_size=9, use_cache=False, **sizes)
+    ).eval()
+    traced, ids = symbolic_trace(model), torch.randint(9, (2, 4))
+    want = traced(ids, decoder_input_ids=ids)[0]
+    stages = split(traced, ["encoder.block.0.layer.1", "decoder.block.0.layer.2"])
+    torch.testing.assert_close(run(stages, ids, decoder_input_ids=ids)[0], want)

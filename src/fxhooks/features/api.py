@@ -7,15 +7,16 @@ from torch import fx, nn
 
 from fxhooks import shims
 from fxhooks.features import requests
-from fxhooks.features.extractor import FeatureExtractor, Layout, has_own_train
+from fxhooks.features.extractor import FeatureExtractor, Layout
 from fxhooks.features.outputs import cut
-from fxhooks.features.pruning import Pruning, used_paths
+from fxhooks.features.pruning import Pruning, members_used, used_paths
 from fxhooks.features.recipe import ExtractorRecipe, assume
 from fxhooks.features.remainder import Remainder
 from fxhooks.features.sources import Source, source_of
-from fxhooks.ir import nodes
+from fxhooks.objects.state import collector_paused
 
 
+@collector_paused()
 def get_graph_node_names(
     model: nn.Module,
     tracer_kwargs: dict[str, Any] | None = None,
@@ -36,6 +37,7 @@ def get_graph_node_names(
     return source.names(warn=not suppress_diff_warning)
 
 
+@collector_paused()
 def create_feature_extractor(
     model: nn.Module,
     return_nodes: list[str] | dict[str, str] | None = None,
@@ -87,24 +89,24 @@ def create_feature_extractor(
     source = source_of(model, tracer_kwargs, True, **options)
     if not suppress_diff_warning:
         source.names(warn=True)
-    return _assemble(model, source, wanted)
+    return _assemble(source, wanted)
 
 
-def _assemble(given: Any, source: Source, wanted: dict[bool, requests.Wanted]) -> FeatureExtractor:
+def _assemble(source: Source, wanted: dict[bool, requests.Wanted]) -> FeatureExtractor:
     model, by_mode = source.model, source.in_order()
     found = {
         mode: requests.resolve(alike[0], model, wanted[mode], mode)
         for mode, alike in source.graphs.items()
     }
     graphs = [graph for _, graph in by_mode]
-    seen = nodes.prefixes(used_paths(graphs))
+    seen = used_paths(graphs)
     for mode, graph in by_mode:
         cut(graph, model, found[mode], mode)
 
-    pruning = Pruning(model, graphs, source.hooked, {"", *seen} if source.recipe else ())
+    pruning = Pruning(model, graphs, source.hooked, seen if source.recipe else ())
     # It lists the model's own features, for code that would take it to describe the extractor's.
     vars(pruning.root).pop("feature_info", None)
-    follows_root = has_own_train(model) or wanted[True] != wanted[False] or len(found) < 2
+    follows_root = source.has_own_train or wanted[True] != wanted[False] or len(found) < 2
     for mode, graph in by_mode:
         assume(graph, pruning.still_applies, mode if follows_root else None)
     recipe = None
@@ -112,7 +114,7 @@ def _assemble(given: Any, source: Source, wanted: dict[bool, requests.Wanted]) -
         remainder = Remainder(model, pruning.root, pruning.copies, seen)
         recipe = ExtractorRecipe(source.recipe, remainder, wanted, found, follows_root)
 
-    layout = Layout.of(given, source, wanted[True].output_key).after(pruning, graphs)
+    layout = Layout.of(source, wanted[True].output_key)._replace(order=members_used(graphs))
     if layout.output_key is None:
         shims.warn_if_unreachable(pruning.root, "")
-    return FeatureExtractor.cut_from(given, source, pruning, graphs, layout, recipe)
+    return FeatureExtractor.cut_from(source, pruning, layout, recipe)

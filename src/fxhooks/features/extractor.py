@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 import gc
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,10 +14,11 @@ from fxhooks import shims
 from fxhooks.assumptions.facts import call_override
 from fxhooks.compat import compilers, module_view, nn_internals
 from fxhooks.eager.hook import Hook
-from fxhooks.features import fallback, root_call, taps
+from fxhooks.features import fallback, taps
 from fxhooks.features.follower import Follower
 from fxhooks.features.pruning import Pruning
 from fxhooks.features.recipe import ExtractorRecipe, assume
+from fxhooks.features.root_call import RootCall
 from fxhooks.features.scripting import stripped_while_scripted
 from fxhooks.features.sources import Source
 from fxhooks.ir import names, nodes
@@ -33,10 +33,6 @@ from fxhooks.runtime.switching import SwitchingModule
 from fxhooks.tracing.examples.shadows import copy_in_mode
 
 _USUAL_CALL = getattr(module_view.InnermostCall, nn_internals.CALL_IMPL)
-
-
-def has_own_train(model: nn.Module) -> bool:
-    return any(type(each).train is not nn.Module.train for each in model.modules())
 
 
 class Layout(NamedTuple):
@@ -57,21 +53,16 @@ class Layout(NamedTuple):
     has_own_call: bool = False
 
     @classmethod
-    def of(cls, given: nn.Module, source: Source, output_key: str | None = None) -> "Layout":
+    def of(cls, source: Source, output_key: str | None = None) -> "Layout":
         """That of the user's module, before anything is pruned."""
-        if isinstance(given, FeatureExtractor):  # its output is no output of the model's
-            return given.fx_layout._replace(output_key=None)
+        if isinstance(source.given, FeatureExtractor):  # its output is no output of the model's
+            return source.given.fx_layout._replace(order=[], output_key=None)
         model, exempt = source.model, dict[bool, list[str]]()
         for mode in (True, False):
-            modules = copy_in_mode(model, mode).named_modules() if has_own_train(model) else ()
+            modules = copy_in_mode(model, mode).named_modules() if source.has_own_train else ()
             exempt[mode] = [path for path, each in modules if each.training != mode]
         has_own_call = source.hooked is model and call_override(model) is not None
         return cls([], exempt, [], output_key, has_own_call)
-
-    def after(self, pruning: Pruning, graphs: list[fx.Graph]) -> "Layout":
-        used = (n for graph in graphs for n in graph.nodes if n.op in ("get_attr", "call_module"))
-        order = list(dict.fromkeys(str(n.target) for n in used if nodes.shim_path(n) is None))
-        return self._replace(copies=sorted({*self.copies, *pruning.copies}), order=order)
 
 
 class FeatureExtractor(SwitchingModule):
@@ -86,32 +77,27 @@ class FeatureExtractor(SwitchingModule):
         fx_followers: by the path of their copy. A copied or loaded extractor follows nothing.
     """
 
-    fx_layout: Layout
+    fx_layout = Layout([], {}, [])
     fx_followers: Mapping[str, Follower] = {}
 
     @classmethod
     def cut_from(
-        cls,
-        given: nn.Module,
-        source: Source,
-        pruning: Pruning,
-        graphs: list[fx.Graph],
-        layout: Layout,
-        recipe: ExtractorRecipe | None = None,
+        cls, source: Source, pruning: Pruning, layout: Layout, recipe: ExtractorRecipe | None = None
     ) -> "FeatureExtractor":
-        """An extractor that follows ``given``, the user's module, and has its node hooks."""
-        deliveries = [hook for graph in graphs for hook in taps.deliveries_for(graph)]
-        result = cls(pruning.root, graphs, recipe, source.untraced)
-        # If `given` is an extractor, its model is a copy itself.
-        earlier, followers = vars(given).get("fx_followers", {}), {}
+        """An extractor that runs the graphs of ``pruning``, and follows the user's module."""
+        deliveries = [hook for graph in pruning.graphs for hook in taps.deliveries_for(graph)]
+        result = cls(pruning.root, pruning.graphs, recipe, source.untraced)
+        # If the user's module is an extractor, its model is a copy itself.
+        earlier, followers = vars(source.given).get("fx_followers", {}), {}
         for path in dict.fromkeys([*pruning.copies, *earlier]):
             first = earlier[path].original() if path in earlier else None
             original = source.model.get_submodule(path) if first is None else first
             if (own := find_module(pruning.root, path)) is not None:
                 followers[path] = Follower(original, own)
+        layout = layout._replace(copies=[*layout.copies, *pruning.copies])
         vars(result).update(fx_layout=layout, fx_followers=followers)
-        if isinstance(given, fx.GraphModule):  # convert_fx reads what prepare_fx has left there
-            result.meta = copy.copy(given.meta)
+        if isinstance(source.given, fx.GraphModule):  # convert_fx reads what prepare_fx left there
+            result.meta = copy.copy(source.given.meta)
         result._add_hooks([*source.node_hooks, *deliveries])
         return result
 
@@ -161,11 +147,7 @@ class FeatureExtractor(SwitchingModule):
         return self.fx_layout.has_own_call or nn_internals.has_hooks(self.viewed_model())
 
     def _call_as_model(self, /, *args: object, **kwargs: object) -> object:
-        root, key, follower = (
-            self.viewed_model(),
-            self.fx_layout.output_key,
-            self.fx_followers.get(""),
-        )
+        root, layout, follower = self.viewed_model(), self.fx_layout, self.fx_followers.get("")
         # A replica of DataParallel has a root of its own, on its own device.
         original = follower.original() if follower and follower.copy is root else None
 
@@ -173,19 +155,16 @@ class FeatureExtractor(SwitchingModule):
             self._catch_up()  # a pre-hook may have assigned to the model
             return self.forward(*args, **kwargs)
 
-        receiver = root if original is None else original
-        hooked = functools.partial(root_call.with_hooks, root, receiver, forward, key)
-        if self.fx_layout.has_own_call:
-            return root_call.with_own_call(root, hooked, key, args, kwargs)
-        return hooked(*args, **kwargs)
+        call = RootCall(root, root if original is None else original, forward, layout.output_key)
+        return (call.with_own_call if layout.has_own_call else call.with_hooks)(args, kwargs)
 
     def _is_one_graph(self) -> bool:
-        return not self._calls_root() and super()._is_one_graph()
+        has_others = len(self.graph_set().whole) > 2  # as for a call without its optional inputs
+        return not (has_others or self._calls_root()) and super()._is_one_graph()
 
     def fx_has_own_code(self) -> bool:
-        # The fake tensors of an export cannot stand in for dropped weights.
-        is_barred = torch.compiler.is_exporting() or self.graph_set().baseline.is_changed
-        return not is_barred and fallback.is_possible(self.graph_set().recipe)
+        graph_set = self.graph_set()
+        return not graph_set.baseline.is_changed and fallback.is_possible(graph_set.recipe)
 
     def fx_own_code(self, args: Args, kwargs: Kwargs) -> object:
         recipe, hooks = self.graph_set().recipe, self.graph_set().hooks
@@ -270,10 +249,8 @@ class FeatureExtractor(SwitchingModule):
     def _in_order_of_use(self, members: Iterable[tuple[str, Any]], prefix: str) -> Iterator[Any]:
         """Siblings come as the graphs first use them. A module's weights precede its children."""
         self._catch_up()
-        used = self.fx_layout.order if "fx_layout" in vars(self) else ()
-        steps = dict.fromkeys(
-            step for path in ("", *used) for step in sorted(nodes.prefixes([path]))
-        )
+        used = ["", *self.fx_layout.order]
+        steps = dict.fromkeys(step for path in used for step in sorted(nodes.prefixes([path])))
         ranks = {step: rank for rank, step in enumerate(steps)}
 
         def position(member: tuple[str, Any]) -> tuple[list[float], float]:

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from fxhooks.compat import nn_internals
+from fxhooks.compat.tracing import without_dispatch_modes, without_function_modes
 from fxhooks.eager.hook import Hook
 from fxhooks.features import requests, taps
 from fxhooks.features.follower import Follower, tables_of
@@ -43,14 +44,18 @@ def run(
     recipe: ExtractorRecipe, root: nn.Module, hooks: Iterable[Hook], args: Args, kwargs: Kwargs
 ) -> dict[str, object]:
     """The features of one call. ``root`` is the pruned model, and ``hooks`` are the extractor's."""
-    model, mode, output = recipe.remainder.completed(root), root.training, None
-    wanted = recipe.found.get(mode) or requests.resolve(None, model, recipe.wanted[mode], mode)
-    collector = _Collector(model, wanted)
-    _guard_stand_ins(recipe.remainder, root, model, collector.stop_if_all_have_come)
+    with without_dispatch_modes(), without_function_modes():  # an export must not record stand-ins
+        model, mode, output = recipe.remainder.completed(root), root.training, None
+        wanted = recipe.found.get(mode) or requests.resolve(None, model, recipe.wanted[mode], mode)
+        collector = _Collector(model, wanted)
+        _guard_stand_ins(recipe.remainder, root, model, collector.stop_if_all_have_come)
     users = (hook for hook in hooks if not isinstance(hook.function, taps.Delivery))
     with contextlib.ExitStack() as stack:
         for path in recipe.remainder.copies():  # what the model's code assigns must last
             stack.callback(Follower(model.get_submodule(path), root.get_submodule(path)).catch_up)
+        if torch.compiler.is_exporting():  # its tracer loses count of the calls that an error ends
+            stack.callback(setattr, nn.Module, "__call__", nn.Module.__call__)
+            nn.Module.__call__ = nn_internals.MODULE_CALL  # type: ignore[method-assign]
         stack.enter_context(contextlib.suppress(_Finished))
         for tap in (each for alike in collector.taps.values() for each in alike):
             stack.enter_context(taps.opened(tap))
@@ -132,8 +137,8 @@ def _guard_stand_ins(
         require_usable(path, real)
         return real.to(like)
 
-    def guard(path: str, table: dict[str, Any], name: str, real: Any) -> None:
-        stand_in = table.get(name)
+    def guard(path: str, table: dict[str, Any], real: Any) -> None:
+        stand_in = table.get(name := path.rpartition(".")[2])
         if stand_in is real or id(stand_in) in held:
             return
         if isinstance(stand_in, torch.Tensor):
@@ -145,7 +150,7 @@ def _guard_stand_ins(
             vars(stand_in).update({k: v for k, v in settings.items() if k not in own})
             for inner in tables_of(stand_in):
                 for key in list(inner):
-                    guard(join(path, key), inner, key, getattr(real, key, None))
+                    guard(join(path, key), inner, getattr(real, key, None))
 
-    for each in remainder.missing(root):
-        guard(each.path, getattr(model.get_submodule(each.owner), each.table), each.name, each.real)
+    for path, table, real in remainder.missing(root):
+        guard(path, getattr(model.get_submodule(path.rpartition(".")[0]), table), real)

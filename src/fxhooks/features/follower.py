@@ -20,9 +20,8 @@ class Follower:
     """
 
     def __init__(self, original: nn.Module, copy: nn.Module) -> None:
-        self.original = weakref.ref(original)
-        self.copy = copy
-        self._seen = [_ids(table) for table in tables_of(original)]
+        self.original, self.copy = weakref.ref(original), copy
+        self._seen, self._numbers = _ids(original), _numbers(original)
         self._seen_mode = original.training
         _followers_of.setdefault(original, weakref.WeakSet()).add(self)
 
@@ -62,22 +61,18 @@ class Follower:
         if original is None:
             return
         self.follow_mode()
-        pairs = zip(tables_of(original), tables_of(self.copy), strict=True)
-        for index, (table, own) in enumerate(pairs):
-            before, now = self._seen[index], _ids(table)
-            if now == before:
-                continue
-            self._seen[index] = now
-            is_children = table is getattr(original, CHILDREN)
-            for name in (before.keys() | now.keys()) - {*MODULE_STATE, COMPILED_CALL}:
+        if (now := _ids(original)) == self._seen:
+            return
+        triples = zip(tables_of(original), tables_of(self.copy), self._seen, strict=True)
+        self._seen, self._numbers = now, _numbers(original)
+        for table, own, before in triples:
+            for name in (before.keys() | table.keys()) - {*MODULE_STATE, COMPILED_CALL}:
                 # A member that the copy has dropped stays dropped. So does a new child.
-                is_held = name in own or (name not in before and not is_children)
-                if before.get(name) == now.get(name) or not is_held:
-                    continue
-                if name in table:
-                    own[name] = table[name]
-                else:
+                is_new = name not in before and table is not vars(original)[CHILDREN]
+                if name not in table:
                     own.pop(name, None)
+                elif before.get(name) != id(table[name]) and (name in own or is_new):
+                    own[name] = table[name]
 
 
 def tables_of(module: nn.Module) -> list[dict[str, object]]:
@@ -85,6 +80,10 @@ def tables_of(module: nn.Module) -> list[dict[str, object]]:
     return [state, *(state[name] for name in MEMBER_TABLES)]
 
 
-def _ids(table: dict[str, object]) -> dict[str, object]:
-    # A number's id may be used again by the next one.
-    return {k: (v,) if type(v) in (int, float) else id(v) for k, v in table.items()}
+def _ids(module: nn.Module) -> list[dict[str, int]]:
+    return [dict(zip(table, map(id, table.values()), strict=True)) for table in tables_of(module)]
+
+
+def _numbers(module: nn.Module) -> list[object]:
+    """Holding these keeps their ids from passing to the next numbers."""
+    return [value for value in vars(module).values() if type(value) in (int, float)]

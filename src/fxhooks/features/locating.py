@@ -146,10 +146,9 @@ class Locator:
         """The nodes that may call the site's module, or that run a part of its own code."""
 
         def may_compute(node: fx.Node) -> bool:
-            if node.op == "call_module" or node.meta[nodes.PLACE].module != site.owner:
-                return node.op == "call_module"
-            is_any = site.place is None or node.target is checkpoint
-            return is_any or bool(site.place and nodes.function_round(site.place, node))
+            place = node.meta.get(nodes.PLACE)
+            is_inside = not site.place or node.target is checkpoint or _lies_in(site.place, place)
+            return node.op == "call_module" or (place.module == site.owner and is_inside)
 
         own = filter(may_compute, names.holders(self._graph, site.owner))
         return sorted({*own, *(self._callers.of(site.owner) if site.owner else ())})

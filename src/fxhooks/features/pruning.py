@@ -42,7 +42,7 @@ class Pruning:
     def __init__(
         self, model: nn.Module, graphs: list[fx.Graph], hooked: nn.Module, seen: Container[str] = ()
     ) -> None:
-        self._model, self._seen, self._used = model, seen, nodes.prefixes(used_paths(graphs))
+        self.graphs, self._model, self._seen, self._used = graphs, model, seen, used_paths(graphs)
         self.copies: list[str] = []
         self._whole = {path for graph in graphs for path in whole_paths(graph)}
         self._called: set[str | None] = {""}
@@ -70,17 +70,13 @@ class Pruning:
         may_use_all = is_ended and nn_internals.has_hooks(module)  # a hook may read any member
         if "" in self._whole or path in self._whole or may_use_all:
             return module
-        count, result = len(self.copies), self._copy(path, module, is_ended)
-        is_same = path not in self._cut and all(
-            len(getattr(result, table)) == len(getattr(module, table))
-            for table in nn_internals.MEMBER_TABLES
-        )
-        if is_same and len(self.copies) == count + 1:
-            self.copies.pop()
-            return module
+        result = self._copy(path, module, is_ended)
         if path in self._cut:
             shims.warn_if_unreachable(module, path)
-            result.register_forward_hook = functools.partial(_register, result, path)  # type: ignore[method-assign]
+            vars(result)["register_forward_hook"] = functools.partial(_register, result, path)
+        elif _member_ids(result) == _member_ids(module):
+            self.copies.pop()
+            return module
         return result
 
     def _copy(self, path: str, module: nn.Module, is_ended: bool) -> nn.Module:
@@ -131,19 +127,29 @@ class Pruning:
         return fact.path not in self.copies and not fact.holds_in(self._model)
 
 
+def _member_ids(module: nn.Module) -> list[int]:
+    return [id(each) for name in nn_internals.MEMBER_TABLES for each in vars(module)[name].values()]
+
+
 def _weights_at(model: nn.Module, path: str) -> Iterable[torch.Tensor | None]:
-    above, _, name = path.rpartition(".")
-    module, owner = find_module(model, path), find_module(model, above)
-    if module is not None:
+    if (module := find_module(model, path)) is not None:
         return module.parameters()
+    above, _, name = path.rpartition(".")
+    owner = find_module(model, above)
     return () if owner is None else [parameter_table(owner).get(name)]
 
 
-def used_paths(graphs: list[fx.Graph]) -> set[str]:
+def members_used(graphs: list[fx.Graph]) -> list[str]:
+    """The paths of the layers and attributes that some graphs use, in the order of first use."""
     named = (n for graph in graphs for n in graph.nodes if n.op in ("get_attr", "call_module"))
-    written = (each for graph in graphs for each in written_attributes(graph))
-    used = {nodes.shim_path(node) or str(node.target) for node in named}
-    return used | {join(path, name) for path, name in written}
+    return list(dict.fromkeys(str(node.target) for node in named if nodes.shim_path(node) is None))
+
+
+def used_paths(graphs: list[fx.Graph]) -> set[str]:
+    """The paths of all that some graphs use, enter or assign to, and of the modules above."""
+    entered = (nodes.shim_path(n) for graph in graphs for n in graph.find_nodes(op="get_attr"))
+    written = (join(*each) for graph in graphs for each in written_attributes(graph))
+    return nodes.prefixes(["", *members_used(graphs), *filter(None, entered), *written])
 
 
 def written_attributes(graph: fx.Graph) -> set[tuple[str, str]]:
@@ -155,14 +161,11 @@ def written_attributes(graph: fx.Graph) -> set[tuple[str, str]]:
 
 def whole_paths(graph: fx.Graph) -> set[str]:
     """What the graph runs or hands on as it is. To assign to a module needs none of its members."""
-    handed_on: dict[str | None, bool] = {}
-    for node in graph.find_nodes(op="call_function", target=getattr):
-        path, others = module_in(node), (u for u in node.users if not _assigns_to(u, node))
-        handed_on[path] = handed_on.get(path, False) or any(True for _ in others)
-    direct = {str(node.target) for node in graph.find_nodes(op="call_module")}
-    return {
-        path for path in nodes.whole_modules(graph) if path in direct or handed_on.get(path, True)
-    }
+    modules = graph.find_nodes(op="call_function", target=getattr)
+    handed_on = (n for n in modules if not all(_assigns_to(user, n) for user in n.users))
+    called = {node.target for node in graph.find_nodes(op="call_module")}
+    only_assigned = set(map(module_in, modules)) - set(map(module_in, handed_on)) - called
+    return nodes.whole_modules(graph) - only_assigned
 
 
 def _assigns_to(user: fx.Node, module: fx.Node) -> bool:

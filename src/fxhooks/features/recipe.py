@@ -74,7 +74,7 @@ class ExtractorRecipe:
         raises = graph.find_nodes(op="call_function", target=structures.throw)
         if mode not in self.found and not raises:
             self.found[mode] = requests.resolve(graph, whole, self.wanted[mode], mode)
-        lacking = {each.path for each in self.remainder.missing(model)}
+        lacking = {path for path, _, _ in self.remainder.missing(model)}
         cut(graph, whole, self.found.get(mode, []), None, carried, lacking)
         self.remainder.put_back(model, graph)
         assume(graph, lambda fact: fact.holds_in(model), mode if self.follows_root else None)

@@ -129,19 +129,6 @@ class Dropped:
         return Dropped, (self.outline, self.kept)
 
 
-class Missing(NamedTuple):
-    """A dropped member, by its owner's path and its place there. ``real`` is it, if it lives."""
-
-    owner: str
-    table: str
-    name: str
-    real: Member | None
-
-    @property
-    def path(self) -> str:
-        return join(self.owner, self.name)
-
-
 class Remainder:
     """Knows how each pruned copy in ``root`` differs from its original in ``model``.
 
@@ -203,22 +190,22 @@ class Remainder:
         Raises:
             GuardError: one has been freed, or would silently miss its training.
         """
-        whole, used = whole_paths(graph), nodes.prefixes(used_paths([graph]))
+        whole, used, move = whole_paths(graph), used_paths([graph]), self._move(root)
         needed = [
-            each
-            for each in self.missing(root)
-            if each.path in used or not whole.isdisjoint(("", *nodes.prefixes([each.owner])))
+            (path, table, real)
+            for path, table, real in self.missing(root)
+            if path in used or not whole.isdisjoint(["", *nodes.prefixes([path])])
         ]
-        held, move = set(map(id, root.parameters())), self._move(root)
-        trainable = [each.path for each in needed if require_usable(each.path, each.real, held)]
-        for owner, table, name, real in needed:
-            holder = nn.Module()  # so that a weight is moved as a module's is
-            getattr(holder, table)["member"] = real
-            holder.train(root.get_submodule(owner).training)
+        held = set(map(id, root.parameters()))
+        trainable = [path for path, _, real in needed if require_usable(path, real, held)]
+        for path, table, real in needed:
+            above, _, name = path.rpartition(".")
+            owner, holder = root.get_submodule(above), nn.Module()
+            getattr(holder, table)[name] = real  # so that a weight is moved as a module's is
+            holder.train(owner.training)
             for target in move.values():
                 holder.to(target)  # type: ignore[call-overload]
-            own, order = getattr(root.get_submodule(owner), table), self._tables[owner][table]
-            _insert(own, {name: getattr(holder, table)["member"]}, order)
+            _insert(getattr(owner, table), getattr(holder, table), self._tables[above][table])
         if trainable:
             warnings.warn(
                 f"This call needs {trainable[0]!r}, which the extractor had dropped. It holds that "
@@ -226,14 +213,14 @@ class Remainder:
                 stacklevel=2,
             )
 
-    def missing(self, root: nn.Module) -> Iterator[Missing]:
-        """The members that the pruned model does not hold now."""
+    def missing(self, root: nn.Module) -> Iterator[tuple[str, str, Member | None]]:
+        """Each member that the pruned model lacks now: its path, its table, and it if it lives."""
         for path, tables in self._tables.items():
             owner = find_module(root, path)
             for table, names in tables.items() if owner is not None else ():
                 for name, dropped in names.items():
                     if dropped is not None and name not in getattr(owner, table):
-                        yield Missing(path, table, name, dropped.real())
+                        yield join(path, name), table, dropped.real()
 
 
 def require_usable(path: str, real: Member | None, held: Container[int] = ()) -> bool:

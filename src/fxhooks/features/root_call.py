@@ -16,70 +16,54 @@ from fxhooks.compat import nn_internals
 from fxhooks.objects.nesting import Args, Kwargs
 from fxhooks.objects.safe_copies import kept_from_hooks
 
-Features = dict[str, Any]
-
 
 class _NoOutput(BaseException):
     """Leaves a model's own ``__call__``, which waits for an output that is not computed."""
 
 
-def with_hooks(
-    root: nn.Module,
-    receiver: nn.Module,
-    forward: Callable[..., Features],
-    output_key: str | None,
-    /,
-    *args: object,
-    **kwargs: object,
-) -> Features:
-    """Call ``forward`` between the hooks of ``root``.
+class RootCall:
+    """One call of the pruned root, in which ``forward`` gives the features.
 
     Args:
         receiver: the module that the hooks were registered on, and so expect to be given.
             Those that compute a weight are given ``root``, from which the graphs read it.
     """
-    receivers = {
-        key: receiver
-        for table in nn_internals.hook_tables(root).values()
-        for key, hook in table.items()
-        if not nn_internals.is_weight_hook(hook)
-    }
-    call = shims.start(root, args, kwargs, "", None, receivers)
-    try:
-        features = forward(*call.args, **call.kwargs)
-    except Exception as error:
-        call.unwind(error)
-        raise
-    if output_key is None:
-        shims.abandon(call)
+
+    def __init__(
+        self, root: nn.Module, receiver: nn.Module, forward: Callable, output_key: str | None
+    ) -> None:
+        self._root, self._receiver, self._forward, self._key = root, receiver, forward, output_key
+
+    def with_hooks(self, args: Args, kwargs: Kwargs) -> Any:
+        root, tables = self._root, nn_internals.hook_tables(self._root).values()
+        keys = (k for each in tables for k in each if not nn_internals.is_weight_hook(each[k]))
+        call = shims.start(root, args, kwargs, "", None, dict.fromkeys(keys, self._receiver))
+        try:
+            features = self._forward(*call.args, **call.kwargs)
+        except Exception as error:
+            call.unwind(error)
+            raise
+        if self._key is None:
+            shims.abandon(call)
+            return features
+        # A forward hook may work in place, on an output that is another feature too.
+        kept = {k: v if k == self._key else kept_from_hooks(v, root) for k, v in features.items()}
+        return kept | {self._key: shims.finish(call, features[self._key])}
+
+    def with_own_call(self, args: Args, kwargs: Kwargs) -> Any:
+        """Run the class's own ``__call__``, with ``with_hooks`` as its ``super().__call__``."""
+        # It runs on a twin, since other threads may be calling the root.
+        features, state, twin = {}, vars(self._root), object.__new__(type(self._root))
+
+        def inherited_call(*args: object, **kwargs: object) -> object:
+            state.update({k: v for k, v in vars(twin).items() if v is not inherited_call})
+            features.update(self.with_hooks(args, kwargs))
+            if self._key is None:
+                raise _NoOutput
+            return features[self._key]
+
+        vars(twin).update({**state, nn_internals.COMPILED_CALL: inherited_call})
+        with contextlib.suppress(_NoOutput):
+            output = twin(*args, **kwargs)
+            features.update({} if self._key is None else {self._key: output})
         return features
-    # A forward hook may work in place, on an output that is another feature too.
-    kept = {k: v if k == output_key else kept_from_hooks(v, root) for k, v in features.items()}
-    return kept | {output_key: shims.finish(call, features[output_key])}
-
-
-def with_own_call(
-    root: nn.Module,
-    forward: Callable[..., Features],
-    output_key: str | None,
-    args: Args,
-    kwargs: Kwargs,
-) -> Features:
-    """Run the ``__call__`` of the model's class, with ``forward`` as its ``super().__call__``."""
-    features: Features = {}
-    twin = object.__new__(type(root))  # other threads may be calling the root
-
-    def inherited_call(*args: object, **kwargs: object) -> object:
-        assigned = {k: v for k, v in vars(twin).items() if v is not inherited_call}
-        vars(root).update(assigned)
-        features.update(forward(*args, **kwargs))
-        if output_key is None:
-            raise _NoOutput
-        return features[output_key]
-
-    vars(twin).update({**vars(root), nn_internals.COMPILED_CALL: inherited_call})
-    with contextlib.suppress(_NoOutput):
-        output = twin(*args, **kwargs)
-        if output_key is not None:
-            features[output_key] = output
-    return features

@@ -12,13 +12,15 @@ from typing import Any
 
 from torch import fx, nn
 
+from fxhooks.assumptions.facts import Fact
 from fxhooks.codegen.entry import EntryCheck
 from fxhooks.codegen.generator import HookCodeGen
+from fxhooks.codegen.retracing import is_mode_fact
 from fxhooks.compat import fx_internals
 from fxhooks.eager.hook import Hook
-from fxhooks.errors import TraceError
+from fxhooks.errors import TraceError, callers_level
 from fxhooks.features.requests import MODE_NAMES
-from fxhooks.ir import nodes
+from fxhooks.ir import guards, nodes
 from fxhooks.ir.provenance import GraphSource, provenance_of, provenance_or_blank
 from fxhooks.ir.torchvision_names import listed_names
 from fxhooks.objects.patterns import Equal
@@ -34,6 +36,7 @@ class Source:
     """A model, and graphs of it that the extractor may edit.
 
     Attributes:
+        given: what the user has passed.
         hooked: the module whose hooks run round the graphs. It is not the model if they are those
             of one of its other methods.
         node_hooks: those of the module that was given.
@@ -43,6 +46,7 @@ class Source:
         untraced: if there are no graphs, why the model needs examples.
     """
 
+    given: Any
     model: nn.Module
     hooked: nn.Module
     node_hooks: Sequence[Hook] = ()
@@ -55,7 +59,11 @@ class Source:
         """The model and the hooks of a traced module, with no graphs yet."""
         model, graph_set = gm.viewed_model(), gm.graph_set()
         hooked = gm if graph_set.method != "forward" and gm.fx_is_instance else model
-        return cls(model, hooked, [hook for hook in graph_set.hooks if not hook.optional])
+        return cls(gm, model, hooked, [hook for hook in graph_set.hooks if not hook.optional])
+
+    @functools.cached_property
+    def has_own_train(self) -> bool:
+        return any(type(each).train is not nn.Module.train for each in self.model.modules())
 
     def in_order(self) -> list[tuple[bool, fx.Graph]]:
         """Each graph with its mode. The first graph of each mode comes before all the others."""
@@ -68,7 +76,7 @@ class Source:
             warnings.warn(
                 f"The nodes of {type(self.model).__name__} in train mode are different from those "
                 "in eval mode. You may need train_return_nodes and eval_return_nodes.",
-                stacklevel=3,
+                stacklevel=callers_level(),
             )
         return names.get(True, []), names.get(False, [])
 
@@ -91,15 +99,19 @@ def source_of(given: nn.Module, tracer_kwargs: object, for_calls: bool, **option
         return _from_a_pass(given)
     else:
         model, method = model_of(given), method_of(given) or "forward"
-        source = Source(model, model if method == "forward" else nn.Module())
+        source = Source(given, model, model if method == "forward" else nn.Module())
     return _with_new_graphs(source, for_calls, method=method, **options)
 
 
 def _with_new_graphs(source: Source, for_calls: bool, **options: Any) -> Source:
     model, failures = source.model, {}
     for mode in (True, False):
+        earlier = source.graphs.get(True, [])
         try:
-            source.graphs[mode] = _trace(model, mode, for_calls, options)
+            if earlier and not source.has_own_train and all(map(_serves_both_modes, earlier)):
+                source.graphs[mode] = list(map(nodes.copy_graph, earlier))
+            else:
+                source.graphs[mode] = _trace(model, mode, for_calls, options)
         except TraceError as error:
             failures[mode] = error
     failure = failures.get(model.training)
@@ -108,8 +120,8 @@ def _with_new_graphs(source: Source, for_calls: bool, **options: Any) -> Source:
     if failure is not None:
         raise failure
     for mode, failure in failures.items():
-        name = type(model).__name__
-        warnings.warn(f"{name} has no nodes in {MODE_NAMES[mode]} mode. {failure}", stacklevel=4)
+        message = f"{type(model).__name__} has no nodes in {MODE_NAMES[mode]} mode. {failure}"
+        warnings.warn(message, stacklevel=callers_level())
     source.recipe = provenance_or_blank(source.graphs[model.training][0]).recipe
     return source
 
@@ -135,6 +147,15 @@ def _trace(
     return list(dict.fromkeys(graphs))
 
 
+def _serves_both_modes(graph: fx.Graph) -> bool:
+    """Whether a copy will do for the other mode. A copy could not carry on after a guard."""
+    return not (_mode_facts(graph) or graph.find_nodes(op="call_function", target=guards.guard))
+
+
+def _mode_facts(graph: fx.Graph) -> list[Fact]:
+    return list(filter(is_mode_fact, provenance_or_blank(graph).assumptions.facts))
+
+
 def _with_own_graphs(source: Source, gm: TracedModule) -> Source:
     """For an edited or transformed module, or another extractor."""
     graph_set = gm.graph_set()
@@ -152,8 +173,7 @@ def _with_own_graphs(source: Source, gm: TracedModule) -> Source:
 
 def _is_for_mode(graph: fx.Graph, mode: bool) -> bool:
     """By the root's mode if the graph assumes that, or else by those of the root's parts."""
-    facts = [f for f in provenance_or_blank(graph).assumptions.facts if f.name == "training"]
-    facts = [fact for fact in facts if not fact.path] or facts
+    facts = [fact for fact in _mode_facts(graph) if not fact.path] or _mode_facts(graph)
     return not facts or any(fact.pattern == Equal(mode) for fact in facts)
 
 
@@ -167,7 +187,7 @@ def _from_a_pass(gm: fx.GraphModule) -> Source:
     graph = nodes.copy_graph(gm.graph)
     # The pass has kept only the members that the graph uses.
     graph.set_codegen(HookCodeGen(known.keeping(lambda fact: fact.holds_in(model))))
-    return Source(model, model, (), {True: [graph], False: [nodes.copy_graph(graph)]})
+    return Source(gm, model, model, (), {True: [graph], False: [nodes.copy_graph(graph)]})
 
 
 def _with_defaults(given: object) -> dict[str, Any]:

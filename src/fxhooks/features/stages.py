@@ -21,12 +21,14 @@ from fxhooks.ir import attention, names, nodes
 from fxhooks.ir.call_tree import CallTree
 from fxhooks.ir.provenance import Provenance, provenance_or_blank
 from fxhooks.ir.sites import Site, leaf_round
+from fxhooks.objects.state import collector_paused
 from fxhooks.passes import leaving
 from fxhooks.passes.stripping import refuse_own_call
 from fxhooks.runtime import insertion
 from fxhooks.runtime.module import TracedModule
 
 
+@collector_paused()
 def split(gm: fx.GraphModule, at: str | Sequence[str]) -> list[fx.GraphModule]:
     """Cut a graph into stages, which share the model's weights and hold only those that they use.
 
@@ -56,9 +58,9 @@ def split(gm: fx.GraphModule, at: str | Sequence[str]) -> list[fx.GraphModule]:
         raise ValueError("Give at least one name at which to split.")
     refuse_own_call("split", gm)
     graph, sites = _graph_with(gm, [at] if isinstance(at, str) else at)
-    source = Source.viewed_by(gm) if isinstance(gm, TracedModule) else Source(gm, gm)
+    source = Source.viewed_by(gm) if isinstance(gm, TracedModule) else Source(gm, gm, gm)
     first = _Division(source, graph, sites)
-    _refuse_lost_hooks(gm, source, first.graphs)
+    _refuse_lost_hooks(source, first.graphs)
     if not isinstance(gm, TracedModule):
         return [_plain_stage(gm, graph) for graph in first.graphs]
     divisions = [first]
@@ -69,7 +71,7 @@ def split(gm: fx.GraphModule, at: str | Sequence[str]) -> list[fx.GraphModule]:
     divisions = [each for each in divisions if each.crossing == first.crossing]
     if not gm.training:  # the graph for training comes first, as in an extractor
         divisions[:2] = reversed(divisions[:2])
-    return _traced_stages(gm, dataclasses.replace(source, node_hooks=first.other_hooks), divisions)
+    return _traced_stages(dataclasses.replace(source, node_hooks=first.other_hooks), divisions)
 
 
 def _graph_with(gm: fx.GraphModule, queries: Sequence[str]) -> tuple[fx.Graph, list[Site]]:
@@ -92,8 +94,9 @@ def _graph_with(gm: fx.GraphModule, queries: Sequence[str]) -> tuple[fx.Graph, l
     return general if all(site.locate(general) for site in sites) else own, sites
 
 
-def _refuse_lost_hooks(gm: fx.GraphModule, source: Source, graphs: list[fx.Graph]) -> None:
+def _refuse_lost_hooks(source: Source, graphs: list[fx.Graph]) -> None:
     """A module that is cut never returns, so no stage could run its forward and backward hooks."""
+    gm = source.given
     paths = (str(span.path) for graph in graphs for span in CallTree(graph).spans if span.is_cut)
     modules = [("", gm), ("", source.hooked), *((path, gm.get_submodule(path)) for path in paths)]
     # The first stage runs the pre-hooks of a traced module's root, but not those of an extractor.
@@ -188,18 +191,15 @@ def _after_hooks(node: fx.Node) -> fx.Node:
     return node
 
 
-def _traced_stages(
-    gm: TracedModule, source: Source, divisions: list[_Division]
-) -> list[fx.GraphModule]:
-    layout, stages = Layout.of(gm, source), list[fx.GraphModule]()
+def _traced_stages(source: Source, divisions: list[_Division]) -> list[fx.GraphModule]:
+    layout, stages = Layout.of(source), list[fx.GraphModule]()
     for number in range(len(divisions[0].graphs)):
         graphs = [each.graphs[number] for each in divisions]
         hooked = _with_weight_hooks(source.hooked) if number else source.hooked
         pruning = Pruning(source.model, graphs, hooked)
         for each in divisions:
             each.give_provenance(number, pruning)
-        own_layout = layout._replace(copies=[*layout.copies, *pruning.copies], order=[])
-        stages.append(FeatureExtractor.cut_from(gm, source, pruning, graphs, own_layout))
+        stages.append(FeatureExtractor.cut_from(source, pruning, layout))
         if any(map(written_attributes, graphs)):  # the other stages get those through the model
             vars(stages[-1])["_fxhooks_kept_alive"] = source.model
     return stages
