@@ -83,12 +83,12 @@ def _would_be_named(node: fx.Node) -> bool:
 def listed_names(graph: fx.Graph, model: nn.Module) -> list[str]:
     """torchvision's names, with ``ln_2()`` in place of one that has two readings."""
     return [
-        f"{node.target}{CALL}" if _is_path_of_another(node, name, model) else name
+        f"{node.target}{CALL}" if has_two_readings(node, name, model) else name
         for node, name in node_names(graph).items()
     ]
 
 
-def _is_path_of_another(node: fx.Node, name: str, model: nn.Module) -> bool:
+def has_two_readings(node: fx.Node, name: str, model: nn.Module) -> bool:
     """Whether the name of a layer's call is also the path of some other module.
 
     torchvision drops a trailing number from a layer's name, and then counts. So it calls the layers
@@ -131,4 +131,4 @@ class Queries:
         return node or (calls[-1] if calls else None)
 
     def _has_two_readings(self, node: fx.Node) -> bool:
-        return _is_path_of_another(node, self._names.get(node, ""), self._model)
+        return has_two_readings(node, self._names.get(node, ""), self._model)
