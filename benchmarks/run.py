@@ -146,7 +146,7 @@ def scaling(seconds):
         ("blocks that append to one list", Collector, 20),
     ):
         models = {"few": make(size), "many": make(10 * size)}
-        times = interleave(calls(models, fxhooks.symbolic_trace), seconds, 5, warm_ups=1)
+        times = interleave(calls(models, fxhooks.symbolic_trace), seconds, 3, warm_ups=1)
         yield {
             "model": f"{size} {label}",
             "trace, ms": milliseconds(times, "few"),
@@ -161,7 +161,8 @@ def rows_of(table, models, seconds):
     if table == "scaling":
         yield from scaling(seconds)
         return
-    for name in models:
+    usual = MODELS if table in ("inference", "memory") else ("tiny-48", "resnet50")
+    for name in models or usual:
         torch.manual_seed(0)
         make, path = MODELS[name]
         for row in PER_MODEL[table](*make(), path, seconds):
@@ -172,8 +173,10 @@ def main():
     tables = [*PER_MODEL, "scaling"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=", ".join(tables))
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--seconds", type=float, default=2, help="for each row; at least 5 rounds")
+    parser.add_argument(
+        "--models", nargs="+", choices=MODELS, help="by default, those that are quick"
+    )
+    parser.add_argument("--seconds", type=float, default=2, help="for each row, at least")
     options = parser.parse_args()
     if unknown := set(options.tables) - set(tables):
         parser.error(f"no such table: {', '.join(unknown)}")

@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import copy
 import functools
+import time
 
 import torch
 from measuring import interleave, keep_freed_memory, milliseconds, ratio
@@ -71,9 +72,9 @@ def export_and_call(model, ids):
 def report(job, contenders, seconds):
     """Check that all give what the first one gives, and time them against it."""
     peer = next(iter(contenders))
-    for run in contenders.values():
-        torch.testing.assert_close(run(), contenders[peer]())
-    times = interleave(contenders, seconds, min_rounds=5)
+    results = [run() for run in contenders.values()]
+    torch.testing.assert_close(results, results[:1] * len(results))
+    times = interleave(contenders, seconds, min_rounds=5, warm_ups=0)
     for name in contenders:
         print(f"| {job} | {name} | {milliseconds(times, name)} | {ratio(times, name, peer)} |")
 
@@ -101,16 +102,15 @@ def main():
     once = {name: functools.partial(run, LAYERS // 2) for name, run in hooked.items()}
     report("add a hook, call, remove it", once, seconds)
     # The stages are made, and the activations cached, once for all patches.
+    started = time.perf_counter()
     hooked["split"] = functools.partial(resume, cache(traced, ids))
+    set_up = time.perf_counter() - started
     sweeps = {name: functools.partial(each_layer, run) for name, run in hooked.items()}
     report("patch each layer in turn", sweeps, seconds)
     tracers = {"torch.export": export_and_call, "symbolic_trace": trace_and_call}
     first_calls = {name: functools.partial(run, model, ids) for name, run in tracers.items()}
     report("trace and call once", first_calls, seconds)
-    times = interleave({"split": functools.partial(cache, traced, ids)}, 0, min_rounds=3)
-    print(
-        f"\nSplitting at each layer and caching its output takes {milliseconds(times, 'split')} ms."
-    )
+    print(f"\nSplitting at each layer and caching its output takes {set_up:.1f} s.")
 
 
 if __name__ == "__main__":
