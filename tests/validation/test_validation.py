@@ -297,6 +297,12 @@ def test_a_users_hook_that_stock_fx_drops_is_named(x, register, kind):
     assert fxhooks.validate(model, copy.deepcopy(model), x, backward=True).ok
 
 
+def test_a_hook_on_a_module_that_is_empty_is_compared(x):
+    model, other = (nn.Sequential(nn.Sequential()) for _ in range(2))
+    model[0].register_forward_hook(lambda *_: None)
+    assert found(fxhooks.validate(model, other, x)) == [("0", "lost hook")]
+
+
 def test_global_hooks_are_compared(x):
     model = blocks()
     gm = fx.symbolic_trace(model)

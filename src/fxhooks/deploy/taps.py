@@ -80,7 +80,8 @@ def with_taps(
                 outputs = tensors_in(model(*with_tensors(args, tensors)))
             taps.note_reads([*outputs, *model.parameters(), *model.buffers()])
             sites[:] = [
-                TapSite(*site, tuple(map(taps.is_shared, links))) for *site, links in taps.made
+                TapSite(path, is_output, places, tuple(map(taps.is_shared, links)))
+                for path, is_output, places, links in taps.made
             ]
             return (*outputs, taps.flags)
 

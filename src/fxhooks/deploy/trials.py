@@ -42,6 +42,8 @@ class Trial:
     dropped_types: set[str] = field(default_factory=set)
 
     def run_model(self, model: nn.Module, args: Args, points: dict[str, nn.Module]) -> "Trial":
+        """Fill this trial from the model, with the trial's inputs for the tensors in ``args``."""
+
         def before(path: str, _: nn.Module, *inputs: object) -> None:
             self._note_site(path, False, tensors_by_place(inputs))
 
@@ -67,7 +69,10 @@ class Trial:
     def difference_of(
         self, program: Callable[..., Sequence[object]], sites: list[TapSite], tolerance: float
     ) -> str | None:
-        """Run a program on the same inputs. The first event that is out of step, or differs."""
+        """Run a program on the same inputs, and name the first event that differs, if any.
+
+        Only tensors that both sides have count: under export a module may be given a further mask.
+        """
         other = Trial(self.inputs)
 
         def listener(index: int, values: list[Tensor]) -> list[Tensor]:

@@ -110,7 +110,8 @@ class CallProfiler:
     def _on_start(self, now: float, name: str, subject: object, args: Args, kwargs: Kwargs) -> None:
         """Until its call ends, a row's ``seconds`` is the time at which it started."""
         shapes = shapes_in(*args, *kwargs.values())
-        row = Row(name, FUNCTION, len(self._open_calls), shapes, [], 0, now, self._hooks[name][:])
+        row = Row(name, FUNCTION, len(self._open_calls), shapes, seconds=now)
+        row.hooks += self._hooks[name]
         if isinstance(subject, nn.Module):
             row.type, row.source = type(subject).__name__, _calling_line()
             row.parameters = sum(parameter.numel() for parameter in subject.parameters())

@@ -114,12 +114,12 @@ def compare(
     """
     pair = Pair(model, other, checked_inputs(args, kwargs, model=model, other=other))
     # A run knows a module that has two paths by the first, and the row by the one selected.
-    labels = {
-        pair.paths[model][each]: path for path, each in reversed(select(model, where).items())
-    }
+    selected = select(model, where)
+    labels = {pair.paths[model][selected[path]]: path for path in reversed(selected)}
+    # The layers that `other` lacks, or has replaced by nn.Identity, as a fusing pass does
     modules = other.named_modules(remove_duplicate=False)
     kept = {path for path, module in modules if type(module) is not nn.Identity}
-    removed = {path for path, each in model.named_modules() if not any(each.children())} - kept
+    removed = {path for path, each in model.named_modules() if not [*each.children()]} - kept
 
     reference = _events(pair, model, {*labels, *removed})
     starts = [event for event in reference if event.what == START and event.path in labels]
@@ -129,7 +129,8 @@ def compare(
     levels = [{path for path in depths if depths[path] == each} for each in set(depths.values())]
     misfits: set[str] = set()  # the modules that could not be given the model's input
     feed = partial(_fed, {(each.path, each.occurrence): each for each in starts}, misfits)
-    outputs, fused = defaultdict(list), set()
+    outputs: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    fused = set()
     for paths in levels if isolate else [labels]:
         events = _events(pair, other, paths, feed if isolate else None)
         for index, partner in pair_events(reference, events).items():

@@ -1,4 +1,4 @@
-"""Calling a model without a trace of it: on copies of the inputs, with its state rolled back."""
+"""Calling a model and leaving no mark: on copies of the inputs, with its state rolled back."""
 
 import copy
 import operator
@@ -175,7 +175,8 @@ def _reachable(pending: list[object]) -> tuple[list[nn.Module], list[Tensor], li
 
 def _reshard(module: Any) -> nn.Module:
     """FSDP2 keeps its own record of whether a module holds the gathered weights or the shards."""
-    if isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())):
+    sharded: Any = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    if isinstance(module, sharded):
         module.reshard()
     return module
 

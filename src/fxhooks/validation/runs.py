@@ -222,9 +222,9 @@ class Run:
     def _wrap_users_hooks(self, paths: dict[nn.Module, str]) -> None:
         """Have each hook of these modules, and each global one, record an event when it fires."""
         # A hook that was registered on the model is given the model, and not its traced module.
-        paths = {vars(each).get(MODEL): path for each, path in paths.items()} | paths
+        paths = {vars(each).get(MODEL, each): path for each, path in paths.items()} | paths
         tables = {id(t): (f"global {k}", t) for k, t in nn_internals.global_hook_tables().items()}
-        for module in filter(nn_internals.has_hooks, filter(None, paths)):
+        for module in filter(nn_internals.has_hooks, paths):
             tables |= {id(t): (kind, t) for kind, t in nn_internals.hook_tables(module).items()}
 
         def wrapper(hook: Callable[..., object], kind: str, module: Any, *given: Any) -> object:
