@@ -1,7 +1,7 @@
 """A quick proof that nothing has moved since a model's facts were last checked in full."""
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from operator import is_
 from types import MappingProxyType
@@ -154,25 +154,17 @@ class Snapshot:
         ]
         if not all(self._pin_contents(*each) for each in inner):
             return False
-        if isinstance(value, dict):
-            self._pin_dict(value)
-            ordered: Any = OrderedDict if isinstance(value, OrderedDict) else dict
-            self._pin_order(value, ordered.keys(value))  # each class has an order of its own
-        elif isinstance(value, MappingProxyType):
-            self._pin_order(value, value.keys(), value.values())
-        elif isinstance(value, list | deque):
-            self._pin_order(value, value)
         # The empty hook tables of a module are dicts with a __dict__ that nothing uses.
         is_table = type(value) is OrderedDict and not attributes
-        if not is_table and isinstance(getattr(value, "__dict__", None), dict):
-            self._pin_dict(vars(value), ignored)
+        for part in (value, None if is_table else getattr(value, "__dict__", None)):
+            if isinstance(part, dict):
+                ordered: Any = OrderedDict if isinstance(part, OrderedDict) else dict
+                self._pin_order(part, ordered.keys(part), dict.values(part))
+            elif isinstance(part, MappingProxyType) and part is value:
+                self._pin_order(part, part.keys(), part.values())
+            elif isinstance(part, list | deque):
+                self._pin_order(part, part)
         return not slots(type(value))
-
-    def _pin_dict(self, table: dict[str, object], ignored: Container[str] = ()) -> None:
-        self._sized[id(table)] = dict.keys(table)
-        for key in dict.keys(table):
-            if key not in ignored:
-                self._pin_key(table, key)
 
 
 def _is_set(table: dict[str, object], name: str) -> bool:

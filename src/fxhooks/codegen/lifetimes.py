@@ -25,12 +25,8 @@ def last_uses(order: list[fx.Node]) -> dict[fx.Node, int]:
         if node.target is not guards.keep:
             for each in node.all_input_nodes:
                 last[each] = position
-    decisions = [
-        (node.meta[nodes.BRANCH], position)
-        for position, node in enumerate(order)
-        if nodes.BRANCH in node.meta and node.target is guards.guard
-    ]
-    branches = [branch for branch, _ in decisions]
+    decisions = [n for n in order if nodes.BRANCH in n.meta and n.target is guards.guard]
+    branches = [each.meta[nodes.BRANCH] for each in decisions]
     for node, position in last.items():
         if nodes.target_in(node, _NO_VALUE):
             last[node] = NEVER_STORED
@@ -38,19 +34,15 @@ def last_uses(order: list[fx.Node]) -> dict[fx.Node, int]:
             last[node] = len(order)  # the caller holds it anyway
         elif nodes.shim_path(node) is not None:  # its children are looked up through it
             calls = [user for user in node.users if user.target is shims.enter]
-            ends = [positions[end] for call in calls for end in call.users if _closes(end)]
+            ends = [positions[end] for call in calls for end in call.users if nodes.ends_call(end)]
             last[node] = max(position, *ends) if ends and len(ends) >= len(calls) else len(order)
         elif decisions:
             # Another graph computes the condition again, so what that uses counts as held.
             used_by, *_ = node_ids.id_of(order[position]) or node_ids.NO_ID
             count = bisect.bisect_right(branches, max(node.meta.get(nodes.HELD, -1), used_by))
             if count:
-                last[node] = max(position, decisions[count - 1][1])
+                last[node] = max(position, positions[decisions[count - 1]])
     return last
-
-
-def _closes(node: fx.Node) -> bool:
-    return nodes.target_in(node, nodes.CLOSERS)
 
 
 def share_variables(
@@ -58,7 +50,7 @@ def share_variables(
 ) -> dict[fx.Node, str]:
     """A variable for each node from ``start`` on, by linear-scan register allocation.
 
-    ``a = f(x); b = g(a); c = h(b)`` becomes ``v = f(x); v_1 = g(v); v = h(v_1)``.
+    ``a = f(x); b = g(a); c = h(b)`` becomes ``v = f(x); v = g(v); v = h(v)``.
 
     CPython keeps frames in chunks of 16 KB. A frame with a variable for each node fills most of
     one, so that each call from it may allocate and free another, which costs page faults.
@@ -67,6 +59,8 @@ def share_variables(
     free: list[str] = []
     ending: dict[int, list[str]] = defaultdict(list)
     for position, node in enumerate(order[start:], start):
+        if not nodes.is_shim(node):  # a shim may miss, and then hands its inputs on
+            free += ending.pop(position, ())
         # The code of an `enter` shim also sets the nodes that take its arguments.
         readers = filter(nodes.is_argument, node.users) if node.target is shims.enter else ()
         for each in (node, *readers):

@@ -184,6 +184,7 @@ class Writer:
         if self.last_use[node] != NEVER_STORED:
             self.live[node] = self.code.variables[node]
         dead = [self.live.pop(each) for each in self.dying[position] if each in self.live]
+        dead = [name for name in dead if name != self.live.get(node)]  # or the result went there
         return [(line, node) for line in (*statements, *clear(dead))]
 
     def _miss(self, condition: str, position: int) -> str:

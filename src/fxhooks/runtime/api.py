@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping
 
 from torch import fx, nn
 
-from fxhooks.assumptions.facts import NOT_COMPILED, Assumptions
+from fxhooks.assumptions.facts import Assumptions
 from fxhooks.errors import TraceError
 from fxhooks.ir.provenance import provenance_or_blank
-from fxhooks.objects.patterns import find_module
 from fxhooks.objects.selection import Selector
 from fxhooks.runtime.module import TracedModule
 from fxhooks.tracing.examples.shadows import copy_in_mode
@@ -92,8 +91,7 @@ def graph_for_leaving(
     known = provenance_or_blank(graph)
     root = model if training is None else copy_in_mode(model, training)
     fitting = graph if _fits(known.assumptions, model, root) else None
-    is_general = NOT_COMPILED not in known.assumptions.ambient
-    recipe = known.recipe
+    is_general, recipe = not known.assumptions.takes_shortcuts, known.recipe
     if (fitting and is_general) or not isinstance(recipe, Recipe) or recipe.max_graphs == 1:
         return fitting
     try:
@@ -106,9 +104,5 @@ def graph_for_leaving(
 
 def _fits(assumptions: Assumptions, model: nn.Module, in_mode: nn.Module) -> bool:
     """Whether ``model`` would satisfy the assumptions, if it had the modes of its copy."""
-    for fact in assumptions.facts:
-        root = in_mode if fact.name == "training" else model
-        owner = find_module(root, fact.path)
-        if owner is None or not fact.holds(owner, root):
-            return False
-    return all(each.holds() for each in assumptions.ambient + assumptions.variables)
+    facts = (f.holds_in(in_mode if f.name == "training" else model) for f in assumptions.facts)
+    return all(facts) and all(each.holds() for each in assumptions.ambient + assumptions.variables)

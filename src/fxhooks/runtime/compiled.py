@@ -89,6 +89,10 @@ class CompiledGraph:
         self.programs[with_hooks] = code.globals[PROGRAM]
         return code
 
+    def is_ready(self) -> bool:
+        """Whether a call that passes the entry check should simply run this graph."""
+        return self.standing is Standing.SERVING and not self.dead_ends
+
     def program(self) -> Program:
         """Code that looks for node hooks also serves without any."""
         return self.programs.get(len(self.hooks.placed) > 0) or self.programs[True]

@@ -133,10 +133,8 @@ class _Cuts:
     def scan(self, model: nn.Module) -> bool:
         """Whether no other module has a hook. This walks the model only after a change."""
         if RemovableHandle.next_id != self._handles or self._children != [*chain(*self._families)]:
-            handles, modules = (
-                RemovableHandle.next_id,
-                dict(model.named_modules(remove_duplicate=False)),
-            )
+            handles = RemovableHandle.next_id
+            modules = dict(model.named_modules(remove_duplicate=False))
             others = (each for path, each in modules.items() if path and path not in self.paths)
             self._tables = [table for each in others for table in hook_tables(each).values()]
             self._families = [child_table(each).values() for each in modules.values()]

@@ -23,6 +23,7 @@ from fxhooks.eager.hook import Hook, HookRequest
 from fxhooks.errors import TraceError
 from fxhooks.ir import encoding, nodes
 from fxhooks.ir.provenance import GraphSource, provenance_or_blank
+from fxhooks.objects.state import collector_paused
 from fxhooks.runtime import classes
 from fxhooks.runtime.compiled import Standing
 from fxhooks.runtime.editing import UNTRACED, EditableModule
@@ -49,6 +50,7 @@ class TracedModule(EditableModule):
 
     fx_is_instance = True  # of the model's class
 
+    @collector_paused()
     def __init__(
         self,
         model: nn.Module,
@@ -140,6 +142,7 @@ def _saved_class(gm: TracedModule) -> type[TracedModule]:
     return next(cls for cls in type(gm).__mro__ if "_restore" in vars(cls))
 
 
+@collector_paused()
 def _state_of(gm: TracedModule, convert: Callable[[fx.Graph], object]) -> dict[str, Any]:
     """What a copy or a file holds. Its "additions" are the user's, and are not in format 1."""
     graphs, baseline = gm.graph_set(), gm.graph_set().baseline
@@ -164,6 +167,7 @@ def _state_of(gm: TracedModule, convert: Callable[[fx.Graph], object]) -> dict[s
     }
 
 
+@collector_paused()
 def _rebuild(gm: TracedModule, state: Mapping, convert: Callable[[Any], fx.Graph]) -> None:
     model = state["model"]
     # A model that holds its traced module is still empty when that is copied or loaded.
@@ -180,6 +184,7 @@ def _rebuild(gm: TracedModule, state: Mapping, convert: Callable[[Any], fx.Graph
         vars(gm).update({OWN_HOOKS: additions["own hooks"], **additions["tables"]})
 
 
+@collector_paused()
 def _copy(gm: TracedModule, copy_part: Callable, memo: dict[int, object]) -> TracedModule:
     result = memo[id(gm)] = encoding.new_module(encoding.FORMAT_VERSION, _saved_class(gm))
     state = _state_of(gm, nodes.copy_graph)

@@ -69,15 +69,11 @@ class Server:
         return self._serve(gm, values)
 
     def _serve(self, gm: SharingModule, values: Values) -> object:
-        found = (
-            self._choose_for_compiler(gm, values) if is_compiling() else self._choose(gm, values)
-        )
-        is_graph = isinstance(found, CompiledGraph)
-        if not is_graph and retracing.has_proxies(values):
+        choose = self._choose_for_compiler if is_compiling() else self._choose
+        found = choose(gm, values)
+        if not isinstance(found, CompiledGraph) and retracing.has_proxies(values):
             return self._replay(gm, values)
-        if found is None or (
-            is_graph and (found.standing is not Standing.SERVING or found.dead_ends)
-        ):
+        if not (isinstance(found, NoGraph) or (found is not None and found.is_ready())):
             found = self._second_choice(gm, values, found)
         if isinstance(found, NoGraph):
             return self._fall_back(gm, *self.graphs.first[0].unbind(values), found)
