@@ -188,7 +188,9 @@ def _rebuild(gm: TracedModule, state: Mapping, convert: Callable[[Any], fx.Graph
 def _copy(gm: TracedModule, copy_part: Callable, memo: dict[int, object]) -> TracedModule:
     result = memo[id(gm)] = encoding.new_module(encoding.FORMAT_VERSION, _saved_class(gm))
     state = _state_of(gm, nodes.copy_graph)
-    copied = {name: copy_part(state[name]) for name in ("additions", "model")}
+    copied = {
+        name: copy_part(state[name]) for name in ("additions", "model", "recipe") if name in state
+    }
     _rebuild(result, state | copied, lambda graph: graph)
     result.meta = copy_part(gm.meta)
     return result
