@@ -12,9 +12,8 @@ from fxhooks.compat import tracing as compat
 from fxhooks.compat.nn_internals import BUFFERS, HOOK_STATE, MODULE_STATE, PARAMETERS, child_table
 from fxhooks.objects import structures
 from fxhooks.objects.copies import shallow_copy
-from fxhooks.tracing.cpython import purity
 from fxhooks.tracing.examples.sandbox import CannotTry
-from fxhooks.tracing.examples.watcher import Entry, Watcher
+from fxhooks.tracing.examples.watcher import Entry, Watcher, is_an_iterator
 from fxhooks.tracing.tree import Tree
 
 _MAX_OFFSET = 2**20  # elements. A batch may be a slice of a whole data set, which is not copied.
@@ -47,8 +46,6 @@ class Shadows:
 
     def private_copy(self, value: Any, memo: dict[int, object] | None = None) -> Any:
         """A copy of a value and of all in it, which real code may change."""
-        if structures.contents(value) is None and purity.is_foreign(value):
-            return self.watcher.private(value)
         return structures.copy_with(self._new_stand_in, value, {} if memo is None else memo)
 
     def _new_stand_in(self, value: Any) -> Any:
@@ -107,7 +104,8 @@ class Shadows:
                     state[name] = value.copy()
                 elif name not in MODULE_STATE and type(value) not in structures.LITERALS:
                     state[name] = self.attribute(value)
-                    if not isinstance(value, torch.Tensor):
+                    if not (isinstance(value, torch.Tensor) or is_an_iterator(value)):
+                        self.watcher.note_unshared({name: value})
                         held += self.watcher.watch(state[name], f"`self.{name}`")
         self.watcher.note_reached(self._entries.get(id(module), ()))
         return self._modules[id(module)]

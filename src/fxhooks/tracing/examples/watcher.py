@@ -54,15 +54,13 @@ Source = ModuleAttribute | ModuleVariable | fx.Node | Reached | None
 
 
 class _Untouchable(Iterator[object]):
-    """Stands for a foreign value, or an iterator that cannot be copied: any use ends the run."""
+    """Stands for an iterator that cannot be copied, which example values must not advance."""
 
     def __init__(self, stands_for: type) -> None:
         self.stands_for = stands_for
 
-    def __next__(self, /, *args: object, **kwargs: object) -> object:
+    def __next__(self) -> object:
         raise CannotTry
-
-    __call__ = __getitem__ = __setitem__ = __contains__ = __enter__ = __exit__ = __len__ = __next__
 
     def __getattr__(self, name: str) -> object:
         raise AttributeError(name) if name.startswith(("_", "fx_")) else CannotTry
@@ -143,10 +141,10 @@ def _is_opaque(value: object) -> bool:
 def cannot_be_shared(value: object) -> bool:
     """Whether a run on examples must not get a value: it is foreign, or has an iterator in it."""
     parts = () if type(value) in structures.LITERALS else purity.parts_of(value)
-    return any(map(_is_an_iterator, parts)) or purity.is_foreign(value)
+    return any(map(is_an_iterator, parts)) or purity.is_foreign(value)
 
 
-def _is_an_iterator(value: object) -> bool:
+def is_an_iterator(value: object) -> bool:
     return isinstance(value, Iterator) and not isinstance(value, io.IOBase | _Untouchable)
 
 
@@ -189,12 +187,13 @@ class Watcher:
 
     def private(self, value: object) -> object:
         """The trace's own copy of a container, so that other threads never see a write to it."""
+        if type(value) not in _COPIED and not is_an_iterator(value):
+            return value
         if id(value) not in self._copies:
-            own = _Untouchable(type(value)) if cannot_be_shared(value) else value
-            if type(value) in (_COPIED if own is value else _ITERATORS_THAT_COPY):
+            self._copies[id(value)] = value, _Untouchable(type(value))
+            if type(value) in (*_COPIED, *_ITERATORS_THAT_COPY):
                 with contextlib.suppress(TypeError):  # from Python 3.14, a count does not copy
-                    own = copy.copy(value)
-            self._copies[id(value)] = value, own
+                    self._copies[id(value)] = value, copy.copy(value)
         return self._copies[id(value)][1]
 
     def watch(
