@@ -14,7 +14,7 @@ from fxhooks.errors import HookError, UnknownNameError, callers_level, suggest
 from fxhooks.ir import attention, nodes, unseen
 from fxhooks.ir.attention import Weights
 from fxhooks.ir.sites import Site, leaf_round, site_of
-from fxhooks.ir.torchvision_names import without_number
+from fxhooks.ir.torchvision_names import CALL, has_two_readings, without_number
 from fxhooks.ir.traced_graph import TracedGraph, module_ended_by, modules_round
 from fxhooks.objects import structures
 from fxhooks.objects.patterns import find_module
@@ -22,7 +22,11 @@ from fxhooks.objects.selection import from_the_end, glob, join
 
 
 def resolve(
-    graphs: Sequence[fx.Graph], query: str, root: nn.Module, with_unseen: bool = False
+    graphs: Sequence[fx.Graph],
+    query: str,
+    root: nn.Module,
+    with_unseen: bool = False,
+    like_torchvision: bool = False,
 ) -> list[Site]:
     """The sites that a name or a glob stands for, in order. The first graph to know it decides.
 
@@ -32,6 +36,7 @@ def resolve(
     Args:
         graphs: none, for an eager model.
         with_unseen: whether to look inside the code that the graphs keep whole, too.
+        like_torchvision: whether torchvision's reading of the name comes before all others.
 
     Raises:
         UnknownNameError: nothing matches.
@@ -39,12 +44,16 @@ def resolve(
     """
     if not isinstance(query, str):
         raise TypeError(f"A node is named by a string, not by a {type(query).__name__}.")
-    query = from_the_end(root, query)
-    if query.endswith("()") and find_module(root, query[:-2]) is not None:
-        query = query[:-2]
-    elif graphs:
-        warn_of_other_reading(graphs[0], query)
+    path = from_the_end(root, query.removesuffix(CALL))
+    is_call = query.endswith(CALL) and find_module(root, path) is not None
+    query = path if is_call else from_the_end(root, query)
     refuse_lost(root, query)
+    if graphs and like_torchvision:
+        traced = TracedGraph.of(graphs[0])
+        if (node := _as_torchvision(traced, query, is_call, root)) is not None:
+            return [site_of(traced, node, query)]
+    elif graphs and not is_call:
+        warn_of_other_reading(graphs[0], query)
     found = _in_graphs(graphs, query, root)
     if (with_unseen or not graphs) and (not found or is_glob(graphs[0], query, root)):
         inside = unseen_sites(graphs, query, root)
@@ -55,6 +64,26 @@ def resolve(
     if not graphs:
         raise unseen.unknown_name(root, query)
     raise unknown_name(graphs[0], query, root, f"{type(root).__name__} has no node {query!r}.")
+
+
+def _as_torchvision(
+    traced: TracedGraph, name: str, is_call: bool, root: nn.Module
+) -> fx.Node | None:
+    """To torchvision a name means the last node whose own name starts with it.
+
+    Raises:
+        ValueError: it has no brackets, and is both a module's path and the name of another layer.
+    """
+    calls, node = traced.calls.get(name, []), None if is_call else traced.last_within.get(name)
+    if is_call:  # of several calls, take the one that is listed with brackets
+        calls = [n for n in calls if has_two_readings(n, traced.names.get(n, ""), root)] or calls
+    elif node is not None and traced.names.get(node) == name and has_two_readings(node, name, root):
+        raise ValueError(
+            f"{name!r} has two readings: it is the path of a module, and torchvision's name for "
+            f"the layer {node.target!r}. Write '{name}{CALL}' for the first, or "
+            f"'{node.target}{CALL}' for the second."
+        )
+    return node or (calls[-1] if calls else None)
 
 
 def _in_graphs(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> list[Site]:

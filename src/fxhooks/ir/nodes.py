@@ -284,15 +284,6 @@ def functions_in(place: Place) -> list[str]:
     return [name for name, _ in frames]
 
 
-def function_round(place: Place, node: fx.Node) -> str | None:
-    """The name of the function that holds ``place``, if that is called where ``node`` is."""
-    own = node.meta.get(PLACE)
-    if own is None or own[:2] != place[:2] or not isinstance(place.chain, tuple):
-        return None
-    depth, names = len(own.chain) - 1, functions_in(place)
-    return names[depth] if depth < len(names) and place.chain[:depth] == own.chain[:-1] else None
-
-
 def innermost_module(node: fx.Node) -> str:
     """The path of the module whose code made this node, where FX has noted it."""
     stack = node.meta.get("nn_module_stack")

@@ -88,6 +88,12 @@ class TracedGraph:
         return next((node for node in self.graph.nodes if node.name == name), None)
 
     @functools.cached_property
+    def last_within(self) -> dict[str, fx.Node]:
+        """For each name, and each path above a name, the last node there. A module's end counts."""
+        named = ((self.names.get(node) or module_ended_by(node), node) for node in self.graph.nodes)
+        return {path: node for name, node in named if name for path in nodes.prefixes([name])}
+
+    @functools.cached_property
     def addresses(self) -> dict[fx.Node, Address]:
         """The address of each operation that a torch function mode would see, and each leaf's."""
         found, turns = {}, Counter[tuple[object, ...]]()
