@@ -64,6 +64,11 @@ def cached(path):
     path.write_text("new")
 
 
+@functools.cache
+def cached_constructor(path):
+    io.FileIO(path, "w").close()
+
+
 WRITERS = {
     "open": with_open,
     "gzip": with_gzip,
@@ -94,6 +99,7 @@ WRITERS = {
     "pybind": lambda x, path: SCRIPTED._c.save(str(path), **{"_extra_files": {}}),
     "mobile": lambda x, path: SCRIPTED._save_for_lite_interpreter(str(path)),
     "cache": lambda x, path: cached(path),
+    "cached constructor": lambda x, path: cached_constructor(path),
 }
 
 
@@ -166,11 +172,16 @@ def model_that_holds(value, write, holder):
         "attribute": lambda self, x: (write(self.sink), x * 2)[1],
         "class": lambda self, x: (write(self.shared), x * 2)[1],
         "config": lambda self, x: (write(self.config.sink), x * 2)[1],
+        "sibling": lambda self, x: (write(self.inner.sink), x * 2)[1],
         "closure": lambda self, x: (write(value), x * 2)[1],
         "default": lambda self, x, sink=value: (write(sink), x * 2)[1],
         "argument": lambda self, x, sink: (write(sink), x * 2)[1],
     }[holder]
-    members = {"attribute": {"sink": value}, "config": {"config": config}}.get(holder, {})
+    members = {
+        "attribute": {"sink": value},
+        "config": {"config": config},
+        "sibling": {"inner": module(None, sink=value)},
+    }.get(holder, {})
     result = module(forward, **members)
     type(result).shared = value if holder == "class" else None
     return result, (X, value) if holder == "argument" else (X,)
@@ -179,7 +190,7 @@ def model_that_holds(value, write, holder):
 @pytest.mark.filterwarnings("ignore::fxhooks.EagerFallbackWarning")
 @pytest.mark.parametrize("place", ["root", "child", "leaf"])
 @pytest.mark.parametrize(
-    "holder", ["attribute", "class", "config", "closure", "default", "argument"]
+    "holder", ["attribute", "class", "config", "sibling", "closure", "default", "argument"]
 )
 @pytest.mark.parametrize(("make", "write"), UNREPORTED.values(), ids=UNREPORTED)
 def test_a_write_that_python_does_not_report(make, write, holder, place, tmp_path):
@@ -195,6 +206,14 @@ def test_a_write_that_python_does_not_report(make, write, holder, place, tmp_pat
         assert path.read_bytes() == b"earlier"
         assert torch.equal(traced(*args), X * 2)
         assert path.read_bytes() != b"earlier"
+
+
+@pytest.mark.parametrize("holder", ["attribute", "class", "config", "closure", "default"])
+def test_a_leaf_that_loops_over_an_iterator_does_not_advance_it(holder):
+    lines = iter(["first", "second"])
+    model, args = model_that_holds(lines, list, holder)
+    fxhooks.symbolic_trace(nn.Sequential(model), example_args=args, leaf_modules="0")
+    assert next(lines) == "first"
 
 
 def test_a_print_that_c_calls_happens_at_each_call(capsys):

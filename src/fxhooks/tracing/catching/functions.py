@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fxhooks import shims
-from fxhooks.assumptions.facts import AmbientFact, GlobalFact, ResultOf
+from fxhooks.assumptions.facts import ORIGINAL, AmbientFact, GlobalFact, ResultOf
 from fxhooks.compat import fx_internals
 from fxhooks.ir import effects, guards
 from fxhooks.objects import nesting, patterns, structures
@@ -228,12 +228,24 @@ def _without_effects(function: AnyFunction, args: Args, kwargs: Kwargs) -> objec
     def watch(frame: types.FrameType, event: str, callee: Any) -> None:
         if event == "c_call" and purity.is_irreversible(callee, frame):
             raise CannotTry
+        if event == "call" and frames.is_the_models(frame) and _names_something_foreign(frame):
+            raise CannotTry
 
     sys.setprofile(watch)
     try:
         return function(*args, **kwargs)
     finally:
         sys.setprofile(None)
+
+
+def _names_something_foreign(frame: types.FrameType) -> bool:
+    """Whether a function that is starting has one in a variable, or in a module that it names."""
+    code, outer = frame.f_code, frame.f_builtins | frame.f_globals
+    named = [(name, outer[name]) for name in code.co_names if name in outer]
+    modules = [getattr(each, ORIGINAL, each) for _, each in named if inspect.ismodule(each)]
+    named += [(name, vars(each).get(name)) for each in modules for name in code.co_names]
+    found = (purity.is_foreign_to(code, *each) for each in (*named, *frame.f_locals.items()))
+    return purity.writes_unreported(code) or any(found)
 
 
 def _holds(value: object, cls: type) -> bool:

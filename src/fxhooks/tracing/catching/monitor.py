@@ -87,10 +87,9 @@ class Monitor:
             session.ledger.assume_ambient(NOT_COMPILED)
         if phase is Phase.TRACING:
             self._on_traced_call(frame, origin)
-        elif origin >= Origin.TORCH:
-            named = (*code.co_names, *code.co_consts) if origin > Origin.TORCH else ()
-            if purity.writes_unreported(code) or not session.watcher.unshared.isdisjoint(named):
-                raise CannotTry
+        elif origin >= Origin.TORCH and purity.writes_unreported(code):
+            raise CannotTry
+        session.watcher.refuse_unshared()
         self.surroundings.on_start(frame, phase)  # last: a call that is aborted has no `on_return`
 
     def _on_traced_call(self, frame: FrameType, origin: Origin) -> None:

@@ -53,13 +53,7 @@ class Reach:
         self.facts.append(GlobalFact(namespace, name, pattern, True))
 
     def note_if_foreign(self, name: str, value: object, code: CodeType | None) -> bool:
-        """Note a foreign value, unless CPython reports each use that ``code`` makes of it."""
-        if code is not None and name in code.co_names and isinstance(value, structures.CODE):
-            scan = bytecode.scan(code)
-            is_constructed = isinstance(value, type) and name in scan.called
-            if not (is_constructed or name in scan.used_as_values):
-                return False
-        if is_foreign := purity.is_foreign(value):
+        if is_foreign := purity.is_foreign_to(code, name, value):
             self.not_understood[name] = value
         return is_foreign
 

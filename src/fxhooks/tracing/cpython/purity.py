@@ -24,6 +24,7 @@ import threading
 import types
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -81,6 +82,7 @@ _TABLE = (
     (_TORCH, r"_?(get|is|has)_|_\w+_(get|is)[A-Z_]", CallIntoC.GETTER),
     (_TORCH, "(?!.*(save|write|export|dump|file|resize_))", CallIntoC.UNKNOWN),
 )
+_HOLDERS = (tuple, list, dict, set, collections.deque, functools.partial, types.MethodType)
 _IMMUTABLE_TYPE = 1 << 8  # a flag that no class statement can set
 
 
@@ -113,10 +115,10 @@ def parts_of(value: object) -> Iterator[object]:
     return (each.value for each in nesting.walk(value, _opened))
 
 
-def _opened(value: object) -> dict[object, object] | None:
-    if not isinstance(value, (tuple, list, dict, functools.partial, types.MethodType)):
+def _opened(value: Any) -> dict[object, object] | None:
+    if not isinstance(value, _HOLDERS):
         return None
-    items, attributes = structures.contents(value) or ({}, {})
+    items, attributes = structures.contents(value) or (dict(enumerate(value)), {})
     items.pop("__builtins__", None)  # `exec` leaves these in each dict that it runs in
     return {k: v for k, v in (items | attributes).items() if type(v) not in structures.LITERALS}
 
@@ -130,6 +132,15 @@ def is_foreign(value: object) -> bool:
     """
     is_exempt = value is print or type(value) in structures.LITERALS
     return not is_exempt and any(map(_is_foreign_itself, parts_of(value)))
+
+
+def is_foreign_to(code: types.CodeType | None, name: str, value: object) -> bool:
+    """The same for a variable, but false if CPython reports each use that ``code`` makes of it."""
+    if code is not None and name in code.co_names and isinstance(value, structures.CODE):
+        scan = bytecode.scan(code)
+        if not (name in scan.used_as_values or (isinstance(value, type) and name in scan.called)):
+            return False
+    return is_foreign(value)
 
 
 def _is_foreign_itself(value: object) -> bool:

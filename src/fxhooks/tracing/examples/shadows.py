@@ -87,7 +87,9 @@ class Shadows:
         module = module if path is None else self.tree.modules[path]
         if id(module) not in self._modules and (is_parallel(module) or _is_offloaded(module)):
             raise CannotTry
-        return self.copy_of(module)
+        shadow = self.copy_of(module)
+        self.watcher.refuse_unshared()
+        return shadow
 
     def copy_of(self, module: nn.Module) -> nn.Module:
         """A copy whose children are the real ones, which the patches redirect to their shadows."""

@@ -24,8 +24,7 @@ from fxhooks.compat.tracing import without_function_modes
 from fxhooks.objects import patterns, state, structures
 from fxhooks.objects.patterns import MISSING
 from fxhooks.objects.state import Piece, Reached
-from fxhooks.tracing.cpython import bytecode, purity
-from fxhooks.tracing.cpython.frames import Origin, origin_of
+from fxhooks.tracing.cpython import bytecode, frames, purity
 from fxhooks.tracing.cpython.patching import assign
 from fxhooks.tracing.examples.sandbox import CannotTry, Sandbox
 from fxhooks.tracing.tree import Tree
@@ -277,11 +276,18 @@ class Watcher:
     def note_unshared(self, attributes: dict[str, object]) -> None:
         self.unshared.update(name for name, value in attributes.items() if cannot_be_shared(value))
 
+    def refuse_unshared(self) -> None:
+        """End a run on examples if the model's running code names something ``unshared``."""
+        for frame in frames.of_the_model() if self.unshared and self.reached is not None else ():
+            named = (*frame.f_code.co_names, *frame.f_code.co_consts)
+            if frames.is_the_models(frame) and not self.unshared.isdisjoint(named):
+                raise CannotTry
+
     def watch_function(self, function: object) -> list[Entry]:
         """Watch the attributes and the default arguments of one of the user's functions."""
         if not isinstance(function, types.FunctionType):
             return []
-        if origin_of(function.__code__.co_filename) <= Origin.TORCH:
+        if frames.origin_of(function.__code__.co_filename) <= frames.Origin.TORCH:
             return []
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         name = f"the function `{function.__name__}`"
