@@ -203,7 +203,7 @@ def nodes_in(value: Any) -> list[fx.Node]:
 
 
 def target_in(node: Any, targets: tuple[Any, ...]) -> bool:
-    return isinstance(node, fx.Node) and id(node.target) in map(id, targets)
+    return isinstance(node, fx.Node) and any(node.target is each for each in targets)
 
 
 def starts_call(node: fx.Node) -> bool:
