@@ -10,7 +10,6 @@ from torch import nn
 from tracing.stories import either_way
 
 import fxhooks
-from fxhooks.tracing import tracer
 from fxhooks.tracing.values import builder
 
 
@@ -95,8 +94,7 @@ def unrolled(self, x):
 
 @pytest.fixture
 def _low_limit(monkeypatch):
-    for each in (builder, tracer):
-        monkeypatch.setattr(each, "MAX_NODES", 100)
+    monkeypatch.setattr(builder, "MAX_NODES", 100)
 
 
 @pytest.mark.usefixtures("_low_limit")

@@ -14,6 +14,8 @@ from torch import fx, nn
 from fxhooks.ir import effects, nodes
 from fxhooks.ir.torchvision_names import node_names, without_number
 
+IN_CHECKPOINT = "fxhooks_in_checkpoint"  # in Node.meta, where a checkpoint was traced through
+
 
 def number_last(graph: fx.Graph, late: Container[fx.Node]) -> None:
     """Swap names among the nodes of each stem, so that ``late`` ones have the highest numbers."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from torch import fx, nn
 
@@ -32,6 +33,12 @@ class Options:
     is_inside_a_call: bool = False  # so no effect may happen on the examples
     is_for_leaving: bool = False  # so the model is told that it is being compiled
     until: Until | None = None  # the trace may end once this has accepted a node
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """The fields that describe one call."""
+        names = "example_args", "example_kwargs", "concrete_args", "optional_inputs"
+        return {name: getattr(self, name) for name in names}
 
     @property
     def has_examples(self) -> bool:

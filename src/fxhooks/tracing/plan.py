@@ -1,11 +1,16 @@
 """What earlier passes over a model have learned, for the next pass to do differently."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import FunctionType
+from typing import NamedTuple
 
+from torch import fx
+
+from fxhooks.ir.node_ids import NodeId
 from fxhooks.ir.provenance import Attribute
 from fxhooks.objects.nesting import Keys
+from fxhooks.tracing.options import Options
 
 
 @dataclasses.dataclass
@@ -31,13 +36,8 @@ class Plan:
     keeps_autograd: bool = False  # whether example values need a graph, as for a backward pass
 
     def copy(self, start: int) -> "Plan":
-        return dataclasses.replace(
-            self,
-            start=start,
-            written=dict(self.written),
-            whole=dict(self.whole),
-            opaque=dict(self.opaque),
-        )
+        tables = {name: getattr(self, name).copy() for name in ("written", "whole", "opaque")}
+        return dataclasses.replace(self, start=start, **tables)
 
     def note_read(self, labels: Iterable[Keys]) -> bool:
         """Have the next pass hand the model these labels themselves; say whether that is new."""
@@ -48,3 +48,29 @@ class Plan:
     def size(self) -> int:
         switches = self.pins_numbers, self.keeps_autograd, *self.labels.values()
         return len(self.written) + len(self.whole) + len(self.opaque) + sum(switches)
+
+
+class Branch(NamedTuple):
+    """The point where a continuation leaves its parent graph. Branches sort as they are met."""
+
+    serial: int  # of the next node
+    at_guard: bool  # a guard missed there; otherwise a hook changed a constant at a shim
+
+
+class Replay(NamedTuple):
+    """All that is needed to make a trace, or to repeat one.
+
+    Attributes:
+        answers: the log of the trace to repeat; ``None`` for a new trace.
+        branches: where to take over a call's values, in order. A continuation of a continuation
+            has two, and gets the values of the first from the log.
+        stopped: the nodes of the graph in which a call waits, at the last branch.
+        values: what that call has computed.
+    """
+
+    options: Options
+    plan: Plan
+    answers: list[tuple[int, object]] | None = None
+    branches: tuple[Branch, ...] = ()
+    stopped: Iterable[fx.Node] = ()
+    values: Mapping[NodeId, object] = {}

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import pickle
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 from torch import fx, nn
@@ -13,20 +14,15 @@ from fxhooks.ir import node_ids, nodes
 from fxhooks.ir.provenance import Attribute, provenance_or_blank
 from fxhooks.tracing.examples import specs
 from fxhooks.tracing.options import AnyFunction, Args, Options, Until
-from fxhooks.tracing.plan import Plan
-from fxhooks.tracing.run import Replay
-from fxhooks.tracing.values.branching import Branch, Missed
+from fxhooks.tracing.plan import Branch, Plan, Replay
 
 _MATH = [each for name, each in vars(math).items() if name[0] != "_" and callable(each)]
-# The fields of `Options` that are the same in each trace of a model, and those of one call
+# The fields of `Options` that are the same in each trace of a model
 SETTINGS = ("method", "leaves", "hooked", "hookable", "auto_leaf", "autowrap", "like_stock")
-_INPUTS = ("example_args", "example_kwargs", "concrete_args", "optional_inputs")
 
 
 class Tracing(Protocol):
-    def trace_with(
-        self, model: nn.Module, replay: Replay, recipe: "Recipe", missed: Missed | None = None
-    ) -> fx.Graph: ...
+    def trace_with(self, model: nn.Module, replay: Replay, recipe: "Recipe", /) -> fx.Graph: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,13 +44,9 @@ class Recipe:
     like_stock: bool
     inputs: Mapping[str, Any] | None = None
 
-    def remembering(self, options: Options, model: nn.Module) -> "Recipe":
-        """This recipe, for the graph of the call that ``options`` describes."""
-        inputs = {name: getattr(options, name) for name in _INPUTS}
-        return dataclasses.replace(self, inputs=specs.specs_of(inputs, model))
-
-    def _options(self, **others: Any) -> Options:
-        return Options(**{name: getattr(self, name) for name in SETTINGS}, **others)
+    def _trace(self, model: nn.Module, plan: Plan, **options: Any) -> fx.Graph:
+        options |= {name: getattr(self, name) for name in SETTINGS}
+        return self.make_tracer().trace_with(model, Replay(Options(**options), plan), self)
 
     def trace(
         self,
@@ -66,8 +58,8 @@ class Recipe:
     ) -> fx.Graph:
         """A whole graph for a call that is waiting for one."""
         examples = {"example_args": tuple(args), "example_kwargs": dict(kwargs)}
-        options = self._options(**examples, is_inside_a_call=True, until=until)
-        return self.make_tracer().trace_with(model, Replay(options, Plan(scheduled=live)), self)
+        plan = Plan(scheduled=live)
+        return self._trace(model, plan, **examples, is_inside_a_call=True, until=until)
 
     def trace_for_leaving(
         self,
@@ -80,16 +72,11 @@ class Recipe:
         saved = getattr(provenance_or_blank(graph).recipe, "inputs", None)
         if saved is None:
             raise TraceError("The inputs of the trace could not be saved with its graph.")
-
-        def trace(fill: int) -> fx.Graph:
-            inputs = specs.examples_from(saved, model, fill)
-            options = self._options(**inputs, until=until, original=original, is_for_leaving=True)
-            return self.make_tracer().trace_with(model, Replay(options, Plan()), self)
-
-        try:
-            return trace(fill=0)  # valid as indices and labels
-        except TraceError:
-            return trace(fill=1)  # valid as lengths and counts
+        trace = partial(self._trace, model, until=until, original=original, is_for_leaving=True)
+        try:  # zeros are valid as indices and labels
+            return trace(Plan(), **specs.examples_from(saved, model, 0))
+        except TraceError:  # and ones as lengths and counts
+            return trace(Plan(), **specs.examples_from(saved, model, 1))
 
     def trace_on(
         self,
@@ -106,18 +93,16 @@ class Recipe:
         """
         replay = provenance_or_blank(graph).replay
         if nodes.is_shim(point) and nodes.SERIAL in point.meta:
-            branch = Branch(point.meta[nodes.SERIAL] + 1, at_shim=True)
+            branch = Branch(point.meta[nodes.SERIAL] + 1, at_guard=False)
         else:
-            branch = Branch(point.meta.get(nodes.BRANCH, -1), at_shim=False)
+            branch = Branch(point.meta.get(nodes.BRANCH, -1), at_guard=True)
         if not isinstance(replay, Replay) or branch.serial < 0:
             raise TraceError(f"No other graph of {type(model).__name__} can start at this point.")
-        again = Replay(
-            dataclasses.replace(replay.options, is_inside_a_call=True, until=until),
-            replay.plan.copy(start=branch.serial),
-            replay.answers,
-            (*(each for each in replay.branches if each < branch), branch),
-        )
-        return self.make_tracer().trace_with(model, again, self, Missed(graph, values))
+        options = dataclasses.replace(replay.options, is_inside_a_call=True, until=until)
+        branches = (*(each for each in replay.branches if each < branch), branch)
+        plan = replay.plan.copy(start=branch.serial)
+        again = Replay(options, plan, replay.answers, branches, graph.nodes, values)
+        return self.make_tracer().trace_with(model, again, self)
 
     def keeping_whole(self, paths: frozenset[str]) -> "Recipe":
         return dataclasses.replace(self, leaves=self.leaves | paths)

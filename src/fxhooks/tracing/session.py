@@ -5,8 +5,9 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable
+from itertools import chain
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, GeneratorType
-from typing import Any, Concatenate, NoReturn, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 from torch import nn
 
@@ -15,15 +16,16 @@ from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.tracing.cpython.functions import FunctionIndex
 from fxhooks.tracing.cpython.patching import Patcher
-from fxhooks.tracing.cpython.profile import Phase, Profiler
+from fxhooks.tracing.cpython.profile import PAUSED, Phase, Profiler
 from fxhooks.tracing.examples.log import Log
 from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.examples.watcher import Entry, Watcher
 from fxhooks.tracing.failures import Cause, Suspect, Untraceable
 from fxhooks.tracing.journal import Journal
 from fxhooks.tracing.ledger import Ledger
-from fxhooks.tracing.options import Options
-from fxhooks.tracing.plan import Plan
+from fxhooks.tracing.lines import Line, Lines
+from fxhooks.tracing.options import Args
+from fxhooks.tracing.plan import Replay
 from fxhooks.tracing.tree import Tree
 
 _HALVES = ("__enter__", "__exit__")
@@ -39,6 +41,7 @@ class OpenCall:
     stack: dict[str, tuple[str, type]]  # as in a node's nn_module_stack
     count: int = 0  # how often the module has been called before
     stack_trace: str = ""  # the model's lines that have led to this call
+    line: Line | None = None  # the last of those
     # It is the root, or a missed guard lay in it. Either way it cannot become a leaf.
     has_started_for_real: bool = False
     # How often each chain of source lines has made a node, for `nodes.Place`
@@ -51,7 +54,7 @@ class OpenCall:
     results: dict[int, list[object]] = dataclasses.field(default_factory=dict)
     given_away: list[object] = dataclasses.field(default_factory=list)  # to unseen code
     # Functions that the backward pass will call, with what their variables held when handed over
-    kept_closures: list[tuple[FunctionType, list[object]]] = dataclasses.field(default_factory=list)
+    kept_closures: list[tuple[FunctionType, Args]] = dataclasses.field(default_factory=list)
     # Running functions with a `try` that recovers, and the offsets that it covers
     recovering: dict[FrameType, list[range]] = dataclasses.field(default_factory=dict)
     # Kept here as well as raised, since the model may swallow the exception.
@@ -62,43 +65,37 @@ class OpenCall:
 
 
 class Session(Profiler):
-    """The state that all parts of a pass share: the phase, and the stack of open calls.
+    """The state that all parts of a pass share: the phase, the open calls, and the records.
 
     A failure is raised and also stored on the running call, so that the model cannot swallow it:
     ``flag`` only stores one, and ``fail`` raises it too.
 
     Attributes:
+        serial: the id of the next node. It grows, except where a replay skips to a logged id.
+        journal: the undo log. ``ledger`` has the assumptions, and ``log`` the answers of examples.
+        watcher: notices writes to Python state. ``shadows`` has the copies that real code runs on.
         calls: the open calls, the root first. ``call`` is the last of them, which is running.
         paths_that_pin_numbers: the modules in which ``int(size)`` gives a constant behind a guard.
         before_failing: is told the cause of each ``fail``, and may end the trace instead.
     """
 
-    def __init__(
-        self, root: nn.Module, options: Options, plan: Plan, answers: list[tuple[int, Any]] | None
-    ) -> None:
+    def __init__(self, root: nn.Module, replay: Replay) -> None:
         self.patcher = Patcher()
         super().__init__(self.patcher)
-        self.options, self.plan, self.auto_leaf = options, plan, options.auto_leaf
+        self.replay, self.options, self.plan = replay, replay.options, replay.plan
         self.functions = FunctionIndex()
+        self.lines = Lines()
         self.serial = 0
         self.journal = Journal()
         self.ledger = Ledger(self.journal)
-        self.log = Log(lambda: self.serial, answers)
-        self.tree = Tree(root, options.original)
+        self.log = Log(lambda: self.serial, replay.answers)
+        self.tree = Tree(root, self.options.original)
         self.watcher = Watcher(self.tree)
         self.shadows = Shadows(self.tree, self.watcher)
         self.paths_that_pin_numbers: set[str] = set()
         self.calls = [OpenCall(root, "", {}, has_started_for_real=True)]
         self.call = self.calls[0]
         self.before_failing: Callable[[Cause], None] = lambda cause: None
-
-    def open(self, call: OpenCall) -> None:
-        self.calls.append(call)
-        self.call = call
-
-    def close(self) -> None:
-        self.calls.pop()
-        self.call = self.calls[-1]
 
     @property
     def in_root(self) -> bool:
@@ -109,20 +106,9 @@ class Session(Profiler):
         """Whether the running module can still become a leaf."""
         return not (self.call.has_started_for_real or self.is_over)
 
-    def holds_blocks(self) -> bool:
-        """Whether the running module has more in it than layers, which a leaf would hide."""
-        inside = list(self.call.module.modules())[1:]
-        return any(not type(each).__module__.startswith("torch.nn") for each in inside)
-
     def has_a_helper_to_keep_whole(self) -> bool:
         """Whether a running function could be one node, and hide none of the module's layers."""
-        return self.auto_leaf and any(not each.has_module for each in self.suspects())
-
-    def is_in_library(self) -> bool:
-        """Whether one of PyTorch's functions in Python is running, and may be kept whole."""
-        is_torchs = origin_of(frames.running_frame().f_code.co_filename) is Origin.TORCH
-        found = self.suspects() if is_torchs and self.auto_leaf else []
-        return bool(found) and origin_of(found[0].code.co_filename) is Origin.TORCH
+        return self.options.auto_leaf and any(not each.has_module for each in self.suspects())
 
     def suspects(self, running: Iterable[FrameType] | None = None) -> list[Suspect]:
         """The running functions that could each be one node, innermost first.
@@ -159,8 +145,8 @@ class Session(Profiler):
         own = vars(module).keys() | nn_internals.buffer_table(module).keys()
         if own.isdisjoint(bytecode.scan(code).stored):
             return False
-        members = nn_internals.child_table(module).keys() | _names_added_by(type(module))
-        return members.isdisjoint(code.co_names)
+        classes = (vars(base) for base in type(module).__mro__ if base not in nn.Module.__mro__)
+        return set(code.co_names).isdisjoint(chain(nn_internals.child_table(module), *classes))
 
     def watch(self, entries: Iterable[Entry]) -> None:
         """Note state that the running call reads. If that changes, the call cannot be recorded."""
@@ -173,9 +159,11 @@ class Session(Profiler):
         if isinstance(callee, BuiltinFunctionType):
             self.quietly(self.listener.on_builtin, frames.running_frame(), callee, Phase.EVALUATING)
 
-    def failure(self, cause: Cause, reason: str) -> Untraceable:
+    def failure(
+        self, cause: Cause, reason: str, running: Iterable[FrameType] | None = None
+    ) -> Untraceable:
         failure = self.quietly(Untraceable, cause, reason)
-        failure.suspects = self.quietly(self.suspects)
+        failure.suspects = self.quietly(self.suspects, running)
         return failure
 
     def blame(self, failure: Untraceable) -> Untraceable:
@@ -196,28 +184,28 @@ class Session(Profiler):
         raise self.flag(cause, reason, **remedies)
 
 
-def _names_added_by(cls: type) -> set[str]:
-    """The names that a class of modules adds to those of ``nn.Module``."""
-    return {name for base in cls.__mro__ if base not in nn.Module.__mro__ for name in vars(base)}
+class Part:
+    """A part of the tracer, with the state that all parts share at hand."""
+
+    def __init__(self, session: Session) -> None:
+        self.session, self.options, self.plan = session, session.options, session.plan
+        self.journal, self.ledger, self.log = session.journal, session.ledger, session.log
+        self.tree, self.watcher, self.shadows = session.tree, session.watcher, session.shadows
 
 
-class _Part(Protocol):
-    session: Session
-
-
-Part = TypeVar("Part", bound=_Part)
+Owner = TypeVar("Owner", bound=Part)
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
 def paused(
-    method: Callable[Concatenate[Part, Parameters], Result],
-) -> Callable[Concatenate[Part, Parameters], Result]:
+    method: Callable[Concatenate[Owner, Parameters], Result],
+) -> Callable[Concatenate[Owner, Parameters], Result]:
     """Decorate a method that the model's code calls, so that it runs in ``Phase.PAUSED``."""
 
     @functools.wraps(method)
-    def wrapper(self: Part, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        previous = self.session.switch(Phase.PAUSED)
+    def wrapper(self: Owner, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        previous = self.session.switch(PAUSED)
         try:
             return method(self, *args, **kwargs)
         finally:

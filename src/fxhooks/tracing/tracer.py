@@ -5,7 +5,7 @@ import math
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import MethodType, ModuleType
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import fx, nn
@@ -16,23 +16,29 @@ from fxhooks.compat import nn_internals
 from fxhooks.compat.tracing import out_of_the_callers_sight
 from fxhooks.errors import TraceError, describe_path
 from fxhooks.ir import effects
-from fxhooks.ir.provenance import Provenance, provenance_of
+from fxhooks.ir.provenance import provenance_of
 from fxhooks.objects.copies import without_own_forwards
 from fxhooks.objects.nesting import as_arguments
 from fxhooks.objects.selection import Selector, flatten, select
+from fxhooks.tracing.examples import specs
 from fxhooks.tracing.examples.log import Diverged
+from fxhooks.tracing.examples.sandbox import CannotTry
 from fxhooks.tracing.examples.shadows import copy_in_mode, is_parallel
-from fxhooks.tracing.examples.watcher import CannotTry
 from fxhooks.tracing.failures import Cause, NeedsExamples, NeedsOneCall, Untraceable
 from fxhooks.tracing.modules.own_hooks import OwnHooks
 from fxhooks.tracing.options import AnyFunction, Args, Concrete, Kwargs, Options
-from fxhooks.tracing.plan import Plan
+from fxhooks.tracing.plan import Plan, Replay
 from fxhooks.tracing.recipe import SETTINGS, Recipe
-from fxhooks.tracing.run import Replay, Trace
-from fxhooks.tracing.values.branching import Missed
-from fxhooks.tracing.values.builder import MAX_NODES, TooLarge
+from fxhooks.tracing.run import Trace
+from fxhooks.tracing.values.builder import TooLarge
 
 _MAX_PASSES = 24
+# What ends a trace for good. The fields are the name of the model's class, and the error.
+_ENDINGS = {
+    CannotTry: "Cannot trace {} without advancing an iterator of its own.",
+    Diverged: "{} did not take the same steps when run again.",
+    TooLarge: "Cannot trace {}: {}. Keep the module that loops there whole, with leaf_modules=.",
+}
 
 
 class Function(nn.Module):
@@ -50,11 +56,10 @@ def method_of(root: object) -> str | None:
     return root.__name__ if getattr(root.__self__, root.__name__, None) == root else None
 
 
-def model_of(root: object) -> nn.Module:
+def model_of(root: Any) -> nn.Module:
     """The module to trace for what the user has passed."""
-    if method_of(root) is not None:
-        root = root.__self__  # type: ignore[attr-defined]
-    if _is_traced(root) and MODEL in vars(root) and not cast(Any, root).is_edited():
+    root = root if method_of(root) is None else root.__self__
+    if _is_traced(root) and MODEL in vars(root) and not root.is_edited():
         return vars(root)[MODEL]
     if _is_traced(root):
         raise TraceError(
@@ -155,14 +160,13 @@ class HookTracer(fx.Tracer):
         _require("concrete_args", concrete_args, Mapping | tuple | None, wanted)
         self._refuse_ignored_overrides()
         model = self.root = model_of(root)
-        hooked, own = [], OwnHooks(model)
-        if self._hooked == "leaf":
-            hooked = [path for path, each in model.named_modules() if path and own.has_others(each)]
+        modules = dict(model.named_modules()) if self._hooked == "leaf" else {}
+        has_others = OwnHooks(modules.values()).has_others
         options = dataclasses.replace(
             self._options,
             concrete_args=concrete_args,
             leaves=_paths(model, "leaf_modules", self._leaf_modules),
-            hooked=frozenset(hooked),
+            hooked=frozenset(path for path, each in modules.items() if path and has_others(each)),
             hookable=None if self._hookable is None else _paths(model, "hookable", self._hookable),
             method=method_of(root) or self.traced_func_name,
         )
@@ -171,38 +175,38 @@ class HookTracer(fx.Tracer):
         return self.trace_with(model, Replay(options, Plan()), self.recipe)
 
     @out_of_the_callers_sight()
-    def trace_with(
-        self, model: nn.Module, replay: Replay, recipe: Recipe, missed: Missed | None = None
-    ) -> fx.Graph:
+    def trace_with(self, model: nn.Module, replay: Replay, recipe: Recipe) -> fx.Graph:
         """Pass over the model until a pass adds nothing to the plan. This is not for users.
 
         A child that fails is tried again within a pass. The root cannot be, so its failure ends
         the pass, and the next starts with an empty graph: see ``modules/attempts.py``.
         """
-        self.root, name, plan = model, type(model).__name__, replay.plan
-        self._lacked_values = False
+        self.root, name, options, plan = model, type(model).__name__, replay.options, replay.plan
+        lacked_values = False
         for _ in range(_MAX_PASSES):
-            learned = plan.size()
+            # The model's own node hooks are no part of its code. No graph fits while it has any.
+            root = without_own_forwards(model)
+            if root is not model and options.original is None:
+                options.original = model
+            learned, self.graph = plan.size(), fx.Graph()
+            trace = self._trace = Trace(self, root, replay)
+            trace.operands.asks_the_tracer = type(self).create_arg is not HookTracer.create_arg
             try:
-                known = self._pass(replay, missed)
+                known = trace.record()
             except Untraceable as failure:
+                is_blind = trace.recorder.evaluator.has_skipped or not options.has_examples
+                lacked_values |= is_blind and failure.cause is Cause.NO_EXAMPLES
                 if plan.size() == learned:
-                    replay = self._after_failure(failure, replay)
+                    self._after_failure(failure, replay, lacked_values)
                 continue
-            except CannotTry:
-                raise TraceError(
-                    f"Cannot trace {name} without advancing an iterator of its own."
-                ) from None
-            except Diverged:
-                raise TraceError(f"{name} did not take the same steps when run again.") from None
-            except TooLarge as error:
-                raise TraceError(
-                    f"Cannot trace {name}: it makes more than {MAX_NODES:,} nodes, at {error}. "
-                    "Keep the module that loops there whole, with leaf_modules=."
-                ) from None
+            except (CannotTry, Diverged, TooLarge) as error:
+                raise TraceError(_ENDINGS[type(error)].format(name, error)) from None
+            finally:
+                self._trace = None
             if plan.size() == learned:
-                if missed is None:
-                    recipe = recipe.remembering(replay.options, model)
+                if not replay.branches:
+                    inputs = specs.specs_of(options.inputs, model)
+                    recipe = dataclasses.replace(recipe, inputs=inputs)
                 codegen = HookCodeGen(dataclasses.replace(known, recipe=recipe))
                 codegen.model = weakref.ref(model)
                 self.graph.set_codegen(codegen)
@@ -212,26 +216,8 @@ class HookTracer(fx.Tracer):
             "a graph cannot hold. Move that code into a child module, or wrap the model."
         )
 
-    def _pass(self, replay: Replay, missed: Missed | None) -> Provenance:
-        self.graph = fx.Graph()
-        # The model's own node hooks are no part of its code. No graph fits while it has any.
-        root = without_own_forwards(self.root)
-        if root is not self.root and replay.options.original is None:
-            options = dataclasses.replace(replay.options, original=self.root)
-            replay = dataclasses.replace(replay, options=options)
-        self._trace = Trace(self, root, replay, missed)
-        self._trace.operands.asks_the_tracer = type(self).create_arg is not HookTracer.create_arg
-        try:
-            return self._trace.record()
-        except Untraceable as failure:
-            is_blind = self._trace.evaluator.has_skipped or not replay.options.has_examples
-            self._lacked_values |= is_blind and failure.cause is Cause.NO_EXAMPLES
-            raise
-        finally:
-            self._trace = None
-
-    def _after_failure(self, failure: Untraceable, replay: Replay) -> Replay:
-        """The settings for another pass, after one that failed and added nothing to the plan.
+    def _after_failure(self, failure: Untraceable, replay: Replay, lacked_values: bool) -> None:
+        """Change the settings for another pass, after one that failed and learned nothing.
 
         Raises:
             NeedsExamples: no pass can succeed now, but the traced module can wait for a call.
@@ -242,13 +228,13 @@ class HookTracer(fx.Tracer):
         may_need_autograd = fails_on_examples or isinstance(failure.raised, RuntimeError)
         if may_need_autograd and not replay.plan.keeps_autograd:
             replay.plan.keeps_autograd = True
-            return replay
+            return
         is_helped = nn_internals.has_global_hooks() or any(map(_is_helped, self.root.modules()))
         # A call that is half done cannot fall back. Its graph will raise the error, as eager would.
         if fails_on_examples and (is_helped or replay.branches) and not options.ignores_errors:
-            lenient = dataclasses.replace(options, ignores_errors=True)
-            return dataclasses.replace(replay, options=lenient)
-        may_help = self._lacked_values or (failure.examples_may_help and not options.has_examples)
+            options.ignores_errors = True
+            return
+        may_help = lacked_values or (failure.examples_may_help and not options.has_examples)
         misses_hooks = failure.examples_may_help and is_helped  # it may read what they store
         is_wrapped = "forward" in vars(self.root) and not isinstance(self.root, Function)
         needs_own_forward = failure.needs_own_forward or is_wrapped  # as it is for offloading
@@ -270,36 +256,29 @@ class HookTracer(fx.Tracer):
         return self._trace
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return (
-            effects.is_standard_layer(m) or self._leaf_reason(m, module_qualified_name) is not None
-        )
+        return effects.is_standard_layer(m) or bool(self._leaf_reason(m, module_qualified_name))
 
     def _leaf_reason(self, module: nn.Module, path: str) -> str | None:
         """Why a module is called whole, as ``explain`` words it; ``None`` to trace through it."""
-        trace = self._trace
-        if trace is not None and id(module) in trace.chosen_leaves:
-            return "it is in leaf_modules"
-        if trace is not None and path in trace.calls.failures:
-            return trace.calls.failures[path]
-        if isinstance(module, torch.jit.ScriptModule):
-            return "it is compiled by TorchScript"
-        if is_parallel(module):
-            return "it works with other processes or devices"
-        if _is_traced(module):
-            return "it is already traced by fxhooks"
-        if nn_internals.COMPILED_CALL in vars(module):
-            return "its compile method has been called"
-        if nn_internals.overrides_the_call(module):
-            return "its class runs hooks in a way of its own"
-        forward = vars(module).get("forward")
-        is_own_method = trace and trace.tree.path_of(getattr(forward, "__self__", None)) == path
-        if forward is not None and not (trace and trace.options.like_stock and is_own_method):
-            return "it has a forward set on the instance"
+        trace, forward = self._trace, vars(module).get("forward")
         if trace is None:
             is_hooked = self._hooked == "leaf" and nn_internals.has_hooks(module)
+        elif path in trace.calls.leaves:
+            return trace.calls.leaves[path]
         else:
             is_hooked = path in trace.options.hooked
-        return "it had hooks when it was traced" if is_hooked else None
+            is_own_method = trace.tree.path_of(getattr(forward, "__self__", None)) == path
+            forward = None if trace.options.like_stock and is_own_method else forward
+        reasons = {
+            "it is compiled by TorchScript": isinstance(module, torch.jit.ScriptModule),
+            "it works with other processes or devices": is_parallel(module),
+            "it is already traced by fxhooks": _is_traced(module),
+            "its compile method has been called": nn_internals.COMPILED_CALL in vars(module),
+            "its class runs hooks in a way of its own": nn_internals.overrides_the_call(module),
+            "it has a forward set on the instance": forward is not None,
+            "it had hooks when it was traced": is_hooked,
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
 
     def path_of_module(self, mod: nn.Module) -> str:
         path = self._trace.tree.path_of(mod) if self._trace else None
@@ -310,16 +289,15 @@ class HookTracer(fx.Tracer):
         # A graph serves any module at a leaf's path, so a replay may find another one there.
         if not self._running.log.ask(lambda: self.is_leaf_module(m, path)):
             return calls.trace_through(m, path, forward, args, kwargs)
-        if effects.is_standard_layer(m):
-            return calls.leaf(m, path, args, kwargs, None)
-        reason = self._leaf_reason(m, path) or "is_leaf_module says so"
+        is_layer = effects.is_standard_layer(m)
+        reason = "" if is_layer else self._leaf_reason(m, path) or "is_leaf_module says so"
         return calls.leaf(m, path, args, kwargs, reason)
 
     def to_bool(self, obj: Any) -> bool:
         return bool(obj.fx_recording.decisions.truth(obj))
 
     def iter(self, obj: Any) -> Iterator[Any]:
-        return obj.fx_recording.decisions.iterate(obj)
+        return obj.fx_recording.decisions.elements(obj)
 
     def keys(self, obj: Any) -> Any:
         return obj.fx_recording.decisions.keys(obj)
@@ -353,9 +331,10 @@ class HookTracer(fx.Tracer):
     ) -> fx.Node:
         if self.check_mutable_operations and target not in (list, dict, getattr):
             return super().create_node(kind, target, args, kwargs, name, type_expr)
-        # Graph.create_node searches its arguments for SymInts, which is most of its cost.
-        if name is None and isinstance(target, str) and target.islower():
-            name = target.strip("_") if kind == "call_method" and target[:2] == "__" else target
+        # Graph.create_node spends most of its time on making a name, and on looking for SymInts.
+        label = target if isinstance(target, str) else getattr(target, "__name__", "")
+        if name is None and label.islower():
+            name = label[2:-2] if label[:2] == label[-2:] == "__" else label
         node = self.graph.create_node(kind, target, None, None, name, type_expr)
         if args:
             node.args = args

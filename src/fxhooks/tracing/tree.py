@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from fxhooks.compat.nn_internals import buffer_table, child_table, parameter_table
+from fxhooks.compat.nn_internals import buffer_table, parameter_table
 from fxhooks.errors import TraceError, describe_path
 from fxhooks.objects.patterns import find_module
-from fxhooks.objects.selection import first_lazy_path, join
+from fxhooks.objects.selection import first_lazy_path
 
 
 class Tree:
@@ -26,25 +26,16 @@ class Tree:
                 "weights yet. Call the model once, then trace it."
             )
         self.root = root
-        self.modules: dict[str, nn.Module] = {}
-        self.paths: dict[int, str] = {}
-        self._add("", root)
-        if original is not None:
-            self.paths.update({id(each): path for path, each in original.named_modules()})
-
-    def _add(self, path: str, module: nn.Module) -> None:
-        self.modules[path] = module
-        self.paths[id(module)] = path
-        for name, child in child_table(module).items():
-            if child is not None and id(child) not in self.paths:
-                self._add(join(path, name), child)
+        self.modules = dict(root.named_modules())
+        named = (*self.modules.items(), *(() if original is None else original.named_modules()))
+        self.paths = {id(module): path for path, module in named}
 
     def path_of(self, module: object) -> str | None:
         return self.paths.get(id(module))
 
-    def ids_at(self, paths: Iterable[str]) -> set[int]:
-        """The ids of the modules at these paths, which may be aliases."""
-        return {id(find_module(self.root, path)) for path in paths}
+    def first_paths(self, paths: Iterable[str]) -> set[str | None]:
+        """Those of the modules at ``paths``, which may be aliases."""
+        return {self.path_of(find_module(self.root, path)) for path in paths}
 
     @functools.cached_property
     def tensors(self) -> dict[int, tuple[str, str, torch.Tensor]]:

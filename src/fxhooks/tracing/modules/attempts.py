@@ -36,53 +36,121 @@ import contextvars
 import copy
 import traceback
 from collections.abc import Callable
+from functools import partial
+from types import FunctionType
 
 import torch
 
 from fxhooks.errors import GuardError
 from fxhooks.ir import nodes
-from fxhooks.ir.nodes import Constant
 from fxhooks.objects import structures
 from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.frames import Origin
-from fxhooks.tracing.examples.watcher import Watcher
+from fxhooks.tracing.cpython.patching import COPIES
+from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.failures import Cause, Untraceable
-from fxhooks.tracing.modules.whole_functions import WholeFunctions
+from fxhooks.tracing.modules.writes import Writes
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
 from fxhooks.tracing.session import OpenCall
-from fxhooks.tracing.values.containers import Containers
-from fxhooks.tracing.values.decisions import Decisions
 from fxhooks.tracing.values.proxies import Value
+from fxhooks.tracing.values.recorder import RecorderClient
+
+# Where the module cannot be a leaf, a guard or a later trace handles these, and hides no layers.
+_DECISIONS = (Cause.DATA, Cause.NO_EXAMPLES, Cause.VARIES, Cause.RAISES)
 
 
-class Attempts:
+class WholeFunctions(RecorderClient):
+    """Chooses the functions to keep whole, and records each call of one as a single node.
+
+    A failure lists the functions that were running, innermost first. Each attempt blames the first
+    that has not been blamed, so the unit that is kept whole grows until the trace succeeds. For a
+    child the choice holds under that module's path. For the root it goes into the plan, since the
+    root can only be tried again by another pass.
+    """
+
+    def __init__(self, writes: Writes) -> None:
+        super().__init__(writes.recorder)
+        self.writes = writes
+        self._reasons: dict[tuple[str, FunctionType], str] = {}  # by the path of the caller
+        self._caught: set[FunctionType] = set()
+
+    def blame_a_function(self, failure: Untraceable) -> bool:
+        """Keep whole the innermost suspect that is still traced through; say if there was one."""
+        call = self.session.call
+        if failure.may_be_due_to_a_proxy and self.plan.note_read(self.plan.labels):
+            return False  # code in C may have turned away a proxy for a string
+        if failure.cause in (Cause.FAILS_ON_EXAMPLES, Cause.SETTING) or not self.options.auto_leaf:
+            return False
+        for code, has_module in failure.suspects:
+            if call.has_started_for_real and has_module and failure.cause in _DECISIONS:
+                return False
+            for function in self.session.functions.with_code(code):
+                if function in COPIES:
+                    continue
+                if call.has_started_for_real and function not in self.plan.whole:
+                    self.plan.whole[function] = self.plan.start, str(failure)
+                    return True
+                if not call.has_started_for_real and (call.path, function) not in self._reasons:
+                    self._reasons[call.path, function] = str(failure)
+                    self.catch(function)
+                    return True
+        return False
+
+    def catch(self, function: FunctionType) -> None:
+        """Have each call of ``function`` ask whether it is kept whole there."""
+        if function not in self._caught:
+            self._caught.add(function)
+            make = self.recorder.substitutes.make
+            self.session.patcher.redirect(
+                function, lambda body: make(body, partial(self._call, function, body))
+            )
+
+    def _call(
+        self, function: FunctionType, body: FunctionType, /, *args: object, **kwargs: object
+    ) -> object:
+        call, name = self.session.call, function.__name__
+        since, reason = self.plan.whole.get(function, (0, None))
+        if not (reason and call.has_started_for_real and since <= self.session.serial):
+            reason = self._reasons.get((call.path, function))
+        if reason is None:
+            return self.session.run(Phase.TRACING, body, *args, **kwargs)
+        self._expect_writes(bytecode.scan(body.__code__), args)
+        self.ledger.note_function(function.__qualname__, reason)
+        owner = self.tree.path_of(args[0]) if args else None
+        is_method = owner is not None and getattr(type(args[0]), name, None) is function
+        if is_method and owner and owner != call.path:
+            self.ledger.note_leaf(owner, f"its method `{name}` is called whole, because {reason}")
+        if is_method and not hasattr(torch.Tensor, name):
+            return self.recorder.record("call_method", name, args, kwargs, unseen=True)
+        result = self.recorder.call_whole(function, name, args, kwargs)
+        return None if name == "__init__" else result
+
+    def _expect_writes(self, scan: bytecode.Scan, args: Args) -> None:
+        """A run on the examples does not show all that the function may do to its arguments."""
+        for each in args:
+            if (path := self.tree.path_of(each)) is not None:
+                for name in sorted(scan.stored & vars(self.tree.modules[path]).keys()):
+                    self.writes.note_change((path, name))
+            elif scan.stores_anywhere and isinstance(each, list | dict):
+                self.watcher.expect_write(each)
+
+
+class Attempts(RecorderClient):
     """Runs the code of each module's call, and decides what follows if that cannot be recorded.
 
     When ``attempt`` returns a failure, the graph, the assumptions and the containers that the call
     was given are as they were before it. Only the ids of its nodes are used up.
 
-    Attributes:
-        is_inside_a_call: whether a real call waits for this graph. An error that the model raises
-            on purpose is then the call's result, and ends the graph with a node that raises it.
+    Inside a real call, an error that the model raises on purpose is no failure. It is the call's
+    result, and ends the graph with a node that raises it.
     """
 
-    def __init__(
-        self,
-        decisions: Decisions,
-        containers: Containers,
-        whole: WholeFunctions,
-        watcher: Watcher,
-        is_inside_a_call: bool,
-    ) -> None:
-        self.session = decisions.session
-        self.journal = decisions.builder.journal
-        self.decisions = decisions
-        self.containers = containers
-        self.whole = whole
-        self.watcher = watcher
-        self.is_inside_a_call = is_inside_a_call
-        self._raised: Exception | None = None
-        self._has_ended = False
+    def __init__(self, writes: Writes) -> None:
+        super().__init__(writes.recorder)
+        self.whole = WholeFunctions(writes)
+        if self.options.is_inside_a_call:
+            self.session.before_failing = self._wait_for_the_value
+        self._is_raising = False  # such an error is on its way to the root
 
     def attempt(
         self, open_call: Callable[[], OpenCall], body: AnyFunction, args: Args, kwargs: Kwargs
@@ -94,20 +162,21 @@ class Attempts:
         caller = self.session.call
         while True:
             mark = self.begin(args, kwargs)
-            call = open_call()
-            self.session.open(call)
+            call = self.session.call = open_call()
+            self.session.calls.append(call)
             try:
                 return self.run(body, args, kwargs)
             except Untraceable as failure:
-                if call.has_started_for_real or not self.session.auto_leaf:
+                if call.has_started_for_real or not self.options.auto_leaf:
                     caller.failure = failure
                     raise
                 self.take_back(mark)
-                self.decisions.ledger.has_guessed |= failure.cause is Cause.NO_EXAMPLES
+                self.ledger.has_guessed |= failure.cause is Cause.NO_EXAMPLES
                 if not (self._pin_numbers(failure) or self.whole.blame_a_function(failure)):
                     return failure.with_traceback(None)
             finally:
-                self.session.close()
+                self.session.calls.pop()
+                self.session.call = caller
                 caller.containers.update(call.containers)
 
     def _pin_numbers(self, failure: Untraceable) -> bool:
@@ -122,38 +191,37 @@ class Attempts:
         pinned.add(call.path)
         return True
 
-    def wait_for_the_value(self, cause: Cause) -> None:
+    def _wait_for_the_value(self, cause: Cause) -> None:
         """End the graph at a decision by a value that the examples could not give.
 
         That is the result of a custom operator, say, or of a layer whose weights are sharded. The
         last guard always misses, so each call carries on from there with its real values.
         """
-        builder, session = self.decisions.builder, self.session
-        is_stuck = not (session.can_keep_whole or session.has_a_helper_to_keep_whole())
-        has_waited = self.whole.plan.start == builder.serial
-        if cause is not Cause.NO_EXAMPLES or not is_stuck or has_waited or session.is_over:
+        builder, session, plan = self.builder, self.session, self.plan
+        if cause is not Cause.NO_EXAMPLES or plan.start == session.serial or session.is_over:
+            return  # in the second case, the call's own values are there already
+        if session.can_keep_whole or session.has_a_helper_to_keep_whole():
             return
         builder.stop_if_finished()
         self._refuse_changed_state(contextvars.Context())
-        plan = session.plan
         if any(call.failure for call in session.calls) or (plan.pins_numbers and not plan.start):
             return  # the trace has failed here or further on, so a call could not be finished
         never = builder.helper(bool)
         guard = self.decisions.require(never, "a value is known that the trace lacked")
         if guard.meta[nodes.BRANCH] == never.meta[nodes.SERIAL]:  # a continuation can start here
-            builder.helper(structures.throw, builder.helper(Constant(GuardError("No graph."))))
+            builder.helper(structures.throw, builder.constant(GuardError("No graph.")))
             builder.stop()
 
     def begin(self, args: Args, kwargs: Kwargs) -> int:
         """Mark the journal, and have a rollback restore the grad mode and the given containers."""
-        mark, grad_mode = self.journal.mark(), torch.is_grad_enabled()
-        self.journal.on_rollback(lambda: torch.set_grad_enabled(grad_mode))
-        self.journal.on_rollback(self.containers.save([*args, *kwargs.values()]))
+        mark = self.journal.mark()
+        self.journal.on_rollback(partial(torch.set_grad_enabled, torch.is_grad_enabled()))
+        for each in self.containers.mutable_in([*args, *kwargs.values()]):
+            self.journal.on_rollback(partial(structures.refill, each, *structures.parts(each)))
         return mark
 
     def take_back(self, mark: int) -> None:
         self.decisions.tentative.clear()
-        self.session.forget_unwound_frames()
         self.journal.roll_back(mark)
 
     def run(self, body: AnyFunction, args: Args, kwargs: Kwargs) -> object:
@@ -167,21 +235,19 @@ class Attempts:
         try:
             result = context.run(frames.module_boundary, body, args, kwargs)
             self.decisions.settle()
-        except Untraceable as error:
-            self.decisions.builder.stop_if_finished()
-            call.failure = call.failure or error
-        except Exception as error:
-            self.decisions.builder.stop_if_finished()  # an error after the last feature is no fault
-            if call.failure is None and self._is_the_calls_own_end(error):
-                self._raised = error
-                if not self.session.in_root:
-                    raise
-                self._end_with(error)
-            elif call.failure is None:
-                call.failure = self._failure_for(error)
-            if call.failure is not None:
+        except (Untraceable, Exception) as error:
+            self.builder.stop_if_finished()  # an error after the last feature is no fault
+            if isinstance(error, Untraceable):
+                call.failure = call.failure or error
+            elif call.failure or not self._is_the_calls_own_end(error):
+                call.failure = call.failure or self._failure_for(error)
                 call.failure.__cause__ = call.failure.__cause__ or error
-        if self._raised is not None and call.failure is None and not self._has_ended:
+            elif self.session.in_root:
+                self._end_with(error)
+            else:
+                self._is_raising = True
+                raise
+        if self._is_raising and call.failure is None:
             call.failure = Untraceable(Cause.UNSUPPORTED, "it catches an error of a child's")
         self._refuse_changed_state(context)
         if call.failure is None:
@@ -194,7 +260,7 @@ class Attempts:
 
     def _is_the_calls_own_end(self, error: Exception) -> bool:
         """Whether the model raises on purpose, in a call that has to be answered."""
-        if not (self.is_inside_a_call and self.session.call.has_started_for_real):
+        if not (self.options.is_inside_a_call and self.session.call.has_started_for_real):
             return False
         frame, offset = frames.origin_of_error(error)
         is_meant = bytecode.scan(frame.f_code).step_at(offset).name == "RAISE_VARARGS"
@@ -203,11 +269,10 @@ class Attempts:
         return is_meant and is_sure and frames.is_the_models(frame) and not has_proxies
 
     def _end_with(self, error: Exception) -> None:
-        builder = self.decisions.builder
-        self.containers.operands.flush()
-        builder.helper(structures.throw, builder.helper(Constant(copy.copy(error))))
-        builder.add("output", "output", (None,))
-        self._has_ended = True
+        self.operands.flush()
+        self.builder.helper(structures.throw, self.builder.constant(copy.copy(error)))
+        self.builder.add("output", "output", (None,))
+        self._is_raising = False
 
     def _failure_for(self, error: Exception) -> Untraceable:
         for each in self.decisions.tentative:  # the model may have stumbled over a made-up text
@@ -225,25 +290,30 @@ class Attempts:
         watched = list(call.watched.values())
         written = [index for index, (entry, _) in enumerate(watched) if entry.settle()]
         # A leaf may have done the writing, and a repeated trace runs no leaves.
-        index = self.decisions.log.ask(lambda: written[0] if written else None)
-        where = frames.definition_of(getattr(type(call.module), "forward", None))
-        if call.failure is None and index is not None:
+        index = self.log.ask(lambda: written[0] if written else None)
+        left_set = [each.name for each, value in context.items() if value is not each.get(context)]
+        if call.failure is not None:
+            return
+        if index is not None:
             entry, suspects = watched[min(index, len(watched) - 1)]
             reason = f"it depends on {entry.name}, which is Python state that forward changes"
-            call.failure = Untraceable(Cause.STATE, reason, where)
-            call.failure.suspects, call.failure.attribute = suspects, entry.attribute
-            call.failure.opaque = entry.holder
-        if call.failure is None and self.containers.has_a_closure_changed():
+            failure = self._blame_forward(Cause.STATE, reason)
+            failure.suspects = suspects
+            failure.attribute, failure.opaque = entry.attribute, entry.holder
+        elif self.containers.has_a_closure_changed():
             reason = "it assigns to a variable that a function for the backward pass still reads"
-            call.failure = Untraceable(Cause.UNSUPPORTED, reason, where)
-        for variable, value in context.items():
-            if call.failure is None and value is not variable.get(context):
-                reason = f"it leaves the context variable {variable.name!r} changed"
-                call.failure = Untraceable(Cause.SETTING, reason, where)
+            self._blame_forward(Cause.UNSUPPORTED, reason)
+        elif left_set:
+            reason = f"it leaves the context variable {left_set[0]!r} changed"
+            self._blame_forward(Cause.SETTING, reason)
+
+    def _blame_forward(self, cause: Cause, reason: str) -> Untraceable:
+        where = frames.definition_of(getattr(type(self.session.call.module), "forward", None))
+        return self.session.blame(Untraceable(cause, reason, where))
 
     def _learn(self, failure: Untraceable) -> None:
         """Add a remedy to the plan, since the running module cannot be rolled back."""
-        plan = self.whole.plan
+        plan = self.plan
         if self.session.in_root and not plan.start and self._pin_numbers(failure):
             plan.pins_numbers = True
             return

@@ -1,10 +1,8 @@
 """What the model's code gets when it reads an attribute of a module, and what that assumes."""
 
-import functools
 import sys
-import types
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NoReturn
 
 import torch
@@ -14,32 +12,30 @@ from fxhooks.assumptions import facts
 from fxhooks.compat.nn_internals import CHILDREN, HOOK_STATE, MEMBER_TABLES
 from fxhooks.ir import nodes
 from fxhooks.objects import patterns, structures
-from fxhooks.objects.patterns import MISSING
+from fxhooks.objects.patterns import MISSING, Pattern
 from fxhooks.objects.selection import join
 from fxhooks.tracing.catching.functions import CACHED, Functions, is_autograd_apply
 from fxhooks.tracing.catching.surroundings import Surroundings
 from fxhooks.tracing.catching.variables import Reach
 from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.frames import Origin
-from fxhooks.tracing.cpython.patching import Patcher
-from fxhooks.tracing.cpython.profile import Phase
+from fxhooks.tracing.cpython.profile import EVALUATING, PAUSED, TRACING
 from fxhooks.tracing.examples.log import sketch
-from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.examples.watcher import ModuleAttribute
 from fxhooks.tracing.failures import Cause
-from fxhooks.tracing.ledger import Ledger
 from fxhooks.tracing.modules.writes import UNCHANGED, Writes
+from fxhooks.tracing.options import AnyFunction
 from fxhooks.tracing.session import paused
 from fxhooks.tracing.tables import AttributeTable, LargeTable, MemberTable
 from fxhooks.tracing.values.knowledge import UNKNOWN, Knowledge
 from fxhooks.tracing.values.proxies import Value
-from fxhooks.tracing.values.recorder import Recorder
+from fxhooks.tracing.values.recorder import RecorderClient
 
 _LARGE = 64  # entries of a dict
 _ASK_PYTHON = object()  # the attribute is a method or a property, whose code is traced in turn
 
 
-class Attributes:
+class Attributes(RecorderClient):
     """Patches attribute access on ``nn.Module`` for one pass. The model itself is never changed.
 
     While the model's code runs on proxies, a read of a tensor becomes a ``get_attr`` node, a read
@@ -48,168 +44,129 @@ class Attributes:
     shadow. In the tracer's own code and in other threads, the patches pass through.
     """
 
-    def __init__(
-        self,
-        recorder: Recorder,
-        writes: Writes,
-        functions: Functions,
-        surroundings: Surroundings,
-        shadows: Shadows,
-        ledger: Ledger,
-    ) -> None:
-        self.session = recorder.session
-        self.builder = recorder.builder
-        self.operands = recorder.operands
-        self.tree = shadows.tree
-        self.watcher = shadows.watcher
-        self.recorder = recorder
-        self.writes = writes
-        self.functions = functions
-        self.surroundings = surroundings
-        self.shadows = shadows
-        self.ledger = ledger
-        self._described: dict[int, tuple[object, object, patterns.Pattern | None, Reach]] = {}
+    def __init__(self, writes: Writes, functions: Functions, surroundings: Surroundings) -> None:
+        super().__init__(writes.recorder)
+        self.writes, self.functions, self.surroundings = writes, functions, surroundings
+        self._described: dict[int, tuple[object, object, Pattern, Reach]] = {}
         self._named: dict[int, bool] = {}
 
-    def install(self, patcher: Patcher) -> None:
-        session, shadows = self.session, self.shadows
-        get, fall_back = object.__getattribute__, nn.Module.__getattr__
+    def install(self) -> None:
+        session, shadows, get = self.session, self.shadows, object.__getattribute__
 
         def getattribute(module: nn.Module, name: str) -> object:
-            if session.phase is Phase.PAUSED:
-                return get(module, name)
+            phase = session.phase if session.phase is PAUSED else session.current_phase()
             if name == "__class__":
-                self._on_class_read(module, sys._getframe(1))
-                return get(module, name)
+                if phase is TRACING and name in sys._getframe(1).f_code.co_names:
+                    session.quietly(self._assume_class, module)
+                    session.quietly(self.surroundings.variables.use_class, type(module))
+            elif phase is EVALUATING and shadows.is_real(module):
+                module = session.quietly(shadows.of, module)
+            elif phase is TRACING and shadows.is_real(module):
+                value = self._read(module, name)
+                return get(module, name) if value is _ASK_PYTHON else value
+            return get(module, name)
+
+        def fall_back(original: AnyFunction, module: nn.Module, name: str) -> object:
+            if session.current_phase() is not TRACING or not shadows.is_real(module):
+                return original(module, name)
+            value = self._read(module, name)
+            return _no_attribute(module, name) if value is _ASK_PYTHON else value
+
+        def write(original: AnyFunction, module: nn.Module, name: str, *value: object) -> object:
             phase = session.current_phase()
-            if phase is Phase.PAUSED or not shadows.is_real(module):
-                return get(module, name)
-            if phase is Phase.EVALUATING:
-                return get(self.session.quietly(self.shadows.of, module), name)
-            value = self.read(module, name)
-            return get(module, name) if value is _ASK_PYTHON else value
+            if phase is PAUSED or not shadows.is_real(module):
+                return original(module, name, *value)
+            if phase is EVALUATING:
+                return original(session.quietly(shadows.of, module), name, *value)
+            return self._write(module, name, *value)
 
-        def getattr_(module: nn.Module, name: str) -> object:
-            if session.current_phase() is not Phase.TRACING or not shadows.is_real(module):
-                return fall_back(module, name)
-            value = self.read(module, name)
-            if value is _ASK_PYTHON:
-                raise _no_attribute(module, name)
-            return value
-
-        patcher.set_attribute(nn.Module, "__getattribute__", getattribute)
-        patcher.set_attribute(nn.Module, "__getattr__", getattr_)
-        self._patch_writer(patcher, "__setattr__")
-        self._patch_writer(patcher, "__delattr__")
-
-    def _on_class_read(self, module: nn.Module, frame: types.FrameType) -> None:
-        if self.session.current_phase() is Phase.TRACING and "__class__" in frame.f_code.co_names:
-            self.session.quietly(self._assume_class, module)
-            self.session.quietly(self.surroundings.variables.use_class, type(module))
+        # Setting a special method updates every subclass, so those that exist are redirected.
+        session.patcher.set_attribute(nn.Module, "__getattribute__", getattribute)
+        patches = {"__getattr__": fall_back, "__setattr__": write, "__delattr__": write}
+        for name, patch in patches.items():
+            session.patcher.redirect(vars(nn.Module)[name], partial(partial, patch))
 
     def _assume_class(self, module: nn.Module) -> None:
-        path = self.tree.path_of(module)
         # The running module's own class is not assumed, since parametrize swaps it.
-        if path and path != self.session.call.path:
+        if (path := self.tree.path_of(module)) and path != self.session.call.path:
             self.ledger.assume(path, facts.CLASS, patterns.OfType(type(module)))
 
-    def _patch_writer(self, patcher: Patcher, method: str) -> None:
-        original = getattr(nn.Module, method)
-
-        def write(module: nn.Module, name: str, *value: object) -> None:
-            phase = self.session.current_phase()
-            if phase is Phase.PAUSED or not self.shadows.is_real(module):
-                original(module, name, *value)
-            elif phase is Phase.EVALUATING:
-                original(self.session.quietly(self.shadows.of, module), name, *value)
-            else:
-                self.write(module, name, *value)
-
-        patcher.set_attribute(nn.Module, method, write)
+    def _path_of(self, module: nn.Module, cause: Cause, action: str) -> str:
+        if (path := self.tree.path_of(module)) is None:
+            self.session.fail(cause, f"it {action} of a {type(module).__name__} outside the model")
+        return path
 
     @paused
-    def write(self, module: nn.Module, name: str, value: object = MISSING) -> None:
-        path = self.tree.path_of(module)
-        if path is None:
-            reason = f"it writes to `{name}` of a {type(module).__name__} outside the model"
-            self.session.fail(Cause.STATE, reason)
+    def _write(self, module: nn.Module, name: str, value: object = MISSING) -> None:
+        path = self._path_of(module, Cause.STATE, f"writes to `{name}`")
         setter = getattr(getattr(type(module), name, None), "fset", None)
         if setter is not None and value is not MISSING:
-            self.session.run(Phase.TRACING, setter, module, value)
+            self.session.run(TRACING, setter, module, value)
         else:
-            self.writes.write(path, self.tree.modules[path], name, value)
+            self.writes.write(path, name, value)
 
     @paused
-    def read(self, module: nn.Module, name: str) -> object:
-        path, assume = self.tree.path_of(module), self.ledger.assume
+    def _read(self, module: nn.Module, name: str) -> object:
         if name.startswith("__") and name != "__dict__":
             return _ASK_PYTHON
-        if path is None:
-            self.session.fail(
-                Cause.UNSUPPORTED,
-                f"it reads `{name}` of a {type(module).__name__} outside the model",
-            )
+        path = self._path_of(module, Cause.UNSUPPORTED, f"reads `{name}`")
+        module = self.tree.modules[path]
         if name == "__dict__":
-            return self._own_dict(path)
+            return self._own_dict(path, module)
         if name in HOOK_STATE:
             self._refuse_hook_table(name)
-        module = self.tree.modules[path]
         value: Any = facts.lookup(module, name)
         # What has run before a branch may have changed a setting since it was first read.
         is_setting = value is MISSING or isinstance(value, (*structures.ATOMS, cached_property))
-        logged = self.recorder.decisions.log.ask(lambda: value if is_setting else UNCHANGED)
+        logged = self.log.ask(lambda: value if is_setting else UNCHANGED)
         value = value if logged is UNCHANGED else logged
         if name in MEMBER_TABLES:
             return self._table(path, name, value)
         if isinstance(value, cached_property):  # it runs at the first call, and is read at the rest
             self.ledger.note_write((path, name))
             return self.recorder.record("call_function", getattr, (module, name), {}, unseen=True)
-        changed = self.writes.read(path, module, name, value)
-        if changed is MISSING:
-            raise _no_attribute(module, name)
-        if changed is not UNCHANGED:
-            return changed
+        if (changed := self.writes.read((path, name), value)) is not UNCHANGED:
+            return _no_attribute(module, name) if changed is MISSING else changed
         if isinstance(value, nn.Module):
             self._assume_child(path, name, value)
             return value
         if isinstance(value, torch.Tensor) or _is_parametrized(value):
             return self._tensor(path, module, name, value)
         if name == "training":
-            return self._training(path, value)
+            assume = partial(self.ledger.assume, path, name, patterns.Equal(value))
+            known = Knowledge(value, bool, assume=assume)
+            return self.recorder.present(self.writes.proxy((path, name), known))
         if value is MISSING:
-            assume(path, name, patterns.ABSENT)
-            raise _no_attribute(module, name)
+            self.ledger.assume(path, name, patterns.ABSENT)
+            _no_attribute(module, name)
         if name not in vars(module) and (hasattr(value, "__get__") or callable(value)):
             return self._declared(path, module, name, value)
         return self._plain(path, name, value)
 
-    def _own_dict(self, path: str) -> object:
+    def _own_dict(self, path: str, module: nn.Module) -> object:
         """``vars(module)``. Each key that is looked up is a read of that attribute."""
-        module = self.tree.modules[path]
 
-        def read(name: object) -> None:
-            if name not in vars(module):
-                self.ledger.assume(
-                    path,
-                    str(name),
-                    patterns.describe(facts.lookup(module, str(name)), self.tree.path_of),
-                )
+        def read(key: object) -> None:
+            if (name := str(key)) in vars(module):
+                dict.__setitem__(table, name, self._read(module, name))
             else:
-                dict.__setitem__(table, name, self.read(module, str(name)))
+                self.ledger.assume(path, name, self._pattern(facts.lookup(module, name)))
 
-        def refuse() -> None:
-            self.session.fail(Cause.UNSUPPORTED, "it reaches into `__dict__` of a module")
-
+        reason = "it reaches into `__dict__` of a module"
         table = AttributeTable(vars(module))
-        table.on_key, table.on_all = self._while_tracing(read), self._while_tracing(refuse)
+        table.on_key = self._while_tracing(read)
+        table.on_all = self._while_tracing(lambda: self.session.fail(Cause.UNSUPPORTED, reason))
         return table
+
+    def _pattern(self, value: object) -> Pattern:
+        return patterns.describe(value, self.tree.path_of)
 
     def _while_tracing(self, action: Callable[..., None]) -> Callable[..., None]:
         """A plain function: through a bound method, the watcher would walk into the tracer."""
 
         def run(*args: object) -> None:
-            if self.session.current_phase() is Phase.TRACING:
-                self.session.run(Phase.PAUSED, action, *args)
+            if self.session.current_phase() is TRACING:
+                self.session.run(PAUSED, action, *args)
 
         return run
 
@@ -219,11 +176,8 @@ class Attributes:
         So only a library's function that installs hooks of its own is kept whole by itself.
         """
         failure = self.session.flag(Cause.UNSUPPORTED, f"it reaches into `{name}` of a module")
-        failure.suspects = [
-            each
-            for each in failure.suspects
-            if frames.origin_of(each.code.co_filename) is Origin.INSTALLED
-        ][-1:]
+        origins = ((frames.origin_of(each.code.co_filename), each) for each in failure.suspects)
+        failure.suspects = [each for origin, each in origins if origin is Origin.INSTALLED][-1:]
         raise failure
 
     def _assume_child(self, path: str, name: str, child: nn.Module) -> None:
@@ -239,39 +193,38 @@ class Attributes:
     def _table(self, path: str, name: str, table: dict[str, Any]) -> object:
         present = tuple(key for key, each in table.items() if each is not None)
         self.ledger.assume(path, name, patterns.Names(present))
-        for key in present if name == CHILDREN else ():
-            if self.tree.path_of(table[key]) != join(path, key):
+        for key in present:
+            if name != CHILDREN:
+                self._assume_identity(path, key, table[key])
+            elif self.tree.path_of(table[key]) != join(path, key):
                 self._assume_child(path, key, table[key])
-        for key in present if name != CHILDREN else ():
-            self._assume_identity(path, key, table[key])
         return MemberTable(table, self.session, name)
 
     def _tensor(self, path: str, module: nn.Module, name: str, stored: Any) -> object:
         self.ledger.assume(path, name, patterns.TENSOR)
         # One graph serves a weight with and without a parametrization, so a replay may find either.
-        logged = self.recorder.decisions.log.ask(lambda: stored, sketch)
+        logged = self.log.ask(lambda: stored, sketch)
         stored = stored if _is_parametrized(stored) == _is_parametrized(logged) else logged
         node = self.operands.attribute(path, name)
         node.meta[nodes.PLUMBING] = False
-        self.builder.place(node, name)
+        self.builder.place(node, name, self.session.lines.running())
         known = Knowledge(UNKNOWN, torch.Tensor, from_data=True, origin=(path, name))
         if _is_parametrized(stored):
             self.builder.droppable.discard(node)  # reading it calls modules, which may have hooks
             evaluate = self.recorder.evaluator.evaluate
             outcome = evaluate("call_function", getattr, (module, name), {}, unseen=True)
-            known.value = UNKNOWN if outcome is None else outcome.value
-            known.visible = True
+            known.value, known.visible = UNKNOWN if outcome is None else outcome.value, True
             return self.builder.proxy(node, known)
         shadow = self.shadows.existing(module)
         known.value = self.shadows.tensor(stored) if shadow is None else getattr(shadow, name)
         known.visible, known.identity = isinstance(stored, nn.Parameter), id(stored)
         if known.visible and id(stored) not in self._named:
-            self.builder.journal.set(self._named, id(stored), True)
+            self.journal.set(self._named, id(stored), True)
             self.builder.name(node)
         proxy = self.builder.proxy(node, known)
         if bytecode.scan(frames.running_frame().f_code).needs_identity:
             # Only the tensor itself is `is` itself. Operations on it still become nodes.
-            self.builder.journal.set(self.operands.lifted, id(stored), proxy)
+            self.journal.set(self.operands.lifted, id(stored), proxy)
             self._assume_identity(path, name, stored)
             return stored
         return proxy
@@ -281,14 +234,6 @@ class Attributes:
         if id(tensor) in self.tree.tensors:  # the graph reads it at its first place
             self.ledger.assume_identity(self.tree.tensors[id(tensor)][:2], tensor)
 
-    def _training(self, path: str, mode: bool) -> object:
-        assume = partial(self.ledger.assume, path, "training", patterns.Equal(mode))
-        node, known = (
-            self.operands.attribute(path, "training"),
-            Knowledge(mode, bool, assume=assume),
-        )
-        return self.recorder.present(self.builder.proxy(node, known))
-
     def _declared(self, path: str, module: nn.Module, name: str, value: Any) -> object:
         cls = facts.declaring_class(type(module), name)
         if cls is not nn.Module:
@@ -297,56 +242,47 @@ class Attributes:
             self.session.watch(self.watcher.watch_function(value))
         if type(value) is CACHED:
             is_static = isinstance(vars(cls).get(name), staticmethod)
-            bound = () if is_static else (module,)
-            call = partial(self.functions.cached, value, *bound)
-            return self.functions.substitutes.make(getattr(module, name), call)
-        is_apply = is_autograd_apply(value)
-        return self.functions.substitute(value) if is_apply else _ASK_PYTHON
+            call = partial(self.functions.cached, value, *(() if is_static else (module,)))
+            return self.recorder.substitutes.make(getattr(module, name), call)
+        return self.functions.substitute(value) if is_autograd_apply(value) else _ASK_PYTHON
 
     def _plain(self, path: str, name: str, value: object) -> object:
+        if type(value) in structures.LITERALS:
+            self.ledger.assume(path, name, patterns.Equal(value))
+            return value
         if id(value) not in self._described:
-            self._described[id(value)] = self._describe(path, name, value)
+            self._described[id(value)] = value, *self._describe(path, name, value)
         _, given, pattern, reach = self._described[id(value)]
-        if pattern is None:
+        self.ledger.assume(path, name, pattern)
+        self.session.watch(self.watcher.watch(given, f"`self.{name}`", ModuleAttribute(path, name)))
+        self.surroundings.variables.use(reach, TRACING)
+        return self.surroundings.substitute(given)
+
+    def _describe(self, path: str, name: str, value: Any) -> tuple[object, Pattern, Reach]:
+        """What the model gets for a value, its pattern, and the classes that it leads to."""
+        reach, variables = Reach(), self.surroundings.variables
+        if not self.watcher.is_understood(value):
             reason = f"it uses `self.{name}`, a {type(value).__name__} whose state is out of sight"
             failure = self.session.flag(Cause.STATE, reason)
             failure.attribute = path, name
             raise failure
-        self.ledger.assume(path, name, pattern)
-        self.session.watch(self.watcher.watch(given, f"`self.{name}`", ModuleAttribute(path, name)))
-        self.surroundings.variables.use(reach, Phase.TRACING)
-        return self.surroundings.substitute(given)
-
-    def _describe(
-        self, path: str, name: str, value: object
-    ) -> tuple[object, object, patterns.Pattern | None, Reach]:
-        """The value, what the model gets for it, its pattern, and the classes that it leads to."""
-        reach, variables = Reach(), self.surroundings.variables
-        if type(value) in structures.LITERALS:
-            return value, value, patterns.Equal(value), reach
-        if not self.watcher.is_understood(value):
-            return value, value, None, reach
         if type(value) is dict and len(value) > _LARGE:
-            return value, self._large_table(path, name, value), patterns.OfType(dict), reach
+            return self._large_table(path, name, value), patterns.OfType(dict), reach
         given = self.watcher.private(value)
         self.watcher.watch(given, f"`self.{name}`", ModuleAttribute(path, name))
         self.session.functions.note(value)
         if isinstance(value, type):
             variables.add_class(reach, value, None)
         variables.add_classes_in(reach, given)
-        return value, given, variables.describe(reach, name, value, Origin.USER), reach
+        return given, variables.describe(reach, name, value, Origin.USER), reach
 
     def _large_table(self, path: str, name: str, value: dict[Any, object]) -> LargeTable:
         def assume(key: object) -> None:
-            key = self.recorder.decisions.fix(key) if isinstance(key, Value) else key
-            inner = patterns.describe(value.get(key, MISSING), self.tree.path_of)
-            self.ledger.assume(path, name, patterns.Entries(((key, inner),)), ("key", key))
+            key = self.decisions.fix(key) if isinstance(key, Value) else key
+            entry = key, self._pattern(value.get(key, MISSING))
+            self.ledger.assume(path, name, patterns.Entries((entry,)), ("key", key))
 
-        @functools.cache
-        def whole() -> patterns.Pattern:
-            return patterns.describe(value, self.tree.path_of)
-
-        table = LargeTable(value)
+        table, whole = LargeTable(value), cache(lambda: self._pattern(value))
         table.on_key = self._while_tracing(assume)
         table.on_all = self._while_tracing(lambda: self.ledger.assume(path, name, whole(), "all"))
         return table
@@ -357,5 +293,5 @@ def _is_parametrized(value: object) -> bool:
     return getattr(getter, "__module__", None) == nn.utils.parametrize.__name__
 
 
-def _no_attribute(module: nn.Module, name: str) -> AttributeError:
-    return AttributeError(f"{type(module).__name__!r} object has no attribute {name!r}")
+def _no_attribute(module: nn.Module, name: str) -> NoReturn:
+    raise AttributeError(f"{type(module).__name__!r} object has no attribute {name!r}")

@@ -1,9 +1,11 @@
 """Calls of modules: a node for a leaf, or the module's own nodes between two shims."""
 
 import contextlib
+import inspect
+import itertools
 from functools import partial
 from types import CodeType, FunctionType
-from typing import Any, Protocol
+from typing import Any
 
 from torch import nn
 
@@ -12,83 +14,57 @@ from fxhooks.assumptions.facts import own_method
 from fxhooks.compat import dispatcher, nn_internals
 from fxhooks.ir import effects
 from fxhooks.tracing.catching.context_variables import ContextVariables
-from fxhooks.tracing.cpython import frames
-from fxhooks.tracing.cpython.patching import Patcher
-from fxhooks.tracing.cpython.profile import Phase
+from fxhooks.tracing.cpython.profile import PAUSED, TRACING
 from fxhooks.tracing.examples.log import Diverged
-from fxhooks.tracing.examples.shadows import Shadows
 from fxhooks.tracing.failures import Cause, Untraceable
-from fxhooks.tracing.ledger import Ledger
+from fxhooks.tracing.lines import stack_trace
 from fxhooks.tracing.modules.attempts import Attempts
 from fxhooks.tracing.modules.brackets import Brackets
 from fxhooks.tracing.modules.own_hooks import OwnHooks
+from fxhooks.tracing.numbering import IN_CHECKPOINT
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
 from fxhooks.tracing.session import OpenCall, paused
-from fxhooks.tracing.substitutes import Substitutes
-from fxhooks.tracing.values.builder import stack_trace
-from fxhooks.tracing.values.recorder import Recorder
+from fxhooks.tracing.values.recorder import RecorderClient
 
 
-class Chooser(Protocol):
-    """The tracer, which calls back ``Calls.leaf`` or ``Calls.trace_through``."""
-
-    def call_module(
-        self, m: nn.Module, forward: AnyFunction, args: Args, kwargs: Kwargs
-    ) -> object: ...
-
-
-class Calls:
+class Calls(RecorderClient):
     """Stands in for ``nn.Module.__call__`` during a pass. What a call does depends on the phase.
 
     On proxies it becomes nodes, and on example values it runs the module's shadow. Neither fires
     the user's hooks. In the tracer's own code, and in other threads, it is an ordinary call.
 
     Attributes:
-        failures: by path, why a module has become a leaf. Its later calls are not tried again.
+        leaves: by path, why a module is a leaf. After a failure, its later calls are not tried.
         own_hooks: the hooks of the model's own library, which do run on example values.
     """
 
-    def __init__(
-        self,
-        chooser: Chooser,
-        recorder: Recorder,
-        attempts: Attempts,
-        shadows: Shadows,
-        ledger: Ledger,
-        variables: ContextVariables,
-        hookable: frozenset[str] | None,
-    ) -> None:
-        self.session = recorder.session
-        self.tree = shadows.tree
-        self.chooser = chooser
-        self.recorder = recorder
-        self.attempts = attempts
-        self.brackets = Brackets(recorder)
-        self.shadows = shadows
-        self.ledger = ledger
-        self.function_modes = dispatcher.function_mode_count() + 1  # with the tracer's own
-        self.failures: dict[str, str] = {}
-        self._hookable = None if hookable is None else self.tree.ids_at(hookable)
+    def __init__(self, attempts: Attempts, variables: ContextVariables) -> None:
+        super().__init__(attempts.recorder)
+        self.attempts, self.variables = attempts, variables
+        self.brackets = Brackets(self.recorder)
+        self.own_hooks = OwnHooks(self.tree.modules.values())
+        chosen = self.tree.first_paths(self.options.leaves)
+        self.leaves = dict.fromkeys(chosen, "it is in leaf_modules")
+        self._hookable = self.options.hookable and self.tree.first_paths(self.options.hookable)
+        self._function_modes = dispatcher.function_mode_count() + 1  # with the tracer's own
         self._counts: dict[str, int] = {}
-        self.variables = variables
-        self.own_hooks = OwnHooks(self.tree.root)
 
-    def install(self, patcher: Patcher, substitutes: Substitutes) -> None:
+    def install(self) -> None:
         overrides = {facts.call_override(each) for each in self.tree.modules.values()}
         for cls in (nn.Module, *filter(None, overrides)):
-            patch = substitutes.note(self._patched_call(cls), vars(cls)["__call__"])
-            patcher.set_attribute(cls, "__call__", patch)
+            patch = self.recorder.substitutes.note(self._patched_call(cls), vars(cls)["__call__"])
+            self.session.patcher.set_attribute(cls, "__call__", patch)
 
     def _patched_call(self, cls: type) -> AnyFunction:
         original, session = vars(cls)["__call__"], self.session
 
         def call(module: nn.Module, /, *args: object, **kwargs: object) -> object:
             phase = session.current_phase()
-            if phase is Phase.TRACING and session.call.overriding is not module:
+            if phase is TRACING and session.call.overriding is not module:
                 return self._start(module, None if cls is nn.Module else original, args, kwargs)
-            if phase is Phase.PAUSED or cls is not nn.Module:
+            if phase is PAUSED or cls is not nn.Module:
                 return original(module, *args, **kwargs)
-            if phase is Phase.TRACING:
+            if phase is TRACING:
                 return self._bracket(module, *args, **kwargs)
             return self._evaluate(module, args, kwargs)
 
@@ -108,33 +84,30 @@ class Calls:
         self, module: nn.Module, override: AnyFunction | None, args: Args, kwargs: Kwargs
     ) -> object:
         """Record a call on proxies. ``override`` is the ``__call__`` of the module's own class."""
-        self.recorder.decisions.settle()
-        self.recorder.builder.stop_if_finished()
-        self.recorder.operands.flush(only_stored=True)  # the module's hooks may read containers
+        self.decisions.settle()
+        self.builder.stop_if_finished()
+        self.operands.flush(only_stored=True)  # the module's hooks may read containers
         self.variables.catch_up()
         if self.variables.are_set():
-            hooked = self.shadows.existing(module) or module
             # Hooks come and go, so those that happen to be there at a later trace change nothing.
-            is_hooked = (
-                self.own_hooks.has_any if self.attempts.is_inside_a_call else nn_internals.has_hooks
-            )
-            if self.recorder.decisions.log.ask(lambda: is_hooked(hooked)):
+            is_later = self.options.is_inside_a_call
+            is_hooked = self.own_hooks.has_any if is_later else nn_internals.has_hooks
+            if self.log.ask(lambda: is_hooked(self.shadows.existing(module) or module)):
                 self.variables.require()
         if self.session.in_root:
-            self.attempts.journal.forget()  # the root is never rolled back
-        path = self.tree.path_of(module)
-        if path is None:
+            self.journal.forget()  # the root is never rolled back
+        if (path := self.tree.path_of(module)) is None:
             return self._call_outsider(module, args, kwargs)
         module = self.tree.modules[path]
         forward = partial(self._bracket, module)
         if override is not None:
             forward = partial(self._run_override, override, module)
-        if dispatcher.function_mode_count() > self.function_modes:
+        if dispatcher.function_mode_count() > self._function_modes:
             self.session.fail(Cause.SETTING, "it calls a module under a torch function mode")
-        kept = self.recorder.containers.kept_elsewhere([*args, *kwargs.values()])
-        result = self.chooser.call_module(module, forward, args, kwargs)
-        self.recorder.containers.absorb(kept, {})
-        self.recorder.containers.note_result(result)
+        kept = self.containers.kept_elsewhere([*args, *kwargs.values()])
+        result = self.builder.tracer.call_module(module, forward, args, kwargs)
+        self.containers.absorb(kept, {})
+        self.containers.note_result(result)
         return self.recorder.identity.deliver(result)
 
     def _call_outsider(self, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
@@ -147,32 +120,29 @@ class Calls:
         if nn_internals.has_hooks(module):
             self.session.fail(Cause.STATE, "it puts hooks on a module that it makes")
         self.ledger.assume_no_global_hooks()
-        return self.session.run(Phase.TRACING, module.forward, *args, **kwargs)
+        return self.session.run(TRACING, module.forward, *args, **kwargs)
 
     def _run_override(
         self, override: AnyFunction, module: nn.Module, /, *args: object, **kwargs: object
     ) -> object:
-        self.session.call.overriding = module
-        self.session.call.body = codes_of(override)
-        return self.session.run(Phase.TRACING, override, module, *args, **kwargs)
+        self.session.call.overriding, self.session.call.body = module, codes_of(override)
+        return self.session.run(TRACING, override, module, *args, **kwargs)
 
     def _next_call(self, path: str, module: nn.Module) -> OpenCall:
         count = self._counts.get(path, 0)
-        self.attempts.journal.set(self._counts, path, count + 1)
-        key = f"{path}@{count}" if count else path
+        self.journal.set(self._counts, path, count + 1)
         caller = self.session.call
-        stack = {**caller.stack, key: (path, type(module))}
-        lines = stack_trace(caller.stack_trace, frames.of_the_model())
-        return OpenCall(module, path, stack, count, lines)
+        stack = {**caller.stack, f"{path}@{count}" if count else path: (path, type(module))}
+        lines = self.session.lines.running()
+        line = next((each for each in lines if each.text), caller.line)
+        return OpenCall(module, path, stack, count, stack_trace(caller.stack_trace, lines), line)
 
-    def leaf(
-        self, module: nn.Module, path: str, args: Args, kwargs: Kwargs, reason: str | None
-    ) -> object:
+    def leaf(self, module: nn.Module, path: str, args: Args, kwargs: Kwargs, reason: str) -> object:
         if not path:
             self.session.fail(Cause.UNSUPPORTED, "it calls the root module, which cannot be a leaf")
         if reason:
             self.ledger.note_leaf(path, reason)
-        unseen = self.recorder.decisions.log.ask(lambda: effects.layers_of(module) is None)
+        unseen = self.log.ask(lambda: effects.layers_of(module) is None)
         # The caller still runs, but the node is marked as the leaf's own.
         caller = self.session.call
         stack, caller.stack = caller.stack, self._next_call(path, module).stack
@@ -185,10 +155,11 @@ class Calls:
         self, module: nn.Module, path: str, forward: AnyFunction, args: Args, kwargs: Kwargs
     ) -> object:
         """Record a module's own nodes. If that fails, take them back and make it a leaf."""
-        builder, log = self.recorder.builder, self.recorder.decisions.log
         open_call = partial(self._next_call, path, module)
         attempt = partial(self.attempts.attempt, open_call, forward, args, kwargs)
-        ending: list[Any] = log.ask(list)  # filled in if the attempts fail, for a replay to find
+        ending: list[Any] = self.log.ask(
+            list
+        )  # filled in if the attempts fail, for a replay to find
         if ending:
             # The graph assumes nothing of a leaf, whose code or state may have changed since. So a
             # replay repeats the attempts only for their effects on the tracer, such as functions
@@ -198,21 +169,21 @@ class Calls:
                 attempt()
             self.attempts.take_back(mark)
         elif isinstance(result := attempt(), Untraceable):
-            ending += [str(result), builder.serial, len(log.answers)]
+            ending += [str(result), self.session.serial, len(self.log.answers)]
         else:
             return result
-        self.failures[path], self.session.serial, position = ending
-        log.skip_to(position)
-        return self.leaf(module, path, args, kwargs, self.failures[path])
+        self.leaves[path], self.session.serial, position = ending
+        self.log.skip_to(position)
+        return self.leaf(module, path, args, kwargs, self.leaves[path])
 
     def forward_of(self, module: nn.Module, name: str = "forward") -> AnyFunction:
         """The module's ``forward``, read as the model's code would, so that it is assumed."""
-        forward = self.session.run(Phase.TRACING, getattr, module, name.partition(".")[0])
+        forward = self.session.run(TRACING, getattr, module, name.partition(".")[0])
         if "." in name or (facts.has_traced_forward(module) and name == "forward"):
             forward = own_method(module, name)
         self.session.functions.note(forward)
         self.session.call.body = codes_of(forward)
-        return partial(self.session.run, Phase.TRACING, forward)
+        return partial(self.session.run, TRACING, forward)
 
     @paused
     def _bracket(self, module: nn.Module, /, *args: object, **kwargs: object) -> object:
@@ -221,9 +192,10 @@ class Calls:
         self.ledger.assume(call.path, facts.CALL, facts.CalledAs(facts.call_override(module)))
         overriding, call.overriding = call.overriding, None
         try:
-            if self._hookable is None or id(module) in self._hookable:
+            if self._hookable is None or call.path in self._hookable:
                 output = self.brackets.run(call.path, self.forward_of(module), args, kwargs)
-                self._try_own_hooks(module, args, kwargs, output)
+                if self.variables.are_set():
+                    self._try_own_hooks(module, args, kwargs, output)
                 return output
             self.ledger.assume(call.path, facts.UNHOOKED, facts.Unhooked())
             self.ledger.assume_no_global_hooks()
@@ -231,16 +203,24 @@ class Calls:
         finally:
             call.overriding = overriding
 
-    def _try_own_hooks(self, module: nn.Module, args: Args, kwargs: Kwargs, output: object) -> None:
+    def _try_own_hooks(self, module: nn.Module, *given: object) -> None:
         """Run the model's own hooks on the examples, to see what they add to a context variable."""
-        if not self.variables.are_set():
-            return
-        hooked = self.shadows.existing(module) or module
-        if self.recorder.decisions.log.ask(lambda: self.own_hooks.has_any(hooked)):
-            given = self.recorder.containers.examples_for((args, kwargs, output), {})
-            self.recorder.evaluator.evaluate(
-                "call_function", self.own_hooks.run, (hooked, *given), {}, unseen=True
-            )
+        module = self.shadows.existing(module) or module
+        if self.log.ask(lambda: self.own_hooks.has_any(module)):
+            args = module, *self.containers.examples_for(given, {})
+            self.recorder.evaluator.evaluate("call_function", self.own_hooks.run, args, {}, True)
+
+    def checkpoint(self, checkpoint: AnyFunction, /, *args: Any, **kwargs: object) -> object:
+        """One node. Only the tracer of ``eager/naming.py``, which wants the names, looks inside."""
+        if not getattr(self.builder.tracer, "opens_checkpoints", False):
+            return self.recorder.record("call_function", checkpoint, args, kwargs, unseen=True)
+        own = {*inspect.signature(checkpoint).parameters, "preserve_rng_state"} - {"args", "kwargs"}
+        start, given = len(self.builder.named), {k: v for k, v in kwargs.items() if k not in own}
+        result = self.session.run(TRACING, *args, **given)
+        for node, (path, _) in itertools.islice(self.builder.named.items(), start, None):
+            if path == self.session.call.path:
+                node.meta[IN_CHECKPOINT] = True
+        return result
 
 
 def codes_of(function: object) -> list[CodeType]:

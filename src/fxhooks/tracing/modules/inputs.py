@@ -9,13 +9,14 @@ class is assumed. If the model's code turns out to use one, the plan notes that,
 hands out the label itself.
 """
 
+import collections
 import contextlib
 import inspect
 import operator
 import sys
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from inspect import Parameter
 from typing import Any
@@ -29,22 +30,22 @@ from fxhooks.ir import guards, nodes
 from fxhooks.ir.signature import Convention, parameters_of
 from fxhooks.objects import nesting, patterns, structures
 from fxhooks.objects.nesting import Keys
-from fxhooks.tracing.examples.shadows import Shadows
+from fxhooks.objects.patterns import Pattern
 from fxhooks.tracing.examples.watcher import real_class
 from fxhooks.tracing.failures import NeedsExamples
-from fxhooks.tracing.ledger import Ledger
-from fxhooks.tracing.options import AnyFunction, Args, Concrete, Kwargs, Options
-from fxhooks.tracing.plan import Plan
-from fxhooks.tracing.values.builder import GraphBuilder, erase
+from fxhooks.tracing.options import AnyFunction, Args, Concrete, Kwargs
+from fxhooks.tracing.values.builder import erase
 from fxhooks.tracing.values.knowledge import UNKNOWN, Knowledge
-from fxhooks.tracing.values.operands import Operands
 from fxhooks.tracing.values.proxies import Value
+from fxhooks.tracing.values.recorder import Recorder, RecorderClient
+
+Adopted = tuple[object, Pattern]  # what the model's code gets, and what later arguments must fit
 
 _MAX_SHARED = 12  # each shared part may double the places that an assumption has to check
 _STARS: dict[object, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
 
 
-class Inputs:
+class Inputs(RecorderClient):
     """Makes the placeholders, and the arguments with which the root's ``forward`` is traced.
 
     The model's code never gets the user's own tensors or containers, only copies. A container that
@@ -54,198 +55,147 @@ class Inputs:
         convention: how a call's arguments map to the placeholders, once ``make`` has run.
     """
 
-    def __init__(
-        self,
-        builder: GraphBuilder,
-        operands: Operands,
-        shadows: Shadows,
-        ledger: Ledger,
-        options: Options,
-        plan: Plan,
-    ) -> None:
-        self.plan = plan
-        self.builder = builder
-        self.operands = operands
-        self.shadows = shadows
-        self.ledger = ledger
-        self.log = operands.decisions.log
-        self.options = options
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
         self.convention = Convention()
         self._copies: dict[int, object] = {}
-        self._containers: dict[int, tuple[object, fx.Node, patterns.Pattern]] = {}
+        self._containers: dict[int, tuple[object, fx.Node, Pattern]] = {}
         self._distinct: fx.Node | None = None
 
-    def make(self, forward: AnyFunction, concrete: Concrete) -> tuple[Args, Kwargs]:
-        """Add the placeholders, and return the arguments to call ``forward`` with."""
-        signature, given, self.convention = self._bind(forward, concrete)
-        hints = _annotations(forward)
-        inputs = []
+    def make(self) -> tuple[Args, Kwargs]:
+        """Add the placeholders, and return the arguments to call the root's method with."""
+        forward = facts.own_method(self.tree.root, self.options.method)
+        signature, examples = self._bind(forward)
+        fixed, hints = self._concrete(signature, examples), _annotations(forward)
+        inputs, values = [], []
         for name, parameter in signature.parameters.items():
             default = () if parameter.default is Parameter.empty else (parameter.default,)
             target = _STARS.get(parameter.kind, "") + name
-            annotation = None if parameter.kind in _STARS else hints.get(name)
-            inputs.append(self.builder.add("placeholder", target, default, annotation=annotation))
+            hint = None if parameter.kind in _STARS else hints.get(name)
+            inputs.append(self.builder.add("placeholder", target, default, {}, None, hint))
             self.builder.name(inputs[-1])
-            self.builder.place(inputs[-1], name)
-        values = []
-        for node, (name, (value, is_fixed)) in zip(inputs, given.items(), strict=True):
-            # A plain string is more often a setting than a label, until a call brings another.
-            is_given = value is not signature.parameters[name].default and not is_fixed
-            is_varied = type(value) is not str or self.log.ask(
-                lambda: self.options.is_inside_a_call
-            )
-            place = (node.target,) if is_given and is_varied else None
-            adopted: object
-            if _is_tangled(value):
-                adopted, pattern = self._whole(self.shadows.private_copy(value), node)
-            else:
-                adopted, pattern = self._adopt(value, lambda node=node: node, is_fixed, place)  # type: ignore[misc]
-            if isinstance(adopted, Value):
-                self._refine(adopted, hints.get(name))
-            if not str(node.target).startswith("*"):  # the caller sees it, even after an error
-                self.operands.note_stored(adopted)
-            self.ledger.assume_argument(str(node.target), pattern)
-            values.append(adopted)
+            self.builder.place(inputs[-1], name, [])
+        for node, (name, parameter) in zip(inputs, signature.parameters.items(), strict=True):
+            given = fixed if name in fixed else examples
+            value = given[name] if name in given else self._assumed_value(signature, parameter)
+            values.append(self._argument(node, value, name in fixed, value is parameter.default))
         self._copies.clear()
         self._require_distinct()
+        self.convention = self._convention(list(signature.parameters.values()))
         args, kwargs = self.convention.unbind(parameters_of(inputs), tuple(values))
         return tuple(args), kwargs
 
-    def _refine(self, proxy: Value, annotation: object) -> None:
-        known, name = proxy.fx_known, str(proxy.node.target)
-        if known.kind in (int, float):
-            pattern = patterns.Equal(known.value)
-            known.assume = partial(self.ledger.assume_argument, name, pattern)
-        elif annotation is torch.Tensor:
-            known.kind = torch.Tensor
-
-    def _bind(
-        self, forward: AnyFunction, concrete: Any
-    ) -> tuple[inspect.Signature, dict[str, tuple[object, bool]], Convention]:
-        """The signature, and for each parameter its value and whether that is to be constant."""
-        options = self.options
-        args, kwargs = options.example_args or (), options.example_kwargs or {}
-        declared: Any = getattr(type(root := self.shadows.tree.root), options.method, None)
+    def _bind(self, forward: AnyFunction) -> tuple[inspect.Signature, dict[str, Any]]:
+        """The signature, and the examples by the names of its parameters."""
+        args, kwargs = self.options.example_args or (), self.options.example_kwargs or {}
+        declared: Any = getattr(type(self.tree.root), self.options.method, None)
         # An object that is set as `forward` may wrap the class's function, and pass `self` itself.
         # One that wraps the bound method, as accelerate's does, has lost `self` already.
         inner = inspect.unwrap(forward, stop=inspect.ismethod)
-        if not inspect.isroutine(forward) and inner is inspect.unwrap(declared):
-            signature = inspect.signature(types.MethodType(forward, root))
-        else:
-            signature = inspect.signature(forward)
+        takes_self = not inspect.isroutine(forward) and inner is inspect.unwrap(declared)
+        bound = types.MethodType(forward, self.tree.root) if takes_self else forward
         try:
-            examples = signature.bind_partial(*args, **kwargs).arguments
+            signature = inspect.signature(bound)
+            return signature, signature.bind_partial(*args, **kwargs).arguments
         except TypeError as error:
             # A decorator may take more than the function that it wraps.
             signature = inspect.signature(forward, follow_wrapped=False)
-            try:
-                examples = signature.bind_partial(*args, **kwargs).arguments
-            except TypeError:
-                raise self._misfit(signature, str(error)) from None
+            with contextlib.suppress(TypeError):
+                return signature, signature.bind_partial(*args, **kwargs).arguments
+            raise self._misfit(signature, str(error)) from None
+
+    def _concrete(self, signature: inspect.Signature, examples: dict[str, Any]) -> Kwargs:
+        """The values that are to be constants, by the names of their parameters."""
+        concrete: Concrete = self.options.concrete_args
         parameters = signature.parameters
         if isinstance(concrete, tuple):
             concrete = dict(zip(parameters, concrete, strict=False))
-        concrete = {name.lstrip("*"): value for name, value in (concrete or {}).items()}
-        extra = {name: value for name, value in concrete.items() if name not in parameters}
-        rest = next((p.name for p in parameters.values() if p.kind is Parameter.VAR_KEYWORD), None)
-        if extra and rest is None:
-            raise self._misfit(signature, f"concrete_args names {', '.join(map(repr, extra))}")
-        if extra and rest is not None:
-            concrete[rest] = {**examples.get(rest, {}), **extra}
-        given = {
-            name: (concrete[name], True)
-            if name in concrete
-            else (self._value(signature, each, examples), False)
-            for name, each in parameters.items()
-        }
-        positional = [p for p in parameters.values() if p.kind < Parameter.VAR_POSITIONAL]
-        count = (
-            len(args)
-            if self.options.has_examples
-            else sum(p.default is p.empty for p in positional)
-        )
-        count = max(count, sum(p.kind is Parameter.POSITIONAL_ONLY for p in positional))
-        keyword_only = tuple(
-            p.name for p in parameters.values() if p.kind is Parameter.KEYWORD_ONLY
-        )
-        return signature, given, Convention(keyword_only, count)
+        fixed = {name.lstrip("*"): value for name, value in (concrete or {}).items()}
+        if extra := {name: value for name, value in fixed.items() if name not in parameters}:
+            rest = [each.name for each in parameters.values() if each.kind is each.VAR_KEYWORD]
+            if not rest:
+                raise self._misfit(signature, f"concrete_args names {', '.join(map(repr, extra))}")
+            fixed[rest[0]] = {**examples.get(rest[0], {}), **extra}
+        return fixed
 
-    def _value(
-        self, signature: inspect.Signature, parameter: Parameter, examples: Kwargs
-    ) -> object:
-        if parameter.name in examples:
-            return examples[parameter.name]
-        if parameter.kind is Parameter.VAR_KEYWORD:
-            return {}
+    def _convention(self, parameters: list[Parameter]) -> Convention:
+        required = sum(p.default is p.empty for p in parameters if p.kind < p.VAR_POSITIONAL)
+        count = len(self.options.example_args or ()) if self.options.has_examples else required
+        count = max(count, sum(p.kind is p.POSITIONAL_ONLY for p in parameters))
+        return Convention(tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY), count)
+
+    def _assumed_value(self, signature: inspect.Signature, parameter: Parameter) -> object:
+        """What a parameter with no example is taken to be. ``UNKNOWN`` gives a proxy."""
         # A model is called with something, even if all its parameters are optional.
-        is_input = (
-            parameter.name == next(iter(signature.parameters)) and not self.options.has_examples
-        )
-        if parameter.kind is Parameter.VAR_POSITIONAL:
-            return (UNKNOWN,) if is_input else ()
+        is_first = parameter.name == next(iter(signature.parameters))
+        is_input = is_first and not self.options.has_examples
+        if parameter.kind in _STARS:
+            return {} if parameter.kind is Parameter.VAR_KEYWORD else (UNKNOWN,) * is_input
         if parameter.default is None and (is_input or self.options.optional_inputs):
             return UNKNOWN
-        if parameter.default is not Parameter.empty:
-            return parameter.default
-        if self.options.has_examples:
+        if parameter.default is Parameter.empty and self.options.has_examples:
             raise self._misfit(signature, f"there is no example for {parameter.name!r}")
-        return UNKNOWN
+        return UNKNOWN if parameter.default is Parameter.empty else parameter.default
 
     def _misfit(self, signature: inspect.Signature, cause: str) -> TraceError:
         # The examples are for the root's own __call__, if it has one, which may pass on others.
-        is_called_otherwise = facts.call_override(self.shadows.tree.root) is not None
-        return (NeedsExamples if is_called_otherwise else TraceError)(
-            f"The arguments do not fit {type(self.shadows.tree.root).__name__}.forward"
+        return (NeedsExamples if facts.call_override(self.tree.root) else TraceError)(
+            f"The arguments do not fit {type(self.tree.root).__name__}.forward"
             f"({', '.join(signature.parameters)}): {cause}. Check example_args, example_kwargs "
             "and concrete_args."
         )
 
+    def _argument(self, node: fx.Node, value: object, is_fixed: bool, is_default: bool) -> object:
+        """What the model's code gets for a parameter, whose pattern is then assumed."""
+        name = str(node.target)
+        # A plain string is more often a setting than a label, until a call brings another.
+        is_varied = type(value) is not str or self.log.ask(lambda: self.options.is_inside_a_call)
+        place = (name,) if is_varied and not (is_fixed or is_default) else None
+        whole = self._whole(value, node) if _is_tangled(value) else None
+        adopted, pattern = whole or self._adopt(value, lambda: node, is_fixed, place)
+        if isinstance(adopted, Value) and adopted.fx_known.kind in (int, float):
+            pinned = patterns.Equal(value)
+            adopted.fx_known.assume = partial(self.ledger.assume_argument, name, pinned)
+        elif isinstance(adopted, Value) and node.type is torch.Tensor:
+            adopted.fx_known.kind = torch.Tensor
+        if not name.startswith("*"):  # the caller sees it, even after an error
+            self.operands.note_stored(adopted)
+        self.ledger.assume_argument(name, pattern)
+        return adopted
+
     def _adopt(
-        self, value: object, make_node: Callable[[], fx.Node], is_fixed: bool, place: Keys | None
-    ) -> tuple[object, patterns.Pattern]:
-        """What the model's code gets for an argument, and the pattern that later ones must fit."""
-        cls = type(value)
+        self, value: object, read: Callable[[], fx.Node], is_fixed: bool, place: Keys | None
+    ) -> Adopted:
+        """The same for any part of an argument. ``read`` adds its node, if that is needed."""
+        cls, proxy = type(value), self.builder.proxy
         if value is UNKNOWN or isinstance(value, type(fx.PH)):
             known = Knowledge(visible=True, from_data=True, foreign=True)
-            return self.builder.proxy(make_node(), known), patterns.PRESENT
+            return proxy(read(), known), patterns.PRESENT
         if isinstance(value, torch.Tensor):
             example = self.shadows.private_copy(value, self._copies)
             known = Knowledge(example, self.log.ask(lambda: cls), visible=True, from_data=True)
-            return self.builder.proxy(make_node(), known), patterns.TENSOR
+            return proxy(read(), known), patterns.TENSOR
         if cls in (int, float) and not is_fixed:
-            return self.builder.proxy(
-                make_node(), Knowledge(value, cls, visible=True)
-            ), patterns.OfType(cls)
+            return proxy(read(), Knowledge(value, cls, visible=True)), patterns.OfType(cls)
         if id(value) in self._containers:
             adopted, first, pattern = self._containers[id(value)]
-            self._require(self.builder.helper(operator.is_, make_node(), first), "are one object")
+            self._require(self.builder.helper(operator.is_, read(), first), "are one object")
             return adopted, pattern
         is_spread = place and len(place) == 1 and str(place[0]).startswith("*")  # as `**kwargs` is
-        if (
-            place
-            and not is_spread
-            and _is_label(value)
-            and not self.plan.labels.setdefault(place, False)
-        ):
-            on_read = partial(self.plan.note_read, [place])
-            known = Knowledge(self.shadows.private_copy(value), cls, on_read=on_read)
-            known.foreign = known.from_unseen = True
-            return self.builder.proxy(make_node(), known), patterns.OfType(cls)
+        is_label = not is_spread and _is_label(value)
+        if place and is_label and not self.plan.labels.setdefault(place, False):
+            known = Knowledge(self.shadows.private_copy(value), cls, foreign=True, from_unseen=True)
+            known.on_read = partial(self.plan.note_read, [place])
+            return proxy(read(), known), patterns.OfType(cls)
+        if isinstance(value, structures.ATOMS):
+            return value, patterns.Equal(value)
         if structures.storage_of(value) is None:
-            return self._adopt_closed(value, make_node)
-        node = make_node()
-        groups = [
-            {
-                key: self._adopt(
-                    each,
-                    partial(self.operands.part, node, value, is_item, key),
-                    is_fixed,
-                    place and (*place, key),
-                )
-                for key, each in group.items()
-            }
-            for is_item, group in zip((True, False), structures.parts(value), strict=True)
-        ]
+            return self._adopt_closed(value, read())
+
+        def adopt_part(part: object, read: Callable[[], fx.Node], key: Hashable) -> Adopted:
+            return self._adopt(part, read, is_fixed, place and (*place, key))
+
+        groups = self.operands.map_parts(value, node := read(), adopt_part)
         result = structures.build(cls, *({k: v[0] for k, v in group.items()} for group in groups))
         described = (tuple((key, each[1]) for key, each in group.items()) for group in groups)
         pattern = patterns.Parts(cls, *described)
@@ -254,54 +204,44 @@ class Inputs:
             self._containers[id(value)] = result, node, pattern
         return result, pattern
 
-    def _adopt_closed(
-        self, value: object, make_node: Callable[[], fx.Node]
-    ) -> tuple[object, patterns.Pattern]:
+    def _adopt_closed(self, value: object, node: fx.Node) -> Adopted:
         """The same for a value that cannot be rebuilt, such as a set, a file or a generator."""
-        watcher = self.shadows.watcher
-        if isinstance(value, structures.ATOMS):
-            return value, patterns.Equal(value)
-        node = make_node()
         # Each pass may get another copy of the value, so the plan knows it by its node.
         key = sys.intern(f"the argument at {node.meta[nodes.SERIAL]}")
-        if self.log.ask(lambda: id(key) in self.plan.opaque) or not watcher.is_understood(value):
-            return self._whole(self.shadows.private_copy(value), node)
+        is_opaque = self.log.ask(lambda: id(key) in self.plan.opaque)
+        if is_opaque or not self.watcher.is_understood(value):
+            return self._whole(value, node)
         self.builder.droppable.discard(node)
-        entries = watcher.watch(value, "an argument", node)
-        for entry in entries:  # if the model writes to it, the next pass makes it a proxy
-            entry.holder = key
-            self.builder.session.call.watched[id(entry)] = entry, []
+        for entry in self.watcher.watch(value, "an argument", node):
+            entry.holder = key  # if the model writes to it, the next pass makes it a proxy
+            self.session.call.watched[id(entry)] = entry, []
         return value, patterns.describe(value, lambda _: None)
 
-    def _whole(self, example: object, node: fx.Node) -> tuple[Value, patterns.Pattern]:
+    def _whole(self, value: object, node: fx.Node) -> Adopted:
         """One proxy for a whole object, each use of which is then a node."""
-        cls = real_class(example)
+        cls = real_class(example := self.shadows.private_copy(value))
         known = Knowledge(example, cls, foreign=True, stateful=True, from_unseen=True)
         return self.builder.proxy(node, known), patterns.OfType(cls)
 
     def _require(self, condition: fx.Node, what: str) -> fx.Node:
         message = f"The graph only covers calls in which two containers in the arguments {what}."
-        return self.builder.helper(
-            guards.guard, condition, f"{message} Trace with inputs like these."
-        )
+        advice = "Trace with inputs like these."
+        return self.builder.helper(guards.guard, condition, f"{message} {advice}")
 
     def _require_distinct(self) -> None:
         """A change to one would otherwise be missed in the other."""
-        by_class: dict[type, list[fx.Node]] = {}
-        for container, node, _ in self._containers.values():
-            if not str(node.target).startswith("*"):
-                by_class.setdefault(type(container), []).append(node)
-        alike = [node for group in by_class.values() if len(group) > 1 for node in group]
-        if alike:
-            self._distinct = self._require(
-                self.builder.helper(guards.are_distinct, alike), "are apart"
-            )
+        own = [
+            each for each in self._containers.values() if not str(each[1].target).startswith("*")
+        ]
+        counts = collections.Counter(type(container) for container, _, _ in own)
+        if alike := [node for container, node, _ in own if counts[type(container)] > 1]:
+            are_distinct = self.builder.helper(guards.are_distinct, alike)
+            self._distinct = self._require(are_distinct, "are apart")
 
     def finish(self) -> None:
-        is_changed = any(
-            id(each) in self.operands.changed for each, *_ in self._containers.values()
-        )
-        if self._distinct is not None and not is_changed:
+        """That guard is only needed if the graph changes one of them."""
+        containers = (id(each) for each, _, _ in self._containers.values())
+        if self._distinct is not None and self.operands.changed.isdisjoint(containers):
             erase(self._distinct)
 
 
@@ -344,7 +284,6 @@ def _annotations(forward: AnyFunction) -> Kwargs:
 
 
 def _is_simple(annotation: object) -> bool:
-    inside = typing.get_args(annotation)
-    if inside:
+    if inside := typing.get_args(annotation):
         return all(map(_is_simple, inside))
     return annotation in (torch.Tensor, int, float, bool, str, type(None))

@@ -1,5 +1,7 @@
 """Hooks that are part of the model: those that its own package installs, as to collect outputs."""
 
+from collections.abc import Iterable
+
 from torch import nn
 
 from fxhooks.compat import nn_internals
@@ -14,8 +16,8 @@ class OwnHooks:
     one of the model's modules.
     """
 
-    def __init__(self, root: nn.Module) -> None:
-        self._packages = {type(each).__module__.partition(".")[0] for each in root.modules()}
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._packages = {type(each).__module__.partition(".")[0] for each in modules}
 
     def is_own(self, hook: AnyFunction) -> bool:
         code = getattr(hook, "__code__", None)

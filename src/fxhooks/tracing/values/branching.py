@@ -1,7 +1,14 @@
-"""The points at which a repeated trace takes over the values of a call that has missed a guard."""
+"""The points at which a repeated trace takes over the values of a call that has missed a guard.
 
-import dataclasses
-from collections.abc import Callable, Mapping
+A continuation can only use the values that the model's code held at that guard. ``Liveness`` notes
+which those are, and generated code keeps each until that guard, even if no node of its own graph
+uses the value. ``Branching`` hands them to the proxies of the repeated trace.
+"""
+
+import bisect
+import weakref
+from collections.abc import Iterable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,110 +20,112 @@ from fxhooks.assumptions import facts
 from fxhooks.compat import fx_internals
 from fxhooks.ir import modes, node_ids, nodes
 from fxhooks.objects import structures
-from fxhooks.tracing.examples.log import Diverged, Log, sketch
-from fxhooks.tracing.examples.shadows import Shadows
-from fxhooks.tracing.values.builder import GraphBuilder
+from fxhooks.tracing.examples.log import Diverged, sketch
+from fxhooks.tracing.session import Part, Session
 from fxhooks.tracing.values.knowledge import UNKNOWN
+from fxhooks.tracing.values.proxies import Value
 
 
-@dataclasses.dataclass(frozen=True)
-class Branch:
-    """The point where a continuation leaves its parent graph, as the id of the next node."""
+class Liveness:
+    """Watches each proxy through a weak reference, and notes the serial at which it is freed."""
 
-    serial: int
-    at_shim: bool  # a hook changed a constant there; otherwise a guard missed
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.stale: set[fx.Node] = set()  # parts of containers that have changed since the read
+        self._alive: dict[int, weakref.ref[Value]] = {}
+        self._released: dict[fx.Node, int] = {}
 
-    def __lt__(self, other: "Branch") -> bool:
-        return (self.serial, not self.at_shim) < (other.serial, not other.at_shim)
+    def add(self, proxy: Value) -> None:
+        self._alive[id(proxy)] = weakref.ref(proxy, partial(self._release, id(proxy), proxy.node))
+
+    def _release(self, key: int, node: fx.Node, _: object) -> None:
+        self._alive.pop(key, None)
+        self._released[node] = self.session.serial
+
+    def proxies(self) -> list[Value]:
+        return [proxy for each in list(self._alive.values()) if (proxy := each()) is not None]
+
+    def mark_held(self, graph: fx.Graph) -> None:
+        """Set ``meta[nodes.HELD]`` of each node that is live at a guard to the end of its life.
+
+        That end is a serial. A part of a container can be read again, so the container is held in
+        its place.
+        """
+        branches = sorted(n.meta[nodes.BRANCH] for n in graph.nodes if nodes.BRANCH in n.meta)
+        held = self._released | {proxy.node: self.session.serial for proxy in self.proxies()}
+        self._alive.clear()
+        for node in reversed(graph.nodes) if branches else ():
+            if node in held and node.meta.get(nodes.PART) and node not in self.stale:
+                for container in node.all_input_nodes:
+                    held[container] = max(held.get(container, 0), held[node])
+            elif node in held:
+                following = bisect.bisect_right(branches, node.meta[nodes.SERIAL])
+                if following < len(branches) and branches[following] <= held[node]:
+                    node.meta[nodes.HELD] = held[node]
 
 
-@dataclasses.dataclass(frozen=True)
-class Missed:
-    """The call that waits for the rest of a graph."""
-
-    graph: fx.Graph
-    values: Mapping[node_ids.NodeId, object]
-
-
-class Branching:
+class Branching(Part):
     """Tells a replay when it has reached the guard that missed, and switches it to real values.
 
     Up to that point the log answers every question, and nothing is computed. A continuation can
     itself miss a guard, so there may be several branches, in the order of their node ids. The
     last is the one that has just missed; the earlier ones are replayed from the log as well.
+
+    Attributes:
+        pending: the branches that are still ahead.
+        count: how many have been passed.
     """
 
-    def __init__(
-        self,
-        builder: GraphBuilder,
-        log: Log,
-        shadows: Shadows,
-        branches: tuple[Branch, ...],
-        missed: Missed | None,
-    ) -> None:
-        self.builder = builder
-        self.log = log
-        self.shadows = shadows
-        self.count = 0  # of the branches that have been passed
-        self.on_last_branch: list[Callable[[], None]] = []
-        self._pending = list(branches)
-        self._missed = missed
+    def __init__(self, session: Session, graph: fx.Graph) -> None:
+        super().__init__(session)
+        self.graph, self.replay, self.liveness = graph, session.replay, Liveness(session)
+        self.pending = list(self.replay.branches)
+        self.count = 0
 
     @property
     def has_branched(self) -> bool:
         return self.count > 0
 
-    def is_here(self, at_shim: bool) -> bool:
-        return bool(self._pending) and self._pending[0] == Branch(self.builder.serial, at_shim)
+    def is_here(self, at_guard: bool) -> bool:
+        return self.pending[:1] == [(self.session.serial, at_guard)]
 
-    def arrive(self, at_shim: bool = False) -> bool:
-        """If a branch is here, give each live proxy its value in the missed call, and say so."""
-        if not self.is_here(at_shim):
-            return False
-        self._pending.pop(0)
-        if not self._pending:
+    def arrive(self) -> None:
+        """Pass the next branch, and give each live proxy its value in the missed call."""
+        del self.pending[0]
+        self.count += 1
+        if not self.pending:
             self._compare_prefix()
             self.log.is_replaying = False
-            for callback in self.on_last_branch:
-                callback()
-        self.count += 1
-        for call in self.builder.session.calls:
+            self.ledger.start_again()
+        for call in self.session.calls:
             call.has_started_for_real = True
         values = self.log.ask(self._real_values, sketch)
-        for proxy in self.builder.liveness.proxies():
+        for proxy in self.liveness.proxies():
             known = proxy.fx_known
             known.value = values.get(proxy.node.meta[nodes.SERIAL], UNKNOWN)
             known.assume = None  # the entry check is long past
             if known.is_known:
                 known.kind, known.uncertain = type(known.value), False
-        return True
 
     def _real_values(self) -> dict[int, object]:
-        """Copies, since the trace goes on to run code on them."""
-        found = {}
-        for proxy in self.builder.liveness.proxies():
-            if (value := self._real_value(proxy.node)) is not UNKNOWN:
-                found[proxy.node.meta[nodes.SERIAL]] = value
-        return self.shadows.private_copy(found)
+        """Copies, by serial, since the trace goes on to run code on them."""
+        live = [proxy.node for proxy in self.liveness.proxies()]
+        return self.shadows.private_copy({n.meta[nodes.SERIAL]: self._real_value(n) for n in live})
 
     def _real_value(self, node: fx.Node) -> object:
-        assert self._missed is not None
-        values, key = self._missed.values, node_ids.from_serial(node.meta[nodes.SERIAL])
         if fx_internals.is_erased(node):
             return UNKNOWN
-        if key in values:
-            value = values[key]
-            if isinstance(value, modes.OpenMode):
-                return True
-            return _as_record(value) if isinstance(value, shims.Call) else value
+        value = self.replay.values.get(node_ids.from_serial(node.meta[nodes.SERIAL]), UNKNOWN)
+        if isinstance(value, shims.Call):
+            return SimpleNamespace(module=value.module, args=value.args, kwargs=value.kwargs)
+        if value is not UNKNOWN:
+            return True if isinstance(value, modes.OpenMode) else value
         if node.op == "get_attr":
             path, _, name = str(node.target).rpartition(".")
-            value = facts.lookup(self.shadows.tree.modules[path], name)
+            value = facts.lookup(self.tree.modules[path], name)
             return value if isinstance(value, (torch.Tensor, *structures.ATOMS)) else UNKNOWN
-        if isinstance(node.target, nodes.Constant):
-            return node.target.value
         if not node.meta.get(nodes.PART):
-            return UNKNOWN
+            return node.target.value if isinstance(node.target, nodes.Constant) else UNKNOWN
         container = self._real_value(node.all_input_nodes[0])
         read: Any = node.target
         try:
@@ -125,19 +134,12 @@ class Branching:
             return UNKNOWN
 
     def _compare_prefix(self) -> None:
-        assert self._missed is not None
-        again = {node.meta[nodes.SERIAL]: node for node in self.builder.tracer.graph.nodes}
-        for node in self._missed.graph.nodes:
-            serial = node.meta.get(nodes.SERIAL, self.builder.serial)
-            if serial < self.builder.serial and nodes.PLACE in node.meta:
-                twin = again.get(serial)
-                if twin is None or twin.meta.get(nodes.PLACE) != node.meta[nodes.PLACE]:
-                    raise Diverged
+        """Raise ``Diverged`` unless the replay has made each operation that the call has run."""
 
-    def check_all_were_reached(self) -> None:
-        if self._pending:
+        def places(order: Iterable[fx.Node]) -> set[tuple[int, nodes.Place]]:
+            placed = (n.meta for n in order if {nodes.SERIAL, nodes.PLACE} <= n.meta.keys())
+            return {(meta[nodes.SERIAL], meta[nodes.PLACE]) for meta in placed}
+
+        missing = places(self.replay.stopped) - places(self.graph.nodes)
+        if any(serial < self.session.serial for serial, _ in missing):
             raise Diverged
-
-
-def _as_record(call: shims.Call) -> SimpleNamespace:
-    return SimpleNamespace(module=call.module, args=call.args, kwargs=call.kwargs)

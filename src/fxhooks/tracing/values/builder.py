@@ -23,17 +23,12 @@ To find one operation in graphs that share no prefix, as hooks must, there is ``
 A node that is added to a finished graph has no serial. ``ir/node_ids.py`` says how it gets an id.
 """
 
-import functools
-import itertools
 import operator
-import sys
-import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
-from types import CodeType, FrameType
 from typing import Any, NoReturn
 
-from torch import fx, nn
+from torch import fx
 
 from fxhooks.codegen.retracing import mark_wrapped
 from fxhooks.compat import fx_internals
@@ -43,23 +38,15 @@ from fxhooks.objects import structures
 from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.examples.metadata import describe_example
 from fxhooks.tracing.failures import Cause
-from fxhooks.tracing.journal import Journal
-from fxhooks.tracing.options import Until
-from fxhooks.tracing.session import Session
+from fxhooks.tracing.lines import Line, is_in_address, stack_trace  # noqa: F401
+from fxhooks.tracing.session import Part, Session
+from fxhooks.tracing.values.branching import Branching
 from fxhooks.tracing.values.knowledge import Knowledge
-from fxhooks.tracing.values.liveness import Liveness
 from fxhooks.tracing.values.proxies import RecorderOfProxies, Value
 
-_EFFECTS = (
-    *nodes.OPENERS,
-    *nodes.CLOSERS,
-    guards.guard,
-    structures.refill,
-    structures.amend,
-    structures.throw,
-    modes.switch_grad,
-)
-
+# The helpers that stay though nothing uses them, by id: a target need not be hashable.
+_EFFECTS = {*map(id, (*nodes.OPENERS, *nodes.CLOSERS, guards.guard, modes.switch_grad))}
+_EFFECTS |= {*map(id, (structures.refill, structures.amend, structures.throw))}
 
 # A Llama of 126 layers has under 30,000 nodes. A trace must reach the limit, and say so, well
 # before time or memory run out: each node takes about 3 kB and a third of a millisecond.
@@ -74,123 +61,84 @@ class Finished(BaseException):
     """Unwinds the model's code once the graph has its last needed node."""
 
 
-class GraphBuilder:
+class GraphBuilder(Part):
     """Adds all nodes of a pass to the tracer's graph, each through the journal.
 
     Attributes:
-        serial: the id of the next node. It grows, except where a replay skips to a logged id.
-        liveness: which values the model's code holds, and so a continuation may need.
         droppable: the nodes that ``finish`` erases, unless something uses them.
-        branches_on_data: whether a guard has been made from the contents of an example.
+        named: the nodes that get one of the feature extractor's names, each with its module's
+            path, and with the name's stem if that is not the node's own.
     """
 
-    recording: RecorderOfProxies  # set by the recorder, which is built on this
-
-    def __init__(
-        self, tracer: fx.Tracer, session: Session, journal: Journal, until: Until | None
-    ) -> None:
-        self.tracer = tracer
-        self.session = session
-        self.journal = journal
-        self.liveness = Liveness(lambda: self.serial)
-        self._until = until  # accepts the last node that is needed, as an extractor's last feature
-        self._finished_at: int | None = None
-        self._has_all = False
-        self.branches_on_data = False
-        self._held: list[Value] = []
+    def __init__(self, session: Session, tracer: fx.Tracer, recording: RecorderOfProxies) -> None:
+        super().__init__(session)
+        self.tracer, self.recording = tracer, recording
+        self.branching = Branching(session, tracer.graph)
         self.droppable: set[fx.Node] = set()
-        # The module of each node that has a name, and that name if it is not the node's own
-        self._named: dict[fx.Node, tuple[str, str | None]] = {}
+        self.named: dict[fx.Node, tuple[str, str | None]] = {}
+        self._held: list[Value] = []
+        self._has_all = False  # `Options.until` has accepted a node, or `stop` has been called
+        self._finished_at = 0
 
-    @property
-    def serial(self) -> int:
-        return self.session.serial
-
-    def add(
-        self,
-        op: str,
-        target: Any,
-        args: Any = (),
-        kwargs: Any = None,
-        name: str | None = None,
-        annotation: object = None,
-    ) -> fx.Node:
-        if self.serial == MAX_NODES:
-            raise TooLarge(frames.here())
-        node = self.tracer.create_node(op, target, args, kwargs or {}, name, annotation)
-        node.meta[nodes.SERIAL] = self.serial
-        self.session.serial += 1
-        if self.session.call.stack:
-            node.meta["nn_module_stack"] = self.session.call.stack
+    def add(self, op: str, target: Any, args: Any = (), kwargs: Any = None, *more: Any) -> fx.Node:
+        """``more`` holds the node's name and type, as ``create_node`` takes them."""
+        session = self.session
+        if session.serial == MAX_NODES:
+            raise TooLarge(f"it makes more than {MAX_NODES:,} nodes, at {frames.here()}")
+        node = self.tracer.create_node(op, target, args, kwargs or {}, *more)
+        node.meta[nodes.SERIAL] = session.serial
+        session.serial += 1
+        if session.call.stack:
+            node.meta["nn_module_stack"] = session.call.stack
         self.journal.on_rollback(partial(erase, node))
         return node
 
-    def place(self, node: fx.Node, operation: str) -> None:
-        """Note which operation of the model a node is, in terms that hold in every graph."""
-        call = self.session.call
-        running = [] if node.op == "placeholder" else frames.of_the_model()
-        chain: list[object] = [operation]
-        for frame in running:
-            code = frame.f_code
-            chain.append((code.co_name, (frame.f_lineno or 0) - code.co_firstlineno))
-            if call.body and code is call.body[-1]:  # its decorators may reach it in several ways
-                break
-        key = tuple(reversed(chain))
-        turn = call.turns.get(key, 0)
-        self.journal.set(call.turns, key, turn + 1)
-        node.meta[nodes.PLACE] = nodes.Place(call.path, call.count, key, turn)
-        own = map(is_in_address, running)
-        if (own_lines := tuple(itertools.compress(chain[1:], own))[::-1]) != key[:-1]:
-            node.meta[nodes.LINES] = own_lines
-        # The end of a module has no line of its own, so it gets that of the call.
-        lines = running or ([] if node.op == "placeholder" else frames.all_running())
-        source = next(filter(frames.is_the_models, lines), running[0] if running else None)
-        if source is not None:
-            node.meta[nodes.SOURCE] = source.f_code.co_filename, source.f_lineno
-            node.stack_trace = stack_trace(call.stack_trace, running)
-        if self._until is not None and not self._has_all and self._until(node):
-            self._has_all = True
-            self.journal.on_rollback(partial(setattr, self, "_has_all", False))
+    def helper(self, target: Any, *args: object) -> fx.Node:
+        """A node that the model did not write. It is dropped if nothing comes to use it.
 
-    def stop_if_finished(self) -> None:
-        """End the trace if its last needed node is there. Guards and calls of modules ask this."""
-        if self._has_all and not self.session.is_over:
-            self.stop()
-
-    def stop(self) -> NoReturn:
-        """End the graph here by raising ``Finished``. Open calls get no closing shim."""
-        self._has_all, self._finished_at = True, self._finished_at or self.serial
-        raise Finished
-
-    def end_early(self) -> None:
-        """Erase the nodes that ``finally`` blocks recorded after ``stop``, and add the output."""
-        for node in reversed(self.tracer.graph.nodes):
-            if node.meta[nodes.SERIAL] >= (self._finished_at or self.serial):
-                erase(node)
-        self.add("output", "output", (None,))
-
-    def helper(self, target: Callable[..., object], *args: object) -> fx.Node:
-        """A node that the model did not write. It is dropped if nothing comes to use it."""
-        return self._mark(self.add("call_function", target, args))
-
-    def helper_method(self, name: str, owner: object, *args: object) -> fx.Node:
-        return self._mark(self.add("call_method", name, (owner, *args)))
-
-    def helper_attribute(self, target: str) -> fx.Node:
-        return self._mark(self.add("get_attr", target))
-
-    def _mark(self, node: fx.Node) -> fx.Node:
+        ``target`` is a function, the name of a method, or with no ``args`` an attribute's path.
+        """
+        op = "call_function" if type(target) is not str else "call_method" if args else "get_attr"
+        node = self.add(op, target, args)
         node.meta[nodes.PLUMBING] = True
-        if nodes.target_in(node, _EFFECTS):
+        if id(target) in _EFFECTS:
             mark_wrapped(node)  # split_module hands it to stock code generation
         else:
             self.droppable.add(node)
         return node
 
+    def constant(self, value: object) -> fx.Node:
+        return self.helper(nodes.Constant(value))
+
+    def place(self, node: fx.Node, operation: str, lines: list[Line]) -> None:
+        """Note which operation of the model a node is, in terms that hold in every graph.
+
+        ``lines`` are those that the running module's call is at, innermost first.
+        """
+        call = self.session.call
+        # The decorators of a `forward` may reach it in several ways, so they do not count.
+        ends = (n for n, line in enumerate(lines, 1) if call.body and line.code is call.body[-1])
+        own = lines[: next(ends, None)][::-1]
+        chain = (*[line.position for line in own], operation)
+        turn = call.turns.get(chain, 0)
+        self.journal.set(call.turns, chain, turn + 1)
+        node.meta[nodes.PLACE] = nodes.Place(call.path, call.count, chain, turn)
+        if len(address := [line.position for line in own if line.is_in_address]) < len(own):
+            node.meta[nodes.LINES] = tuple(address)
+        # The end of a module has no line of its own, so it gets that of the call.
+        source = next((line for line in lines if line.text), lines[0] if lines else call.line)
+        if source is not None:
+            node.meta[nodes.SOURCE] = source.code.co_filename, source.number
+            node.stack_trace = stack_trace(call.stack_trace, lines)
+        if self.options.until and not self._has_all and self.options.until(node):
+            self._has_all = True
+            self.journal.on_rollback(partial(setattr, self, "_has_all", False))
+
     def proxy(self, node: fx.Node, known: Knowledge) -> Value:
         proxy = Value(node, self.tracer, self.recording, known)
-        self.liveness.add(proxy)
-        describe_example(node, known.value)
+        self.branching.liveness.add(proxy)
+        if known.is_known:
+            describe_example(node, known.value)
         return proxy
 
     def hold(self, node: fx.Node) -> None:
@@ -203,78 +151,55 @@ class GraphBuilder:
             self.session.fail(Cause.STATE, reason)
         return proxy.node
 
-    def name(self, node: fx.Node, base: str | None = None) -> None:
+    def name(self, node: fx.Node, stem: str | None = None) -> None:
         """Give a node one of the feature extractor's names, which also keeps it in the graph."""
-        self.journal.set_default(self._named, node, (self.session.call.path, base))
-
-    def names_since(self, serial: int) -> list[tuple[fx.Node, str, str | None]]:
-        """The named nodes from ``serial`` on, each with its module's path and its base name."""
-        newest_first = reversed(self._named.items())
-        recent = itertools.takewhile(
-            lambda each: each[0].meta[nodes.SERIAL] >= serial, newest_first
-        )
-        return [(node, path, base) for node, (path, base) in recent][::-1]
+        self.journal.set_default(self.named, node, (self.session.call.path, stem))
 
     def name_attributes(self, used: Iterable[Value]) -> None:
         for proxy in used:
             for node in proxy.fx_known.unnamed:
                 self.name(node)
 
-    def finish(self, root: nn.Module) -> None:
+    def stop_if_finished(self) -> None:
+        """End the trace if its last needed node is there. Guards and calls of modules ask this."""
+        if self._has_all and not self.session.is_over:
+            self.stop()
+
+    def stop(self) -> NoReturn:
+        """End the graph here by raising ``Finished``. Open calls get no closing shim."""
+        self._has_all, self._finished_at = True, self._finished_at or self.session.serial
+        raise Finished
+
+    def finish(self) -> None:
         """Drop unused helpers, and give a user to each node that only matters for its effect."""
-        graph = self.tracer.graph
-        needed: set[fx.Node] = set()
-        self.liveness.mark_held(graph)
+        graph, needed = self.tracer.graph, set[fx.Node]()
+        if self._finished_at:
+            for node in reversed(graph.nodes):  # `finally` blocks may have recorded more
+                if node.meta[nodes.SERIAL] >= self._finished_at:
+                    erase(node)
+            self.add("output", "output", (None,))
+        self.branching.liveness.mark_held(graph)
         for node in reversed(graph.nodes):
-            is_wanted = node.users or node in self._named or nodes.HELD in node.meta
+            is_wanted = node.users or node in self.named or nodes.HELD in node.meta
             if not is_wanted and node in self.droppable:
                 graph.erase_node(node)
-            elif node in needed or node.op == "output" or nodes.target_in(node, _EFFECTS):
+            elif node in needed or node.op == "output" or id(node.target) in _EFFECTS:
                 needed.update(node.all_input_nodes)
-            elif _has_effect(node, root):
+            elif self._has_effect(node):
                 needed.update(node.all_input_nodes)
                 with graph.inserting_after(node):
                     graph.call_function(guards.keep, (node,)).meta[nodes.PLUMBING] = True
-        assign_names(self.names_since(0))
+        assign_names((node, *name) for node, name in self.named.items())
 
-
-def stack_trace(callers: str, running: list[FrameType]) -> str:
-    """The text ``callers``, and then the model's lines among ``running``, as in a traceback.
-
-    ``running`` starts with the innermost frame. Equal texts share their memory.
-    """
-    own = filter(frames.is_the_models, reversed(running))
-    lines = (_line(each.f_code.co_filename, each.f_lineno, each.f_code) for each in own)
-    return sys.intern(callers + "".join(lines))
-
-
-@functools.lru_cache(maxsize=4096)
-def _line(filename: str, number: int, code: CodeType) -> str:
-    # The code is part of the key because a file may be edited and imported again.
-    return traceback.format_list([(filename, number, code.co_name, None)])[0]
-
-
-def is_in_address(frame: FrameType) -> bool:
-    """Whether a frame is the model's, or in a Python library of PyTorch's that acts as its helper.
-
-    The other frames only dispatch an operation, and differ between proxies and tensors.
-    """
-    libraries = ("torch.distributions", "torch.nn.utils")
-    return frames.is_the_models(frame) or frame.f_globals.get("__name__", "").startswith(libraries)
+    def _has_effect(self, node: fx.Node) -> bool:
+        if node.op in ("placeholder", "get_attr") or node.target is operator.getitem:
+            return False
+        if node.op == "call_module" or effects.is_random(node) or effects.must_run(node):
+            return True
+        root = self.tree.root
+        return bool(effects.is_opaque(node, root) or effects.written_by(node, root))
 
 
 def erase(node: fx.Node) -> None:
     if not fx_internals.is_erased(node):
         node.graph.erase_node(node)
-
-
-def _has_effect(node: fx.Node, root: nn.Module) -> bool:
-    if node.op in ("placeholder", "get_attr") or node.target is operator.getitem:
-        return False
-    return bool(
-        node.op == "call_module"
-        or effects.is_opaque(node, root)
-        or effects.is_random(node)
-        or effects.must_run(node)
-        or effects.written_by(node, root)
-    )

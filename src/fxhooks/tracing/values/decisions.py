@@ -6,7 +6,7 @@ Each decision starts with ``begin``, which is where a call that misses its guard
 import operator
 import re
 from collections.abc import Callable, Iterator
-from functools import partial
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -15,42 +15,38 @@ from torch import fx
 from fxhooks.compat import fx_internals
 from fxhooks.errors import describe_path
 from fxhooks.ir import guards, nodes
-from fxhooks.objects import patterns, structures
+from fxhooks.objects import nesting, patterns, structures
 from fxhooks.tracing.cpython import bytecode, frames
+from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.failures import Cause, Untraceable
-from fxhooks.tracing.ledger import Ledger
-from fxhooks.tracing.session import paused
-from fxhooks.tracing.values.branching import Branching
+from fxhooks.tracing.session import Part, paused
 from fxhooks.tracing.values.builder import GraphBuilder, erase
 from fxhooks.tracing.values.knowledge import Knowledge
 from fxhooks.tracing.values.proxies import Value
 
 Obstacle = tuple[Cause, str]
+# One step from a value to a guard's condition: a function or a method's name, and any arguments
+# that follow the value. The steps `(len,), (operator.eq, 2)` give `len(value) == 2`.
+Probe = tuple[Any, ...]
 
-_DATA = Cause.DATA, "its Python code depends on the contents of a tensor"
-_NOT_KNOWN = (
-    Cause.NO_EXAMPLES,
-    "its Python code depends on a value that is not known without example inputs",
-)
-_VARIES = (
-    Cause.VARIES,
-    "its Python code depends on a size or a setting that varies from call to call",
-)
-_PINS_A_SIZE = Cause.VARIES, "it turns a size into a constant"
+_DEPENDS = "its Python code depends on"
+_DATA = Cause.DATA, f"{_DEPENDS} the contents of a tensor"
+_NOT_KNOWN = Cause.NO_EXAMPLES, f"{_DEPENDS} a value that is not known without example inputs"
+_VARIES = Cause.VARIES, f"{_DEPENDS} a size or a setting that varies from call to call"
+_NOT = (guards.negation,)
 
 
 class _Tentative(NamedTuple):
-    """A value was handed out, to something that may turn out not to depend on it."""
+    """An answer was handed out, to code that may turn out not to depend on it."""
 
-    position: tuple[int, int] | None  # the frame and the instruction that asked for an index
-    text: str | None  # or the text that was asked for
-    guard: fx.Node | None
-    failure: Untraceable | None
-    field: tuple[str, Value] | None = None  # where the text is made up: its format, and the value
+    failure: Untraceable | None  # what to raise if the code does
+    guard: fx.Node | None = None
+    position: tuple[int, int] | None = None  # for an index: the frame and instruction that asked
+    field: tuple[str, Value] | None = None  # for a made-up text: its format, and the value
 
 
-class Decisions:
+class Decisions(Part):
     """Answers Python when it needs a real value: for an ``if``, a loop, an index or a string.
 
     Each answer comes from the example, through the log, and has one of three outcomes:
@@ -65,52 +61,50 @@ class Decisions:
             have been testing the value's type or writing an assertion's message.
     """
 
-    def __init__(
-        self, builder: GraphBuilder, branching: Branching, ledger: Ledger, is_inside_a_call: bool
-    ) -> None:
-        self.is_inside_a_call = is_inside_a_call
-        self.session = builder.session
-        self.builder = builder
-        self.branching = branching
-        self.log = branching.log
-        self.ledger = ledger
+    def __init__(self, builder: GraphBuilder) -> None:
+        super().__init__(builder.session)
+        self.builder, self.branching = builder, builder.branching
         self.tentative: list[_Tentative] = []
+        self.branches_on_data = False  # a guard has been made from the contents of an example
         self._guards: dict[tuple[fx.Node, str], fx.Node] = {}
-        self._began = 0
-        self._arrived: int | None = None
+        self._began, self._arrived = 0, -1  # the serials of the last decision and the last branch
 
     def begin(self) -> bool:
         """Start a decision, and say whether the proxies have just been given new values."""
-        self._began = self.builder.serial
-        if not self.session.is_over and self.branching.arrive():
+        self._began = self.session.serial
+        if not self.session.is_over and self.branching.is_here(at_guard=True):
+            self.branching.arrive()
             self._arrived = self._began
-        return (
-            self._arrived == self._began
-        )  # an earlier decision at this point may have added no node
+        return self._arrived == self._began  # an earlier decision here may have added no node
 
-    def require(self, condition: fx.Node, what: str) -> fx.Node:
-        """Add a guard on ``condition``. A continuation starts where the decision began."""
+    def require(self, node: fx.Node, what: str, *probes: Probe) -> fx.Node:
+        """Add a guard on ``node``. A continuation starts where the decision began."""
+        for target, *args in probes:
+            node = self.builder.helper(target, node, *args)
         message = (
             f"In {describe_path(self.session.call.path)}, the graph only covers inputs for which "
             f"{what}, at {frames.here()}. Trace with example inputs like these, or "
             "keep the module whole with leaf_modules=."
         )
-        guard = self.builder.helper(guards.guard, condition, message)
+        guard = self.builder.helper(guards.guard, node, message)
         guard.meta[nodes.BRANCH] = self._began
         return guard
 
-    def guard(self, proxy: Value, what: str, test: Callable[[fx.Node], fx.Node]) -> fx.Node | None:
+    def guard(self, proxy: Value, what: str, *probes: Probe) -> fx.Node | None:
         """Add a guard and return it, unless the graph has it already."""
         if proxy.fx_known.on_read:
             proxy.fx_known.on_read()
         self.builder.stop_if_finished()
         earlier = self._guards.get((proxy.node, what))
-        if self.session.is_over or not (earlier is None or fx_internals.is_erased(earlier)):
+        if self.session.is_over or (earlier and not fx_internals.is_erased(earlier)):
             return None
-        guard = self.require(test(self.builder.node_of(proxy)), what)
+        guard = self.require(self.builder.node_of(proxy), what, *probes)
         if not proxy.fx_known.is_mutable:
             self._guards[proxy.node, what] = guard
         return guard
+
+    def guard_not_none(self, proxy: Value) -> fx.Node | None:
+        return self.guard(proxy, "this value is not None", (guards.is_none,), _NOT)
 
     def present(self, proxy: Value) -> object:
         """The proxy; or its value behind a guard, where no proxy can pass for it."""
@@ -123,72 +117,69 @@ class Decisions:
             return self.fix(proxy)
         if known.from_unseen and known.is_known:
             self.guard_not_none(proxy)  # nothing would see a later `is None`
-        elif known.may_be_a_constant and self.is_inside_a_call:
+        elif known.may_be_a_constant and self.options.is_inside_a_call:
             # A call in which it is anything else carries on from here, where the model's code can
             # still be given the value itself. At a later guard, that code holds the proxy already.
-            test = partial(self._has_class, guards.has_type, "Tensor")
-            self.guard(proxy, "this value is a Tensor", test)
+            self.guard(proxy, "this value is a Tensor", (guards.has_type, "Tensor"))
             known.kind, known.uncertain = torch.Tensor, False
         elif known.may_be_a_constant:
             self.ledger.has_guessed = True
         return proxy
 
-    def guard_not_none(self, proxy: Value, can_carry_on: bool = True) -> None:
-        helper = self.builder.helper
-        guard = self.guard(
-            proxy,
-            "this value is not None",
-            lambda node: helper(guards.negation, helper(guards.is_none, node)),
-        )
-        if guard is not None and not can_carry_on:  # the model already holds the proxy
-            del guard.meta[nodes.BRANCH]
-
     def _obstacle(self, known: Knowledge, structural: bool = False) -> Obstacle | None:
         """Why the model may not decide anything by this value, or by its structure alone."""
-        by_data = known.from_data and not structural
+        session, by_data = self.session, known.from_data and not structural
         if not known.is_known:
-            return _DATA if by_data and self.session.can_keep_whole else _NOT_KNOWN
+            return _DATA if by_data and session.can_keep_whole else _NOT_KNOWN
         # The guard would miss on ordinary calls, so keeping the code whole is cheaper.
-        if by_data and (self.session.can_keep_whole or self.session.has_a_helper_to_keep_whole()):
+        if by_data and (session.can_keep_whole or session.has_a_helper_to_keep_whole()):
             return _DATA
-        self.builder.branches_on_data |= by_data
-        if (known.volatile or known.stateful) and self.session.can_keep_whole:
-            is_flag = known.kind is bool and not known.volatile  # so there are only two paths
-            return None if is_flag and self.session.holds_blocks() else _VARIES
-        if known.stateful and self.session.has_a_helper_to_keep_whole():
-            return _VARIES
-        return None
+        self.branches_on_data |= by_data
+        if (known.volatile or known.stateful) and session.can_keep_whole:
+            # A flag has only two paths, which is cheaper than a leaf that hides whole blocks.
+            inside = list(session.call.module.modules())[1:]
+            has_blocks = any(not type(each).__module__.startswith("torch.nn") for each in inside)
+            return None if known.kind is bool and not known.volatile and has_blocks else _VARIES
+        return _VARIES if known.stateful and session.has_a_helper_to_keep_whole() else None
 
-    def _ask(self, proxy: Value, question: Callable[[Any], Any], structural: bool = False) -> Any:
+    def _ask(self, proxy: Value, question: Callable[[Any], Any], structural: bool) -> Any:
         if obstacle := self._obstacle(proxy.fx_known, structural):
             self.session.fail(*obstacle)
         return self.log.ask(lambda: question(proxy.fx_known.value))
 
-    def _constant(self, proxy: Value) -> tuple[Any, fx.Node | None, Obstacle | None]:
+    def _pin(self, proxy: Value) -> tuple[Any, fx.Node | None, Obstacle | None]:
         """The example value, with either the guard that pins it or the obstacle to such a guard."""
-        known, helper = proxy.fx_known, self.builder.helper
-        if obstacle := self._obstacle(known):
-            return self.log.ask(lambda: known.value), None, obstacle
-        value = self.log.ask(lambda: known.value)
-        expected = value.tolist() if isinstance(value, torch.Tensor) else value
-        if not _is_plain(expected):
-            reason = f"its Python code depends on a {type(value).__name__} from the graph"
-            return value, None, (Cause.UNSUPPORTED, reason)
-        if known.from_data and not _is_discrete(expected):
-            return value, None, _DATA  # no two calls would pass the same guard
-        if known.kind is int and self.session.is_in_library():
-            return value, None, _PINS_A_SIZE
+        known = proxy.fx_known
+        value, obstacle = self.log.ask(lambda: known.value), self._obstacle(known)
+        is_tensor = isinstance(value, torch.Tensor)
+        expected = value.tolist() if is_tensor and not obstacle else value
+        if obstacle := obstacle or self._obstacle_to_pinning(known, expected):
+            return value, None, obstacle
+        probes: list[Probe] = [("tolist",)] * is_tensor + [(operator.eq, expected)]
+        if value is None:
+            probes = [(guards.is_none,)]
+        elif known.from_unseen and not is_tensor:  # it may be a tensor in another call
+            probes = [(guards.is_constant, expected)]
+        return value, self.guard(proxy, f"this value is {expected!r}", *probes), None
 
-        def test(node: fx.Node) -> fx.Node:
-            if value is None:
-                return helper(guards.is_none, node)
-            if isinstance(value, torch.Tensor):
-                node = self.builder.helper_method("tolist", node)
-            elif known.from_unseen:  # it may be a tensor in another call
-                return helper(guards.is_constant, node, expected)
-            return helper(operator.eq, node, expected)
-
-        return value, self.guard(proxy, f"this value is {expected!r}", test), None
+    def _obstacle_to_pinning(self, known: Knowledge, value: object) -> Obstacle | None:
+        inside = [visit.value for visit in nesting.walk(value, _items) if visit.is_leaf]
+        literals = (*structures.LITERALS, range)
+        if not all(isinstance(v, literals) or structures.is_numpy_scalar(v) for v in inside):
+            return Cause.UNSUPPORTED, f"{_DEPENDS} a {type(known.value).__name__} from the graph"
+        are_discrete = all(isinstance(v, range | None) or hasattr(v, "__index__") for v in inside)
+        if known.from_data and not are_discrete:
+            return _DATA  # no two calls would pass the same guard
+        # One of PyTorch's functions in Python is better kept whole than tied to one size.
+        if (
+            known.kind is int
+            and self.options.auto_leaf
+            and _is_torchs(frames.running_frame().f_code)
+        ):
+            found = self.session.suspects()
+            if found and _is_torchs(found[0].code):
+                return Cause.VARIES, "it turns a size into a constant"
+        return None
 
     @paused
     def fix(self, proxy: Value, /) -> Any:
@@ -198,7 +189,7 @@ class Decisions:
         if known.assume is not None:
             known.assume()
             return known.value
-        value, _, obstacle = self._constant(proxy)
+        value, _, obstacle = self._pin(proxy)
         if obstacle and not (self.session.is_over and known.is_known):
             self.session.fail(*obstacle)
         return value
@@ -206,84 +197,61 @@ class Decisions:
     @paused
     def truth(self, proxy: Value, /) -> bool:
         self.begin()
-        known, helper = proxy.fx_known, self.builder.helper
-        if known.assume is not None and known.kind is bool:
+        known = proxy.fx_known
+        if known.is_assumed_flag:
             return bool(self.fix(proxy))
         answer: bool = self._ask(proxy, bool, isinstance(known.value, tuple | list | dict))
-
-        def test(node: fx.Node) -> fx.Node:
-            if known.is_tensor and not known.from_data:
-                node = helper(guards.truth, node, answer)
-            elif known.kind is not bool:
-                node = helper(bool, node)
-            return node if answer else helper(guards.negation, node)
-
-        self.guard(proxy, f"this condition is {answer}", test)
+        probes: list[Probe] = [] if known.kind is bool else [(bool,)]
+        if known.is_tensor and not known.from_data:
+            probes = [(guards.truth, answer)]
+        self.guard(proxy, f"this condition is {answer}", *probes, *([] if answer else [_NOT]))
         return answer
 
     @paused
-    def length(self, proxy: Value, /) -> int:
+    def length(self, proxy: Value, expected: int | None = None, /) -> int:
+        """The length; ``expected`` if the example cannot tell, and eager raises for any other."""
         self.begin()
         known = proxy.fx_known
         if isinstance(known.value, torch.Size):  # a rank never follows data
             count = len(known.value)
+        elif expected is not None and self._obstacle(known, structural=True):
+            count = expected
         else:
             count = self._ask(proxy, len, structural=known.kind is not range)
-        self._guard_length(proxy, count)
+        self.guard(proxy, f"this length is {count}", (len,), (operator.eq, count))
         return count
 
-    def _guard_length(self, proxy: Value, count: int) -> None:
-        helper = self.builder.helper
-        self.guard(
-            proxy, f"this length is {count}", lambda n: helper(operator.eq, helper(len, n), count)
-        )
-
-    def iterate(self, proxy: Value) -> Iterator[object]:
-        if proxy.fx_known.kind is list and proxy.fx_known.is_known:
-            return self._one_by_one(proxy)
-        return iter(self.elements(proxy))
-
-    def _one_by_one(self, proxy: Value) -> Iterator[object]:
-        """Read each item of a list at its turn, since a hook may change the list in between."""
-        index, count = 0, self.length(proxy)
-        while index < count:
-            item, before = proxy[index], self.session.serial
-            yield item
-            index += 1
-            if self.session.serial > before:
-                count = self.length(proxy)
-
     @paused
-    def elements(self, proxy: Value, /) -> list[object]:
+    def elements(self, proxy: Value, /) -> Iterator[object]:
         self.begin()
         known = proxy.fx_known
-        if isinstance(known.value, dict):
-            return self.keys(proxy)
-        if known.kind is range:
-            return list(self.fix(proxy))
+        if isinstance(known.value, dict) or known.kind is range:
+            return iter(self.fix(proxy) if known.kind is range else self.keys(proxy))
         if known.kind in (int, float, bool):
             raise TypeError(f"{known.kind.__name__!r} object is not iterable")
         if known.is_known and not hasattr(known.kind, "__getitem__"):
             if not hasattr(known.kind, "__len__"):
                 reason = "it loops over an iterator that it has not made, whose length is not known"
                 self.session.fail(Cause.UNSUPPORTED, reason)
-            return list(proxy.fx_recording.function(list, proxy))  # type: ignore[call-overload]
+            return iter(list(proxy.fx_recording.function(list, proxy)))
         frame = frames.running_frame()
-        count = bytecode.scan(frame.f_code).unpacks(frame.f_lasti)
-        if count is None or (known.is_known and self._obstacle(known, structural=True) is None):
-            count = self.length(proxy)
-        else:  # `a, b = value`: eager too would raise for any other length
-            self._guard_length(proxy, count)
-        return [proxy[index] for index in range(count)]
+        count = self.length(proxy, bytecode.scan(frame.f_code).unpacks(frame.f_lasti))
+        items = self._one_by_one(proxy, count)
+        return items if known.kind is list else iter(list(items))
+
+    def _one_by_one(self, proxy: Value, count: int) -> Iterator[object]:
+        """Read each item at its turn, since a hook may change a list while a loop goes over it."""
+        index = 0
+        while index < count:
+            item, before = proxy[index], self.session.serial
+            yield item
+            index, count = index + 1, self.length(proxy) if self.session.serial > before else count
 
     @paused
     def keys(self, proxy: Value, /) -> list[object]:
         self.begin()
         keys: list[object] = self._ask(proxy, lambda value: list(value.keys()), structural=True)
-        helper = self.builder.helper
-        self.guard(
-            proxy, f"these keys are {keys}", lambda n: helper(operator.eq, helper(list, n), keys)
-        )
+        self.guard(proxy, f"these keys are {keys}", (list,), (operator.eq, keys))
         return list(keys)
 
     @paused
@@ -297,107 +265,86 @@ class Decisions:
         self.ledger.has_guessed |= not known.is_known
         is_guess = known.kind is None or (not known.is_known and not known.is_tensor)
         kind = known.kind = known.kind or torch.Tensor
-        is_input = proxy.node.op == "placeholder" and not self.branching.has_branched
         is_exact = is_exact and known.is_tensor
         if is_exact and known.is_known:
             kind = self.log.ask(lambda: type(known.value))
-        if is_input and (is_exact or not known.is_known):
-            pattern = patterns.OfType(kind) if is_exact else patterns.TENSOR
-            self.ledger.assume_argument(str(proxy.node.target), pattern)
-        elif not is_input and is_exact:
-            test = partial(self._has_class, guards.has_exact_type, kind.__name__)
-            self.guard(proxy, f"the class of this value is {kind.__name__}", test)
-        elif not is_input and (known.foreign or is_guess):
-            name = "Tensor" if known.is_tensor else kind.__name__
-            test = partial(self._has_class, guards.has_type, name)
-            self.guard(proxy, f"this value is a {name}", test)
+        name = "Tensor" if known.is_tensor and not is_exact else kind.__name__
+        if proxy.node.op == "placeholder" and not self.branching.has_branched:
+            if is_exact or not known.is_known:
+                pattern = patterns.OfType(kind) if is_exact else patterns.TENSOR
+                self.ledger.assume_argument(str(proxy.node.target), pattern)
+        elif is_exact:
+            self.guard(proxy, f"the class of this value is {name}", (guards.has_exact_type, name))
+        elif known.foreign or is_guess:
+            self.guard(proxy, f"this value is a {name}", (guards.has_type, name))
         return kind
 
-    def _has_class(self, test: Callable[..., bool], name: str, node: fx.Node) -> fx.Node:
-        return self.builder.helper(test, node, name)
-
     @paused
-    def answer(self, proxy: Value, question: Callable[..., bool], *args: object) -> bool:
-        """What a function such as ``hasattr`` says of a value, behind a guard.
+    def answer(self, proxy: Value, question: Callable[[Any, Any], bool], other: object) -> bool:
+        """What ``question(value, other)`` says, as for ``hasattr``, behind a guard.
 
         A tensor with no example is taken to have the attributes of a plain one.
         """
         self.begin()
-        real = [each.fx_known.value if isinstance(each, Value) else each for each in args]
-        if question is hasattr and proxy.fx_known.is_tensor and not proxy.fx_known.is_known:
-            answer = hasattr(torch.Tensor, str(args[0]))
+        asks_a_tensor = question is hasattr and proxy.fx_known.is_tensor
+        real = other.fx_known.value if isinstance(other, Value) else other
+        if asks_a_tensor and not proxy.fx_known.is_known:
+            answer = question(torch.Tensor, other)
         else:
-            answer = self._ask(proxy, lambda value: question(value, *real), structural=True)
-
-        def test(node: fx.Node) -> fx.Node:
-            given = [self._operand(each) for each in args]
-            is_of_a_tensor = question is hasattr and proxy.fx_known.is_tensor
-            ask = guards.has_attribute if is_of_a_tensor else question
-            node = self.builder.helper(ask, node, *given)
-            return node if answer else self.builder.helper(guards.negation, node)
-
-        shown = [each.node.name if isinstance(each, Value) else str(each) for each in args]
-        self.guard(proxy, f"{question.__name__}(this value, {', '.join(shown)}) is {answer}", test)
+            answer = self._ask(proxy, lambda value: question(value, real), structural=True)
+        shown = other.node.name if isinstance(other, Value) else str(other)
+        if isinstance(other, Value):
+            other = self.builder.node_of(other)
+        elif not isinstance(other, str):
+            other = self.builder.constant(other)
+        probe = guards.has_attribute if asks_a_tensor else question, other
+        what = f"{question.__name__}(this value, {shown}) is {answer}"
+        self.guard(proxy, what, probe, *([] if answer else [_NOT]))
         return answer
-
-    def _operand(self, value: object) -> object:
-        if isinstance(value, Value):
-            return self.builder.node_of(value)
-        return value if isinstance(value, str) else self.builder.helper(nodes.Constant(value))
 
     @paused
     def index(self, proxy: Value, /) -> int:
         """The value as an index. PyTorch's argument parser asks for it only to test the type."""
-        frame = frames.running_frame()
-        value, failure = self._hand_out(proxy, (id(frame), frame.f_lasti), None)
+        value, tentative = self._hand_out(proxy)
+        self.tentative.append(tentative._replace(position=_position()))
         if not proxy.fx_known.is_known:
-            raise TypeError(str(failure))
+            raise TypeError(str(tentative.failure))
         return operator.index(value)
 
     def text(self, proxy: Value, field: str, /) -> str:
         """The value as ``field.format`` writes it; or a made-up text, for ``live_message``."""
-        if self.session.current_phase() is not Phase.TRACING:
-            return _made_up(proxy)
+        is_tracing = self.session.current_phase() is Phase.TRACING
+        return self._text(proxy, field) if is_tracing else _made_up(proxy)
+
+    @paused
+    def _text(self, proxy: Value, field: str) -> str:
         self.builder.name_attributes([proxy])  # stock FX makes the node to print its name
-        if self.session.quietly(_is_in_a_message):
-            self.tentative.append(_Tentative(None, _made_up(proxy), None, None, (field, proxy)))
-        else:
-            self.session.run(Phase.PAUSED, self._hand_out, proxy, None, field)
-        return str(self.tentative[-1].text)
+        tentative = _Tentative(None)
+        if not _is_in_a_message():
+            value, tentative = self._hand_out(proxy)
+            if tentative.failure is None:
+                return field.format(value)
+        self.tentative.append(tentative._replace(field=(field, proxy)))
+        return _made_up(proxy)
+
+    def _hand_out(self, proxy: Value) -> tuple[Any, _Tentative]:
+        """The value. Its guard is added now, since a continuation must start here."""
+        self.begin()
+        value, guard, obstacle = self._pin(proxy)
+        failure = self.session.failure(*obstacle) if obstacle and not self.session.is_over else None
+        return value, _Tentative(failure, guard)
 
     def live_message(self, message: str) -> object:
         """An assertion's message, as a node that writes each call's own values into it."""
-        fields = {str(each.text): each.field for each in self.tentative if each.field}
-        fields = {text: field for text, field in fields.items() if text in message}
-        if not fields:
+        used = [t for t in self.tentative if t.field and _made_up(t.field[1]) in message]
+        if not (fields := {_made_up(t.field[1]): t.field for t in used if t.field}):
             return message
-        self.tentative = [each for each in self.tentative if each.text not in fields]
-        template, values = "", []
-        for piece in re.split(f"({'|'.join(map(re.escape, fields))})", message):
-            if piece in fields:
-                template += fields[piece][0]
-                values.append(self.builder.node_of(fields[piece][1]))
-            else:
-                template += piece.replace("{", "{{").replace("}", "}}")
-        node = self.builder.helper_method("format", template, *values)
+        self.tentative = [each for each in self.tentative if id(each) not in map(id, used)]
+        pieces = re.split(f"({'|'.join(map(re.escape, fields))})", message)
+        template = (fields[p][0] if p in fields else re.sub("([{}])", r"\1\1", p) for p in pieces)
+        values = (self.builder.node_of(fields[each][1]) for each in pieces if each in fields)
+        node = self.builder.helper("format", "".join(template), *values)
         return self.builder.proxy(node, Knowledge(message, str))
-
-    def _hand_out(
-        self, proxy: Value, position: tuple[int, int] | None, field: str | None
-    ) -> tuple[Any, Untraceable | None]:
-        """Give a tentative answer, and add its guard now, since a continuation must start here."""
-        self.begin()
-        value, guard, obstacle = self._constant(proxy)
-        failure = self.session.failure(*obstacle) if obstacle else None
-        if failure and self.session.is_over:
-            failure = None
-        if field is not None and failure:
-            self.tentative.append(_Tentative(None, _made_up(proxy), None, failure, (field, proxy)))
-        else:
-            self.tentative.append(
-                _Tentative(position, field and field.format(value), guard, failure)
-            )
-        return value, failure
 
     def settle(self, target: object = None) -> None:
         """Confirm or withdraw the tentative answers, before the tracer records anything else.
@@ -407,18 +354,28 @@ class Decisions:
         pending while operations are recorded, as it may yet go into an assertion's message. Any
         other answer was really used: its guard stays, or its failure is raised.
         """
-        if not self.tentative:
-            return
-        frame = frames.running_frame()
         pending, self.tentative = self.tentative, []
         for each in pending:
-            if target is not None and each.position == (id(frame), frame.f_lasti):
+            if target is not None and each.position == _position():
                 if each.guard is not None:
                     erase(each.guard)
-            elif each.field is not None and target is not None:
+            elif target is not None and each.field is not None:
                 self.tentative.append(each)
             elif each.failure is not None:
                 raise self.session.blame(each.failure)
+
+
+def _position() -> tuple[int, int]:
+    frame = frames.running_frame()
+    return id(frame), frame.f_lasti
+
+
+def _items(value: object) -> dict[int, object] | None:
+    return dict(enumerate(value)) if isinstance(value, tuple | list) else None
+
+
+def _is_torchs(code: CodeType) -> bool:
+    return origin_of(code.co_filename) is Origin.TORCH
 
 
 def _made_up(proxy: Value) -> str:
@@ -431,15 +388,3 @@ def _is_in_a_message() -> bool:
     if callers and callers[0].f_code.co_name.startswith("_check"):
         return not frames.is_the_models(callers[0])
     return bytecode.scan(frame.f_code).formats_for(frame.f_lasti, "_assert")
-
-
-def _is_plain(value: object) -> bool:
-    if isinstance(value, tuple | list):
-        return all(map(_is_plain, value))
-    return isinstance(value, (*structures.LITERALS, range)) or structures.is_numpy_scalar(value)
-
-
-def _is_discrete(value: object) -> bool:
-    if isinstance(value, tuple | list):
-        return all(map(_is_discrete, value))
-    return isinstance(value, int | range | None) or hasattr(value, "__index__")

@@ -20,7 +20,7 @@ import contextlib
 import functools
 import linecache
 import sys
-from types import CodeType, FrameType
+from types import CodeType
 
 from torch import fx
 
@@ -42,11 +42,9 @@ def follow_handlers(session: Session, node: fx.Node, may_fail: bool = True) -> N
             if is_a_try and (statement := _wrapping_try(frame.f_code, frame.f_lineno)):
                 node.meta[nodes.HANDLERS] = (*node.meta.get(nodes.HANDLERS, ()), (home, statement))
             elif may_fail and call.failure is None:
-                call.failure = Untraceable(
-                    Cause.HANDLER, "it catches the errors of a tensor operation"
-                )
                 inner, session.call = session.call, call
-                call.failure.suspects = session.suspects(frames.of_this_call(frame))
+                reason = "it catches the errors of a tensor operation"
+                call.failure = session.failure(Cause.HANDLER, reason, frames.of_this_call(frame))
                 session.call = inner
 
 
@@ -95,29 +93,21 @@ def refuse_to_lose_a_cleanup(session: Session, node: fx.Node) -> None:
     So they cost the root its graph only for a write to a tensor or to a setting.
     """
     running = frames.of_the_model()
-    for index, frame in enumerate(running):
-        if frames.is_the_models(frame) and _is_cleaning_up(frame):
-            failure = Untraceable(Cause.HANDLER, "it has work to do even after an error")
-            failure.suspects = session.suspects(running[index:])
-            can_be_whole = not session.in_root or (session.auto_leaf and failure.suspects)
-            is_harmless = frame.f_code in session.call.body[:-1] and effects.only_rebinds(node)
-            writes = effects.written_by(node, session.calls[0].module)
+    for index, line in enumerate(session.lines.running()):
+        if line.is_cleaning_up:
+            reason = "it has work to do even after an error"
+            failure = session.failure(Cause.HANDLER, reason, running[index:])
+            can_be_whole = not session.in_root or (session.options.auto_leaf and failure.suspects)
+            is_harmless = line.code in session.call.body[:-1] and effects.only_rebinds(node)
+            writes = effects.written_by(node, session.tree.root)
             if can_be_whole or effects.must_run(node) or (writes and not is_harmless):
                 session.blame(failure)
 
 
 def refuse_setting(session: Session, setter: str) -> Untraceable:
     """Blame the running code for changing a setting of PyTorch, which no node can do."""
-    models = [each for each in frames.of_the_model() if frames.is_the_models(each)]
-    is_restored = session.in_root and any(
-        bytecode.scan(each.f_code).cleanup_lines or each.f_code.co_name == "__enter__"
-        for each in models
-    )
     failure = session.flag(Cause.SETTING, f"it changes PyTorch's settings with {setter}")
-    failure.needs_own_forward = is_restored
+    codes = [each.f_code for each in frames.of_the_model() if frames.is_the_models(each)]
+    is_restored = any(bytecode.scan(c).cleanup_lines or c.co_name == "__enter__" for c in codes)
+    failure.needs_own_forward = is_restored and session.in_root
     return failure
-
-
-def _is_cleaning_up(frame: FrameType) -> bool:
-    code = frame.f_code
-    return code.co_name == "__exit__" or frame.f_lineno in bytecode.scan(code).cleanup_lines

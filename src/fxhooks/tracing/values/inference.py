@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from fxhooks.ir import effects
-from fxhooks.ir.effects import IN_PLACE_OPERATORS
 from fxhooks.tracing.examples.evaluation import Outcome
 from fxhooks.tracing.options import Args
 from fxhooks.tracing.values.knowledge import IMMUTABLE, Knowledge
@@ -36,9 +35,10 @@ _NOT_ALWAYS_TENSORS = ("max", "min", "median", "where", "nonzero", "unique", "un
 _NUMBERS = ("item", "tolist", "numpy", "finfo", "iinfo")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "contains")
 _EXACT = ("add", "sub", "mul", "floordiv", "mod", "neg", "abs")
-
-
 _LOOKUPS = ("getitem", "get", "pop")
+# The class of a function's result, by the function's id
+_RESULTS: dict[int, type] = {id(id): int, id(operator.is_): bool, id(operator.is_not): bool}
+_RESULTS |= {id(cls): cls for cls in (int, float, range, torch.Size, torch.Generator)}
 
 
 class Operation(NamedTuple):
@@ -46,83 +46,67 @@ class Operation(NamedTuple):
     callee: Any
     name: str  # of the function, the method, or the attribute that is read
     args: Args
-    inputs: list[Value]
+    inputs: list[Knowledge]
+    first: Knowledge  # of the first argument; blank if that is no proxy
     unseen: bool
-
-    @property
-    def first(self) -> Knowledge:
-        """What is known of the first argument."""
-        is_proxy = self.args and isinstance(self.args[0], Value)
-        return self.inputs[0].fx_known if is_proxy else Knowledge()
 
 
 def before_running(operation: Operation) -> Knowledge:
     """What is known of a result without running the operation: its flags and a guessed class."""
-    op, callee, name, args, inputs, unseen = operation
-    known = Knowledge()
+    op, callee, name, args, inputs, first, unseen = operation
+    known = Knowledge(visible=op == "call_module")
     for each in inputs:
-        known.visible |= each.fx_known.visible
-        known.from_data |= each.fx_known.from_data
-        known.volatile |= each.fx_known.volatile
-        known.stateful |= each.fx_known.stateful
-    first = operation.first
+        known.visible |= each.visible
+        known.from_data |= each.from_data
+        known.volatile |= each.volatile
+        known.stateful |= each.stateful
     if op == "call_module" or unseen:
-        known.from_data = known.foreign = True
-        known.from_unseen = unseen
-        known.visible |= op == "call_module"
+        known.from_data, known.foreign, known.from_unseen = True, True, unseen
         if op == "call_module" and returns_one_tensor(callee):
-            known.kind = torch.Tensor
-        elif type(callee) is torch.nn.Identity:
+            known.kind = Tensor
+        elif type(callee) is nn.Identity:
             known.kind, known.uncertain = first.kind, first.uncertain
         else:
             known.uncertain = True
         return known
-    classes = tuple(each.fx_known.kind if isinstance(each, Value) else type(each) for each in args)
+    classes = tuple(each.fx_known.kind if type(each) is Value else type(each) for each in args)
     known.kind = guess(op, callee, name, classes)
     if (name in _LOOKUPS or callee is getattr) and not first.is_tensor and known.kind is None:
         known.foreign, known.from_unseen = first.foreign, first.from_unseen
         is_named = classes[1:2] == (str,) and (first.foreign or first.kind is torch.device)
         known.uncertain = first.uncertain or is_named
-    if callee is getattr and known.kind is None:
-        known.foreign = True  # as `x.grad`, which may be None
-    if callee in (min, max, pow, operator.pow) and known.kind is not Tensor:
-        known.foreign = True  # its class follows its value, as in `2 ** n`
-    if first.origin and (callee in IN_PLACE_OPERATORS or name.endswith("_")):
+    # `x.grad` may be None, and the class of `2 ** n` follows its value.
+    known.foreign |= callee is getattr and known.kind is None
+    known.foreign |= callee in (min, max, pow, operator.pow) and known.kind is not Tensor
+    if first.origin and (callee in effects.IN_PLACE_OPERATORS or name.endswith("_")):
         known.origin = first.origin
     return known
 
 
 def learn(known: Knowledge, outcome: Outcome, unseen: bool) -> None:
     """Update ``known`` with the value and the findings of a run on the examples."""
-    known.value, findings = outcome.value, outcome.findings
-    known.kind, known.uncertain = type(known.value), False
-    known.volatile |= findings.shaped_by_data
-    known.from_data |= findings.drew_random
-    if unseen:
-        known.has_read_data = findings.read_data or known.volatile
+    known.value, known.kind, known.uncertain = outcome.value, type(outcome.value), False
+    known.volatile |= outcome.findings.shaped_by_data
+    known.from_data |= outcome.findings.drew_random
+    known.has_read_data = unseen and (outcome.findings.read_data or known.volatile)
 
 
 def tell_sizes_from_data(known: Knowledge, operation: Operation) -> None:
     """Tell the sizes of tensors, which a guard can cover, from their contents."""
-    name, inputs, first = operation.name, operation.inputs, operation.first
-    if operation.op == "call_module":
+    op, callee, name, _, inputs, first, unseen = operation
+    if op == "call_module":
         name, first = "", Knowledge()
-    if known.is_tensor or operation.unseen:
-        known.stateful = False
+    known.stateful &= not (known.is_tensor or unseen)
     if known.is_tensor:
         # A size that was computed from data makes a tensor whose shape follows data.
-        is_arithmetic = getattr(operation.callee, "__module__", None) == "_operator"
-        known.volatile |= (name == "getitem" or not is_arithmetic) and any(
-            each.fx_known.from_data and each.fx_known.kind is int for each in inputs
-        )
+        if name == "getitem" or getattr(callee, "__module__", None) != "_operator":
+            known.volatile |= any(each.from_data and each.kind is int for each in inputs)
         if name.endswith("_") or name == "setitem" or name[1:] in ("add", "sub", "mul"):
             first.from_data |= known.from_data
     elif name in SIZES and first.kind is not range:
         known.from_data = known.from_data and not first.is_tensor and first.kind is not None
-    elif name in PROPERTIES:
-        known.from_data = known.volatile = False
-    elif name in CIRCUMSTANCES:
-        known.from_data, known.volatile = False, True
+    elif name in PROPERTIES or name in CIRCUMSTANCES:
+        known.from_data, known.volatile = False, name in CIRCUMSTANCES
     elif known.foreign and known.is_known:
         # Numbers that a leaf returns are sizes, unless it was seen to read data.
         known.has_read_data |= first.has_read_data
@@ -131,19 +115,12 @@ def tell_sizes_from_data(known: Knowledge, operation: Operation) -> None:
 
 def guess(op: str, target: object, name: str, args: tuple[type | None, ...]) -> type | None:
     """The class of an operation's result. ``args`` holds the class of each argument, if known."""
-    if target is int or target is float or target is range or target is torch.Size:
-        return target
-    if target is operator.is_ or target is operator.is_not:
-        return bool
-    if target is torch.Generator:
-        return torch.Generator
-    if target is id:
-        return int
+    home = str(getattr(target, "__module__", ""))
+    if id(target) in _RESULTS:
+        return _RESULTS[id(target)]
     if target is min or target is max:
         return _guess_arithmetic("add", args)
-    if type(target).__name__ == "ufunc" or str(getattr(target, "__module__", "")).startswith(
-        "numpy"
-    ):
+    if type(target).__name__ == "ufunc" or home.startswith("numpy"):
         return None
     if name == "size" and len(args) > 1:
         return int
@@ -157,7 +134,7 @@ def guess(op: str, target: object, name: str, args: tuple[type | None, ...]) -> 
         if args[0] is torch.Size:
             return torch.Size if args[1] is slice else int
         return Tensor if _is_tensor(args[0]) or args[1] is tuple else None
-    if getattr(target, "__module__", None) in ("_operator", "math"):
+    if home in ("_operator", "math"):
         return _guess_arithmetic(name, args)
     if name in _TUPLES:
         return tuple
@@ -188,8 +165,6 @@ def returns_one_tensor(module: nn.Module) -> bool:
     passes_anything = (nn.Identity, nn.DataParallel)
     layers = effects.layers_of(module)
     module = layers[-1] if layers else module
-    return (
-        effects.is_standard_layer(module)
-        and not issubclass(type(module), several + passes_anything)
-        and not vars(module).get("return_indices")
-    )
+    gives_more = issubclass(type(module), several + passes_anything)
+    is_layer = effects.is_standard_layer(module)
+    return is_layer and not (gives_more or vars(module).get("return_indices"))

@@ -50,6 +50,15 @@ class Knowledge:
         return self.kind is not None and issubclass(self.kind, torch.Tensor)
 
     @property
+    def is_parameter(self) -> bool:
+        return self.identity is not None and self.visible
+
+    @property
+    def is_assumed_flag(self) -> bool:
+        """Whether this is a flag such as ``self.training``, which the entry check can vouch for."""
+        return self.assume is not None and self.kind is bool
+
+    @property
     def may_be_a_constant(self) -> bool:
         """Whether this could turn out to be ``None``, a flag or a string. No proxy passes for
         those, since Python answers ``mask is None`` without asking the proxy.

@@ -7,41 +7,33 @@ import logging
 import operator
 import sys
 import types
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import fx, nn
 
 from fxhooks.compat import dispatcher, fx_internals
 from fxhooks.ir import nodes
-from fxhooks.ir.nodes import Constant
 from fxhooks.objects import structures
 from fxhooks.objects.equality import identical
 from fxhooks.objects.selection import join
 from fxhooks.objects.state import same_parts
+from fxhooks.objects.structures import Parts
 from fxhooks.tracing.cpython import bytecode
-from fxhooks.tracing.examples.shadows import Shadows
-from fxhooks.tracing.examples.watcher import ModuleAttribute, ModuleVariable, Watcher
+from fxhooks.tracing.examples.watcher import ModuleAttribute, ModuleVariable
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
+from fxhooks.tracing.session import Part
 from fxhooks.tracing.substitutes import Substitutes
-from fxhooks.tracing.values.builder import GraphBuilder
 from fxhooks.tracing.values.decisions import Decisions
 from fxhooks.tracing.values.knowledge import Knowledge
 from fxhooks.tracing.values.proxies import Method, Value
 
 LITERAL_TYPES = frozenset(structures.LITERALS)
 _CONVERT = "__fx_create_arg__"
-_UNCHANGING = (
-    *structures.ATOMS,
-    type,
-    torch.Size,
-    types.BuiltinFunctionType,
-    types.ModuleType,
-    types.GenericAlias,
-)
-_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, torch.finfo, torch.iinfo)
+_UNCHANGING = (*structures.ATOMS, type, types.BuiltinFunctionType, types.ModuleType, torch.Size)
+_DESCRIPTIONS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.GenericAlias)
+_CONSTANTS = (*_UNCHANGING, *_DESCRIPTIONS, torch.finfo, torch.iinfo)
 
 
 class Binding(NamedTuple):
@@ -51,12 +43,9 @@ class Binding(NamedTuple):
     """
 
     container: object
+    node: fx.Node
     proxy: Value  # it keeps the node's value for later guards
-    parts: structures.Parts
-
-    @property
-    def node(self) -> fx.Node:
-        return self.proxy.node
+    parts: Parts
 
 
 def closure_of(function: types.FunctionType) -> tuple[Any, ...]:
@@ -80,9 +69,7 @@ def _is_member_of_a_c_enum(value: object) -> bool:
     return not is_python and isinstance(members, dict) and getattr(value, "name", None) in members
 
 
-def _additions(
-    container: object, before: structures.Parts, now: structures.Parts
-) -> structures.Parts | None:
+def _additions(container: object, before: Parts, now: Parts) -> Parts | None:
     """The parts to set so that a container holds ``now``; ``None`` if that takes more."""
     for old, new in zip(before, now, strict=True):
         if list(new)[: len(old)] != list(old):
@@ -96,7 +83,7 @@ def _additions(
     return items, attributes
 
 
-class Operands:
+class Operands(Part):
     """Lowers the model's Python values to node arguments: literals, or nodes that make them.
 
     An operation that only reads a list or a dict gets it as a literal. A hook or a leaf may keep or
@@ -107,21 +94,9 @@ class Operands:
         bindings: the ``Binding`` of each live container, by id. A container has one twin at a time.
     """
 
-    def __init__(
-        self,
-        builder: GraphBuilder,
-        decisions: Decisions,
-        shadows: Shadows,
-        watcher: Watcher,
-        substitutes: Substitutes,
-    ) -> None:
-        self.session = builder.session
-        self.tree = watcher.tree
-        self.builder = builder
-        self.decisions = decisions
-        self.shadows = shadows
-        self.watcher = watcher
-        self.substitutes = substitutes
+    def __init__(self, decisions: Decisions, substitutes: Substitutes) -> None:
+        super().__init__(decisions.session)
+        self.builder, self.decisions, self.substitutes = decisions.builder, decisions, substitutes
         self.bindings: dict[int, Binding] = {}
         self.lifted: dict[int, Value] = {}  # the latest read of a tensor that was handed out bare
         self._made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each with a copy
@@ -133,14 +108,11 @@ class Operands:
 
     def lower(self, value: Any, live: bool, inputs: list[Value]) -> Any:
         """``value`` as an argument of a node. The proxies in it are added to ``inputs``."""
-        if self._operation is None or not (self.asks_the_tracer or hasattr(type(value), _CONVERT)):
-            return self._lower(value, live, inputs)
-        tracer = self.builder.tracer
-        return tracer.create_arg(value) if self.asks_the_tracer else self.lower_unconverted(value)
+        if self._operation and (self.asks_the_tracer or hasattr(type(value), _CONVERT)):
+            return self.builder.tracer.create_arg(value)
+        return self._lower(value, live, inputs)
 
-    def lower_operation(
-        self, args: Args, kwargs: Kwargs, live: bool, inputs: list[Value]
-    ) -> tuple[object, object]:
+    def lower_call(self, args: Args, kwargs: Kwargs, live: bool, inputs: list[Value]) -> Args:
         """The arguments of an operation, which a tracer or an object may convert its own way."""
         outer, self._operation = self._operation, (live, inputs)
         try:
@@ -183,51 +155,46 @@ class Operands:
             return {self._key(key): self.lower_output(each, inputs) for key, each in value.items()}
         return cls([self.lower_output(each, inputs) for each in value])
 
-    def _lower_items(
-        self, items: Mapping[Any, object], live: bool, inputs: list[Value]
-    ) -> dict[object, object]:
+    def _lower_items(self, items: dict[Any, Any], live: bool, inputs: list[Value]) -> Kwargs:
         return {self._key(key): self.lower(each, live, inputs) for key, each in items.items()}
 
-    def _key(self, key: object) -> object:
-        if isinstance(key, Value):
-            return self.decisions.fix(key)
+    def _key(self, key: object) -> Any:
         if type(key) is tuple:
             return tuple(map(self._key, key))
+        if isinstance(key, Value):
+            return self.decisions.fix(key)
         if not isinstance(key, structures.ATOMS):
-            self.session.fail(
-                Cause.UNSUPPORTED, f"it passes on a dict whose key is a {type(key).__name__}"
-            )
+            self._refuse(f"a dict whose key is a {type(key).__name__}")
         return key
 
+    def _refuse(self, what: str) -> NoReturn:
+        self.session.fail(Cause.UNSUPPORTED, f"it passes on {what}")
+
     def _lower_object(self, value: Any, inputs: list[Value]) -> object:
-        helper = self.builder.helper
-        value = self.substitutes.original(value)
+        helper, constant = self.builder.helper, self.builder.constant
+        cls = type(value := self.substitutes.original(value))
         if isinstance(value, nn.Module) and (path := self.tree.path_of(value)) is not None:
             return self.module(path)
         if structures.is_numpy_scalar(value):
-            return helper(Constant(value))
+            return constant(value)
         if _is_member_of_a_c_enum(value):
-            cls = type(value)
             name = cls.__qualname__ if "." in cls.__qualname__ else cls.__name__
             return helper(structures.enum_member, cls.__module__, name, value.name)
         if home := _home_of(value):
             return helper(structures.global_variable, *home)
         if id(value) in self.watcher.sources:
             return self.reach(value)
-        if structures.is_value(value) or isinstance(value, logging.Logger | contextvars.ContextVar):
-            return helper(Constant(value))
-        if isinstance(value, _UNCHANGING + _DESCRIPTORS) or dispatcher.is_operator(value):
-            return helper(Constant(value))
+        is_constant = isinstance(value, (*_CONSTANTS, logging.Logger, contextvars.ContextVar))
+        if is_constant or structures.is_value(value) or dispatcher.is_operator(value):
+            return constant(value)
         if isinstance(value, Method):
             return helper(getattr, self.lower(value.owner, True, inputs), value.name)
         if structures.is_array(value):
-            return self.builder.helper_method("copy", helper(Constant(value.copy())))
-        if type(value) is set:
+            return helper("copy", constant(value.copy()))
+        if cls is set:
             return helper(set, self.lower(list(value), False, inputs))
         if id(value) in self._open:
-            self.session.fail(
-                Cause.UNSUPPORTED, f"it passes on a {type(value).__name__} that contains itself"
-            )
+            self._refuse(f"a {cls.__name__} that contains itself")
         self._open.add(id(value))
         try:
             return self._lower_composite(value, inputs)
@@ -235,90 +202,73 @@ class Operands:
             self._open.discard(id(value))
 
     def _lower_composite(self, value: object, inputs: list[Value]) -> fx.Node:
-        helper = self.builder.helper
+        helper, constant = self.builder.helper, self.builder.constant
         if isinstance(value, types.MethodType):
             owner = self.lower(value.__self__, True, inputs)
             if getattr(type(value.__self__), value.__name__, None) is value.__func__:
                 return helper(getattr, owner, value.__name__)
             return helper(structures.bind, self.lower(value.__func__, True, inputs), owner)
         if isinstance(value, functools.partial):
+            keywords = self._lower_items(value.keywords, True, inputs)
             head = self.lower((value.func, value.args), True, inputs)
-            return helper(
-                structures.partial, *head, self._lower_items(value.keywords, True, inputs)
-            )
-        if isinstance(value, types.FunctionType):
-            return self._lower_function(value, inputs)
-        if structures.storage_of(value) is None:
-            self.session.fail(
-                Cause.UNSUPPORTED,
-                f"it passes on a {type(value).__name__}, which a graph cannot make",
-            )
-        return self._bind(value, inputs)
-
-    def _lower_function(self, function: types.FunctionType, inputs: list[Value]) -> fx.Node:
-        helper = self.builder.helper
-        if not self.session.functions.is_local(function.__code__):
-            return helper(Constant(function))
-        if bytecode.scan(function.__code__).nonlocal_writes:
-            self.session.fail(
-                Cause.UNSUPPORTED, "it passes on a function that assigns to a nonlocal variable"
-            )
-        cells, defaults, keywords = closure_of(function)
+            return helper(structures.partial, *head, keywords)
+        if not isinstance(value, types.FunctionType):
+            return self._bind(value, inputs)
+        if not self.session.functions.is_local(value.__code__):
+            return constant(value)
+        if bytecode.scan(value.__code__).nonlocal_writes:
+            self._refuse("a function that assigns to a nonlocal variable")
+        cells, defaults, keywords = closure_of(value)
         # The template must not hold on to this trace's proxies.
-        template = structures.closure(function, (None,) * len(cells), None, None)
+        template = structures.closure(value, (None,) * len(cells), None, None)
         captured = self.lower((cells, defaults), True, inputs)
         named = keywords and self._lower_items(keywords, True, inputs)
-        return helper(structures.closure, helper(Constant(template)), *captured, named)
+        return helper(structures.closure, constant(template), *captured, named)
 
     def _bind(self, container: object, inputs: list[Value]) -> fx.Node:
+        """The node of a container's twin, which is made or brought up to date."""
         helper, cls = self.builder.helper, type(container)
-        now = structures.parts(container)
-        binding = self.bindings.get(id(container))
-        changed = None if binding is None else _additions(container, binding.parts, now)
-        for group in now if changed is not None else ():
-            for each in group.values():  # containers in it may have changed, and are inputs too
-                if not isinstance(each, structures.ATOMS):
-                    self.lower(each, True, inputs)
-        items, attributes = (self._lower_items(group, True, inputs) for group in changed or now)
+        if structures.storage_of(container) is None:
+            self._refuse(f"a {cls.__name__}, which a graph cannot make")
+        now, binding = structures.parts(container), self.bindings.get(id(container))
+        added = binding and _additions(container, binding.parts, now)
+        for each in (*now[0].values(), *now[1].values()) if added else ():
+            if not isinstance(each, structures.ATOMS):  # it may have changed, and is an input too
+                self.lower(each, True, inputs)
+        items, attributes = (self._lower_items(group, True, inputs) for group in added or now)
         if binding is not None:
             node = binding.node
-            if changed is None or any(changed):
+            if added is None or any(added):
                 self.note_outdated(binding, now)
                 self.changed.add(id(container))
-                helper(
-                    structures.refill if changed is None else structures.amend,
-                    node,
-                    items,
-                    attributes,
-                )
+                helper(structures.amend if added else structures.refill, node, items, attributes)
         elif cls is list or cls is dict:
             node = helper(cls, list(items.values()) if cls is list else items)
         else:
-            node = helper(structures.build, helper(Constant(cls)), items, attributes)
+            node = helper(structures.build, self.builder.constant(cls), items, attributes)
         if not isinstance(container, tuple):
             self.set_binding(container, node)
         return node
 
     def set_binding(self, container: object, node: fx.Node) -> None:
         earlier = self.bindings.get(id(container))
-        is_same = earlier is not None and earlier.node is node
+        is_same = earlier and earlier.node is node
         proxy = earlier.proxy if earlier and is_same else self.builder.proxy(node, Knowledge())
-        binding = Binding(container, proxy, structures.parts(container))
-        self.builder.journal.set(self.bindings, id(container), binding)
+        binding = Binding(container, node, proxy, structures.parts(container))
+        self.journal.set(self.bindings, id(container), binding)
         self.session.call.containers[id(container)] = container
 
-    def note_outdated(self, binding: Binding, now: structures.Parts | None = None) -> None:
+    def note_outdated(self, binding: Binding, now: Parts | None = None) -> None:
         """Parts that have been replaced, or all of them, can no longer be read again."""
         for before, after in zip(binding.parts, now or ({}, {}), strict=True):
             for key, each in before.items():
-                if each is not after.get(key):
-                    held = each if isinstance(each, Value) else self.bindings.get(id(each))
-                    if held is not None:
-                        self.builder.liveness.note_stale(held.node)
+                held = each if type(each) is Value else self.bindings.get(id(each))
+                if held is not None and each is not after.get(key):
+                    self.builder.branching.liveness.stale.add(held.node)
 
     def note_stored(self, value: object) -> None:
         if id(value) in self.bindings:
-            self.builder.journal.set(self._stored, id(value), value)
+            self.journal.set(self._stored, id(value), value)
 
     def flush(self, only_stored: bool = False) -> None:
         """Bring up to date each container that hooks and leaves can reach.
@@ -333,15 +283,13 @@ class Operands:
 
     def module(self, path: str) -> fx.Node:
         """A module as a value. FX has no node for the root, and passes adopt what a node names."""
-        method = self.builder.helper_attribute(join(path, nodes.ROOT_METHOD))
+        method = self.builder.helper(join(path, nodes.ROOT_METHOD))
         return self.builder.helper(getattr, method, "__self__")
 
     def attribute(self, path: str, name: str) -> fx.Node:
-        if not path and (
-            name in fx_internals.GRAPH_MODULE_STATE or name in ("graph", "code", "forward")
-        ):
+        if not path and name in (*fx_internals.GRAPH_MODULE_STATE, "graph", "code", "forward"):
             return self.builder.helper(getattr, self.module(""), name)  # FX has its own
-        return self.builder.helper_attribute(join(path, name))
+        return self.builder.helper(join(path, name))
 
     def part(self, node: fx.Node, container: object, is_item: bool, key: object) -> fx.Node:
         """The node for one item or attribute of ``container``, whose own node is ``node``."""
@@ -354,9 +302,19 @@ class Operands:
         part.meta[nodes.PART] = len(part.all_input_nodes) == 1
         return part
 
+    def map_parts(self, container: object, node: fx.Node, convert: AnyFunction) -> Parts:
+        """The parts of a container, each as ``convert(part, read, key)`` gives it.
+
+        ``read()`` adds the node that reads that part from ``node``.
+        """
+        items, attributes = structures.parts(container)
+        read = functools.partial(functools.partial, self.part, node, container)
+        items = {key: convert(each, read(True, key), key) for key, each in items.items()}
+        return items, {key: convert(v, read(False, key), key) for key, v in attributes.items()}
+
     def reach(self, value: object) -> fx.Node:
         """The node for an object that was there before the trace."""
-        source = self.watcher.sources[id(value)]
+        source = self.watcher.sources.get(id(value))
         if isinstance(source, ModuleAttribute):
             return self.attribute(*source)
         if isinstance(source, ModuleVariable):
@@ -364,7 +322,7 @@ class Operands:
         if isinstance(source, fx.Node):
             return source
         if source is None or isinstance(source.key, enum.Enum):
-            return self.builder.helper(Constant(value))
+            return self.builder.constant(value)
         return self.part(self.reach(source.parent), source.parent, source.is_item, source.key)
 
     def as_proxy(self, value: Any) -> Value:
@@ -372,30 +330,24 @@ class Operands:
 
     def lift(self, tensor: torch.Tensor) -> Value:
         """A proxy for a real tensor that the model's code got hold of."""
-        graph = self.builder
-        made = self._made.get(id(tensor))
-        if made is not None and not identical(*made):
-            self.session.fail(
-                Cause.UNSUPPORTED, "it changes a tensor through an array that shares its memory"
-            )
-        if id(tensor) in self.lifted:
-            return self.lifted[id(tensor)]
+        builder, key = self.builder, id(tensor)
+        if key in self._made and not identical(*self._made[key]):
+            reason = "it changes a tensor through an array that shares its memory"
+            self.session.fail(Cause.UNSUPPORTED, reason)
+        if key in self.lifted:
+            return self.lifted[key]
         known = Knowledge(self.shadows.tensor(tensor), torch.Tensor, from_data=True)
-        place = self.tree.tensors.get(id(tensor))
-        if place is not None:
-            node = self.attribute(*place[:2])
-        elif id(tensor) in self.watcher.sources:
-            node = self.reach(tensor)
-        elif tensor.requires_grad:
-            node = graph.helper(Constant(tensor))
-        else:
-            # Eager would make it anew at each call, with from_numpy or a legacy constructor.
-            plain = tensor.as_subclass(torch.Tensor)
-            self._made[id(tensor)] = plain, plain.clone()
-            node = graph.helper_method("clone", graph.helper(Constant(self._made[id(tensor)][1])))
-            if type(tensor) is not torch.Tensor:
-                node = graph.helper_method("as_subclass", node, self.lower(type(tensor), True, []))
-            if vars(tensor):
-                graph.helper(structures.amend, node, {}, self._lower_items(vars(tensor), True, []))
-            self.builder.journal.set(self.lifted, id(tensor), self.builder.proxy(node, known))
-        return self.builder.proxy(node, known)
+        if key in self.tree.tensors:
+            return builder.proxy(self.attribute(*self.tree.tensors[key][:2]), known)
+        if key in self.watcher.sources or tensor.requires_grad:
+            return builder.proxy(self.reach(tensor), known)
+        # Eager would make it anew at each call, with from_numpy or a legacy constructor.
+        plain = tensor.as_subclass(torch.Tensor)
+        self._made[key] = plain, plain.clone()
+        node = builder.helper("clone", builder.constant(self._made[key][1]))
+        if type(tensor) is not torch.Tensor:
+            node = builder.helper("as_subclass", node, self.lower(type(tensor), True, []))
+        if vars(tensor):
+            builder.helper(structures.amend, node, {}, self._lower_items(vars(tensor), True, []))
+        self.journal.set(self.lifted, key, builder.proxy(node, known))
+        return self.lifted[key]

@@ -1,5 +1,7 @@
 """The stand-ins for tensors, sizes and other values that the model's code runs on."""
 
+import copy
+import dataclasses
 import math
 import operator
 import sys
@@ -20,10 +22,8 @@ class Deciding(Protocol):
     """The real value of a proxy, for Python to go by: see ``decisions.py``."""
 
     def fix(self, proxy: "Value", /) -> Any: ...
-    def truth(self, proxy: "Value", /) -> bool: ...
     def length(self, proxy: "Value", /) -> int: ...
-    def elements(self, proxy: "Value", /) -> list[object]: ...
-    def keys(self, proxy: "Value", /) -> list[object]: ...
+    def elements(self, proxy: "Value", /) -> Iterator[object]: ...
     def index(self, proxy: "Value", /) -> int: ...
     def text(self, proxy: "Value", field: str, /) -> str: ...
 
@@ -35,13 +35,12 @@ class RecorderOfProxies(Protocol):
     def decisions(self) -> Deciding: ...
     def class_for(self, proxy: "Value", frame: FrameType, /) -> type: ...
     def note_key(self, proxy: "Value", frame: FrameType, /) -> None: ...
-    def function(self, target: AnyFunction, /, *args: object) -> object: ...
+    def function(self, target: AnyFunction, /, *args: object) -> Any: ...
     def operator(self, target: AnyFunction, /, *operands: object) -> object: ...
     def method(self, name: str, owner: "Value", /, *args: object, **kwargs: object) -> object: ...
     def attribute(self, owner: "Value", name: str, /) -> object: ...
     def call(self, function: "Value", args: Args, kwargs: Kwargs, /) -> object: ...
     def refuse_to_enter(self) -> None: ...
-    def copy(self, value: "Value", deep: bool, /) -> object: ...
     def torch_function(self, func: AnyFunction, args: Args, kwargs: Kwargs, /) -> object: ...
 
 
@@ -79,9 +78,7 @@ class Value(fx.Proxy):
         return self.fx_recording.class_for(self, sys._getframe(1))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") and not (
-            name.endswith("__") and callable(getattr(torch.Tensor, name, None))
-        ):
+        if name.startswith("__") and not callable(getattr(torch.Tensor, name, None)):
             raise AttributeError(name)
         return self.fx_recording.attribute(self, name)
 
@@ -104,7 +101,9 @@ class Value(fx.Proxy):
         return self.tracer.iter(self)
 
     def __reversed__(self) -> Iterator[object]:
-        return reversed(self.fx_recording.decisions.elements(self))
+        if self.fx_known.kind is list:  # a hook may change an item before its turn
+            return (self[index] for index in reversed(range(len(self))))
+        return reversed(list(self.fx_recording.decisions.elements(self)))
 
     def __contains__(self, item: object) -> bool:
         if isinstance(self.fx_known.value, dict):
@@ -112,7 +111,7 @@ class Value(fx.Proxy):
         return bool(self.fx_recording.function(operator.contains, self, item))
 
     def __index__(self) -> int:
-        return operator.index(self.fx_recording.decisions.index(self))
+        return self.fx_recording.decisions.index(self)
 
     def __int__(self) -> int:
         return int(self.fx_recording.decisions.fix(self))
@@ -148,30 +147,28 @@ class Value(fx.Proxy):
             return self.fx_recording.operator(operator.pow, self, other)
         return self.fx_recording.function(pow, self, other, modulus)
 
-    def __round__(self, *digits: object) -> object:
-        return self.fx_recording.function(round, self, *digits)
-
     def __enter__(self, *_: object) -> None:
         self.fx_recording.refuse_to_enter()
 
     __exit__ = __enter__
 
     def __copy__(self) -> object:
-        return self.fx_recording.copy(self, False)
+        is_immutable = self.fx_known.kind in (*IMMUTABLE, tuple)
+        return self if is_immutable else self.fx_recording.function(copy.copy, self)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Any:
-        return self.fx_recording.copy(self, True)
+        return self.fx_recording.function(copy.deepcopy, self)
 
     def keys(self) -> Any:
         return self.tracer.keys(self)
 
 
+@dataclasses.dataclass(eq=False)
 class Method:
     """A method of a proxy that has been looked up, and not yet called."""
 
-    def __init__(self, owner: Value, name: str) -> None:
-        self.owner = owner
-        self.name = name
+    owner: Value
+    name: str
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         return self.owner.fx_recording.method(self.name, self.owner, *args, **kwargs)
@@ -182,20 +179,16 @@ def _define(name: str, function: AnyFunction, reflected: bool = False) -> None:
         operands = (*others, self) if reflected else (self, *others)
         return self.fx_recording.operator(function, *operands)
 
-    if name != "pow":
+    if name != "pow":  # it takes a third argument
         setattr(Value, f"__{name}__", method)
 
 
-for _in_place, _plain in IN_PLACE_OPERATORS.items():
-    _name = _plain.__name__.rstrip("_")
-    _define(_name, _plain)
-    _define(f"r{_name}", _plain, reflected=True)
-    _define(f"i{_name}", _in_place)
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"):
-    _define(_name, getattr(operator, _name))
-for _name in ("setitem", "delitem"):
-    _define(_name, getattr(operator, _name))
-for _name in ("floor", "ceil", "trunc"):
-    _define(_name, getattr(math, _name))
-_define("divmod", divmod)
-_define("rdivmod", divmod, reflected=True)
+_TESTS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+_UNARY = (operator.neg, operator.pos, operator.abs, operator.invert)
+_WRITES = (operator.setitem, operator.delitem, *IN_PLACE_OPERATORS)
+_ROUNDING = (math.floor, math.ceil, math.trunc, round)
+for _each in (*_TESTS, *_UNARY, *_ROUNDING, *_WRITES):
+    _define(_each.__name__, _each)
+for _each in (*IN_PLACE_OPERATORS.values(), divmod):
+    _define(_each.__name__.rstrip("_"), _each)
+    _define(f"r{_each.__name__.rstrip('_')}", _each, reflected=True)

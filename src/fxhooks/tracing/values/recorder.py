@@ -1,8 +1,7 @@
 """Recording one operation as a node."""
 
-import copy
 import operator
-from collections.abc import Callable, ItemsView, ValuesView
+from collections.abc import Callable, ItemsView, MutableMapping, MutableSequence, ValuesView
 from typing import Any
 
 import torch
@@ -18,36 +17,25 @@ from fxhooks.tracing.examples.evaluation import Evaluator
 from fxhooks.tracing.examples.watcher import may_have
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
-from fxhooks.tracing.session import paused
-from fxhooks.tracing.tree import Tree
+from fxhooks.tracing.session import Part, Session, paused
+from fxhooks.tracing.substitutes import Substitutes
 from fxhooks.tracing.values import handlers, inference
 from fxhooks.tracing.values.builder import GraphBuilder
 from fxhooks.tracing.values.containers import Containers
+from fxhooks.tracing.values.decisions import Decisions
 from fxhooks.tracing.values.identity import Identity
 from fxhooks.tracing.values.knowledge import IMMUTABLE, Knowledge
 from fxhooks.tracing.values.operands import Operands
 from fxhooks.tracing.values.proxies import Method, Value
 
-_IMMUTABLE = (*IMMUTABLE, tuple)
 _SHAPES = ("shape", "size", "dim", "ndim", "numel", "nelement")
-_CHANGES = (
-    "append",
-    "extend",
-    "insert",
-    "pop",
-    "popitem",
-    "remove",
-    "clear",
-    "update",
-    "setdefault",
-    "reverse",
-)
+_CHANGES = (*vars(MutableSequence), *vars(MutableMapping))  # `append`, `update` and their like
 _ITEM_CHANGES = (operator.setitem, operator.delitem, operator.iadd, setattr)
 _READS = (getattr, operator.getitem)
 _STATEMENTS = (operator.setitem, operator.delitem, setattr, delattr)
 
 
-class Recorder:
+class Recorder(Part):
     """Turns each operation on proxies into a node, and works out the ``Knowledge`` of its result.
 
     ``record`` does that in four steps:
@@ -79,29 +67,17 @@ class Recorder:
     The root cannot be a leaf, so there the conditions give guards, or wait for the first call.
     """
 
-    def __init__(
-        self,
-        tree: Tree,
-        builder: GraphBuilder,
-        identity: Identity,
-        operands: Operands,
-        containers: Containers,
-        evaluator: Evaluator,
-        has_examples: bool,
-    ) -> None:
-        self.session = builder.session
-        self.tree = tree
-        self.builder = builder
-        self.decisions = identity.decisions
-        self.identity = identity
-        self.class_for = identity.class_for
-        self.note_key = identity.note_key
-        self.operands = operands
-        self.containers = containers
-        self.evaluator = evaluator
-        self.has_examples = has_examples
+    def __init__(self, session: Session, tracer: fx.Tracer) -> None:
+        super().__init__(session)
+        self.substitutes = Substitutes(session)
+        self.evaluator = Evaluator(session)
+        self.builder = GraphBuilder(session, tracer, self)
+        self.decisions = Decisions(self.builder)
+        self.operands = Operands(self.decisions, self.substitutes)
+        self.containers = Containers(self.operands)
+        self.identity = Identity(self.decisions)
+        self.class_for, self.note_key = self.identity.class_for, self.identity.note_key
         self.before_unseen_code: list[Callable[[], None]] = []
-        builder.recording = self
 
     def function(self, target: AnyFunction, /, *args: object, **kwargs: object) -> Any:
         return self.record("call_function", target, args, kwargs)
@@ -110,12 +86,12 @@ class Recorder:
     def method(self, name: str, owner: Value, /, *args: object, **kwargs: object) -> object:
         known = owner.fx_known
         if name in ("items", "values") and not known.is_tensor and isinstance(known.value, dict):
-            view = ItemsView(owner) if name == "items" else ValuesView(owner)  # type: ignore[arg-type]
+            view = ItemsView(owner) if name == "items" else ValuesView(owner)
             # A view reads each value at its turn, as a hook may replace one. It has no reverse.
             return list(view) if "reversed" in frames.running_frame().f_code.co_names else view
         if known.is_mutable and type(known.value) not in (list, dict, set):
             return self.record("call_method", name, (owner, *args), kwargs, unseen=True)
-        return self._read(owner, name, "call_method", name, (owner, *args), kwargs)
+        return self._read(name, "call_method", name, (owner, *args), kwargs)
 
     @paused
     def operator(self, target: AnyFunction, /, *operands: object) -> object:
@@ -123,11 +99,10 @@ class Recorder:
         if isinstance(left, Value):
             known = left.fx_known
             if target in IN_PLACE_OPERATORS:
-                self.operands.watcher.note_arithmetic(frames.running_frame())
-            if known.kind in _IMMUTABLE:
+                self.watcher.note_arithmetic(frames.running_frame())
+            if known.kind in (*IMMUTABLE, tuple):
                 target = IN_PLACE_OPERATORS.get(target, target)
-            is_flag = known.assume is not None and known.kind is bool
-            if is_flag and target in (operator.eq, operator.ne):
+            if known.is_assumed_flag and target in (operator.eq, operator.ne):
                 return target(self.decisions.fix(left), operands[1])
         return self.record("call_function", target, operands, {})
 
@@ -135,37 +110,39 @@ class Recorder:
     def attribute(self, owner: Value, name: str, /) -> object:
         known = owner.fx_known
         cls = type(known.value) if known.is_known else known.kind or torch.Tensor
-        if (known.is_known or cls in IMMUTABLE) and not hasattr(cls, name):
-            is_there = known.is_known and self.decisions.log.ask(
-                lambda: may_have(known.value, name)
-            )
-            if not is_there:
-                if known.is_mutable or known.foreign or known.is_tensor:
-                    self.decisions.answer(owner, hasattr, name)
-                raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
+        is_missing = (known.is_known or cls in IMMUTABLE) and not hasattr(cls, name)
+        if is_missing and not (
+            known.is_known and self.log.ask(lambda: may_have(known.value, name))
+        ):
+            if known.is_mutable or known.foreign or known.is_tensor:
+                self.decisions.answer(owner, hasattr, name)
+            raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
         # Methods of a tensor, but fields of what max() or sort() returns
         is_field = name in ("values", "indices") and not (known.is_known or known.is_tensor)
         if not is_field and callable(getattr(cls, name, None)):
             return Method(owner, name)
-        return self._read(owner, name, "call_function", getattr, (owner, name), {})
+        return self._read(name, "call_function", getattr, (owner, name), {})
 
-    def _read(
-        self, owner: Value, name: str, op: str, target: object, args: Args, kwargs: Kwargs
-    ) -> object:
-        is_weight = owner.fx_known.identity and owner.fx_known.visible
-        if not (is_weight and name in _SHAPES and self.builder.tracer.param_shapes_constant):
-            return self.record(op, target, args, kwargs)
-        result = self.record(op, target, args, kwargs, is_named=False)
-        return self.decisions.fix(result) if isinstance(result, Value) else result
+    def _read(self, name: str, op: str, target: object, args: Any, kwargs: Kwargs) -> object:
+        """Record a method or an attribute, which ``param_shapes_constant`` may make a constant."""
+        is_size = name in _SHAPES and args[0].fx_known.is_parameter
+        is_constant = is_size and self.builder.tracer.param_shapes_constant
+        result = self.record(op, target, args, kwargs, is_named=not is_constant)
+        return self.decisions.fix(result) if is_constant and isinstance(result, Value) else result
 
     @paused
     def call(self, function: Value, args: Args, kwargs: Kwargs, /) -> object:
         owner = function.fx_known.owner
         if owner is None:
             return self.record("call_method", "__call__", (function, *args), kwargs, unseen=True)
-        unseen = isinstance(owner, Value) and owner.fx_known.is_mutable
+        name, unseen = function.node.args[1], isinstance(owner, Value) and owner.fx_known.is_mutable
+        return self.record("call_method", name, (owner, *args), kwargs, unseen=unseen)
+
+    def call_whole(self, function: AnyFunction, name: str, args: Args, kwargs: Kwargs) -> object:
+        """Record a call of a function that generated code could not import by name."""
+        callee = self.builder.proxy(self.builder.constant(function), Knowledge(function))
         return self.record(
-            "call_method", function.node.args[1], (owner, *args), kwargs, unseen=unseen
+            "call_method", "__call__", (callee, *args), kwargs, unseen=True, name=name
         )
 
     @paused
@@ -173,19 +150,12 @@ class Recorder:
         self.session.fail(Cause.HANDLER, "it enters a context manager that a node has made")
 
     @paused
-    def copy(self, value: Value, deep: bool, /) -> object:
-        if value.fx_known.kind in _IMMUTABLE and not deep:
-            return value
-        return self.function(copy.deepcopy if deep else copy.copy, value)
-
-    @paused
     def torch_function(self, func: Any, args: Args, kwargs: Kwargs, /) -> object:
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
-            owner, name = self.operands.as_proxy(args[0]), _property_name(func.__self__)
-            if len(args) == 1:
-                return getattr(owner, name)
-            return self.function(setattr, owner, name, args[1])
+            name = getattr(func.__self__, "__name__", None) or func.__self__.fget.__name__
+            access: Any = getattr if len(args) == 1 else setattr
+            return access(self.operands.as_proxy(args[0]), name, *args[1:])
         if getattr(func, "__qualname__", "").startswith(("Tensor.", "TensorBase.")):
             return getattr(self.operands.as_proxy(args[0]), name)(*args[1:], **kwargs)
         if id(func) == id(torch.device) and not any(isinstance(each, Value) for each in args):
@@ -224,75 +194,87 @@ class Recorder:
         if is_check and isinstance(args[-1], str):
             args = (*args[:-1], self.decisions.live_message(args[-1]))
         self.decisions.settle(target)
+        given, containers = [*args, *kwargs.values()], self.containers
         if unseen:
-            self.refuse_to_miss_a_device()
-            self.operands.flush(only_stored=True)
-            for callback in self.before_unseen_code:
-                callback()
-            for call in self.session.calls:
-                for entry, _ in call.watched.values():
-                    entry.settle()  # this code would miss a write, even one that is undone later
-        may_change_a_container = self._may_change_what_was_given_away(op, target, args)
-        if may_change_a_container:
+            self._prepare_for_unseen_code()
+        if may_change_a_container := self._may_change_what_was_given_away(op, target, args):
             self.operands.flush()
-        is_function = unseen and op != "call_module"  # `Calls` does the same for modules
-        kept = self.containers.kept_elsewhere([*args, *kwargs.values()]) if is_function else []
+        # For a module, `Calls` looks after the containers that it may have kept.
+        kept = containers.kept_elsewhere(given) if unseen and op != "call_module" else []
+
         inputs: list[Value] = []
-        lowered, keywords = self.operands.lower_operation(args, kwargs, live or unseen, inputs)
-        for each in () if unseen else inputs:
-            if each.fx_known.on_read:
+        lowered, keywords = self.operands.lower_call(args, kwargs, live or unseen, inputs)
+        for each in inputs:
+            if each.fx_known.on_read and not unseen:
                 each.fx_known.on_read()
         node = self.builder.add(op, target, lowered, keywords, name)
-        callee = self.tree.modules[target] if op == "call_module" else target
+        lines = self.session.lines.running()
         name = name or (str(args[1]) if target is getattr else effects.name_of(node))
-        self.builder.place(node, name.rpartition(".")[2] if op == "call_module" else name)
-        operation = inference.Operation(op, callee, name, args, inputs, unseen)
-        known = inference.before_running(operation)
+        self.builder.place(node, name.rpartition(".")[2] if op == "call_module" else name, lines)
 
-        copies: dict[int, object] = {}
-        has_examples = self.has_examples or self.decisions.branching.has_branched
-        # The copies that a branch has made of the call's values lead nowhere in autograd.
-        is_cut_off = self.decisions.branching.has_branched and name in ("grad", "backward")
-        can_run = (
-            run
-            and not (is_cut_off and target is not getattr)
-            and all(each.fx_known.is_known for each in inputs)
-        )
-        if can_run and (has_examples or not (unseen or op == "call_module")):
-            real_args, real_kwargs = self.containers.examples_for((args, dict(kwargs)), copies)
-            given = list(copies.values()) if unseen else None
-            outcome = self.evaluator.evaluate(op, callee, real_args, real_kwargs, unseen, given)
-            copies = dict(zip(copies, outcome.containers if outcome else (), strict=False))
-            if outcome is not None:
-                inference.learn(known, outcome, unseen)
-                node.meta[draws.SEEN_TO_DRAW] = outcome.findings.drew_random
-                if outcome.findings.shares_an_input:
-                    node.meta[effects.SEEN_TO_SHARE] = True
-                if outcome.findings.changed_inputs:
-                    node.meta[effects.SEEN_TO_WRITE] = outcome.findings.changed_inputs
+        callee = self.tree.modules[target] if op == "call_module" else target
+        first = args[0].fx_known if args and type(args[0]) is Value else Knowledge()
+        knowns = [each.fx_known for each in inputs]
+        operation = inference.Operation(op, callee, name, args, knowns, first, unseen)
+        known = inference.before_running(operation)
+        copies = self._run_on_examples(node, operation, kwargs, known) if run else {}
         inference.tell_sizes_from_data(known, operation)
         if is_named:
             self._name(node, known, args, inputs)
-        if target is not getattr:
+        if target is not getattr and any(line.is_cleaning_up for line in lines):
             handlers.refuse_to_lose_a_cleanup(self.session, node)
         may_fail = known.is_tensor or not (name in inference.SIZES or name in inference.PROPERTIES)
         handlers.follow_handlers(self.session, node, may_fail)
+
         is_nothing = known.value is None and not known.foreign and target not in _READS
         is_dropped = unseen and _is_a_statement(name.rpartition(".")[2])  # so it needs no guard
         is_statement = is_nothing or is_dropped or not (run or unseen) or target in _STATEMENTS
         result = None if is_statement else self.builder.proxy(node, known)
         if unseen:
-            self.containers.absorb([*args, *kwargs.values()], copies)
-            self.session.call.given_away += self.containers.mutable_in(
-                [*args, *kwargs.values()], True
-            )
-        if kept:
-            self.containers.absorb(kept, {})
+            containers.absorb(given, copies)
+            self.session.call.given_away += containers.mutable_in(given)
+            containers.absorb(kept, {})
         if may_change_a_container:
-            self.containers.absorb(self.session.call.given_away, {})
+            containers.absorb(self.session.call.given_away, {})
         if unseen or name == "register_hook":
-            self.containers.note_closures(args, name in ("register_hook", "checkpoint"))
+            containers.note_closures(args, name in ("register_hook", "checkpoint"))
         return None if result is None else self.present(result)
+
+    def _prepare_for_unseen_code(self) -> None:
+        self.refuse_to_miss_a_device()
+        self.operands.flush(only_stored=True)
+        for callback in self.before_unseen_code:
+            callback()
+        for call in self.session.calls:
+            for entry, _ in call.watched.values():
+                entry.settle()  # that code would miss a write, even one that is undone later
+
+    def _run_on_examples(
+        self, node: fx.Node, operation: inference.Operation, kwargs: Kwargs, known: Knowledge
+    ) -> dict[int, object]:
+        """Add to ``known`` what a run shows; return what it made of each container, by id."""
+        op, callee, name, args, inputs, _, unseen = operation
+        has_branched = self.decisions.branching.has_branched
+        # The copies that a branch has made of the call's values lead nowhere in autograd.
+        is_cut_off = has_branched and name in ("grad", "backward") and callee is not getattr
+        is_blind = (unseen or op == "call_module") and not (
+            self.options.has_examples or has_branched
+        )
+        if is_cut_off or is_blind or not all(each.is_known for each in inputs):
+            return {}
+        copies: dict[int, object] = {}
+        real_args, real_kwargs = self.containers.examples_for((args, dict(kwargs)), copies)
+        given = list(copies.values()) if unseen else None
+        outcome = self.evaluator.evaluate(op, callee, real_args, real_kwargs, unseen, given)
+        if outcome is None:
+            return {}
+        inference.learn(known, outcome, unseen)
+        node.meta[draws.SEEN_TO_DRAW] = outcome.findings.drew_random
+        if outcome.findings.shares_an_input:
+            node.meta[effects.SEEN_TO_SHARE] = True
+        if outcome.findings.changed_inputs:
+            node.meta[effects.SEEN_TO_WRITE] = outcome.findings.changed_inputs
+        return dict(zip(copies, outcome.containers, strict=False))
 
     def refuse_to_miss_a_device(self) -> None:
         """Fail the running module if ``with torch.device(...)`` is open round an opaque call.
@@ -325,9 +307,8 @@ class Recorder:
             self.builder.name_attributes(inputs)
             # For stock FX a buffer on the left is a real tensor, whose / is its div method.
             is_buffer = first is not None and first.is_tensor and not first.visible
-            self.builder.name(
-                node, "div" if is_buffer and node.target is operator.truediv else None
-            )
+            is_div = is_buffer and node.target is operator.truediv
+            self.builder.name(node, "div" if is_div else None)
 
 
 def _is_a_statement(callee: str) -> bool:
@@ -349,5 +330,10 @@ def _run_after_the_trace(op: str, target: object, args: Args, kwargs: Kwargs) ->
     return evaluation.apply(op, target, *real)
 
 
-def _property_name(descriptor: Any) -> str:
-    return str(getattr(descriptor, "__name__", None) or descriptor.fget.__name__)
+class RecorderClient(Part):
+    """A part of the tracer that records nodes, with the recorder's own parts at hand."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder.session)
+        self.recorder, self.builder, self.decisions = recorder, recorder.builder, recorder.decisions
+        self.operands, self.containers = recorder.operands, recorder.containers
