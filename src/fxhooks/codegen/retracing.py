@@ -44,10 +44,7 @@ _SHIELDED = "_fxhooks_shielded"
 def add_entry_guards(graph: fx.Graph, assumptions: Assumptions) -> None:
     """Turn the assumptions on arguments, modes and PyTorch's settings into guard nodes."""
 
-    def check(function: Any, *args: Any) -> fx.Node:
-        node = graph.call_function(function, args)
-        node.meta[nodes.PLUMBING] = True
-        return node
+    check = functools.partial(nodes.add_plumbing, graph)
 
     def require(condition: fx.Node, assumption: object) -> None:
         message = f"This graph was traced on the assumption that {assumption}. Trace again."
@@ -110,11 +107,9 @@ def is_mode_fact(fact: Fact) -> bool:
     return fact.name == "training" and isinstance(fact.pattern, patterns.Equal)
 
 
-def is_mode(node: object) -> bool:
+def is_mode(node: fx.Node) -> bool:
     """Whether this node reads a module's ``training``."""
-    if not isinstance(node, fx.Node) or node.op != "get_attr":
-        return False
-    return str(node.target).rpartition(".")[2] == "training"
+    return node.op == "get_attr" and str(node.target).rpartition(".")[2] == "training"
 
 
 def mode_fact(mode: fx.Node, root: nn.Module) -> Fact:
@@ -217,6 +212,10 @@ class FurnishingCodeGen(stock.ExtensibleCodeGen):
         """Add the nodes of ``gm`` to the trace that has called it, and return its result."""
         return replay(gm, gm.graph, Assumptions(), tuple(inputs))
 
+    def simplify(self, graph: fx.Graph, gm: nn.Module) -> dict[str, object]:
+        """Edit the copy that is to be replayed. Returns values for nodes to leave out, by name."""
+        return {}
+
 
 def _refuse_unwritable(node: fx.Node) -> None:
     """Stock FX pastes names into its code, where they might mean something else."""
@@ -261,28 +260,20 @@ def _kept_in_floats(module: nn.Module) -> nn.Module:
 
 
 def replay(
-    gm: nn.Module,
-    graph: fx.Graph,
-    assumptions: Assumptions,
-    values: tuple[object, ...],
-    constants: Mapping[str, object] | None = None,
+    gm: nn.Module, graph: fx.Graph, assumptions: Assumptions, values: tuple[object, ...]
 ) -> object:
-    """Copy a graph, shims included, into the trace that has called it with proxies.
-
-    Args:
-        values: one for each placeholder.
-        constants: by name, the nodes to leave out, each with the value that stands for it.
-    """
+    """Copy a graph, shims included, into the trace that has called it with these proxies."""
     tracer: Any = next(each.tracer for _, each in leaves(values) if isinstance(each, fx.Proxy))
     is_root = gm is tracer.root
     if is_root:
         refuse_root_hooks(gm, "stock FX's trace of it")
     prefix = "" if is_root else f"{tracer.path_of_module(gm)}."
     _pass_on_codegen(gm, graph, tracer, prefix)
-    graph = nodes.copy_graph(graph)
+    own, graph = fx_internals.codegen_of(graph), nodes.copy_graph(graph)
+    known: dict[str, Any] = own.simplify(graph, gm) if isinstance(own, FurnishingCodeGen) else {}
     # Stock FX takes a mode as a constant, and quantization would observe one that is a node.
     modes = {node: mode_fact(node, gm) for node in graph.nodes if is_mode(node)}
-    known = {**(constants or {}), **{n.name: nodes.fetch(gm, str(n.target)) for n in modes}}
+    known |= {node.name: nodes.fetch(gm, node.target) for node in modes}
     facts = dict.fromkeys([*modes.values(), *filter(is_mode_fact, assumptions.facts)])
     add_entry_guards(graph, dataclasses.replace(assumptions, facts=tuple(facts)))
     known.update(zip((n.name for n in graph.find_nodes(op="placeholder")), values, strict=False))
@@ -320,6 +311,9 @@ def _pass_on_codegen(gm: nn.Module, graph: fx.Graph, tracer: fx.Tracer, prefix: 
         codegen.shielded = {**codegen.shielded, **dict.fromkeys(opened, is_quantization)}
 
 
+# What stock passes would silently get wrong, where they call a code generator that can act
+
+
 def refuse_root_hooks(root: nn.Module, runner: str) -> None:
     """Raise if ``root`` has hooks. They run round its graph, and ``runner`` only has the graph."""
     if nn_internals.has_hooks(root):
@@ -338,30 +332,28 @@ def refuse_bypassed_hooks(graph: fx.Graph) -> None:
     building = _caller_variables(fx.GraphModule.__init__)
     source: Any = building.get("root") if building.get("graph") is graph else None
     old = vars(source).get(fx_internals.GRAPH) if isinstance(source, fx.GraphModule) else None
-    if old is None or type(fx_internals.codegen_of(old)) is not type(
-        fx_internals.codegen_of(graph)
-    ):
+    # With another generator it is a new trace of `source`, which may have run another graph.
+    if old is None or len({type(fx_internals.codegen_of(each)) for each in (old, graph)}) > 1:
         return
     called, names = nodes.whole_modules(graph), {node.name for node in graph.nodes}
-
-    def is_hooked(call: fx.Node, ignored_kind: str = "") -> bool:
-        tables = nn_internals.hook_tables(source.get_submodule(call.target)) | {ignored_kind: {}}
-        return not all(nn_internals.is_weight_hook(h) for t in tables.values() for h in t.values())
-
-    for call in old.find_nodes(op="call_module"):
-        if call.target in called or patterns.find_module(source, call.target) is None:
-            continue
-        is_folded = hasattr(source.get_submodule(call.target), "running_mean")
+    for call in (each for each in old.find_nodes(op="call_module") if each.target not in called):
+        is_folded = hasattr(patterns.find_module(source, call.target), "running_mean")
         before = [each for each in call.all_input_nodes if is_folded and each.op == "call_module"]
-        hooked = (
-            [call] if is_hooked(call) else [n for n in before if is_hooked(n, "forward pre-hook")]
-        )
+        hooked = [call] if _kinds_of_hooks(source, call) else []
+        hooked += [n for n in before if _kinds_of_hooks(source, n) - {"forward pre-hook"}]
         if hooked and any(n.name in names and (is_folded or n.op != "output") for n in call.users):
             raise HookError(
                 f"A pass has fused or replaced the layer {call.target!r}, so the hooks on "
                 f"{hooked[0].target!r} would not see what they see in the model. Remove them, or "
                 "hook a module around that layer instead."
             )
+
+
+def _kinds_of_hooks(root: nn.Module, call: fx.Node) -> set[str]:
+    """The kinds of hook that a layer has, other than those by which PyTorch computes a weight."""
+    layer = patterns.find_module(root, str(call.target))
+    tables = {} if layer is None else nn_internals.hook_tables(layer)
+    return {k for k in tables if not all(map(nn_internals.is_weight_hook, tables[k].values()))}
 
 
 def unwind_interpreter_on_error() -> None:

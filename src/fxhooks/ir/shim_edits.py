@@ -78,11 +78,11 @@ def _layout(value: Argument) -> Argument:
     return layouts.LIVE if isinstance(value, fx.Node) else layouts.FIXED
 
 
-def _read_through(container: fx.Node, key: Argument, value: Argument) -> Argument:
+def _read_through(container: fx.Node, key: Argument, value: Any) -> Argument:
     """``value``, which is ``container[key]``, with each node in it read from the container."""
     if not nodes.nodes_in(value):
         return value
-    part = _reader(operator.getitem, container, key)
+    part = nodes.add_plumbing(container.graph, operator.getitem, container, key)
     if (items := children(value)) is None:
         return part
     read = {key: _read_through(part, key, each) for key, each in items.items()}
@@ -91,13 +91,7 @@ def _read_through(container: fx.Node, key: Argument, value: Argument) -> Argumen
     return tuple(read.values()) if isinstance(value, tuple) else list(read.values())
 
 
-def _reader(target: fx.node.Target, container: fx.Node, key: Argument) -> fx.Node:
-    node = container.graph.create_node("call_function", target, (container, key))
-    node.meta[nodes.PLUMBING] = True
-    return node
-
-
-def inline(call: fx.Node, inner: fx.Graph, arguments: Iterable[Argument]) -> None:
+def inline(call: fx.Node, inner: fx.Graph, arguments: Iterable[Any]) -> None:
     """Replace the call of a child by the nodes of the child's graph, with the parent's paths.
 
     Args:
@@ -135,7 +129,7 @@ def spell_out_containers(graph: fx.Graph, present: Collection[fx.Node]) -> None:
     folding = Folding(graph)
     refilled_later: set[fx.Node] = set()
 
-    def spell_out(node: fx.Node, value: Argument) -> Argument:
+    def spell_out(node: fx.Node, value: Any) -> Argument:
         contents = folding.contents_of(value)
         if contents is None or value in present or value in refilled_later:
             if not isinstance(value, tuple | list | dict):
@@ -146,8 +140,8 @@ def spell_out_containers(graph: fx.Graph, present: Collection[fx.Node]) -> None:
         parts = children(contents[0])
         if not parts:
             parts, reader = contents[1], getattr
-        live = {key: part for key, part in parts.items() if nodes.nodes_in(part)}
-        return [spell_out(_reader(reader, node, key), part) for key, part in live.items()]
+        live = [key for key, part in parts.items() if nodes.nodes_in(part)]
+        return [spell_out(nodes.add_plumbing(graph, reader, node, key), parts[key]) for key in live]
 
     for user in reversed(list(graph.nodes)):
         if nodes.target_in(user, REFILLS):

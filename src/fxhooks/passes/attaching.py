@@ -81,9 +81,9 @@ def attach(gm: fx.GraphModule, model: nn.Module) -> fx.GraphModule:
             UnreachableHookWarning,
             stacklevel=2,
         )
-    return (
-        SwitchingModule(model, graphs) if graphs[1:] else TracedModule(model, graphs, edited=True)
-    )
+    if len(graphs) > 1:
+        return SwitchingModule(model, graphs)
+    return TracedModule(model, graphs, edited=True)
 
 
 def _attach_stock(

@@ -175,13 +175,12 @@ class Correspondence:
                 reads.setdefault((old.target, whole, old.args[1]), old)
         for new in filter(_reads_part, self.graph.nodes):
             whole, origin = self.origins.get(new.args[0]), self.origins.get(new)
-            if (key := (new.target, whole, new.args[1])) not in reads:
+            if whole is None or (key := (new.target, whole, new.args[1])) not in reads:
                 continue
             # The tuple of a layer or of a user's function need not be that of its last operation.
             is_operation = whole.op != "call_module" and not effects.is_opaque(whole, self.model)
-            if (origin is None and new.args[0].op == whole.op) or (
-                origin is whole and is_operation
-            ):
+            is_same_node = origin is None and new.args[0].op == whole.op
+            if is_same_node or (origin is whole and is_operation):
                 self.origins[new] = reads.pop(key)
                 parts.add(new)
         return parts
@@ -339,14 +338,12 @@ class Correspondence:
         group = self.made_from[node]
         if len(group) == 1 and group[0].op == node.op == "call_module":
             return self._has_same_member(node, group[0])
+        inputs = [each for member in group for each in member.all_input_nodes]
+        weights = [each for each in inputs if each.op == "get_attr"]
         # An input with no position is a weight that the pass computes, or unpacks from integers.
-        return self._exit_of(node) is not None and all(
-            self._has_same_member(each, each)
-            if each.op == "get_attr"
-            else each in self.origins or each in self._after.placed
-            for member in group
-            for each in member.all_input_nodes
-        )
+        is_plain = all(n in weights or n in self.origins or n in self._after.placed for n in inputs)
+        has_exit = self._exit_of(node) is not None
+        return has_exit and is_plain and all(map(self._has_same_member, weights, weights))
 
     def _has_same_member(self, old: fx.Node, new: fx.Node) -> bool:
         """Whether the model has, at the path of ``old``, what the result has at that of ``new``."""

@@ -38,7 +38,7 @@ def unflattened(source: fx.Graph, reference: fx.Graph) -> tuple[fx.Graph, Conven
     rank = {node.target: index for index, node in enumerate(reference.find_nodes(op="placeholder"))}
     keywords = sorted(kwargs, key=lambda name: rank.get(name, len(rank)))
     given = dict(zip(names, args, strict=False)) | {name: kwargs[name] for name in keywords}
-    graph, copies = fx.Graph(), {}
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     inputs = {name: graph.placeholder(name) for name in given}
 
     @functools.cache
@@ -73,12 +73,12 @@ def unflattened(source: fx.Graph, reference: fx.Graph) -> tuple[fx.Graph, Conven
 
 def _add_input_check(node: fx.Node, placeholder: fx.Node) -> bool:
     """Require of a value what export has assumed of that input, and say whether that is all."""
-    example = placeholder.meta.get("val", patterns.MISSING)
+    example: Any = placeholder.meta.get("val", patterns.MISSING)
     if isinstance(example, torch.Tensor):
         sizes = tuple(size if isinstance(size, int) else None for size in example.shape)
         node.graph.call_function(require_shape, (node, sizes, placeholder.name))
         return None not in sizes
-    if is_literal := isinstance(example, structures.LITERALS):
+    if is_literal := type(example) in structures.LITERALS:
         node.graph.call_function(require_value, (node, example, placeholder.name))
     return is_literal
 
@@ -158,11 +158,8 @@ def modules_with_recorded_hooks(graph: fx.Graph, model: nn.Module) -> Iterator[s
         frames = iter(re.findall(r'File "(.*)", line (\d+)', node.stack_trace or ""))
         for path in modules_round(node):
             module = patterns.find_module(model, path)
-            if (
-                module is not None
-                and not _reaches(frames, module)
-                and nn_internals.has_hooks(module)
-            ):
+            is_outside = module is not None and not _reaches(frames, module)
+            if is_outside and nn_internals.has_hooks(module):
                 yield path
 
 

@@ -42,7 +42,7 @@ def give_own_modules(graph: fx.Graph, model: nn.Module) -> dict[str, nn.Module]:
     getters = graph.find_nodes(op="call_function", target=getattr)
     paths = {node: path for node in getters if (path := effects.module_in(node)) is not None}
     handed_on = {path for node, path in paths.items() if not _is_only_accessed(node)}
-    outermost = sorted({_outermost(path, handed_on) for path in handed_on})
+    outermost = sorted(path for path in handed_on if _outermost(path, handed_on) == path)
     wholes = {path: f"_whole{index}" for index, path in enumerate(outermost)}
     members: dict[str, nn.Module] = {
         name: WholeModule(with_own_containers(model.get_submodule(path)), path)

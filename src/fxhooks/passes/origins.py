@@ -25,7 +25,8 @@ from fxhooks.ir.shim_edits import IDLE
 from fxhooks.ir.torchvision_names import node_names
 from fxhooks.ir.traced_graph import modules_round
 from fxhooks.objects.nesting import children
-from fxhooks.passes import dataflow, exported
+from fxhooks.passes import exported
+from fxhooks.passes.dataflow import conversion
 
 Origins = dict[fx.Node, fx.Node]
 # In Node.meta["custom"], which FX's Transformer and torch.export both copy to the nodes they make
@@ -37,10 +38,9 @@ _SYNONYMS = {"truediv": "div", "rsub": "sub", "rdiv": "div", "rpow": "pow"}
 def after_pass(graph: fx.Graph, root: nn.Module, reference: fx.Graph) -> Origins:
     """The origins in a pass's result, whose paths are those of ``root``."""
     by_name = {node.name: node for node in reference.nodes}
-    noted = ((node, node.meta.get("custom", {}).get(ORIGIN)) for node in graph.nodes)
-    origins = {
-        node: by_name[name] for node, name in noted if name in by_name and node.op != "placeholder"
-    }
+    body = (node for node in graph.nodes if node.op != "placeholder")
+    noted = ((node, node.meta.get("custom", {}).get(ORIGIN)) for node in body)
+    origins = {node: by_name[name] for node, name in noted if name in by_name}
     origins |= _of_inputs_and_output(graph, reference)
 
     # A pass that drops each node's meta still calls the layers by their paths. A strict export,
@@ -51,8 +51,7 @@ def after_pass(graph: fx.Graph, root: nn.Module, reference: fx.Graph) -> Origins
     for call in graph.find_nodes(op="call_module"):
         runs[call.target].append([call])
     if runs.keys().isdisjoint(calls) and not any(old.op == "call_module" for old in taken):
-        work = (n for n in graph.nodes if exported.does_own_work(n))
-        work = (n for n in work if not dataflow.conversion(n, root))
+        work = [n for n in graph.nodes if exported.does_own_work(n) and not conversion(n, root)]
         for path, run in itertools.groupby(work, partial(_running_layer, calls)):
             runs[path].append(list(run))
     for path, found in runs.items():
@@ -71,9 +70,8 @@ def _running_layer(layers: Collection[object], node: fx.Node) -> str | None:
 def _of_inputs_and_output(graph: fx.Graph, reference: fx.Graph) -> Origins:
     parameters = {node.target: node for node in reference.find_nodes(op="placeholder")}
     inputs = (node for node in graph.find_nodes(op="placeholder") if node.target in parameters)
-    return {graph.output_node(): reference.output_node()} | {
-        n: parameters[n.target] for n in inputs
-    }
+    origins = {node: parameters[node.target] for node in inputs}
+    return origins | {graph.output_node(): reference.output_node()}
 
 
 def after_export(
@@ -98,8 +96,7 @@ def after_export(
         name = function.rpartition(".")[2].strip("_")
         return call, (nodes.innermost_module(node), _SYNONYMS.get(name, name))
 
-    # A list, since the iterator of FX starts again after its end, which groupby reads past
-    work = list(filter(exported.does_own_work, graph.nodes))
+    work = [node for node in graph.nodes if exported.does_own_work(node)]
     runs = [(token, list(run)) for (_, token), run in itertools.groupby(work, run_of)]
     expected = _calls_in(node_names(reference))
     tokens = [(_token(n)[0] or nodes.innermost_module(n), _token(n)[1]) for n in expected]
@@ -144,10 +141,8 @@ class Alignment:
     def __init__(self, graph: fx.Graph, reference: fx.Graph) -> None:
         self.reference, self._folding, tree = reference, Folding(reference), CallTree(reference)
         expected, found = _calls_in(node_names(reference)), _calls_in(graph.nodes)
-        inputs = zip(
-            *(each.find_nodes(op="placeholder") for each in (reference, graph)), strict=False
-        )
-        self.twins = dict([*_diff(expected, found), *inputs])
+        inputs = (each.find_nodes(op="placeholder") for each in (reference, graph))
+        self.twins = dict([*_diff(expected, found), *zip(*inputs, strict=False)])
         self.twins[reference.output_node()] = graph.output_node()
         self.origins = {twin: node for node, twin in self.twins.items()}
         self.extra = set(found) - self.origins.keys()

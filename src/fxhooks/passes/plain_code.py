@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxhooks.assumptions.facts import Assumptions
 from fxhooks.codegen import retracing
 from fxhooks.compat import dispatcher
 from fxhooks.ir import effects, guards, nodes
@@ -18,6 +17,7 @@ from fxhooks.ir.memory import Memory
 from fxhooks.objects import structures
 from fxhooks.objects.nesting import leaves
 
+_CHECKS = (guards.guard, guards.keep, dispatcher.assert_true)
 _STORABLE = (torch.Tensor, *structures.LITERALS)  # what stock FX takes as a constant
 
 
@@ -29,25 +29,21 @@ class PlainCodeGen(retracing.FurnishingCodeGen):
         self.keyword_only = keyword_only
         self.copies_nodes = copies_nodes
 
-    def copy_into_trace(self, gm: fx.GraphModule, inputs: list[object]) -> object:
-        graph = nodes.copy_graph(gm.graph)
+    def simplify(self, graph: fx.Graph, gm: nn.Module) -> dict[str, object]:
         write_out_augmented_assignments(graph, gm)
-        return retracing.replay(gm, graph, Assumptions(), tuple(inputs), _constants(graph, gm))
+        return _constants(graph, gm)
 
 
 def has_untraceable_nodes(graph: fx.Graph, gm: nn.Module) -> bool:
     """Whether stock FX, tracing the graph's code, would go into a node or run it once for all."""
-    is_leaf, checks = (
-        fx.Tracer().is_leaf_module,
-        (guards.guard, guards.keep, dispatcher.assert_true),
-    )
+    is_leaf = fx.Tracer().is_leaf_module
 
     def is_untraceable(node: Any) -> bool:
         if node.op == "call_module":
             return not is_leaf(gm.get_submodule(node.target), node.target)
         if not node.op.startswith("call_"):
             return retracing.is_mode(node)
-        has_effect = node.is_impure() and not nodes.target_in(node, checks)
+        has_effect = node.is_impure() and not nodes.target_in(node, _CHECKS)
         is_hidden = nodes.target_in(node, (setattr, delattr, retracing.has_setting))
         return has_effect or is_hidden or effects.is_opaque(node, gm)
 

@@ -34,7 +34,7 @@ class PlainModule(transformed.Container, fx.GraphModule):
     def __new__(cls, *args: object, **kwargs: object) -> "PlainModule":
         result = super().__new__(cls)
         # This is the instance's own class, which a trace of this module does not derive from.
-        type(result).__call__ = transformed.call_with_warnings
+        type(result).__call__ = transformed.call_with_warnings  # type: ignore[method-assign]
         return result
 
     def __deepcopy__(self, memo: dict[int, object]) -> fx.GraphModule:
@@ -111,9 +111,8 @@ def _add_member(root: nn.Module, path: str, value: Any, model: nn.Module) -> Non
     owner, original = transformed.add_module(root, above), patterns.find_module(model, above)
     is_buffer = original is not None and name in nn_internals.buffer_table(original)
     if is_buffer or (isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter)):
-        owner.register_buffer(
-            name, value, is_buffer and nn_internals.is_saved_buffer(original, name)
-        )
+        is_saved = is_buffer and nn_internals.is_saved_buffer(original, name)
+        owner.register_buffer(name, value, persistent=is_saved)
     else:
         setattr(owner, name, value)
 

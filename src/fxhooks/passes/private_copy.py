@@ -114,12 +114,10 @@ def private_copy(reference: fx.Graph, model: nn.Module, name: str) -> fx.GraphMo
     memo = _memo_without_hooks(model)
     for node in reversed(list(graph.nodes)):
         node.meta["custom"] = {**node.meta.get("custom", {}), origins.ORIGIN: node.name}
+        value = node.target.value if isinstance(node.target, nodes.Constant) else None
         if leaving.mode_behind(node):  # quantization would take it for a tensor
             shim_edits.replace_by(node, leaving.value_in_mode(node, model))
-        elif isinstance(node.target, nodes.Constant) and torch.is_tensor(
-            value := node.target.value
-        ):
-            # The model may read it too, as it does a global.
+        elif isinstance(value, torch.Tensor):  # such as a global, which the model reads too
             own = copy.deepcopy(value, memo) if value.is_leaf else value.detach().clone()
             nodes.retarget(node, nodes.Constant(own))
     plain_code.write_out_augmented_assignments(graph, model)

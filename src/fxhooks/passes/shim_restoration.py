@@ -92,7 +92,7 @@ class Restoration:
         self.copies: dict[fx.Node, fx.Node] = {}
         self.live_modes: set[fx.Node] = set()
         self._kept, self._folding = kept, Folding(self._match.reference, kept)
-        self._failed: set[fx.Node] = set()
+        self._failed: set[fx.Node | None] = set()
         self._open: set[fx.Node] = set()
         self._waiting = deque(self._match.reference.nodes)
         self._added: dict[fx.Node, fx.Node] = {}  # copies of the reference's shims and plumbing
@@ -102,7 +102,7 @@ class Restoration:
             if node not in self.copies and not self._can_wait(node):
                 self._catch_up_with(node)
                 self._copy(node)
-        return self._failed & kept
+        return kept & self._failed
 
     # The nodes of the pass's result
 
@@ -135,9 +135,8 @@ class Restoration:
         place = match.places[placed]
         if node.op != "placeholder" and place in self._served[node]:
             self._add_plumbing(self._order[place])
-            if placed is node and (
-                match.origins.get(node) is place or place not in match.made_from
-            ):
+            does_its_work = match.origins.get(node) is place or place not in match.made_from
+            if placed is node and does_its_work:
                 self._failed |= (self._enclosing[place] & self._kept) ^ self._open
 
     def _copy(self, node: fx.Node) -> None:
@@ -169,15 +168,11 @@ class Restoration:
         """The pass saw ``self.training`` as a constant, as with stock FX. Read it again."""
         before = dict([*enumerate(origin.args), *origin.kwargs.items()])
         after = dict([*enumerate(args), *kwargs.items()])
-        keys = [
-            key for key, each in before.items() if mode_behind(self._match.folding.resolve(each))
-        ]
+        keys = [key for key in before if mode_behind(self._match.folding.resolve(before[key]))]
         if keys and all(isinstance(after.get(key), int | float) for key in keys):
             after |= {key: self._translate(before[key]) for key in keys}
             self.live_modes.add(origin)
-        return tuple(after[index] for index in range(len(args))), {
-            key: after[key] for key in kwargs
-        }
+        return tuple(after[i] for i in range(len(args))), {key: after[key] for key in kwargs}
 
     def _reads_at(self, places: list[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
         """For each value that the work at these places takes in: how the reference reads it."""

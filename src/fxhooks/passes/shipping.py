@@ -5,7 +5,6 @@ import keyword
 import operator
 import os
 import pkgutil
-import tempfile
 import textwrap
 import types
 import warnings
@@ -24,6 +23,7 @@ from fxhooks.errors import GuardError
 from fxhooks.ir import guards, modes, nodes, shim_edits
 from fxhooks.ir.call_tree import CallTree
 from fxhooks.objects import structures
+from fxhooks.objects.files import replacing
 from fxhooks.objects.patterns import find_module
 from fxhooks.passes.module_values import WholeModule
 from fxhooks.passes.transformed import is_bare
@@ -52,18 +52,14 @@ def write_folder(gm: fx.GraphModule, folder: str | os.PathLike[str], name: str) 
         raise ValueError(f"module_name must be a name for a Python class, not {name!r}.")
     code = gm.recompile()
     forward = textwrap.indent(code.src[code.src.index("def forward(") :], "    ")
-    files = {
-        "module.py": _MODULE_FILE.format(imports=import_block(code), name=name, forward=forward),
-        "__init__.py": f"from .module import {name}\n",
-    }
-    Path(folder).mkdir(exist_ok=True)
-    # A failure must not leave half a file, or destroy what an earlier call has written.
-    with tempfile.TemporaryDirectory(dir=folder) as drafts:
-        torch.save(saved_state(gm), Path(drafts, "state.pt"))
-        for filename, text in files.items():
-            Path(drafts, filename).write_text(text, encoding="utf-8")
-        for filename in ("state.pt", *files):
-            os.replace(Path(drafts, filename), Path(folder, filename))
+    source = _MODULE_FILE.format(imports=import_block(code), name=name, forward=forward)
+    (home := Path(folder)).mkdir(exist_ok=True)
+    # No file takes the place of an earlier one until both are written.
+    with replacing(home / "module.py") as module, replacing(home / "state.pt") as state:
+        torch.save(saved_state(gm), state)
+        module.write_text(source, encoding="utf-8")
+    with replacing(home / "__init__.py") as package:
+        package.write_text(f"from .module import {name}\n", encoding="utf-8")
 
 
 def make_scriptable(graph: fx.Graph) -> dict[str, object]:
