@@ -101,12 +101,12 @@ MODELS = {
 }
 
 
-def tiny_llama(**options):
-    """Twelve layers so narrow that overhead is most of their time."""
+def tiny_llama(layers=12, **options):
+    """Layers so narrow that overhead is most of their time."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
-    config = LlamaConfig(vocab_size=256, num_hidden_layers=12, **sizes, **options)
+    config = LlamaConfig(vocab_size=256, num_hidden_layers=layers, **sizes, **options)
     return LlamaForCausalLM(config).eval()
 
 
