@@ -23,7 +23,7 @@ import torch
 import torchinfo
 from measuring import interleave, keep_freed_memory, milliseconds, ratio
 from models import blocks, small_vit
-from torch import fx
+from torch import fx, nn
 from torch.fx.passes.split_module import split_module
 from torch.utils import cpp_extension
 from torchdistill.core import forward_hook as torchdistill
@@ -293,7 +293,9 @@ beside(
     "torchinfo",
     {
         "summary, traced": lambda s: str(fxhooks.summary(s.traced, s.x)),
-        "summary, eager": lambda s: str(fxhooks.summary(s.model, s.x)),
+        # A model's first summary may trace it, for the names. A new root has not had one.
+        "summary, eager, first": lambda s: str(fxhooks.summary(nn.Sequential(*s.model), s.x)),
+        "summary, eager, again": lambda s: str(fxhooks.summary(s.model, s.x)),
     },
 )
 beside(
