@@ -116,6 +116,35 @@ def test_the_values_of_a_dict(cls, is_leaf):
     assert_same(traced, model, data())
 
 
+def test_an_attribute_of_an_object():
+    def forward(self, x):
+        out = self.make(x)
+        return self.step(x) + out.hidden
+
+    def make(self, x):
+        return types.SimpleNamespace(hidden=x.sin())
+
+    traced, model = hooked(forward, make, lambda kept, y: setattr(kept, "hidden", y * 3), False)
+    assert_same(traced, model, data())
+
+
+@pytest.mark.parametrize("cls", [dict, types.SimpleNamespace])
+def test_a_flag_in_a_container_that_is_read_again_is_still_true(cls):
+    def from_an_item(self, x):
+        out = self.make(x)
+        return self.step(x) + out["hidden"] * (2 if out["flag"] is True else 3)
+
+    def from_an_attribute(self, x):
+        out = self.make(x)
+        return self.step(x) + out.hidden * (2 if out.flag is True else 3)
+
+    forward = from_an_item if cls is dict else from_an_attribute
+    traced, model = hooked(
+        forward, lambda self, x: cls(hidden=x, flag=True), lambda *_: None, False
+    )
+    assert_same(traced, model, data())
+
+
 def test_a_list_that_is_done_with_is_not_checked():
     def forward(self, x):
         for each in self.make(x):

@@ -33,7 +33,7 @@ class Containers(Part):
     def __init__(self, operands: Operands) -> None:
         super().__init__(operands.session)
         self.operands, self.builder, self.decisions = operands, operands.builder, operands.decisions
-        self._exposed: dict[int, object] = {}  # by id, lists and dicts that a hook or leaf has seen
+        self._exposed: dict[int, object] = {}  # by id, those that a hook or a leaf has seen
 
     def is_structure(self, value: object) -> bool:
         """Whether this is a container or object that the traced code made."""
@@ -83,8 +83,7 @@ class Containers(Part):
         in_place = has_same_keys and not isinstance(container, list)
         (structures.amend if in_place else structures.refill)(container, *parts)
         self.operands.set_binding(container, node)
-        if isinstance(container, list | dict):
-            self.journal.set_default(self._exposed, id(container), container)
+        self.journal.set_default(self._exposed, id(container), container)
 
     def mutable_in(self, values: Iterable[object], nested: bool = True) -> Iterator[object]:
         """The mutable containers in ``values``; with ``nested``, also those that they hold."""
@@ -144,7 +143,12 @@ class Containers(Part):
             example = old if example is UNKNOWN else example
         if example is not UNKNOWN:
             known.value, known.kind = example, type(example)
-        return self.decisions.present(self.builder.proxy(read(), known))
+        proxy = self.builder.proxy(read(), known)
+        # Nothing would see `options["flag"] is True`. With no example, a leaf may well set a flag.
+        is_singleton = type(old) in (bool, torch.dtype) and known.kind is type(old)
+        self.ledger.has_guessed |= is_singleton and not self.options.has_examples
+        is_pinned = is_singleton and self.options.has_examples
+        return self.decisions.fix(proxy) if is_pinned else self.decisions.present(proxy)
 
     def _require_length(self, container: object, count: int) -> None:
         if isinstance(container, list | dict):
@@ -156,13 +160,10 @@ class Containers(Part):
         """The containers to ``absorb`` after a call, besides those that it is ``given``.
 
         A hook or a leaf may have kept a list that it saw earlier, and change it during this call.
-        That matters for each such list or dict that the running code may go on to read.
+        That matters for each such container that the running code may go on to read.
         """
-        if not self._exposed:
-            return []
-        roots = [each for frame in frames.of_the_model() for each in self._still_to_read(frame)]
-        reached = (visit.value for visit in nesting.walk(roots, self._seen_through))
-        found = {id(each): each for each in reached if id(each) in self._exposed}
+        running = frames.of_the_model() if self._exposed else ()
+        found = {id(each): each for frame in running for each in self._still_to_read(frame)}
         for each in self.mutable_in(given) if found else ():
             found.pop(id(each), None)
         for each in found.values():
@@ -176,13 +177,19 @@ class Containers(Part):
             self.session.call.results[id(step)] = list(self.mutable_in([result]))
 
     def _still_to_read(self, frame: types.FrameType) -> Iterator[object]:
+        """The exposed containers that a function's variables and loops lead to."""
         scan, variables = bytecode.scan(frame.f_code), frame.f_locals
-        for name, attribute in scan.still_to_read(frame.f_lasti):
-            yield (value := variables.get(str(name)))
+        headers = (id(scan.steps[index]) for index in scan.loop_headers(frame.f_lasti))
+        roots: list[object] = list(map(self.session.call.results.get, headers))
+        for name, attribute in sorted(scan.still_to_read(frame.f_lasti), key=str):
+            roots.append(value := variables.get(str(name)))
             if attribute and self.is_structure(value):
-                yield structures.attributes_of(value).get(str(attribute))
-        for index in scan.loop_headers(frame.f_lasti):
-            yield self.session.call.results.get(id(scan.steps[index]))
+                roots.append(structures.attributes_of(value).get(str(attribute)))
+                # An object, such as a cache, is large. It only counts if a tensor is read from it.
+                if type(roots[-1]) is Value and id(value) in self._exposed:
+                    yield value
+        reached = (visit.value for visit in nesting.walk(roots, self._seen_through))
+        yield from (v for v in reached if isinstance(v, list | dict) and id(v) in self._exposed)
 
     def _seen_through(self, value: object) -> dict[object, object] | None:
         """What a plain container or an iterator holds. An exposed one is absorbed as a whole."""
