@@ -27,6 +27,15 @@ A trace retries in four ways. Take this model::
    The modules that are open at the guard have begun to run for real, so they cannot become leaves
    either, and their failures lead to another pass, as in 3.
 
+=================  ==========================  ===================  ============================
+Way                Starts again from           Remembered in        Done by
+=================  ==========================  ===================  ============================
+1. An attempt      the start of a child        ``WholeFunctions``   ``Attempts.attempt``
+2. A leaf          the same, with no attempt   ``Calls.leaves``     ``Calls.trace_through``
+3. A pass          the start of the root       the ``Plan``         ``HookTracer.trace_with``
+4. A continuation  the same, with the ``Log``  a ``Branch``         the traced module, in a call
+=================  ==========================  ===================  ============================
+
 The first three are steps within one trace, and none of the new nodes has run yet. The fourth is a
 new trace in the middle of a call, which may itself take any of the first three. With
 ``auto_leaf=False``, no function is kept whole and no module becomes a leaf for a failure.
@@ -198,8 +207,9 @@ class Attempts(RecorderClient):
         last guard always misses, so each call carries on from there with its real values.
         """
         builder, session, plan = self.builder, self.session, self.plan
-        if cause is not Cause.NO_EXAMPLES or plan.start == session.serial or session.is_over:
-            return  # in the second case, the call's own values are there already
+        has_just_waited = plan.start == session.serial
+        if cause is not Cause.NO_EXAMPLES or has_just_waited or session.is_over:
+            return
         if session.can_keep_whole or session.has_a_helper_to_keep_whole():
             return
         builder.stop_if_finished()
@@ -286,6 +296,7 @@ class Attempts(RecorderClient):
         return failure
 
     def _refuse_changed_state(self, context: contextvars.Context) -> None:
+        """Undo the running call's writes to Python state, and fail it if there were any."""
         call = self.session.call
         watched = list(call.watched.values())
         written = [index for index, (entry, _) in enumerate(watched) if entry.settle()]

@@ -54,7 +54,9 @@ class Attributes(RecorderClient):
         session, shadows, get = self.session, self.shadows, object.__getattribute__
 
         def getattribute(module: nn.Module, name: str) -> object:
-            phase = session.phase if session.phase is PAUSED else session.current_phase()
+            if session.phase is PAUSED:  # by far the most frequent case
+                return get(module, name)
+            phase = session.current_phase()
             if name == "__class__":
                 if phase is TRACING and name in sys._getframe(1).f_code.co_names:
                     session.quietly(self._assume_class, module)

@@ -1,7 +1,6 @@
 """Calls of modules: a node for a leaf, or the module's own nodes between two shims."""
 
 import contextlib
-import inspect
 import itertools
 from functools import partial
 from types import CodeType, FunctionType
@@ -25,6 +24,9 @@ from fxhooks.tracing.numbering import IN_CHECKPOINT
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
 from fxhooks.tracing.session import OpenCall, paused
 from fxhooks.tracing.values.recorder import RecorderClient
+
+_CHECKPOINT_OPTIONS = {"use_reentrant", "context_fn", "determinism_check", "debug", "early_stop"}
+_CHECKPOINT_OPTIONS |= {"preserve_rng_state"}
 
 
 class Calls(RecorderClient):
@@ -157,9 +159,8 @@ class Calls(RecorderClient):
         """Record a module's own nodes. If that fails, take them back and make it a leaf."""
         open_call = partial(self._next_call, path, module)
         attempt = partial(self.attempts.attempt, open_call, forward, args, kwargs)
-        ending: list[Any] = self.log.ask(
-            list
-        )  # filled in if the attempts fail, for a replay to find
+        # If the attempts fail, how they ended is filled in, for a replay to find.
+        ending: list[Any] = self.log.ask(list)
         if ending:
             # The graph assumes nothing of a leaf, whose code or state may have changed since. So a
             # replay repeats the attempts only for their effects on the tracer, such as functions
@@ -214,8 +215,8 @@ class Calls(RecorderClient):
         """One node. Only the tracer of ``eager/naming.py``, which wants the names, looks inside."""
         if not getattr(self.builder.tracer, "opens_checkpoints", False):
             return self.recorder.record("call_function", checkpoint, args, kwargs, unseen=True)
-        own = {*inspect.signature(checkpoint).parameters, "preserve_rng_state"} - {"args", "kwargs"}
-        start, given = len(self.builder.named), {k: v for k, v in kwargs.items() if k not in own}
+        given = {name: each for name, each in kwargs.items() if name not in _CHECKPOINT_OPTIONS}
+        start = len(self.builder.named)
         result = self.session.run(TRACING, *args, **given)
         for node, (path, _) in itertools.islice(self.builder.named.items(), start, None):
             if path == self.session.call.path:

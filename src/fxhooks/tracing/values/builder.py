@@ -16,6 +16,9 @@ made before it. An id is never used again, even if its node is rolled back or dr
     6    cos                  guard           the guard's ``meta[nodes.BRANCH]``. From there on, an
     7    output               neg             id means different nodes in the two graphs.
 
+The model's code held ``x`` and ``y`` at the guard, so both have ``meta[nodes.HELD]``. The first
+graph has no use for ``x`` after node 2, but keeps it, since a continuation might.
+
 A replay runs the same code with the same answers, failed attempts included, so the ids before a
 branch agree. A node's position or name would not: each graph drops other unused nodes at its end.
 To find one operation in graphs that share no prefix, as hooks must, there is ``nodes.Place``.

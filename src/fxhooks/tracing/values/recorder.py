@@ -42,7 +42,7 @@ class Recorder(Part):
 
     1. ``inference.before_running`` merges the flags of the inputs, and guesses the result's class.
        The result of a leaf or of unseen code starts as ``from_data``, whatever its inputs are.
-    2. If all inputs have example values, the operation runs on them, and ``inference.learn``
+    2. If all inputs have example values, ``_run_on_examples`` runs the operation on them, and
        notes the value and what the sandbox saw, such as a shape that follows data.
     3. ``inference.tell_sizes_from_data`` clears ``from_data`` for a size or a dtype.
     4. ``present`` gives the model a proxy, or the value itself behind a guard if that is ``None``
@@ -61,6 +61,9 @@ class Recorder(Part):
     ``x[x > 0]``             a tensor   yes        yes
     ``len(x[x > 0]) == 2``   ``False``  no         yes       a leaf: this size follows data
     =======================  =========  =========  ========  ==============================
+
+    Take the last row. Step 1 gives ``len`` both flags of its input. Step 2 finds the value 3, and
+    step 3 clears ``from_data``, since a length is a size. ``volatile`` stays, and passes to ``==``.
 
     With no examples, each value that depends on an input is ``UNKNOWN``, only its class is
     guessed, and all three conditions give a leaf. Operations on weights and constants still run.
