@@ -16,10 +16,10 @@ from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.tables import LargeTable
 from fxhooks.tracing.values.proxies import Value
-from fxhooks.tracing.values.recorder import Recorder
+from fxhooks.tracing.values.recorder import Recorder, RecorderClient
 
 
-class Builtins:
+class Builtins(RecorderClient):
     """Replacements for ``isinstance``, ``type``, ``len`` and their like, in the model's globals.
 
     The real ones would describe the proxy, or insist on a constant. These answer for the value
@@ -28,10 +28,7 @@ class Builtins:
     """
 
     def __init__(self, recorder: Recorder, variables: Variables) -> None:
-        self.recorder = recorder
-        self.session = recorder.session
-        self.decisions = recorder.decisions
-        self.ledger = recorder.session.ledger
+        super().__init__(recorder)
         self.variables = variables
         self.substitutes = variables.substitutes
 
@@ -47,7 +44,7 @@ class Builtins:
         classes = tuple(map(original, classes)) if type(classes) is tuple else original(classes)
         if type(value) is Value:
             return self._is_instance(value, classes)
-        answer, path = isinstance(original(value), classes), self.session.tree.path_of(value)
+        answer, path = isinstance(original(value), classes), self.tree.path_of(value)
         if path and classes not in (nn.Module, torch.Tensor, str, int, slice):
             pattern = patterns.InstanceOf(classes, answer)
             self.ledger.assume(path, facts.INSTANCE_OF, pattern, classes)
@@ -55,17 +52,15 @@ class Builtins:
 
     def _is_instance(self, proxy: Value, classes: Any) -> bool:
         listed = classes if type(classes) is tuple else typing.get_args(classes) or (classes,)
-        if fx.Proxy in listed and self.session.options.admits_to_tracing:
+        if fx.Proxy in listed and self.options.admits_to_tracing:
             self.ledger.has_guessed = True
             return True
         # Subclasses such as nn.Parameter, and legacy classes that stand for a dtype
-        subclasses = (
-            each for each in listed if isinstance(each, type) and each is not torch.Tensor
-        )
-        is_exact, known = any(issubclass(each, torch.Tensor) for each in subclasses), proxy.fx_known
+        known, others = proxy.fx_known, (each for each in listed if each is not torch.Tensor)
+        is_exact = any(isinstance(each, type) and issubclass(each, torch.Tensor) for each in others)
         if is_exact and known.origin and known.identity:
             # A weight may be another kind of tensor under `functional_call`, with the same answer.
-            answer = self.session.log.ask(lambda: isinstance(known.value, classes))
+            answer = self.log.ask(lambda: isinstance(known.value, classes))
             self.ledger.assume(*known.origin, patterns.InstanceOf(classes, answer), classes)
             return answer
         kind = self.decisions.class_of(proxy, is_exact)
@@ -81,7 +76,7 @@ class Builtins:
         # Any tensor may be given attributes.
         if kind is None or (known.is_tensor and not hasattr(torch.Tensor, name)):
             return self.decisions.answer(value, hasattr, name)
-        return self.session.log.ask(lambda: hasattr(known.value if known.is_known else kind, name))
+        return self.log.ask(lambda: hasattr(known.value if known.is_known else kind, name))
 
     def _getattr(self, value: object, name: str, *default: object) -> object:
         name = self.decisions.fix(name) if type(name) is Value else name
@@ -103,10 +98,9 @@ class Builtins:
 
     def _next(self, iterator: Any, /, *default: object) -> object:
         if type(iterator) is Value:
-            return self.recorder.record(
-                "call_function", next, (iterator, *default), {}, unseen=True
-            )
-        if id(iterator) in self.session.watcher.sources:
+            given = iterator, *default
+            return self.recorder.record("call_function", next, given, {}, unseen=True)
+        if id(iterator) in self.watcher.sources:
             self.session.fail(Cause.STATE, "it advances an iterator that it has not made")
         return self.session.run(Phase.TRACING, next, iterator, *default)
 
@@ -115,7 +109,7 @@ class Builtins:
             return type(value, *rest)
         if type(value) is Value:
             return self.decisions.class_of(value, True)
-        path = self.session.tree.path_of(value)
+        path = self.tree.path_of(value)
         # The running module's own class is not assumed, since parametrize swaps it.
         if path and path != self.session.call.path:
             self.ledger.assume(path, facts.CLASS, patterns.OfType(type(value)))
@@ -130,7 +124,7 @@ class Builtins:
 
     def _len(self, value: object) -> object:
         if isinstance(value, torch.Tensor):
-            value = self.recorder.operands.lift(value)
+            value = self.operands.lift(value)
         known = value.fx_known if type(value) is Value else None
         if known and (known.is_tensor or known.stateful or not known.is_known):
             return self.recorder.function(len, value)  # a batch size should stay symbolic

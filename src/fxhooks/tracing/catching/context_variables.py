@@ -17,7 +17,7 @@ from fxhooks.tracing.failures import Cause, Untraceable
 from fxhooks.tracing.values.builder import erase
 from fxhooks.tracing.values.knowledge import UNKNOWN, Knowledge
 from fxhooks.tracing.values.proxies import Value
-from fxhooks.tracing.values.recorder import Recorder
+from fxhooks.tracing.values.recorder import Recorder, RecorderClient
 
 Variable = contextvars.ContextVar[Any]
 
@@ -32,7 +32,7 @@ class _Setting:
     is_needed: bool = False
 
 
-class ContextVariables:
+class ContextVariables(RecorderClient):
     """Follows the ``ContextVar``s that the model's code has set and not yet reset.
 
     Each has an ``open_mode`` node from the first module call after its ``set``. At its ``reset``
@@ -41,11 +41,8 @@ class ContextVariables:
     """
 
     def __init__(self, recorder: Recorder) -> None:
-        self.session = recorder.session
-        self.builder = recorder.builder
-        self.branching = recorder.decisions.branching
-        self.operands = recorder.operands
-        self.containers = recorder.containers
+        super().__init__(recorder)
+        self.branching = self.decisions.branching
         self._outside = dict(contextvars.copy_context())
         self._open: list[_Setting] = []
 
@@ -67,7 +64,7 @@ class ContextVariables:
         in_graph = self._outside | {each.variable: each.value for each in self._open}
         for variable, value in sorted(contextvars.copy_context().items(), key=lambda i: i[0].name):
             was_empty = partial(_is_empty, before := in_graph.get(variable))
-            if value is not before and not (_is_empty(value) and self.session.log.ask(was_empty)):
+            if value is not before and not (_is_empty(value) and self.log.ask(was_empty)):
                 self._set(variable, value)
 
     def require(self) -> None:
@@ -92,7 +89,7 @@ class ContextVariables:
             _Setting(variable, value, self.branching.count),
             self.session.call.failure,
         )
-        self.session.journal.append(self._open, setting)
+        self.journal.append(self._open, setting)
         try:
             subject, given = self.operands.lower((variable, value), True, [])
         except Untraceable:
@@ -111,7 +108,7 @@ class ContextVariables:
             return
         index = self._open.index(found[-1])
         setting = self._open.pop(index)
-        self.session.journal.on_rollback(partial(self._open.insert, index, setting))
+        self.journal.on_rollback(partial(self._open.insert, index, setting))
         if setting.opened is None:
             return
         is_needed = setting.is_needed or self.branching.count > setting.branches
@@ -121,7 +118,7 @@ class ContextVariables:
             self._refuse("changes", variable)
         self.builder.helper(modes.close_mode, setting.opened.node)
         if (container := setting.container) is not None:
-            example = self.session.log.ask(lambda: container.fx_known.value, sketch)
+            example = self.log.ask(lambda: container.fx_known.value, sketch)
             self.containers.absorb([value], self.containers.paired(value, example))
 
     def _is_up_to_date(self, container: object) -> bool:

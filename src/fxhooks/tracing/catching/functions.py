@@ -27,13 +27,14 @@ from fxhooks.tracing.options import AnyFunction, Args, Kwargs
 from fxhooks.tracing.rules import Treatment, rules
 from fxhooks.tracing.values.knowledge import Knowledge
 from fxhooks.tracing.values.proxies import Value
+from fxhooks.tracing.values.recorder import RecorderClient
 
 _ONLY_ON_PROXIES = (Treatment.NODE_ON_PROXIES, Treatment.NUMBER)
 _NUMBERS = (int, float, bool, torch.Size)
 CACHED = type(functools.cache(len))
 
 
-class Functions:
+class Functions(RecorderClient):
     """Puts a substitute in the place of each function that has a rule in ``tracing/rules.py``.
 
     A function in Python is caught by swapping its code, so it is caught however it was imported.
@@ -45,13 +46,10 @@ class Functions:
     """
 
     def __init__(self, regions: Regions) -> None:
-        self.regions = regions
-        self.recorder = regions.recorder
-        self.session = regions.session
-        self.substitutes = regions.substitutes
+        super().__init__(regions.recorder)
+        self.regions, self.substitutes = regions, regions.recorder.substitutes
         self.names = {"apply"}
-        wrapped = map(id, self.session.options.autowrap)
-        self._treatments = dict.fromkeys(wrapped, Treatment.NODE_ON_PROXIES)
+        self._treatments = dict.fromkeys(map(id, self.options.autowrap), Treatment.NODE_ON_PROXIES)
         self._made: dict[int, tuple[object, object]] = {}
         self._stand_ins: dict[int, type] = {}
 
@@ -85,11 +83,11 @@ class Functions:
         return self._made[id(value)][1]
 
     def _make_substitute(self, value: Any) -> object:
-        opaque, make = self.session.plan.opaque, self.substitutes.make
+        opaque, make = self.plan.opaque, self.substitutes.make
         is_bound = isinstance(value, types.BuiltinFunctionType | types.MethodType)
         is_opaque = id(value) in opaque or (is_bound and id(value.__self__) in opaque)
         if generator := _numpy_generator_of(value):
-            self.session.watcher.watch(generator, "NumPy's generator")
+            self.watcher.watch(generator, "NumPy's generator")
         if isinstance(value, type) and (hasattr(value, "__exit__") or not is_opaque):
             return value
         if is_opaque or isinstance(value, SERVICES):
@@ -163,8 +161,8 @@ class Functions:
             takes_tensors or known.kind in _NUMBERS or structures.is_numpy_scalar(known.value)
             for known in proxies
         )
-        is_pinned = session.call.path in session.paths_that_pin_numbers
-        is_pinned = session.plan.pins_numbers if session.in_root else is_pinned
+        pinned = session.paths_that_pin_numbers
+        is_pinned = self.plan.pins_numbers if session.in_root else session.call.path in pinned
         return bool(proxies) and are_numbers and not is_pinned
 
     def _apply(self, cls: type, /, *args: object, **kwargs: object) -> object:
@@ -186,16 +184,15 @@ class Functions:
         return axes
 
     def _query(self, query: AnyFunction, args: Args) -> object:
-        decisions, builder = self.recorder.decisions, self.recorder.builder
-        args = tuple(decisions.fix(each) if isinstance(each, Value) else each for each in args)
-        decisions.settle()
-        answer = self.session.log.ask(lambda: query(*args))
+        args = tuple(self.decisions.fix(each) if isinstance(each, Value) else each for each in args)
+        self.decisions.settle()
+        answer = self.log.ask(lambda: query(*args))
         known = Knowledge(answer, type(answer))
         # Before any region or branch, the answer is the one that the entry check would get.
-        if not (self.regions.switches or decisions.branching.has_branched):
+        if not (self.regions.switches or self.decisions.branching.has_branched):
             fact = AmbientFact(query.__name__, args, answer)
-            known.assume = partial(self.session.ledger.assume_ambient, fact)
-        return self.recorder.present(builder.proxy(builder.helper(query, *args), known))
+            known.assume = partial(self.ledger.assume_ambient, fact)
+        return self.recorder.present(self.builder.proxy(self.builder.helper(query, *args), known))
 
     def cached(self, function: AnyFunction, /, *args: object, **kwargs: object) -> object:
         """Call a memoised function for real, so that its cache never holds a proxy."""
@@ -205,8 +202,8 @@ class Functions:
             if outcome is not None and not _holds(outcome.value, torch.Tensor):
                 if not _holds(args, nn.Module):  # the cache may be cleared, and then say otherwise
                     call = ResultOf(function, args, kwargs, f"{function.__name__}()")
-                    pattern = patterns.describe(outcome.value, self.session.tree.path_of)
-                    self.session.ledger.assume_variable(GlobalFact(call, "", pattern, True))
+                    pattern = patterns.describe(outcome.value, self.tree.path_of)
+                    self.ledger.assume_variable(GlobalFact(call, "", pattern, True))
                 return outcome.value
         return self._handle(Treatment.UNSEEN, function, *args, **kwargs)
 
@@ -239,7 +236,7 @@ def _without_effects(function: AnyFunction, args: Args, kwargs: Kwargs) -> objec
 
 
 def _names_something_foreign(frame: types.FrameType) -> bool:
-    """Whether a function that is starting has one in a variable, or in a module that it names."""
+    """Whether a function finds a foreign value in a variable, or in a module that it names."""
     code, outer = frame.f_code, frame.f_builtins | frame.f_globals
     named = [(name, outer[name]) for name in code.co_names if name in outer]
     modules = [getattr(each, ORIGINAL, each) for _, each in named if inspect.ismodule(each)]

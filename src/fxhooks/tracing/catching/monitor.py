@@ -29,7 +29,7 @@ from fxhooks.tracing.examples.sandbox import CannotTry
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.options import AnyFunction
 from fxhooks.tracing.values import handlers
-from fxhooks.tracing.values.recorder import Recorder
+from fxhooks.tracing.values.recorder import Recorder, RecorderClient
 
 _READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _QUESTIONS = (compiler.is_compiling, compiler.is_dynamo_compiling, compiler.is_exporting)
@@ -39,7 +39,7 @@ _ALL_OFFSETS = [range(sys.maxsize)]
 _TRANSPARENT = (contextlib.nullcontext, contextlib.ExitStack, contextlib.closing)
 
 
-class Monitor:
+class Monitor(RecorderClient):
     """The listener of the profile function, which reports what no proxy can notice.
 
     When a function starts, its globals and its closure are patched, watched and assumed
@@ -49,8 +49,7 @@ class Monitor:
     """
 
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
-        self.session = recorder.session
+        super().__init__(recorder)
         self.regions = Regions(recorder)
         self.functions = Functions(self.regions)
         self.surroundings = Surroundings(self.functions)
@@ -76,7 +75,7 @@ class Monitor:
         if id(code) not in self._met:
             session.functions.meet(frame)
             if origin is not Origin.TORCH:
-                session.watcher.note_code(code)
+                self.watcher.note_code(code)
             self._met[id(code)] = code, self.surroundings.of_function(frame, origin)
         self.variables.use(self._met[id(code)][1], phase)
         if origin > Origin.TORCH:
@@ -84,21 +83,21 @@ class Monitor:
             if code.co_freevars and not session.functions.is_local(code):
                 self.variables.use(self.surroundings.of_closure(frame, origin), phase)
         elif code in _ASKS_FOR_A_COMPILER and frames.is_the_models(frame.f_back or frame):
-            session.ledger.assume_ambient(NOT_COMPILED)
+            self.ledger.assume_ambient(NOT_COMPILED)
         if phase is Phase.TRACING:
             self._on_traced_call(frame, origin)
         elif origin >= Origin.TORCH and purity.writes_unreported(code):
             raise CannotTry
-        session.watcher.refuse_unshared()
+        self.watcher.refuse_unshared()
         self.surroundings.on_start(frame, phase)  # last: a call that is aborted has no `on_return`
 
     def _on_traced_call(self, frame: FrameType, origin: Origin) -> None:
         code, session, caller = frame.f_code, self.session, frame.f_back or frame
         if code in fx_internals.ASKS_FOR_FX and frames.is_the_models(caller):
-            session.ledger.has_guessed |= fx_internals.is_fx_tracing()
+            self.ledger.has_guessed |= fx_internals.is_fx_tracing()
         elif code is _READ_ENVIRONMENT:
             key = frame.f_locals["key"]
-            session.ledger.assume_ambient(AmbientFact(ENVIRONMENT, (key,), os.environ.get(key)))
+            self.ledger.assume_ambient(AmbientFact(ENVIRONMENT, (key,), os.environ.get(key)))
         elif code.co_name in ("__enter__", "__exit__") and code.co_argcount:
             self._on_context(frame, caller, origin)
         if origin < Origin.TORCH:
@@ -159,9 +158,9 @@ class Monitor:
     def on_builtin(self, frame: FrameType, builtin: BuiltinFunctionType, phase: Phase) -> None:
         session, owner, name = self.session, builtin.__self__, builtin.__name__
         self.recorder.identity.is_in_isinstance = name in ("isinstance", "_abc_instancecheck")
-        session.watcher.note_builtin(builtin)
+        self.watcher.note_builtin(builtin)
         if isinstance(owner, (random.Random, torch.Generator)):
-            session.watcher.watch(owner, "a random generator")
+            self.watcher.watch(owner, "a random generator")
         kind, is_lock = purity.classify(builtin), isinstance(owner, purity.LOCKS)
         if builtin is globals and (phase is Phase.EVALUATING or not session.can_keep_whole):
             self._use_globals_named_in(frame, phase)
@@ -176,7 +175,7 @@ class Monitor:
             pass
         elif name == "__exit__" or (name == "release" and is_lock):
             # Only the end of such a block is reported. That must still run, to free the lock.
-            opaque = owner if id(owner) in session.watcher.sources else None
+            opaque = owner if id(owner) in self.watcher.sources else None
             session.flag(Cause.HANDLER, f"it enters a {type(owner).__name__}", opaque=opaque)
         elif kind is CallIntoC.SETTER:
             raise handlers.refuse_setting(session, name)
@@ -191,7 +190,7 @@ class Monitor:
     def _cannot_be_tried(
         self, call: BuiltinFunctionType, kind: CallIntoC, frame: FrameType
     ) -> bool:
-        owner, watcher = call.__self__, self.session.watcher
+        owner, watcher = call.__self__, self.watcher
         if isinstance(owner, purity.LOCKS):  # a run that is cut short would leave it locked
             return call.__name__ in ("acquire", "release") and frames.is_the_models(frame)
         if kind is CallIntoC.UNKNOWN:  # it must not change what was there before and is not watched
@@ -217,7 +216,7 @@ class Monitor:
             if isinstance(name, str) and name in frame.f_globals:
                 self.variables.add(reach, frame.f_globals, name, Origin.USER, code)
             if isinstance(name, str) and (scan.stored or scan.stores_anywhere):
-                reach.entries.append(self.session.watcher.watch_variable(frame.f_globals, name))
+                reach.entries.append(self.watcher.watch_variable(frame.f_globals, name))
         self.variables.use(reach, phase)
 
     def _assume_setting(self, getter: BuiltinFunctionType) -> bool:
@@ -231,7 +230,7 @@ class Monitor:
         if self.regions.switches and ("grad" in name or "autocast" in name):
             self.session.fail(Cause.VARIES, f"it asks {name}() inside a region")
         call = ResultOf(getter, (), {}, f"{name}()")
-        self.session.ledger.assume_variable(GlobalFact(call, name, patterns.Equal(answer), True))
+        self.ledger.assume_variable(GlobalFact(call, name, patterns.Equal(answer), True))
         return True
 
 

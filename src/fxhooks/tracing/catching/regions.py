@@ -22,12 +22,12 @@ from fxhooks.tracing.values import handlers
 from fxhooks.tracing.values.builder import erase
 from fxhooks.tracing.values.knowledge import Knowledge
 from fxhooks.tracing.values.proxies import Value
-from fxhooks.tracing.values.recorder import Recorder
+from fxhooks.tracing.values.recorder import Recorder, RecorderClient
 
 _NO_ERROR = (None, None, None)
 
 
-class Regions:
+class Regions(RecorderClient):
     """Turns a ``with`` block into an ``open_mode`` node and a ``close_mode`` node.
 
     A context that has a rule, such as ``autocast``, also takes effect while tracing, so that the
@@ -40,10 +40,7 @@ class Regions:
     """
 
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
-        self.session = recorder.session
-        self.builder = recorder.builder
-        self.substitutes = recorder.operands.substitutes
+        super().__init__(recorder)
         self.switches: list[fx.Node] = []
         self._classes: tuple[type, ...] = ()
         self._arguments: dict[int, tuple[object, Args, Kwargs]] = {}  # each context's, by its id
@@ -54,7 +51,7 @@ class Regions:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """Catch the unknown classes of the plan, and afterwards close what is still open."""
-        for _, cls in self.session.plan.opaque.values():
+        for _, cls in self.plan.opaque.values():
             if isinstance(cls, type) and hasattr(cls, "__exit__"):
                 self._patch(cls, __enter__=self._enter_unknown, __exit__=self.close_unknown)
         restore_priority = save_priority()
@@ -82,7 +79,7 @@ class Regions:
             self.session.patcher.set_attribute(cls, name, substitute)
 
     def _substitute(self, handler: AnyFunction, original: AnyFunction) -> AnyFunction:
-        return self.substitutes.make(original, partial(handler, original))
+        return self.recorder.substitutes.make(original, partial(handler, original))
 
     def understands(self, context: object) -> bool:
         return isinstance(context, self._classes) or origin_of_generator(context) is Origin.FXHOOKS
@@ -112,18 +109,17 @@ class Regions:
         original(context, *self._examples_for(name, given))
         self._arguments[id(context)] = context, given, {}
         if name == "set_grad_enabled":  # it acts at once, whether or not it is then entered
-            node = self._unentered[id(context)] = self._switch(
-                modes.switch_grad, *self._lower(given)
-            )
+            (mode,) = self.operands.lower(given, False, [])
+            node = self._unentered[id(context)] = self._switch(modes.switch_grad, mode)
             handlers.refuse_to_lose_a_cleanup(self.session, node)
 
     def _examples_for(self, name: str, given: Args) -> Any:
         inputs: list[Value] = []
-        self.recorder.operands.lower(given, False, inputs)
+        self.operands.lower(given, False, inputs)
         if not all(each.fx_known.is_known for each in inputs):
             reason = f"it gives {name} a value that is not known without example inputs"
             self.session.fail(Cause.NO_EXAMPLES, reason)
-        return self.recorder.containers.examples_for(given, {})
+        return self.containers.examples_for(given, {})
 
     def _enter(self, name: str, original: AnyFunction, context: Any) -> object:
         args: Args = (context.mode,) if hasattr(context, "mode") else ()
@@ -136,7 +132,7 @@ class Regions:
             args = dispatcher.autocast_arguments(context)
         if id(context) in self._unentered:
             erase(self._unentered.pop(id(context)))
-        args, kwargs = self._lower((args, kwargs))
+        args, kwargs = self.operands.lower((args, kwargs), False, [])
         node = self._switch(modes.open_mode, name, *args)
         node.kwargs = kwargs
         self._open.append((context, node))
@@ -150,13 +146,10 @@ class Regions:
         self.builder.helper(modes.close_mode, self._open.pop()[1])
         return result
 
-    def _lower(self, value: object, is_live: bool = False) -> Any:
-        return self.recorder.operands.lower(value, is_live, [])
-
     def _switch(self, target: AnyFunction, *args: object) -> fx.Node:
         node = self.builder.helper(target, *args)
         self.builder.hold(node)
-        self.session.journal.append(self.switches, node)
+        self.journal.append(self.switches, node)
         return node
 
     # Unknown contexts
@@ -169,14 +162,14 @@ class Regions:
             return self.session.run(Phase.TRACING, original, context)
         if origin is None:
             return self.open_unknown(context, context)
-        call = self._lower((context.func, context.args, {**context.kwds}), is_live=True)
+        call = self.operands.lower((context.func, context.args, {**context.kwds}), True, [])
         return self.open_unknown(context, self.builder.helper(structures.context_from, *call))
 
     def open_unknown(self, context: object, made: object) -> object:
         """Have the graph enter ``made``, which is ``context`` or a node that makes one like it."""
         if self.session.can_keep_whole:
             self.session.fail(Cause.EFFECT, f"it enters a {type(context).__name__}")
-        node = made if isinstance(made, fx.Node) else self._lower(made, is_live=True)
+        node = made if isinstance(made, fx.Node) else self.operands.lower(made, True, [])
         opened = self._switch(modes.open_mode, "context", node)
         self._unknown.setdefault(id(context), []).append(opened)
         entered = self.builder.helper(getattr, opened, "entered")

@@ -17,12 +17,13 @@ from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.frames import Origin
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.watcher import ModuleVariable
+from fxhooks.tracing.session import Part
 
 # A graph is also for use inside a compiler, and no trace can undo that a device was initialised.
 _NOT_SETTINGS = ("torch.compiler", "torch._", "torch.jit", "torch.cuda")
 
 
-class Surroundings:
+class Surroundings(Part):
     """Prepares the globals and the closure of each function, when that function first starts.
 
     The bytecode tells which names the function reads and writes. A name that holds a function
@@ -35,9 +36,8 @@ class Surroundings:
     """
 
     def __init__(self, functions: Functions) -> None:
-        self.functions = functions
-        self.session = functions.session
-        self.substitutes = functions.substitutes
+        super().__init__(functions.session)
+        self.functions, self.substitutes = functions, functions.substitutes
         self.variables = Variables(self.substitutes)
         self._builtins = Builtins(functions.recorder, self.variables).by_name()
         self._views: dict[int, ModuleType] = {}
@@ -79,7 +79,7 @@ class Surroundings:
             for name in sorted(named & namespace.keys()):
                 _assume_settings(reach, namespace, name, code)
             written = {name for name in written & named if _is_a_setting(namespace.get(name))}
-        reach.entries += [self.session.watcher.watch_variable(namespace, name) for name in written]
+        reach.entries += [self.watcher.watch_variable(namespace, name) for name in written]
         return reach
 
     def _patch_global(self, frame: FrameType, name: str, value: Any) -> None:
@@ -116,7 +116,7 @@ class Surroundings:
             if origin > Origin.TORCH:
                 self.variables.add(reach, namespace, name, origin, code)
                 if name in bytecode.scan(code).stored:
-                    reach.entries.append(self.session.watcher.watch_variable(namespace, name))
+                    reach.entries.append(self.watcher.watch_variable(namespace, name))
 
     def of_closure(self, frame: FrameType, origin: Origin) -> Reach:
         """Called at each call, since functions that share their code have cells of their own."""
@@ -133,7 +133,7 @@ class Surroundings:
                 continue
             self.variables.add(reach, AttributesOf(cell, name), "cell_contents", origin, code)
             if name in bytecode.scan(code).nonlocal_writes:
-                reach.entries.append(self.session.watcher.watch_cell(cell, name))
+                reach.entries.append(self.watcher.watch_cell(cell, name))
             elif (substitute := self.substitute(value)) is not value:
                 self.session.patcher.set_free_variable(frame, cell, name, substitute)
         return reach
@@ -199,9 +199,9 @@ class Surroundings:
         return reach
 
     def _before_write(self, module: ModuleType, name: str) -> None:
-        entry = self.session.watcher.watch_variable(vars(module), name)
+        entry = self.watcher.watch_variable(vars(module), name)
         self.session.watch([entry])
-        self.session.watcher.note_reached([entry])
+        self.watcher.note_reached([entry])
 
 
 def _assume_settings(reach: Reach, namespace: dict[str, object], name: str, code: CodeType) -> None:

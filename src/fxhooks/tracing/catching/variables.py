@@ -25,6 +25,7 @@ from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.sandbox import CannotTry
 from fxhooks.tracing.examples.watcher import Entry, ModuleVariable, Source, cannot_be_shared
 from fxhooks.tracing.failures import Cause
+from fxhooks.tracing.session import Part
 from fxhooks.tracing.substitutes import Substitutes
 
 _GLOBAL_DEPTH = 4
@@ -58,7 +59,7 @@ class Reach:
         return is_foreign
 
 
-class Variables:
+class Variables(Part):
     """Works out, once for each variable, the ``Reach`` of the code that names it.
 
     A reach is used each time that its code starts: its state is then watched for writes, and its
@@ -66,9 +67,8 @@ class Variables:
     """
 
     def __init__(self, substitutes: Substitutes) -> None:
+        super().__init__(substitutes.session)
         self.substitutes = substitutes
-        self.session = substitutes.session
-        self.watcher = self.session.watcher
         self._classes: dict[tuple[type, Collection[str] | None], Reach] = {}
         # Each `vars(cls)` is a new object, and facts are told apart by their namespace.
         self._namespace_of: Callable[[type], Namespace] = functools.cache(vars)
@@ -81,7 +81,7 @@ class Variables:
         for name, value in reach.not_understood.items():
             if phase is Phase.EVALUATING and cannot_be_shared(value):
                 raise CannotTry
-            if phase is Phase.TRACING and id(value) not in self.session.plan.opaque:
+            if phase is Phase.TRACING and id(value) not in self.plan.opaque:
                 reason = f"it uses `{name}`, a {type(value).__name__} whose state is out of sight"
                 opaque = None if isinstance(value, type) else value
                 self.session.fail(Cause.STATE, reason, opaque=opaque)
@@ -91,10 +91,10 @@ class Variables:
             if reach.hidden:
                 self._hidden |= reach.hidden
                 self.refuse_hidden_state(frames.running_frame().f_code)
-            key = id(reach), self.session.log.is_replaying  # the ledger starts anew after a replay
+            key = id(reach), self.log.is_replaying  # the ledger starts anew after a replay
             for fact in () if key in self._assumed else reach.facts:
-                self.session.ledger.assume_variable(fact)
-            self.session.journal.set_default(self._assumed, key, reach)
+                self.ledger.assume_variable(fact)
+            self.journal.set_default(self._assumed, key, reach)
 
     def refuse_hidden_state(self, code: CodeType) -> None:
         for name in self._hidden.keys() & {*code.co_names, *code.co_consts} if self._hidden else ():
@@ -136,7 +136,7 @@ class Variables:
             fact = GlobalFact(namespace, name, Identical(value), is_steady or callable(value))
             reach.facts.append(fact)
             entries = self.watcher.watch(value, f"`{label}`", source, _GLOBAL_DEPTH)
-            is_opaque = id(value) in self.session.plan.opaque  # then each use of it is a node
+            is_opaque = id(value) in self.plan.opaque  # then each use of it is a node
             if is_opaque or not self.watcher.is_understood(value):
                 reach.not_understood[label] = value
             if not is_opaque:
@@ -187,7 +187,7 @@ class Variables:
                     )
 
             is_about_others = self._is_about_others if origin is Origin.INSTALLED else None
-            pattern = patterns.describe(value, self.session.tree.path_of, is_about_others, note)
+            pattern = patterns.describe(value, self.tree.path_of, is_about_others, note)
             self._patterns[id(value)] = value, pattern, hidden
         _, pattern, hidden = self._patterns[id(value)]
         reach.hidden |= {key or name: kind for key, kind in hidden.items()}
@@ -218,7 +218,7 @@ class Variables:
 
     @functools.cached_property
     def _is_about_others(self) -> Callable[[object], bool]:
-        modules = self.session.tree.modules.values()
+        modules = self.tree.modules.values()
         classes = {cls for each in modules for cls in type(each).__mro__}
         own = frozenset([*map(id, (*modules, *classes)), *map(str, classes)])
         return functools.partial(_is_about_others, own)

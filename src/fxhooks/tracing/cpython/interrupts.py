@@ -1,13 +1,12 @@
 """Signals that arrive during a trace: Ctrl-C, a timeout, a notice of preemption."""
 
-import functools
 import signal
 import threading
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
-from fxhooks.tracing.cpython import frames
+from fxhooks.tracing.cpython.frames import Origin, origin_of
 
 
 class _Interrupted(BaseException):
@@ -28,42 +27,36 @@ class Interrupts:
     def __init__(self, way_in: CodeType, quietly: Callable[..., object]) -> None:
         self._way_in = way_in
         self._quietly = quietly
+        self._handlers: dict[int, Any] = {}
         self._raised: BaseException | None = None
 
     def hold_during(self, function: Callable[[], None]) -> None:
         is_main = threading.current_thread() is threading.main_thread()  # only it runs handlers
-        handlers = {each: signal.getsignal(each) for each in signal.Signals if is_main}
-        wrappers = {
-            n: functools.partial(self._handle, h) for n, h in handlers.items() if callable(h)
-        }
         try:
-            for number, wrapper in wrappers.items():
-                signal.signal(number, wrapper)
+            for number in signal.Signals if is_main else ():
+                if callable(handler := signal.getsignal(number)):
+                    self._handlers[number] = handler
+                    signal.signal(number, self._handle)
             function()
         finally:
-            for number, wrapper in wrappers.items():
-                if signal.getsignal(number) is wrapper:  # a handler may have set another
-                    signal.signal(number, handlers[number])
+            for each, handler in self._handlers.items():
+                if signal.getsignal(each) == self._handle:  # a handler may have set another
+                    signal.signal(each, handler)
             if self._raised is not None:
                 raise self._raised from None
 
-    def _handle(self, handler: Any, number: int, frame: FrameType | None) -> None:
+    def _handle(self, number: int, frame: FrameType | None) -> None:
         try:
-            self._quietly(handler, number, frame)
+            self._quietly(self._handlers[number], number, frame)
         except BaseException as error:
             self._raised = error
-        while frame is not None and _may_be_unwound(frame):
+        # The model may be in a long loop or asleep. PyTorch's code may have half opened a mode.
+        while frame and origin_of(frame.f_code.co_filename) not in (Origin.FXHOOKS, Origin.TORCH):
             frame = frame.f_back
-        if frame is not None and frame.f_code is self._way_in:  # the model may be in a long loop
+        if frame and frame.f_code is self._way_in:
             self.deliver()
 
     def deliver(self) -> None:
         """Called where it is safe to unwind."""
         if self._raised is not None:
             raise _Interrupted
-
-
-def _may_be_unwound(frame: FrameType) -> bool:
-    """PyTorch's code may be between two steps of opening a mode. Python's may sleep or wait."""
-    origin = frames.origin_of(frame.f_code.co_filename)
-    return origin not in (frames.Origin.FXHOOKS, frames.Origin.TORCH)

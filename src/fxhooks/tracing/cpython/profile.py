@@ -107,9 +107,6 @@ class Profiler:
         finally:
             self.phase = previous
 
-    def forget_unwound_frames(self) -> None:
-        pass
-
     def _observe(self, frame: FrameType, event: str, arg: Any) -> None:
         phase = self.phase
         if phase is PAUSED:

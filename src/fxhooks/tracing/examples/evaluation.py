@@ -20,7 +20,7 @@ from fxhooks.tracing.examples.log import sketch
 from fxhooks.tracing.examples.sandbox import CannotTry, Findings, address_of
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
-from fxhooks.tracing.session import Session
+from fxhooks.tracing.session import Part, Session
 
 
 class Outcome(NamedTuple):
@@ -58,7 +58,7 @@ def apply(op: str, target: Any, args: Args, kwargs: Kwargs) -> object:
     return function(*args, **kwargs)
 
 
-class Evaluator:
+class Evaluator(Part):
     """Runs operations and leaves on the example values, in the sandbox and through the log.
 
     An error there fails the running module, unless the example values are known to be unlike the
@@ -70,8 +70,7 @@ class Evaluator:
     """
 
     def __init__(self, session: Session) -> None:
-        self.session = session
-        self.watcher = session.watcher
+        super().__init__(session)
         self.has_skipped = False
         self.context_variables: Callable[[], dict[contextvars.ContextVar[Any], object]] = dict
 
@@ -100,7 +99,7 @@ class Evaluator:
         Code that is ``unseen`` is also watched for writes.
         """
         question = partial(self._try, (op, target, args, kwargs), unseen, containers or [])
-        outcome = self.session.log.ask(question, _for_the_log)
+        outcome = self.log.ask(question, _for_the_log)
         if outcome is not None and outcome.error is not None:
             raise self.session.flag(Cause.FAILS_ON_EXAMPLES, outcome.error) from outcome.exception
         return outcome
@@ -117,13 +116,13 @@ class Evaluator:
             self.has_skipped = True
             return None
         except Exception as error:
-            weight = itertools.islice(self.session.tree.root.parameters(), 1)
+            weight = itertools.islice(self.tree.root.parameters(), 1)
             is_meta = any(each.is_meta for each in (*nesting.tensors_in(call), *weight))
             if is_meta and (findings.read_data or findings.shaped_by_data):
                 return None  # such a tensor has no data to read
             # The code may miss what an earlier leaf has put in a cache, since that was undone.
             misses_a_write = unseen and any(e.was_written for e in self.watcher.entries.values())
-            if self.session.options.ignores_errors or sandbox.has_made_up_data or misses_a_write:
+            if self.options.ignores_errors or sandbox.has_made_up_data or misses_a_write:
                 self.has_skipped = True
                 return None
             reason = f"it raises {type(error).__name__} on the example inputs: {error}"
@@ -131,7 +130,7 @@ class Evaluator:
         finally:
             function_modes.push_modes(own_modes)
             while sandbox.overwritten:
-                self.session.journal.on_rollback(partial(_put_back, *sandbox.overwritten.pop(0)))
+                self.journal.on_rollback(partial(_put_back, *sandbox.overwritten.pop(0)))
 
     def _run_seen(self, op: str, target: Any, args: Args, kwargs: Kwargs) -> object:
         """Run one of PyTorch's operations, and see which of its inputs it changes or returns."""

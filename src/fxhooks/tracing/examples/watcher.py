@@ -128,7 +128,8 @@ def _changed_keys(before: dict[Any, object], now: dict[Any, object]) -> list[Any
 
 def _is_opaque(value: object) -> bool:
     """Whether the state of an object can change, and be read, with no call that would be seen."""
-    if isinstance(value, Iterator | weakref.ref):
+    is_globals = type(value) is dict and "__builtins__" in value
+    if is_globals or isinstance(value, Iterator | weakref.ref):
         return True
     is_plain = callable(value) or type(value) is object or structures.is_value(value)
     if is_plain or isinstance(value, (torch.Tensor, *_CONSTANTS, *_SEEN_IN_USE)):
@@ -283,11 +284,10 @@ class Watcher:
             if frames.is_the_models(frame) and not self.unshared.isdisjoint(named):
                 raise CannotTry
 
-    def watch_function(self, function: object) -> list[Entry]:
+    def watch_function(self, function: Any) -> list[Entry]:
         """Watch the attributes and the default arguments of one of the user's functions."""
-        if not isinstance(function, types.FunctionType):
-            return []
-        if frames.origin_of(function.__code__.co_filename) <= frames.Origin.TORCH:
+        is_python = isinstance(function, types.FunctionType)
+        if not is_python or frames.origin_of(function.__code__.co_filename) <= frames.Origin.TORCH:
             return []
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         name = f"the function `{function.__name__}`"
