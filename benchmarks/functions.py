@@ -5,12 +5,16 @@
 A JOB is the start of a row's name, such as `split` or `fxhooks`. `export` compiles C++ for minutes,
 so it only runs if it is named, and `compile` has its own script. A job and its peer run in turn in
 each round. Growth is the job's mean time on the large model over that on the small one.
+
+The libraries and the models are hidden from the garbage collector, so a job pays for collecting its
+own objects. Otherwise one pass over all of them, at a random time, would outweigh most jobs.
 """
 
 import argparse
 import contextlib
 import copy
 import functools
+import gc
 import io
 import statistics
 import subprocess
@@ -47,6 +51,8 @@ class Setting:
         self.traced = fxhooks.symbolic_trace(self.model, example_args=self.x)
         self.stock = fx.symbolic_trace(self.model)
         self.rounded = copy.deepcopy(self.model).half().float()
+        gc.collect()
+        gc.freeze()
 
     def run_command(self, name, *options):
         with contextlib.redirect_stdout(io.StringIO()):
@@ -362,7 +368,6 @@ def row(name, setting_of, seconds):
         times = interleave(runs, seconds, 2 if is_long else 5, warm_ups=0 if is_long else 1)
         cells += [] if means else [milliseconds(times, "ours")]
         cells.append(ratio(times, "ours", "peer"))
-        # The mean, since a long run is sure to have a full garbage collection, and a short one not.
         means.append(statistics.mean(times["ours"]))
     return cells + ([f"{means[1] / means[0]:.1f}"] if len(sizes) > 1 else ["-", "-"])
 
