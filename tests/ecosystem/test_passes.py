@@ -211,6 +211,21 @@ def test_fusion_keeps_the_hooks_that_it_does_not_disturb(no_trace):
     assert_same(fused, model, data(2, 3, 5, 5))
 
 
+def test_transformer_that_replaces_a_hooked_layer_is_refused():
+    class WithoutLayers(fx.Transformer):
+        def call_module(self, target, args, kwargs):
+            if target.endswith("act"):
+                return self.call_function(torch.tanh, args, kwargs)
+            return super().call_module(target, args, kwargs)
+
+    model = Net()
+    traced = fxhooks.symbolic_trace(model)
+    assert_same(WithoutLayers(traced).transform(), model, data())
+    model.blocks[0].act.register_forward_hook(print)
+    with pytest.raises(fxhooks.HookError, match="layer 'blocks.0.act'"):
+        WithoutLayers(traced).transform()
+
+
 def test_graph_that_is_cut_before_a_hooked_layer_is_not_refused():
     model, x = Net(), data()
     traced = fxhooks.symbolic_trace(model)

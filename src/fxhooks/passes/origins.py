@@ -52,8 +52,8 @@ def after_pass(graph: fx.Graph, root: nn.Module, reference: fx.Graph) -> Origins
         runs[call.target].append([call])
     if runs.keys().isdisjoint(calls) and not any(old.op == "call_module" for old in taken):
         work = [n for n in graph.nodes if exported.does_own_work(n) and not conversion(n, root)]
-        for path, run in itertools.groupby(work, partial(_running_layer, calls)):
-            runs[path].append(list(run))
+        for path, group in itertools.groupby(work, partial(_running_layer, calls)):
+            runs[path].append(list(group))
     for path, found in runs.items():
         if len(found) == len(calls[path]) and taken.isdisjoint(calls[path]):
             for run, call in zip(found, calls[path], strict=True):
@@ -113,7 +113,7 @@ def after_export(
             owners = [node for node in whole if nodes.innermost_module(node) == path]
             if len(owners) == 1:
                 origins.update(dict.fromkeys(run, owners[0]))
-    for node in expected:
+    for node in expected:  # what has left no node in the program gave back its input
         if node.op == "call_module":
             node.meta[IDLE] = node.target not in busy and len(node.all_input_nodes) == 1
         elif effects.is_opaque(node, model) and nodes.innermost_module(node) not in busy:

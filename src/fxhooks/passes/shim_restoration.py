@@ -54,7 +54,7 @@ class Restoration:
     ) -> None:
         self._match, reference, tree = match, match.reference.nodes, CallTree(match.reference)
         self._order = {node: index for index, node in enumerate(reference)}
-        # The calls that are open at each node of the reference
+        # The starts of the calls and regions that are open at each node of the reference
         self._enclosing = {n: {each.start for each in tree.open_at(n)} for n in reference}
         self._plumbing = set(filter(self._is_plumbing, reference))
         # For each node of the result: those of the reference whose work it does, or else feeds
@@ -71,6 +71,7 @@ class Restoration:
 
         paths = {start: nodes.entered_path(start) for start in nodes.call_starts(match.reference)}
         calls = paths.keys() - set(absent)
+        # A call whose work the pass has deleted has no place, though its values are still there.
         emptied = {call for node in match.deleted for call in self._enclosing[node]}
         emptied.difference_update(*(self._enclosing[place] for place in match.places.values()))
         # If one call of a module has no place, its hooks would fire too seldom, so none has one.
