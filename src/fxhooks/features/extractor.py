@@ -269,7 +269,7 @@ class FeatureExtractor(SwitchingModule):
 
     def _extra_state(self) -> dict[str, object]:
         self._catch_up()
-        recipe = copy.copy(self.graph_set().recipe)
+        recipe = self.graph_set().recipe
         return {**super()._extra_state(), **self.fx_layout._asdict(), "recipe": recipe}
 
     def _restore(self, model: nn.Module, graphs: list[fx.Graph], extra: Mapping) -> None:
@@ -279,13 +279,6 @@ class FeatureExtractor(SwitchingModule):
         if "output_key" not in extra:  # in older files, the root's hooks are the extractor's own
             for name in nn_internals.CALL_HOOK_STATE:
                 vars(self)[name], vars(model)[name] = vars(model)[name], vars(self)[name]
-
-    def __deepcopy__(self, memo: dict[int, object]) -> nn.Module:  # type: ignore[override]
-        result = super().__deepcopy__(memo)
-        recipe = result.graph_set().recipe
-        if isinstance(recipe, ExtractorRecipe):  # it holds modules that a later graph may need
-            recipe.remainder, recipe.whole = copy.deepcopy((recipe.remainder, recipe.whole), memo)
-        return result
 
     def __prepare_scriptable__(self) -> nn.Module:
         return stripped_while_scripted(self)

@@ -10,9 +10,8 @@ from torch import fx, nn
 from fxhooks.compat.nn_internals import child_table
 from fxhooks.errors import UnknownNameError
 from fxhooks.ir import names, nodes, slices
-from fxhooks.ir.sites import Site, site_of
-from fxhooks.ir.torchvision_names import CALL, Queries
-from fxhooks.ir.traced_graph import TracedGraph
+from fxhooks.ir.sites import Site
+from fxhooks.ir.torchvision_names import CALL
 from fxhooks.objects.patterns import find_module
 from fxhooks.objects.selection import from_the_end
 
@@ -65,10 +64,10 @@ def resolve(
     graph: fx.Graph | None, model: nn.Module, wanted: Wanted, training: bool
 ) -> list[Request]:
     """The requests of one mode, from a graph of that mode, or else from the modules alone."""
-    requests, queries = [], None if graph is None else Queries(graph, model)
+    requests = []
     for is_input, keys in ((False, wanted.outputs), (True, wanted.inputs)):
         for name, key in keys.items():
-            sites = _sites(graph, model, queries, name, training)
+            sites = _sites(graph, model, name, training)
             if len(sites) > 1 and key != name:
                 raise ValueError(
                     f"{name!r} matches {len(sites)} values, which cannot all have the key {key!r}. "
@@ -91,18 +90,11 @@ def resolve(
     return requests
 
 
-def _sites(
-    graph: fx.Graph | None, model: nn.Module, queries: Queries | None, query: str, training: bool
-) -> list[Site]:
-    """torchvision's reading of a name comes first, and then that of the rest of fxhooks."""
-    name = from_the_end(model, query.removesuffix(CALL))
-    query = name + CALL * query.endswith(CALL)
-    names.refuse_lost(model, name)
-    if graph is not None and queries is not None and (node := queries.node_for(query)):
-        return [_last_call(graph, site_of(TracedGraph.of(graph), node, name))]
+def _sites(graph: fx.Graph | None, model: nn.Module, name: str, training: bool) -> list[Site]:
     try:
-        found = names.resolve([graph] if graph else [], query, model, with_unseen=True)
+        found = names.resolve([graph] if graph else [], name, model, True, like_torchvision=True)
     except UnknownNameError as error:
+        name = from_the_end(model, name.removesuffix(CALL))
         unseen = Site(name, name, -1)  # it may lie in a checkpoint, which only a call can tell
         paths = (str(each.module) for each in same_values(model, unseen))
         if graph and any(map(slices.Callers(graph, model).of, paths)):

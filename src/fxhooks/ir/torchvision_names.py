@@ -1,12 +1,11 @@
 """Node names as torchvision's feature extractor gives them, and reads them."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 
 from torch import fx, nn
 
-from fxhooks import shims
 from fxhooks.ir import nodes
 from fxhooks.ir.effects import IN_PLACE_OPERATORS, is_augmented_assignment
 from fxhooks.objects.patterns import find_module
@@ -96,39 +95,3 @@ def has_two_readings(node: fx.Node, name: str, model: nn.Module) -> bool:
     """
     other = find_module(model, name) if node.op == "call_module" and name != node.target else None
     return other is not None and other is not find_module(model, str(node.target))
-
-
-class Queries:
-    """Reads queries as torchvision does: each means the last node whose name starts with it."""
-
-    def __init__(self, graph: fx.Graph, model: nn.Module) -> None:
-        self._model, self._names = model, node_names(graph)
-        self._last: dict[str, fx.Node] = {}  # by each name, and by each path above a name
-        self._calls: dict[str, list[fx.Node]] = defaultdict(list)  # of each leaf
-        self._ends: dict[str | None, fx.Node] = {}  # of the last call of each other module
-        for node in graph.nodes:
-            name = self._names.get(node)
-            if node.target is shims.leave:
-                name = nodes.entered_path(node.all_input_nodes[0])
-                self._ends[name] = node
-            elif node.op == "call_module":
-                self._calls[str(node.target)].append(node)
-            self._last.update(dict.fromkeys(nodes.prefixes([name]) if name else (), node))
-
-    def node_for(self, query: str) -> fx.Node | None:
-        """Raises a ``ValueError`` if the query is a module's path, and the name of another."""
-        path = query.removesuffix(CALL)
-        calls, node = self._calls.get(path, []), self._last.get(path)
-        if path != query:  # of several calls, take the one that is listed in this way
-            listed = [each for each in calls if self._has_two_readings(each)]
-            return (listed or calls)[-1] if calls else self._ends.get(path)
-        if node is not None and self._names.get(node) == query and self._has_two_readings(node):
-            raise ValueError(
-                f"{query!r} has two readings: it is the path of a module, and torchvision's name "
-                f"for the layer {node.target!r}. Write '{query}{CALL}' for the first, or "
-                f"'{node.target}{CALL}' for the second."
-            )
-        return node or (calls[-1] if calls else None)
-
-    def _has_two_readings(self, node: fx.Node) -> bool:
-        return has_two_readings(node, self._names.get(node, ""), self._model)
