@@ -6,6 +6,7 @@ from typing import Any
 from torch import fx, nn
 
 from fxhooks import shims
+from fxhooks.assumptions.facts import call_override
 from fxhooks.features import requests
 from fxhooks.features.extractor import FeatureExtractor, Layout
 from fxhooks.features.outputs import cut
@@ -111,10 +112,12 @@ def _assemble(source: Source, wanted: dict[bool, requests.Wanted]) -> FeatureExt
         assume(graph, pruning.still_applies, mode if follows_root else None)
     recipe = None
     if source.recipe is not None:
-        remainder = Remainder(model, pruning.root, pruning.copies, seen)
-        recipe = ExtractorRecipe(source.recipe, remainder, wanted, found, follows_root)
+        recipe = ExtractorRecipe(source.recipe, Remainder(pruning), wanted, found, follows_root)
 
-    layout = Layout.of(source, wanted[True].output_key)._replace(order=members_used(graphs))
+    layout = Layout.of(source)._replace(order=members_used(graphs))
+    if not isinstance(source.given, FeatureExtractor):  # its output is no output of the model's
+        has_own_call = source.hooked is model and call_override(model) is not None
+        layout = layout._replace(output_key=wanted[True].output_key, has_own_call=has_own_call)
     if layout.output_key is None:
         shims.warn_if_unreachable(pruning.root, "")
     return FeatureExtractor.cut_from(source, pruning, layout, recipe)

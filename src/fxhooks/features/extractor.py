@@ -11,7 +11,6 @@ import torch
 from torch import fx, nn
 
 from fxhooks import shims
-from fxhooks.assumptions.facts import call_override
 from fxhooks.compat import compilers, module_view, nn_internals
 from fxhooks.eager.hook import Hook
 from fxhooks.features import fallback, taps
@@ -53,16 +52,15 @@ class Layout(NamedTuple):
     has_own_call: bool = False
 
     @classmethod
-    def of(cls, source: Source, output_key: str | None = None) -> "Layout":
+    def of(cls, source: Source) -> "Layout":
         """That of the user's module, before anything is pruned."""
-        if isinstance(source.given, FeatureExtractor):  # its output is no output of the model's
+        if isinstance(source.given, FeatureExtractor):
             return source.given.fx_layout._replace(order=[], output_key=None)
         model, exempt = source.model, dict[bool, list[str]]()
         for mode in (True, False):
             modules = copy_in_mode(model, mode).named_modules() if source.has_own_train else ()
             exempt[mode] = [path for path, each in modules if each.training != mode]
-        has_own_call = source.hooked is model and call_override(model) is not None
-        return cls([], exempt, [], output_key, has_own_call)
+        return cls([], exempt, [])
 
 
 class FeatureExtractor(SwitchingModule):

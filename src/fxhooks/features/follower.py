@@ -1,11 +1,13 @@
 """Keeping the pruned copies in an extractor in step with the modules that they were cut from."""
 
 import weakref
+from typing import Any
 
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fxhooks.compat.nn_internals import CHILDREN, COMPILED_CALL, MEMBER_TABLES, MODULE_STATE
+from fxhooks.compat.nn_internals import CHILDREN, COMPILED_CALL, MODULE_STATE
+from fxhooks.features.pruning import member_tables
 
 _ABSENT = object()
 _followers_of = WeakIdKeyDictionary()  # for each original, a WeakSet of its followers
@@ -75,9 +77,8 @@ class Follower:
                     own[name] = table[name]
 
 
-def tables_of(module: nn.Module) -> list[dict[str, object]]:
-    state = vars(module)
-    return [state, *(state[name] for name in MEMBER_TABLES)]
+def tables_of(module: nn.Module) -> list[dict[str, Any]]:
+    return [vars(module), *member_tables(module)]
 
 
 def _ids(module: nn.Module) -> list[dict[str, int]]:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections import Counter
+from typing import Any
 
 from torch import fx, nn
 from torch.fx.node import Argument
@@ -146,7 +147,7 @@ class Locator:
         """The nodes that may call the site's module, or that run a part of its own code."""
 
         def may_compute(node: fx.Node) -> bool:
-            place = node.meta.get(nodes.PLACE)
+            place: Any = node.meta.get(nodes.PLACE)
             is_inside = not site.place or node.target is checkpoint or _lies_in(site.place, place)
             return node.op == "call_module" or (place.module == site.owner and is_inside)
 
@@ -159,7 +160,7 @@ class Locator:
         placed = [each for each in self.features if not each.holders]
         values = [each for each in placed if not each.request.is_input]
         located = {each.request.site: each.end for each in values if each.request.site}
-        exposed, wrapped = attention_parts.expose(located, self._model), {}
+        exposed, wrapped = attention_parts.expose(located, self._model), dict[fx.Node, fx.Node]()
         for each in placed:
             site, leaf = each.request.site, each.end
             if not each.request.is_input:

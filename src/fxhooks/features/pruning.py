@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Container, Iterable
+from typing import Any
 
 import torch
 from torch import fx, nn
 
 from fxhooks import shims
-from fxhooks.assumptions.facts import Fact
+from fxhooks.assumptions.facts import Fact, lookup
 from fxhooks.compat import nn_internals
-from fxhooks.compat.nn_internals import PRE_HOOKS, buffer_table, child_table, parameter_table
 from fxhooks.ir import guards, nodes
 from fxhooks.ir.call_tree import CallTree
 from fxhooks.ir.effects import module_in
@@ -42,19 +42,18 @@ class Pruning:
     def __init__(
         self, model: nn.Module, graphs: list[fx.Graph], hooked: nn.Module, seen: Container[str] = ()
     ) -> None:
-        self.graphs, self._model, self._seen, self._used = graphs, model, seen, used_paths(graphs)
+        self.graphs, self.model, self.seen, self._used = graphs, model, seen, used_paths(graphs)
         self.copies: list[str] = []
         self._whole = {path for graph in graphs for path in whole_paths(graph)}
-        self._called: set[str | None] = {""}
-        self._cut: set[str | None] = set()
+        trees = list(map(CallTree, graphs))
+        self._called = {"", *(span.path for tree in trees for span in tree.spans)}
+        self._cut = {span.path for tree in trees for span in tree.spans if span.is_cut}
         self._branching = set() if graphs else {""}
-        for graph in graphs:
-            tree = CallTree(graph)
-            self._called.update(span.path for span in tree.spans)
-            self._cut.update(span.path for span in tree.spans if span.is_cut)
+        for graph, tree in zip(graphs, trees, strict=True):
             found = graph.find_nodes(op="call_function", target=guards.guard)
             self._branching.update(map(tree.module_at, found))
-        self._used_weights = {id(each) for path in self._whole for each in _weights_at(model, path)}
+        whole = (_member_at(model, path) for path in self._whole)
+        self._used_weights = {id(each) for member in whole for each in weights_of(member)}
         self.root = self._copy("", model, is_ended=False)
         # The model's hooks for saving and loading may well need what has been dropped.
         shared = {name: getattr(hooked, name) for name in nn_internals.CALL_HOOK_STATE}
@@ -82,32 +81,27 @@ class Pruning:
     def _copy(self, path: str, module: nn.Module, is_ended: bool) -> nn.Module:
         self.copies.append(path)
         result, keeps_all = shallow_copy(module), "" in self._whole
-        keeps_unseen = self._seen and self._caller_of(path) in self._branching
-
-        def is_needed(name: str, weights: Iterable[torch.Tensor]) -> bool:
-            is_spare = keeps_unseen and join(path, name) not in self._seen
-            if is_spare or join(path, name) in self._used:
-                return True
-            trainable = (id(each) for each in weights if each.requires_grad)
-            return is_ended and self._used_weights.issuperset(trainable)
-
-        for name, child in child_table(module).items():
-            if child is None:
-                continue
-            if keeps_all or join(path, name) in self._used:
-                child_table(result)[name] = self._keep(join(path, name), child, is_ended)
-            elif name == "parametrizations":  # its children have the names of the weights
-                if not any(is_needed(k, v.parameters()) for k, v in child_table(child).items()):
-                    del child_table(result)[name]
-            elif not is_needed(name, child.parameters()):
-                del child_table(result)[name]
+        keeps_unseen = self.seen and self._caller_of(path) in self._branching
         # Pruning and weight norm compute a weight from others, in a pre-hook. One on the root
         # often normalizes the input, with a buffer.
-        pre_hooks = getattr(module, PRE_HOOKS).values()
+        pre_hooks = getattr(module, nn_internals.PRE_HOOKS).values()
         reads_weights = any(not path or nn_internals.is_weight_hook(each) for each in pre_hooks)
-        if not (keeps_all or reads_weights):
-            for table in (parameter_table(result), buffer_table(result)):
-                for name in [k for k, v in table.items() if not (v is None or is_needed(k, [v]))]:
+
+        def is_needed(name: str, member: Any) -> bool:
+            if member is None or (torch.is_tensor(member) and (keeps_all or reads_weights)):
+                return True
+            if name == "parametrizations":  # its children have the names of the weights
+                return any(is_needed(*each) for each in nn_internals.child_table(member).items())
+            is_spare = keeps_unseen and join(path, name) not in self.seen
+            trainable = (id(each) for each in weights_of(member) if each.requires_grad)
+            is_harmless = is_ended and self._used_weights.issuperset(trainable)
+            return is_spare or is_harmless or join(path, name) in self._used
+
+        for table in member_tables(result):
+            for name, member in list(table.items()):
+                if isinstance(member, nn.Module) and (keeps_all or join(path, name) in self._used):
+                    table[name] = self._keep(join(path, name), member, is_ended)
+                elif not is_needed(name, member):
                     del table[name]
         return result
 
@@ -124,19 +118,28 @@ class Pruning:
         if fact.name == "training" or fact.holds_in(self.root):
             return True
         # It is either about what was cut away, or about the other mode.
-        return fact.path not in self.copies and not fact.holds_in(self._model)
+        return fact.path not in self.copies and not fact.holds_in(self.model)
+
+
+def member_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """A module's parameters, its buffers and its children."""
+    return [getattr(module, name) for name in nn_internals.MEMBER_TABLES]
+
+
+def weights_of(member: object) -> Iterable[torch.Tensor]:
+    if isinstance(member, nn.Module):
+        return member.parameters()
+    return [member] if isinstance(member, torch.Tensor) else []
+
+
+def _member_at(model: nn.Module, path: str) -> object:
+    above, _, name = path.rpartition(".")
+    owner = find_module(model, above)
+    return owner if owner is None or not name else lookup(owner, name)
 
 
 def _member_ids(module: nn.Module) -> list[int]:
-    return [id(each) for name in nn_internals.MEMBER_TABLES for each in vars(module)[name].values()]
-
-
-def _weights_at(model: nn.Module, path: str) -> Iterable[torch.Tensor | None]:
-    if (module := find_module(model, path)) is not None:
-        return module.parameters()
-    above, _, name = path.rpartition(".")
-    owner = find_module(model, above)
-    return () if owner is None else [parameter_table(owner).get(name)]
+    return [id(each) for table in member_tables(module) for each in table.values()]
 
 
 def members_used(graphs: list[fx.Graph]) -> list[str]:

@@ -6,19 +6,20 @@ outlines, with shapes in place of weights, so that the weights themselves can be
 
 import copy
 import dataclasses
+import itertools
 import pickle
 import types
 import warnings
 import weakref
 from collections.abc import Container, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
 
 from fxhooks.compat import nn_internals
 from fxhooks.errors import GuardError
-from fxhooks.features.pruning import used_paths, whole_paths
+from fxhooks.features.pruning import Pruning, used_paths, weights_of, whole_paths
 from fxhooks.ir import nodes
 from fxhooks.objects.copies import shallow_copy
 from fxhooks.objects.patterns import find_module
@@ -33,13 +34,8 @@ class Home(NamedTuple):
     device: torch.device
     dtype: torch.dtype
 
-    @classmethod
-    def of(cls, model: nn.Module) -> "Home | None":
-        first = next((each for each in model.parameters() if each.is_floating_point()), None)
-        return None if first is None else cls(first.device, first.dtype)
 
-
-Move = dict[object, object]  # the new device and dtype, by the old
+Move = dict[Any, Any]  # the new device and dtype, by the old
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,24 +45,16 @@ class TensorOutline:
     device: torch.device
     is_parameter: bool
 
-    def build(self, move: Move) -> torch.Tensor:
-        """A tensor of this shape, whose elements all share the memory of one."""
-        where = move.get(self.device, self.device), move.get(self.dtype, self.dtype)
-        with torch.inference_mode(False):
-            value = torch.zeros(()).to(*where).expand(self.shape)  # type: ignore[call-overload]
-            return nn.Parameter(value) if self.is_parameter else value
-
 
 @dataclasses.dataclass(frozen=True)
 class ModuleOutline:
     cls: type[nn.Module]
     state: dict[str, object]
 
-    def build(self, move: Move) -> nn.Module:
-        module = object.__new__(self.cls)
-        vars(module).update(vars(nn.Module()))
-        vars(module).update({name: _build(each, move) for name, each in self.state.items()})
-        return module
+
+def _home_of(model: nn.Module) -> Home | None:
+    weights = filter(torch.is_floating_point, model.parameters())
+    return next((Home(each.device, each.dtype) for each in weights), None)
 
 
 def _outline(value: object, inside: frozenset[int] = frozenset()) -> object:
@@ -90,16 +78,22 @@ def _outline(value: object, inside: frozenset[int] = frozenset()) -> object:
     return None if isinstance(value, weakref.ref) else value
 
 
-def _build(outline: object, move: Move) -> object:
-    if isinstance(outline, TensorOutline | ModuleOutline):
-        return outline.build(move)
-    if isinstance(outline, torch.Tensor) and outline.device in move:
-        return outline.to(move[outline.device])  # type: ignore[call-overload]
+def _build(outline: Any, move: Move, training: bool) -> Any:
+    """The stand-in for an outline. All the elements of a tensor share the memory of one."""
+    if isinstance(outline, ModuleOutline):
+        module, state = object.__new__(outline.cls), _build(outline.state, move, training)
+        vars(module).update(vars(nn.Module()) | state, training=training)
+        return module
+    if isinstance(outline, TensorOutline):
+        where = (move.get(each, each) for each in (outline.device, outline.dtype))
+        value = torch.zeros(()).to(*where).expand(outline.shape)
+        return nn.Parameter(value) if outline.is_parameter else value
     if type(outline) is list:
-        return [_build(each, move) for each in outline]
+        return [_build(each, move, training) for each in outline]
     if type(outline) is dict:
-        return {key: _build(each, move) for key, each in outline.items()}
-    return outline
+        return {key: _build(each, move, training) for key, each in outline.items()}
+    is_moved = isinstance(outline, torch.Tensor) and outline.device in move
+    return outline.to(move[outline.device]) if is_moved else outline
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,26 +129,23 @@ class Remainder:
     ``completed`` fills the gaps with stand-ins, so that the model's code can be traced again. Once
     the new graph is cut, ``put_back`` gives the pruned model the real members that it still uses.
     A member that the model was seen to use, such as its head, is only held weakly.
-
-    Args:
-        copies: the paths of the copies.
-        seen: the paths of all that the model has been seen to use.
     """
 
-    def __init__(
-        self, model: nn.Module, root: nn.Module, copies: list[str], seen: set[str]
-    ) -> None:
-        self._home = Home.of(root)
+    def __init__(self, pruning: Pruning) -> None:
+        def drop(path: str, member: Member) -> Dropped:
+            if path in pruning.seen and list(weights_of(member)):
+                return Dropped(_outline(member), None, weakref.ref(member))
+            return Dropped(_outline(member), member)
+
+        self._home = _home_of(pruning.root)
         # For each copy and each of its tables, all the original's names; None marks what it holds.
         self._tables: dict[str, dict[str, dict[str, Dropped | None]]] = {}
-        for path in copies:
-            original, pruned = model.get_submodule(path), root.get_submodule(path)
-            for table in nn_internals.MEMBER_TABLES:
-                held, members = getattr(pruned, table), getattr(original, table).items()
-                self._tables.setdefault(path, {})[table] = {
-                    name: None if name in held else _drop(each, join(path, name) in seen)
-                    for name, each in members
-                }
+        for path, table in itertools.product(pruning.copies, nn_internals.MEMBER_TABLES):
+            held = getattr(pruning.root.get_submodule(path), table)
+            self._tables.setdefault(path, {})[table] = {
+                name: None if name in held else drop(join(path, name), each)
+                for name, each in getattr(pruning.model.get_submodule(path), table).items()
+            }
 
     def copies(self) -> frozenset[str]:
         return frozenset(self._tables)
@@ -162,7 +153,8 @@ class Remainder:
     def completed(self, root: nn.Module) -> nn.Module:
         """A shallow copy of the pruned model, with stand-ins for all that it has lost."""
         held = {id(each) for each in (*root.modules(), *root.parameters())}
-        return self._complete("", root, held, self._move(root))
+        with torch.inference_mode(False):
+            return self._complete("", root, held, self._move(root))
 
     def _complete(self, path: str, module: nn.Module, held: set[int], move: Move) -> nn.Module:
         result = shallow_copy(module)
@@ -173,15 +165,16 @@ class Remainder:
             own, stand_ins = getattr(result, table), {}
             for name, dropped in names.items():
                 if dropped is not None and name not in own and dropped.outline is not None:
-                    stand_ins[name] = _stand_in(dropped, module.training, held, move)
+                    stand_ins[name] = dropped.real()  # it may be held under a second name
+                    if id(stand_ins[name]) not in held:
+                        stand_ins[name] = _build(dropped.outline, move, module.training)
                 elif join(path, name) in self._tables and own.get(name) is not None:
                     own[name] = self._complete(join(path, name), own[name], held, move)
             _insert(own, stand_ins, names)
         return result
 
     def _move(self, root: nn.Module) -> Move:
-        now = Home.of(root)
-        pairs = zip(self._home or (), now or (), strict=False)
+        pairs = zip(self._home or (), _home_of(root) or (), strict=False)
         return {old: new for old, new in pairs if old != new}
 
     def put_back(self, root: nn.Module, graph: fx.Graph) -> None:
@@ -204,7 +197,7 @@ class Remainder:
             getattr(holder, table)[name] = real  # so that a weight is moved as a module's is
             holder.train(owner.training)
             for target in move.values():
-                holder.to(target)  # type: ignore[call-overload]
+                holder.to(target)
             _insert(getattr(owner, table), getattr(holder, table), self._tables[above][table])
         if trainable:
             warnings.warn(
@@ -229,8 +222,7 @@ def require_usable(path: str, real: Member | None, held: Container[int] = ()) ->
     Args:
         held: the ids of the weights that the extractor holds under other names.
     """
-    weights = real.parameters() if isinstance(real, nn.Module) else [] if real is None else [real]
-    is_trainable = any(each.requires_grad and id(each) not in held for each in weights)
+    is_trainable = any(each.requires_grad and id(each) not in held for each in weights_of(real))
     if real is None or (is_trainable and torch.is_grad_enabled()):
         why, other_way = "no longer exists", "keep the model"
         if real is not None:
@@ -242,23 +234,7 @@ def require_usable(path: str, real: Member | None, held: Container[int] = ()) ->
     return is_trainable
 
 
-def _drop(member: Member, is_seen: bool) -> Dropped:
-    if is_seen and (isinstance(member, torch.Tensor) or list(member.parameters())):
-        return Dropped(_outline(member), None, weakref.ref(member))
-    return Dropped(_outline(member), member)
-
-
-def _stand_in(dropped: Dropped, training: bool, held: set[int], move: Move) -> object:
-    if id(dropped.real()) in held:  # it has a second name, under which it was kept
-        return dropped.real()
-    built = _build(dropped.outline, move)
-    if isinstance(dropped.outline, ModuleOutline) and isinstance(built, nn.Module):
-        for each in built.modules():
-            vars(each)["training"] = training
-    return built
-
-
-def _insert(table: dict[str, object], members: dict[str, object], order: Iterable[str]) -> None:
+def _insert(table: dict[str, object], members: dict[str, Any], order: Iterable[str]) -> None:
     """Add members where the original had them, since a ``Sequential`` runs them in that order."""
     merged = table | members
     table.clear()

@@ -39,8 +39,7 @@ def narrow(graph: fx.Graph) -> None:
         is_closure = nodes.target_in(function, (structures.closure,)) and len(inputs) == 1
         if folding and is_closure and (modules := _called_by(function, folding)):
             with graph.inserting_before(node):
-                runner = graph.call_function(nodes.Constant(run_in_turn))
-            runner.meta[nodes.PLUMBING] = True
+                runner = nodes.add_plumbing(graph, nodes.Constant(run_in_turn))
             node.args = (runner, *inputs, *modules)
             if not function.users:
                 _erase_closure(function)
@@ -59,15 +58,11 @@ def _erase_closure(closure: fx.Node) -> None:
 
 def stop_after(node: fx.Node, paths: Collection[str]) -> None:
     """If a node runs modules in turn, end it with the last that holds one of ``paths``."""
-    runner = node.args[0] if node.target is checkpoint else None
-    if getattr(getattr(runner, "target", None), "value", None) is not run_in_turn:
-        return
-    args = list(node.args)
-    while len(args) > 3 and not any(
-        nodes.is_within(path, str(effects.module_in(args[-1]))) for path in paths
-    ):
-        args.pop()
-    node.args = tuple(args)
+    runner = node.all_input_nodes[0].target if node.target is checkpoint else None
+    while isinstance(runner, nodes.Constant) and runner.value is run_in_turn and len(node.args) > 3:
+        if any(nodes.is_within(path, str(effects.module_in(node.args[-1]))) for path in paths):
+            return
+        node.args = node.args[:-1]
 
 
 def _called_by(closure: Any, folding: Folding) -> list[fx.Node]:
@@ -77,8 +72,7 @@ def _called_by(closure: Any, folding: Folding) -> list[fx.Node]:
     code names no attribute and no global, and its cells hold nothing but constants and modules.
     """
     template, cells, *defaults = folding.resolve(closure.args)
-    function, called = template.target.value, []
-    values = [_Opaque()]
+    function, called, values = template.target.value, [], [_Opaque()]
 
     def probe_for(node: fx.Node) -> Any:
         is_unchanged = all(nodes.target_in(user, (structures.closure, len)) for user in node.users)

@@ -148,7 +148,7 @@ def _trace(
 
 
 def _serves_both_modes(graph: fx.Graph) -> bool:
-    """Whether a copy will do for the other mode. A copy could not carry on after a guard."""
+    """Whether a copy will do for the other mode. A guard may follow the mode of a leaf."""
     return not (_mode_facts(graph) or graph.find_nodes(op="call_function", target=guards.guard))
 
 

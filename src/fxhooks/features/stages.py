@@ -124,7 +124,8 @@ class _Division:
         graph = nodes.copy_graph(whole)
         copies = dict(zip(whole.nodes, graph.nodes, strict=True))
         self.graphs, self.crossing, self.other_hooks = [graph], [], []
-        self._known, self._facts = provenance_or_blank(whole), defaultdict(list)
+        self._known = dataclasses.replace(provenance_or_blank(whole), recipe=None, replay=None)
+        self._facts = defaultdict(list)  # by path, so that no stage looks through them all
         for fact in self._known.assumptions.facts:
             self._facts[fact.path].append(fact)
         for hook in source.node_hooks:
@@ -149,21 +150,14 @@ class _Division:
 
     def give_provenance(self, number: int, pruning: Pruning) -> None:
         """Let a stage's graph assume what the whole graph did, as far as that concerns it."""
-        paths = (path for path, _ in pruning.root.named_modules(remove_duplicate=False))
-        facts = filter(
-            pruning.still_applies, (fact for path in paths for fact in self._facts[path])
-        )
-        entry = Provenance() if number else self._known  # only the first takes the model's inputs
-        changes = {"facts": tuple(facts), "arguments": entry.assumptions.arguments}
-        known = dataclasses.replace(
-            self._known,
-            assumptions=dataclasses.replace(self._known.assumptions, **changes),
-            convention=entry.convention,
-            written=frozenset(written_attributes(self.graphs[number])),
-            recipe=None,
-            replay=None,
-        )
-        self.graphs[number].set_codegen(HookCodeGen(known))
+        graph, whole = self.graphs[number], self._known
+        modules = pruning.root.named_modules(remove_duplicate=False)
+        facts = filter(pruning.still_applies, (f for path, _ in modules for f in self._facts[path]))
+        entry = Provenance() if number else whole  # only the first takes the model's arguments
+        arguments, written = entry.assumptions.arguments, frozenset(written_attributes(graph))
+        assumed = dataclasses.replace(whole.assumptions, facts=tuple(facts), arguments=arguments)
+        known = dataclasses.replace(whole, assumptions=assumed, convention=entry.convention)
+        graph.set_codegen(HookCodeGen(dataclasses.replace(known, written=written)))
 
 
 def _node_to_cut_at(site: Site, graph: fx.Graph, model: nn.Module) -> fx.Node:

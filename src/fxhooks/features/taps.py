@@ -35,41 +35,35 @@ SITE = "fxhooks_site"  # in the meta of a new tap's node: where it needs a ``Del
 _thread = threading.local()
 
 
+@dataclasses.dataclass(eq=False)
 class Tap:
     """Takes one feature during one call, or each that a glob matches.
 
-    Args:
+    Attributes:
         kind: what to take of ``module``; or ``NODE``, for what a ``Delivery`` of ``name`` is given.
         takes_last: which to keep of a value that comes several times.
         is_optional: whether a glob has led to it, so that the value need not exist.
-
-    Attributes:
         taken: by name, each value with a copy of it and the versions of its tensors.
         on_take: is called after a value has come.
     """
 
-    def __init__(
-        self,
-        kind: str,
-        name: str,
-        module: nn.Module | None,
-        takes_last: bool = True,
-        is_optional: bool = False,
-    ) -> None:
-        self.kind = attention.WEIGHTS if kind == "weights" else kind  # as older files call it
-        self.name, self.module = name, module
-        self.takes_last, self.is_optional = takes_last, is_optional
-        self.taken: dict[str, tuple[object, object, list[int] | None]] = {}
-        self.on_take: Callable[[], None] = lambda: None
+    kind: str
+    name: str
+    module: nn.Module | None
+    takes_last: bool = True
+    is_optional: bool = False
+    on_take: Callable[[], None] = lambda: None
+    taken: dict[str, tuple[object, object, object]] = dataclasses.field(default_factory=dict)
 
     def hook(self) -> contextlib.AbstractContextManager[object]:
-        if self.kind in attention.PARTS:
-            return watching(self.module, self.kind, self.take)
-        if self.module is None:
+        module, kind = self.module, self.kind
+        if kind not in (OUTPUT, INPUT, NODE):  # older files say "weights"
+            return watching(module, attention.WEIGHTS if kind == "weights" else kind, self.take)
+        if module is None:
             return contextlib.nullcontext()
-        if self.kind == INPUT:
-            return self.module.register_forward_pre_hook(self._take_inputs, with_kwargs=True)
-        return self.module.register_forward_hook(lambda module, args, output: self.take(output))
+        if kind == INPUT:
+            return module.register_forward_pre_hook(self._take_inputs, with_kwargs=True)
+        return module.register_forward_hook(lambda module, args, output: self.take(output))
 
     def _take_inputs(self, _: nn.Module, args: Args, kwargs: Kwargs) -> None:
         self.take(as_one(args, kwargs))
