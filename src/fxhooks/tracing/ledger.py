@@ -2,16 +2,8 @@
 
 from collections.abc import Hashable
 
-from fxhooks.assumptions.facts import (
-    TIES,
-    UNHOOKED,
-    AmbientFact,
-    Assumptions,
-    Fact,
-    GlobalFact,
-    ResultOf,
-    Tied,
-)
+from fxhooks.assumptions import facts
+from fxhooks.assumptions.facts import AmbientFact, Assumptions, Fact, GlobalFact
 from fxhooks.ir.provenance import Attribute
 from fxhooks.objects.patterns import TENSOR, OfType, Pattern
 from fxhooks.tracing.journal import Journal
@@ -47,9 +39,8 @@ class Ledger:
         return (*attribute, None) in self._facts
 
     def assume_argument(self, name: str, pattern: Pattern) -> None:
-        if not (
-            pattern == TENSOR and isinstance(self._arguments.get(name), OfType)
-        ):  # a weaker one
+        is_weaker = pattern == TENSOR and isinstance(self._arguments.get(name), OfType)
+        if not is_weaker:
             self._journal.set(self._arguments, name, pattern)
 
     def assume(self, path: str, name: str, pattern: Pattern, variant: Hashable = None) -> None:
@@ -59,7 +50,7 @@ class Ledger:
 
     def assume_variable(self, fact: GlobalFact) -> None:
         subject = getattr(fact.namespace, "subject", fact.namespace)
-        if isinstance(fact.namespace, ResultOf):
+        if isinstance(fact.namespace, facts.ResultOf):
             owner: Hashable = id(subject), repr(fact.namespace[1:3])
         else:
             owner = id(subject)
@@ -73,7 +64,7 @@ class Ledger:
         self._journal.set_default(self._weights, attribute, id(weight))
 
     def assume_no_global_hooks(self) -> None:
-        self.assume_ambient(AmbientFact(UNHOOKED, (), False))
+        self.assume_ambient(AmbientFact(facts.UNHOOKED, (), False))
 
     def note_leaf(self, path: str, reason: str) -> None:
         self._journal.set_default(self.leaves, path, reason)
@@ -96,5 +87,5 @@ class Ledger:
         groups: dict[int, list[Attribute]] = {}
         for attribute, identity in self._weights.items():
             groups.setdefault(identity, []).append(attribute)
-        pattern = Tied(tuple(map(tuple, groups.values())))
-        return [Fact("", TIES, pattern)] if len(self._weights) > 1 else []
+        pattern = facts.Tied(tuple(map(tuple, groups.values())))
+        return [Fact("", facts.TIES, pattern)] if len(self._weights) > 1 else []

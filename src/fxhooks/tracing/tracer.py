@@ -67,9 +67,8 @@ def model_of(root: Any) -> nn.Module:
             "since. Trace the model itself, or fxhooks.strip() of this module."
         )
     if isinstance(root, torch.jit.ScriptModule | type) or not callable(root):
-        kind = (
-            f"the class {root.__name__}" if isinstance(root, type) else f"a {type(root).__name__}"
-        )
+        is_class = isinstance(root, type)
+        kind = f"the class {root.__name__}" if is_class else f"a {type(root).__name__}"
         raise TypeError(f"Cannot trace {kind}. Pass an nn.Module written in Python, or a function.")
     if isinstance(root, nn.Module) and is_parallel(root):
         raise TraceError(

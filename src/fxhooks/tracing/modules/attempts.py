@@ -109,10 +109,10 @@ class WholeFunctions(RecorderClient):
         """Have each call of ``function`` ask whether it is kept whole there."""
         if function not in self._caught:
             self._caught.add(function)
-            make = self.recorder.substitutes.make
-            self.session.patcher.redirect(
-                function, lambda body: make(body, partial(self._call, function, body))
-            )
+            self.session.patcher.redirect(function, partial(self._substitute, function))
+
+    def _substitute(self, function: FunctionType, body: FunctionType) -> object:
+        return self.recorder.substitutes.make(body, partial(self._call, function, body))
 
     def _call(
         self, function: FunctionType, body: FunctionType, /, *args: object, **kwargs: object

@@ -86,7 +86,8 @@ class Attributes(RecorderClient):
         session.patcher.set_attribute(nn.Module, "__getattribute__", getattribute)
         patches = {"__getattr__": fall_back, "__setattr__": write, "__delattr__": write}
         for name, patch in patches.items():
-            session.patcher.redirect(vars(nn.Module)[name], partial(partial, patch))
+            with_original = partial(partial, patch)  # gives `patch` its first argument
+            session.patcher.redirect(vars(nn.Module)[name], with_original)
 
     def _assume_class(self, module: nn.Module) -> None:
         # The running module's own class is not assumed, since parametrize swaps it.

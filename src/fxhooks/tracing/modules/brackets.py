@@ -48,6 +48,8 @@ class Brackets(RecorderClient):
         lowered = [self.operands.lower(each, True, []) for each in (args, *kwargs.values())]
         shapes = [tuple(map(containers.layout, each)) for each in (args, kwargs.values())]
         layout = [tuple(shapes)] if {*shapes[0], *shapes[1]} - {LIVE} else []
+        # The containers that the caller shares with the module. `outer` has the caller's twin of
+        # each, and `inner` the one that the pre-hooks have left for the module.
         shared = list(containers.mutable_in([*args, *kwargs.values()], nested=False))
         outer = [(bindings[id(v)], layouts.outline(v, containers.layout(v))) for v in shared]
         keywords = dict(zip(kwargs, lowered[1:], strict=True))
@@ -57,9 +59,9 @@ class Brackets(RecorderClient):
             given, inner = (entered, [*args, *kwargs.values()]), []
             output = self.recorder.call_whole(forward_of, "forward", given, {})
         else:
-            read = partial(partial, helper, operator.getitem, call)
-            args = tuple(containers.rebind(each, read(key)) for key, each in enumerate(args))
-            kwargs = {key: containers.rebind(each, read(key)) for key, each in kwargs.items()}
+            read = partial(helper, operator.getitem, call)
+            args = tuple(containers.rebind(v, partial(read, key)) for key, v in enumerate(args))
+            kwargs = {key: containers.rebind(v, partial(read, key)) for key, v in kwargs.items()}
             inner = [bindings[id(each)] for each in shared]
             output = forward(*args, **kwargs)
             self.decisions.settle()

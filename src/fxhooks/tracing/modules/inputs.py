@@ -182,7 +182,7 @@ class Inputs(RecorderClient):
             self._require(self.builder.helper(operator.is_, read(), first), "are one object")
             return adopted, pattern
         is_spread = place and len(place) == 1 and str(place[0]).startswith("*")  # as `**kwargs` is
-        is_label = not is_spread and _is_label(value)
+        is_label = place and not is_spread and _is_label(value)
         if place and is_label and not self.plan.labels.setdefault(place, False):
             known = Knowledge(self.shadows.private_copy(value), cls, foreign=True, from_unseen=True)
             known.on_read = partial(self.plan.note_read, [place])
@@ -230,11 +230,9 @@ class Inputs(RecorderClient):
 
     def _require_distinct(self) -> None:
         """A change to one would otherwise be missed in the other."""
-        own = [
-            each for each in self._containers.values() if not str(each[1].target).startswith("*")
-        ]
-        counts = collections.Counter(type(container) for container, _, _ in own)
-        if alike := [node for container, node, _ in own if counts[type(container)] > 1]:
+        own = [(v, node) for v, node, _ in self._containers.values() if str(node.target)[0] != "*"]
+        counts = collections.Counter(type(container) for container, _ in own)
+        if alike := [node for container, node in own if counts[type(container)] > 1]:
             are_distinct = self.builder.helper(guards.are_distinct, alike)
             self._distinct = self._require(are_distinct, "are apart")
 

@@ -101,7 +101,7 @@ class GraphBuilder(Part):
 
         ``target`` is a function, the name of a method, or with no ``args`` an attribute's path.
         """
-        op = "call_function" if type(target) is not str else "call_method" if args else "get_attr"
+        op = "call_function" if callable(target) else "call_method" if args else "get_attr"
         node = self.add(op, target, args)
         node.meta[nodes.PLUMBING] = True
         if id(target) in _EFFECTS:

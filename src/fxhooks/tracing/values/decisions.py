@@ -34,6 +34,7 @@ _DEPENDS = "its Python code depends on"
 _DATA = Cause.DATA, f"{_DEPENDS} the contents of a tensor"
 _NOT_KNOWN = Cause.NO_EXAMPLES, f"{_DEPENDS} a value that is not known without example inputs"
 _VARIES = Cause.VARIES, f"{_DEPENDS} a size or a setting that varies from call to call"
+_PINS_A_SIZE = Cause.VARIES, "it turns a size into a constant"
 _NOT = (guards.negation,)
 
 
@@ -171,15 +172,9 @@ class Decisions(Part):
         if known.from_data and not are_discrete:
             return _DATA  # no two calls would pass the same guard
         # One of PyTorch's functions in Python is better kept whole than tied to one size.
-        if (
-            known.kind is int
-            and self.options.auto_leaf
-            and _is_torchs(frames.running_frame().f_code)
-        ):
-            found = self.session.suspects()
-            if found and _is_torchs(found[0].code):
-                return Cause.VARIES, "it turns a size into a constant"
-        return None
+        is_in_pytorch = known.kind is int and _is_torchs(frames.running_frame().f_code)
+        found = self.session.suspects() if is_in_pytorch and self.options.auto_leaf else []
+        return _PINS_A_SIZE if found and _is_torchs(found[0].code) else None
 
     @paused
     def fix(self, proxy: Value, /) -> Any:

@@ -55,20 +55,11 @@ def _wrapping_try(code: CodeType, line: int) -> str | None:
     It is ``None`` unless each handler only raises, and reads no variable of the function.
     """
     body: list[ast.stmt] = ast.parse("raise __error__").body
+    variables = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
     for each in reversed(_tries_in(code.co_filename)):
         if code.co_firstlineno <= each.lineno <= line < each.handlers[0].lineno:
-            for handler in each.handlers:
-                *before, last = handler.body
-                names = [part for part in ast.walk(handler) if isinstance(part, ast.Name)]
-                own = {name.id for name in names if isinstance(name.ctx, ast.Store)}
-                outer = {name.id for name in names} - own - {handler.name}
-                is_plain = isinstance(last, ast.Raise) and all(map(_only_names_a_value, before))
-                if not is_plain or outer & {
-                    *code.co_varnames,
-                    *code.co_cellvars,
-                    *code.co_freevars,
-                }:
-                    return None
+            if not all(_only_raises(handler, variables) for handler in each.handlers):
+                return None
             body = [ast.Try(body, each.handlers, [], [])]
     return ast.unparse(body[0]) if isinstance(body[0], ast.Try) else None
 
@@ -81,9 +72,14 @@ def _tries_in(filename: str) -> list[ast.Try]:
     return []
 
 
-def _only_names_a_value(statement: ast.stmt) -> bool:
-    targets = statement.targets if isinstance(statement, ast.Assign) else [statement]
-    return all(isinstance(each, ast.Name) for each in targets)
+def _only_raises(handler: ast.ExceptHandler, variables: set[str]) -> bool:
+    """Whether a handler ends in ``raise``, with only assignments to its own names before that."""
+    *before, last = handler.body
+    targets = [t for each in before for t in getattr(each, "targets", [None])]
+    if not (isinstance(last, ast.Raise) and all(isinstance(each, ast.Name) for each in targets)):
+        return False
+    names = {each.id for each in ast.walk(handler) if isinstance(each, ast.Name)}
+    return variables.isdisjoint(names - {handler.name, *(each.id for each in targets)})
 
 
 def refuse_to_lose_a_cleanup(session: Session, node: fx.Node) -> None:

@@ -2,11 +2,11 @@
 
 import contextvars
 import enum
-import functools
 import logging
 import operator
 import sys
 import types
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -208,7 +208,7 @@ class Operands(Part):
             if getattr(type(value.__self__), value.__name__, None) is value.__func__:
                 return helper(getattr, owner, value.__name__)
             return helper(structures.bind, self.lower(value.__func__, True, inputs), owner)
-        if isinstance(value, functools.partial):
+        if isinstance(value, partial):
             keywords = self._lower_items(value.keywords, True, inputs)
             head = self.lower((value.func, value.args), True, inputs)
             return helper(structures.partial, *head, keywords)
@@ -307,10 +307,12 @@ class Operands(Part):
 
         ``read()`` adds the node that reads that part from ``node``.
         """
-        items, attributes = structures.parts(container)
-        read = functools.partial(functools.partial, self.part, node, container)
-        items = {key: convert(each, read(True, key), key) for key, each in items.items()}
-        return items, {key: convert(v, read(False, key), key) for key, v in attributes.items()}
+        result: Parts = {}, {}
+        for index, group in enumerate(structures.parts(container)):
+            for key, each in group.items():
+                read = partial(self.part, node, container, index == 0, key)
+                result[index][key] = convert(each, read, key)
+        return result
 
     def reach(self, value: object) -> fx.Node:
         """The node for an object that was there before the trace."""

@@ -114,9 +114,9 @@ class Recorder(Part):
         known = owner.fx_known
         cls = type(known.value) if known.is_known else known.kind or torch.Tensor
         is_missing = (known.is_known or cls in IMMUTABLE) and not hasattr(cls, name)
-        if is_missing and not (
-            known.is_known and self.log.ask(lambda: may_have(known.value, name))
-        ):
+        if is_missing and known.is_known:
+            is_missing = not self.log.ask(lambda: may_have(known.value, name))
+        if is_missing:
             if known.is_mutable or known.foreign or known.is_tensor:
                 self.decisions.answer(owner, hasattr, name)
             raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
@@ -143,10 +143,8 @@ class Recorder(Part):
 
     def call_whole(self, function: AnyFunction, name: str, args: Args, kwargs: Kwargs) -> object:
         """Record a call of a function that generated code could not import by name."""
-        callee = self.builder.proxy(self.builder.constant(function), Knowledge(function))
-        return self.record(
-            "call_method", "__call__", (callee, *args), kwargs, unseen=True, name=name
-        )
+        args = self.builder.proxy(self.builder.constant(function), Knowledge(function)), *args
+        return self.record("call_method", "__call__", args, kwargs, unseen=True, name=name)
 
     @paused
     def refuse_to_enter(self) -> None:
@@ -260,9 +258,8 @@ class Recorder(Part):
         has_branched = self.decisions.branching.has_branched
         # The copies that a branch has made of the call's values lead nowhere in autograd.
         is_cut_off = has_branched and name in ("grad", "backward") and callee is not getattr
-        is_blind = (unseen or op == "call_module") and not (
-            self.options.has_examples or has_branched
-        )
+        has_examples = self.options.has_examples or has_branched
+        is_blind = (unseen or op == "call_module") and not has_examples
         if is_cut_off or is_blind or not all(each.is_known for each in inputs):
             return {}
         copies: dict[int, object] = {}
@@ -285,7 +282,7 @@ class Recorder(Part):
         That context is a torch function mode, which the node would run without.
         """
         if type(dispatcher.innermost_function_mode()).__name__ == "DeviceContext":
-            self.session.flag(Cause.SETTING, "it sets the default device").needs_own_forward = True
+            self.session.flag(Cause.SETTING, "it sets the default device", needs_own_forward=True)
 
     def present(self, proxy: Value) -> object:
         """The proxy for a new value, or a constant or an earlier proxy that must take its place."""
