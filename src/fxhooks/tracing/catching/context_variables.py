@@ -85,10 +85,8 @@ class ContextVariables(RecorderClient):
         return self.branching.count > setting.branches and not was_handed_over
 
     def _set(self, variable: Variable, value: object) -> None:
-        setting, failure = (
-            _Setting(variable, value, self.branching.count),
-            self.session.call.failure,
-        )
+        setting = _Setting(variable, value, self.branching.count)
+        failure = self.session.call.failure  # a value that cannot be lowered may never be needed
         self.journal.append(self._open, setting)
         try:
             subject, given = self.operands.lower((variable, value), True, [])

@@ -42,6 +42,8 @@ _TRANSPARENT = (contextlib.nullcontext, contextlib.ExitStack, contextlib.closing
 class Monitor(RecorderClient):
     """The listener of the profile function, which reports what no proxy can notice.
 
+    It builds the other parts of ``catching/``, and passes each event to those that need it.
+
     When a function starts, its globals and its closure are patched, watched and assumed
     (``surroundings.py``). When C code is called, ``purity.py`` says whether the call may simply
     run. If it may not, the running function is blamed while tracing, and is later kept whole;
@@ -131,7 +133,8 @@ class Monitor(RecorderClient):
         if origin >= Origin.TORCH:
             self.recorder.identity.check_locals(frame)
             self.recorder.identity.check_returned(result, caller)
-        # As `set_fastpath_enabled` does. The model may set it back before anything else looks.
+        # A function of PyTorch may have assigned to a setting, as `set_fastpath_enabled` does. The
+        # model could set that back before its module's call ends, so it is checked now.
         assigned = self._met[id(code)][1].entries if origin is Origin.TORCH else ()
         if assigned and frames.is_the_models(caller) and any(each.settle() for each in assigned):
             handlers.refuse_setting(self.session, code.co_name)
@@ -161,11 +164,11 @@ class Monitor(RecorderClient):
         self.watcher.note_builtin(builtin)
         if isinstance(owner, (random.Random, torch.Generator)):
             self.watcher.watch(owner, "a random generator")
-        kind, is_lock = purity.classify(builtin), isinstance(owner, purity.LOCKS)
+        is_lock = isinstance(owner, purity.LOCKS)
         if builtin is globals and (phase is Phase.EVALUATING or not session.can_keep_whole):
             self._use_globals_named_in(frame, phase)
         elif phase is Phase.EVALUATING:
-            if self._cannot_be_tried(builtin, kind, frame):
+            if self._cannot_be_tried(frame, builtin):
                 raise CannotTry
         elif isinstance(owner, contextvars.ContextVar):
             self._on_context_variable(owner, name)
@@ -177,7 +180,7 @@ class Monitor(RecorderClient):
             # Only the end of such a block is reported. That must still run, to free the lock.
             opaque = owner if id(owner) in self.watcher.sources else None
             session.flag(Cause.HANDLER, f"it enters a {type(owner).__name__}", opaque=opaque)
-        elif kind is CallIntoC.SETTER:
+        elif (kind := purity.classify(builtin)) is CallIntoC.SETTER:
             raise handlers.refuse_setting(session, name)
         elif kind is CallIntoC.GETTER and self._assume_setting(builtin):
             pass
@@ -187,25 +190,21 @@ class Monitor(RecorderClient):
             opaque = builtin if isinstance(owner, ModuleType | None) else owner
             session.fail(Cause.EFFECT, reason, opaque=opaque, needs_own_forward=True)
 
-    def _cannot_be_tried(
-        self, call: BuiltinFunctionType, kind: CallIntoC, frame: FrameType
-    ) -> bool:
-        owner, watcher = call.__self__, self.watcher
+    def _cannot_be_tried(self, frame: FrameType, builtin: BuiltinFunctionType) -> bool:
+        owner, watcher, kind = builtin.__self__, self.watcher, purity.classify(builtin)
         if isinstance(owner, purity.LOCKS):  # a run that is cut short would leave it locked
-            return call.__name__ in ("acquire", "release") and frames.is_the_models(frame)
+            return builtin.__name__ in ("acquire", "release") and frames.is_the_models(frame)
         if kind is CallIntoC.UNKNOWN:  # it must not change what was there before and is not watched
             is_old = id(owner) in watcher.sources and not isinstance(owner, type | ModuleType)
             return is_old and id(owner) not in watcher.entries
-        return kind is CallIntoC.IRREVERSIBLE and purity.is_irreversible(call, frame)
+        return kind is CallIntoC.IRREVERSIBLE and purity.is_irreversible(builtin, frame)
 
     def _on_context_variable(self, variable: contextvars.ContextVar[object], method: str) -> None:
         if method == "reset":
             self.context_variables.before_reset(variable)
         elif method == "get" and self.context_variables.is_from_outside(variable):
-            reach, call = (
-                Reach(),
-                ResultOf(structures.current_value, (variable,), {}, variable.name),
-            )
+            reach = Reach()
+            call = ResultOf(structures.current_value, (variable,), {}, variable.name)
             self.variables.add(reach, call, variable.name, Origin.USER)
             self.variables.use(reach, Phase.TRACING)
 

@@ -140,7 +140,7 @@ class Surroundings(Part):
 
     def on_start(self, frame: FrameType, phase: Phase) -> None:
         for name, cls in self._classes.get(id(frame.f_code), {}).items():
-            is_a_value = name in bytecode.scan(frame.f_code).used_as_values
+            is_a_value = name in bytecode.scan(frame.f_code).globals_as_values
             wanted = (
                 cls if is_a_value or phase is Phase.EVALUATING else self.functions.stand_in(cls)
             )

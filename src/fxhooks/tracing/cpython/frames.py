@@ -29,17 +29,18 @@ class Origin(enum.IntEnum):
     USER = enum.auto()
 
 
-OURS, _TORCHS = Origin.FXHOOKS, Origin.TORCH  # faster to find, for loops over frames
-_FXHOOKS = os.path.dirname(errors.__file__) + os.sep
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+# For loops over frames. Python 3.11 is slow to find an enum's member by name.
+OURS, _TORCHS = Origin.FXHOOKS, Origin.TORCH
+_OUR_FOLDER = os.path.dirname(errors.__file__) + os.sep
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 
 @functools.cache
 def origin_of(filename: str) -> Origin:
-    if filename.startswith(_FXHOOKS) or filename == GENERATED:
+    if filename.startswith(_OUR_FOLDER) or filename == GENERATED:
         return Origin.FXHOOKS
-    if filename.startswith(_TORCH):
+    if filename.startswith(_TORCH_FOLDER):
         return Origin.TORCH
     if "site-packages" in filename or "dist-packages" in filename:
         return Origin.INSTALLED

@@ -21,7 +21,7 @@ class Phase(enum.Enum):
     PAUSED = enum.auto()  # the tracer's own code runs, and every patch passes through
 
 
-# For code that runs at each event. Python 3.11 takes ten times as long to find a member by name.
+# For code that runs at each event. Python 3.11 is slow to find an enum's member by name.
 TRACING, EVALUATING, PAUSED = Phase
 
 
@@ -114,8 +114,8 @@ class Profiler:
                 self._patcher.resume()
                 self.phase, self._import = self._import[1], None
             return
-        origin = origin_of(frame.f_code.co_filename)
-        if origin is OURS or event == "c_return" or event == "c_exception":
+        is_an_end = event == "c_return" or event == "c_exception"
+        if is_an_end or (origin := origin_of(frame.f_code.co_filename)) is OURS:
             return
         self.phase = PAUSED
         try:

@@ -1,7 +1,7 @@
 """Which calls into C are understood. The code that makes any other is kept whole.
 
 The tracer sees Python's code run, but of a call into C it only learns the callee. So each callee
-has to be listed here to be trusted at all. One that is not listed is ``IRREVERSIBLE``: it might
+has to be in the table here to be trusted at all. Any other is ``IRREVERSIBLE``: it might
 write a file, send a message or launch a kernel, and so never runs during a trace.
 
 CPython does not report every such call. It leaves out constructors, slots (``mapped[0] = 1``),
@@ -23,7 +23,6 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -58,12 +57,13 @@ _PURE_MODULES = (
 )
 _PYTHON = f"({'|'.join(sys.stdlib_module_names)})\\b"
 _TORCH = r"torch\b"
-# Patterns for the start of a callee's module and of its name. The first row that fits decides.
+# Each row has a pattern for the start of a callee's module, one for the start of its name, and the
+# verdict. The first row that fits decides.
 _TABLE = (
     # `_get_extobj_dict` is how NumPy reads its settings for errors.
     ("", "(globals|now|utcnow|today|fromfile|_get_extobj_dict)$", CallIntoC.UNKNOWN),
     ("numpy.random", "", CallIntoC.UNKNOWN),
-    ("", "(print|input|breakpoint|open|tofile|start_\\w+_thread)$", CallIntoC.IRREVERSIBLE),
+    ("", r"(print|input|breakpoint|open|tofile|start_\w+_thread)$", CallIntoC.IRREVERSIBLE),
     ("", "__", CallIntoC.PURE),  # the methods of `object` and `type`, whatever they are bound to
     (_PURE_MODULES, "", CallIntoC.PURE),
     (_PYTHON, "(_getframe|exc_info|exception|intern|audit|fspath|_path_normpath)$", CallIntoC.PURE),
@@ -84,16 +84,24 @@ _TABLE = (
 )
 _HOLDERS = (tuple, list, dict, set, collections.deque, functools.partial, types.MethodType)
 _IMMUTABLE_TYPE = 1 << 8  # a flag that no class statement can set
+_HEAP_TYPE = 1 << 9  # a flag that no class of `builtins` has
 
 
 def classify(builtin: types.BuiltinFunctionType) -> CallIntoC:
     owner = builtin.__self__
-    home = (owner if issubclass(type(owner), type) else type(owner)).__module__
+    home = _home_of(owner if issubclass(type(owner), type) else type(owner))
     if builtin.__qualname__.startswith("_VariableFunctions"):  # such as `torch.add`
         home = "torch._ops"
     elif isinstance(owner, types.ModuleType | None) or builtin.__module__:
         home = builtin.__module__ or getattr(owner, "__name__", "torch")
     return _classify(type(owner), str(home), builtin.__name__)
+
+
+def _home_of(cls: type) -> str:
+    """An extension's class that names no module claims to be of ``builtins``."""
+    return (
+        "" if cls.__module__ == "builtins" and cls.__flags__ & _HEAP_TYPE else str(cls.__module__)
+    )
 
 
 def _classify(owner: type, home: str, name: str) -> CallIntoC:
@@ -104,15 +112,14 @@ def _classify(owner: type, home: str, name: str) -> CallIntoC:
 
 @functools.cache
 def _look_up(home: str, name: str) -> CallIntoC:
-    rows = (
-        kind for homes, names, kind in _TABLE if re.match(names, name) and re.match(homes, home)
-    )
-    return next(rows, CallIntoC.IRREVERSIBLE)
+    rows = (row for row in _TABLE if re.match(row[1], name) and re.match(row[0], home))
+    return next((kind for _, _, kind in rows), CallIntoC.IRREVERSIBLE)
 
 
-def parts_of(value: object) -> Iterator[object]:
+def parts_of(value: object) -> list[object]:
     """A value, and all that it holds as a container, a partial or a bound method."""
-    return (each.value for each in nesting.walk(value, _opened))
+    is_flat = not _opened(value)  # as most are, for which a walk would take far longer
+    return [value] if is_flat else [each.value for each in nesting.walk(value, _opened)]
 
 
 def _opened(value: Any) -> dict[object, object] | None:
@@ -130,8 +137,7 @@ def is_foreign(value: object) -> bool:
     instances, and for whatever has one of these among its parts. ``print`` by itself is left out,
     since the model's code gets a substitute for it.
     """
-    is_exempt = value is print or type(value) in structures.LITERALS
-    return not is_exempt and any(map(_is_foreign_itself, parts_of(value)))
+    return value is not print and any(map(_is_foreign_itself, parts_of(value)))
 
 
 def is_foreign_to(code: types.CodeType | None, name: str, value: object) -> bool:
@@ -147,6 +153,8 @@ def _is_foreign_itself(value: object) -> bool:
     if isinstance(value, types.BuiltinFunctionType):
         return classify(value) is CallIntoC.IRREVERSIBLE
     cls = value if isinstance(value, type) else type(value)
+    if _home_of(cls) in ("builtins", "torch"):
+        return False
     if not any(_acts_outside(base) for base in cls.__mro__[:-1] if _is_written_in_c(base)):
         return issubclass(cls, ctypes.CDLL)
     # Their classes derive from pybind's and Cython's. `writes_unreported` knows their few writers.
@@ -161,7 +169,7 @@ def _is_written_in_c(cls: type) -> bool:
 @functools.cache
 def _acts_outside(cls: type) -> bool:
     """Whether a class in C is that of an extension, or one of Python's that writes or sends."""
-    home = str(cls.__module__)
+    home = _home_of(cls)
     package = home.partition(".")[0]
     if package not in sys.stdlib_module_names or package == "_ctypes":
         return package not in ("torch", "numpy")

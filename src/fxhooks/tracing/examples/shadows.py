@@ -12,7 +12,7 @@ from fxhooks.compat import tracing as compat
 from fxhooks.compat.nn_internals import BUFFERS, HOOK_STATE, MODULE_STATE, PARAMETERS, child_table
 from fxhooks.objects import structures
 from fxhooks.objects.copies import shallow_copy
-from fxhooks.tracing.examples.sandbox import CannotTry
+from fxhooks.tracing.examples.sandbox import CannotTry, address_of
 from fxhooks.tracing.examples.watcher import Entry, Watcher, is_an_iterator
 from fxhooks.tracing.tree import Tree
 
@@ -83,7 +83,7 @@ class Shadows:
         Raises:
             CannotTry: to run the module would gather or load weights.
         """
-        path = self.tree.path_of(module)
+        path = self.tree.path_of(module)  # `module` may be of the model that the root is a copy of
         module = module if path is None else self.tree.modules[path]
         if id(module) not in self._modules and (is_parallel(module) or _is_offloaded(module)):
             raise CannotTry
@@ -134,8 +134,8 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 def _is_freed(tensor: torch.Tensor) -> bool:
     """FSDP frees the memory under a tensor. To read that would crash the process."""
-    has_data = is_dense(tensor) and tensor.numel() > 0
-    return has_data and not compat.outside_transforms(tensor).untyped_storage().nbytes()
+    should_have_data = not address_of(tensor) and is_dense(tensor) and tensor.numel() > 0
+    return should_have_data and not compat.outside_transforms(tensor).untyped_storage().nbytes()
 
 
 def _clone(tensor: torch.Tensor) -> torch.Tensor:

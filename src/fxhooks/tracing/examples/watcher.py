@@ -140,8 +140,7 @@ def _is_opaque(value: object) -> bool:
 
 def cannot_be_shared(value: object) -> bool:
     """Whether a run on examples must not get a value: it is foreign, or has an iterator in it."""
-    parts = () if type(value) in structures.LITERALS else purity.parts_of(value)
-    return any(map(is_an_iterator, parts)) or purity.is_foreign(value)
+    return any(map(is_an_iterator, purity.parts_of(value))) or purity.is_foreign(value)
 
 
 def is_an_iterator(value: object) -> bool:
