@@ -88,7 +88,7 @@ _HEAP_TYPE = 1 << 9  # a flag that no class of `builtins` has
 
 
 def classify(builtin: types.BuiltinFunctionType) -> CallIntoC:
-    owner = builtin.__self__
+    owner: Any = builtin.__self__
     home = _home_of(owner if issubclass(type(owner), type) else type(owner))
     if builtin.__qualname__.startswith("_VariableFunctions"):  # such as `torch.add`
         home = "torch._ops"
@@ -123,7 +123,7 @@ def parts_of(value: object) -> list[object]:
 
 
 def _opened(value: Any) -> dict[object, object] | None:
-    if not isinstance(value, _HOLDERS):
+    if not issubclass(type(value), _HOLDERS):
         return None
     items, attributes = structures.contents(value) or (dict(enumerate(value)), {})
     items.pop("__builtins__", None)  # `exec` leaves these in each dict that it runs in

@@ -159,7 +159,7 @@ def _clone(tensor: torch.Tensor) -> torch.Tensor:
 
 def _has_unusual_strides(tensor: torch.Tensor) -> bool:
     has_data = is_dense(tensor) and tensor.numel() > 0
-    return has_data and (tensor.storage_offset() > 0 or not tensor.is_contiguous())
+    return has_data and bool(tensor.storage_offset() or not tensor.is_contiguous())
 
 
 def copy_in_mode(model: nn.Module, training: bool) -> nn.Module:
