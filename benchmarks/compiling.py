@@ -12,6 +12,7 @@ import copy
 import torch
 import transformers
 from measuring import interleave, keep_freed_memory, milliseconds, ratio
+from models import tiny_llama
 from torch.testing import assert_close
 
 import fxhooks
@@ -20,30 +21,26 @@ EAGER, STOCK, BARE, OURS = "eager", "torch.compile", "torch.compile, no hook", "
 SETTINGS = argparse.Namespace(device="cpu", mode=None)  # the command line fills it in
 
 
-def tiny_llama():
-    config = transformers.LlamaConfig(
-        vocab_size=256,
-        hidden_size=64,
-        intermediate_size=128,
-        num_hidden_layers=6,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        pad_token_id=0,
-        eos_token_id=None,
-    )
-    return transformers.LlamaForCausalLM(config).eval()
+def llama_model():
+    return tiny_llama(6, num_key_value_heads=2, pad_token_id=0, eos_token_id=None)
 
 
-def contenders(model, paths, hook, names):
-    """The model under each of these names, with the hook on each path."""
+def contenders(model, paths, hook, names, value=None):
+    """The model under each of these names, with the hook on each path.
+
+    With ``value``, ours has a node hook on the value of that name, which is the module's output.
+    """
     made = {}
     for name in names:
         net = copy.deepcopy(model).to(SETTINGS.device)
-        for path in paths if name != BARE else ():
-            net.get_submodule(path).register_forward_hook(hook)
         if name in (STOCK, BARE):
             net.forward = torch.compile(net.forward, mode=SETTINGS.mode)
         made[name] = fxhooks.compile(net, mode=SETTINGS.mode) if name == OURS else net
+        for path in paths if name != BARE else ():
+            if name == OURS and value:
+                fxhooks.register_node_hook(made[name], f"{path}.{value}", hook)
+            else:
+                net.get_submodule(path).register_forward_hook(hook)
     return made
 
 
@@ -65,16 +62,22 @@ def recording_hook(module, args, output):
     recording_hook.last = output
 
 
-def llama():
+def llama(value=None):
     """Tiny 6-layer Llama, one hook that calls NumPy"""
-    nets = contenders(tiny_llama(), ["model.layers.3"], numpy_hook, (EAGER, STOCK, BARE, OURS))
+    names = (EAGER, STOCK, BARE, OURS)
+    nets = contenders(llama_model(), ["model.layers.3"], numpy_hook, names, value)
     ids = torch.randint(1, 256, (1, 16), device=SETTINGS.device)
     return calls(nets, torch.no_grad()(lambda net: net(ids).logits))
 
 
+def llama_value():
+    """The same, with a node hook on the layer's last addition"""
+    return llama("add_1")
+
+
 def generate():
-    """The same, with `generate` for 16 tokens"""
-    nets = contenders(tiny_llama(), ["model.layers.3"], numpy_hook, (EAGER, OURS))
+    """The module hook, with `generate` for 16 tokens"""
+    nets = contenders(llama_model(), ["model.layers.3"], numpy_hook, (EAGER, OURS))
     ids = torch.randint(1, 256, (1, 8), device=SETTINGS.device)
     return calls(nets, lambda net: net.generate(ids, max_new_tokens=16, do_sample=False))
 
@@ -100,14 +103,14 @@ def resnet():
     return calls(nets, torch.no_grad()(lambda net: net(images)))
 
 
-def distillation():
+def distillation(value=None):
     """A distillation step on a tiny ViT, with a loss on 3 features"""
     import timm
 
     sizes = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 6, "num_heads": 2}
     model, features = timm.models.VisionTransformer(num_classes=10, **sizes), []
     paths = ["blocks.1", "blocks.3", "blocks.5"]
-    nets = contenders(model, paths, lambda m, a, out: features.append(out), (EAGER, OURS))
+    nets = contenders(model, paths, lambda m, a, out: features.append(out), (EAGER, OURS), value)
     images = torch.randn(4, 3, 32, 32, device=SETTINGS.device)
     targets = torch.randn(3, 4, 17, 32, device=SETTINGS.device)
 
@@ -119,9 +122,14 @@ def distillation():
     return calls(nets, step, rtol=1e-4, atol=1e-5)
 
 
+def distillation_values():
+    """The same, with node hooks on the blocks' last additions"""
+    return distillation("add_1")
+
+
 def compilations_for_another_hook():
     compiled = []
-    fast = fxhooks.compile(tiny_llama(), backend=lambda gm, _: compiled.append(gm) or gm)
+    fast = fxhooks.compile(llama_model(), backend=lambda gm, _: compiled.append(gm) or gm)
     layer, ids = fast.model.layers[3], torch.randint(1, 256, (1, 16))
     layer.register_forward_hook(recording_hook)
     fast(ids)
@@ -131,7 +139,8 @@ def compilations_for_another_hook():
     return len(compiled)
 
 
-JOBS = {job.__name__: job for job in (llama, generate, distilgpt2, resnet, distillation)}
+_JOBS = (llama, llama_value, generate, distilgpt2, resnet, distillation, distillation_values)
+JOBS = {job.__name__: job for job in _JOBS}
 
 
 def main():
