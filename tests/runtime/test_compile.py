@@ -150,6 +150,25 @@ def test_a_replaced_layer_brings_its_hooks():
     assert_equal(fast(X), twin(X))
 
 
+@pytest.mark.parametrize("place", ["in a block", "in a layer"])
+def test_a_child_that_was_hooked_earlier_brings_its_hooks(place):
+    class Optional(nn.Linear):
+        def forward(self, x):
+            return getattr(self, "extra", torch.sin)(super().forward(x))
+
+    model = nn.Sequential(Block(), Optional(4, 4))
+    fast = fxhooks.compile(fxhooks.symbolic_trace(model, leaf_modules="1"), backend="eager")
+    layer = nn.Linear(4, 4)
+    layer.register_forward_hook(through_numpy)
+    for _ in range(2):
+        fast(X)
+    if place == "in a block":
+        model[0].fc = layer
+    else:
+        model[1].extra = layer
+    assert_equal(fast(X), model(X))
+
+
 @pytest.mark.parametrize(
     "call",
     [

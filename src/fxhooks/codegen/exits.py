@@ -72,6 +72,10 @@ class Stop:
             return f"this does not happen: {self.opened[0].change}"
         return f"this guard holds: {self.point.message.partition('. Trace ')[0]}"
 
+    def before_branch(self) -> dict[node_ids.NodeId, object]:
+        """The values that another graph shares with this one."""
+        return {key: value for key, value in self.values.items() if key < self.point.branch}
+
     def outcome(self) -> object:
         """What the hooks have made of the values at a shim. At a guard, nothing."""
         if self.point.message is not None or self.point.is_leave:

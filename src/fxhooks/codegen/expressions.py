@@ -14,17 +14,10 @@ from torch.fx.graph import magic_methods
 from fxhooks.ir import guards
 from fxhooks.ir.nodes import Constant
 
-_SYNTAX = {
-    **{
-        getattr(operator, name): form
-        for name, form in magic_methods.items()
-        if hasattr(operator, name)
-    },
-    operator.is_: "{} is {}",
-    guards.is_none: "{} is None",
-    guards.negation: "not {}",
-}
-_FORMS = {id(function): form for function, form in _SYNTAX.items()}
+# How to write the functions that Python has a syntax for, by their id: a target may have no hash
+_FORMS = {id(getattr(operator, name, None)): form for name, form in magic_methods.items()}
+_FORMS |= {id(operator.is_): "{} is {}", id(guards.is_none): "{} is None"}
+_FORMS[id(guards.negation)] = "not {}"
 
 
 def is_name(text: str) -> bool:

@@ -19,13 +19,13 @@ new cut compiles only the two halves of the segment that it divides.
 """
 
 import itertools
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Collection
 
 import torch
 from torch import fx, nn
 
 from fxhooks import shims
+from fxhooks.codegen.cuts import Cuts, Segment
 from fxhooks.codegen.writer import Line, Writer, clear, is_plain_call
 from fxhooks.compat import codegen as stock
 from fxhooks.compat import module_calls
@@ -33,33 +33,24 @@ from fxhooks.compat.compilers import count_compiled_calls
 from fxhooks.ir import guards, modes, nodes
 from fxhooks.ir.provenance import Provenance
 
-Segment = Callable[..., object]  # returns the position of a miss or None, and its variables
 _GRAD_MODES = ("no_grad", "enable_grad", "set_grad_enabled")
 
 
 class SegmentWriter(Writer):
     """Writes each node twice in its one pass: as ordinary code, and as a line of its segment.
 
+    The choice of variables does not depend on the cuts, so a segment that an earlier writer has
+    made of the same nodes fits.
+
     Args:
-        cuts: the nodes that hooks need outside compiled code.
-        covers: says, given the model, whether the cuts still cover all hooks.
-        segments: those that earlier writers have made of this graph, by their range of positions.
-            New ones are added. The choice of variables does not depend on the cuts, so they fit.
         options: for ``torch.compile``.
     """
 
     def __init__(
-        self,
-        order: list[fx.Node],
-        known: Provenance,
-        model: nn.Module,
-        cuts: Collection[fx.Node],
-        covers: Callable[[nn.Module], bool],
-        segments: dict[range, Segment],
-        options: Mapping[str, Any],
+        self, order: list[fx.Node], known: Provenance, model: nn.Module, cuts: Cuts, options: dict
     ) -> None:
         super().__init__(order, known, model, with_hooks=True)
-        self.cuts, self.covers, self.segments, self.options = cuts, covers, segments, options
+        self.cuts, self.outside, self.options = cuts, set(cuts.nodes_in(order, model)), options
 
     def body(self, positions: range) -> list[Line]:
         lines: list[Line] = []
@@ -77,7 +68,7 @@ class SegmentWriter(Writer):
             return opener.args[0] not in _GRAD_MODES
         if opener.target is shims.enter and not is_plain_call(opener):
             return True
-        return opener in self.cuts or node.op in ("placeholder", "output")
+        return opener in self.outside or node.op in ("placeholder", "output")
 
     def _made_since(self, given: Collection[fx.Node]) -> dict[str, str]:
         """An expression for each variable that a segment has set, and that is still needed.
@@ -95,17 +86,17 @@ class SegmentWriter(Writer):
             straight += self._straight(position, given)
             ordinary += self.lines_at(position)
         made, inputs = self._made_since(given), ", ".join([self.model, *given.values()])
-        if positions not in self.segments:
+        if positions not in self.cuts.segments:
             ending = f"return None, [{', '.join(made.values())}]\n"
             source = "\n    ".join([f"def segment({inputs}):", *straight, ending])
             function = stock.define(source, code.globals).globals["segment"]
-            self.segments[positions] = _as_segment(torch.compile(function, **self.options))
+            self.cuts.segments[positions] = _as_segment(torch.compile(function, **self.options))
 
         ended = {node: name for node, name in given.items() if node not in self.live | self.open}
         # A call that a hook has opened must be ended by ordinary code.
         tests = [f"{name} is None" for node, name in ended.items() if node.target is shims.enter]
-        tests.append(f"{code.reference(self.covers, 'covers')}({self.model})")
-        segment = code.reference(self.segments[positions], "compiled")
+        tests.append(f"{code.reference(self.cuts.covers, 'covers')}({self.model})")
+        segment = code.reference(self.cuts.segments[positions], "compiled")
         missed, values = code.fresh("missed"), code.fresh("values")
         call = [
             f"if {' and '.join(tests)}:",

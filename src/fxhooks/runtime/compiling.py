@@ -1,32 +1,31 @@
 """``compile``: a traced module whose graphs run compiled, with a cut wherever a hook is.
 
-This file decides where the cuts are. ``codegen/segments.py`` writes the code between them.
+This file decides when a graph must be cut anew. ``codegen/cuts.py`` finds the nodes to cut at, and
+``codegen/segments.py`` writes the code between them.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from torch import fx, nn
-from torch.utils.hooks import RemovableHandle
 
-from fxhooks.codegen.segments import Segment, SegmentWriter
+from fxhooks.codegen.cuts import Cuts
+from fxhooks.codegen.segments import SegmentWriter
 from fxhooks.codegen.writer import PROGRAM
 from fxhooks.compat import codegen as stock
 from fxhooks.compat import fx_internals
 from fxhooks.compat.compilers import count_compiled_calls
-from fxhooks.compat.nn_internals import child_table, has_global_hooks, has_hooks, hook_tables
+from fxhooks.compat.nn_internals import has_hooks
 from fxhooks.errors import UnknownNameError
 from fxhooks.ir import names, nodes
 from fxhooks.ir.traced_graph import TracedGraph
 from fxhooks.lock import held, may_trace
-from fxhooks.objects.patterns import find_module
 from fxhooks.objects.selection import Selector, flatten, select
 from fxhooks.runtime.api import symbolic_trace
 from fxhooks.runtime.compiled import CompiledGraph, Program
-from fxhooks.runtime.module import SERVER, TracedModule
+from fxhooks.runtime.module import TracedModule
 
 
 def compile(
@@ -57,7 +56,7 @@ def compile(
             compiler.paths |= select(gm.viewed_model(), part).keys()
         except UnknownNameError:
             compiler.node_names.append(str(part))
-    vars(gm)[SERVER].compiler = compiler
+    gm.graph_set().compiler = compiler
     return gm
 
 
@@ -71,7 +70,7 @@ class Compiler:
         node_names: the other names in ``where``. They are resolved once there is a graph to run.
     """
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: dict[str, Any]) -> None:
         self.options = options
         self.paths: frozenset[str] = frozenset()
         self.node_names: list[str] = []
@@ -86,85 +85,24 @@ class Compiler:
             hooked |= {graph.hooks.positions[n] for n in TracedGraph.of(graph.graph).holders(path)}
         if graph.resumption is None:
             count_compiled_calls(1)
-        cuts: _Cuts | None = graph.cuts
-        if cuts is None or not (cuts.positions >= hooked and cuts.scan(gm.viewed_model())):
+        cuts: Cuts | None = graph.cuts
+        if cuts is None or not (cuts.hooked >= hooked and cuts.scan(gm.viewed_model())):
             with held():
-                cuts = graph.cuts = self._cut(graph, gm, hooked, cuts)
+                cuts = graph.cuts = self._cut(graph, gm, hooked)
         return cuts.program
 
-    def _cut(
-        self, graph: CompiledGraph, gm: TracedModule, hooked: set[int], earlier: "_Cuts | None"
-    ) -> "_Cuts":
+    def _cut(self, graph: CompiledGraph, gm: TracedModule, hooked: set[int]) -> Cuts:
         order, model = graph.hooks.order, gm.viewed_model()
         modules = model.named_modules(remove_duplicate=False)
         self.paths |= {path for path, module in modules if path and has_hooks(module)}
-        if earlier is None:
+        if graph.cuts is None:
             graphs = gm.graph_set().all_graphs()
             sites = [site for name in self.node_names for site in names.resolve(graphs, name, gm)]
-            named = {site.locate(graph.graph) for site in sites}
-            named |= {nodes.start_of(each) for each in named if each}
-            earlier = _Cuts(self.paths, {i for i, node in enumerate(order) if node in named}, {})
-        cuts = _Cuts(self.paths, earlier.positions | hooked, earlier.segments)
-        found = {*(order[each] for each in cuts.positions), *_callers(order, model, self.paths)}
-        writer = SegmentWriter(
-            order, graph.provenance, model, found, cuts.covers, cuts.segments, self.options
-        )
+            named = filter(None, (site.locate(graph.graph) for site in sites))
+            ends = (each for node in named for each in (node, nodes.start_of(node)))
+            cuts = Cuts(self.paths, hooked | {graph.hooks.positions[each] for each in ends}, {})
+        else:
+            cuts = Cuts(self.paths, hooked | graph.cuts.hooked, graph.cuts.segments)
+        writer = SegmentWriter(order, graph.provenance, model, cuts, self.options)
         cuts.program = stock.define(*writer.program(graph.resumption)).globals[PROGRAM]
         return cuts
-
-
-class _Cuts:
-    """One graph's program, with the modules and the positions of nodes that it is cut for.
-
-    A hook on any other module would not fire, so each call scans the model for one.
-    """
-
-    program: Program
-
-    def __init__(
-        self, paths: frozenset[str], positions: set[int], segments: dict[range, Segment]
-    ) -> None:
-        self.paths, self.positions, self.segments = paths, positions, segments
-        self._handles = -1  # the count of hook handles in the process, when the model was walked
-        self._tables: list[object] = []  # the hook tables of the other modules
-        self._families: list[Iterable[object]] = []  # a live view of each module's children
-        self._children: list[object] = []  # what those views held
-
-    def scan(self, model: nn.Module) -> bool:
-        """Whether no other module has a hook. This walks the model only after a change."""
-        if RemovableHandle.next_id != self._handles or self._children != [*chain(*self._families)]:
-            handles = RemovableHandle.next_id
-            modules = dict(model.named_modules(remove_duplicate=False))
-            others = (each for path, each in modules.items() if path and path not in self.paths)
-            self._tables = [table for each in others for table in hook_tables(each).values()]
-            self._families = [child_table(each).values() for each in modules.values()]
-            self._handles, self._children = handles, [*chain(*self._families)]
-        return not any(self._tables)
-
-    def covers(self, model: nn.Module) -> bool:
-        """Asked before each segment, since a hook may have registered another in this call."""
-        if RemovableHandle.next_id != self._handles and not self.scan(model):
-            self._handles = -1  # so that the next segment asks again
-            return False
-        return not has_global_hooks()
-
-
-def _callers(order: list[fx.Node], model: nn.Module, paths: frozenset[str]) -> Iterator[fx.Node]:
-    """The nodes that may call one of these modules: shims, leaves, and code that is kept whole."""
-    above = {"", *nodes.prefixes(paths)} if paths else set()
-    holders: set[fx.Node] = set()  # values through which such a module can be reached
-    for node in order:
-        if nodes.starts_call(node):
-            path = nodes.entered_path(node)
-            if path in paths or not path:  # no scan looks at the root, which may call itself
-                yield node
-        elif node.op == "get_attr":
-            path = str(node.target).removesuffix(nodes.ROOT_METHOD).rstrip(".")
-            if path in above and find_module(model, path) is not None:
-                holders.add(node)
-        elif not nodes.finishes_call(node):
-            is_leaf_round = node.op == "call_module" and node.target in above
-            if is_leaf_round or not holders.isdisjoint(node.all_input_nodes):
-                yield node
-                if not is_leaf_round and nodes.TENSOR not in node.meta:  # such as a closure
-                    holders.add(node)

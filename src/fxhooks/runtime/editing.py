@@ -155,8 +155,7 @@ def _detach(gm: EditableModule, target: str) -> None:
         return not (is_above or nodes.is_within(join(fact.path, fact.name), target))
 
     for each in gm.graph_set().first:
-        fx_internals.replace_codegen(
-            each.graph, HookCodeGen(each.provenance.keeping(is_unaffected))
-        )
-    gm.graph_set().baseline.mark_changed(set())
+        known = each.provenance.keeping(is_unaffected)
+        fx_internals.replace_codegen(each.graph, HookCodeGen(known))
+    gm.graph_set().baseline.mark_changed()
     gm.recompile()

@@ -1,6 +1,7 @@
 """Noticing that a user has edited a traced module's graphs, and where."""
 
 import warnings
+from collections.abc import Iterable
 
 from torch import fx
 
@@ -18,29 +19,28 @@ class Baseline:
 
     def __init__(self) -> None:
         self.is_changed = False
-        self.changed_modules: set[str] = set()
-        self.changed_methods: set[str] = set()
+        self.changed_modules: frozenset[str] = frozenset()
+        self.changed_methods: frozenset[str] = frozenset()
         self._is_forced = False
         self._sources: list[str] = []
-        self._nodes: dict[fx.Node, tuple[object, ...]] = {}
+        self._nodes: dict[fx.Node, tuple] = {}  # the target and the arguments of each
 
-    def mark_changed(self, modules: set[str]) -> None:
+    def mark_changed(self, modules: Iterable[str] = ()) -> None:
         """Take note of an edit that the code does not show, such as one made before saving."""
         self.is_changed = self._is_forced = True
-        self.changed_modules |= modules
-
-    def changed_code(self) -> tuple[frozenset[str], frozenset[str]]:
-        return frozenset(self.changed_modules), frozenset(self.changed_methods)
+        self.changed_modules |= set(modules)
 
     def compare(self, graphs: list[fx.Graph], sources: list[str]) -> None:
         """Take note of the graphs as they are compiled now."""
-        now = {node: _contents(node) for graph in graphs for node in graph.nodes}
+        now = {
+            node: (node.target, node.args, node.kwargs) for graph in graphs for node in graph.nodes
+        }
         if not self._sources:
             self._sources, self._nodes = sources, now
         changed = [new != old for new, old in zip(sources, self._sources, strict=True)]
         self.is_changed = self._is_forced or any(changed)
         if not self._is_forced:
-            self.changed_modules, self.changed_methods = set(), set()
+            self.changed_modules = self.changed_methods = frozenset()
         if any(changed):
             # By name, since a pass may have built the graph anew.
             before = {(node.name, str(each)) for node, each in self._nodes.items()}
@@ -48,7 +48,7 @@ class Baseline:
             self.changed_modules |= set(map(nodes.innermost_module, edited)) - {""}
             places = filter(None, map(_place_near, edited))
             own = (nodes.functions_in(place) for place in places if not place.module)
-            self.changed_methods.update(*own)
+            self.changed_methods = self.changed_methods.union(*own)
         if changed[:2] in ([True, False], [False, True]):
             warnings.warn(
                 f"Only the graph for {'train' if changed[0] else 'eval'} mode was edited, so the "
@@ -61,7 +61,3 @@ def _place_near(node: fx.Node) -> nodes.Place | None:
     """A node that a pass has added has no place, and is taken to lie where its inputs do."""
     near = (each.meta.get(nodes.PLACE) for each in (node, *node.all_input_nodes))
     return next(filter(None, near), None)
-
-
-def _contents(node: fx.Node) -> tuple[object, ...]:
-    return node.target, node.args, node.kwargs

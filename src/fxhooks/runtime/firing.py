@@ -81,7 +81,8 @@ class Firing:
     ) -> object:
         """Call a method other than the one that was traced."""
         model, outer = vars(gm)[MODEL], switches.handler_of(self)
-        targets = self.targets(hooks, method, type(model).forward, *edits.changed_code())
+        edited = edits.changed_modules, edits.changed_methods
+        targets = self.targets(hooks, method, type(model).forward, *edited)
         # If another method has called this one, its scope may do already.
         is_outer_enough = isinstance(outer, Scope) and (
             outer.targets[""].watches_own_code or not (targets and targets[""].watches_own_code)

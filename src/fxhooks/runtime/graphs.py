@@ -1,7 +1,8 @@
 """The graphs of one traced module. ``serving.py`` chooses between them, ``growth.py`` adds more."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch import fx, nn
 
@@ -10,7 +11,7 @@ from fxhooks.eager.hook import Hook
 from fxhooks.errors import UnreachableHookWarning
 from fxhooks.ir import guards
 from fxhooks.ir.provenance import GraphSource
-from fxhooks.runtime.compiled import CompiledGraph, Standing
+from fxhooks.runtime.compiled import CompiledGraph, Program, Standing
 from fxhooks.runtime.edits import Baseline
 from fxhooks.runtime.node_hooks import NodeHooks
 
@@ -26,9 +27,11 @@ class GraphSet:
         first: the graphs that the module was made with. Users can reach and edit only these.
         code: that of each of the first graphs.
         later: those that were traced on demand, continuations included.
+        every: the first graphs, then the later ones.
         whole: those that a call can start in, in the order in which they are tried.
         general_first: the same, with those that take no shortcuts in front, for a compiler.
         last: the one that served the last call.
+        compiler: for ``fxhooks.compile``, gives a graph's compiled program if that may run now.
     """
 
     def __init__(self, recipe: GraphSource | None, is_model: bool) -> None:
@@ -39,6 +42,7 @@ class GraphSet:
         self.later: list[CompiledGraph] = []
         self.hooks = NodeHooks()
         self.baseline = Baseline()
+        self.compiler: Callable[[CompiledGraph, Any], Program | None] | None = None
         self.refresh()
 
     def refresh(self) -> None:
@@ -91,9 +95,6 @@ class GraphSet:
         for each in self.every:
             each.hooks.hide()
 
-    def add_hooks(self, gm: nn.Module, hooks: Iterable[Hook]) -> None:
-        self.hooks.add(gm, hooks)
-
     def all_graphs(self) -> list[fx.Graph]:
         """The graphs and continuations in which names are found."""
         return [each.graph for each in self.every if each.root.standing is not Standing.GONE]
@@ -119,7 +120,7 @@ class GraphSet:
         has_recipe = self.recipe is not None and self.recipe.max_graphs > 1
         return has_recipe and not self.baseline.is_changed
 
-    def mark_edited(self, gm: nn.Module, modules: set[str]) -> None:
+    def mark_edited(self, gm: nn.Module, modules: Iterable[str]) -> None:
         """Take note that the graphs were edited by hand before they were copied or saved."""
         self.baseline.mark_changed(modules)
         self.set_standing(self.first, Standing.SERVING)

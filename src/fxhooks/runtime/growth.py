@@ -4,13 +4,13 @@ import contextlib
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, cast
 
 import torch
 from torch import fx, nn
 
-from fxhooks.assumptions.facts import lookup
+from fxhooks.assumptions.facts import MODEL, lookup
 from fxhooks.codegen.entry import TRACE_AGAIN, Values
 from fxhooks.codegen.exits import Stop
 from fxhooks.codegen.writer import Resumption
@@ -22,10 +22,12 @@ from fxhooks.lock import may_trace
 from fxhooks.objects.nesting import Args, Kwargs, leaves
 from fxhooks.objects.patterns import Equal, describe, find_module
 from fxhooks.runtime.compiled import CompiledGraph, Standing
+from fxhooks.runtime.editing import EditableModule
 from fxhooks.runtime.fallbacks import NoGraph
 from fxhooks.runtime.graphs import GraphSet
-from fxhooks.runtime.view import SharingModule
 from fxhooks.tracing.failures import NeedsOneCall
+
+GROWTH = "_fxhooks_growth"  # a key in a traced module's __dict__
 
 _ATTEMPTS = 3  # how many kinds of input may fail to trace, at one place, before no more are tried
 _BAD_INPUTS = 1000  # how many kinds of input on which the model itself raises are remembered
@@ -44,9 +46,9 @@ def _kind_of_leaf(value: object) -> Hashable:
     return value if isinstance(value, int | str) else type(value).__qualname__
 
 
-def continuation_for(gm: SharingModule, stopped: CompiledGraph, stop: Stop) -> CompiledGraph | None:
+def continuation_for(gm: nn.Module, stopped: CompiledGraph, stop: Stop) -> CompiledGraph | None:
     for each in stopped.continuations.get(stop.point.position, ()):
-        if each.fits.matches(stop.outcome(), gm.viewed_model()) and not each.check.broken_fact(gm):
+        if each.fits.matches(stop.outcome(), vars(gm)[MODEL]) and not each.check.broken_fact(gm):
             return each
     return None
 
@@ -68,9 +70,7 @@ class Growth:
         self._whole_classes: set[type] = set()
         self._has_waited_for_hooks = False
 
-    def first_graph(
-        self, gm: SharingModule, args: Args, kwargs: Kwargs, take: Callable[[list[fx.Graph]], None]
-    ) -> None:
+    def first_graph(self, gm: EditableModule, args: Args, kwargs: Kwargs) -> None:
         if self.graphs.first:
             return
         try:
@@ -83,9 +83,9 @@ class Growth:
             del self._failures[None], self._bad_inputs[None]  # so the next call tries again
             raise
         self.graphs.hooks.resolve_requests(gm, [graph])
-        take([graph])
+        gm._compile([graph])
 
-    def whole_graph(self, gm: SharingModule, values: Values) -> CompiledGraph | NoGraph:
+    def whole_graph(self, gm: EditableModule, values: Values) -> CompiledGraph | NoGraph:
         """A graph for a call that none fits, or that fits one which is due to be traced again."""
         graphs, first, model = self.graphs, self.graphs.first[0], gm.viewed_model()
         old = next((each for each in graphs.whole if each.check.holds(gm, values)), None)
@@ -119,7 +119,7 @@ class Growth:
         return self._keep(gm, new)
 
     def continuation(
-        self, gm: SharingModule, stopped: CompiledGraph, stop: Stop, values: Values
+        self, gm: EditableModule, stopped: CompiledGraph, stop: Stop, values: Values
     ) -> CompiledGraph:
         """A graph that takes over the values of ``stopped``, and finishes the call."""
         if (found := continuation_for(gm, stopped, stop)) is not None:
@@ -148,7 +148,7 @@ class Growth:
         return new
 
     def _trace_on(
-        self, gm: SharingModule, stopped: CompiledGraph, stop: Stop, values: Values
+        self, gm: EditableModule, stopped: CompiledGraph, stop: Stop, values: Values
     ) -> CompiledGraph:
         model, point = gm.viewed_model(), stop.point
         reason = f"an earlier graph assumes that {stop.assumption()}"
@@ -157,9 +157,8 @@ class Growth:
             graph = self.recipe.trace_on(model, stopped.graph, point.node, cast(Any, stop.values))
             ids = (node_ids.id_of(node) or point.branch for node in gm.fx_adopt(graph).nodes)
             start = max((i + 1 for i, key in enumerate(ids) if key < point.branch), default=0)
-            given = {key for key in stop.values if key < point.branch}
-            new = CompiledGraph(gm, graph, reason, stopped, Resumption(start, given, point.id))
-            self._prepare(gm, new)
+            resumption = Resumption(start, set(stop.before_branch()), point.id)
+            new = self._prepare(gm, CompiledGraph(gm, graph, reason, stopped, resumption))
         if point.message is None:
             paths = {id(module): path for path, module in model.named_modules()}
             new.fits = describe(stop.outcome(), lambda module: paths.get(id(module)))
@@ -168,7 +167,7 @@ class Growth:
     @compilers.constant_for_dynamo
     def add_general_graphs(self) -> None:
         """Trace for leaving in place of each graph that takes shortcuts, and fits the model now."""
-        gm = cast(SharingModule, self.graphs.first[0].graph.owning_module)
+        gm = cast(EditableModule, self.graphs.first[0].graph.owning_module)
         reason = "the module is being compiled"
         fitting = [each for each in self.graphs.whole if each.check.broken_fact(gm) is None]
         served = [each.check.arguments for each in fitting if not each.takes_shortcuts]
@@ -178,12 +177,12 @@ class Growth:
                     graph = self.recipe.trace_for_leaving(gm.viewed_model(), each.graph)
                     self._keep(gm, self._prepare(gm, CompiledGraph(gm, gm.fx_adopt(graph), reason)))
 
-    def _prepare(self, gm: SharingModule, new: CompiledGraph) -> CompiledGraph:
+    def _prepare(self, gm: EditableModule, new: CompiledGraph) -> CompiledGraph:
         new.write(gm.viewed_model(), with_hooks=bool(self.graphs.hooks))
         self.graphs.hooks.install(gm, new, self.graphs.hooks.all)
         return new
 
-    def _keep(self, gm: SharingModule, new: CompiledGraph) -> CompiledGraph:
+    def _keep(self, gm: EditableModule, new: CompiledGraph) -> CompiledGraph:
         self.graphs.later = [*self.graphs.later, new]
         self.graphs.refresh()
         self.graphs.hooks.extend_globs(gm, self.graphs.all_graphs())
@@ -242,9 +241,8 @@ class Growth:
                 now = None if owner is None else lookup(owner, fact.name)
                 if type(now) in (int, float) and now != fact.pattern.value:
                     self._numbers[fact.path, fact.name].update((fact.pattern.value, now))
-        return frozenset(
-            k for k, seen in self._numbers.items() if len(seen) >= _VALUES_OF_A_SCHEDULE
-        )
+        numbers = self._numbers.items()
+        return frozenset(key for key, seen in numbers if len(seen) >= _VALUES_OF_A_SCHEDULE)
 
     def _learns_to_keep_whole(self, model: nn.Module, root: CompiledGraph) -> bool:
         """Whether ``root`` had better be traced again, with the modules that miss as leaves.
@@ -255,10 +253,8 @@ class Growth:
         if len(root.missed) < (1 if self._whole_classes else _MISSES) or not any(root.missed):
             return False
         # The other guards on sizes would miss next, at two traces for each class of module.
-        on_sizes = filter(
-            _tests_a_size, root.graph.find_nodes(op="call_function", target=guards.guard)
-        )
-        varying = {*root.missed, *map(nodes.innermost_module, on_sizes)}
+        checks = root.graph.find_nodes(op="call_function", target=guards.guard)
+        varying = {*root.missed, *map(nodes.innermost_module, filter(_tests_a_size, checks))}
         classes = {type(find_module(model, path)) for path in varying if path}
         if classes <= self._whole_classes:
             return False

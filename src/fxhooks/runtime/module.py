@@ -28,10 +28,9 @@ from fxhooks.runtime import classes
 from fxhooks.runtime.compiled import Standing
 from fxhooks.runtime.editing import UNTRACED, EditableModule
 from fxhooks.runtime.graphs import GraphSet
-from fxhooks.runtime.serving import Server
+from fxhooks.runtime.growth import GROWTH, Growth
+from fxhooks.runtime.serving import Dispatch, serve_first_call
 from fxhooks.runtime.view import GRAPHS, OWN_HOOKS, WRAPPERS, bind, has_own
-
-SERVER = "_fxhooks_server"  # a key in a traced module's __dict__
 
 
 class TracedModule(EditableModule):
@@ -65,7 +64,7 @@ class TracedModule(EditableModule):
             recipe = provenance_or_blank(first[0]).recipe
         graphs = GraphSet(recipe, not edited)
         vars(self).update(vars(fx.GraphModule(nn.Module(), fx.Graph())))
-        vars(self).update({GRAPHS: graphs, SERVER: Server(graphs), OWN_HOOKS: set(), WRAPPERS: {}})
+        vars(self).update({GRAPHS: graphs, GROWTH: Growth(graphs), OWN_HOOKS: set(), WRAPPERS: {}})
         classes.give_class(self, _saved_class(self), model, graphs.method, self.fx_is_instance)
         bind(self, model)
         if first:
@@ -76,7 +75,7 @@ class TracedModule(EditableModule):
 
     def fx_serve(self, values: Values) -> object:
         """Called by the generated ``forward``, with the value of each of its parameters."""
-        return self.__dict__[SERVER].serve(self, values)
+        return Dispatch(self, values).serve()
 
     def is_edited(self) -> bool:
         """Whether the graph may compute something other than the model's ``forward``."""
@@ -127,9 +126,7 @@ def _first_forward(cls: type, method: str) -> Callable[..., object]:
     """The ``forward`` of a module whose model cannot be traced without examples."""
 
     def forward(self: TracedModule, /, *args: object, **kwargs: object) -> object:
-        if self.graph_set().recipe is None:
-            self.fx_graphs()  # this raises the error of the trace
-        return self.__dict__[SERVER].serve_first_call(self, args, kwargs, self._compile)
+        return serve_first_call(self, args, kwargs)
 
     # `generate` and `Trainer` read the signature.
     with contextlib.suppress(AttributeError, TypeError, ValueError):
@@ -159,12 +156,8 @@ def _state_of(gm: TracedModule, convert: Callable[[fx.Graph], object]) -> dict[s
         "tables": {name: vars(gm)[name] for name in CALL_HOOK_STATE if has_own(gm, name)},
     }
     first = [convert(each.graph) for each in graphs.first]
-    return {
-        "model": gm.viewed_model(),
-        "graphs": first,
-        "additions": additions,
-        **gm._extra_state(),
-    }
+    model = gm.viewed_model()
+    return {"model": model, "graphs": first, "additions": additions, **gm._extra_state()}
 
 
 @collector_paused()
@@ -188,9 +181,8 @@ def _rebuild(gm: TracedModule, state: Mapping, convert: Callable[[Any], fx.Graph
 def _copy(gm: TracedModule, copy_part: Callable, memo: dict[int, object]) -> TracedModule:
     result = memo[id(gm)] = encoding.new_module(encoding.FORMAT_VERSION, _saved_class(gm))
     state = _state_of(gm, nodes.copy_graph)
-    copied = {
-        name: copy_part(state[name]) for name in ("additions", "model", "recipe") if name in state
-    }
-    _rebuild(result, state | copied, lambda graph: graph)
+    for name in filter(state.__contains__, ("additions", "model", "recipe")):
+        state[name] = copy_part(state[name])
+    _rebuild(result, state, lambda graph: graph)
     result.meta = copy_part(gm.meta)
     return result

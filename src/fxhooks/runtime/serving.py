@@ -28,10 +28,10 @@ Two callers differ. Another tracer's proxies get a copy of a graph's nodes. A co
 graph that *takes shortcuts*: the branches on data that the model would have spared a compiler.
 """
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
+from typing import cast
 
-from torch import fx
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fxhooks.codegen import retracing
@@ -42,58 +42,51 @@ from fxhooks.errors import GuardError, TraceError
 from fxhooks.lock import exclusively, may_trace, uncompiled
 from fxhooks.objects.copies import forward_of
 from fxhooks.objects.nesting import Args, Kwargs
-from fxhooks.runtime.compiled import Carried, CompiledGraph, Program, Standing
+from fxhooks.runtime.compiled import Carried, CompiledGraph, Standing
+from fxhooks.runtime.editing import EditableModule
 from fxhooks.runtime.fallbacks import FALLBACKS, NoGraph, refuse_circle
-from fxhooks.runtime.graphs import GraphSet
-from fxhooks.runtime.growth import Growth, continuation_for, kind_of
-from fxhooks.runtime.view import SharingModule
+from fxhooks.runtime.growth import GROWTH, Growth, continuation_for, kind_of
 from fxhooks.tracing.failures import NeedsOneCall
 
 
-class Server:
-    """Answers the calls of a traced module, and of its replicas, from their set of graphs.
+class Dispatch:
+    """One call of a traced module, with the value of each parameter of its ``forward``.
 
-    Dynamo follows this code under ``torch.compile``, so that must not write to the set.
-
-    Attributes:
-        compiler: for ``fxhooks.compile``, gives a graph's compiled program if it may run now.
+    Dynamo follows this code under ``torch.compile``, so there it must not write to the graphs.
     """
 
-    def __init__(self, graphs: GraphSet) -> None:
-        self.graphs, self.growth = graphs, Growth(graphs)
-        self.compiler: Callable[[CompiledGraph, SharingModule], Program | None] | None = None
+    def __init__(self, gm: EditableModule, values: Values) -> None:
+        self.gm, self.values, self.graphs = gm, values, gm.graph_set()
+        self.growth: Growth = gm.__dict__[GROWTH]
 
-    def serve(self, gm: SharingModule, values: Values) -> object:
+    def serve(self) -> object:
         if self.graphs.hooks.all and not is_compiling():
-            return self.graphs.hooks.serving(gm, functools.partial(self._serve, gm, values))
-        return self._serve(gm, values)
+            return self.graphs.hooks.serving(self.gm, self._serve)
+        return self._serve()
 
-    def _serve(self, gm: SharingModule, values: Values) -> object:
-        choose = self._choose_for_compiler if is_compiling() else self._choose
-        found = choose(gm, values)
-        if not isinstance(found, CompiledGraph) and retracing.has_proxies(values):
-            return self._replay(gm, values)
-        if not (isinstance(found, NoGraph) or (found is not None and found.is_ready())):
-            found = self._second_choice(gm, values, found)
+    def _serve(self) -> object:
+        found = self._choose_for_compiler() if is_compiling() else self._choose()
+        if not isinstance(found, CompiledGraph) and retracing.has_proxies(self.values):
+            return self._replay()
+        if found is None or (isinstance(found, CompiledGraph) and not found.is_ready()):
+            found = self._second_choice(found)
         if isinstance(found, NoGraph):
-            return self._fall_back(gm, *self.graphs.first[0].unbind(values), found)
-        return self._run(gm, found, values, {})
+            return _fall_back(self.gm, *self.graphs.first[0].unbind(self.values), found)
+        return self._run(found, {})
 
-    def _choose(self, gm: SharingModule, values: Values) -> CompiledGraph | NoGraph | None:
+    def _choose(self) -> CompiledGraph | NoGraph | None:
         graphs, last = self.graphs, self.graphs.last
-        if graphs.hooks.all and graphs.hooks.is_checkpointed_by_hooks(gm.viewed_model()):
+        if graphs.hooks.all and graphs.hooks.is_checkpointed_by_hooks(self.gm.viewed_model()):
             return NoGraph("no hooked module is checkpointed by hooks")
-        if last is not None and last.check.holds(gm, values):
+        if last is not None and last.check.holds(self.gm, self.values):
             return last
         for each in graphs.whole:
-            if each is not last and each.check.holds(gm, values):
+            if each is not last and each.check.holds(self.gm, self.values):
                 graphs.last = each
                 return each
         return None
 
-    def _choose_for_compiler(
-        self, gm: SharingModule, values: Values
-    ) -> CompiledGraph | NoGraph | None:
+    def _choose_for_compiler(self) -> CompiledGraph | NoGraph | None:
         graphs, prefers_own_code = self.graphs, False
         if is_dynamo_compiling():
             compilers.guard_hook_tables()
@@ -103,16 +96,16 @@ class Server:
             if is_dynamo_compiling() and (graphs.hooks.all or graphs.is_edited()):
                 self.growth.add_general_graphs()
             else:
-                prefers_own_code = gm.fx_has_own_code()
+                prefers_own_code = self.gm.fx_has_own_code()
         for each in graphs.general_first:
-            if not (prefers_own_code and each.takes_shortcuts) and each.check.holds(gm, values):
+            is_passed_over = prefers_own_code and each.takes_shortcuts
+            if not is_passed_over and each.check.holds(self.gm, self.values):
                 return each
         return NoGraph("") if prefers_own_code else None
 
-    def _second_choice(
-        self, gm: SharingModule, values: Values, chosen: CompiledGraph | None
-    ) -> CompiledGraph | NoGraph:
+    def _second_choice(self, chosen: CompiledGraph | None) -> CompiledGraph | NoGraph:
         """For a call that no graph fits, or only one that has something against it."""
+        gm, values = self.gm, self.values
         if forward_of(gm.viewed_model()) is not None:  # only its own code fires them
             return NoGraph("the model itself has no node hooks")
         if not may_trace():
@@ -122,90 +115,82 @@ class Server:
                 return NoGraph("")
             advice = "Call the module once like this outside the compiler, or trace it again."
             return NoGraph(self.graphs.cause(gm, values), advice)
-        found = chosen
-        if found is None or found.standing is Standing.TO_RETRACE:
-            found = exclusively(functools.partial(self.growth.whole_graph, gm, values))
+        found: CompiledGraph | NoGraph | None = chosen
+        if chosen is None or chosen.standing is Standing.TO_RETRACE:
+            found = exclusively(partial(self.growth.whole_graph, gm, values))
         if isinstance(found, CompiledGraph) and found.dead_ends and gm.fx_has_own_code():
             return found.dead_ends.get(None) or found.dead_ends.get(kind_of(values), found)
-        return found
+        return cast(CompiledGraph, found)
 
-    def _run(
-        self, gm: SharingModule, graph: CompiledGraph, values: Values, carried: Carried
-    ) -> object:
-        graphs, elsewhere = self.graphs, graph.hooks.elsewhere
-        if not elsewhere and (not graphs.watches_methods() or is_compiling()):
-            return self._run_to_end(gm, graph, values, carried, graph.hooks.active)
-        run = functools.partial(self._run_to_end, gm, graph, values, carried)
-        given = gm.viewed_model(), graphs.method, graph, values, run
-        fire = graphs.hooks.firing.run_graph
-        return uncompiled(fire, *given) if elsewhere else fire(*given)
-
-    def _run_to_end(
-        self,
-        gm: SharingModule,
-        graph: CompiledGraph,
-        values: Values,
-        carried: Carried,
-        hooked: Mapping,
-    ) -> object:
-        """Run a graph's program, and a continuation if that stops."""
-        compiled = None if self.compiler is None else self.compiler(graph, gm)
-        stop = (compiled or graph.program())(gm, values, hooked, carried)
-        if not isinstance(stop, Stop):
-            return stop
-        stop.values = {**carried, **stop.values}
-        try:
-            following = continuation_for(gm, graph, stop) or exclusively(
-                functools.partial(self.growth.continuation, gm, graph, stop, values)
-            )
-        except BaseException as error:
-            unwind(error, *stop.opened)
-            raise
-        carried = {key: value for key, value in stop.values.items() if key < stop.point.branch}
-        return self._run(gm, following, values, carried)
-
-    def _replay(self, gm: SharingModule, values: Values) -> object:
+    def _replay(self) -> object:
         """Another tracer is calling, with proxies."""
+        gm, values = self.gm, self.values
         for each in (*self.graphs.first, *self.graphs.whole):
             if each.check.broken_fact(gm) is None:
                 each.hooks.show()
                 return retracing.replay(gm, each.graph, each.provenance.assumptions, values)
         obstacle = "Call the module once as it is now, before another tracer does."
         why = NoGraph(self.graphs.cause(gm, values), obstacle)
-        return self._fall_back(gm, *self.graphs.first[0].unbind(values), why)
+        return _fall_back(gm, *self.graphs.first[0].unbind(values), why)
 
-    def _fall_back(self, gm: SharingModule, args: Args, kwargs: Kwargs, why: NoGraph) -> object:
-        if not gm.fx_has_own_code():
-            raise stale_graph(why.cause, why.obstacle)
-        model = gm.viewed_model()
-        if why.obstacle is not None and not is_compiling():
-            refuse_circle(model)
-        result = gm.fx_own_code(args, kwargs)
-        if why.obstacle is not None:  # only now, since a call that the model refuses needs no graph
-            vars(gm)[FALLBACKS].note(model, why)
-        return result
+    def _run(self, graph: CompiledGraph, carried: Carried) -> object:
+        graphs, elsewhere = self.graphs, graph.hooks.elsewhere
+        if not elsewhere and (not graphs.watches_methods() or is_compiling()):
+            return self._run_to_end(graph, carried, graph.hooks.active)
+        fire, run = graphs.hooks.firing.run_graph, partial(self._run_to_end, graph, carried)
+        given = self.gm.viewed_model(), graphs.method, graph, self.values, run
+        return uncompiled(fire, *given) if elsewhere else fire(*given)
 
-    def serve_first_call(
-        self, gm: SharingModule, args: Args, kwargs: Kwargs, take: Callable[[list[fx.Graph]], None]
-    ) -> object:
-        """Serve a call of a module that had no graph, and give ``take`` its first one."""
-        obstacle = None
-        if not self.graphs.first and may_trace() and forward_of(gm.viewed_model()) is None:
-            try:
-                exclusively(functools.partial(self.growth.first_graph, gm, args, kwargs, take))
-            except TraceError as error:
-                if not gm.fx_has_own_code():
-                    raise
-                # A root may read what its hooks store, which is there from the second call on.
-                obstacle = None if isinstance(error, NeedsOneCall) else str(error)
-        if self.graphs.first:
-            return type(gm).forward(gm, *args, **kwargs)
-        if not gm.fx_has_own_code():
-            raise GuardError(
-                f"This {type(gm).__name__} is traced at its first call, which cannot be inside a "
-                "compiler. Call it once outside, or trace it with example inputs."
-            )
-        for request in self.graphs.hooks.requests:
-            if not request.hooks:  # this raises, as only a graph could have had its name
-                request.resolve([], gm)
-        return self._fall_back(gm, args, kwargs, NoGraph("a call can be traced", obstacle))
+    def _run_to_end(self, graph: CompiledGraph, carried: Carried, hooked: Mapping) -> object:
+        """Run a graph's program, and a continuation if that stops."""
+        gm, compiler = self.gm, self.graphs.compiler
+        program = (None if compiler is None else compiler(graph, gm)) or graph.program()
+        stop = program(gm, self.values, hooked, carried)
+        if not isinstance(stop, Stop):
+            return stop
+        stop.values = {**carried, **stop.values}
+        try:
+            trace = partial(self.growth.continuation, gm, graph, stop, self.values)
+            following = continuation_for(gm, graph, stop) or exclusively(trace)
+        except BaseException as error:
+            unwind(error, *stop.opened)
+            raise
+        return self._run(following, stop.before_branch())
+
+
+def serve_first_call(gm: EditableModule, args: Args, kwargs: Kwargs) -> object:
+    """Serve a call of a module that was made with no graph, as its model needs examples."""
+    graphs, obstacle = gm.graph_set(), None
+    if graphs.recipe is None:
+        gm.fx_graphs()  # this raises the error of the trace
+    if not graphs.first and may_trace() and forward_of(gm.viewed_model()) is None:
+        try:
+            exclusively(partial(vars(gm)[GROWTH].first_graph, gm, args, kwargs))
+        except TraceError as error:
+            if not gm.fx_has_own_code():
+                raise
+            # A root may read what its hooks store, which is there from the second call on.
+            obstacle = None if isinstance(error, NeedsOneCall) else str(error)
+    if graphs.first:
+        return type(gm).forward(gm, *args, **kwargs)
+    if not gm.fx_has_own_code():
+        raise GuardError(
+            f"This {type(gm).__name__} is traced at its first call, which cannot be inside a "
+            "compiler. Call it once outside, or trace it with example inputs."
+        )
+    for request in graphs.hooks.requests:
+        if not request.hooks:  # this raises, as only a graph could have had its name
+            request.resolve([], gm)
+    return _fall_back(gm, args, kwargs, NoGraph("a call can be traced", obstacle))
+
+
+def _fall_back(gm: EditableModule, args: Args, kwargs: Kwargs, why: NoGraph) -> object:
+    if not gm.fx_has_own_code():
+        raise stale_graph(why.cause, why.obstacle)
+    model = gm.viewed_model()
+    if why.obstacle is not None and not is_compiling():
+        refuse_circle(model)
+    result = gm.fx_own_code(args, kwargs)
+    if why.obstacle is not None:  # only now, since a call that the model refuses needs no graph
+        vars(gm)[FALLBACKS].note(model, why)
+    return result

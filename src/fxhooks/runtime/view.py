@@ -131,12 +131,6 @@ class SharingModule(module_view.ModuleView):
         self.viewed_model().train(mode)
         return self
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.viewed_model().state_dict(*args, **kwargs)
-
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.viewed_model().load_state_dict(*args, **kwargs)
-
 
 def bind(view: SharingModule, model: nn.Module) -> None:
     """Make ``view`` a view of ``model``. Properties read the tables; ``__dict__`` has them too."""
@@ -182,7 +176,7 @@ def _shared(name: str) -> property:
 
 
 # A graph finds the root as the owner of its method `ROOT_METHOD`, so that is the model's too.
-for _name in (*nn_internals.MODULE_STATE, ROOT_METHOD):
+for _name in (*nn_internals.MODULE_STATE, ROOT_METHOD, "state_dict", "load_state_dict"):
     setattr(SharingModule, _name, _shared(_name))
 for _kind in ("forward", "forward_pre", "backward", "full_backward", "full_backward_pre"):
     setattr(SharingModule, f"register_{_kind}_hook", _noting_key(f"register_{_kind}_hook"))
