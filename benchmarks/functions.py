@@ -363,9 +363,9 @@ def row(name, setting_of, seconds):
     cells, means = [name, peer], []
     for size in sizes:
         runs = dict(zip(("ours", "peer"), prepare(setting_of(size)), strict=False))
-        # A job that takes seconds on the large model needs no warm-up, and few rounds.
-        is_long = bool(means) and means[0] > 0.05
-        times = interleave(runs, seconds, 2 if is_long else 5, warm_ups=0 if is_long else 1)
+        # On the large model, a slow job gets few rounds, and a very slow one no warm-up.
+        expected = 10 * means[0] if means else 0
+        times = interleave(runs, seconds, 2 if expected > 0.5 else 5, warm_ups=int(expected < 2.5))
         cells += [] if means else [milliseconds(times, "ours")]
         cells.append(ratio(times, "ours", "peer"))
         means.append(statistics.mean(times["ours"]))
