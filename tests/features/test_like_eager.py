@@ -141,3 +141,22 @@ def test_inputs_and_weights_of_one_multi_head_layer():
     )
     weights = layer(x, x * 2, x, average_attn_weights=False)[1]
     assert_equal(extractor(x), {"layer": (x, x * 2, x), "layer.attention_weights": weights})
+
+
+def test_feature_is_kept_from_a_hook_inside_a_leaf():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.TransformerEncoderLayer(4, 1, 4, 0.0)), data()
+    extractor = create_feature_extractor(model, ["0", "1"])
+    model[1].self_attn.register_forward_pre_hook(double_in_place)
+    with torch.no_grad():
+        assert_equal(extractor(x), {"0": model[0](x), "1": model(x)})
+
+
+@pytest.mark.filterwarnings("ignore::fxhooks.EagerFallbackWarning")
+@pytest.mark.parametrize("path", ["", "1"])
+def test_feature_is_kept_from_a_node_hook_of_the_eager_model(path):
+    model, x = nn.Sequential(nn.Linear(4, 4), module(lambda self, x: x.view(-1).sin())), data()
+    extractor = create_feature_extractor(model, ["0", "1"])
+    name = "sin" if path else "1.sin"
+    fxhooks.register_node_pre_hook(model.get_submodule(path), name, double_in_place)
+    with torch.no_grad():
+        assert_equal(extractor(x), {"0": model[0](x), "1": model(x)})

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fxhooks.assumptions.facts import Fact
 from fxhooks.codegen.generator import HookCodeGen
+from fxhooks.compat.nn_internals import child_table
 from fxhooks.features import sequences, taps
 from fxhooks.features.locating import Feature, Locator
 from fxhooks.features.requests import Request
@@ -64,7 +65,7 @@ def cut(
     is_whole = any(request.site is None for request in requests)
     if side_draws := _side_draws(reached, live, model, mode, is_whole):
         live = slices.needed_nodes(reached, live | side_draws, memory)
-    protection = _Protection([node for node in reached if node in live], memory)
+    protection = _Protection([node for node in reached if node in live], memory, model)
     values: Argument = {each.request.key: protection.apply(each) for each in features}
     for feature in features:
         values = _with_tap(feature, values) if feature.holders else values
@@ -125,14 +126,19 @@ class _Protection:
         live: the nodes that stay in the graph, in order.
     """
 
-    def __init__(self, live: list[fx.Node], memory: Memory) -> None:
+    def __init__(self, live: list[fx.Node], memory: Memory, model: nn.Module) -> None:
         self._memory = memory
         self._writers: dict[object, list[fx.Node]] = defaultdict(list)
         self._readers: dict[object, list[fx.Node]] = defaultdict(list)
         for node in live:
-            for group in memory.written_by(node):
+            groups = set(map(memory.group, node.all_input_nodes))
+            # Hooks on the layers inside a leaf go unseen, so such a leaf counts as writing.
+            leaf = model.get_submodule(str(node.target)) if node.op == "call_module" else None
+            for group in (
+                groups if leaf is not None and child_table(leaf) else memory.written_by(node)
+            ):
                 self._writers[group].append(node)
-            for group in set(map(memory.group, node.all_input_nodes)):
+            for group in groups:
                 self._readers[group].append(node)
 
     def apply(self, feature: Feature) -> Argument:
