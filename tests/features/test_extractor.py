@@ -341,9 +341,9 @@ wide_resnet50_2"""
 def test_against_torchvision(name):
     models = pytest.importorskip("torchvision.models")
     extraction = pytest.importorskip("torchvision.models.feature_extraction")
-    model = models.get_model(name, **({"init_weights": False} if name[:3] in "goo inc" else {}))
+    model = models.get_model(name, **({"init_weights": False} if name[:3] in "goo inc vgg" else {}))
     size = {"inception_v3": 299, "maxvit_t": 224, "vit_b_32": 224}.get(name, 64)
-    x = torch.randn(2, 3, size, size)
+    x = torch.randn(1 if size == 224 else 2, 3, size, size)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.filterwarnings("ignore", ".*(mode|torchvision's name).*")
         names, listed = extraction.get_graph_node_names(model), get_graph_node_names(model)
