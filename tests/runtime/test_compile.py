@@ -383,3 +383,15 @@ def test_torch_compile_sees_a_late_hook_after_a_graph_break(fresh_dynamo):
         assert_equal(fast(X), model(X))
         add(model)
     assert_equal(fast(X), model(X))
+
+
+def test_torch_compile_gets_a_general_graph_after_a_pass_has_taken_the_first(fresh_dynamo):
+    def forward(self, x):
+        is_positive = not torch.compiler.is_compiling() and (x > 0).all()
+        return self.block(x if is_positive else x.abs())
+
+    model = module(forward, block=Block())
+    traced = fxhooks.symbolic_trace(model, example_args=X)
+    torch.fx.GraphModule(traced, traced.graph)  # this makes itself the graph's owner
+    fxhooks.register_node_hook(traced, "block", lambda node, args, out: -out)
+    assert_equal(torch.compile(traced, backend="eager", fullgraph=True)(X), -model(X))

@@ -230,16 +230,18 @@ def test_class_attribute_child_type_and_environment_are_assumed(monkeypatch):
             assert_same(traced, model, data())
 
 
-@pytest.mark.parametrize("where", ["0", "0.0", "0.0.0", "global"])
-def test_a_change_that_a_later_hook_undoes_is_not_missed(where):
-    inner = module(lambda self, x: x * self.gain * GAIN, gain=2)
-    model = nn.Sequential(nn.Sequential(nn.Sequential(inner)))
-    traced = fxhooks.symbolic_trace(model)
-    table, key = (globals(), "GAIN") if where == "global" else (vars(inner), "gain")
-    hooked = model.get_submodule(where.replace("global", "0"))
+@pytest.mark.parametrize("key", ["gain", "GAIN"], ids=["attribute", "global"])
+@pytest.mark.parametrize(
+    ("changer", "restorer"), [("0", "0"), ("0.0", "0.0"), ("0.0.fc", "0.0"), ("0.0.fc", "0")]
+)
+def test_a_change_that_a_later_hook_undoes_is_not_missed(changer, restorer, key):
+    inner = module(lambda self, x: self.fc(x) * self.gain * GAIN, gain=2, fc=nn.Linear(4, 4))
+    model = nn.Sequential(nn.Sequential(inner))
+    traced, table = fxhooks.symbolic_trace(model), globals() if key == "GAIN" else vars(inner)
+    hooked = model.get_submodule(restorer)
     hooked.register_forward_hook(lambda *_: table.update({key: 2}), always_call=True)
     assert_same(traced, model, data())
-    hooked.register_forward_pre_hook(lambda *_: table.update({key: 5}))
+    model.get_submodule(changer).register_forward_pre_hook(lambda *_: table.update({key: 5}))
     with pytest.raises(fxhooks.GuardError, match=f"`{key}`.* a hook or a leaf changed that"):
         traced(data())
     assert table[key] == 2

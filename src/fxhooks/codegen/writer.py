@@ -103,6 +103,7 @@ class Writer:
         self.running: dict[str, str] = {}  # the variable of each module that is open, by its path
         self.inherited: set[fx.Node] = set()  # calls that an earlier graph opened, if it had hooks
         self.points: dict[int, exits.Point] = {}
+        self.checks: dict[tuple[str, bool], FactCheck] = {}  # shared, so that each has one snapshot
         self.own_globals = known.assumptions.own_variables
         # By a module's path, the facts that a hook may break, of it and of the modules inside it
         self.settings: dict[str, list[Fact]] = defaultdict(list)
@@ -127,11 +128,7 @@ class Writer:
     def program(self, resumption: Resumption | None) -> Source:
         """The program, and for a whole graph the ``forward`` of a traced module."""
         code, self.is_program = self.code, True
-        inputs, carried, values = (
-            code.fresh("inputs"),
-            code.fresh("carried"),
-            code.value(code.inputs),
-        )
+        inputs, carried = code.fresh("inputs"), code.fresh("carried")
         head = [
             f"def {PROGRAM}(self, {inputs}, {self.hooked}, {carried}):",
             f"{self.model} = self.viewed_model()",
@@ -139,6 +136,7 @@ class Writer:
         if resumption is not None:
             restoring = self._resume(resumption, carried)
             return self._function(head, resumption.start, restoring), code.globals
+        values = code.value(code.inputs)
         program = self._function([*head, f"{values} = {inputs}"], 0)
         return f"{program}\n{self._signature()}\n    return self.fx_serve({values})\n", code.globals
 
@@ -156,11 +154,8 @@ class Writer:
             # Only the lines that come back unchanged can still be blamed on a node.
             blamed, given = dict(body), [f"{line}\n" for line, _ in body]
             body = [(line, blamed.get(line)) for line in "".join(transform(given)).splitlines()]
-        head += [
-            f"{self.call} = {code.reference(module_calls.caller)}()",
-            *clear(self.slots),
-            "try:",
-        ]
+        caller = code.reference(module_calls.caller)
+        head += [f"{self.call} = {caller}()", *clear(self.slots), "try:"]
         origins = dict(enumerate((node for _, node in body), len(head) + 1))
         error = code.fresh("error")
         given = [error, code.reference(origins, "origins"), *reversed(self.slots)]
@@ -192,9 +187,8 @@ class Writer:
         point = exits.Point(self.order[position], position, slots, self.live | self.open)
         self.points[position] = point
         stop = self.stop_at(str(position))
-        return f"if {condition}: " + (
-            f"return {stop}" if self.is_program else f"raise {stop}.error()"
-        )
+        action = f"return {stop}" if self.is_program else f"raise {stop}.error()"
+        return f"if {condition}: {action}"
 
     def stop_at(self, position: str, more_variables: str = "") -> str:
         points, frame = self.code.reference(self.points, "points"), self.code.reference(locals)
@@ -357,31 +351,33 @@ class Writer:
 
     def _close(self, node: fx.Node, position: int) -> list[str]:
         code, opener = self.code, nodes.start_of(node)
-        slot = self.open[opener]
+        slot, path = self.open[opener], str(nodes.entered_path(opener))
         if node.target is shims.leave:
             variable = self.live[node] = code.variables[node]
             output, call = code.value(node.args[1]), self._shim(shims.finish, node, position)
-            lines = [f"{variable} = {output} if {slot} is None else {call}"]
+            lines = [f"if {slot} is not None: {each}" for each in self._recheck(path)]
+            lines.append(f"{variable} = {output} if {slot} is None else {call}")
             if len(node.args) > 2:  # the output has parts that the graph takes as fixed
                 lines.append(self._miss(f"{slot} is not None and {slot}.change", position))
         else:
             lines = [f"if {slot} is not None: {code.function_call(node)}"]
         del self.open[opener]
-        self.running.pop(str(nodes.entered_path(opener)), None)
+        self.running.pop(path, None)
         return [*lines, f"{slot} = None"]
 
     def _recheck(self, path: str) -> list[str]:
         """Check again what a hook or a leaf may have changed since the entry check.
 
-        That is done at the end, and after a module's pre-hooks, whose change a forward hook may
-        undo before the end.
+        One hook may undo what another has changed. So the check at the end is not enough, and a
+        module that has hooks is also checked after its pre-hooks and before its forward hooks.
         """
-        facts, variables = self.settings[path], self.own_globals
-        if any(node.target is modes.open_mode for node in self.open):
-            variables = []  # a region of the model's own may have set one
-        if not (facts or variables):
+        is_in_region = any(node.target is modes.open_mode for node in self.open)
+        variables = [] if is_in_region else self.own_globals  # the region may have set one
+        if not (self.settings[path] or variables):
             return []
-        return [f"{self.code.reference(FactCheck(facts, variables), 'settings')}.confirm(self)"]
+        check = FactCheck(self.settings[path], variables)
+        check = self.checks.setdefault((path, is_in_region), check)
+        return [f"{self.code.reference(check, 'settings')}.confirm(self)"]
 
 
 def clear(variables: list[str]) -> list[str]:

@@ -14,7 +14,7 @@ from fxhooks.assumptions.facts import MODEL, lookup
 from fxhooks.codegen.entry import TRACE_AGAIN, Values
 from fxhooks.codegen.exits import Stop
 from fxhooks.codegen.writer import Resumption
-from fxhooks.compat import compilers
+from fxhooks.compat import compilers, fx_internals
 from fxhooks.errors import TraceError
 from fxhooks.ir import guards, node_ids, nodes
 from fxhooks.ir.provenance import Attribute, GraphSource
@@ -167,7 +167,7 @@ class Growth:
     @compilers.constant_for_dynamo
     def add_general_graphs(self) -> None:
         """Trace for leaving in place of each graph that takes shortcuts, and fits the model now."""
-        gm = cast(EditableModule, self.graphs.first[0].graph.owning_module)
+        gm = cast(Any, fx_internals.codegen_of(self.graphs.first[0].graph)).owner()
         reason = "the module is being compiled"
         fitting = [each for each in self.graphs.whole if each.check.broken_fact(gm) is None]
         served = [each.check.arguments for each in fitting if not each.takes_shortcuts]
