@@ -60,9 +60,10 @@ class EntryCheck:
         for ambient in self.assumptions.ambient:
             if not ambient.holds():
                 return ambient.__str__()  # PyTorch 2.9's Dynamo has no str() of a named tuple
-        if is_dynamo_compiling():
-            return self.state.first_broken(gm) or self._ask_for_dynamo()
-        return self.state.first_broken(gm) or self.steady.first_broken(_NO_MODEL)
+        if (broken := self.state.first_broken(gm)) is not None:  # nor the truth of such a text
+            return broken
+        is_dynamo = is_dynamo_compiling()
+        return self._ask_for_dynamo() if is_dynamo else self.steady.first_broken(_NO_MODEL)
 
     def divert(self, gm: fx.GraphModule, values: Values) -> object:
         """Answer a call that fails the check, in a plain GraphModule, which has no other graph."""

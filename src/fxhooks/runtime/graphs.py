@@ -133,6 +133,7 @@ class GraphSet:
     def cause(self, gm: nn.Module, values: tuple[object, ...]) -> str:
         """What the first graph, or else the one that comes nearest, assumes in vain."""
         for each in self.first:
-            if (broken := each.check.broken_argument(values)) and not each.check.broken_fact(gm):
+            broken = each.check.broken_argument(values)
+            if broken is not None and each.check.broken_fact(gm) is None:
                 return broken
         return self.first[0].check.broken_fact(gm) or "nothing changes"

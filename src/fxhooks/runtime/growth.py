@@ -48,7 +48,8 @@ def _kind_of_leaf(value: object) -> Hashable:
 
 def continuation_for(gm: nn.Module, stopped: CompiledGraph, stop: Stop) -> CompiledGraph | None:
     for each in stopped.continuations.get(stop.point.position, ()):
-        if each.fits.matches(stop.outcome(), vars(gm)[MODEL]) and not each.check.broken_fact(gm):
+        fits = each.fits.matches(stop.outcome(), vars(gm)[MODEL])
+        if fits and each.check.broken_fact(gm) is None:
             return each
     return None
 
