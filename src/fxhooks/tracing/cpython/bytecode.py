@@ -174,7 +174,9 @@ class Scan:
         found: list[int] = []
         for index, step in enumerate(self.steps):
             if step.name == "FOR_ITER" and step.offset < offset < (step.target or 0):
-                while index > 0 and self.steps[index - 1].line >= step.line:
+                # In an inlined comprehension, the steps just before have its first line.
+                first = min(each.line for each in self.steps[max(index - 2, 0) : index + 1])
+                while index > 0 and self.steps[index - 1].line >= first:
                     index -= 1
                     found.append(index)
         return found
