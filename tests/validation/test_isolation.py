@@ -216,6 +216,14 @@ def test_validation_works_in_inference_mode(backward):
     assert not model[1].running_mean.any() and not model[1].running_mean.is_inference()
 
 
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_parameter_as_input_in_inference_mode_and_a_result_with_no_gradient(backward):
+    model, x = nn.Identity(), nn.Parameter(torch.ones(2))
+    model.forward = torch.argmax
+    with torch.inference_mode():
+        assert fxhooks.validate(model, model, x, backward=backward).ok
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_part_is_isolated_and_noted():
     model = nn.Sequential(torch.jit.script(nn.BatchNorm1d(4)))

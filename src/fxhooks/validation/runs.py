@@ -20,11 +20,11 @@ from fxhooks.hooks.node_hooks import graphs_of, register_node_hook, register_nod
 from fxhooks.hooks.observing import observe
 from fxhooks.ir import nodes
 from fxhooks.ir.provenance import provenance_or_blank
-from fxhooks.objects.nesting import Args, Kwargs, tensors_in
+from fxhooks.objects.nesting import Args, Keys, Kwargs, tensors_by_place, tensors_in
 from fxhooks.objects.patterns import find_module
 from fxhooks.runtime.fallbacks import FALLBACKS, Fallbacks
 from fxhooks.validation.isolation import MODULE_FIELDS, Inputs, SavedState, copy_inputs
-from fxhooks.validation.snapshots import EXACT, Snapshot, differences, places_in
+from fxhooks.validation.snapshots import EXACT, Snapshot, differences
 
 START, END = "start", "end"
 _BOOKKEEPING = MODULE_FIELDS - {"training"}
@@ -139,13 +139,14 @@ class Run:
         }
 
     def _prepare(self, side: nn.Module, watched: Collection[str] | None) -> None:
+        """Put in this run's hooks and modes. ``_undo`` takes each out again."""
         paths, lent, undo = self.pair.paths[side], self.pair.lent, self._undo
         # Fresh counters, so that the module's own still gives its warning when the user calls it.
         self.fallbacks: dict[str, Fallbacks] = {}
         for module in (each for each in paths if FALLBACKS in vars(each)):
             undo.callback(vars(module).update, {FALLBACKS: vars(module)[FALLBACKS]})
             self.fallbacks[paths[module]] = vars(module)[FALLBACKS] = Fallbacks()
-        # By its name, as a user would register it, so that the name is put to the test too.
+        # A lent hook goes by its name, as a user's would, so that the name is put to the test too.
         for hook in lent if side is self.pair.model else ():
             register = register_node_pre_hook if hook.before else register_node_hook
             undo.push(register(side, hook.site.name, hook.function, with_kwargs=hook.with_kwargs))
@@ -161,8 +162,10 @@ class Run:
 
     def _call(self, side: nn.Module, is_plain: bool) -> None:
         args, kwargs = copy_inputs(self.pair.inputs, self.pair.input_gradients)
-        tensors = _differentiable_tensors(named_inputs(args, kwargs))
-        leaves = {("", name): next(_graph_leaves([each])) for name, each in tensors.items()}
+        # Found before the call, which may change a tensor in place, or take it out of a container.
+        given = tensors_by_place(named_inputs(args, kwargs)) if self.pair.backward else {}
+        given = {keys: each for keys, each in given.items() if each.requires_grad}
+        leaves = {("", _name_at(keys)): next(_graph_leaves([each])) for keys, each in given.items()}
         try:
             output = side(*args, **kwargs)
             if is_plain:
@@ -182,12 +185,13 @@ class Run:
             self._undo.callback(setattr, leaf, "grad", leaf.grad)
             leaf.grad = None
         seeds = [_random_like(each, n) for n, each in enumerate(outputs) if each.requires_grad]
-        # Part of the graph may be older than this run, and be needed again.
-        torch.autograd.backward(roots, seeds, retain_graph=True)
+        if roots:  # part of the graph may be older than this run, and be needed again
+            torch.autograd.backward(roots, seeds, retain_graph=True)
         for (path, name), leaf in leaves.items():
             self._on_gradient((path, name, 0), leaf.grad)
 
     def _record(self, path: str, what: str, **by_kind: dict[str, object]) -> Event:
+        """Add an event. Each keyword is a kind of value, and holds the values by name."""
         self.counts[path, what] += 1
         values = {
             (kind, name): self._snapshot(value)
@@ -208,9 +212,10 @@ class Run:
         result = {"output": output}
         event = self._record(path, END, input=named_inputs(args, kwargs), output=result)
         # Tensor hooks, since a module's full backward hook forbids in-place operations.
-        for name, each in _differentiable_tensors(result).items() if self.pair.backward else ():
-            key = path, name, event.occurrence
-            self._undo.push(each.register_hook(partial(self._on_gradient, key)))
+        for keys, each in tensors_by_place(result).items() if self.pair.backward else ():
+            if each.requires_grad:
+                key = path, _name_at(keys), event.occurrence
+                self._undo.push(each.register_hook(partial(self._on_gradient, key)))
 
     def _on_value(self, name: str, _: object, args: Args, kwargs: Kwargs, output: object) -> None:
         # Only the result: a graph may spell the arguments in another way, as `view(*shape)`.
@@ -255,9 +260,9 @@ def named_inputs(args: Args, kwargs: Kwargs | None = None) -> Kwargs:
     return {f"args[{index}]": value for index, value in enumerate(args)} | (kwargs or {})
 
 
-def _differentiable_tensors(values: dict[str, object]) -> dict[str, Tensor]:
-    places = ((name + at, each) for name in values for at, each in places_in(values[name]).items())
-    return {at: each for at, each in places if isinstance(each, Tensor) and each.requires_grad}
+def _name_at(keys: Keys) -> str:
+    """The name of a value inside an input or an output, such as ``args[0]['mask']``."""
+    return str(keys[0]) + "".join(f"[{key!r}]" for key in keys[1:])
 
 
 def _random_like(tensor: Tensor, seed: int) -> Tensor:
