@@ -116,10 +116,17 @@ def test_the_values_of_a_dict(cls, is_leaf):
     assert_same(traced, model, data())
 
 
-def test_an_attribute_of_an_object():
-    def forward(self, x):
+@pytest.mark.parametrize("is_read_by_a_helper", [False, True])
+def test_an_attribute_of_an_object(is_read_by_a_helper):
+    def directly(self, x):
         out = self.make(x)
         return self.step(x) + out.hidden
+
+    def in_a_helper(self, x):
+        out = self.make(x)
+        return self.step(x) + (lambda given: given.hidden)(out)
+
+    forward = in_a_helper if is_read_by_a_helper else directly
 
     def make(self, x):
         return types.SimpleNamespace(hidden=x.sin())

@@ -28,6 +28,8 @@ from fxhooks.tracing.options import Args
 from fxhooks.tracing.plan import Replay
 from fxhooks.tracing.tree import Tree
 
+ModuleStack = dict[str, tuple[str, type]]  # as in a node's nn_module_stack
+
 _HALVES = ("__enter__", "__exit__")
 _WHOLE_DUNDERS = ("__init__", "__post_init__", "__call__")
 
@@ -38,7 +40,7 @@ class OpenCall:
 
     module: nn.Module
     path: str
-    stack: dict[str, tuple[str, type]]  # as in a node's nn_module_stack
+    stack: ModuleStack
     count: int = 0  # how often the module has been called before
     stack_trace: str = ""  # the model's lines that have led to this call
     line: Line | None = None  # the last of those

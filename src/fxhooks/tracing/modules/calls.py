@@ -22,7 +22,7 @@ from fxhooks.tracing.modules.brackets import Brackets
 from fxhooks.tracing.modules.own_hooks import OwnHooks
 from fxhooks.tracing.numbering import IN_CHECKPOINT
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
-from fxhooks.tracing.session import OpenCall, paused
+from fxhooks.tracing.session import ModuleStack, OpenCall, paused
 from fxhooks.tracing.values.recorder import RecorderClient
 
 _CHECKPOINT_OPTIONS = {"use_reentrant", "context_fn", "determinism_check", "debug", "early_stop"}
@@ -106,10 +106,10 @@ class Calls(RecorderClient):
             forward = partial(self._run_override, override, module)
         if dispatcher.function_mode_count() > self._function_modes:
             self.session.fail(Cause.SETTING, "it calls a module under a torch function mode")
-        kept = self.containers.kept_elsewhere([*args, *kwargs.values()])
+        kept = self.containers.kept_elsewhere(given := [*args, *kwargs.values()])
         result = self.builder.tracer.call_module(module, forward, args, kwargs)
         self.containers.absorb(kept, {})
-        self.containers.note_result(result)
+        self.containers.note_result(result, given)
         return self.recorder.identity.deliver(result)
 
     def _call_outsider(self, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
@@ -130,14 +130,18 @@ class Calls(RecorderClient):
         self.session.call.overriding, self.session.call.body = module, codes_of(override)
         return self.session.run(TRACING, override, module, *args, **kwargs)
 
-    def _next_call(self, path: str, module: nn.Module) -> OpenCall:
+    def _count_a_call(self, path: str, module: nn.Module) -> tuple[ModuleStack, int]:
+        """The ``nn_module_stack`` inside a new call, and how many calls came before it."""
         count = self._counts.get(path, 0)
         self.journal.set(self._counts, path, count + 1)
-        caller = self.session.call
-        stack = {**caller.stack, f"{path}@{count}" if count else path: (path, type(module))}
-        lines = self.session.lines.running()
+        key = f"{path}@{count}" if count else path
+        return {**self.session.call.stack, key: (path, type(module))}, count
+
+    def _next_call(self, path: str, module: nn.Module) -> OpenCall:
+        caller, lines = self.session.call, self.session.lines.running()
         line = next((each for each in lines if each.text), caller.line)
-        return OpenCall(module, path, stack, count, stack_trace(caller.stack_trace, lines), line)
+        callers = stack_trace(caller.stack_trace, lines)
+        return OpenCall(module, path, *self._count_a_call(path, module), callers, line)
 
     def leaf(self, module: nn.Module, path: str, args: Args, kwargs: Kwargs, reason: str) -> object:
         if not path:
@@ -147,7 +151,7 @@ class Calls(RecorderClient):
         unseen = self.log.ask(lambda: effects.layers_of(module) is None)
         # The caller still runs, but the node is marked as the leaf's own.
         caller = self.session.call
-        stack, caller.stack = caller.stack, self._next_call(path, module).stack
+        stack, caller.stack = caller.stack, self._count_a_call(path, module)[0]
         try:
             return self.recorder.record("call_module", path, args, kwargs, unseen=unseen)
         finally:

@@ -34,6 +34,7 @@ class Containers(Part):
         super().__init__(operands.session)
         self.operands, self.builder, self.decisions = operands, operands.builder, operands.decisions
         self._exposed: dict[int, object] = {}  # by id, those that a hook or a leaf has seen
+        self._returned: set[int] = set()  # the ids of those that a module has made for its result
 
     def is_structure(self, value: object) -> bool:
         """Whether this is a container or object that the traced code made."""
@@ -170,11 +171,13 @@ class Containers(Part):
             self.operands.lower(each, True, [])  # that code must find it up to date
         return list(found.values())
 
-    def note_result(self, result: object) -> None:
+    def note_result(self, result: object, given: list[object]) -> None:
         """Remember where a module's result was made, since a loop may hold it with no variable."""
-        for frame in frames.of_the_model() if self.is_structure(result) else ():
+        found = list(self.mutable_in([result]))
+        for frame in frames.of_the_model() if found else ():
             step = bytecode.scan(frame.f_code).step_at(frame.f_lasti)
-            self.session.call.results[id(step)] = list(self.mutable_in([result]))
+            self.session.call.results[id(step)] = found
+        self._returned |= {*map(id, found)} - {*map(id, self.mutable_in(given if found else ()))}
 
     def _still_to_read(self, frame: types.FrameType) -> Iterator[object]:
         """The exposed containers that a function's variables and loops lead to."""
@@ -185,11 +188,14 @@ class Containers(Part):
             roots.append(value := variables.get(str(name)))
             if attribute and self.is_structure(value):
                 roots.append(structures.attributes_of(value).get(str(attribute)))
-                # An object, such as a cache, is large. It only counts if a tensor is read from it.
+                # An object that is handed from call to call, as a cache is, may be large. So it
+                # only counts while a tensor is still to be read from it.
                 if type(roots[-1]) is Value and id(value) in self._exposed:
                     yield value
-        reached = (visit.value for visit in nesting.walk(roots, self._seen_through))
-        yield from (v for v in reached if isinstance(v, list | dict) and id(v) in self._exposed)
+        for each in (visit.value for visit in nesting.walk(roots, self._seen_through)):
+            counts = id(each) in self._returned or isinstance(each, list | dict)
+            if counts and id(each) in self._exposed:
+                yield each
 
     def _seen_through(self, value: object) -> dict[object, object] | None:
         """What a plain container or an iterator holds. An exposed one is absorbed as a whole."""
