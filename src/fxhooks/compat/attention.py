@@ -1,8 +1,9 @@
-"""What the parts of attention must know of PyTorch's own attention code."""
+"""The private parts of PyTorch's attention: its fast path, its masks and its kernels' order."""
 
 import sys
 import types
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,3 +49,11 @@ def _variables_in(cls: type[nn.Module]) -> Mapping[str, Any]:
 def materialized(mask: Any, like: Tensor) -> Tensor | None:
     """A mask with contents. Those of ``torch.nn.attention.bias`` have none until they are asked."""
     return mask._materialize(like.device) if hasattr(mask, "_materialize") else mask
+
+
+def save_priority() -> Callable[[], None]:
+    """A function that restores the present order in which attention kernels are tried.
+
+    On exit, ``sdpa_kernel(set_priority=True)`` only puts that order back in part.
+    """
+    return partial(torch._C._set_sdp_priority_order, torch._C._get_sdp_priority_order())

@@ -3,6 +3,7 @@
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -44,6 +45,11 @@ def inside_derivative() -> bool:
     """Whether a function transform that differentiates, such as ``grad`` or ``jvp``, is running."""
     kinds = (_functorch.TransformType.Grad, _functorch.TransformType.Jvp)
     return any(each.key() in kinds for each in _functorch.get_interpreter_stack() or ())
+
+
+def uncounted_write(tensor: torch.Tensor) -> AbstractContextManager[None]:
+    """Hide a write from autograd's version counter. It must leave the elements as they were."""
+    return torch.autograd._unsafe_preserve_version_counter(tensor)
 
 
 def has_always_call_hooks(modules: Iterable[nn.Module]) -> bool:

@@ -13,6 +13,7 @@ from fxhooks.errors import HookError
 from fxhooks.ir import guards, modes
 from fxhooks.objects import stand_ins, structures
 from fxhooks.objects.nesting import Args, Kwargs
+from fxhooks.objects.selection import join
 
 # Keys of Node.meta
 PLUMBING = "fxhooks_plumbing"  # the node serves a shim or a guard; the model never wrote it
@@ -29,7 +30,7 @@ LINES = "fxhooks_lines"  # the frames of its place that are not PyTorch's, if so
 HANDLERS = "fxhooks_handlers"  # the `except` clauses round it: see tracing/values/handlers.py
 SOURCE = "fxhooks_source"  # the file and the number of the model's line
 
-# FX has no node for the root. This attribute is a method of it, which leads to it.
+# A method that every module has, through which a graph reaches a module: see `add_module_value`
 ROOT_METHOD = "extra_repr"
 
 _PLUMBING_TARGETS = (
@@ -183,6 +184,29 @@ def add_plumbing(graph: fx.Graph, target: Any, *args: Any) -> fx.Node:
     )
     node.meta[PLUMBING] = True
     return node
+
+
+def add_module_value(add: Callable[..., fx.Node], path: str) -> fx.Node:
+    """Add the nodes that give a module itself, as for ``self.count = n`` or ``f(self.block)``.
+
+    They read ``block.extra_repr.__self__``. A plain ``get_attr`` cannot name the root, and would
+    let ``GraphModule(traced, graph)`` adopt the model's own block, which a pass might then edit.
+    ``effects.module_in`` gives the path back.
+
+    Args:
+        add: adds a node for ``(target, *args)``, as ``add_plumbing`` does.
+    """
+    return add(getattr, add(join(path, ROOT_METHOD)), "__self__")
+
+
+def leads_to_root(node: fx.Node) -> bool:
+    """Whether this is the ``get_attr`` node whose users give the root as a value."""
+    return node.op == "get_attr" and node.target == ROOT_METHOD
+
+
+def root_value(gm: fx.GraphModule) -> Any:
+    """The root that ``gm``'s graph gets as a value. After a pass, that is the pass's input."""
+    return getattr(getattr(gm, ROOT_METHOD), "__self__", gm)
 
 
 def copy_graph(graph: fx.Graph) -> fx.Graph:

@@ -59,17 +59,20 @@ def class_forward(module: nn.Module) -> Any:
     return type(module).forward
 
 
-def forward_of(module: nn.Module) -> OwnForward | None:
+def own_forward_of(module: nn.Module) -> OwnForward | None:
     """The module's ``OwnForward``, also where a wrapper such as accelerate's now hides it."""
     found = getattr(vars(module).get(REPLICATE), "__self__", None)
     return found if isinstance(found, OwnForward) else None
+
+
+forward_of = own_forward_of
 
 
 def rebound(duplicate: nn.Module) -> nn.Module:
     """Point a shallow copy's ``forward`` and call at the copy, in place of the original module."""
     state = vars(duplicate)
     state.pop(nn_internals.CALL_IMPL, None)
-    old = forward_of(duplicate)
+    old = own_forward_of(duplicate)
     if old is not None and state.get("forward") is old:
         new = copy.copy(cast(OwnForward, old))
         new.module = duplicate
@@ -86,14 +89,16 @@ def without_own_forwards(root: nn.Module) -> nn.Module:
             table = nn_internals.child_table(module)
             children = {name: plain(each) for name, each in table.items() if each is not None}
             copies[module] = module
-            if forward_of(module) or any(each is not table[key] for key, each in children.items()):
+            if own_forward_of(module) or any(
+                each is not table[key] for key, each in children.items()
+            ):
                 copies[module] = result = shallow_copy(module)
                 nn_internals.child_table(result).update(children)
-                if (own := forward_of(result)) is not None and own.module is result:
+                if (own := own_forward_of(result)) is not None and own.module is result:
                     own.uninstall()
         return copies[module]
 
-    return plain(root) if forward_of(root) else root
+    return plain(root) if own_forward_of(root) else root
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:

@@ -306,7 +306,7 @@ def describe(
             return Equal(value)
         if isinstance(value, torch.Tensor):
             return TENSOR
-        if isinstance(value, nn.Module) and (path_of(value) is not None or not is_bare(value)):
+        if isinstance(value, nn.Module) and (path_of(value) is not None or not is_empty(value)):
             return ModuleAt(path_of(value))
         if isinstance(value, CODE) or is_operator(value):
             return Identical(value)
@@ -350,10 +350,13 @@ def _is_registry(table: dict[object, object]) -> bool:
     return bool(table) and (is_by_object or not holds_settings)
 
 
-def is_bare(module: nn.Module) -> bool:
+def is_empty(module: nn.Module) -> bool:
     """Whether a module has no weights, children or hooks: outside a model, it is a plain object."""
     members = (each for table in MEMBER_TABLES for each in getattr(module, table).values())
     return all(each is None for each in members) and not has_hooks(module)
+
+
+is_bare = is_empty
 
 
 def find_module(root: nn.Module, path: str) -> Any:

@@ -231,12 +231,15 @@ def enum_member(module: str, cls: str, name: str) -> object:
     return operator.attrgetter(f"{cls}.{name}")(sys.modules[module])
 
 
-def forward_of(call: Any, reachable: object) -> object:
+def run_entered(call: Any, reachable: object) -> object:
     """Run whole a module that has been entered, on what its pre-hooks have left.
 
     ``reachable`` only shows the graph which containers this may change.
     """
     return call.module.forward(*call.args, **call.kwargs)
+
+
+forward_of = run_entered
 
 
 def attributes_of(value: Any) -> dict[str, Any]:

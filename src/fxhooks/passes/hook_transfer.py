@@ -16,7 +16,7 @@ from fxhooks.passes.correspondence import Correspondence
 from fxhooks.passes.module_values import WholeModule
 from fxhooks.passes.shim_restoration import Restoration
 from fxhooks.passes.stripping import runs_foreign_root_hooks
-from fxhooks.passes.transformed import is_bare
+from fxhooks.passes.transformed import is_container
 from fxhooks.runtime.module import TracedModule
 
 Located = list[tuple[Site, fx.Node]]
@@ -41,7 +41,7 @@ class HookTransfer:
         self._entered = set(map(nodes.entered_path, nodes.call_starts(restoration.graph)))
         # What the result calls or hands on, but for containers that it only assigns to
         named = {p: find_module(match.root, p) for p in nodes.whole_modules(restoration.graph) if p}
-        self._run = {path: module for path, module in named.items() if not is_bare(module)}
+        self._run = {path: module for path, module in named.items() if not is_container(module)}
         self._whole = self._run.keys() & self._was_whole
         calls = match.reference.find_nodes(op="call_module")
         self._was_leaf = {call.target for call in calls}

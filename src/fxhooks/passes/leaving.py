@@ -29,7 +29,7 @@ from fxhooks.ir import guards, nodes
 from fxhooks.ir.call_tree import CallTree
 from fxhooks.ir.provenance import provenance_or_blank
 from fxhooks.objects import patterns, structures
-from fxhooks.objects.copies import forward_of
+from fxhooks.objects.copies import own_forward_of
 from fxhooks.objects.selection import join
 from fxhooks.runtime.api import graph_for_leaving
 from fxhooks.runtime.module import TracedModule
@@ -53,7 +53,7 @@ def general_graph(gm: TracedModule, verb: str, opens_hooked: bool = False) -> fx
         GuardError: no graph fits, and none can be traced.
     """
     model, graph = gm.viewed_model(), own_graph(gm)
-    if forward_of(model) is not None and not fits(graph, gm):
+    if own_forward_of(model) is not None and not fits(graph, gm):
         raise HookError(
             f"Cannot {verb} {type(gm).__name__}: its model has node hooks of its own, which no "
             "graph fires. Remove them, and register them on the traced module."

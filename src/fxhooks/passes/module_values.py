@@ -5,6 +5,7 @@ and delete the children of any module that they can reach, so it gets modules of
 """
 
 from collections.abc import Collection
+from functools import partial
 
 from torch import fx, nn
 
@@ -61,8 +62,7 @@ def give_own_modules(graph: fx.Graph, model: nn.Module) -> dict[str, nn.Module]:
         if node.target in of_root:
             # A pass makes a new root, while the writes still go to the old one. So must the reads.
             with graph.inserting_before(node):
-                method = graph.create_node("get_attr", nodes.ROOT_METHOD)
-                root = graph.call_function(getattr, (method, "__self__"))
+                root = nodes.add_module_value(partial(nodes.add_plumbing, graph), "")
             shim_edits.replace_node(node, "call_function", getattr, (root, node.target))
         elif (inside := moved(node.target)) and name != "training":
             # A function may assign to its module's attributes, so the graph reads them there too.
@@ -83,7 +83,7 @@ def give_own_modules(graph: fx.Graph, model: nn.Module) -> dict[str, nn.Module]:
 
 def root_state(graph: fx.Graph) -> set[str]:
     """The names of the root's attributes that the graph reads or writes through the root itself."""
-    methods = graph.find_nodes(op="get_attr", target=nodes.ROOT_METHOD)
+    methods = filter(nodes.leads_to_root, graph.nodes)
     return {str(user.args[1]) for each in methods for root in each.users for user in root.users}
 
 

@@ -87,7 +87,7 @@ def plain_module(
     members = {path: copy_member(path, each) for path, each in named.items()} | constants
     result = PlainModule(nn.Module(), fx.Graph(), name)
     shared = {path for path, each in members.items() if isinstance(each, nn.Module)}
-    shared -= {path for path, each in own.items() if transformed.is_bare(each)}
+    shared -= {path for path, each in own.items() if transformed.is_container(each)}
     for path in sorted(members, key=lambda each: each.count(".")):
         if shared.isdisjoint(nodes.prefixes([path]) - {path}):
             _add_member(result, path, members[path], model)
@@ -162,7 +162,8 @@ def _members(
     """The value at each path that the graph names, except for the constants."""
     state = module_values.root_state(graph)
     found: Members = {name: getattr(model, name) for name in state if hasattr(model, name)}
-    for path in (node.target for node in graph.nodes if node.op in ("get_attr", "call_module")):
+    for node in (each for each in graph.nodes if each.op in ("get_attr", "call_module")):
+        path = node.target
         first, (owner, _, name) = path.partition(".")[0], path.rpartition(".")
         key = first if isinstance(own.get(first), module_values.WholeModule) else path
         if key in own:
@@ -172,7 +173,7 @@ def _members(
                 f"Stripping would freeze the parametrization of {path!r}. Remove it first, or "
                 f"trace with leaf_modules={owner!r}."
             )
-        elif path not in constants and path != nodes.ROOT_METHOD:  # the new root has that method
+        elif path not in constants and not nodes.leads_to_root(node):  # any root has that
             # The graph may be about to write it for the first time.
             found[path] = getattr(nodes.fetch(model, owner), name, None)
     return found

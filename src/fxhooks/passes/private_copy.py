@@ -24,7 +24,7 @@ from fxhooks.objects.selection import join
 from fxhooks.objects.state import walk
 from fxhooks.passes import leaving, origins, plain_code, stripping
 from fxhooks.passes.plain_module import plain_module
-from fxhooks.passes.transformed import is_bare
+from fxhooks.passes.transformed import is_container
 from fxhooks.runtime.module import TracedModule
 
 _DEPTH = 4  # how far into a module's attributes to look for the results of earlier calls
@@ -54,7 +54,7 @@ def choose_leaves(graph: fx.Graph, model: nn.Module, edited: Collection[str]) ->
             continue
         module = model.get_submodule(path)
         branches = path in branching and not list(module.parameters())
-        if (branches or _computes_weights(module)) and not is_bare(module):
+        if (branches or _computes_weights(module)) and not is_container(module):
             whole[path] = shim_edits.make_leaf(span) and whole.get(path, True)
             if whole[path]:
                 habit = "branches on its mode" if branches else "computes a weight at each call"
@@ -83,7 +83,7 @@ def _open_traced(call: fx.Node, child: TracedModule) -> Provenance | None:
         return list(bound.arguments.values())
 
     has_own_work = child.graph_set().hooks or stripping.runs_foreign_root_hooks(child)
-    if has_own_work or inner.find_nodes(op="get_attr", target=nodes.ROOT_METHOD):
+    if has_own_work or any(map(nodes.leads_to_root, inner.nodes)):
         return None
     examples = fx.map_arg(arguments(), lambda _: torch.empty(0))
     for node, value in zip(inner.find_nodes(op="placeholder"), examples, strict=True):

@@ -26,7 +26,7 @@ from fxhooks.objects import structures
 from fxhooks.objects.files import replacing
 from fxhooks.objects.patterns import find_module
 from fxhooks.passes.module_values import WholeModule
-from fxhooks.passes.transformed import is_bare
+from fxhooks.passes.transformed import is_container
 
 _STORAGES = (OrderedDict, dict, list, tuple, types.SimpleNamespace, object)
 # The regions whose context managers are decorators too
@@ -127,7 +127,7 @@ def _stock_children(module: Any) -> dict[str, Any]:
     """A module's children, with a bare ``nn.Module`` in the place of each of our containers."""
     children = dict(nn_internals.child_table(module))
     for name, child in children.items():
-        if is_bare(child) or isinstance(child, WholeModule):
+        if is_container(child) or isinstance(child, WholeModule):
             children[name] = stock = nn.Module()
             vars(stock).update(vars(child) | {nn_internals.CHILDREN: _stock_children(child)})
     return children

@@ -40,7 +40,7 @@ class Container(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # No graph calls the `forward` of a block that it has dissolved.
-        is_fixed = name in self.fixed_names or (name == "forward" and is_bare(self))
+        is_fixed = name in self.fixed_names or (name == "forward" and is_container(self))
         if is_fixed and not is_same_constant(getattr(self, name, MISSING), value):
             raise GuardError(
                 f"Setting `{name}` would have no effect, since the graph was made for its old "
@@ -74,7 +74,7 @@ class ItemContainer(Container):
         return len(self.item_names)
 
 
-def is_bare(module: nn.Module) -> bool:
+def is_container(module: nn.Module) -> bool:
     """Whether a module only holds others, and has no ``forward``."""
     return type(module) in (nn.Module, Container, ItemContainer)
 
@@ -107,7 +107,7 @@ def imitate(
         The paths of the containers.
     """
     modules = dict(root.named_modules())
-    bare = [path for path, module in modules.items() if is_bare(module)]
+    bare = [path for path, module in modules.items() if is_container(module)]
     own = [path for path in bare if shared.isdisjoint(nodes.prefixes([path]))]
     for path in ("", *own):
         module, original = modules[path], find_module(model, path)
@@ -128,7 +128,7 @@ def _imitate_module(module: nn.Module, original: Any, is_wanted: Callable[[objec
     earlier = original if isinstance(original, Container) else Container
     has_items = isinstance(original, nn.Sequential | nn.ModuleList | nn.ModuleDict)
     names = tuple(child_table(original)) if has_items else earlier.item_names
-    if is_bare(module):
+    if is_container(module):
         module.__class__ = ItemContainer if names else Container
     vars(module).update(item_names=names, fixed_names=earlier.fixed_names)
     for name, value in vars(original).items():
@@ -176,7 +176,7 @@ class Transformed(Container):
             vars(self)[name] = copy.copy(getattr(gm, name))
         take_over_state(self, gm)
         # If the graph writes to the root's attributes, they are on the root that the pass got.
-        first_root = getattr(gm.extra_repr, "__self__", gm)
+        first_root = nodes.root_value(gm)
         _take_over_values(self, first_root)
         for name, value in nn_internals.buffer_table(first_root).items():
             if not hasattr(self, name):
@@ -189,7 +189,7 @@ class Transformed(Container):
         super().train(mode)
         exempt = self.exempt[mode] if self.exempt else frozenset()
         for path, module in self.named_modules() if exempt else ():
-            if path in exempt and is_bare(module):
+            if path in exempt and is_container(module):
                 module.training = not mode
             elif path in exempt:  # with what the pass has put into the layer
                 module.train(not mode)
