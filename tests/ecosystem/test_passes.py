@@ -70,7 +70,7 @@ def test_transformed_graph_still_ends_open_calls():
     result = copy.deepcopy(transform(fxhooks.symbolic_trace(model)))
     result.blocks.register_forward_hook(lambda *_: seen.append(1), always_call=True)
     result.blocks[1].fc.register_forward_hook(lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError, match="division by zero"):
         result(data())
     assert seen == [1]
 

@@ -276,7 +276,7 @@ def test_modules_inside_a_leaf():
     assert not any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
     with pytest.warns(fxhooks.UnreachableHookWarning, match="left out"):
         assert list(extractor(x * 0)) == ["1"]
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
         extractor(data(3, 5))
     assert not layers[0]._forward_hooks
 

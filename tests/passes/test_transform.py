@@ -515,7 +515,7 @@ def test_extractor_and_guards():
     extractor = fxhooks.create_feature_extractor(model, ["0", "2.fc"], example_args=data())
     result = fxhooks.transform(extractor, fx.symbolic_trace)
     assert_same(result, extractor, data())
-    with pytest.raises(fxhooks.GuardError):
+    with pytest.raises(fxhooks.GuardError, match="only covers inputs for which"):
         result(data(4))
 
 
@@ -751,7 +751,7 @@ def test_export_with_keywords_in_another_order():
     )
     assert_same(result, model, **given)
     assert_same(result, model, a, b, c=c)
-    with pytest.raises(TypeError):
+    with pytest.raises(TypeError, match="takes 3 positional arguments"):
         result(a, b, c)
 
 

@@ -304,12 +304,12 @@ def test_calls_that_fail_leave_no_hook_and_no_tensor(model):
         output = model(x)
         outputs.append(weakref.ref(output))
         if len(outputs) % 2:
-            raise ZeroDivisionError
+            raise ZeroDivisionError("on purpose")
         return output.sum()
 
     run = fxhooks.capture(model, "**", fn=loss, grads=True)
     for _ in range(10):
-        with pytest.raises(ZeroDivisionError):
+        with pytest.raises(ZeroDivisionError, match="on purpose"):
             run(torch.ones(4))
         run(torch.ones(4))
     gc.collect()

@@ -112,7 +112,7 @@ def test_the_other_methods_equal_torchdistills(reference):
         manager.add_hook(model, "heads.0", accumulates=True, stacks_accumulated=True)
         model(x)
         from_device = manager.pop_io_dict_from_device(torch.device("cpu"))
-        with pytest.raises(KeyError):
+        with pytest.raises(KeyError, match="cpu"):
             manager.pop_io_dict_from_device(torch.device("cpu"))
         model(x)
         manager.change_target_device("cpu")
@@ -188,11 +188,14 @@ def test_it_records_on_a_feature_extractor():
 
 def test_leaving_the_context_removes_hooks_and_frees_values_after_an_error():
     model = Net()
-    with pytest.raises(ZeroDivisionError), fxhooks.ForwardHookManager("cpu") as manager:
+    with (
+        pytest.raises(ZeroDivisionError, match="on purpose"),
+        fxhooks.ForwardHookManager("cpu") as manager,
+    ):
         manager.add_hook(model, "")
         output = weakref.ref(model(torch.ones(3, 4)))
         assert manager.io_dict[""]["output"]["cpu"] is output()
-        raise ZeroDivisionError
+        raise ZeroDivisionError("on purpose")
     gc.collect()
     assert output() is None and not has_hooks(model)
 

@@ -307,7 +307,7 @@ def test_an_open_mode_stays_open_and_is_closed():
     assert_same(traced, model, x)
     assert [each.requires_grad for each in traced(x)] == [False, True] and torch.is_grad_enabled()
     model.fc.register_forward_hook(lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError) as caught:
+    with pytest.raises(ZeroDivisionError, match="division by zero") as caught:
         traced(x)
     assert torch.is_grad_enabled() and caught.value.__context__ is None
 
@@ -335,7 +335,7 @@ def test_with_one_graph_a_guard_raises_and_open_calls_end():
     model, ended = nn.Sequential(Forked()), []
     traced = fxhooks.symbolic_trace(model, example_args=data(), max_graphs=1)
     model[0].register_forward_hook(lambda *_: ended.append(1), always_call=True)
-    with pytest.raises(fxhooks.GuardError):
+    with pytest.raises(fxhooks.GuardError, match="only covers inputs for which"):
         traced(data(5, 4))
     assert ended == [1]
 

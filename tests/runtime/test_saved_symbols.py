@@ -100,7 +100,7 @@ def test_assumptions_are_still_checked(change):
 @pytest.mark.parametrize("name", ["guarded", "stripped"])
 def test_guards_still_stop_other_inputs(name):
     module, _, _ = load(name)
-    with pytest.raises(fxhooks.GuardError):
+    with pytest.raises(fxhooks.GuardError, match="only covers inputs for which"):
         module(torch.ones(3, 5))
 
 
@@ -117,7 +117,7 @@ def test_graph_with_keyword_only_parameters():
     (graph, children), eager, x = load("keyword_graph")
     module = fx.GraphModule(children, graph)
     assert_equal(module(x, gain=2.0), eager(x))
-    with pytest.raises(TypeError):
+    with pytest.raises(TypeError, match="takes 2 positional arguments"):
         module(x, 2.0)
 
 

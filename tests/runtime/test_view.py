@@ -129,7 +129,12 @@ def test_every_saved_format_still_loads(path):
     assert log == ["fired"]
     assert_equal(saved["extractor"](saved["input"]), saved["features"])
     # Format 1 cannot trace on to the model's own assertion.
-    with pytest.raises(fxhooks.GuardError if path.stem == "format1" else AssertionError):
+    error, text = (
+        (fxhooks.GuardError, "only covers inputs for which")
+        if path.stem == "format1"
+        else (AssertionError, "^(\\n|$)")
+    )
+    with pytest.raises(error, match=text):
         traced(saved["input"][None])
 
 

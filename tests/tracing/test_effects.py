@@ -180,7 +180,7 @@ def test_modes_are_restored_when_the_body_raises():
             return self.block(x)
 
     traced = fxhooks.symbolic_trace(module(forward, block=Block()))
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
         traced(data(3, 5))
     assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
 

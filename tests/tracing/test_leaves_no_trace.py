@@ -32,7 +32,7 @@ def _stop(error):
     def forward(self, x):
         with torch.no_grad(), torch.autocast("cpu"):
             if error:
-                raise error
+                raise error("stop here")
         return x
 
     return forward
@@ -71,7 +71,7 @@ def test_nothing_changes(error, with_examples):
     weights, world = copy.deepcopy(model.state_dict()), _world()
 
     expected = {None: None, ValueError: fxhooks.TraceError}.get(error, error)
-    with pytest.raises(expected) if error else contextlib.nullcontext():
+    with pytest.raises(expected, match="stop here") if error else contextlib.nullcontext():
         fxhooks.symbolic_trace(model, example_args=x if with_examples else None)
 
     assert _world() == world
