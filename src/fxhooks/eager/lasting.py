@@ -29,7 +29,7 @@ from fxhooks.eager.targets import targets_of
 from fxhooks.errors import HookError
 from fxhooks.ir import nodes
 from fxhooks.ir.unseen import can_be_called
-from fxhooks.objects.copies import OwnForward, forward_of, rebound
+from fxhooks.objects.copies import OwnForward, own_forward_of, rebound
 
 _lock = threading.RLock()
 
@@ -114,7 +114,7 @@ class Trigger(OwnForward):
             if self.paths.get(hooks) not in hooks.targets:
                 self.paths.pop(hooks, None)
                 hooks.triggers.discard(self)
-            if not self.paths and forward_of(self.module) is self:
+            if not self.paths and own_forward_of(self.module) is self:
                 self.uninstall()
 
     def _enter(self, scope: Scope, forward: Call, /, *args: object, **kwargs: object) -> object:
@@ -164,7 +164,7 @@ def add(root: nn.Module, added: Iterable[Hook]) -> None:
             hooks = LastingHooks()
         hooks._set((*hooks.hooks, *added))
         for path, module in _holders(root, hooks).items():
-            trigger: Any = forward_of(module) or Trigger(module).install()
+            trigger: Any = own_forward_of(module) or Trigger(module).install()
             trigger.paths.setdefault(hooks, path)
             hooks.triggers.add(trigger)
 
@@ -185,5 +185,5 @@ def _holders(root: nn.Module, hooks: LastingHooks) -> dict[str, nn.Module]:
 
 
 def _paths(module: nn.Module) -> dict[LastingHooks, str]:
-    trigger = forward_of(module)
+    trigger = own_forward_of(module)
     return trigger.paths if isinstance(trigger, Trigger) else {}
