@@ -28,8 +28,7 @@ from fxhooks.ir.traced_graph import TracedGraph
 from fxhooks.ir.unseen import is_hook_point
 from fxhooks.objects import nesting
 from fxhooks.objects.nesting import Args, Kwargs
-from fxhooks.tracing.modules.checkpoints import IN_CHECKPOINT
-from fxhooks.tracing.numbering import number_last
+from fxhooks.tracing.numbering import IN_CHECKPOINT, number_last
 from fxhooks.tracing.tracer import HookTracer
 
 

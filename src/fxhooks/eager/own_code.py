@@ -49,8 +49,8 @@ from fxhooks.objects.copies import class_forward
 from fxhooks.objects.nesting import Args, Kwargs
 from fxhooks.objects.selection import glob, join
 from fxhooks.tracing.cpython.frames import Origin, origin_of
+from fxhooks.tracing.lines import is_in_address
 from fxhooks.tracing.modules.calls import codes_of
-from fxhooks.tracing.values.builder import is_in_address
 
 
 @dataclasses.dataclass
