@@ -21,7 +21,7 @@ from fxhooks import shims
 from fxhooks.ir import guards
 from fxhooks.objects import layouts
 from fxhooks.objects.layouts import LIVE
-from fxhooks.objects.structures import forward_of
+from fxhooks.objects.structures import run_entered
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
 from fxhooks.tracing.values.handlers import follow_handlers
 from fxhooks.tracing.values.knowledge import Knowledge
@@ -57,7 +57,7 @@ class Brackets(RecorderClient):
         if (entered := self._pass_shim(call)) is not None:
             self.ledger.note_leaf(path, "a pre-hook changes a constant that it is given")
             given, inner = (entered, [*args, *kwargs.values()]), []
-            output = self.recorder.call_whole(forward_of, "forward", given, {})
+            output = self.recorder.call_whole(run_entered, "forward", given, {})
         else:
             read = partial(helper, operator.getitem, call)
             args = tuple(containers.rebind(v, partial(read, key)) for key, v in enumerate(args))

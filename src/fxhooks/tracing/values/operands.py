@@ -283,8 +283,7 @@ class Operands(Part):
 
     def module(self, path: str) -> fx.Node:
         """A module as a value. FX has no node for the root, and passes adopt what a node names."""
-        method = self.builder.helper(join(path, nodes.ROOT_METHOD))
-        return self.builder.helper(getattr, method, "__self__")
+        return nodes.add_module_value(self.builder.helper, path)
 
     def attribute(self, path: str, name: str) -> fx.Node:
         if not path and name in (*fx_internals.GRAPH_MODULE_STATE, "graph", "code", "forward"):
