@@ -10,7 +10,6 @@ from fxhooks.assumptions.check import FactCheck
 from fxhooks.assumptions.facts import Assumptions, describe_argument
 from fxhooks.codegen import retracing
 from fxhooks.compat import compilers
-from fxhooks.compat.dynamo_guards import compile_again_unless
 from fxhooks.errors import GuardError
 from fxhooks.objects import patterns
 
@@ -86,7 +85,7 @@ def _check_and_guard(steady: "weakref.ref[FactCheck]") -> str | None:
         return check.first_broken(_NO_MODEL) if (check := steady()) else "its graph still exists"
 
     answer = ask()
-    compile_again_unless(lambda: ask() == answer)
+    compilers.compile_again_unless(lambda: ask() == answer)
     return answer
 
 

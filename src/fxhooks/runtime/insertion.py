@@ -13,18 +13,17 @@ _FOR_HOOK = "fxhooks_for_hook"  # in Node.meta: this node goes when its hook goe
 
 
 def put_after(node: fx.Node, hook: Callable[..., object], with_kwargs: bool = False) -> fx.Node:
-    graph, target = node.graph, NodeHook(hook, node, with_kwargs)
-    last = [node, *_hooks_after(node)][-1]
+    """Add ``hook(args, output)`` after the node's other hooks, and give its users the result."""
+    graph, last = node.graph, [node, *_hooks_after(node)][-1]
     users = [each for each in last.users if _FOR_HOOK not in each.meta]
     position = last
     while position.next.op == "placeholder":
         position = position.next
     args, kwargs = _arguments_of(node, with_kwargs)
     with graph.inserting_after(position):
-        new = graph.call_function(target, (args, last), {"kwargs": kwargs} if kwargs else {})
+        new = _add(NodeHook(hook, node, with_kwargs), (args, last), kwargs)
     for user in users:
         user.replace_input_with(last, new)
-    _keep(new)
     return new
 
 
@@ -36,56 +35,55 @@ def _hooks_after(node: fx.Node) -> list[fx.Node]:
     return []
 
 
-def _arguments_of(node: Any, with_kwargs: bool) -> tuple[Any, dict[str, Any]]:
+def _arguments_of(node: fx.Node, with_kwargs: bool) -> tuple[Any, dict[str, Any]]:
     """What a hook is shown as the node's arguments: for a module's end, the module's."""
-    if node.op == "placeholder":
-        return (), {}
+    args, kwargs = ((), {}) if node.op == "placeholder" else nodes.given_to(node)
+    kwargs = kwargs if with_kwargs else {}
     if not nodes.finishes_call(node):
-        return node.args, node.kwargs if with_kwargs else {}
-    call, graph = nodes.start_of(node), node.graph
-    given, keywords = nodes.given_to(call)
-
-    def read(key: int | str) -> fx.Node:
-        item = graph.call_function(operator.getitem, (call, key))
-        item.meta.update({_FOR_HOOK: True, nodes.PLUMBING: True})
-        return item
-
-    with graph.inserting_before(call.next):
-        args = tuple(map(read, range(len(given))))
-        return args, {key: read(key) for key in keywords if with_kwargs}
+        return args, kwargs
+    call = nodes.start_of(node)
+    with node.graph.inserting_before(call.next):  # as the module's pre-hooks have left them
+        return tuple(_item(call, i) for i in range(len(args))), {k: _item(call, k) for k in kwargs}
 
 
 def put_before(node: Any, hook: Callable[..., object], with_kwargs: bool = False) -> fx.Node:
-    graph, target = node.graph, NodeHook(hook, node, with_kwargs)
-    receiver = nodes.start_of(node) if nodes.finishes_call(node) else node
-    given, keywords = nodes.given_to(node)
+    """Add ``hook(args)`` before the node, which then takes the items of the hook's result."""
+    receiver, (given, keywords) = nodes.start_of(node), nodes.given_to(node)
     shown = keywords if with_kwargs else {}
-    with graph.inserting_before(receiver):
-        new = graph.call_function(target, (given,), {"kwargs": shown} if shown else {})
-        count = len(given) + len(shown)
-        items = tuple(graph.call_function(operator.getitem, (new, i)) for i in range(count))
-    args = items[: len(given)]
-    keywords = {**keywords, **dict(zip(shown, items[len(given) :], strict=True))}
-    if receiver is node:
-        node.args, node.kwargs = args, keywords
-        for each in _hooks_after(node):
-            each.update_arg(0, args)
-            each.kwargs = {"kwargs": keywords} if each.kwargs else {}
-    else:
+    with node.graph.inserting_before(receiver):
+        new = _add(NodeHook(hook, node, with_kwargs), (given,), shown)
+        args = tuple(_item(new, index) for index in range(len(given)))
+        keywords = {**keywords, **{key: _item(new, i) for i, key in enumerate(shown, len(args))}}
+    if receiver is not node:
         receiver.args = (receiver.args[0], args, keywords, *receiver.args[3:])
-    for each in items:
-        each.meta[nodes.PLUMBING] = True
-    _keep(new)
+        return new
+    node.args, node.kwargs = args, keywords
+    for each in _hooks_after(node):
+        each.update_arg(0, args)
+        each.kwargs = {"kwargs": keywords} if each.kwargs else {}
     return new
 
 
-def _keep(node: fx.Node) -> None:
-    node.meta[nodes.PLUMBING] = True
-    with node.graph.inserting_after(node):
-        node.graph.call_function(guards.keep, (node,)).meta[_FOR_HOOK] = True
+def _add(target: NodeHook, args: tuple[Any, ...], shown: dict[str, Any]) -> fx.Node:
+    """A hook's node, with a user that keeps it from being taken for dead code."""
+    graph = target.node.graph
+    new = graph.call_function(target, args, {"kwargs": shown} if shown else {})
+    new.meta[nodes.PLUMBING] = True
+    with graph.inserting_after(new):
+        graph.call_function(guards.keep, (new,)).meta[_FOR_HOOK] = True
+    return new
+
+
+def _item(container: fx.Node, key: int | str) -> fx.Node:
+    item = container.graph.call_function(operator.getitem, (container, key))
+    item.meta[nodes.PLUMBING] = True
+    if nodes.is_shim(container):
+        item.meta[_FOR_HOOK] = True
+    return item
 
 
 def take_out(node: Any) -> None:
+    """Undo ``put_after`` or ``put_before``, given the hook's node, in that graph or in a copy."""
     graph = node.graph
     graph.erase_node(next(user for user in node.users if _FOR_HOOK in user.meta))
     if len(node.args) == 2:
