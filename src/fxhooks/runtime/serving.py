@@ -40,7 +40,7 @@ from fxhooks.codegen.exits import Stop, unwind
 from fxhooks.compat import compilers
 from fxhooks.errors import GuardError, TraceError
 from fxhooks.lock import exclusively, may_trace, uncompiled
-from fxhooks.objects.copies import forward_of
+from fxhooks.objects.copies import own_forward_of
 from fxhooks.objects.nesting import Args, Kwargs
 from fxhooks.runtime.compiled import Carried, CompiledGraph, Standing
 from fxhooks.runtime.editing import EditableModule
@@ -106,7 +106,7 @@ class Dispatch:
     def _second_choice(self, chosen: CompiledGraph | None) -> CompiledGraph | NoGraph:
         """For a call that no graph fits, or only one that has something against it."""
         gm, values = self.gm, self.values
-        if forward_of(gm.viewed_model()) is not None:  # only its own code fires them
+        if own_forward_of(gm.viewed_model()) is not None:  # only its own code fires them
             return NoGraph("the model itself has no node hooks")
         if not may_trace():
             if chosen is not None:
@@ -163,7 +163,7 @@ def serve_first_call(gm: EditableModule, args: Args, kwargs: Kwargs) -> object:
     graphs, obstacle = gm.graph_set(), None
     if graphs.recipe is None:
         gm.fx_graphs()  # this raises the error of the trace
-    if not graphs.first and may_trace() and forward_of(gm.viewed_model()) is None:
+    if not graphs.first and may_trace() and own_forward_of(gm.viewed_model()) is None:
         try:
             exclusively(partial(vars(gm)[GROWTH].first_graph, gm, args, kwargs))
         except TraceError as error:
