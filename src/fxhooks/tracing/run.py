@@ -178,7 +178,7 @@ def _pretend_to_compile(session: Session) -> None:
         return True
 
     for query in (compiler.is_compiling, compiler.is_dynamo_compiling, compiler.is_exporting):
-        session.patcher.redirect(query, lambda original: partial(answer, original))  # type: ignore[arg-type]
+        session.patcher.redirect(query, lambda original: partial(answer, original))
 
 
 def _drop(saved: torch.Tensor) -> None:

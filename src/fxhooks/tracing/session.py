@@ -186,7 +186,7 @@ class Session(Profiler):
         raise self.flag(cause, reason, **remedies)
 
 
-class Part:
+class SessionClient:
     """A part of the tracer, with the state that all parts share at hand."""
 
     def __init__(self, session: Session) -> None:
@@ -195,7 +195,8 @@ class Part:
         self.tree, self.watcher, self.shadows = session.tree, session.watcher, session.shadows
 
 
-Owner = TypeVar("Owner", bound=Part)
+Part = SessionClient
+Owner = TypeVar("Owner", bound=SessionClient)
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 

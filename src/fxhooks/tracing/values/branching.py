@@ -21,7 +21,7 @@ from fxhooks.compat import fx_internals
 from fxhooks.ir import modes, node_ids, nodes
 from fxhooks.objects import structures
 from fxhooks.tracing.examples.log import Diverged, sketch
-from fxhooks.tracing.session import Part, Session
+from fxhooks.tracing.session import Session, SessionClient
 from fxhooks.tracing.values.knowledge import UNKNOWN
 from fxhooks.tracing.values.proxies import Value
 
@@ -64,7 +64,7 @@ class Liveness:
                     node.meta[nodes.HELD] = held[node]
 
 
-class Branching(Part):
+class Branching(SessionClient):
     """Tells a replay when it has reached the guard that missed, and switches it to real values.
 
     Up to that point the log answers every question, and nothing is computed. A continuation can

@@ -42,7 +42,7 @@ from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.examples.metadata import describe_example
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.lines import Line, is_in_address, stack_trace  # noqa: F401
-from fxhooks.tracing.session import Part, Session
+from fxhooks.tracing.session import Session, SessionClient
 from fxhooks.tracing.values.branching import Branching
 from fxhooks.tracing.values.knowledge import Knowledge
 from fxhooks.tracing.values.proxies import RecorderOfProxies, Value
@@ -64,7 +64,7 @@ class Finished(BaseException):
     """Unwinds the model's code once the graph has its last needed node."""
 
 
-class GraphBuilder(Part):
+class GraphBuilder(SessionClient):
     """Adds all nodes of a pass to the tracer's graph, each through the journal.
 
     Attributes:

@@ -13,7 +13,7 @@ from torch import fx
 from fxhooks.objects import nesting, structures
 from fxhooks.objects.layouts import FIXED, LIVE
 from fxhooks.tracing.cpython import bytecode, frames
-from fxhooks.tracing.session import Part
+from fxhooks.tracing.session import SessionClient
 from fxhooks.tracing.values.knowledge import UNKNOWN, Knowledge
 from fxhooks.tracing.values.operands import LITERAL_TYPES, Operands, closure_of
 from fxhooks.tracing.values.proxies import Method, Value
@@ -21,7 +21,7 @@ from fxhooks.tracing.values.proxies import Method, Value
 _NO_STRUCTURES = LITERAL_TYPES | {Value, Method}
 
 
-class Containers(Part):
+class Containers(SessionClient):
     """Keeps the lists, dicts and objects of the model's code in step with those of the graph.
 
     The model's code holds a real container with proxies in it. Once that crosses a module's edge,

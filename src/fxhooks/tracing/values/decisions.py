@@ -20,7 +20,7 @@ from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.frames import Origin, origin_of
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.failures import Cause, Untraceable
-from fxhooks.tracing.session import Part, paused
+from fxhooks.tracing.session import SessionClient, paused
 from fxhooks.tracing.values.builder import GraphBuilder, erase
 from fxhooks.tracing.values.knowledge import Knowledge
 from fxhooks.tracing.values.proxies import Value
@@ -47,7 +47,7 @@ class _Tentative(NamedTuple):
     field: tuple[str, Value] | None = None  # for a made-up text: its format, and the value
 
 
-class Decisions(Part):
+class Decisions(SessionClient):
     """Answers Python when it needs a real value: for an ``if``, a loop, an index or a string.
 
     Each answer comes from the example, through the log, and has one of three outcomes:

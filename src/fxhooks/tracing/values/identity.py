@@ -20,7 +20,7 @@ from fxhooks.tracing.cpython.frames import Origin
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.options import Args, Kwargs
-from fxhooks.tracing.session import Part, paused
+from fxhooks.tracing.session import SessionClient, paused
 from fxhooks.tracing.values.decisions import Decisions
 from fxhooks.tracing.values.proxies import Value
 
@@ -29,7 +29,7 @@ Named = tuple[str, Value]  # a variable, and the proxy in it
 _SINGLETONS = (torch.dtype, torch.layout)
 
 
-class Identity(Part):
+class Identity(SessionClient):
     """Makes identity tests on proxies come out as they would on the real values.
 
     ``deliver`` runs as a value is made, and can still hand out the constant itself, or the earlier

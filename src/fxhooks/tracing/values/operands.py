@@ -23,7 +23,7 @@ from fxhooks.tracing.cpython import bytecode
 from fxhooks.tracing.examples.watcher import ModuleAttribute, ModuleVariable
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
-from fxhooks.tracing.session import Part
+from fxhooks.tracing.session import SessionClient
 from fxhooks.tracing.substitutes import Substitutes
 from fxhooks.tracing.values.decisions import Decisions
 from fxhooks.tracing.values.knowledge import Knowledge
@@ -83,7 +83,7 @@ def _additions(container: object, before: Parts, now: Parts) -> Parts | None:
     return items, attributes
 
 
-class Operands(Part):
+class Operands(SessionClient):
     """Lowers the model's Python values to node arguments: literals, or nodes that make them.
 
     An operation that only reads a list or a dict gets it as a literal. A hook or a leaf may keep or

@@ -17,7 +17,7 @@ from fxhooks.tracing.examples.evaluation import Evaluator
 from fxhooks.tracing.examples.watcher import may_have
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
-from fxhooks.tracing.session import Part, Session, paused
+from fxhooks.tracing.session import Session, SessionClient, paused
 from fxhooks.tracing.substitutes import Substitutes
 from fxhooks.tracing.values import handlers, inference
 from fxhooks.tracing.values.builder import GraphBuilder
@@ -35,7 +35,7 @@ _READS = (getattr, operator.getitem)
 _STATEMENTS = (operator.setitem, operator.delitem, setattr, delattr)
 
 
-class Recorder(Part):
+class Recorder(SessionClient):
     """Turns each operation on proxies into a node, and works out the ``Knowledge`` of its result.
 
     ``record`` does that in four steps:
@@ -330,7 +330,7 @@ def _run_after_the_trace(op: str, target: object, args: Args, kwargs: Kwargs) ->
     return evaluation.apply(op, target, *real)
 
 
-class RecorderClient(Part):
+class RecorderClient(SessionClient):
     """A part of the tracer that records nodes, with the recorder's own parts at hand."""
 
     def __init__(self, recorder: Recorder) -> None:
