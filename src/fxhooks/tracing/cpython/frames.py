@@ -66,6 +66,12 @@ def outermost(function: Callable[..., object], *args: object) -> None:
     function(*args)
 
 
+# From 3.11, CPython keeps frames in chunks of 16 kB, and frees one when its first frame returns.
+# A trace is deep, so its inner calls may cross the end of a chunk thousands of times, with a system
+# call and a page fault at each. A frame of 256 kB gets a chunk twice that size, with room for all.
+outermost.__code__ = outermost.__code__.replace(co_stacksize=2**15)
+
+
 def module_boundary(body: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
     """Run a module's code. This frame marks where that call starts."""
     return body(*args, **kwargs)
