@@ -48,7 +48,13 @@ class Reached(NamedTuple):
 
 
 def walk(root: object, opens: Callable[[object], bool], depth: int) -> Iterator[Reached]:
-    """``root`` and each object in it once, looking into those that ``opens`` accepts."""
+    """``root`` and each object in it once, breadth first, inside those that ``opens`` accepts.
+
+    ``nesting.walk`` finds the tensors of an input or an output, so it goes in their order, repeats
+    shared parts, and refuses a nest that is too deep. This finds state that code may change, so it
+    opens any plain object, skips what is immutable, and stops quietly at ``depth`` objects inside
+    objects. Tuples, lists and dicts do not count towards ``depth``.
+    """
     pending, seen = deque([(Reached(root), depth)]), {id(root)}
     while pending:
         reached, left = pending.popleft()

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fxhooks.compat import dispatcher
-from fxhooks.compat.attention_priority import save_priority
+from fxhooks.compat.attention import save_priority
 from fxhooks.ir import modes
 from fxhooks.objects import structures
 from fxhooks.tracing.cpython import frames

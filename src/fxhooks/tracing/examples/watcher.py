@@ -256,7 +256,7 @@ class Watcher:
     def _is_plain(self, value: object) -> bool:
         if not isinstance(value, nn.Module):
             return True
-        return self.tree.path_of(value) is None and patterns.is_bare(value)
+        return self.tree.path_of(value) is None and patterns.is_empty(value)
 
     def _start(self, reached: Reached, name: str) -> Entry | None:
         value = reached.value
