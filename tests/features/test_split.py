@@ -402,3 +402,31 @@ def test_names_of_a_model_that_was_traced_without_examples_and_then_called():
     want = traced(ids, decoder_input_ids=ids)[0]
     stages = split(traced, ["encoder.block.0.layer.1", "decoder.block.0.layer.2"])
     torch.testing.assert_close(run(stages, ids, decoder_input_ids=ids)[0], want)
+
+
+def test_stage_follows_the_mode_of_the_module_in_which_it_starts():
+    def forward(self, x):
+        return x.sin() * (2 if self.training else 3)
+
+    model, x = nn.Sequential(module(forward), module(forward)).eval(), data()
+    stages = split(symbolic_trace(model), ["0.sin", "1.sin"])
+    for mode in (False, True):
+        model.train(mode)
+        assert_equal(run(stages, x), model(x))
+    model[0].eval()  # the middle stage has a graph for each mode, and none for a mixture
+    with pytest.raises(fxhooks.GuardError, match="`training` of module '0'"):
+        run(stages, x)
+
+
+def test_constant_that_an_earlier_module_chose_by_its_mode():
+    def forward(self, x):
+        scale = self.schedule()
+        return self.fc(x) * scale
+
+    schedule = module(lambda self: 2 if self.training else 3)
+    model, x = module(forward, schedule=schedule, fc=nn.Linear(4, 4)), data()
+    stages = split(symbolic_trace(model), "fc")
+    extractor = fxhooks.create_feature_extractor(model, ["mul"])
+    for mode in (False, True):
+        model.train(mode)
+        assert_equal((run(stages, x), extractor(x)["mul"]), (model(x), model(x)))

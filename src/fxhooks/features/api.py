@@ -109,7 +109,7 @@ def _assemble(source: Source, wanted: dict[bool, requests.Wanted]) -> FeatureExt
     vars(pruning.root).pop("feature_info", None)
     follows_root = source.has_own_train or wanted[True] != wanted[False] or len(found) < 2
     for mode, graph in by_mode:
-        assume(graph, pruning.still_applies, mode if follows_root else None)
+        assume(graph, pruning.still_applies, mode, follows_root)
     recipe = None
     if source.recipe is not None:
         recipe = ExtractorRecipe(source.recipe, Remainder(pruning), wanted, found, follows_root)

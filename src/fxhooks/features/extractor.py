@@ -16,7 +16,7 @@ from fxhooks.eager.hook import Hook
 from fxhooks.features import fallback, taps
 from fxhooks.features.follower import Follower
 from fxhooks.features.pruning import Pruning
-from fxhooks.features.recipe import ExtractorRecipe, assume
+from fxhooks.features.recipe import ExtractorRecipe, tell_modes_apart
 from fxhooks.features.root_call import RootCall
 from fxhooks.features.scripting import stripped_while_scripted
 from fxhooks.features.sources import Source
@@ -178,10 +178,7 @@ class FeatureExtractor(SwitchingModule):
             return
         # No call may get round an edit: neither through the other mode's graph, which may fit just
         # as well, nor through one of the further graphs, which the user does not see.
-        facts = (fact for each in graph_set.first[:2] for fact in each.provenance.assumptions.facts)
-        if not any(fact.name == "training" for fact in facts):
-            assume(graphs[0], lambda _: True, mode=True)
-            assume(graphs[1], lambda _: True, mode=False)
+        tell_modes_apart(graphs)
         edited, graph_set.baseline = graph_set.baseline.changed_modules, Baseline()
         super()._compile(graphs[:2])
         graph_set.mark_edited(self, edited)

@@ -1,7 +1,7 @@
 """The part of a model that an extractor or a stage holds."""
 
 import functools
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from typing import Any
 
 import torch
@@ -33,6 +33,8 @@ class Pruning:
         seen: for graphs that can carry on after a guard, all the paths that the model has been seen
             to use. A module whose own code has a guard keeps its other members, since the branch
             that was not taken may use them.
+        resumed: for a stage, the modules in whose code it starts. It holds a copy of each, as its
+            graphs may rest on their modes and attributes.
 
     Attributes:
         root: the copy of the model.
@@ -40,14 +42,21 @@ class Pruning:
     """
 
     def __init__(
-        self, model: nn.Module, graphs: list[fx.Graph], hooked: nn.Module, seen: Container[str] = ()
+        self,
+        model: nn.Module,
+        graphs: list[fx.Graph],
+        hooked: nn.Module,
+        seen: Container[str] = (),
+        resumed: Collection[str] = (),
     ) -> None:
-        self.graphs, self.model, self.seen, self._used = graphs, model, seen, used_paths(graphs)
+        self.graphs, self.model, self.seen = graphs, model, seen
+        self._used = used_paths(graphs) | nodes.prefixes(resumed)
         self.copies: list[str] = []
         self._whole = {path for graph in graphs for path in whole_paths(graph)}
         trees = list(map(CallTree, graphs))
         self._called = {"", *(span.path for tree in trees for span in tree.spans)}
         self._cut = {span.path for tree in trees for span in tree.spans if span.is_cut}
+        self._cut.update(resumed)
         self._branching = set() if graphs else {""}
         for graph, tree in zip(graphs, trees, strict=True):
             found = graph.find_nodes(op="call_function", target=guards.guard)

@@ -12,6 +12,7 @@ from fxhooks.codegen.generator import HookCodeGen
 from fxhooks.features import requests
 from fxhooks.features.outputs import cut
 from fxhooks.features.remainder import Remainder
+from fxhooks.features.sources import mode_facts
 from fxhooks.ir import call_tree, nodes
 from fxhooks.ir.provenance import GraphSource, provenance_or_blank
 from fxhooks.ir.traced_graph import module_ended_by
@@ -77,7 +78,7 @@ class ExtractorRecipe:
         lacking = {path for path, _, _ in self.remainder.missing(model)}
         cut(graph, whole, self.found.get(mode, []), None, carried, lacking)
         self.remainder.put_back(model, graph)
-        assume(graph, lambda fact: fact.holds_in(model), mode if self.follows_root else None)
+        assume(graph, lambda fact: fact.holds_in(model), mode, self.follows_root)
         return graph
 
 
@@ -102,7 +103,22 @@ class _HasAll:
         return not self._pending
 
 
-def assume(graph: fx.Graph, applies: Callable[[Fact], bool], mode: bool | None) -> None:
-    """Keep the assumptions of a cut graph that still apply, and add the root's mode if given."""
-    facts = [] if mode is None else [Fact("", "training", Equal(mode))]
-    graph.set_codegen(HookCodeGen(provenance_or_blank(graph).keeping(applies).adding(facts)))
+def assume(
+    graph: fx.Graph, applies: Callable[[Fact], bool], mode: bool, follows_root: bool
+) -> None:
+    """Keep the assumptions of a cut graph that still apply, and perhaps add the root's mode.
+
+    The root's mode also takes the place of those of dropped modules. One of those may have chosen
+    a constant, and no other assumption would tell the graphs of the two modes apart.
+    """
+    known, modes = provenance_or_blank(graph).keeping(applies), mode_facts(graph)
+    if follows_root or (modes and not any(map(applies, modes))):
+        known = known.adding([Fact("", "training", Equal(mode))])
+    graph.set_codegen(HookCodeGen(known))
+
+
+def tell_modes_apart(graphs: list[fx.Graph]) -> None:
+    """If the graphs for training and evaluation assume no modes, let each assume the root's."""
+    if len(graphs) > 1 and not any(map(mode_facts, graphs[:2])):
+        assume(graphs[0], lambda _: True, mode=True, follows_root=True)
+        assume(graphs[1], lambda _: True, mode=False, follows_root=True)

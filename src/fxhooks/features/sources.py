@@ -149,10 +149,10 @@ def _trace(
 
 def _serves_both_modes(graph: fx.Graph) -> bool:
     """Whether a copy will do for the other mode. A guard may follow the mode of a leaf."""
-    return not (_mode_facts(graph) or graph.find_nodes(op="call_function", target=guards.guard))
+    return not (mode_facts(graph) or graph.find_nodes(op="call_function", target=guards.guard))
 
 
-def _mode_facts(graph: fx.Graph) -> list[Fact]:
+def mode_facts(graph: fx.Graph) -> list[Fact]:
     return list(filter(is_mode_fact, provenance_or_blank(graph).assumptions.facts))
 
 
@@ -173,7 +173,7 @@ def _with_own_graphs(source: Source, gm: TracedModule) -> Source:
 
 def _is_for_mode(graph: fx.Graph, mode: bool) -> bool:
     """By the root's mode if the graph assumes that, or else by those of the root's parts."""
-    facts = [fact for fact in _mode_facts(graph) if not fact.path] or _mode_facts(graph)
+    facts = [fact for fact in mode_facts(graph) if not fact.path] or mode_facts(graph)
     return not facts or any(fact.pattern == Equal(mode) for fact in facts)
 
 

@@ -15,6 +15,7 @@ from fxhooks.features import attention_parts
 from fxhooks.features.boundary import Boundary
 from fxhooks.features.extractor import FeatureExtractor, Layout
 from fxhooks.features.pruning import Pruning, written_attributes
+from fxhooks.features.recipe import tell_modes_apart
 from fxhooks.features.sources import Source
 from fxhooks.features.value_analysis import ValueAnalysis
 from fxhooks.ir import attention, names, nodes
@@ -117,6 +118,7 @@ class _Division:
 
     Attributes:
         crossing: which values each stage returns, in terms that hold in every mode.
+        resumed: for each stage, the paths of the modules in whose code it starts.
         other_hooks: the node hooks that have not become nodes of the graphs.
     """
 
@@ -124,6 +126,7 @@ class _Division:
         graph = nodes.copy_graph(whole)
         copies = dict(zip(whole.nodes, graph.nodes, strict=True))
         self.graphs, self.crossing, self.other_hooks = [graph], [], []
+        self.resumed: list[list[str]] = [[]]
         self._known = dataclasses.replace(provenance_or_blank(whole), recipe=None, replay=None)
         self._facts = defaultdict(list)  # by path, so that no stage looks through them all
         for fact in self._known.assumptions.facts:
@@ -145,6 +148,7 @@ class _Division:
         for node in sorted(cuts, reverse=True):  # nodes compare by their position
             boundary = Boundary(values, node, cuts[node])
             self.graphs.insert(1, boundary.tail)
+            self.resumed.insert(1, [span.path for span in values.calls.open_at(node) if span.path])
             self.crossing.append(boundary.origins())
         values.drop_unused()
 
@@ -190,9 +194,10 @@ def _traced_stages(source: Source, divisions: list[_Division]) -> list[fx.GraphM
     for number in range(len(divisions[0].graphs)):
         graphs = [each.graphs[number] for each in divisions]
         hooked = _with_weight_hooks(source.hooked) if number else source.hooked
-        pruning = Pruning(source.model, graphs, hooked)
+        pruning = Pruning(source.model, graphs, hooked, resumed=divisions[0].resumed[number])
         for each in divisions:
             each.give_provenance(number, pruning)
+        tell_modes_apart(graphs)  # a module in an earlier stage may have chosen a constant
         stages.append(FeatureExtractor.cut_from(source, pruning, layout))
         if any(map(written_attributes, graphs)):  # the other stages get those through the model
             vars(stages[-1])["_fxhooks_kept_alive"] = source.model
