@@ -76,7 +76,7 @@ class ValueAnalysis:
         if node.op == "get_attr":
             path, _, name = str(node.target).rpartition(".")
             return (path, name) not in self._written and not self.is_hook_weight(node)
-        if is_read(node) and (node.meta.get(nodes.PART) or node.args[-1] == "__self__"):
+        if is_read(node) and (node.meta.get(nodes.PART) or effects.module_in(node) is not None):
             return self.is_stored(node.all_input_nodes[0])
         return isinstance(node.target, nodes.Constant)
 

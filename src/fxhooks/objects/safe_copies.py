@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from fxhooks.compat import nn_internals
-from fxhooks.compat.autograd import uncounted_write
+from fxhooks.compat.recording import uncounted_write
 from fxhooks.objects.nesting import map_tensors
 
 
