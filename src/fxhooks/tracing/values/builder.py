@@ -41,7 +41,7 @@ from fxhooks.objects import structures
 from fxhooks.tracing.cpython import frames
 from fxhooks.tracing.examples.metadata import describe_example
 from fxhooks.tracing.failures import Cause
-from fxhooks.tracing.lines import Line, is_in_address, stack_trace  # noqa: F401
+from fxhooks.tracing.lines import Line, stack_trace
 from fxhooks.tracing.session import Session, SessionClient
 from fxhooks.tracing.values.branching import Branching
 from fxhooks.tracing.values.knowledge import Knowledge
