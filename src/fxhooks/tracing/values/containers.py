@@ -34,7 +34,7 @@ class Containers(SessionClient):
         super().__init__(operands.session)
         self.operands, self.builder, self.decisions = operands, operands.builder, operands.decisions
         self._exposed: dict[int, object] = {}  # by id, those that a hook or a leaf has seen
-        self._returned: set[int] = set()  # the ids of those that a module has made for its result
+        self._returned: dict[int, object] = {}  # those that a module has made for its result
 
     def is_structure(self, value: object) -> bool:
         """Whether this is a container or object that the traced code made."""
@@ -177,7 +177,10 @@ class Containers(SessionClient):
         for frame in frames.of_the_model() if found else ():
             step = bytecode.scan(frame.f_code).step_at(frame.f_lasti)
             self.session.call.results[id(step)] = found
-        self._returned |= {*map(id, found)} - {*map(id, self.mutable_in(given if found else ()))}
+        old = set(map(id, self.mutable_in(given))) if found else set()
+        for each in found:
+            if id(each) not in old:
+                self.journal.set_default(self._returned, id(each), each)
 
     def _still_to_read(self, frame: types.FrameType) -> Iterator[object]:
         """The exposed containers that a function's variables and loops lead to."""

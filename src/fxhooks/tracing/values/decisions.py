@@ -156,10 +156,10 @@ class Decisions(SessionClient):
         expected = value.tolist() if is_tensor and not obstacle else value
         if obstacle := obstacle or self._obstacle_to_pinning(known, expected):
             return value, None, obstacle
-        probes: list[Probe] = [("tolist",)] * is_tensor + [(operator.eq, expected)]
-        if value is None:
-            probes = [(guards.is_none,)]
-        elif known.from_unseen and not is_tensor:  # it may be a tensor in another call
+        probes: list[Probe] = [(guards.is_none,) if value is None else (operator.eq, expected)]
+        if is_tensor:
+            probes.insert(0, ("tolist",))
+        elif known.from_unseen and value is not None:  # it may be a tensor in another call
             probes = [(guards.is_constant, expected)]
         return value, self.guard(proxy, f"this value is {expected!r}", *probes), None
 
