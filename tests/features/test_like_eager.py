@@ -160,3 +160,17 @@ def test_feature_is_kept_from_a_node_hook_of_the_eager_model(path):
     fxhooks.register_node_pre_hook(model.get_submodule(path), name, double_in_place)
     with torch.no_grad():
         assert_equal(extractor(x), {"0": model[0](x), "1": model(x)})
+
+
+@pytest.mark.parametrize("head", [Block, lambda: nn.Linear(4, 4)], ids=["block", "layer"])
+def test_setting_of_a_dropped_module_that_earlier_code_reads(head):
+    def forward(self, x):
+        return self.head(self.fc(x * self.head.scale))
+
+    model, x = module(forward, fc=nn.Linear(4, 4), head=head()), data()
+    model.head.scale = 2
+    extractor = create_feature_extractor(model, ["fc"])
+    model.head.scale = 5
+    assert_equal(extractor(x), {"fc": model.fc(x * 5)})
+    assert list(extractor.state_dict()) == ["fc.weight", "fc.bias"]
+    assert "(fc): Linear" in repr(extractor)

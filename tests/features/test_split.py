@@ -430,3 +430,13 @@ def test_constant_that_an_earlier_module_chose_by_its_mode():
     for mode in (False, True):
         model.train(mode)
         assert_equal((run(stages, x), extractor(x)["mul"]), (model(x), model(x)))
+
+
+def test_change_to_a_module_that_no_stage_calls_is_noticed():
+    model = module(lambda self, x: self.fc(x) * self.spare.scale, fc=nn.Linear(4, 4), spare=Block())
+    stages, x = split(symbolic_trace(model), "fc"), data()
+    assert_equal(run(stages, x), model(x))
+    assert [len(stage.state_dict()) for stage in stages] == [2, 0]
+    model.spare.scale = 5
+    with pytest.raises(fxhooks.GuardError, match="`scale` of module 'spare'"):
+        run(stages, x)

@@ -10,7 +10,7 @@ from fxhooks.assumptions.facts import call_override
 from fxhooks.features import requests
 from fxhooks.features.extractor import FeatureExtractor, Layout
 from fxhooks.features.outputs import cut
-from fxhooks.features.pruning import Pruning, members_used, used_paths
+from fxhooks.features.pruning import Pruning, consulted_paths, members_used, used_paths
 from fxhooks.features.recipe import ExtractorRecipe, assume
 from fxhooks.features.remainder import Remainder
 from fxhooks.features.sources import Source, source_of
@@ -104,7 +104,8 @@ def _assemble(source: Source, wanted: dict[bool, requests.Wanted]) -> FeatureExt
     for mode, graph in by_mode:
         cut(graph, model, found[mode], mode)
 
-    pruning = Pruning(model, graphs, source.hooked, seen if source.recipe else ())
+    consulted = set().union(*map(consulted_paths, graphs))
+    pruning = Pruning(model, graphs, source.hooked, seen if source.recipe else (), consulted)
     # It lists the model's own features, for code that would take it to describe the extractor's.
     vars(pruning.root).pop("feature_info", None)
     follows_root = source.has_own_train or wanted[True] != wanted[False] or len(found) < 2

@@ -112,6 +112,14 @@ class FeatureExtractor(SwitchingModule):
         self._catch_up()  # or an earlier assignment on the model would undo this one
         super().__setattr__(name, value)
 
+    def __repr__(self) -> str:
+        try:
+            return super().__repr__()
+        except AttributeError:  # a layer that has lost its weights may look for them
+            _, *inside = self.named_modules()
+            lines = (f"  ({path}): {type(each).__name__}\n" for path, each in inside)
+            return f"{type(self).__name__}(\n{''.join(lines)})"
+
     # A call
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:

@@ -8,11 +8,12 @@ import torch
 from torch import fx, nn
 
 from fxhooks import shims
-from fxhooks.assumptions.facts import Fact, lookup
+from fxhooks.assumptions.facts import CALL, Fact, lookup
 from fxhooks.compat import nn_internals
 from fxhooks.ir import guards, nodes
 from fxhooks.ir.call_tree import CallTree
 from fxhooks.ir.effects import module_in
+from fxhooks.ir.provenance import provenance_or_blank
 from fxhooks.objects.copies import shallow_copy
 from fxhooks.objects.patterns import find_module
 from fxhooks.objects.selection import join
@@ -33,8 +34,9 @@ class Pruning:
         seen: for graphs that can carry on after a guard, all the paths that the model has been seen
             to use. A module whose own code has a guard keeps its other members, since the branch
             that was not taken may use them.
-        resumed: for a stage, the modules in whose code it starts. It holds a copy of each, as its
-            graphs may rest on their modes and attributes.
+        consulted: modules that the graphs do not call, but on whose modes or attributes they rest.
+            Each stays, perhaps as an empty copy, so that a change to it is noticed.
+        resumed: for a stage, those in whose code it starts. They stay too, and count as cut.
 
     Attributes:
         root: the copy of the model.
@@ -47,10 +49,11 @@ class Pruning:
         graphs: list[fx.Graph],
         hooked: nn.Module,
         seen: Container[str] = (),
+        consulted: Collection[str] = (),
         resumed: Collection[str] = (),
     ) -> None:
         self.graphs, self.model, self.seen = graphs, model, seen
-        self._used = used_paths(graphs) | nodes.prefixes(resumed)
+        self._used = used_paths(graphs) | nodes.prefixes([*consulted, *resumed])
         self.copies: list[str] = []
         self._whole = {path for graph in graphs for path in whole_paths(graph)}
         trees = list(map(CallTree, graphs))
@@ -162,6 +165,20 @@ def used_paths(graphs: list[fx.Graph]) -> set[str]:
     entered = (nodes.shim_path(n) for graph in graphs for n in graph.find_nodes(op="get_attr"))
     written = (join(*each) for graph in graphs for each in written_attributes(graph))
     return nodes.prefixes(["", *members_used(graphs), *filter(None, entered), *written])
+
+
+def consulted_paths(graph: fx.Graph) -> set[str]:
+    """The modules whose settings the code of a cut graph read without having entered them.
+
+    In ``self.head(self.fc(x * self.head.scale))``, cut after ``fc``, that is ``head``. Assumptions
+    are listed as the trace made them, and one named ``CALL`` marks where it entered a module.
+    """
+    facts, used = provenance_or_blank(graph).assumptions.facts, used_paths([graph])
+    entries = {fact.path: index for index, fact in enumerate(facts) if fact.name == CALL}
+    last = max((index for path, index in entries.items() if path in used), default=-1)
+    end = min((index for index in entries.values() if index > last), default=len(facts))
+    early = (fact for i, fact in enumerate(facts[:end]) if i < entries.get(fact.path, end))
+    return {fact.path for fact in early if fact.is_setting}
 
 
 def written_attributes(graph: fx.Graph) -> set[tuple[str, str]]:

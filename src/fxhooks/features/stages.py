@@ -14,7 +14,7 @@ from fxhooks.errors import HookError, describe_path
 from fxhooks.features import attention_parts
 from fxhooks.features.boundary import Boundary
 from fxhooks.features.extractor import FeatureExtractor, Layout
-from fxhooks.features.pruning import Pruning, written_attributes
+from fxhooks.features.pruning import Pruning, used_paths, written_attributes
 from fxhooks.features.recipe import tell_modes_apart
 from fxhooks.features.sources import Source
 from fxhooks.features.value_analysis import ValueAnalysis
@@ -119,6 +119,7 @@ class _Division:
     Attributes:
         crossing: which values each stage returns, in terms that hold in every mode.
         resumed: for each stage, the paths of the modules in whose code it starts.
+        uncalled: the modules of which the model only reads settings. The first stage holds them.
         other_hooks: the node hooks that have not become nodes of the graphs.
     """
 
@@ -131,6 +132,8 @@ class _Division:
         self._facts = defaultdict(list)  # by path, so that no stage looks through them all
         for fact in self._known.assumptions.facts:
             self._facts[fact.path].append(fact)
+        settings = (fact for fact in self._known.assumptions.facts if fact.is_setting)
+        self.uncalled = {fact.path for fact in settings} - used_paths([whole])
         for hook in source.node_hooks:
             node = hook.site.locate(whole)
             if node is None or hook.site.inner is not None:
@@ -194,7 +197,8 @@ def _traced_stages(source: Source, divisions: list[_Division]) -> list[fx.GraphM
     for number in range(len(divisions[0].graphs)):
         graphs = [each.graphs[number] for each in divisions]
         hooked = _with_weight_hooks(source.hooked) if number else source.hooked
-        pruning = Pruning(source.model, graphs, hooked, resumed=divisions[0].resumed[number])
+        consulted = () if number else divisions[0].uncalled
+        pruning = Pruning(source.model, graphs, hooked, (), consulted, divisions[0].resumed[number])
         for each in divisions:
             each.give_provenance(number, pruning)
         tell_modes_apart(graphs)  # a module in an earlier stage may have chosen a constant
