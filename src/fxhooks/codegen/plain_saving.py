@@ -51,12 +51,15 @@ def state_of(gm: fx.GraphModule) -> dict[str, object]:
 
 
 def saved_state(gm: fx.GraphModule) -> dict[str, object]:
-    """The same for pickle. A graph's constants are attributes, and may be functions."""
+    """``state_of`` for pickle. A graph's constants are attributes, and may be functions."""
     return {name: by_name(value) for name, value in state_of(gm).items()}
 
 
 def by_name(value: object) -> object:
-    """Pickle cannot find an operator, an inner function, or one that goes by another name."""
+    """The value, or a ``Later`` that finds it again, if pickle could not.
+
+    That is so for an operator, an inner function, and a function that goes by another name.
+    """
     if isinstance(found := encoding.encode_target(value), encoding.ByName):
         return Later(pkgutil.resolve_name, f"{found.module}:{found.name}")
     inner = isinstance(value, types.FunctionType) and encoding.InnerFunction.of(value)
@@ -64,7 +67,7 @@ def by_name(value: object) -> object:
 
 
 class Later:
-    """Is pickled as a call, and so is loaded as the result of that call."""
+    """A call that is put off until loading: it is pickled as the call, and loads as its result."""
 
     def __init__(self, function: Callable[..., object], *args: object) -> None:
         self._call = function, args

@@ -37,13 +37,12 @@ from fxhooks.objects.nesting import leaves
 from fxhooks.objects.selection import join
 from fxhooks.objects.structures import LITERALS
 
-# On the copy of a leaf that a pass may change: whether FX quantization leaves it in floats
+# Marks the copy that `_shield_leaf` has made of a leaf. True if quantization must leave it alone.
 _SHIELDED = "_fxhooks_shielded"
 
 
 def add_entry_guards(graph: fx.Graph, assumptions: Assumptions) -> None:
     """Turn the assumptions on arguments, modes and PyTorch's settings into guard nodes."""
-
     check = functools.partial(nodes.add_plumbing, graph)
 
     def require(condition: fx.Node, assumption: object) -> None:
@@ -92,6 +91,7 @@ def add_entry_guards(graph: fx.Graph, assumptions: Assumptions) -> None:
 
 
 def matches(value: object, pattern: patterns.Pattern) -> bool:
+    """The node for an assumption on an argument that no simpler node can check."""
     return pattern.matches(value, None)
 
 
@@ -104,6 +104,7 @@ def has_setting(query: str, args: Any, answer: Any) -> bool:
 
 
 def is_mode_fact(fact: Fact) -> bool:
+    """Whether this assumes one value of a module's ``training``."""
     return fact.name == "training" and isinstance(fact.pattern, patterns.Equal)
 
 
@@ -127,7 +128,7 @@ def mark_wrapped(node: fx.Node) -> None:
 
 
 def has_proxies(values: tuple[object, ...]) -> bool:
-    if torch.compiler.is_dynamo_compiling():  # older releases of it cannot follow the walk
+    if torch.compiler.is_dynamo_compiling():  # older releases of Dynamo cannot follow `leaves`
         return False
     return any(isinstance(each, fx.Proxy) for _, each in leaves(values))
 
@@ -135,12 +136,13 @@ def has_proxies(values: tuple[object, ...]) -> bool:
 class FurnishingCodeGen(stock.ExtensibleCodeGen):
     """Stock code that ends its open calls and regions after an error, and can be traced again.
 
-    It also furnishes each GraphModule that is built from its graph: that takes hooks at the usual
+    A code generator is all of ours that a stock pass carries over to the GraphModule that it
+    builds. So writing the code also *furnishes* that module: it then takes hooks at the usual
     paths, is saved as its nodes, and has its own copy of each leaf in ``shielded``.
 
     Attributes:
         keyword_only: the parameters that come after a ``*``.
-        copies_nodes: whether another tracer is given the nodes as they are.
+        copies_nodes: whether the code replays the graph for proxies, and is not simply traced.
         shielded: the paths of leaves that stock FX would have traced through, and in which a pass
             may therefore replace layers. For each, whether that pass is FX quantization.
     """
@@ -311,7 +313,8 @@ def _pass_on_codegen(gm: nn.Module, graph: fx.Graph, tracer: fx.Tracer, prefix: 
         codegen.shielded = {**codegen.shielded, **dict.fromkeys(opened, is_quantization)}
 
 
-# What stock passes would silently get wrong, where they call a code generator that can act
+# Stock passes and interpreters call a graph's code generator. That is the only chance to refuse,
+# or to repair, what they would silently get wrong.
 
 
 def refuse_root_hooks(root: nn.Module, runner: str) -> None:

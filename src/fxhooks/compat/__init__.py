@@ -1,1 +1,1 @@
-"""All that depends on a version of PyTorch or CPython."""
+"""Every private name of PyTorch and einops that fxhooks uses, by topic."""

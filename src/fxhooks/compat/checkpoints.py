@@ -25,7 +25,8 @@ def open_checkpoints() -> Iterator[tuple[object, str, FrameType | None]]:
         checkpoint. A composable checkpoint is opened by a pre-hook, and has no such frame.
     """
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    # A checkpoint sets such hooks, or is an autograd.Function, which turns forward mode off.
+    # Walking the stack is slow, so first look for a sign of a checkpoint. One either sets such
+    # hooks, or is an autograd.Function, which turns forward-mode AD off while it runs.
     in_a_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
     frame: FrameType | None = sys._getframe(1) if hooks is not None or in_a_function else None
     while frame is not None:
@@ -49,12 +50,12 @@ def open_checkpoints() -> Iterator[tuple[object, str, FrameType | None]]:
 
 
 def is_custom_function(opener: FrameType | None) -> bool:
-    """Whether ``open_checkpoints`` has found an ``autograd.Function`` here, and not PyTorch's."""
+    """Whether a frame from ``open_checkpoints`` is that of a user's own ``autograd.Function``."""
     return opener is not None and opener.f_globals.get("__name__") != _CHECKPOINT
 
 
 def _apply(context: "weakref.ref[Any]", *gradients: object) -> object:
-    """A bound method would keep the context, and the tensors that it has saved, in a cycle."""
+    """Run a context's ``backward``. A bound method would keep its saved tensors in a cycle."""
     return cast(Any, type(context())).apply(context(), *gradients)
 
 

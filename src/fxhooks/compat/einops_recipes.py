@@ -12,7 +12,7 @@ _PATTERN_FUNCTIONS = (einops.rearrange, einops.repeat, einops.reduce)
 _FUNCTIONS = (*_PATTERN_FUNCTIONS, einops.einsum, einops.pack, einops.unpack)
 
 
-def make_scriptable(graph: fx.Graph) -> dict[str, object]:
+def rewrite_calls(graph: fx.Graph) -> dict[str, object]:
     """Rewrite each einops call. Returns the attributes that the graph's module then needs."""
     attributes: dict[str, object] = {}
     for node in [each for each in graph.nodes if each.target in _FUNCTIONS]:
@@ -42,7 +42,10 @@ def _apply_recipe(
     reduction: str | None = None,
     **sizes: fx.node.Argument,
 ) -> fx.Node:
-    """A pattern has a recipe for each rank, since it may have an ellipsis."""
+    """Add the nodes that apply einops' compiled form of a pattern, its *recipe*, to a tensor.
+
+    A pattern may have an ellipsis, so it has a recipe for each rank, and the graph picks one.
+    """
     graph, operation = node.graph, reduction or node.target.__name__  # type: ignore[union-attr]
     name = f"_recipes{len(attributes)}"
     prepare = private("einops.einops:_prepare_recipes_for_all_dims")
@@ -69,6 +72,7 @@ def pack(
 def unpack(
     tensor: torch.Tensor, shapes: list[list[int]], before: int, after: int
 ) -> list[torch.Tensor]:
+    """``einops.unpack``, for a pattern with these numbers of axes before and after its star."""
     lengths = [int(torch.tensor([1] + shape).prod()) for shape in shapes]  # noqa: RUF005
     sizes = list(tensor.shape)
     parts = tensor.split(lengths, before)

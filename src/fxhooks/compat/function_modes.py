@@ -1,4 +1,8 @@
-"""What node hooks on eager code need: the stack of function modes, and the operators' names."""
+"""The private parts of PyTorch that node hooks on eager code need.
+
+Those are the stack of function modes, the frames of ``nn.Module.__call__``, the signs that FX or
+Dynamo is running the model, and the operators' names.
+"""
 
 import dis
 import functools
@@ -44,7 +48,7 @@ def push_modes(popped: list[TorchFunctionMode]) -> None:
 def is_compiled(module: nn.Module) -> bool:
     """Whether ``torch.compile`` was applied to the module or to its ``forward``, or has made it."""
     forward = vars(module).get("forward")
-    forward = getattr(forward, "replaced", forward)  # under a node hook's own
+    forward = getattr(forward, "replaced", forward)  # an `OwnForward` may lie over it
     has_call = vars(module).get("_compiled_call_impl") is not None
     return has_call or hasattr(forward, "_torchdynamo_orig_callable")
 

@@ -17,7 +17,7 @@ def private(path: str) -> Any:
 
 
 class _Gone:
-    """It is false, and raises if it is called, read from, or used as a class in a test of types."""
+    """Stands for a missing name. It is false, and any other use of it raises a clear error."""
 
     def __init__(self, path: str) -> None:
         self._path = path.replace(":", ".")

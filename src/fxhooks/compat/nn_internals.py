@@ -32,7 +32,7 @@ MODULE_CALL = private("torch.nn:Module._wrapped_call_impl")
 MODULE_CALL_IMPL = private("torch.nn:Module._call_impl")
 
 MEMBER_TABLES = (PARAMETERS, BUFFERS, CHILDREN)
-MODULE_STATE = tuple(vars(nn.Module()))
+MODULE_STATE = tuple(vars(nn.Module()))  # the keys that every module has
 HOOK_STATE = tuple(name for name in MODULE_STATE if "hook" in name)
 HOOK_TABLES = {
     "forward pre-hook": PRE_HOOKS,
@@ -43,20 +43,12 @@ HOOK_TABLES = {
 CALL_HOOK_STATE = tuple(name for name in HOOK_STATE if "state_dict" not in name)
 STATE_DICT_HOOK_STATE = tuple(name for name in HOOK_STATE if "state_dict" in name)
 
-# The tables of global hooks, by key. Code that clears them may put new ones in their place.
-GLOBAL_TABLES = vars(_module)
-GLOBAL_PRE_HOOKS = "_global_forward_pre_hooks"
-GLOBAL_HOOKS = "_global_forward_hooks"
-GLOBAL_BACKWARD_PRE_HOOKS = "_global_backward_pre_hooks"
-GLOBAL_BACKWARD_HOOKS = "_global_backward_hooks"
-GLOBAL_HOOKS_WITH_KWARGS = "_global_forward_hooks_with_kwargs"
-GLOBAL_HOOKS_ALWAYS_CALLED = "_global_forward_hooks_always_called"
-
 
 # Members
 
 
 def child_table(module: nn.Module) -> dict[str, Any]:
+    """The live dict of a module's children. Unlike ``children()``, it keeps repeats and None."""
     return module._modules
 
 
@@ -76,7 +68,8 @@ def is_saved_buffer(module: nn.Module, name: str) -> bool:
 
 
 def global_hook_tables() -> dict[str, dict[int, Callable[..., object]]]:
-    return {kind: GLOBAL_TABLES[f"_global{name}"] for kind, name in HOOK_TABLES.items()}
+    """The global hooks' tables, by kind. Do not keep them: code may clear one by replacing it."""
+    return {kind: vars(_module)[f"_global{name}"] for kind, name in HOOK_TABLES.items()}
 
 
 def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:

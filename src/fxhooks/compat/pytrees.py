@@ -13,7 +13,11 @@ unflatten = private("torch.utils._pytree:tree_unflatten")
 
 
 def flatten_with_keys(value: object) -> tuple[list[tuple[Any, Any]], TreeSpec]:
-    """Each leaf of a nest with the steps to it, as (is it an attribute?, key); and the nesting."""
+    """The leaves of a nest, each with its path, and the nest's spec.
+
+    A path has an ``(is_attribute, key)`` for each step: ``x[0].mask`` has ``(False, 0), (True,
+    "mask")``.
+    """
 
     def step(key: Any) -> tuple[bool, object]:
         if isinstance(key, _pytree.GetAttrKey):

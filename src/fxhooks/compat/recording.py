@@ -1,4 +1,4 @@
-"""What recording and export must know of PyTorch's compiler, transforms and autograd engine."""
+"""What recording a value must know of PyTorch's hooks, compiler, transforms and autograd."""
 
 import operator
 import weakref
@@ -53,7 +53,8 @@ def uncounted_write(tensor: torch.Tensor) -> AbstractContextManager[None]:
 
 
 def has_always_call_hooks(modules: Iterable[nn.Module]) -> bool:
-    if nn_internals.GLOBAL_TABLES[nn_internals.GLOBAL_HOOKS_ALWAYS_CALLED]:
+    """Whether one of these modules, or every module, has a hook with ``always_call=True``."""
+    if nn.modules.module._global_forward_hooks_always_called:
         return True
     return any(map(operator.attrgetter(nn_internals.HOOKS_ALWAYS_CALLED), modules))
 

@@ -1,4 +1,9 @@
-"""Node hooks on a GraphModule that is not a traced module, where they are nodes of its graph."""
+"""Node hooks on a GraphModule that is not a traced module, where they are nodes of its graph.
+
+A hook on a value is a ``NodeHook`` node next to that value's node. A part of an attention has no
+node, so a hook on one replaces the attention's node by a ``Watched`` node. That hides the node's
+name from the resolver, so names are resolved, and graphs edited, inside ``unwatched``.
+"""
 
 import contextlib
 import functools
@@ -18,8 +23,8 @@ from fxhooks.runtime import insertion
 from fxhooks.runtime.module import TracedModule
 
 
-def graphs_of(gm: fx.GraphModule) -> list[fx.Graph]:
-    """torchvision's extractor has a graph for each mode."""
+def held_graphs(gm: fx.GraphModule) -> list[fx.Graph]:
+    """The graph of ``gm``, and any other that it holds: torchvision's has one for each mode."""
     others = (each for each in vars(gm).values() if isinstance(each, fx.Graph))
     return list(dict.fromkeys([gm.graph, *others]))
 
@@ -28,7 +33,7 @@ def insert(gm: fx.GraphModule, hooks: list[Hook]) -> Callable[[fx.GraphModule], 
     """Put the hooks into each graph of ``gm``. Returns the function that takes them out."""
     targets: list[object] = []
     with unwatched(gm) as watched:
-        found = [(hook, hook.site.locate(graph)) for hook in hooks for graph in graphs_of(gm)]
+        found = [(hook, hook.site.locate(graph)) for hook in hooks for graph in held_graphs(gm)]
         for hook in hooks:
             if not hook.optional and not any(node for each, node in found if each is hook):
                 raise HookError(
@@ -68,7 +73,7 @@ def _remove(hooks: list[Hook], targets: list[object], gm: fx.GraphModule) -> Non
     with unwatched(gm) as watched:
         for node, held in watched.items():
             watched[node] = [hook for hook in held if hook not in hooks]
-        for graph in graphs_of(gm):
+        for graph in held_graphs(gm):
             for node in [each for each in graph.nodes if id(each.target) in inserted]:
                 insertion.take_out(node)
     gm.recompile()
@@ -86,7 +91,7 @@ class Watched:
         self.op, self.target, self.hooks = node.op, node.target, hooks
 
     def __call__(self, leaf: Any, /, *args: object, **kwargs: object) -> object:
-        visits = []  # of an attention that is the node itself
+        visits = []  # the hooks for the case that the node itself is the attention
         with contextlib.ExitStack() as stack:
             for hook in self.hooks:
                 inner, node = hook.site.inner, lone_node(hook.site.name, self.op, self.target)
@@ -110,8 +115,13 @@ class Watched:
 
 @contextlib.contextmanager
 def unwatched(gm: fx.GraphModule) -> Iterator[dict[fx.Node, list[Hook]]]:
-    """Meanwhile each watched call is a plain node again, so that names lead to it."""
-    graphs = [] if isinstance(gm, TracedModule) else graphs_of(gm)
+    """Inside this block, each ``Watched`` node is the plain call again, so that names lead to it.
+
+    Yields:
+        The hooks on parts, by that call. The caller may edit this: at the end of the block, each
+        call that has hooks in it is watched.
+    """
+    graphs = [] if isinstance(gm, TracedModule) else held_graphs(gm)
     found = [node for graph in graphs for node in graph.nodes if isinstance(node.target, Watched)]
     watched: dict[fx.Node, list[Hook]] = {}
     for node in found:
@@ -130,9 +140,7 @@ def unwatched(gm: fx.GraphModule) -> Iterator[dict[fx.Node, list[Hook]]]:
 
 
 def _replace(node: fx.Node, op: str, target: fx.node.Target, args: tuple[Any, ...]) -> fx.Node:
-    with node.graph.inserting_before(node):
-        new = node.graph.create_node(op, target, args, node.kwargs)
-    new.name, new.meta = node.name, node.meta
-    node.replace_all_uses_with(new)
-    node.graph.erase_node(node)
+    """Replace a node and keep its name, by which hooks find it."""
+    new = nodes.retarget(node, target, args, op)
+    new.name = node.name
     return new

@@ -33,6 +33,8 @@ class ListedHook:
 
 
 class HookList(list[ListedHook]):
+    """A list of hooks that prints as a table."""
+
     def __repr__(self) -> str:
         rows = [(each.name or "(root)", each.kind, _name_of(each.function)) for each in self]
         return text_table(("Name", "Kind", "Function"), rows) if rows else "No hooks"
@@ -56,6 +58,7 @@ def list_hooks(model: nn.Module) -> HookList:
 
 
 def _listed(path: str, hook: Hook, remove: Callable[[], None]) -> Iterator[ListedHook]:
+    """A row for a node hook, unless fxhooks has added that hook itself, to observe a value."""
     if not hook.optional:
         name, kind = join(path, hook.site.name), "node pre-hook" if hook.before else "node hook"
         yield ListedHook(name, kind, hook.function, hook.with_kwargs, remove)
@@ -77,7 +80,7 @@ def _remove_module_hook(module: nn.Module, key: int) -> None:
 
 
 def node_hooks_of(module: nn.Module) -> Iterator[tuple[Hook, Callable[[], None]]]:
-    """Those that were registered on this very module, each with a function that removes it."""
+    """The node hooks registered on this very module, each with a function that removes it."""
     model = module.viewed_model() if isinstance(module, TracedModule) else module
     for hook in (hook for each in lasting.sets_on(model) for hook in each.hooks):
         yield hook, functools.partial(lasting.remove, model, [hook])

@@ -15,7 +15,7 @@ from fxhooks.ir.unseen import module_at
 
 
 class HookPoint(nn.Identity):
-    """Has a value's name as its path. Names are resolved as if it were not there."""
+    """An identity whose path is a value's name. The resolver does not take it for a module."""
 
     is_hook_point = True
 
@@ -69,12 +69,13 @@ def add_hook_points(model: nn.Module, where: Names) -> NodeHookHandle:
 def points_for(
     queries: list[str], function: HookPoints, graphs: Sequence[fx.Graph], root: nn.Module
 ) -> list[Hook]:
-    """Saved modules refer to this function."""
+    """The hooks that send values through their points. Saved modules refer to this function."""
     hooks = hooks_for(queries, function, False, graphs, root)
     return [hook for hook in hooks if not is_path(hook.site)]
 
 
 def _place_for(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The module that is to hold the point for a name, and the point's key in that module."""
     path, _, key = name.rpartition(".")
     owner = module_at(model, path)
     if "*" in key:

@@ -22,6 +22,7 @@ from fxhooks.runtime.module import TracedModule
 
 HookFunction = Callable[..., object]
 Names = str | Sequence[str]
+# Gives the hooks for some names, from a module's graphs (none if it is eager) and the module
 Resolve = Callable[[Sequence[fx.Graph], nn.Module], list[Hook]]
 
 
@@ -124,9 +125,9 @@ def add_by_name(
     """Add the hooks of some names, for ``handle`` to remove.
 
     Args:
-        resolver: is given the path of the module that the names belong to, which is not the model
-            if that holds a GraphModule, and the names within that module.
-        optional: whether the hooks only record.
+        resolver: is given a module's path, and the names relative to that module. The module is
+            the model, or a GraphModule inside it.
+        optional: whether the hooks only observe, so that it is no error if one is never reached.
     """
     parts, errors = _by_graph_module(model, _as_list(model, where)), []
     for path, queries in parts.items():
@@ -183,6 +184,10 @@ def _by_graph_module(model: nn.Module, queries: list[str]) -> dict[str, list[str
 
 
 def _add(module: Any, request: HookRequest, handle: NodeHookHandle) -> list[Hook]:
+    """Resolve a request in one module, and add its hooks.
+
+    A traced module keeps the request itself if a later graph may give it further hooks.
+    """
     if isinstance(module, TracedModule) and (request.is_glob or module.graph_set().is_tentative()):
         module.graph_set().hooks.add_request(module, request, graphs_of(module))
         handle.on_removal(module, lambda gm: gm.graph_set().hooks.remove_request(gm, request))
@@ -216,7 +221,7 @@ def graphs_of(gm: fx.GraphModule) -> list[fx.Graph]:
     """The graphs to resolve names in. A module that is traced at its first call has none yet."""
     if isinstance(gm, TracedModule):
         return gm.graph_set().all_graphs()
-    return foreign_hooks.graphs_of(gm)
+    return foreign_hooks.held_graphs(gm)
 
 
 def hooks_for(

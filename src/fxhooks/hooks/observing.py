@@ -1,7 +1,4 @@
-"""The one way in which fxhooks itself watches a model: its modules, and the values between them.
-
-``capture``, the manager, the extractor, ``validate`` and ``summary`` all stand on ``observe``.
-"""
+"""``observe``: module hooks and node hooks under one interface, for fxhooks' own tools."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -19,7 +16,7 @@ from fxhooks.runtime.module import TracedModule
 Observer = Callable[..., object] | None
 
 EVERY_VALUE = ("**",)
-"""As ``values``: all that do not go by a module's path, which a plain ``"**"`` would match."""
+"""For ``values``: each value that is not a module's output. A plain ``"**"`` matches modules."""
 
 
 def observe(

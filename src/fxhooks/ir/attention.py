@@ -5,7 +5,7 @@ round that. It has all six ``PARTS``. Attention that is written out is known by 
 last of four axes, and has the ``SOFTMAX_PARTS``.
 
 ``run`` makes one call of any of these, and shows hooks the parts that they ask for. It needs no
-graph. ``expose`` gives the same parts nodes of their own, for graphs that are cut or exported.
+graph. ``expose_parts`` gives those parts nodes of their own, for graphs that are cut or exported.
 """
 
 import contextlib
@@ -84,6 +84,7 @@ def is_layer(module: nn.Module) -> bool:
 
 
 def is_function(node: fx.Node) -> bool:
+    """Whether a node calls a function for fused attention."""
     return nodes.target_in(node, (*FUSED, MULTI_HEAD))
 
 
@@ -109,7 +110,7 @@ _SHAPE_BEFORE = "_fxhooks_shape_before_folding"  # an attribute of the reshaped 
 
 
 def note_call(function: object, args: Sequence[Any], result: Any) -> None:
-    """Tell ``run`` of an operation that came before the attention, in case it folded heads."""
+    """If a call may have folded heads, note the earlier shape on its result, for ``run`` to see."""
     if not (args and isinstance(args[0], Tensor) and isinstance(result, Tensor)):
         return
     if args[0].is_nested or result.is_nested:
@@ -147,7 +148,7 @@ def _is_reshape(function: object, args: Sequence[Any]) -> bool:
 def run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: Hooks) -> Any:
     """Call a function or a softmax layer, and let ``hooks`` read and replace its parts.
 
-    The hooks of ``catching`` come after those.
+    The hooks of any open ``catching`` block fire after those.
     """
     if not parts_of(function, args, kwargs):
         return function(*args, **kwargs)
@@ -242,7 +243,11 @@ def _in_steps(given: Kwargs, wanted: Collection[str], call: _Step, show: _Step) 
 
 
 def _run_multi_head(hooks: Hooks, args: Args, kwargs: Kwargs) -> tuple[Tensor, Tensor | None]:
-    """PyTorch's function, always on the branch that hands all three operands to one kernel."""
+    """``multi_head_attention_forward``, with hooks on its parts.
+
+    PyTorch's function calls one kernel on query, key and value, unless ``need_weights`` makes it
+    compute the steps inline. So it is always run without that option, with our own kernel.
+    """
     bound = _MULTI_HEAD_SIGNATURE.bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments
@@ -251,7 +256,7 @@ def _run_multi_head(hooks: Hooks, args: Args, kwargs: Kwargs) -> tuple[Tensor, T
     returned = []
 
     def unfused(query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float, _: bool) -> Tensor:
-        """As the other branch computes it, whose plain softmax gives NaN to a blind query."""
+        """The steps of PyTorch's branch for ``need_weights``: a fully masked query gets NaN."""
         query, key = _fire(hooks, QUERY, query), _fire(hooks, KEY, key)
         value = _fire(hooks, VALUE, value)
         scores = _fire(hooks, SCORES, steps.scores(query, key, mask))
@@ -259,7 +264,7 @@ def _run_multi_head(hooks: Hooks, args: Args, kwargs: Kwargs) -> tuple[Tensor, T
         returned.append(functional.dropout(weights, p))
         return _fire(hooks, OUTPUT, returned[0] @ value)
 
-    # The other branch goes by the mask alone, and only uses is_causal to complain of a missing one.
+    # With need_weights, PyTorch goes by the mask alone, and raises if is_causal comes without one.
     is_causal = given["is_causal"] and given["attn_mask"] is None
     output, _ = multi_head_with(unfused)(**given | {"need_weights": False, "is_causal": is_causal})
     weights = returned[0].mean(1) if given["average_attn_weights"] else returned[0]
@@ -267,10 +272,12 @@ def _run_multi_head(hooks: Hooks, args: Args, kwargs: Kwargs) -> tuple[Tensor, T
 
 
 def _by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of ``scaled_dot_product_attention``, by the names of its parameters."""
     return {**dict(zip(_FUSED_PARAMETERS[: len(args)], args, strict=True)), **kwargs}
 
 
 def _fire(hooks: Hooks, part: str, value: Tensor) -> Tensor:
+    """Run the hooks of one part on its value, and return the value that they leave."""
     for wanted, visit in hooks:
         result = visit(value) if wanted == part else None
         if result is None:
@@ -295,22 +302,24 @@ def _broadcasts(shape: torch.Size, target: torch.Size) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """One part of the attention that is computed while a node runs.
+    """Which part of an attention a ``Site`` stands for. It may be any part, not only the weights.
 
     Attributes:
         layer: the path of an ``nn.MultiheadAttention``; ``None`` if the node is the attention.
+        part: one of ``PARTS``.
     """
 
     layer: str | None = None
     part: str = WEIGHTS
 
 
+# The hooks of the `catching` blocks that are open in this thread
 _waiting: ContextVar[Hooks] = ContextVar("fxhooks_attention_hooks", default=())
 
 
 @contextlib.contextmanager
 def catching(hooks: Hooks) -> Iterator[None]:
-    """Meanwhile, run each attention in this thread with these hooks, and then those outside.
+    """Inside this block, run each attention in this thread with these hooks, then outer blocks'.
 
     It opens a function mode, under which PyTorch's layers leave their fast paths. So it is only for
     a call that is nothing but an attention: see ``eager/parts.py`` for a layer inside other code.

@@ -146,7 +146,7 @@ def folded_heads(query: Tensor, query_before: list[int], key: Tensor, key_before
 
 
 def unfold(part: Tensor, heads: int) -> Tensor:
-    """A part as hooks see it. It is always a new tensor, so that it has a gradient of its own."""
+    """A part with its heads unfolded. It is always a new view, so it has a gradient of its own."""
     return part.reshape(part.size(0), heads, -1, part.size(3)) if heads else part.view_as(part)
 
 

@@ -108,7 +108,7 @@ class CallTree:
 
 
 def close(start: fx.Node, before: fx.Node) -> fx.Node:
-    """End a span early, with a new node in front of ``before``. A call gets no forward hooks."""
+    """End a span early, with a new node in front of ``before``. No forward hook then fires."""
     closer = shims.abandon if start.target is shims.enter else modes.close_mode
     with start.graph.inserting_before(before):
         end = start.graph.call_function(closer, (start,))

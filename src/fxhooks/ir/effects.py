@@ -1,4 +1,9 @@
-"""What a node does besides giving a value: what it writes to, and what its value may share."""
+"""What a node does besides giving a value: what it writes to, and what its value may share.
+
+The answers come from operators' schemas, from PyTorch's naming conventions (``add_``,
+``inplace=True``, ``out=``), from the lists of exceptions below, and from the run on examples if
+there was one. ``memory.py`` turns them into an alias analysis of a whole graph.
+"""
 
 import functools
 import itertools
@@ -19,6 +24,7 @@ from fxhooks.objects import structures
 SEEN_TO_SHARE = "fxhooks_shares"  # its value shared memory with an input
 SEEN_TO_WRITE = "fxhooks_writes"  # the positions of the arguments that it changed
 
+# For each operator such as `iadd`, its out-of-place form
 IN_PLACE_OPERATORS = {
     getattr(operator, f"i{name.rstrip('_')}"): getattr(operator, name)
     for name in (
@@ -39,17 +45,18 @@ _WRITERS = (
 _SIZE_ATTRIBUTES = ("shape", "ndim", "dtype", "device")
 _SIZE_CALLS = ("size", "dim", "ndimension", "numel", "len", "sym_size", "sym_numel", "sym_stride")
 _RANDOM = ("rand", "dropout", "bernoulli", "multinomial", "normal", "poisson", "gumbel", "rrelu")
+# How the names of torch.distributed's collective operations begin
 COLLECTIVES = re.compile("all_|reduce|broadcast|gather|scatter|i?send|i?recv|.*barrier|batch_i")
-# They order the work of streams or of processes, which no edge of a graph shows.
+# Calls that order the work of streams or of processes, which no edge of a graph shows
 _WAITS = ("synchronize", "wait", "wait_stream", "wait_event", "record", "record_event")
-# Functions of Python and PyTorch that reach beyond their arguments
+# Functions of Python and PyTorch whose effects reach beyond their arguments
 _OUTSIDE = ("checkpoint", "print", "manual_seed", "next", "save", "from_file", "synchronize")
-# They change their arguments, or what autograd does with them, under names that do not say so.
+# Calls that change their arguments, or what autograd does with them, though no name says so
 _HIDDEN_WRITERS = (
     *("batch_norm", "instance_norm", "embedding", "embedding_bag"),
     *("register_hook", "retain_grad", "backward", "grad", "record_stream"),
 )
-# Their schemas promise a new tensor, but they may return their input or a view of it.
+# Operators whose schemas promise a new tensor, but which may return their input or a view of it
 _HIDDEN_VIEWS = (
     "dropout",
     "einsum",
@@ -60,6 +67,7 @@ _HIDDEN_VIEWS = (
     "to_",
     "cartesian_prod",
 )
+# Words in the class names of layers that may return their input or a view of it
 _PASSING_LAYERS = (
     "Identity",
     "Dropout",
@@ -73,6 +81,7 @@ _PASSING_LAYERS = (
 
 
 def name_of(node: fx.Node) -> str:
+    """The name of a node's function or method, or the path of its module or attribute."""
     target = node.target
     return target if isinstance(target, str) else str(getattr(target, "__name__", ""))
 
@@ -86,7 +95,7 @@ def reads_size(node: fx.Node) -> bool:
 
 
 def module_in(value: object) -> str | None:
-    """The path of the module that a node gives. A graph reaches it through one of its methods."""
+    """The path of the module that a node from ``nodes.add_module_value`` gives; else ``None``."""
     if not (isinstance(value, fx.Node) and value.target is getattr and value.args[1] == "__self__"):
         return None
     path, _, name = str(value.all_input_nodes[0].target).rpartition(".")
@@ -145,7 +154,10 @@ def is_collective(target: object) -> bool:
 
 
 def is_opaque(node: fx.Node, root: nn.Module) -> bool:
-    """Whether the node runs code that the tracer has not seen."""
+    """Whether the node runs *unseen code*, which may write to its inputs or return one of them.
+
+    That is a function that is kept whole, or a leaf that is more than standard layers.
+    """
     if node.op == "call_module":
         return layers_of(root.get_submodule(name_of(node))) is None
     if node.op == "call_method":
@@ -193,6 +205,7 @@ def writes_for_sure(node: fx.Node, root: nn.Module) -> bool:
 
 
 def _overloads(target: Any) -> list[Any]:
+    """An operator's schemas, without its ``out=`` variants unless it has no others."""
     schemas = dispatcher.schemas_of(target)
     return [each for each in schemas if not any(a.is_out for a in each.arguments)] or schemas
 
@@ -203,11 +216,16 @@ def _ends_in_place(node: fx.Node, name: str) -> bool:
 
 
 def is_random(node: fx.Node) -> bool:
+    """Whether a function or method may draw random numbers, going by its name alone.
+
+    This errs towards yes, for code that moves or erases nodes. ``draws.py`` also looks at rates,
+    modes and layers, for the extractor, which must not keep a node needlessly.
+    """
     return node.op != "call_module" and any(word in name_of(node) for word in _RANDOM)
 
 
 def must_run(node: fx.Node) -> bool:
-    """Whether this node checks something, switches something, or keeps others in step."""
+    """Whether a node runs even if its value is unused: a check, a switch, a wait, a collective."""
     checks = (
         guards.guard,
         guards.check,
@@ -258,6 +276,7 @@ def shared_with(node: fx.Node, root: nn.Module) -> list[fx.Node]:
 
 @functools.cache
 def _gives_new_tensor(name: str) -> bool:
+    """Whether the ATen operator of this name surely returns no view of an input."""
     schemas = _overloads(getattr(torch.ops.aten, name, None))
     if name == "interpolate" or name.startswith(("adaptive_", "max_pool")):
         return True

@@ -34,6 +34,7 @@ FORMAT_VERSION = 3
 
 Loaded = TypeVar("Loaded")
 Saved = dict[str, Any]
+# The way to an inner function: at each level its name, and which of that name it is
 Steps = tuple[tuple[str, int], ...]
 
 _SAVED_META = (
@@ -71,14 +72,17 @@ class ByName(NamedTuple):
 
 
 class Memoised(NamedTuple):
-    """A function under ``lru_cache``, which a decorator may have made where no name leads."""
+    """A function under an ``lru_cache`` that no name leads to. Loading makes a new cache."""
 
     function: object
     options: Saved
 
 
 class InnerFunction(NamedTuple):
-    """A function that is defined inside ``outer``, by its name and place at each level."""
+    """A function that is defined inside ``outer``. Only its code is found again.
+
+    Its cells are left empty: it is a template, which a ``structures.closure`` node fills.
+    """
 
     outer: ByName
     steps: Steps
@@ -159,6 +163,7 @@ def encode(graph: fx.Graph, known: Provenance) -> Saved:
 
 
 def decode(saved: Saved, root: torch.nn.Module) -> tuple[fx.Graph, Provenance]:
+    """The reverse of ``encode``, for a graph whose paths are those of ``root``."""
     classes = {path: type(module) for path, module in root.named_modules()}
     graph = fx.Graph()
     made: list[fx.Node] = []
@@ -208,6 +213,7 @@ def _plain(value: Any, references: dict[fx.Node, Any]) -> Any:
 
 
 def encode_target(target: Any) -> object:
+    """The target itself, or a record of how to find it if pickle cannot."""
     if isinstance(target, nodes.Constant) and isinstance(target.value, types.FunctionType):
         hidden = _under_decorators(target.value)
         if hidden is not None and hidden.name != target.value.__qualname__:
@@ -233,6 +239,7 @@ def encode_target(target: Any) -> object:
 
 
 def _under_decorators(function: types.FunctionType) -> ByName | None:
+    """A name for a function, which follows ``__wrapped__`` if decorators hide the function."""
     name = ByName(function.__module__, function.__qualname__)
     with contextlib.suppress(AttributeError, ImportError):
         while name.find() is not function:

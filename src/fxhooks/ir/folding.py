@@ -1,4 +1,4 @@
-"""What the plumbing of a graph amounts to when no hook runs."""
+"""Folding shims away: what each node of plumbing gives when no hook runs."""
 
 import operator
 from collections.abc import Collection
@@ -13,6 +13,7 @@ from fxhooks.objects.nesting import children
 from fxhooks.objects.safe_copies import kept_from_hooks
 
 _CONTAINERS = (list, dict, structures.build)
+# The targets of the nodes that change a container in place
 REFILLS = (structures.refill, structures.amend)
 _READERS = (operator.getitem, getattr, structures.raw_item)
 
@@ -27,7 +28,8 @@ class Folding:
         b = fc(a)
         y = leave(call, b)                # resolves to b
 
-    Lists and objects that only exist for hooks to see are looked through as well.
+    A list or an object that the graph builds is *virtual* until it escapes to a node that is not
+    plumbing. A read from a virtual container resolves to the item that was put in.
 
     Args:
         kept: the ``enter`` nodes of calls whose shims are to stay, and are not looked through.
@@ -39,7 +41,7 @@ class Folding:
         # For each container that the graph builds: its items, and its attributes
         self._contents: dict[fx.Node, tuple[Any, Any]] = {}
         # The containers that other code has been given, and may have changed
-        self._real: set[fx.Node] = set()
+        self._escaped: set[fx.Node] = set()
         # For each node that fills a container again, that container
         self._refills: dict[fx.Node, fx.Node] = {}
         for node in graph.nodes:
@@ -58,7 +60,7 @@ class Folding:
     def is_needless(self, node: fx.Node) -> bool:
         """Whether the node can go, once its users take their values from ``resolve``."""
         if node in self._refills:
-            return self._refills[node] not in self._real
+            return self._refills[node] not in self._escaped
         return node in self.values or (nodes.is_shim(node) and call_at(node) not in self._kept)
 
     def _visit(self, node: fx.Node) -> None:
@@ -93,8 +95,8 @@ class Folding:
             self._escape((args, self.resolve(node.kwargs)))
 
     def is_virtual(self, value: object) -> bool:
-        """Whether this is a container whose contents are known for sure."""
-        return isinstance(value, fx.Node) and value in self._contents and value not in self._real
+        """Whether the graph builds this container and no other code can have changed it."""
+        return isinstance(value, fx.Node) and value in self._contents and value not in self._escaped
 
     def _read(self, node: fx.Node, source: Any, key: object) -> bool:
         """Note what a node reads from a container, if that is known, and say whether it is."""
@@ -115,7 +117,7 @@ class Folding:
     def _escape(self, value: Argument) -> None:
         for node in nodes.nodes_in(value):
             if self.is_virtual(node):
-                self._real.add(node)
+                self._escaped.add(node)
                 self._escape(self._contents[node])
 
 

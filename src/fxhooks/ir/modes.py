@@ -1,4 +1,11 @@
-"""Nodes for ``no_grad``, ``autocast`` and their like."""
+"""Nodes for *regions*: the ``with`` blocks of ``no_grad``, ``autocast`` and their like.
+
+A graph has no blocks, so a region is a pair of nodes round its body::
+
+    mode = open_mode("no_grad")
+    y = fc(x)
+    close_mode(mode)
+"""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -38,6 +45,11 @@ class OpenMode:
 
 @fx.has_side_effect
 def open_mode(name: str, *args: Any, **kwargs: object) -> OpenMode:
+    """Enter a context: one of ``CONTEXTS`` with the model's arguments, or one of these two.
+
+    - ``"context"``: the argument is a context manager that the graph has made or read.
+    - ``"context_variable"``: the arguments are a ``ContextVar`` and its value inside the region.
+    """
     # Only Dynamo gets these functions: torch.export would record them, and not switch the dtype.
     if name == "autocast" and torch.compiler.is_dynamo_compiling():
         return OpenMode(dispatcher.exit_autocast, dispatcher.enter_autocast(*args))

@@ -1,10 +1,23 @@
-"""The resolver: from a name or a glob to the values that it stands for."""
+"""The resolver: from a name or a glob to the values that it stands for.
 
-import dataclasses
+``resolve`` is the way in. It returns a ``Site`` for each value, and knows these kinds of name::
+
+    layer1.0                   a module's output; `layer1.0()` rules out any other reading
+    layer1.0.add_1             an operation, by torchvision's name
+    attn.attention_weights     a part of an attention
+    layer1.-1                  a container's item, counted from its end
+    layer1.*.add, **.add       globs
+    add_3                      a node, by the name that FX gave it
+
+``named_sites`` is the table of one graph's names. Code that no graph shows is left to
+``unseen.py``. Sites that are *unseen* lie in such code.
+"""
+
 import itertools
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from torch import fx, nn
 
@@ -30,11 +43,11 @@ def resolve(
 ) -> list[Site]:
     """The sites that a name or a glob stands for, in order. The first graph to know it decides.
 
-    A module's path wins over a node's name, and that over the name that FX gave to a node. A glob
-    matches the modules that are called, or else the nodes, and those that later graphs add.
+    A module's path wins over torchvision's name for a node, and that over FX's name. A glob matches
+    the modules that are called, or failing that the nodes, in this graph and in later ones.
 
     Args:
-        graphs: none, for an eager model.
+        graphs: the model's, oldest first. An eager model has none.
         with_unseen: whether to look inside the code that the graphs keep whole, too.
         like_torchvision: whether torchvision's reading of the name comes before all others.
 
@@ -63,7 +76,7 @@ def resolve(
         return found
     if not graphs:
         raise unseen.unknown_name(root, query)
-    raise unknown_name(graphs[0], query, root, f"{type(root).__name__} has no node {query!r}.")
+    raise _no_such_node(graphs[0], query, root)
 
 
 def _as_torchvision(
@@ -120,7 +133,7 @@ def _under_second_path(traced: TracedGraph, query: str, root: nn.Module) -> Site
         and parent in ["", *modules_round(site.locate(traced.graph) or traced.graph.output_node())]
     ]
     number = int(ending[len(stem) + 1 :] or 0)
-    return dataclasses.replace(found[number], name=query) if number < len(found) else None
+    return replace(found[number], name=query) if number < len(found) else None
 
 
 def unseen_sites(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> list[Site]:
@@ -135,6 +148,8 @@ def unseen_sites(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> lis
 
 
 def only_unseen(graphs: Sequence[fx.Graph], found: list[Site], root: nn.Module) -> list[Site]:
+    """Those of ``found`` that have no node, and that a leaf or a whole function may compute."""
+
     def is_unseen(site: Site) -> bool:
         is_held = any(holders(graph, site.owner) for graph in graphs)  # the cheaper test
         return is_held and not any(nodes_for(site, graph, root) for graph in graphs)
@@ -143,6 +158,7 @@ def only_unseen(graphs: Sequence[fx.Graph], found: list[Site], root: nn.Module) 
 
 
 def holders(graph: fx.Graph, path: str) -> list[fx.Node]:
+    """See ``TracedGraph.holders``."""
     return TracedGraph.of(graph).holders(path)
 
 
@@ -157,6 +173,7 @@ def nodes_for(site: Site, graph: fx.Graph, root: nn.Module) -> list[tuple[Site, 
 
 
 def refuse_lost(root: nn.Module, path: str) -> None:
+    """Raise if ``root`` comes from ``transform``, and its pass has left no output at ``path``."""
     if path in _lost_modules(root):
         raise HookError(
             f"Module {path!r} has no output in this graph: a pass has fused or replaced it. Name "
@@ -174,6 +191,7 @@ def sites(graph: fx.Graph, root: nn.Module) -> list[Site]:
 
 
 def named_sites(graph: fx.Graph, root: nn.Module) -> dict[str, Site]:
+    """The same by name. The table is cached, so do not change it."""
     traced = TracedGraph.of(graph)
     if traced.sites is None:
         traced.sites = _name_sites(graph, traced, root)
@@ -183,7 +201,8 @@ def named_sites(graph: fx.Graph, root: nn.Module) -> dict[str, Site]:
 def added_sites(graphs: Sequence[fx.Graph], root: nn.Module) -> dict[str, Site]:
     """The values that only the last of these graphs has, under the names that resolve to them.
 
-    Each graph numbers its nodes from the start, so an earlier one may use a name for another value.
+    Each graph counts its names from the start. If the first has one ``add``, and the second has
+    another sum in its place, then that sum is added as ``add_1``.
     """
     *earlier, graph = graphs
     table, traced = named_sites(graph, root), TracedGraph.of(graph)
@@ -204,30 +223,21 @@ def added_sites(graphs: Sequence[fx.Graph], root: nn.Module) -> dict[str, Site]:
         if identify(site) in seen or (name in known and is_path(site)):
             continue
         name = free_name(without_number(name), taken) if name in known else name
-        added[name] = dataclasses.replace(site, name=name)
+        added[name] = replace(site, name=name)
     traced.added[key] = added
     return added
 
 
-def unknown_name(graph: fx.Graph, query: str, root: nn.Module, opening: str) -> UnknownNameError:
-    """The error for a name that matches nothing: it lies in a leaf, or these are near to it."""
+def _no_such_node(graph: fx.Graph, query: str, root: nn.Module) -> UnknownNameError:
+    """The error for a name that matches nothing, with similar names and the leaf round it."""
     nearest = suggest(query, nodes.prefixes(named_sites(graph, root)))
     leaf = leaf_round(graph, query.rpartition(".")[0])
-    return UnknownNameError(
-        f"{opening} {nearest}" + (f" It would lie where {leaf}." if leaf else "")
-    )
+    hint = f" It would lie where {leaf}." if leaf else ""
+    return UnknownNameError(f"{type(root).__name__} has no node {query!r}. {nearest}{hint}")
 
 
 def is_glob(graph: fx.Graph, query: str, root: nn.Module) -> bool:
     return "*" in query and query not in named_sites(graph, root)
-
-
-def matches(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
-    """What a glob matches in one graph."""
-    traced = TracedGraph.of(graph)
-    if query not in traced.matches:
-        traced.matches[query] = _matching(graph, query, root)
-    return list(traced.matches[query])
 
 
 def is_path(site: Site) -> bool:
@@ -240,6 +250,7 @@ def is_path(site: Site) -> bool:
 def _later_matches(
     graphs: Sequence[fx.Graph], start: int, query: str, root: nn.Module, of_modules: bool
 ) -> list[Site]:
+    """What a glob matches among the sites that the graphs from index ``start`` on add."""
     pattern, later = glob(query), range(start + 1, len(graphs) + 1)
     added = (site for count in later for site in added_sites(graphs[:count], root).values())
     return [site for site in added if is_path(site) == of_modules and pattern.fullmatch(site.name)]
@@ -250,13 +261,16 @@ def _in_graph(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
     if query in table and is_path(table[query]):
         return [table[query]]
     if is_glob(graph, query, root):
-        return matches(graph, query, root)
+        if query not in traced.matches:
+            traced.matches[query] = _matching(graph, query, root)
+        return list(traced.matches[query])
     if query in traced.dissolved and (end := _inferred_end(graph, query)) is not None:
         return [site_of(traced, end, query)]
     return [table[query]] if query in table else []
 
 
 def _matching(graph: fx.Graph, query: str, root: nn.Module) -> list[Site]:
+    """What a glob matches in one graph, in order: modules, or failing that other values."""
     traced, pattern = TracedGraph.of(graph), glob(query)
     found = [site for name, site in named_sites(graph, root).items() if pattern.fullmatch(name)]
     modules = {site.name: site for site in found if is_path(site)}
@@ -289,6 +303,7 @@ def warn_of_other_reading(graph: fx.Graph, path: str) -> None:
 
 
 def _name_sites(graph: fx.Graph, traced: TracedGraph, root: nn.Module) -> dict[str, Site]:
+    """Give each value of a graph one name. A module's output goes by the module's path."""
     aliases: dict[nn.Module, list[str]] = defaultdict(list)
     for path, module in root.named_modules(remove_duplicate=False):
         if not unseen.is_hook_point(module):
@@ -309,11 +324,11 @@ def _name_sites(graph: fx.Graph, traced: TracedGraph, root: nn.Module) -> dict[s
             name = free_name(name, taken)
         site = site_of(traced, node, name)
         if node in paths and name != site.module:
-            site = dataclasses.replace(site, is_by_alias=True)
+            site = replace(site, is_by_alias=True)
         for owner, inner in _attention_in(node, traced, root):
-            part = _weights_site(site, free_name(join(owner, inner.part), taken), inner)
+            part = free_name(join(owner, inner.part), taken)
             is_only = traced.only_attention(site.place) is node
-            table[part.name] = dataclasses.replace(part, is_only=is_only)
+            table[part] = replace(site, name=part, module=None, inner=inner, is_only=is_only)
         table[name] = site
     return table
 
@@ -330,14 +345,11 @@ def _by_parent(root: nn.Module, paths: list[str], calls: list[fx.Node]) -> dict[
 
 
 def free_name(stem: str, taken: set[str]) -> str:
+    """The first of ``stem``, ``stem_1``, ``stem_2``, ... that is not taken, which it then takes."""
     numbered = (f"{stem}_{number}" for number in itertools.count(1))
     name = next(each for each in itertools.chain([stem], numbered) if each not in taken)
     taken.add(name)
     return name
-
-
-def _weights_site(holder: Site, name: str, inner: Weights) -> Site:
-    return dataclasses.replace(holder, name=name, module=None, inner=inner)
 
 
 def _attention_in(
@@ -361,6 +373,7 @@ def _attention_in(
 
 
 def _attention_layers(root: nn.Module, path: str) -> Iterator[tuple[str, Weights]]:
+    """The parts of each ``nn.MultiheadAttention`` at ``path`` or inside that module."""
     leaf = find_module(root, path)
     for inside, module in () if leaf is None else leaf.named_modules(prefix=path):
         if isinstance(module, nn.MultiheadAttention) and (
@@ -373,7 +386,14 @@ def _attention_layers(root: nn.Module, path: str) -> Iterator[tuple[str, Weights
 
 
 def _inferred_end(graph: fx.Graph, path: str) -> fx.Node | None:
-    """The output of a module that has no node of its own; ``None`` if the graph skips it."""
+    """The output of a module that has no shims and is no leaf, as in a graph from stock FX.
+
+    Returns:
+        Its last node, or ``None`` if the graph has no node of that module.
+
+    Raises:
+        HookError: the graph does not show that the last node is what the module returns.
+    """
     traced = TracedGraph.of(graph)
 
     def is_inside(node: fx.Node) -> bool:

@@ -1,4 +1,17 @@
-"""The special nodes of a traced graph, and questions about them."""
+"""The special nodes of a traced graph, and the functions through which other code asks about them.
+
+A module that was traced through lies between two *shims*, which run its hooks. This is
+``self.block(x, mask=m)``::
+
+    module = self.block
+    call = enter(module, (x,), {"mask": m}, "block")     # starts_call, entered_path, given_to
+    a, b = call[0], call["mask"]                         # is_argument, given_argument
+    y = ...                                              # the block's own nodes, on a and b
+    out = leave(call, y)                                 # finishes_call, returned_at, start_of
+
+*Plumbing* is each node that the model did not write: the shims, the guards, and the nodes that
+build or read containers for them.
+"""
 
 import copy
 import functools
@@ -17,16 +30,16 @@ from fxhooks.objects.selection import join
 
 # Keys of Node.meta
 PLUMBING = "fxhooks_plumbing"  # the node serves a shim or a guard; the model never wrote it
-NAME = "fxhooks_name"  # its place among the feature extractor's names, and its name
+NAME = "fxhooks_name"  # (its index in torchvision's list of node names, its name in that list)
 TENSOR = "fxhooks_tensor"  # True for a tensor, False for a number or size; absent if not known
 SERIAL = "fxhooks_serial"  # its number in the trace, the same in graphs that share a prefix
 ADDED_ID = "fxhooks_id"  # in place of a serial, on a node that was added later (node_ids.py)
-BRANCH = "fxhooks_branch"  # on a guard: the serial at which its decision began
+BRANCH = "fxhooks_branch"  # on a guard: the first serial at which a continuation may differ
 HELD = "fxhooks_held"  # the serial up to which the model's code held its value
 PART = "fxhooks_part"  # it only reads a part of a container, and may be computed again
-PLACE = "fxhooks_place"
+PLACE = "fxhooks_place"  # its `Place`
 FULL_NAME = "name"  # on a node that is given to a hook: the name under which it was hooked
-LINES = "fxhooks_lines"  # the frames of its place that are not PyTorch's, if some are
+LINES = "fxhooks_lines"  # its `Address.lines`, if those are not all the frames of its place
 HANDLERS = "fxhooks_handlers"  # the `except` clauses round it: see tracing/values/handlers.py
 SOURCE = "fxhooks_source"  # the file and the number of the model's line
 
@@ -47,6 +60,7 @@ _PLUMBING_TARGETS = (
     structures.amend,
     structures.raw_item,
 )
+# The targets of the nodes that start and end a span: a module's call, or a region such as no_grad
 OPENERS = (shims.enter, modes.open_mode)
 CLOSERS = (shims.leave, shims.abandon, modes.close_mode)
 
@@ -56,8 +70,8 @@ class Place(NamedTuple):
 
     module: str  # the path of the innermost module that is running
     call: int  # which call of that module this is
-    chain: Hashable  # the calls in the source that lead from the module's forward to the operation
-    turn: int  # how often that chain has come before in this call
+    chain: Hashable  # a tuple: each frame from the module's forward on, then the operation's name
+    turn: int  # how often that chain has come before in this call, as in a loop
 
 
 Lines = tuple[tuple[str, int], ...]  # a function's name and a line's offset in it, outermost first
@@ -94,7 +108,12 @@ class Constant:
 
 
 class NodeHook:
-    """A user's hook on the node named ``subject``. In a graph, it is the target of a node."""
+    """Calls a user's hook on the node named ``subject``, and applies what the hook returns.
+
+    In a graph it is the target of a node of its own, before or after the subject. Code that has no
+    such node calls ``before``, ``after`` or ``on_part`` directly. ``node`` is not pickled: after
+    copying or loading a graph, call ``relink_node_hooks``.
+    """
 
     __name__ = "node_hook"
     with_kwargs = False
@@ -135,11 +154,15 @@ class NodeHook:
         return output if result is None else result
 
     def on_part(self, value: Any) -> Any:
-        """A part of an attention has no arguments."""
+        """Call the hook on a part of an attention, such as its weights, with no arguments."""
         return self.call_hook((), {}, value)
 
     def __call__(self, args: Args, *output: Any, kwargs: Kwargs | None = None) -> Any:
-        """The output; or for a pre-hook, the arguments and then the values of the keywords."""
+        """Run as a node: a hook if there is an ``output``, and otherwise a pre-hook.
+
+        Returns:
+            The output. For a pre-hook, one flat tuple: the arguments, then the keywords' values.
+        """
         kwargs = dict(kwargs or {})
         if output:
             return self.after(args, kwargs, output[0])
@@ -166,11 +189,16 @@ def relink_node_hooks(graph: fx.Graph) -> None:
             retarget(node, NodeHook(hook.hook, subject, hook.with_kwargs))
 
 
-def retarget(node: fx.Node, target: Any, args: tuple[Any, ...] | None = None) -> fx.Node:
-    """Replace a function node. Assigning to ``target`` would leave the graph's index stale."""
+def retarget(
+    node: fx.Node, target: Any, args: tuple[Any, ...] | None = None, op: str = "call_function"
+) -> fx.Node:
+    """Replace a node by a new one, which keeps its keywords, its ``meta`` and by default its args.
+
+    Assigning to ``node.target`` would leave the index behind ``graph.find_nodes`` stale.
+    """
     graph = node.graph
     with graph.inserting_before(node):
-        new = graph.call_function(target, node.args if args is None else args, node.kwargs)
+        new = graph.create_node(op, target, node.args if args is None else args, node.kwargs)
     new.meta = node.meta
     node.replace_all_uses_with(new)
     graph.erase_node(node)
@@ -178,7 +206,7 @@ def retarget(node: fx.Node, target: Any, args: tuple[Any, ...] | None = None) ->
 
 
 def add_plumbing(graph: fx.Graph, target: Any, *args: Any) -> fx.Node:
-    """At the graph's insertion point, a call of a function; or for a path, a ``get_attr`` node."""
+    """Add a node of plumbing: a call of a function, or for a path a ``get_attr`` node."""
     node = graph.create_node(
         "get_attr" if isinstance(target, str) else "call_function", target, args
     )
@@ -210,6 +238,7 @@ def root_value(gm: fx.GraphModule) -> Any:
 
 
 def copy_graph(graph: fx.Graph) -> fx.Graph:
+    """A deep copy whose node hooks are given the copy's nodes."""
     result = copy.deepcopy(graph)
     relink_node_hooks(result)
     return result
@@ -221,12 +250,14 @@ def fetch(root: Any, target: str) -> Any:
 
 
 def nodes_in(value: Any) -> list[fx.Node]:
+    """The nodes in a nest of arguments, in order and with repeats."""
     found: list[Any] = []
     fx.map_arg(value, found.append)
     return found
 
 
 def target_in(node: Any, targets: tuple[Any, ...]) -> bool:
+    """Whether ``node`` is a node whose target is, by identity, one of ``targets``."""
     return isinstance(node, fx.Node) and any(node.target is each for each in targets)
 
 
@@ -250,6 +281,7 @@ def is_shim(node: fx.Node) -> bool:
 
 
 def call_starts(graph: fx.Graph) -> list[fx.Node]:
+    """The shims that start the calls of modules, in order."""
     return graph.find_nodes(op="call_function", target=shims.enter)
 
 
@@ -280,7 +312,10 @@ def entered_path(node: fx.Node) -> str | None:
 
 
 def shim_path(node: fx.Node) -> str | None:
-    """The path of the module that this node hands to a shim, if it is such a ``get_attr``."""
+    """For a ``get_attr`` node that gives a shim its module, that module's path; else ``None``.
+
+    The node may name the module itself, or its stand-in (``objects/stand_ins.py``).
+    """
     if node.op != "get_attr":
         return None
     path = stand_ins.path_of(str(node.target))
@@ -289,7 +324,7 @@ def shim_path(node: fx.Node) -> str | None:
 
 
 def use_stand_ins(graph: fx.Graph) -> None:
-    """Have each shim take the stand-in of its module, where it takes the module itself."""
+    """Have each shim take its module's stand-in, so that no pass can adopt the module itself."""
     for node in graph.find_nodes(op="call_function", target=shims.enter):
         module = node.args[0]
         if module.op != "get_attr" or not module.target or shim_path(module) != module.target:
@@ -333,7 +368,10 @@ def is_plumbing(node: fx.Node) -> bool:
 
 
 def whole_modules(graph: fx.Graph) -> set[str]:
-    """The paths of what the graph calls or hands on as it is, with all that is inside."""
+    """The paths of the leaves, and of the members that nodes other than shims take as values.
+
+    Any module at or below such a path may run without shims. The paths of weights are included.
+    """
     paths = set()
     for node in graph.nodes:
         if node.op == "call_module":
@@ -347,7 +385,7 @@ def whole_modules(graph: fx.Graph) -> set[str]:
 
 
 def prefixes(paths: Iterable[str]) -> set[str]:
-    """The paths, and those of all that is above them except the root."""
+    """The paths and their ancestors, without the root: ``a.b`` gives ``{"a", "a.b"}``."""
     parts = [path.split(".") for path in paths]
     return {".".join(each[: end + 1]) for each in parts for end in range(len(each))}
 

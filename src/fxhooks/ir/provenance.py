@@ -15,7 +15,10 @@ Attribute = tuple[str, str]  # a module's path, and the name of one of its attri
 
 
 class GraphSource(Protocol):
-    """How to trace further graphs of a model. Both ways raise ``TraceError`` if they cannot."""
+    """How to trace further graphs of a model. Each method that traces may raise ``TraceError``.
+
+    ``tracing/recipe.py`` and ``features/recipe.py`` implement it. This folder cannot import them.
+    """
 
     @property
     def max_graphs(self) -> int: ...
@@ -43,7 +46,7 @@ class GraphSource(Protocol):
     ) -> fx.Graph:
         """A graph that is ``graph`` up to the guard or shim that missed, and then fits this call.
 
-        ``values`` holds what the missed run has computed, by the serial of its node.
+        ``values`` holds what the missed run has computed, by the id of its node.
         """
 
     def trace_for_leaving(
@@ -66,12 +69,12 @@ class Provenance:
     convention: Convention = dataclasses.field(default_factory=Convention)
     leaves: dict[str, str] = dataclasses.field(default_factory=dict)  # reasons, by path
     functions: dict[str, str] = dataclasses.field(default_factory=dict)  # kept whole, with reasons
-    written: frozenset[Attribute] = frozenset()
-    branches_on_data: bool = False  # the contents of the examples chose its path; never saved
+    written: frozenset[Attribute] = frozenset()  # the attributes that the graph assigns to
+    branches_on_data: bool = False  # the examples' values decided a branch; never saved
     # The trace had to guess, or to keep code whole, for want of real values. A traced module
     # replaces such a graph at the first call that it would serve.
     is_provisional: bool = False
-    recipe: GraphSource | None = None
+    recipe: GraphSource | None = None  # None if no further graph may be traced
     replay: object = None  # what trace_on needs of the trace that made the graph; never saved
 
     def adding(self, facts: Iterable[Fact]) -> "Provenance":
@@ -83,11 +86,11 @@ class Provenance:
 
 
 def provenance_or_blank(graph: fx.Graph) -> Provenance:
-    """For a graph from another tracer: no assumptions and no leaves."""
+    """The graph's provenance; for a graph from another tracer, an empty one."""
     return provenance_of(graph) or Provenance()
 
 
 def provenance_of(graph: fx.Graph) -> Provenance | None:
-    """It travels on the code generator, which is all that FX keeps when it copies a graph."""
+    """``None`` for another tracer's graph. It is on the code generator, which FX's copies keep."""
     found = getattr(fx_internals.codegen_of(graph), "provenance", None)
     return found if isinstance(found, Provenance) else None

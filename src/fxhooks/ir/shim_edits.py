@@ -15,8 +15,8 @@ from fxhooks.objects import layouts, stand_ins, structures
 from fxhooks.objects.nesting import children
 from fxhooks.objects.selection import join
 
-IDLE = "fxhooks_idle"  # in Node.meta: a leaf that gives back its input, in the mode that it is in
-# The keys of Node.meta that hold no path, name or number of the graph that a node comes from
+IDLE = "fxhooks_idle"  # in Node.meta: the node returns its input, as dropout does in eval mode
+# The keys of Node.meta that stay true when a node is copied into another module's graph
 _PORTABLE_META = (nodes.PLUMBING, nodes.TENSOR, nodes.SOURCE, "stack_trace", "tensor_meta")
 
 
@@ -25,13 +25,6 @@ def replace_by(node: fx.Node, value: Argument) -> None:
     for user in list(node.users):
         given = user.args, user.kwargs
         user.args, user.kwargs = fx.map_arg(given, lambda each: value if each is node else each)
-    node.graph.erase_node(node)
-
-
-def replace_node(node: fx.Node, op: str, target: fx.node.Target, args: Any = ()) -> None:
-    """Put a new node in the place of one, with the same ``meta``."""
-    with node.graph.inserting_before(node):
-        node.replace_all_uses_with(node.graph.create_node(op, target, args), propagate_meta=True)
     node.graph.erase_node(node)
 
 
@@ -58,7 +51,11 @@ def make_leaf(span: Span) -> bool:
 
 
 def add_shims(call: fx.Node) -> None:
-    """Put shims round a call of a layer, for a graph in which the layer itself is not called."""
+    """Put shims round the call of a leaf.
+
+    This is for a graph whose leaf is then replaced, by a pass or by ``inline``. The shims go on
+    firing the leaf's hooks. If the leaf's node stayed as well, they would fire twice.
+    """
     graph, path = call.graph, str(call.target)
     layout = tuple(map(_layout, call.args)), tuple(map(_layout, call.kwargs.values()))
     is_live = all(each == layouts.LIVE for group in layout for each in group)
@@ -73,6 +70,7 @@ def add_shims(call: fx.Node) -> None:
 
 
 def _layout(value: Argument) -> Argument:
+    """The layout (``objects/layouts.py``) of an argument: nodes are live, constants are fixed."""
     if isinstance(value, tuple) and nodes.nodes_in(value):
         return tuple(map(_layout, value)), ()
     return layouts.LIVE if isinstance(value, fx.Node) else layouts.FIXED

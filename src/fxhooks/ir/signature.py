@@ -6,12 +6,14 @@ from torch import fx
 
 
 class Parameter(NamedTuple):
-    name: str  # with its stars
-    default: tuple[object, ...]  # empty if it has none
+    """One parameter of ``forward``."""
+
+    name: str  # as in the signature: `x`, `*args` or `**kwargs`
+    default: tuple[object, ...]  # one value, or empty if it has no default
 
 
 def parameters_of(placeholders: list[fx.Node]) -> list[Parameter]:
-    """Plain data, since Dynamo cannot look into a node."""
+    """The placeholders as plain data, since Dynamo cannot look into a node."""
     return [Parameter(str(node.target), node.args) for node in placeholders]
 
 
@@ -19,7 +21,8 @@ class Convention(NamedTuple):
     """What placeholders cannot say about how a model is called."""
 
     keyword_only: tuple[str, ...] = ()
-    # A decorator may treat a keyword differently, so the model is called as it was traced.
+    # How many arguments the trace passed by position. A decorator on `forward` may treat keywords
+    # differently, so the model is always called in that way.
     by_position: int = 0
 
     def unbind(

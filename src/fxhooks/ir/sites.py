@@ -15,7 +15,11 @@ from fxhooks.ir.traced_graph import TracedGraph, module_ended_by, place_of
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """One value of a model.
+    """One value of a model, with each way in which it may be found again.
+
+    A model has several graphs, and may also run with none, so a hook cannot hold on to a node. It
+    holds a site, and ``locate`` finds the node in any graph: by ``place``, or else by ``module``
+    and ``call``, or else by ``node``. Where no graph runs, ``address`` or ``within`` is used.
 
     Attributes:
         name: the name that resolves to it.
@@ -23,9 +27,9 @@ class Site:
         call: which call of that module to take, in a graph that has no node at ``place``.
         place: where the model's code computes it.
         node: the name to look for in a graph that has no places, as those of other tracers.
-        inner: set if the value is not the node's result, but is computed while the node runs.
-        is_only: whether it is the weights of the one attention in its module's call. It then also
-            stands for those on another branch, such as that for a call without a mask.
+        inner: set if the value is not the node's result, but a part of an attention in the node.
+        is_only: whether it is a part of the one attention in its module's call. It then also stands
+            for that part on another branch, such as the branch for a call without a mask.
         address: where the model's own code computes it, if it is an operation on tensors.
         within: set if it was found without a graph. It is the path of the module whose own code
             computes the value, or makes the call.
@@ -74,6 +78,7 @@ class Site:
 
     @property
     def ending(self) -> str:
+        """The name without its owner's path, such as ``add_1``."""
         return self.name.removeprefix(f"{self.owner}.")
 
     def locate(self, graph: fx.Graph) -> fx.Node | None:

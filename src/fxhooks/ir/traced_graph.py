@@ -15,30 +15,32 @@ from fxhooks.ir.provenance import Provenance, provenance_of, provenance_or_blank
 from fxhooks.ir.torchvision_names import node_names
 from fxhooks.objects.patterns import find_module
 
-_KEPT = "_fxhooks_traced_graph"
+_CACHE = "_fxhooks_traced_graph"  # the attribute of a graph that holds its TracedGraph
 
 
 class TracedGraph:
     """An ``fx.Graph`` with all that is known of it. Get it with ``TracedGraph.of(graph)``.
 
-    It describes the graph as it is now: ``of`` makes a new one once an edit has changed a name.
-    The nodes that show node hooks come and go without that. A graph from another tracer has names
-    and calls, but a blank provenance and no places.
+    It is a set of indexes of the graph as it is now. ``of`` builds them again once an edit has
+    erased a named node, or added or removed a leaf; adding and removing node hooks does neither.
+    A graph from another tracer has names and calls, but a blank provenance and no places.
 
     Attributes:
         names: torchvision's name for each node that has one. ``by_name`` is the reverse.
         by_place: the node at each place in the model's source.
         calls: by a module's path, the node that gives the output of each of its calls.
+        dissolved: the paths of modules that have work in the graph but no node for their output,
+            as a ``ModuleList`` has, and any block in a graph from stock FX.
     """
 
     @classmethod
     def of(cls, graph: fx.Graph) -> "TracedGraph":
-        """A graph of ours keeps the result, which makes adding a hook cheap."""
-        found: TracedGraph | None = vars(graph).get(_KEPT)
+        """The indexes of a graph. They are cached on our own graphs, so adding a hook is cheap."""
+        found: TracedGraph | None = vars(graph).get(_CACHE)
         if found is None or not found.is_current():
             found = cls(graph)
             if provenance_of(graph) is not None:
-                vars(graph)[_KEPT] = found
+                vars(graph)[_CACHE] = found
         return found
 
     def __init__(self, graph: fx.Graph) -> None:
@@ -58,12 +60,11 @@ class TracedGraph:
             if place is not None and attention.is_function(node):
                 self._attention[place.module, place.call].append(node)
         around = {path for node in self.names for path in modules_round(node)}
-        # The modules that have work in the graph, but no node for their output
         self.dissolved = nodes.prefixes({*around, *self.calls}) - {"", *self.calls}
         self._nodes = [*self.names, *(node for calls in self.calls.values() for node in calls)]
         self._leaf_count = _leaf_count(graph)
-        # What the resolver has worked out: all the sites by name; what each glob matches; and the
-        # sites that this graph adds to the graphs before it
+        # The caches of names.py: all the sites by name; what each glob matches; and the sites that
+        # this graph adds to the graphs before it
         self.sites: dict[str, Any] | None = None
         self.matches: dict[str, list[Any]] = {}
         self.added: dict[tuple[TracedGraph, ...], dict[str, Any]] = {}
@@ -110,6 +111,7 @@ class TracedGraph:
 
     @functools.cached_property
     def _unseen(self) -> dict[str, list[fx.Node]]:
+        """Each leaf's calls by its path, and whole functions by the path of the calling module."""
         found = defaultdict(list)
         for node in self.graph.nodes:
             if node.op == "call_module":
@@ -134,7 +136,7 @@ class TracedGraph:
         return any(module == path for module, _ in self._attention)
 
     def has_unseen_code(self, root: nn.Module) -> bool:
-        """Whether the graph runs anything whole but layers without children."""
+        """Whether a leaf or a whole function hides values. A childless standard layer does not."""
         return any(
             node.op != "call_module"
             or (leaf := find_module(root, path)) is None
@@ -145,6 +147,7 @@ class TracedGraph:
         )
 
     def first_leaf_round(self, path: str) -> fx.Node | None:
+        """The first call of a leaf that is the module at ``path``, or holds it."""
         above = (node for each in nodes.prefixes([path]) for node in self.calls.get(each, ()))
         leaves = [node for node in above if node.op == "call_module"]
         return min(leaves, default=None)  # nodes compare by their position
@@ -159,12 +162,12 @@ def place_of(node: fx.Node) -> Place | None:
 
 
 def _runs_unseen_code(node: fx.Node) -> bool:
-    """Whether this calls a function that is kept whole. A leaf is not asked about."""
+    """Whether this calls a function that is kept whole. ``node`` must not be a leaf's call."""
     return not nodes.is_plumbing(node) and effects.is_opaque(node, nn.Module())
 
 
 def _operation_at(node: fx.Node, place: Place | None, has_examples: bool) -> str | None:
-    """The name under which a mode sees the node's operation; ``None`` if it sees nothing."""
+    """The name under which a torch function mode sees this operation; ``None`` if none does."""
     last = None if place is None else cast(tuple, place.chain)[-1]
     if not isinstance(last, str) or node.op == "get_attr" or node.target is shims.leave:
         return None
@@ -174,7 +177,8 @@ def _operation_at(node: fx.Node, place: Place | None, has_examples: bool) -> str
         return None
     home = getattr(node.target, "__module__", None)
     if node.op == "call_method" or home in ("_operator", "builtins", "math"):
-        # Such a function also takes sizes and tuples. A tuple is not marked as one.
+        # A mode only sees these on tensors, and they also take sizes and tuples. A tuple has no
+        # `TENSOR` mark, so after a run on examples, indexing an unmarked value does not count.
         is_binary = home == "_operator" and last not in ("getitem", "setitem")
         operands = nodes.nodes_in(node.args) if is_binary else node.args[:1]
         found = (each.meta for each in operands if isinstance(each, fx.Node))
@@ -188,6 +192,7 @@ def _operation_at(node: fx.Node, place: Place | None, has_examples: bool) -> str
 
 
 def modules_round(node: fx.Node) -> list[str]:
+    """The paths of the modules that were running when the node was made, outermost first."""
     return [str(path) for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
 
 

@@ -44,6 +44,7 @@ def sites(root: nn.Module, query: str) -> list[Site]:
 
 
 def unknown_name(root: nn.Module, query: str) -> UnknownNameError:
+    """The error for a name that cannot be in an eager model, with similar names."""
     path, _, ending = query.rpartition(".")
     known = [each for each, _ in root.named_modules(remove_duplicate=False)]
     opening = f"{type(root).__name__} has no module or value {query!r}."
@@ -70,7 +71,7 @@ def operations(
 ) -> list[Site]:
     """A bare site for each module in whose own code a glob may match."""
     pattern, modules = glob(query), modules or dict(_modules_that_run(root, ""))
-    # The last part of the glob. A name that this matches is tried on each module.
+    # To find the modules, make up one name that the glob's last part matches, and try it in each.
     ending = re.sub(r".*\*\*", "*", query.rpartition(".")[2])
     sample = ending.replace("*", "x")
     paths = [path for path in modules if pattern.fullmatch(join(path, sample))]
@@ -97,7 +98,7 @@ def _modules_that_run(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Mo
 
 
 def _hides_its_code(path: str, module: nn.Module) -> bool:
-    """A GraphModule is asked for its own names, and TorchScript runs no Python."""
+    """Whether names stop here. A GraphModule resolves its own, and TorchScript runs no Python."""
     is_inner_graph = bool(path) and isinstance(module, fx.GraphModule)
     return is_inner_graph or isinstance(module, torch.jit.ScriptModule)
 
@@ -117,7 +118,7 @@ def _is_transformer(module: nn.Module) -> bool:
 
 
 def _may_compute(root: nn.Module, path: str, ending: str) -> bool:
-    """Whether this is the name of an operation, or that of a layer's later call."""
+    """Whether the module at ``path`` may have an operation or a child's call named ``ending``."""
     stem, module = without_number(ending), module_at(root, path)
     if module is not None and _hides_its_code(path, module):
         return False
@@ -135,7 +136,7 @@ def _is_operation(stem: str) -> bool:
 
 
 def _call_of(root: nn.Module, name: str) -> Site:
-    """As in a graph: a layer's first call, a block's last, and a container's last child."""
+    """The site of a module's output: a layer's first call, a block's last, a container's end."""
     path, module = name, module_at(root, name)
     while module is not None and not can_be_called(module) and child_table(module):
         last, module = next(reversed(child_table(module).items()))
@@ -148,15 +149,12 @@ def caller_of(root: nn.Module, name: str) -> str:
     """The path of the nearest module above a name that has a ``forward``."""
     path = name.rpartition(".")[0]
     module = module_at(root, path)
-    return (
-        path
-        if not path or (module is not None and can_be_called(module))
-        else caller_of(root, path)
-    )
+    is_caller = not path or (module is not None and can_be_called(module))
+    return path if is_caller else caller_of(root, path)
 
 
 def is_hook_point(module: nn.Module) -> bool:
-    """Such a module has the name of a value on purpose, and does not hide that value."""
+    """Whether ``add_hook_points`` made this module. Its path names a value, and not the module."""
     return getattr(type(module), "is_hook_point", False)
 
 

@@ -17,7 +17,11 @@ class OwnForward:
     """An object that takes the place of one module's ``forward``, as for its node hooks.
 
     A shallow copy of the module, such as a replica of ``DataParallel``, gets one of its own, which
-    runs on that copy's weights.
+    runs on that copy's weights. For that it also overrides, on the instance, the method with which
+    ``DataParallel`` copies a module. ``own_forward_of`` finds it again through that method.
+
+    Attributes:
+        replaced: the ``forward`` that the instance had of its own before, if any.
     """
 
     __name__ = "forward"
@@ -63,9 +67,6 @@ def own_forward_of(module: nn.Module) -> OwnForward | None:
     """The module's ``OwnForward``, also where a wrapper such as accelerate's now hides it."""
     found = getattr(vars(module).get(REPLICATE), "__self__", None)
     return found if isinstance(found, OwnForward) else None
-
-
-forward_of = own_forward_of
 
 
 def rebound(duplicate: nn.Module) -> nn.Module:

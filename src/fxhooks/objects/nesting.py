@@ -3,6 +3,9 @@
 ``walk`` is the one traversal. It follows a link back to a parent no further, opens a shared part
 once, and refuses a nest that is deeper than ``MAX_DEPTH``. The other functions are built on it, or
 (``map_tensors``) visit the same places in the same order.
+
+A nest is what a model means as a container: a tuple, list, mapping, dataclass or namespace.
+``structures.py`` goes further, into the raw fields of any plain object.
 """
 
 import copy
@@ -50,6 +53,8 @@ def children(value: object) -> dict[Any, object] | None:
 
 
 class Visit(NamedTuple):
+    """One value of a nest, with the keys that lead to it and the container that holds it."""
+
     keys: Keys
     value: object
     parent: object
@@ -113,8 +118,9 @@ def map_tensors(
 ) -> Nest:
     """A copy of a nest, with its types kept and ``fn`` applied to each tensor.
 
-    The copy shares a container where ``walk`` visits one only once. Given an empty dict as
-    ``rebuilt``, it shares flat containers too.
+    A container that appears twice is copied once if it holds other containers, and twice if it is
+    flat, so that ``fn`` sees the tensors that ``walk`` does. Given a dict ``rebuilt``, each is
+    copied once, and is noted there as ``id(original): (original, copy)``.
     """
     return _mapped(fn, value, {} if rebuilt is None else rebuilt, rebuilt is not None, 0)
 
@@ -156,7 +162,10 @@ def with_tensors(nest: Nest, tensors: Iterable[torch.Tensor]) -> Nest:
 
 
 def prepare_write_back(original: object, copied: object) -> Callable[[], None]:
-    """A function that repeats on a nest what has since been done to the containers of its copy."""
+    """A function that makes the containers of ``original`` follow later changes to ``copied``.
+
+    If code is given the copy of a list and appends to it, the function appends to the list itself.
+    """
     pairs = [(a.value, b.value) for a, b in zip(walk(original), walk(copied), strict=True)]
     originals = {id(twin): source for source, twin in pairs}
     before = [(source, twin, children(twin)) for source, twin in pairs if twin is not source]

@@ -21,7 +21,7 @@ from fxhooks.compat.dispatcher import is_operator
 from fxhooks.compat.nn_internals import MEMBER_TABLES, child_table, has_hooks
 from fxhooks.objects.structures import ATOMS, CODE, contents, is_array, is_same_constant, is_value
 
-MISSING = object()
+MISSING = object()  # in place of the value of an attribute, key or variable that is not set
 MAX_DEPTH = 8  # objects inside objects; lists, tuples and dicts do not count
 _REPEATS = 2000  # how often one pattern may describe a part that it has described before
 _BUFFERS = (bytearray, memoryview, array.array)
@@ -44,6 +44,8 @@ class Pattern:
 
 @dataclass(frozen=True)
 class Anything(Pattern):
+    """Any value. Like ``Present`` it refuses a proxy, which means that FX is tracing the call."""
+
     def matches(self, value: object, root: nn.Module | None) -> bool:
         return not isinstance(value, fx.Proxy)
 
@@ -70,7 +72,7 @@ class Absent(Pattern):
 
 @dataclass(frozen=True)
 class AbsentOr(Pattern):
-    """A global that would hide a built-in."""
+    """A global with the name of a built-in: it is not set, or it is that built-in, ``value``."""
 
     value: object
 
@@ -146,6 +148,8 @@ class Declared(Pattern):
 
 @dataclass(frozen=True)
 class OfType(Pattern):
+    """A value of exactly this class. In a loaded pattern, a local class goes by its name."""
+
     cls: type | str
 
     def matches(self, value: object, root: nn.Module | None) -> bool:
@@ -159,6 +163,8 @@ class OfType(Pattern):
 
 @dataclass(frozen=True)
 class InstanceOf(Pattern):
+    """A value for which ``isinstance`` gives ``answer``."""
+
     classes: type | tuple[type, ...]
     answer: bool
 
@@ -171,6 +177,8 @@ class InstanceOf(Pattern):
 
 @dataclass(frozen=True)
 class Array(Pattern):
+    """A NumPy array or a buffer, by a hash of its contents."""
+
     digest: tuple[object, ...]
     is_setting = True
 
@@ -192,7 +200,7 @@ class Members(Pattern):
 
 @dataclass(frozen=True)
 class Names(Pattern):
-    """A module's table of children, parameters or buffers."""
+    """A module's table of children, parameters or buffers, by the names that are not ``None``."""
 
     names: tuple[str, ...]
 
@@ -261,7 +269,8 @@ class Entries(Pattern):
 class Registry(Entries):
     """A library's table, which grows with each model that is built.
 
-    The code may have looked for a key in vain, so only keys about other models may come and go.
+    The traced code may have looked up a key and not found it, so a new key could change its path.
+    Only the keys for which ``is_about_others`` is true may come and go.
     """
 
     is_about_others: Callable[[object], bool]
@@ -345,18 +354,16 @@ def describe(
 
 
 def _is_registry(table: dict[object, object]) -> bool:
+    """A guess at whether a library's dict registers objects, and does not hold settings."""
     is_by_object = all(isinstance(key, type | nn.Module | weakref.ref) for key in table)
     holds_settings = any(isinstance(each, int | float | str) for each in dict.values(table))
     return bool(table) and (is_by_object or not holds_settings)
 
 
 def is_empty(module: nn.Module) -> bool:
-    """Whether a module has no weights, children or hooks: outside a model, it is a plain object."""
+    """Whether a module has no weights, children or hooks, and so is just a plain object."""
     members = (each for table in MEMBER_TABLES for each in getattr(module, table).values())
     return all(each is None for each in members) and not has_hooks(module)
-
-
-is_bare = is_empty
 
 
 def find_module(root: nn.Module, path: str) -> Any:

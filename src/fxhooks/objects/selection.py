@@ -32,6 +32,7 @@ def select(root: nn.Module, selector: Selector) -> dict[str, nn.Module]:
 
 @functools.lru_cache(maxsize=1024)
 def glob(text: str) -> re.Pattern[str]:
+    """A glob as a regular expression. Use ``fullmatch`` on the result."""
     wildcards = {"**": ".*", "*": "[^.]*"}
     pieces = re.split(r"(\*\*|\*)", text)
     return re.compile("".join(wildcards.get(piece, re.escape(piece)) for piece in pieces))

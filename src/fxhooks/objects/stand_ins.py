@@ -1,7 +1,8 @@
 """Stand-ins for the modules that shims enter, which keep foreign passes out of the model.
 
 ``GraphModule(traced, graph)`` adopts all that a ``get_attr`` node names. If that were the real
-``layer1``, a pass that replaces ``layer1.0.bn1`` would do so in the user's model.
+``layer1``, a pass that replaces ``layer1.0.bn1`` would do so in the user's model. So a
+graph that leaves its traced module has its shims take ``_stand_ins.layer1/0`` for ``layer1.0``.
 """
 
 import operator
@@ -14,8 +15,8 @@ from fxhooks.compat import nn_internals
 from fxhooks.compat.nn_internals import child_table
 from fxhooks.errors import HookError
 
-HOLDER = "_stand_ins"
-_REAL = "_fxhooks_real"
+HOLDER = "_stand_ins"  # the attribute of a traced module that is its `Holder`
+_REAL = "_fxhooks_real"  # the key in __dict__ for the real module, which must not become a child
 
 
 class StandIn(nn.Module):
@@ -32,7 +33,7 @@ class StandIn(nn.Module):
         return super().train(mode)
 
     def __getitem__(self, key: int | str) -> nn.Module | None:
-        """In a plain GraphModule, what is left of an item of a container."""
+        """The child for an item of the real container, so that ``gm.layer1[0]`` finds a block."""
         real = self.real_module()
         item = operator.getitem(real, key)  # type: ignore[call-overload]
         names = (name for name, child in child_table(real).items() if child is item)
@@ -96,14 +97,16 @@ def _held_by(gm: nn.Module) -> Iterator[tuple[str, StandIn]]:
 
 
 def furnish(gm: nn.Module) -> None:
-    """Let a plain GraphModule that holds stand-ins take hooks at the usual paths."""
+    """Let a plain GraphModule that holds stand-ins take hooks at the usual paths.
+
+    For the layer ``layer1.0.conv``, FX makes a bare ``nn.Module`` at ``layer1.0``. That becomes a
+    stand-in too, so a hook that is registered on it reaches the tables that the shims read.
+    """
     for path, stand_in in _held_by(gm):
-        husk = _descend(gm, path)
-        if (
-            husk is not None and type(husk) is nn.Module
-        ):  # FX has made it, to hold the layers inside
-            husk.__class__ = StandIn
-            vars(husk).update({_REAL: stand_in.real_module(), "training": stand_in.training})
+        container = _descend(gm, path)
+        if container is not None and type(container) is nn.Module:
+            container.__class__ = StandIn
+            vars(container).update({_REAL: stand_in.real_module(), "training": stand_in.training})
 
 
 def original_tree(gm: nn.Module) -> nn.Module:
@@ -119,6 +122,7 @@ def original_tree(gm: nn.Module) -> nn.Module:
 
 
 def _descend(module: nn.Module, path: str) -> nn.Module | None:
+    """The module at ``path``, with bare ones added on the way; ``None`` inside a real module."""
     for name in path.split("."):
         if name not in child_table(module):
             is_made = type(module) is nn.Module or isinstance(module, StandIn | fx.GraphModule)

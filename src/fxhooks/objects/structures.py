@@ -1,7 +1,11 @@
 """Taking containers and plain objects apart, and building them again with their type.
 
 Unlike ``nesting``, this sees the raw contents of any object written in Python, and never runs
-its constructor: the graph already holds whatever ``__init__`` computed.
+its constructor: the graph already holds whatever ``__init__`` computed. A value's *parts* are its
+items and its attributes, so ``build(type(value), *parts(value))`` is a shallow copy.
+
+The second half of the file has the targets of the nodes with which a graph makes such values, and
+closures and bound methods too. Saved graphs name those functions.
 """
 
 import contextlib
@@ -28,8 +32,9 @@ from fxhooks.compat.dispatcher import is_operator
 from fxhooks.objects.nesting import check_depth, make_tuple
 
 Answer = TypeVar("Answer")
-Parts = tuple[dict[Any, Any], dict[str, Any]]
+Parts = tuple[dict[Any, Any], dict[str, Any]]  # items by key or index, and attributes by name
 
+# The classes of the constants that FX can write into code
 LITERALS = (
     type(None),
     type(...),
@@ -43,13 +48,12 @@ LITERALS = (
     torch.layout,
     torch.memory_format,
 )
-ATOMS = (*LITERALS, bytes, range, frozenset, enum.Enum)
+ATOMS = (*LITERALS, bytes, range, frozenset, enum.Enum)  # immutable, and never taken apart
 CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
-UNSET = (
-    UnboundLocalError  # stands for a closure's variable that has no value; any pickle can name it
-)
+# Stands for a closure's variable that has no value. It is a built-in, so any pickle can name it.
+UNSET = UnboundLocalError
 _STORAGES = (OrderedDict, dict, list, tuple, types.SimpleNamespace)
-# Their objects are services or values, and not data that is worth looking into.
+# Packages whose objects, such as loggers and compiled patterns, are not data to look into
 _SERVICES = (
     "logging",
     "os",
@@ -95,12 +99,12 @@ def storage_of(value: Any) -> Any:
 
     It is ``None`` for a value that cannot be taken apart and built again.
     """
-    storage = _storage_of_class(type(value))
+    storage = storage_of_class(type(value))
     return None if storage is object and is_operator(value) else storage
 
 
 @_by_class
-def _storage_of_class(cls: type) -> type | None:
+def storage_of_class(cls: type) -> type | None:
     if issubclass(cls, _NEVER_OPENED):
         return None
     for storage in _STORAGES:
@@ -109,12 +113,8 @@ def _storage_of_class(cls: type) -> type | None:
     return object if _is_plain_class(cls) else None
 
 
-@_by_class
-def _has_slots(cls: type) -> bool:
-    return bool(slots(cls))
-
-
 def _is_plain_class(cls: type) -> bool:
+    """Whether all of an instance's state is in its ``__dict__`` and slots, and none in C."""
     if (
         cls is object
         or str(cls.__module__).partition(".")[0] in _SERVICES
@@ -135,7 +135,7 @@ def parts(value: Any) -> Parts:
         return dict(enumerate(value)), {}
     if cls is dict:
         return dict(value), {}
-    storage = _storage_of_class(cls)
+    storage = storage_of_class(cls)
     items = {}
     if storage is list or storage is tuple:
         items = dict(enumerate(storage.__iter__(value)))
@@ -157,89 +157,6 @@ def contents(value: object) -> Parts | None:
     if isinstance(value, types.MappingProxyType):
         return dict(value), {}
     return parts(value) if storage_of(value) else None
-
-
-def is_array(value: object) -> bool:
-    return type(value).__module__ == "numpy" and hasattr(value, "tobytes")
-
-
-def is_value(value: object) -> bool:
-    """Whether this is an object that only ``==`` can tell from another, as a path or a date is."""
-    cls = type(value)
-    if cls.__eq__ is object.__eq__ or callable(value) or cls.__module__ in ("builtins", "os"):
-        return False
-    if cls.__hash__ is None or isinstance(value, torch.Tensor | Iterator) or is_array(value):
-        return False  # by Python's convention, what can change has no hash
-    return storage_of(value) is None and cls.__module__ != "weakref"
-
-
-def current_value(variable: contextvars.ContextVar[object]) -> object:
-    try:
-        return variable.get()
-    except LookupError:
-        return None
-
-
-def global_variable(module: str, name: str | None = None) -> object:
-    """A Python module or one of its variables, by name, so that no copy of it is saved."""
-    return sys.modules[module] if name is None else getattr(sys.modules[module], name)
-
-
-@fx.has_side_effect
-def throw(error: Exception) -> None:
-    """The end of a path on which the model raises."""
-    raise copy.copy(error)
-
-
-def context_from(generator: Callable[..., Iterator[object]], args: Any, kwargs: Any) -> object:
-    return contextlib.contextmanager(generator)(*args, **kwargs)
-
-
-def is_numpy_scalar(value: object) -> bool:
-    return is_array(value) and type(value).__name__ != "ndarray"
-
-
-def copy_with(
-    replace: Callable[[Any], object], value: Any, memo: dict[int, object], depth: int = 0
-) -> Any:
-    """A deep copy with each tensor and iterator replaced. What cannot be taken apart is shared."""
-    if isinstance(value, ATOMS) or type(value) is torch.Size:
-        return value
-    if id(value) in memo:
-        return memo[id(value)]
-    if isinstance(value, torch.Tensor | Iterator):
-        return memo.setdefault(id(value), replace(value))
-    if isinstance(value, set | deque) or is_array(value):
-        return memo.setdefault(id(value), copy.copy(value))
-    if storage_of(value) is None or hasattr(value, "__del__"):
-        return value
-    check_depth(depth)
-    if not isinstance(value, tuple):  # made first, since it may be among its own parts
-        memo[id(value)] = build(type(value), {}, {})
-    items, attributes = (
-        {key: copy_with(replace, each, memo, depth + 1) for key, each in group.items()}
-        for group in parts(value)
-    )
-    if isinstance(value, tuple):
-        return memo.setdefault(id(value), build(type(value), items, attributes))
-    _fill(memo[id(value)], storage_of(value), items, attributes)
-    return memo[id(value)]
-
-
-def enum_member(module: str, cls: str, name: str) -> object:
-    """A member of an enumeration that is written in C++, which pickle cannot always find."""
-    return operator.attrgetter(f"{cls}.{name}")(sys.modules[module])
-
-
-def run_entered(call: Any, reachable: object) -> object:
-    """Run whole a module that has been entered, on what its pre-hooks have left.
-
-    ``reachable`` only shows the graph which containers this may change.
-    """
-    return call.module.forward(*call.args, **call.kwargs)
-
-
-forward_of = run_entered
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -267,11 +184,95 @@ def slots(cls: type) -> dict[str, Any]:
     }
 
 
+@_by_class
+def _has_slots(cls: type) -> bool:
+    return bool(slots(cls))
+
+
+def contents_of_cell(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return UNSET
+
+
+def is_array(value: object) -> bool:
+    return type(value).__module__ == "numpy" and hasattr(value, "tobytes")
+
+
+def is_numpy_scalar(value: object) -> bool:
+    return is_array(value) and type(value).__name__ != "ndarray"
+
+
+def is_value(value: object) -> bool:
+    """Whether this is an object that only ``==`` can tell from another, as a path or a date is."""
+    cls = type(value)
+    if cls.__eq__ is object.__eq__ or callable(value) or cls.__module__ in ("builtins", "os"):
+        return False
+    if cls.__hash__ is None or isinstance(value, torch.Tensor | Iterator) or is_array(value):
+        return False  # by Python's convention, what can change has no hash
+    return storage_of(value) is None and cls.__module__ != "weakref"
+
+
+def is_same_constant(left: Any, right: Any) -> bool:
+    """Equality that tells ``1`` from ``True`` and ``-0.0`` from ``0.0``.
+
+    It holds for NaN, and never compares the contents of tensors.
+    """
+    if type(left) is not type(right):
+        return False
+    if isinstance(left, tuple):
+        return len(left) == len(right) and all(map(is_same_constant, left, right))
+    if type(left) is float and left == 0:
+        return right == 0 and math.copysign(1, left) == math.copysign(1, right)
+    if isinstance(left, (*ATOMS, slice)):
+        return bool(left == right or (left != left and right != right))
+    return left is right or (is_value(left) and bool(left == right))
+
+
+def copy_with(
+    replace: Callable[[Any], object], value: Any, memo: dict[int, object], depth: int = 0
+) -> Any:
+    """A deep copy with each tensor and iterator replaced. What cannot be taken apart is shared.
+
+    ``nesting.map_tensors`` only opens nests, and builds them through their own methods. This also
+    opens plain objects, such as a language model's cache, and runs none of their code. It calls
+    ``replace`` once for each tensor, however often that appears.
+
+    Args:
+        memo: the copies so far, by the id of their original, as for ``copy.deepcopy``.
+    """
+    if isinstance(value, ATOMS) or type(value) is torch.Size:
+        return value
+    if id(value) in memo:
+        return memo[id(value)]
+    if isinstance(value, torch.Tensor | Iterator):
+        return memo.setdefault(id(value), replace(value))
+    if isinstance(value, set | deque) or is_array(value):
+        return memo.setdefault(id(value), copy.copy(value))
+    if storage_of(value) is None or hasattr(value, "__del__"):
+        return value
+    check_depth(depth)
+    if not isinstance(value, tuple):  # made first, since it may be among its own parts
+        memo[id(value)] = build(type(value), {}, {})
+    items, attributes = (
+        {key: copy_with(replace, each, memo, depth + 1) for key, each in group.items()}
+        for group in parts(value)
+    )
+    if isinstance(value, tuple):
+        return memo.setdefault(id(value), build(type(value), items, attributes))
+    _fill(memo[id(value)], storage_of(value), items, attributes)
+    return memo[id(value)]
+
+
+# The targets of nodes
+
+
 def build(cls: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> Any:
     """A new ``cls`` with these parts."""
     if issubclass(cls, tuple):
         return make_tuple(cls, list(items.values()))
-    storage: Any = _storage_of_class(cls) or object
+    storage: Any = storage_of_class(cls) or object
     value = (dict if storage is OrderedDict else storage).__new__(cls)  # Dynamo knows this one
     _fill(value, storage, items, attributes)
     return value
@@ -322,13 +323,6 @@ def raw_item(value: Any, key: Any) -> Any:
     return storage_of(value).__getitem__(value, key)
 
 
-def contents_of_cell(cell: types.CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return UNSET
-
-
 def closure(template: Any, cells: tuple[Any, ...], defaults: Any, keywords: Any) -> Any:
     """A function like ``template`` that closes over other values."""
     function = types.FunctionType(
@@ -347,34 +341,62 @@ def partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> A
     return functools.partial(function, *args, **keywords)
 
 
+def bind(function: Any, owner: Any) -> Any:
+    return types.MethodType(function, owner)
+
+
 def augment(name: str, left: Any, right: Any) -> Any:
     """``left += right`` or its like, as a call that cannot rebind a variable."""
     return getattr(operator, name)(left, right)
 
 
 def set_aside(value: torch.Tensor) -> torch.Tensor:
-    """A copy of a tensor that is about to be overwritten, through which its gradient flows."""
+    """A copy of a tensor that is about to be overwritten.
+
+    The copy is written back, so that the gradient of all later uses of ``value`` flows through it.
+    """
     kept = value.clone()
     if kept.requires_grad:
         value.copy_(kept)
     return kept
 
 
-def bind(function: Any, owner: Any) -> Any:
-    return types.MethodType(function, owner)
+def enum_member(module: str, cls: str, name: str) -> object:
+    """A member of an enumeration that is written in C++, which pickle cannot always find."""
+    return operator.attrgetter(f"{cls}.{name}")(sys.modules[module])
 
 
-def is_same_constant(left: Any, right: Any) -> bool:
-    """Equality that tells ``1`` from ``True`` and ``-0.0`` from ``0.0``.
+def global_variable(module: str, name: str | None = None) -> object:
+    """A Python module or one of its variables, by name, so that no copy of it is saved."""
+    return sys.modules[module] if name is None else getattr(sys.modules[module], name)
 
-    It holds for NaN, and never compares the contents of tensors.
+
+def current_value(variable: contextvars.ContextVar[object]) -> object:
+    """A context variable's value in this context, or ``None`` if it has none."""
+    try:
+        return variable.get()
+    except LookupError:
+        return None
+
+
+def context_from(generator: Callable[..., Iterator[object]], args: Any, kwargs: Any) -> object:
+    """The context manager that a call of a function under ``contextmanager`` returns."""
+    return contextlib.contextmanager(generator)(*args, **kwargs)
+
+
+@fx.has_side_effect
+def throw(error: Exception) -> None:
+    """The end of a path on which the model raises."""
+    raise copy.copy(error)
+
+
+def run_entered(call: Any, reachable: object) -> object:
+    """Run a module's own ``forward`` after its ``enter`` shim, on what its pre-hooks have left.
+
+    A continuation does so when a pre-hook has changed a constant argument.
+
+    Args:
+        call: the result of the shim.
+        reachable: is not used. As an input of the node, it shows which values the node may change.
     """
-    if type(left) is not type(right):
-        return False
-    if isinstance(left, tuple):
-        return len(left) == len(right) and all(map(is_same_constant, left, right))
-    if type(left) is float and left == 0:
-        return right == 0 and math.copysign(1, left) == math.copysign(1, right)
-    if isinstance(left, (*ATOMS, slice)):
-        return bool(left == right or (left != left and right != right))
-    return left is right or (is_value(left) and bool(left == right))
+    return call.module.forward(*call.args, **call.kwargs)

@@ -1,4 +1,10 @@
-"""``attach``: module hooks for a graph that another tracer has flattened."""
+"""``attach``: module hooks for a graph that another tracer has flattened.
+
+The model is traced once more, with shims, which gives the *reference*. ``origins.py`` and
+``Correspondence`` pair the foreign graph's nodes with the reference's, and ``Restoration`` copies
+the reference's shims into the foreign graph. The result runs on the model's own layers and weights,
+so the last part of this file checks that those equal the graph's.
+"""
 
 import dataclasses
 import inspect
@@ -89,6 +95,11 @@ def attach(gm: fx.GraphModule, model: nn.Module) -> fx.GraphModule:
 def _attach_stock(
     gm: fx.GraphModule, source: fx.Graph, model: nn.Module, mode: bool | None
 ) -> fx.Graph:
+    """A graph with shims, for one from stock FX or from torchvision's extractor.
+
+    Args:
+        mode: whether ``source`` was traced in train mode; ``None`` if that is not known.
+    """
     for call in source.find_nodes(op="call_module"):
         _compare_layers(call.target, gm.get_submodule(call.target), model)
     if type(fx_internals.codegen_of(source)).process_outputs is not fx.CodeGen.process_outputs:
@@ -109,6 +120,7 @@ def _attach_stock(
 
 
 def _attach_exported(gm: fx.GraphModule, model: nn.Module) -> fx.Graph:
+    """A graph with shims, for the module of an exported program."""
     _compare_exported(gm, model)
     _compare_attributes(gm, gm.graph, model)
     args, kwargs = exported.example_inputs(gm.graph)
@@ -143,7 +155,12 @@ def _for_model(
     convention: Convention,
     also_called: Iterable[str] = (),
 ) -> fx.Graph:
-    """Make the restored graph one for the model, which assumes that lost modules have no hooks."""
+    """Give the restored graph its assumptions, such as that modules without shims have no hooks.
+
+    Args:
+        mode: the mode that the graph assumes of the root; ``None`` for any.
+        also_called: the paths of modules that the model calls, but that no node may show.
+    """
     graph, model = restoration.graph, match.model
     for node in restoration.copies.values():
         if node.op in ("get_attr", "call_module") and not _is_member(model, str(node.target)):
@@ -155,7 +172,8 @@ def _for_model(
     facts = [] if mode is None else [Fact("", "training", patterns.Equal(mode))]
     for path in called:
         is_reached = path in entered or not leaves.isdisjoint(nodes.prefixes([path]))
-        if not is_reached and patterns.find_module(model, path) is not None:  # export makes some up
+        # Export also notes paths that the model does not have.
+        if not is_reached and patterns.find_module(model, path) is not None:
             facts.append(Fact(path, UNHOOKED, WithoutShims(path)))
     # What the model's own trace assumes, the other tracer has assumed without saying so.
     assumed = dataclasses.replace(provenance_or_blank(match.reference).assumptions, arguments={})
@@ -164,7 +182,7 @@ def _for_model(
 
 
 def _hold_in_graph(node: fx.Node, value: object) -> None:
-    """Replace a node that names something that a tracer has made, such as a constant tensor."""
+    """Replace a node by a constant: it names a member that the tracer added, not the model's."""
     with node.graph.inserting_before(node):
         new = node.graph.call_function(nodes.Constant(value))
         if node.op == "call_module":  # the check of an exported program's inputs
@@ -220,7 +238,7 @@ def _concrete_args(graph: fx.Graph, parameters: Collection[str]) -> dict[str, ob
 
 
 def _is_member(model: nn.Module, target: str) -> bool:
-    """Whether the model has this attribute. The constants that stock FX leaves on it are none."""
+    """Whether the model has this attribute, other than as a constant that stock FX left on it."""
     return _stored(model, target) is not patterns.MISSING and "_tensor_constant" not in target
 
 
@@ -255,7 +273,7 @@ def _compare_layers(path: str, layer: nn.Module, model: nn.Module) -> None:
     """Raise unless the model has a layer that computes what the graph's does."""
     if (own := patterns.find_module(model, path)) is layer:
         return
-    if own is None or _outline(own) != _outline(layer):
+    if own is None or _classes_and_shapes(own) != _classes_and_shapes(layer):
         raise HookError(
             f"The graph calls a {type(layer).__name__} at {path!r}, which this "
             f"{type(model).__name__} does not have. Pass the model that the graph was traced "
@@ -276,13 +294,13 @@ def _hook_count(layer: nn.Module) -> int:
     return sum(map(len, nn_internals.hook_tables(layer).values()))
 
 
-def _outline(layer: nn.Module) -> object:
+def _classes_and_shapes(layer: nn.Module) -> object:
     shapes = {key: getattr(value, "shape", None) for key, value in layer.state_dict().items()}
     return [(path, type(part)) for path, part in layer.named_modules()], shapes
 
 
 def _values_of(layer: nn.Module) -> dict[str, object]:
-    """Its settings, such as a stride; its buffers, saved or not; and its weights, packed or not."""
+    """A layer's settings, such as a stride, its buffers, saved or not, and its weights."""
     settings = {
         key: value
         for key, value in vars(layer).items()

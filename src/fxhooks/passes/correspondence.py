@@ -18,8 +18,9 @@ from fxhooks.passes.dataflow import Dataflow, conversion, operation_name
 
 # Passes fold these into the layer before them, even if they also replace the node after them.
 _FOLDED_BACKWARD = ("batchnorm", "relu")
-# When one of these is gone, it did nothing, or the pass meant it to do nothing.
+# If a pass removes one of these, the node's input stands for its output.
 _IDLE_NAMES = ("identity", "dropout", "contiguous")
+# The runs of conversions that round a value, before and after a model is converted
 _ROUNDINGS = ([dataflow.OBSERVE], [dataflow.QUANTIZE, dataflow.DEQUANTIZE])
 
 
@@ -78,6 +79,7 @@ class Correspondence:
 
     Attributes:
         values: for a node of the reference, the node of the graph that gives the same value.
+        made_from: for a node of the reference, the nodes of the graph that have it as their origin.
         places: for a node of the graph, the node of the reference whose work it does.
         skipped: the nodes of the reference that are gone, with the input that stands for each.
         deleted: those of them that did real work.
@@ -152,11 +154,17 @@ class Correspondence:
         return value
 
     def inputs_of(self, node: fx.Node) -> list[fx.Node]:
+        """The nodes whose values a node of the reference uses, each as ``source`` gives it."""
         sources = map(self.source, nodes.nodes_in(self.folding.resolve(node.all_input_nodes)))
         return [each for each in sources if isinstance(each, fx.Node)]
 
     def _is_idle(self, node: fx.Node, added: set[str]) -> bool:
-        """Whether a node that is gone passed its input on, and none of its name has been added."""
+        """Whether a node of the reference that is gone only passed its input on.
+
+        Args:
+            added: the names of the pass's new operations. If ``dropout`` is among them, a dropout
+                that is gone may have been replaced, and not removed.
+        """
         name = operation_name(node, self.model).rstrip("123d")
         is_by_name = name in _IDLE_NAMES and name not in added
         return bool(is_by_name or node.meta.get(shim_edits.IDLE) or conversion(node, self.model))
@@ -279,6 +287,7 @@ class Correspondence:
         return all(user in self.made_from for user in self._before.users[node])
 
     def _is_namesake(self, old: fx.Node, new: fx.Node) -> bool:
+        """Whether ``new`` is a node of the pass's own, for an operation of the same name."""
         name = operation_name(old, self.model)
         return new not in self.origins and name == operation_name(new, self.root)
 
@@ -286,9 +295,12 @@ class Correspondence:
         return operation_name(node, self.model).startswith(_FOLDED_BACKWARD)
 
     def _locate(self, node: fx.Node, run: list[fx.Node]) -> None:
-        """The first of ``run`` gives the node's value, and the others are the pass's own."""
+        """Note that the first node of ``run`` gives the value of ``node``.
+
+        The rest of ``run`` are nodes that the pass has put after it. A rounding among them counts
+        as part of the operation, and any others are handed over (see ``hand_over``).
+        """
         run = run if self._after.is_funnel(run) else run[:1]
-        # Rounding to the precision of an output is part of the operation that gives it.
         kinds = [conversion(each, self.root) for each in run[1:3]]
         count = 1 + next((len(each) for each in _ROUNDINGS if kinds[: len(each)] == each), 0)
         count = count if self._after.is_funnel(run[:count]) else 1
@@ -328,6 +340,7 @@ class Correspondence:
         return (exits or group)[-1]
 
     def _feeds(self, node: fx.Node, origin: fx.Node) -> bool:
+        """Whether each known node that first takes this node's value has this origin."""
         return all(
             self.origins[user] is origin if user in self.origins else self._feeds(user, origin)
             for user in self._after.users[node]

@@ -55,7 +55,8 @@ class Dataflow:
     Args:
         graph_nodes: in order, with the output last.
         inputs_of: the nodes whose values a node uses.
-        known: for each node that is there both before and after the pass, what to call it.
+        known: the nodes that are there both before and after the pass, each with the node of the
+            reference that stands for it in positions.
 
     Attributes:
         users: for each node, the nodes that count as using its value.
@@ -79,7 +80,7 @@ class Dataflow:
             for each in dict.fromkeys(inputs[node]):
                 if node in in_result or each not in in_result:
                     self.users[each].append(node)
-            # Export makes several nodes of one. Only the first known node beyond those counts.
+            # Export turns one node into several, with one origin. Look past those to the next.
             own, users = (None, known.get(node)), self.users[node]
             nearest = (below[user] if known.get(user) in own else {known[user]} for user in users)
             below[node] = frozenset().union(*nearest)

@@ -27,10 +27,13 @@ def is_flattened(graph: fx.Graph) -> bool:
 
 
 def unflattened(source: fx.Graph, reference: fx.Graph) -> tuple[fx.Graph, Convention]:
-    """A copy of a graph that takes and returns what its module does, and needs no special code.
+    """A copy of an exported graph that takes and returns nested values, as its module does.
 
-    The inputs that export was given by keyword come in the order that ``reference`` has them in.
-    One that still is not at the position that it has there can only be given by keyword.
+    Export flattens the arguments and rebuilds the result in generated code. Here nodes do both, and
+    check the inputs, so that any code generator can write the graph.
+
+    Keyword inputs are put in the order that they have in ``reference``. One that still is not at
+    its position there becomes keyword-only, which the returned ``Convention`` says.
     """
     names, in_spec, out_spec = cast(tuple, pytrees.flattening_of(source))
     flat = source.find_nodes(op="placeholder")
@@ -72,7 +75,7 @@ def unflattened(source: fx.Graph, reference: fx.Graph) -> tuple[fx.Graph, Conven
 
 
 def _add_input_check(node: fx.Node, placeholder: fx.Node) -> bool:
-    """Require of a value what export has assumed of that input, and say whether that is all."""
+    """Add a check of what export assumed of an input. Return whether it checks all of that."""
     example: Any = placeholder.meta.get("val", patterns.MISSING)
     if isinstance(example, torch.Tensor):
         sizes = tuple(size if isinstance(size, int) else None for size in example.shape)
@@ -108,17 +111,17 @@ def merge_repeated_dequantization(graph: fx.Graph, root: nn.Module) -> None:
 
 
 def is_computation(node: fx.Node) -> bool:
-    """Whether a node of an exported graph computes tensors. The others are moved about freely."""
+    """Whether a node of an exported graph computes tensors, and is no size and no assertion."""
     is_number = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
     is_check = "assert" in str(node.target) or "constrain_range" in str(node.target)
     return "val" in node.meta and node.op == "call_function" and not is_number and not is_check
 
 
 def does_own_work(node: fx.Node) -> bool:
-    """Whether a node is a computation that does the work of the code that it says it is from.
+    """Whether a node is a computation whose ``meta`` truly says which code it comes from.
 
-    Export moves a ``no_grad`` or ``autocast`` block into a graph of its own. The nodes that take
-    its results only say which operation in there was the last.
+    Export moves a ``no_grad`` or ``autocast`` block into a graph of its own. The node that runs
+    that graph, and those that take its results, only name the block's last operation.
     """
     runner = node.all_input_nodes[0] if node.target is operator.getitem else node
     return is_computation(node) and getattr(runner.target, "namespace", None) != "higher_order"

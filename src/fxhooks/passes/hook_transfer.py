@@ -31,7 +31,7 @@ class HookTransfer:
     Attributes:
         fused: the paths of layers that are still called, but whose output is not the model's.
         lost: the paths of modules that the result neither calls nor has shims for.
-        homeless: in words, each hook that has no place.
+        unplaced: in words, each hook that has no place.
     """
 
     def __init__(self, match: Correspondence, restoration: Restoration) -> None:
@@ -39,14 +39,14 @@ class HookTransfer:
         self._was_entered = set(map(nodes.entered_path, nodes.call_starts(match.reference)))
         self._was_whole = nodes.whole_modules(match.reference)
         self._entered = set(map(nodes.entered_path, nodes.call_starts(restoration.graph)))
-        # What the result calls or hands on, but for containers that it only assigns to
+        # The modules that the result calls or hands on. A bare container is only assigned to.
         named = {p: find_module(match.root, p) for p in nodes.whole_modules(restoration.graph) if p}
         self._run = {path: module for path, module in named.items() if not is_container(module)}
         self._whole = self._run.keys() & self._was_whole
         calls = match.reference.find_nodes(op="call_module")
         self._was_leaf = {call.target for call in calls}
-        # The model may itself be the result of a pass.
-        self._had_edges = {"", *self._was_entered, *getattr(match.model, "out_of_reach", ())}
+        # The modules that the model runs outside leaves. It may itself be the result of a pass.
+        self._was_dissolved = {"", *self._was_entered, *getattr(match.model, "out_of_reach", ())}
         calls = [n for n in calls if any(m.target == n.target for m in match.made_from.get(n, ()))]
         self._rewired = {  # the layers whose input is not the model's
             call.target
@@ -55,7 +55,7 @@ class HookTransfer:
         }
         self.fused = {call.target for call in calls if call not in match.values}
         self.lost = set(filter(None, self._was_entered - self._entered - self._whole))
-        self.homeless: list[str] = []
+        self.unplaced: list[str] = []
 
     def out_of_reach(self) -> tuple[str, ...]:
         """The paths of the result's modules that the model calls, and the result does not."""
@@ -77,14 +77,15 @@ class HookTransfer:
                 if twin is not None and twin.requires_grad and twin.shape == weight.shape:
                     twin.register_hook(hook)
                 else:
-                    self.homeless.append(f"hook {_name_of(hook)} on the weight {path!r}")
+                    self.unplaced.append(f"hook {_name_of(hook)} on the weight {path!r}")
             # Such a hook is given the weight, and is written for that very object.
             for hook in dispatcher.post_accumulate_hooks(weight):
-                self.homeless.append(f"post-accumulate hook {_name_of(hook)} on {path!r}")
+                self.unplaced.append(f"post-accumulate hook {_name_of(hook)} on {path!r}")
 
     def copy_module_hooks(self, old: TracedModule, new: nn.Module) -> None:
+        """Copy each module's hooks, kind by kind, if all of the module's calls have a place."""
         if runs_foreign_root_hooks(old):
-            self.homeless.append("the hooks on the root of the extractor's model")
+            self.unplaced.append("the hooks on the root of the extractor's model")
         paths: dict[nn.Module, list[str]] = {}
         for path, module in old.named_modules(remove_duplicate=False):
             if nn_internals.has_hooks(module):
@@ -98,16 +99,21 @@ class HookTransfer:
                 places = [find_module(new, path) for path in called if self._has_place(path, kind)]
                 if len(places) < len(called) or None in places:
                     where = describe_path(called[0])
-                    self.homeless += [f"{kind} {_name_of(h)} on {where}" for h in hooks.values()]
+                    self.unplaced += [f"{kind} {_name_of(h)} on {where}" for h in hooks.values()]
                     continue
                 for place in (*places, *copies):
                     nn_internals.copy_hooks(module, place, kind, hooks)
 
     def _was_called(self, path: str, has_copy: bool) -> bool:
-        """Whether the model fires the module's hooks, other than by a function with a copy."""
+        """Whether the model runs the module at ``path``, so that its hooks need a place.
+
+        Args:
+            has_copy: whether a ``WholeModule`` holds a copy of the module. The calls that a whole
+                function makes then do not count, since the copy gets the hooks for those.
+        """
         around = self._was_leaf if has_copy else self._was_whole
         is_in_leaf = not around.isdisjoint({"", *nodes.prefixes([path])})
-        return is_in_leaf or path in self._had_edges
+        return is_in_leaf or path in self._was_dissolved
 
     def _has_place(self, path: str, kind: str) -> bool:
         if path in self._rewired or (path in self.fused and kind != "forward pre-hook"):
@@ -117,7 +123,7 @@ class HookTransfer:
         return not path or not self._whole.isdisjoint(nodes.prefixes([path]))
 
     def copy_node_hooks(self, hooks: dict[Hook, Located], new: TracedModule) -> None:
-        """Register on ``new`` each node hook whose value is still there; the rest are homeless.
+        """Register on ``new`` each node hook whose value is still there; list the rest.
 
         Args:
             hooks: for each hook, its sites in the reference, each with its node.
@@ -128,7 +134,7 @@ class HookTransfer:
             if not found and all(names.holders(each, hook.site.owner) for each in graphs):
                 moved.append(hook)  # its value lies in a leaf, which the result still runs
             elif not found or any(node is None for _, node in places):
-                self.homeless.append(f"node hook {_name_of(hook.function)} on {hook.site.name!r}")
+                self.unplaced.append(f"node hook {_name_of(hook.function)} on {hook.site.name!r}")
             for old, node in places:
                 if node is not None:
                     site = site_of(TracedGraph.of(new.graph), node, old.name)
@@ -137,6 +143,7 @@ class HookTransfer:
             node_hooks.add_hooks(new, moved)
 
     def _node_for(self, hook: Hook, site: Site, before: fx.Node) -> fx.Node | None:
+        """The result's node for a hook on the reference's node ``before``, if it has one."""
         ends = [user for user in before.users if module_ended_by(user) == before.target]
         if ends and nodes.finishes_call(ends[0]):
             before = ends[0]  # the layer is not called any more, and has shims instead

@@ -173,9 +173,10 @@ def _merge_modes(graph: fx.Graph, other: fx.Graph) -> bool:
         other:   y = dropout(x, 0.1)      # assumes that it is True
         merged:  y = dropout(x, [0.0, 0.1][int(attn.training)])
 
-    A constant follows the innermost module round its node whose mode the graphs assume. That
-    is certain if each such module has a constant, and none lies inside another. If not, two traces
-    cannot tell whose mode a constant follows, and guards require that all switch together.
+    Each constant that differs is taken to follow the mode of the innermost module round its node,
+    among the modules whose assumed mode differs. That is certain if each of those modules gets a
+    constant, and none lies inside another. Otherwise two traces cannot tell whose mode a constant
+    follows, so guards are added which require that those modules switch together.
     """
     known, others = provenance_or_blank(graph), provenance_or_blank(other).assumptions
     modes, other_modes = assumed_modes(graph), assumed_modes(other)
@@ -248,6 +249,7 @@ def _operands(node: fx.Node) -> list[Any]:
 
 
 def _is_same(own: Any, theirs: Any, twins: dict[fx.Node, fx.Node]) -> bool:
+    """Whether two operands are twin nodes or equal constants."""
     if isinstance(own, fx.Node):
         return twins[own] is theirs
     if isinstance(own, torch.Tensor) and isinstance(theirs, torch.Tensor):
@@ -256,7 +258,10 @@ def _is_same(own: Any, theirs: Any, twins: dict[fx.Node, fx.Node]) -> bool:
 
 
 def mode_behind(node: object) -> fx.Node | None:
-    """The read of a mode that a node is, or by which it chooses one of two constants."""
+    """The node that reads ``training``, if ``node`` is that read or a constant that it chooses.
+
+    The second case is the ``[a, b][int(training)]`` that ``_merge_modes`` writes.
+    """
     while nodes.target_in(node, (operator.getitem, int)):
         assert isinstance(node, fx.Node)
         node = node.args[-1] if len(node.all_input_nodes) == 1 else None
@@ -264,7 +269,7 @@ def mode_behind(node: object) -> fx.Node | None:
 
 
 def value_in_mode(node: fx.Node, root: torch.nn.Module) -> Any:
-    """What a node with a mode behind it gives now."""
+    """The present value of a node for which ``mode_behind`` finds a mode."""
     if node.op == "get_attr":
         return nodes.fetch(root, str(node.target))
     assert callable(node.target)

@@ -10,7 +10,7 @@ from functools import partial
 from torch import fx, nn
 
 from fxhooks.compat import nn_internals
-from fxhooks.ir import effects, nodes, shim_edits
+from fxhooks.ir import effects, nodes
 from fxhooks.objects.copies import with_own_containers
 from fxhooks.objects.patterns import find_module
 
@@ -18,7 +18,10 @@ _ATTRIBUTE_ACCESS = (getattr, setattr, delattr)
 
 
 class WholeModule(nn.Module):
-    """A leaf that gives the module from ``path``, for a function that is kept whole to use."""
+    """A leaf whose call returns a copy of the model's module at ``path``.
+
+    The graph hands that result to a function that is kept whole, as in ``checkpoint(block, x)``.
+    """
 
     def __init__(self, module: nn.Module, path: str) -> None:
         super().__init__()
@@ -63,7 +66,7 @@ def give_own_modules(graph: fx.Graph, model: nn.Module) -> dict[str, nn.Module]:
             # A pass makes a new root, while the writes still go to the old one. So must the reads.
             with graph.inserting_before(node):
                 root = nodes.add_module_value(partial(nodes.add_plumbing, graph), "")
-            shim_edits.replace_node(node, "call_function", getattr, (root, node.target))
+            nodes.retarget(node, getattr, (root, node.target))
         elif (inside := moved(node.target)) and name != "training":
             # A function may assign to its module's attributes, so the graph reads them there too.
             is_weight = name in nn_internals.parameter_table(nodes.fetch(model, owner))
@@ -71,9 +74,9 @@ def give_own_modules(graph: fx.Graph, model: nn.Module) -> dict[str, nn.Module]:
     for node, path in paths.items():
         method, inside = node.all_input_nodes[0], moved(path)
         if path in wholes:
-            shim_edits.replace_node(node, "call_module", wholes[path])
+            nodes.retarget(node, wholes[path], (), op="call_module")
         elif path or inside:
-            shim_edits.replace_node(node, "get_attr", inside or path)
+            nodes.retarget(node, inside or path, (), op="get_attr")
         if path and not inside:
             members[path] = _with_buffers_of(model.get_submodule(path))
         if not method.users:
@@ -88,6 +91,7 @@ def root_state(graph: fx.Graph) -> set[str]:
 
 
 def _is_only_accessed(module: fx.Node) -> bool:
+    """Whether a node that gives a module is only used to get, set or delete attributes."""
     return all(nodes.target_in(n, _ATTRIBUTE_ACCESS) and n.args[0] is module for n in module.users)
 
 

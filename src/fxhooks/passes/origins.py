@@ -88,7 +88,7 @@ def after_export(
     leaves = {node.target for node in reference.find_nodes(op="call_module")}
 
     def run_of(node: fx.Node) -> tuple[str, tuple[str, str]]:
-        """What tells one run from the next, and what to compare it by."""
+        """A key that the nodes of one run share, and the run's token for the diff."""
         for call, (path, _) in node.meta.get("nn_module_stack", {}).items():
             if path in leaves:
                 return call, (path, "")
@@ -113,7 +113,7 @@ def after_export(
             owners = [node for node in whole if nodes.innermost_module(node) == path]
             if len(owners) == 1:
                 origins.update(dict.fromkeys(run, owners[0]))
-    for node in expected:  # what has left no node in the program gave back its input
+    for node in expected:  # one that left no node in the program must have returned its input
         if node.op == "call_module":
             node.meta[IDLE] = node.target not in busy and len(node.all_input_nodes) == 1
         elif effects.is_opaque(node, model) and nodes.innermost_module(node) not in busy:
@@ -165,7 +165,7 @@ class Alignment:
             while (node := node.next) is not following:  # look for nodes that a pass put between
                 if node in self.extra and node.target is not getattr:
                     return False
-        # To these are added the values from outside. Each must be the same node at each use.
+        # `_agree` adds the values from outside the call. Each must have one twin at all its uses.
         seen = dict(twins)
         if not all(self._agree(*self._arguments(*pair), seen) for pair in twins.items()):
             return False
@@ -182,6 +182,7 @@ class Alignment:
         return self._folding.resolve((node.args, node.kwargs)), (twin.args, twin.kwargs)
 
     def _agree(self, wanted: object, given: object, seen: dict[fx.Node, fx.Node]) -> bool:
+        """Whether an argument in the graph is the twin of one in the reference, or is equal."""
         if isinstance(wanted, fx.Node):
             if nodes.NAME not in wanted.meta or wanted.op == "get_attr":
                 return True  # a weight, or what stock FX has folded into a constant

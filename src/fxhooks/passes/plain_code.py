@@ -30,6 +30,7 @@ class PlainCodeGen(retracing.FurnishingCodeGen):
         self.copies_nodes = copies_nodes
 
     def simplify(self, graph: fx.Graph, gm: nn.Module) -> dict[str, object]:
+        """Edit the graph to look as stock FX's would, and return its constants by node name."""
         write_out_augmented_assignments(graph, gm)
         return _constants(graph, gm)
 
@@ -86,7 +87,11 @@ def _is_pure_call(node: fx.Node, gm: nn.Module) -> bool:
 
 
 def write_out_augmented_assignments(graph: fx.Graph, gm: nn.Module) -> None:
-    """Turn ``a += b`` into ``a + b``, which is what passes look for, where nothing can tell."""
+    """Turn ``a += b`` into ``a + b``, which is what passes look for, where no result changes.
+
+    That holds if ``a`` is a number, or a tensor of this call whose memory no later node reads,
+    other than through the sum.
+    """
     if not any(map(effects.is_augmented_assignment, graph.nodes)):
         return
     memory, unobserved = Memory(graph, gm), []

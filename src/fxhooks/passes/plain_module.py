@@ -14,7 +14,7 @@ from fxhooks.codegen import retracing
 from fxhooks.codegen.plain_saving import reduce_plain, state_of
 from fxhooks.compat import nn_internals
 from fxhooks.errors import HookError
-from fxhooks.ir import effects, nodes, shim_edits
+from fxhooks.ir import effects, nodes
 from fxhooks.ir.provenance import Provenance
 from fxhooks.objects import patterns, structures
 from fxhooks.passes import module_values, shipping, transformed
@@ -78,10 +78,15 @@ def plain_module(
 
     Stock FX would register each tensor as a saved buffer, even in a module that it shares with the
     model. So the tree of members is built here.
+
+    Args:
+        graph: is edited, and becomes the result's own.
+        name: the name of the result's class.
+        copy_member: gives the value to hold for the model's member at a path.
     """
     own = module_values.give_own_modules(graph, model)
     constants = _store_constants(graph, model)
-    _suit_stock_code(graph, known)
+    _adapt_to_stock_codegen(graph, known)
     nodes.relink_node_hooks(graph)
     named = _members(model, graph, own, constants)
     members = {path: copy_member(path, each) for path, each in named.items()} | constants
@@ -126,11 +131,11 @@ def _store_constants(graph: fx.Graph, model: nn.Module) -> Members:
             while hasattr(model, name):
                 name += "_"
             constants[name] = node.target.value
-            shim_edits.replace_node(node, "get_attr", name)
+            nodes.retarget(node, name, op="get_attr")
     return constants
 
 
-def _suit_stock_code(graph: fx.Graph, known: Provenance) -> None:
+def _adapt_to_stock_codegen(graph: fx.Graph, known: Provenance) -> None:
     """Rewrite what stock code generation would get wrong."""
     for node in list(graph.nodes):
         if effects.is_augmented_assignment(node) and not node.meta.get(nodes.TENSOR):

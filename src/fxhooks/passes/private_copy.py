@@ -33,6 +33,9 @@ _DEPTH = 4  # how far into a module's attributes to look for the results of earl
 def choose_leaves(graph: fx.Graph, model: nn.Module, edited: Collection[str]) -> None:
     """Edit a traced graph so that its leaves are those that a pass should see.
 
+    A child that is itself a traced module is inlined. A module that computes a weight at each call,
+    or has no parameters and branches on its mode, becomes a leaf, so that it goes on doing so.
+
     Args:
         edited: the paths of modules whose nodes differ from what their own ``forward`` does.
     """
@@ -68,7 +71,7 @@ def _open_traced(call: fx.Node, child: TracedModule) -> Provenance | None:
     """Replace the call of a traced child, such as an extractor, by the nodes of its graph.
 
     Returns:
-        What is known of that graph; ``None`` if the child must stay a leaf.
+        The provenance of that graph; ``None`` if the child must stay a leaf.
     """
     try:
         stripping.refuse_own_call("open", child)
@@ -90,11 +93,12 @@ def _open_traced(call: fx.Node, child: TracedModule) -> Provenance | None:
         if not known.assumptions.arguments.get(node.target, patterns.ANYTHING).matches(value, None):
             return None
     shim_edits.add_shims(call)
-    shim_edits.inline(call, inner, arguments())  # which now come out of the shim
+    shim_edits.inline(call, inner, arguments())  # bound again: they now come out of the shim
     return known
 
 
 def _computes_weights(module: nn.Module) -> bool:
+    """Whether a module makes a weight anew at each call, as under pruning or ``weight_norm``."""
     hooks = getattr(module, nn_internals.PRE_HOOKS).values()
     is_parametrized = nn.utils.parametrize.is_parametrized(module)
     return is_parametrized or any(map(nn_internals.is_weight_hook, hooks))

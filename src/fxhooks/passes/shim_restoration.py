@@ -57,13 +57,13 @@ class Restoration:
         # The starts of the calls and regions that are open at each node of the reference
         self._enclosing = {n: {each.start for each in tree.open_at(n)} for n in reference}
         self._plumbing = set(filter(self._is_plumbing, reference))
-        # For each node of the result: those of the reference whose work it does, or else feeds
+        # For each node of the result: its place in the reference, or failing that its users' places
         self._served: dict[fx.Node, list[fx.Node]] = {}
         for node in reversed(match.graph.nodes):
             fed = dict.fromkeys(place for user in node.users for place in self._served[user])
             self._served[node] = [match.places[node]] if node in match.places else list(fed)
-        # And the number of writes and random operations up to it. None lies between two nodes that
-        # have the same number, so those may be reordered.
+        # For each node of the result: how many writes and random operations there are up to it. Two
+        # nodes with the same count have none between them, and so may be reordered.
         self._stretches: dict[fx.Node, int] = defaultdict(int)
         for node in match.graph.nodes:
             is_ordered = effects.is_random(node) or bool(effects.written_by(node, match.root))
@@ -71,13 +71,13 @@ class Restoration:
 
         paths = {start: nodes.entered_path(start) for start in nodes.call_starts(match.reference)}
         calls = paths.keys() - set(absent)
-        # A call whose work the pass has deleted has no place, though its values are still there.
+        # A call whose whole work the pass has deleted gets no shims, though its values exist.
         emptied = {call for node in match.deleted for call in self._enclosing[node]}
         emptied.difference_update(*(self._enclosing[place] for place in match.places.values()))
-        # If one call of a module has no place, its hooks would fire too seldom, so none has one.
-        bare = {*lost, *(paths[call] for call in calls & emptied)}
-        while failed := self._attempt({call for call in calls if paths[call] not in bare}):
-            bare.update(paths[call] for call in failed)
+        # If one call of a module has no shims, its hooks would fire too seldom, so none gets any.
+        shimless = {*lost, *(paths[call] for call in calls & emptied)}
+        while failed := self._attempt({call for call in calls if paths[call] not in shimless}):
+            shimless.update(paths[call] for call in failed)
         for node in reversed(self._added.values()):
             if not node.users and not node.is_impure():
                 self.graph.erase_node(node)
@@ -94,8 +94,8 @@ class Restoration:
         self.live_modes: set[fx.Node] = set()
         self._kept, self._folding = kept, Folding(self._match.reference, kept)
         self._failed: set[fx.Node | None] = set()
-        self._open: set[fx.Node] = set()
-        self._waiting = deque(self._match.reference.nodes)
+        self._open: set[fx.Node] = set()  # the calls that the new graph has started and not ended
+        self._waiting = deque(self._match.reference.nodes)  # those that the walk has yet to reach
         self._added: dict[fx.Node, fx.Node] = {}  # copies of the reference's shims and plumbing
         self._names = {node.name for node in self._match.graph.nodes}
         for node in self._match.graph.nodes:
@@ -141,6 +141,7 @@ class Restoration:
                 self._failed |= (self._enclosing[place] & self._kept) ^ self._open
 
     def _copy(self, node: fx.Node) -> None:
+        """Copy a node of the pass's result, reading each input as the reference does."""
         for each in node.all_input_nodes:
             if each not in self.copies:
                 self._copy(each)
@@ -176,7 +177,12 @@ class Restoration:
         return tuple(after[i] for i in range(len(args))), {key: after[key] for key in kwargs}
 
     def _reads_at(self, places: list[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
-        """For each value that the work at these places takes in: how the reference reads it."""
+        """How the reference reads each value that the work at these places takes in.
+
+        Returns:
+            By a node of the pass's result, the reference's nodes for its value. Those may be
+            shims, or arguments of shims.
+        """
         match, reads = self._match, defaultdict(list)
         pending, seen = list(places), set(places)
         for place in pending:
@@ -263,6 +269,7 @@ class Restoration:
                     self._added.pop(self._folding.resolve(node.args[0]), None)
 
     def _add(self, node: fx.Node) -> fx.Node:
+        """Copy a node of the reference into the new graph, as plumbing."""
         args, name = self._translate(node.args), node.name
         while name in self._names:
             name += "_"

@@ -6,9 +6,7 @@ import operator
 import os
 import pkgutil
 import textwrap
-import types
 import warnings
-from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
@@ -28,7 +26,6 @@ from fxhooks.objects.patterns import find_module
 from fxhooks.passes.module_values import WholeModule
 from fxhooks.passes.transformed import is_container
 
-_STORAGES = (OrderedDict, dict, list, tuple, types.SimpleNamespace, object)
 # The regions whose context managers are decorators too
 _DECORATORS = modes.CONTEXTS.keys() - {"device", "StreamContext"}
 _MODULE_FILE = """\
@@ -76,16 +73,18 @@ def make_scriptable(graph: fx.Graph) -> dict[str, object]:
     for node in graph.find_nodes(op="call_function", target=nn.functional.pad):
         if isinstance(value := node.kwargs.get("value"), int):  # TorchScript takes only a float
             node.update_kwarg("value", float(value))
-    return einops_recipes.make_scriptable(graph)
+    return einops_recipes.rewrite_calls(graph)
 
 
 def require_tensor(value: torch.Tensor | None, name: str) -> torch.Tensor:
+    """Narrow an optional argument to a tensor, for TorchScript's type checker."""
     if value is None:
         raise GuardError("This graph was traced with a tensor as its argument " + name)
     return value
 
 
 def _is_only_checked(node: fx.Node) -> bool:
+    """Whether a node is a guard, or a condition that only leads to guards."""
     is_condition = node.meta.get(nodes.PLUMBING) and node.users
     return all(map(_is_only_checked, node.users)) if is_condition else node.target is guards.guard
 
@@ -168,7 +167,7 @@ def _replace_objects(graph: fx.Graph, constant: Callable[[object], fx.Node]) -> 
         with graph.inserting_before(node):
             if node.target is structures.build:
                 cls = nodes.fetch(graph.owning_module, str(value.target))
-                storage = next(each for each in _STORAGES if issubclass(cls, each))
+                storage = structures.storage_of_class(cls) or object
                 given: tuple[Any, ...] = (tuple(items.values()),) if storage is tuple else ()
                 value = graph.call_method("__new__", (constant(storage), value, *given))
                 storages[value], items = storage, {} if given else items

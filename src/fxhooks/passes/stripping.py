@@ -67,7 +67,7 @@ def strip(gm: fx.GraphModule, *, guards: bool = True) -> fx.GraphModule:
 
 
 def refuse_own_call(verb: str, gm: fx.GraphModule) -> None:
-    """A traced module runs its model's own ``__call__`` round the graph, and a copy would not."""
+    """Raise if the model has a ``__call__`` of its own, which a copy of the graph would not run."""
     cls = type(gm.viewed_model()) if isinstance(gm, TracedModule) else fx.GraphModule
     is_run = isinstance(gm, cls) and not issubclass(cls, fx.GraphModule)
     is_run_by_extractor = getattr(gm, "fx_runs_code_of_root", lambda: False)()
@@ -79,7 +79,7 @@ def refuse_own_call(verb: str, gm: fx.GraphModule) -> None:
 
 
 def runs_foreign_root_hooks(gm: fx.GraphModule) -> bool:
-    """Whether hooks run round the graph that are not in the module's tables, as in an extractor."""
+    """Whether ``gm`` runs hooks of its model's root that are not its own, as an extractor may."""
     if not isinstance(gm, TracedModule) or gm.graph_set().method != "forward":
         return False
     tables = nn_internals.hook_tables(gm.viewed_model())
@@ -87,6 +87,7 @@ def runs_foreign_root_hooks(gm: fx.GraphModule) -> bool:
 
 
 def _refuse_live_hooks(gm: fx.GraphModule, graph: fx.Graph) -> None:
+    """Raise if stripping would take away shims, or a root, whose hooks would have fired."""
     dissolved = list(dict.fromkeys(filter(None, map(nodes.entered_path, graph.nodes))))
     hooked = [path for path in dissolved if nn_internals.has_hooks(gm.get_submodule(path))]
     if nn_internals.has_hooks(gm) or runs_foreign_root_hooks(gm):
@@ -138,7 +139,7 @@ def _is_arithmetic(node: fx.Node) -> bool:
 
 
 def _has_effect(node: fx.Node, model: nn.Module) -> bool:
-    """A layer counts, since it may have hooks. So does a random number, for those after it."""
+    """Whether an unused node must stay. A layer may have hooks, and a draw moves later draws."""
     if node.op == "call_module" or node.is_impure() or isinstance(node.target, nodes.NodeHook):
         return True
     if node.meta.get(nodes.PLUMBING) and not effects.must_run(node):

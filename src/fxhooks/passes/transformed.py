@@ -75,7 +75,7 @@ class ItemContainer(Container):
 
 
 def is_container(module: nn.Module) -> bool:
-    """Whether a module only holds others, and has no ``forward``."""
+    """Whether a module is a bare ``nn.Module`` or ``Container``, which has no ``forward``."""
     return type(module) in (nn.Module, Container, ItemContainer)
 
 
@@ -138,6 +138,7 @@ def _imitate_module(module: nn.Module, original: Any, is_wanted: Callable[[objec
 
 
 def warn_of_hooks_out_of_reach(root: nn.Module) -> None:
+    """Warn of each hooked module that the root holds, but that its graph never calls."""
     is_traced = torch.compiler.is_compiling() or nn.Module.__call__ is not nn_internals.MODULE_CALL
     for path in root.out_of_reach if isinstance(root, Container) and not is_traced else ():
         if (module := find_module(root, path)) is not None and nn_internals.has_hooks(module):
@@ -161,7 +162,8 @@ class Transformed(Container):
     Attributes:
         fused_layers: the paths of layers that now do the work of those after them too.
         lost_modules: the paths of modules that had shims or were called, and are neither now.
-        exempt: for each mode, the paths that the model's own ``train`` leaves in the other.
+        exempt: for each mode, the paths of the modules that the model's own ``train`` keeps in
+            the other mode, as it may a frozen BatchNorm.
         is_exported: whether the graph has been through ``torch.export``, which fixes its mode.
     """
 
@@ -196,7 +198,11 @@ class Transformed(Container):
         return self
 
     def follow(self, model: nn.Module, known: Provenance, paths: Iterable[str]) -> None:
-        """Have a module at each path, look like the model, and spare what its ``train`` spares."""
+        """Make this tree look like the model's, and have ``train`` exempt the same modules.
+
+        Args:
+            paths: those at which the graph needs a module. A missing one becomes a container.
+        """
         for path in paths:
             add_module(self, path)
         for whole in [each for each in self.children() if isinstance(each, WholeModule)]:
@@ -232,6 +238,7 @@ def take_over_state(new: nn.Module, old: nn.Module) -> None:
 
 
 def _take_over_values(new: nn.Module, old: nn.Module) -> None:
+    """Copy the plain attributes that ``new`` lacks."""
     for name, value in vars(old).items():
         is_method = getattr(value, "__self__", None) is old  # export overrides train and eval
         is_own = name in fx_internals.GRAPH_MODULE_STATE or name in nn_internals.MODULE_STATE

@@ -28,6 +28,7 @@ from fxhooks.runtime.module import TracedModule
 
 Pass = Callable[[fx.GraphModule], "nn.Module | torch.export.ExportedProgram | PassResult | None"]
 
+# The keys of Node.meta that say which of the model's values a node gives
 _IDENTITY = (nodes.NAME, nodes.PLACE, nodes.SOURCE)
 
 
@@ -97,7 +98,8 @@ def _with_hooks(
     restoration = Restoration(match)
     _name_nodes(match, restoration)
 
-    # The model's attributes are now part of the graph, so of them it only assumes the modes.
+    # The result has no model to trace again, so it holds the model's attributes as constants. It
+    # only goes on checking the modes, and the insides of nested attributes.
     graph, facts = restoration.graph, [*_fixed_modes(match, restoration)]
     if root.is_exported:
         facts = [Fact("", "training", patterns.Equal(root.training))]
@@ -118,10 +120,10 @@ def _with_hooks(
     view = TransformedView(root, graph, edited=True)
     view.meta = result.meta
     transfer.copy_node_hooks(node_hooks, view)
-    if transfer.homeless:
+    if transfer.unplaced:
         raise HookError(
             "The pass has fused, replaced or removed a value that these hooks need, so they would "
-            f"not fire: {'; '.join(transfer.homeless)}. Remove them, hook a module around each "
+            f"not fire: {'; '.join(transfer.unplaced)}. Remove them, hook a module around each "
             "instead, or keep the pass off those modules."
         )
     return view
@@ -155,6 +157,7 @@ def _mode_owners(graph: fx.Graph) -> list[str]:
 
 
 def _graph_module(result: object, plain: fx.GraphModule) -> fx.GraphModule:
+    """What a pass has returned, as a GraphModule whose graph is all that it runs."""
     result = plain if result is None else result
     if isinstance(result, PassResult):
         result = result.graph_module
@@ -191,9 +194,10 @@ def _refuse_change_of_mode(reference: fx.Graph, model: nn.Module, plain: nn.Modu
 def _correspondence(
     reference: fx.Graph, model: nn.Module, graph: fx.Graph, root: Transformed
 ) -> Correspondence:
+    """Pair the result with the reference, in which each layer that is gone first gets shims."""
     found = origins.after_pass(graph, root, reference)
     same = {new for new, old in found.items() if (new.op, new.target) == (old.op, old.target)}
-    if root.is_exported:  # it also notes an origin on its checks, and on each read of a weight
+    if root.is_exported:  # export also puts origins on its checks, and on each read of a weight
         same -= set(graph.find_nodes(op="get_attr"))
         found = {n: old for n, old in found.items() if n in same or exported.does_own_work(n)}
     called = set(map(found.get, same))
