@@ -36,6 +36,7 @@ def cut(
 
     1. Find each value's node, or else the nodes whose unseen code computes it.
     2. Slice: keep the nodes that those need, and what a continuation after a guard may need.
+       Random draws before them stay too, or the same seed would give other features.
     3. Copy each value that a node of the slice, or a hook, may overwrite.
     4. Open a tap round unseen code, and erase the rest. A call that is left open is abandoned.
 
@@ -47,9 +48,7 @@ def cut(
     sequences.narrow(graph)
     located = Locator(graph, model, requests)
     features, order = located.features, list(graph.nodes)[:-1]
-    wanted = {
-        n for each in features for n in (each.end, *each.holders, *nodes.nodes_in(each.value))
-    }
+    wanted = set(nodes.nodes_in([(each.end, each.holders, each.value) for each in features]))
     # What the stopped call has opened must be closed.
     opened = (span.start for span in call_tree.CallTree(graph).spans) if carried else ()
     wanted.update(node for node in opened if node_ids.id_of(node) in carried)
@@ -80,8 +79,9 @@ def _side_draws(
 ) -> set[fx.Node]:
     """The nodes that must stay only since they draw random numbers before a live node does.
 
-    With ``is_whole`` the graph stands for a whole call of the model, so every draw stays. The graph
-    then assumes the modes of the layers among them, as dropout is only kept in training.
+    With ``is_whole`` the graph stands for a whole call of the model, so every draw stays. A dropout
+    layer only stays in train mode, so this also makes the graph assume the mode of each such layer.
+    Unseen code that no example has run goes, and the graph is traced again at its first call.
     """
 
     def may_draw(node: fx.Node) -> bool:
@@ -134,9 +134,8 @@ class _Protection:
             groups = set(map(memory.group, node.all_input_nodes))
             # Hooks on the layers inside a leaf go unseen, so such a leaf counts as writing.
             leaf = model.get_submodule(str(node.target)) if node.op == "call_module" else None
-            for group in (
-                groups if leaf is not None and child_table(leaf) else memory.written_by(node)
-            ):
+            has_layers = leaf is not None and child_table(leaf)
+            for group in groups if has_layers else memory.written_by(node):
                 self._writers[group].append(node)
             for group in groups:
                 self._readers[group].append(node)
@@ -194,6 +193,5 @@ def _with_tap(feature: Feature, values: Argument) -> fx.Node:
     last = feature.end
     is_reentrant = last.target is checkpoint and last.kwargs.get("use_reentrant") is not False
     with graph.inserting_before(graph.output_node()):
-        return nodes.add_plumbing(
-            graph, taps.add_to, values, key, tap, last if is_reentrant else None
-        )
+        reentrant = last if is_reentrant else None
+        return nodes.add_plumbing(graph, taps.add_to, values, key, tap, reentrant)

@@ -1,6 +1,7 @@
 """The part of a model that an extractor or a stage holds."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable
 from typing import Any
 
@@ -53,7 +54,9 @@ class Pruning:
         resumed: Collection[str] = (),
     ) -> None:
         self.graphs, self.model, self.seen = graphs, model, seen
-        self._used = used_paths(graphs) | nodes.prefixes([*consulted, *resumed])
+        self._used: dict[str, set[str]] = defaultdict(set)  # names, by the path of their module
+        for path in used_paths(graphs) | nodes.prefixes([*consulted, *resumed]):
+            self._used[path.rpartition(".")[0]].add(path.rpartition(".")[2])
         self.copies: list[str] = []
         self._whole = {path for graph in graphs for path in whole_paths(graph)}
         trees = list(map(CallTree, graphs))
@@ -92,7 +95,7 @@ class Pruning:
 
     def _copy(self, path: str, module: nn.Module, is_ended: bool) -> nn.Module:
         self.copies.append(path)
-        result, keeps_all = shallow_copy(module), "" in self._whole
+        result, keeps_all, used = shallow_copy(module), "" in self._whole, self._used[path]
         keeps_unseen = self.seen and self._caller_of(path) in self._branching
         # Pruning and weight norm compute a weight from others, in a pre-hook. One on the root
         # often normalizes the input, with a buffer.
@@ -100,18 +103,20 @@ class Pruning:
         reads_weights = any(not path or nn_internals.is_weight_hook(each) for each in pre_hooks)
 
         def is_needed(name: str, member: Any) -> bool:
-            if member is None or (torch.is_tensor(member) and (keeps_all or reads_weights)):
-                return True
             if name == "parametrizations":  # its children have the names of the weights
                 return any(is_needed(*each) for each in nn_internals.child_table(member).items())
-            is_spare = keeps_unseen and join(path, name) not in self.seen
-            trainable = (id(each) for each in weights_of(member) if each.requires_grad)
-            is_harmless = is_ended and self._used_weights.issuperset(trainable)
-            return is_spare or is_harmless or join(path, name) in self._used
+            if name in used or (keeps_unseen and join(path, name) not in self.seen):
+                return True
+            return is_ended and all(
+                id(each) in self._used_weights for each in weights_of(member) if each.requires_grad
+            )
 
         for table in member_tables(result):
+            holds_modules = table is nn_internals.child_table(result)
             for name, member in list(table.items()):
-                if isinstance(member, nn.Module) and (keeps_all or join(path, name) in self._used):
+                if member is None or (not holds_modules and (keeps_all or reads_weights)):
+                    continue
+                if holds_modules and (keeps_all or name in used):
                     table[name] = self._keep(join(path, name), member, is_ended)
                 elif not is_needed(name, member):
                     del table[name]
