@@ -78,7 +78,7 @@ def add_entry_guards(graph: fx.Graph, assumptions: Assumptions) -> None:
         require(condition, assumption)
 
     inputs = {node.target: node for node in graph.find_nodes(op="placeholder")}
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+    with graph.inserting_before(nodes.first_of_body(graph)):
         for name, pattern in assumptions.arguments.items():
             if name in inputs:
                 require_match(inputs[name], pattern, describe_argument(name, pattern))

@@ -111,9 +111,7 @@ def close(start: fx.Node, before: fx.Node) -> fx.Node:
     """End a span early, with a new node in front of ``before``. No forward hook then fires."""
     closer = shims.abandon if start.target is shims.enter else modes.close_mode
     with start.graph.inserting_before(before):
-        end = start.graph.call_function(closer, (start,))
-    end.meta[nodes.PLUMBING] = True
-    return end
+        return nodes.add_plumbing(start.graph, closer, start)
 
 
 def erase(graph: fx.Graph, unneeded: list[fx.Node]) -> None:

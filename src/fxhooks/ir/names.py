@@ -140,11 +140,11 @@ def unseen_sites(graphs: Sequence[fx.Graph], query: str, root: nn.Module) -> lis
     """The sites of a name or a glob that have no node, and that the graphs may compute."""
     if all(graph.find_nodes(op="call_function", target=structures.throw) for graph in graphs):
         # Each trace has ended early, so a continuation may have any name.
-        found = unseen.sites(root, query)
+        found = unseen.possible_sites(root, query)
         return [site for site in found if not any(nodes_for(site, each, root) for each in graphs)]
     if not any(TracedGraph.of(graph).has_unseen_code(root) for graph in graphs):
         return []
-    return only_unseen(graphs, unseen.sites(root, query), root)
+    return only_unseen(graphs, unseen.possible_sites(root, query), root)
 
 
 def only_unseen(graphs: Sequence[fx.Graph], found: list[Site], root: nn.Module) -> list[Site]:

@@ -249,6 +249,11 @@ def fetch(root: Any, target: str) -> Any:
     return functools.reduce(getattr, target.split("."), root) if target else root
 
 
+def first_of_body(graph: fx.Graph) -> fx.Node:
+    """The first node that is no placeholder. Checks of the arguments go in front of it."""
+    return next(node for node in graph.nodes if node.op != "placeholder")
+
+
 def nodes_in(value: Any) -> list[fx.Node]:
     """The nodes in a nest of arguments, in order and with repeats."""
     found: list[Any] = []
@@ -309,6 +314,11 @@ def entered_path(node: fx.Node) -> str | None:
         return None
     module = node.all_input_nodes[0]
     return stand_ins.path_of(str(module.target)) if module.op == "get_attr" else str(node.args[3])
+
+
+def entered_paths(graph: fx.Graph) -> list[str]:
+    """The path of the module of each call that has shims, in order and with repeats."""
+    return [str(entered_path(start)) for start in call_starts(graph)]
 
 
 def shim_path(node: fx.Node) -> str | None:

@@ -53,8 +53,9 @@ def make_leaf(span: Span) -> bool:
 def add_shims(call: fx.Node) -> None:
     """Put shims round the call of a leaf.
 
-    This is for a graph whose leaf is then replaced, by a pass or by ``inline``. The shims go on
-    firing the leaf's hooks. If the leaf's node stayed as well, they would fire twice.
+    This is for a leaf that will not be called in the end, since a pass, ``torch.export`` or
+    ``inline`` replaces it. The shims go on firing its hooks. With its call too, they would fire
+    twice.
     """
     graph, path = call.graph, str(call.target)
     layout = tuple(map(_layout, call.args)), tuple(map(_layout, call.kwargs.values()))

@@ -28,7 +28,7 @@ _ITEMS = ("getitem", "setitem", "contains", "getattr")
 _WRAPPER_PACKAGES = ("torch.distributed", "torch.nn.parallel", "torch._dynamo")
 
 
-def sites(root: nn.Module, query: str) -> list[Site]:
+def possible_sites(root: nn.Module, query: str) -> list[Site]:
     """What a name or a glob may stand for. A glob matches modules, or else operations."""
     if "*" in query:
         return _matching(root, query)

@@ -144,7 +144,7 @@ def _attach_exported(gm: fx.GraphModule, model: nn.Module) -> fx.Graph:
         shim_edits.add_shims(call)
     match = Correspondence(reference, model, graph, gm, known)
     # A module need not show in any node: it may compute nothing, or only in a nested graph.
-    called = [*map(str, map(nodes.entered_path, nodes.call_starts(reference))), *sorted(busy)]
+    called = [*nodes.entered_paths(reference), *sorted(busy)]
     return _for_model(match, Restoration(match, recorded), model.training, convention, called)
 
 
@@ -167,7 +167,7 @@ def _for_model(
             _hold_in_graph(node, nodes.fetch(match.root, str(node.target)))
     twins = (each for node in match.graph.nodes for each in (match.origins.get(node, node), node))
     called = dict.fromkeys([*also_called, *(path for n in twins for path in modules_round(n))])
-    entered = {"", *map(nodes.entered_path, nodes.call_starts(graph))}
+    entered = {"", *nodes.entered_paths(graph)}
     leaves = {node.target for node in graph.find_nodes(op="call_module")}
     facts = [] if mode is None else [Fact("", "training", patterns.Equal(mode))]
     for path in called:

@@ -36,9 +36,9 @@ class HookTransfer:
 
     def __init__(self, match: Correspondence, restoration: Restoration) -> None:
         self._match, self._restoration = match, restoration
-        self._was_entered = set(map(nodes.entered_path, nodes.call_starts(match.reference)))
+        self._was_entered = set(nodes.entered_paths(match.reference))
         self._was_whole = nodes.whole_modules(match.reference)
-        self._entered = set(map(nodes.entered_path, nodes.call_starts(restoration.graph)))
+        self._entered = set(nodes.entered_paths(restoration.graph))
         # The modules that the result calls or hands on. A bare container is only assigned to.
         named = {p: find_module(match.root, p) for p in nodes.whole_modules(restoration.graph) if p}
         self._run = {path: module for path, module in named.items() if not is_container(module)}

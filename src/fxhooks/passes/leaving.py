@@ -197,8 +197,8 @@ def _merge_modes(graph: fx.Graph, other: fx.Graph) -> bool:
             owners[node] = next((path for path in around if path in switched), switched[0])
 
     def helper(function: Any, *args: Any) -> fx.Node:
-        node = graph.call_function(function, args)
-        node.meta.update({nodes.PLUMBING: True, nodes.TENSOR: False})
+        node = nodes.add_plumbing(graph, function, *args)
+        node.meta[nodes.TENSOR] = False
         return node
 
     def read_mode(path: str) -> fx.Node:
@@ -218,7 +218,7 @@ def _merge_modes(graph: fx.Graph, other: fx.Graph) -> bool:
             node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), chosen)
     above = {"", *nodes.prefixes(path.rpartition(".")[0] for path in switched)}
     is_certain = set(owners.values()) == set(switched) and above.isdisjoint(switched)
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+    with graph.inserting_before(nodes.first_of_body(graph)):
         for first, second in itertools.pairwise(switched if owners and not is_certain else []):
             test = operator.eq if modes[first] == modes[second] else operator.ne
             message = (

@@ -75,6 +75,7 @@ def _open_traced(call: fx.Node, child: TracedModule) -> Provenance | None:
     """
     try:
         stripping.refuse_own_call("open", child)
+        # Any `for_pass` has the child traced through the leaves that it only keeps for hooks.
         inner = leaving.leaving_graph(child, "open", for_pass=lambda graph: None)
     except FxHooksError:
         return None

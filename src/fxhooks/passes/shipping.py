@@ -61,7 +61,7 @@ def write_folder(gm: fx.GraphModule, folder: str | os.PathLike[str], name: str) 
 
 def make_scriptable(graph: fx.Graph) -> dict[str, object]:
     """Rewrite what TorchScript cannot compile. Returns the attributes that the module needs."""
-    body = next(node for node in graph.nodes if node.op != "placeholder")
+    body = nodes.first_of_body(graph)
     for node in graph.find_nodes(op="placeholder"):
         if node.target.startswith("*") and all(map(_is_only_checked, node.users)):
             _erase_with_users(node)  # it was empty in the trace

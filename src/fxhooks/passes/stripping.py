@@ -88,7 +88,7 @@ def runs_foreign_root_hooks(gm: fx.GraphModule) -> bool:
 
 def _refuse_live_hooks(gm: fx.GraphModule, graph: fx.Graph) -> None:
     """Raise if stripping would take away shims, or a root, whose hooks would have fired."""
-    dissolved = list(dict.fromkeys(filter(None, map(nodes.entered_path, graph.nodes))))
+    dissolved = list(dict.fromkeys(filter(None, nodes.entered_paths(graph))))
     hooked = [path for path in dissolved if nn_internals.has_hooks(gm.get_submodule(path))]
     if nn_internals.has_hooks(gm) or runs_foreign_root_hooks(gm):
         hooked.insert(0, "")

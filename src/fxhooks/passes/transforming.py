@@ -103,7 +103,7 @@ def _with_hooks(
     graph, facts = restoration.graph, [*_fixed_modes(match, restoration)]
     if root.is_exported:
         facts = [Fact("", "training", patterns.Equal(root.training))]
-    entered = map(str, map(nodes.entered_path, nodes.call_starts(graph)))
+    entered = nodes.entered_paths(graph)
     root.follow(model, before, [*entered, *_mode_owners(graph), *(fact.path for fact in facts)])
     facts = [*_facts_on_copies(before, root), *facts]
     assumed = dataclasses.replace(before.assumptions, facts=tuple(facts))
@@ -194,7 +194,7 @@ def _refuse_change_of_mode(reference: fx.Graph, model: nn.Module, plain: nn.Modu
 def _correspondence(
     reference: fx.Graph, model: nn.Module, graph: fx.Graph, root: Transformed
 ) -> Correspondence:
-    """Pair the result with the reference, in which each layer that is gone first gets shims."""
+    """Pair the result with the reference, after giving shims to each layer that is gone."""
     found = origins.after_pass(graph, root, reference)
     same = {new for new, old in found.items() if (new.op, new.target) == (old.op, old.target)}
     if root.is_exported:  # export also puts origins on its checks, and on each read of a weight

@@ -101,7 +101,7 @@ def _hooks_to_lend(model: nn.Module, traced: nn.Module) -> Iterator[Hook]:
         is_operation = site.address and site.address.module == site.name.rpartition(".")[0]
         is_in_code = is_operation or site.module or site.inner or site.is_bare
         is_missing = own[site.name, hook.before] < 0 and not hook.optional
-        if is_missing and is_in_code and unseen.sites(model, site.name):
+        if is_missing and is_in_code and unseen.possible_sites(model, site.name):
             yield hook
 
 
