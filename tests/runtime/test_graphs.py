@@ -414,3 +414,34 @@ def test_a_hook_that_changes_a_constant_is_followed():
         with inner.register_forward_hook(lambda m, args, out, extra=extra: (out[0], extra)):
             assert_same(traced, model, x)
     assert_equal(seeded(traced, x), x.sin() + 1)
+
+
+def test_a_call_goes_from_graphs_to_continuations_to_the_model():
+    """The example at the top of ``serving.py``."""
+    model = module(lambda self, x: sum(list(x)) + 1 if self.training else sum(list(x)))
+    traced = fxhooks.symbolic_trace(model.eval(), example_args=data(2, 4), max_graphs=3)
+    calls = [(False, 2, 1), (True, 2, 2), (False, 3, 3), (False, 3, 3), (False, 4, 3)]
+    for mode, rows, graphs in calls:
+        assert_same(traced.train(mode), model, data(rows, 4))
+        assert count(traced) == graphs
+    with pytest.warns(fxhooks.EagerFallbackWarning, match="max_graphs=3"):
+        assert_same(traced, model, data(2, 4))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_graph_that_shares_variables_carries_on(is_compiled):
+    def forward(self, x):
+        kept = x.cos()
+        y, extra = self.pair(self.body(x).sin())
+        y = y if extra is None else y + extra
+        return y * kept if y.shape[0] > 3 else y - kept
+
+    body = nn.Sequential(*[nn.Sequential(nn.Tanh()) for _ in range(45)])
+    model = module(forward, body=body, pair=Flagged())
+    traced = fxhooks.symbolic_trace(model, example_args=data())
+    assert len(traced.graph.nodes) > 200
+    traced = fxhooks.compile(traced, backend="eager") if is_compiled else traced
+    for _ in range(2):
+        for rows in (3, 5):
+            assert_same(traced, model, data(rows, 4))
+        model.pair.register_forward_hook(lambda m, args, out: (out[0], args[0]))

@@ -9,7 +9,7 @@ from torch import fx
 from fxhooks import shims
 from fxhooks.ir import guards, modes, node_ids, nodes
 
-NEVER_STORED = -1
+NEVER_STORED = -1  # the last use of a node that has no variable, or has a slot
 _NO_VALUE = (guards.guard, guards.keep, modes.close_mode, shims.abandon, *nodes.OPENERS)
 
 

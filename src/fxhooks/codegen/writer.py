@@ -92,7 +92,7 @@ class Writer:
         self.order, self.known, self.root, self.with_hooks = order, known, root, with_hooks
         self.code = code = Expressions(order)
         self.model, self.call, self.hooked = map(code.fresh, ("model", "call", "hooked"))
-        self.is_program = False
+        self.is_program = False  # as opposed to the `forward` of a plain GraphModule
         self.last_use = last_uses(order)
         self.dying: dict[int, list[fx.Node]] = defaultdict(list)  # by the position of the last use
         for node, position in self.last_use.items():
@@ -101,7 +101,7 @@ class Writer:
         self.open: dict[fx.Node, str] = {}  # the slot of each call or region that is open
         self.slots: list[str] = []
         self.running: dict[str, str] = {}  # the variable of each module that is open, by its path
-        self.inherited: set[fx.Node] = set()  # calls that an earlier graph opened, if it had hooks
+        self.inherited: set[fx.Node] = set()  # the calls that an earlier graph has left open
         self.points: dict[int, exits.Point] = {}
         self.checks: dict[tuple[str, bool], FactCheck] = {}  # shared, so that each has one snapshot
         self.own_globals = known.assumptions.own_variables
@@ -173,6 +173,7 @@ class Writer:
 
     def lines_at(self, position: int) -> list[Line]:
         node = self.order[position]
+        # A node that is live already takes an argument of a call, and its shim has set it.
         statements = [] if node in self.live else self._statements(node, position)
         if node.op == "output":
             return [(line, None) for line in statements]
@@ -191,13 +192,18 @@ class Writer:
         return f"if {condition}: {action}"
 
     def stop_at(self, position: str, more_variables: str = "") -> str:
+        """An expression for the ``Stop`` of a miss. Both arguments are code."""
         points, frame = self.code.reference(self.points, "points"), self.code.reference(locals)
         return f"{points}[{position}].stop({frame}(){more_variables})"
 
     # Taking over in mid-graph
 
     def _resume(self, resumption: Resumption, carried: str) -> list[str]:
-        """The lines that set the slots and variables which the nodes before the start have left."""
+        """The lines that set the slots and variables which the nodes before the start have left.
+
+        A value comes from ``carried`` if the earlier graph still had it. One that was only read,
+        such as a weight or an item of a tuple, is read again.
+        """
         before, lines = self.order[: resumption.start], []
         closed = {node.args[0] for node in before if nodes.target_in(node, nodes.CLOSERS)}
         missing = set(before)

@@ -47,6 +47,8 @@ class CompiledGraph:
     Attributes:
         reason: why it was traced.
         root: the whole graph that a call starts in, to get here.
+        takes_shortcuts: whether it has branches on data that the model would spare a compiler.
+        hooks: where the node hooks are in it.
         programs: by whether they look for node hooks.
         continuations: by the position of a guard or shim that has missed, those that carry on.
         fits: for a continuation after a shim, what the hooks must have made of the values there.
@@ -94,7 +96,7 @@ class CompiledGraph:
         return self.standing is Standing.SERVING and not self.dead_ends
 
     def program(self) -> Program:
-        """Code that looks for node hooks also serves without any."""
+        """The one to run now. Code that looks for node hooks also serves without any."""
         return self.programs.get(len(self.hooks.placed) > 0) or self.programs[True]
 
     def unbind(self, values: Values) -> tuple[Args, Kwargs]:

@@ -12,7 +12,7 @@ class Baseline:
     """The graphs as they were first compiled.
 
     Attributes:
-        is_changed: whether any has been edited since.
+        is_changed: whether any has been edited since. Undoing the edit makes it false again.
         changed_modules: the paths of the modules whose nodes were.
         changed_methods: the root's methods in which nodes were.
     """

@@ -1,4 +1,4 @@
-"""Running the model's own ``forward``, for a call that no graph can serve."""
+"""Why no graph serves a call, and the warning when the model's own ``forward`` does."""
 
 import dataclasses
 import sys

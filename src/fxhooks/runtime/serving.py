@@ -134,6 +134,7 @@ class Dispatch:
         return _fall_back(gm, *self.graphs.first[0].unbind(values), why)
 
     def _run(self, graph: CompiledGraph, carried: Carried) -> object:
+        """Run a graph. That fires its own node hooks, so a calling method's scope is hidden."""
         graphs, elsewhere = self.graphs, graph.hooks.elsewhere
         if not elsewhere and (not graphs.watches_methods() or is_compiling()):
             return self._run_to_end(graph, carried, graph.hooks.active)

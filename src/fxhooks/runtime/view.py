@@ -175,7 +175,7 @@ def _shared(name: str) -> property:
     return property(lambda self: getattr(self.__dict__[MODEL], name), write)
 
 
-# A graph finds the root as the owner of its method `ROOT_METHOD`, so that is the model's too.
+# `ROOT_METHOD` is among these because a graph finds the model as the owner of that method.
 for _name in (*nn_internals.MODULE_STATE, ROOT_METHOD, "state_dict", "load_state_dict"):
     setattr(SharingModule, _name, _shared(_name))
 for _kind in ("forward", "forward_pre", "backward", "full_backward", "full_backward_pre"):
