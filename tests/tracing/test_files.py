@@ -216,6 +216,37 @@ def test_a_leaf_that_loops_over_an_iterator_does_not_advance_it(holder):
     assert next(lines) == "first"
 
 
+@functools.cache
+def cached_write(config):
+    list(map(config.put, [b"new"]))
+
+
+class Settings:
+    name = "put"
+
+
+@pytest.mark.filterwarnings("ignore::fxhooks.EagerFallbackWarning")
+@pytest.mark.parametrize("leaves", [[], ["0"]], ids=["child", "leaf"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda config: list(map(getattr(config, config.name), [b"new"])),
+        lambda config: [list(map(put, [b"new"])) for put in vars(config).values()],
+        lambda config: cached_write(config),
+    ],
+    ids=["getattr", "vars", "cached"],
+)
+def test_a_writer_that_the_model_does_not_name(write, leaves, tmp_path):
+    with open(tmp_path / "log", "wb", buffering=0) as file:
+        config = Settings()
+        config.put = file.write
+        model = nn.Sequential(module(lambda self, x: (write(self.config), x)[1], config=config))
+        traced = fxhooks.symbolic_trace(model, example_args=X, leaf_modules=leaves)
+        assert file.tell() == 0
+        traced(X)
+        assert file.tell() > 0
+
+
 def test_a_print_that_c_calls_happens_at_each_call(capsys):
     model = nn.Sequential(module(lambda s, x: (s.log("hi"), x)[1], log=functools.partial(print)))
     traced = fxhooks.symbolic_trace(model, example_args=X)

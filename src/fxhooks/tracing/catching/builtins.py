@@ -82,6 +82,8 @@ class Builtins(RecorderClient):
         name = self.decisions.fix(name) if type(name) is Value else name
         if type(value) is Value and default and not self._hasattr(value, name):
             return default[0]
+        if not isinstance(value, nn.Module):  # whose attributes are judged as they are read
+            self.variables.refuse_hidden_state(name)
         cls = value if isinstance(value, type) else type(value)
         is_own = origin_of_class(cls) > Origin.TORCH and not isinstance(value, nn.Module)
         if default and is_own and not hasattr(cls, name):  # the class may be given it later

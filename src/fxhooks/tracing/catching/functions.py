@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fxhooks import shims
-from fxhooks.assumptions.facts import ORIGINAL, AmbientFact, GlobalFact, ResultOf
+from fxhooks.assumptions.facts import AmbientFact, GlobalFact, ResultOf
 from fxhooks.compat import fx_internals
 from fxhooks.ir import effects, guards
 from fxhooks.objects import nesting, patterns, structures
@@ -236,13 +236,18 @@ def _without_effects(function: AnyFunction, args: Args, kwargs: Kwargs) -> objec
 
 
 def _names_something_foreign(frame: types.FrameType) -> bool:
-    """Whether a function finds a foreign value in a variable, or in a module that it names."""
+    """Whether a function finds a foreign value in a variable, or in an attribute that it names."""
     code, outer = frame.f_code, frame.f_builtins | frame.f_globals
-    named = [(name, outer[name]) for name in code.co_names if name in outer]
-    modules = [getattr(each, ORIGINAL, each) for _, each in named if inspect.ismodule(each)]
-    named += [(name, vars(each).get(name)) for each in modules for name in code.co_names]
-    found = (purity.is_foreign_to(code, *each) for each in (*named, *frame.f_locals.items()))
-    return purity.writes_unreported(code) or any(found)
+    named = [*frame.f_locals.items(), *((k, outer[k]) for k in code.co_names if k in outer)]
+    seen = set()
+    for name, value in named:  # the list grows by the attributes of each value
+        if purity.is_foreign_to(code, name, value):
+            return True
+        if id(value) not in seen:
+            seen.add(id(value))
+            attributes = getattr(value, "__dict__", {})
+            named += [(each, attributes[each]) for each in code.co_names if each in attributes]
+    return purity.writes_unreported(code)
 
 
 def _holds(value: object, cls: type) -> bool:

@@ -113,7 +113,7 @@ class Monitor(RecorderClient):
             session.flag(Cause.UNSUPPORTED, reason, needs_own_forward=True)
         if origin is Origin.TORCH:
             return
-        self.variables.refuse_hidden_state(code)
+        self.variables.refuse_hidden_state(*code.co_names, *code.co_consts)
         if scan.compares_items and session.can_keep_whole:
             session.flag(Cause.UNSUPPORTED, "it tests the identity of an item of a container")
         if scan.recovering:

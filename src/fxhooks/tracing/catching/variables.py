@@ -90,14 +90,16 @@ class Variables(Part):
             self.session.watch(reach.entries)
             if reach.hidden:
                 self._hidden |= reach.hidden
-                self.refuse_hidden_state(frames.running_frame().f_code)
+                code = frames.running_frame().f_code
+                self.refuse_hidden_state(*code.co_names, *code.co_consts)
             key = id(reach), self.log.is_replaying  # the ledger starts anew after a replay
             for fact in () if key in self._assumed else reach.facts:
                 self.ledger.assume_variable(fact)
             self.journal.set_default(self._assumed, key, reach)
 
-    def refuse_hidden_state(self, code: CodeType) -> None:
-        for name in self._hidden.keys() & {*code.co_names, *code.co_consts} if self._hidden else ():
+    def refuse_hidden_state(self, *names: object) -> None:
+        """Fail the running code if one of the names that it uses leads to a hidden part."""
+        for name in self._hidden.keys() & names if self._hidden else ():
             reason = (
                 f"it reads `{name}`, a {self._hidden[name].__name__} whose state is out of sight"
             )
@@ -198,7 +200,9 @@ class Variables(Part):
 
         ``key`` leads to the part. It is empty for the variable itself, which ``add`` has judged.
         """
-        if key and ((is_too_deep and structures.contents(part)) or purity.is_foreign(part)):
+        if key and purity.is_foreign(part):
+            return [key, *purity.REFLECTION]
+        if key and is_too_deep and structures.contents(part):
             return [key]
         if isinstance(part, enum.Enum):
             return ["value"] if isinstance(part.value, _CONTAINERS) else []

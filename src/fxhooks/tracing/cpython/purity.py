@@ -82,6 +82,8 @@ _TABLE = (
     (_TORCH, r"_?(get|is|has)_|_\w+_(get|is)[A-Z_]", CallIntoC.GETTER),
     (_TORCH, "(?!.*(save|write|export|dump|file|resize_))", CallIntoC.UNKNOWN),
 )
+# Code that names one of these can read any attribute of an object, without naming that.
+REFLECTION = ("vars", "__dict__", "attrgetter")
 _HOLDERS = (tuple, list, dict, set, collections.deque, functools.partial, types.MethodType)
 _IMMUTABLE_TYPE = 1 << 8  # a flag that no class statement can set
 _HEAP_TYPE = 1 << 9  # a flag that no class of `builtins` has

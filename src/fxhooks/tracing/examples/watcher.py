@@ -274,7 +274,8 @@ class Watcher:
         return None if isinstance(value, random.Random | nn.Module) else self.entries.get(id(value))
 
     def note_unshared(self, attributes: dict[str, object]) -> None:
-        self.unshared.update(name for name, value in attributes.items() if cannot_be_shared(value))
+        if names := [name for name, value in attributes.items() if cannot_be_shared(value)]:
+            self.unshared.update(names, purity.REFLECTION, ["getattr"])
 
     def refuse_unshared(self) -> None:
         """End a run on examples if the model's running code names something ``unshared``."""
