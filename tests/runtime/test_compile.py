@@ -300,6 +300,32 @@ def test_an_error_leaves_nothing_open(source):
     assert torch.is_grad_enabled() and log[1:] == [None]
 
 
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.block = nn.Embedding(5, 4), Block()
+
+    def forward(self, ids, rows):
+        try:
+            x = self.block(self.table(ids))
+        except IndexError as error:
+            raise ValueError("An id is too large.") from error
+        return x[rows]
+
+
+@pytest.mark.parametrize("where", [(), "block"], ids=["no cut", "a cut in the try"])
+def test_the_models_handler_gets_the_errors_of_its_own_try_alone(where):
+    fast, twin, backend = compiled(Lookup(), where=where)
+    good, bad = torch.tensor([0]), torch.tensor([9])
+    assert_equal(fast(good, good), twin(good, good))
+    assert backend.layers == 1
+    for net in (twin, fast):
+        with pytest.raises(ValueError, match="too large"):
+            net(bad, good)
+        with pytest.raises(IndexError, match="out of bounds"):
+            net(good, bad)
+
+
 def test_it_is_a_traced_module_and_saves_as_one():
     model = blocks()
     fast, twin, backend = compiled(model)

@@ -9,7 +9,7 @@ and the exception is told which line of the model it comes from.
 import dataclasses
 import importlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from torch import fx
@@ -20,6 +20,9 @@ from fxhooks.errors import FxHooksError, GuardError, describe_path
 from fxhooks.ir import guards, modes, node_ids, nodes
 
 Opened = shims.Call | modes.OpenMode | None  # what a slot of generated code holds
+Handlers = tuple[tuple[str, str], ...]  # as in ``nodes.HANDLERS``
+# What a line of generated code runs: a node, or a compiled segment whose nodes have these handlers
+Origin = fx.Node | Handlers
 
 
 class Point:
@@ -94,19 +97,19 @@ def unwind(error: BaseException, *opened: Opened) -> None:
             raise
 
 
-def fail(error: BaseException, origins: Mapping[int, fx.Node | None], *opened: Opened) -> None:
+def fail(error: BaseException, origins: Mapping[int, Origin | None], *opened: Opened) -> None:
     """Called by the handler in generated code, so the traceback starts at the line that raised.
 
     Args:
-        origins: the node that each line of that code belongs to, by the line's number.
+        origins: what each line of that code runs, by the line's number.
     """
     unwind(error, *opened)
     # Dynamo's exceptions have no traceback.
     if is_dynamo_compiling() or not isinstance(error, Exception) or not error.__traceback__:
         return
     node = origins.get(error.__traceback__.tb_lineno)
-    if node is None:
-        return
+    if not isinstance(node, fx.Node):
+        return _run_handlers(error, node or ())
     path = nodes.entered_path(nodes.start_of(node)) or nodes.innermost_module(node)
     module = describe_path(str(node.target) if node.op == "call_module" else path)
     lines = f":\n{node.stack_trace.rstrip()}" if node.stack_trace else "."
@@ -114,7 +117,7 @@ def fail(error: BaseException, origins: Mapping[int, fx.Node | None], *opened: O
     _run_handlers(error, node.meta.get(nodes.HANDLERS, ()))
 
 
-def _run_handlers(error: Exception, handlers: Sequence[tuple[str, str]]) -> None:
+def _run_handlers(error: Exception, handlers: Handlers) -> None:
     """Raise what the model's ``except`` clauses make of ``error``. The innermost comes last.
 
     Each is the name of a Python module, and a ``try`` statement whose body raises ``__error__``.

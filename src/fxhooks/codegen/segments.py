@@ -15,7 +15,8 @@ program that ``writer.py`` writes, so hooks, misses and errors work as in any tr
     else: v = v_1.relu()
 
 Each segment has a code object of its own, and so its own share of Dynamo's limit on versions. A
-new cut compiles only the two halves of the segment that it divides.
+new cut compiles only the two halves of the segment that it divides. A segment also ends where a
+``try`` of the model starts or ends.
 """
 
 import itertools
@@ -26,6 +27,7 @@ from torch import fx, nn
 
 from fxhooks import shims
 from fxhooks.codegen.cuts import Cuts, Segment
+from fxhooks.codegen.exits import Handlers
 from fxhooks.codegen.writer import Line, Writer, clear, is_plain_call
 from fxhooks.compat import codegen as stock
 from fxhooks.compat import module_calls
@@ -53,11 +55,23 @@ class SegmentWriter(Writer):
         self.cuts, self.outside, self.options = cuts, set(cuts.nodes_in(order, model)), options
 
     def body(self, positions: range) -> list[Line]:
+        handlers: Handlers = ()
+
+        def kind(position: int) -> Handlers | None:
+            """``None`` for a cut. An error in a segment names no node, so all share handlers."""
+            nonlocal handlers
+            if _computes(node := self.order[position]):
+                handlers = node.meta.get(nodes.HANDLERS, ())
+            return None if self._is_cut(node) else handlers
+
         lines: list[Line] = []
-        for is_cut, group in itertools.groupby(positions, lambda p: self._is_cut(self.order[p])):
+        for shared, group in itertools.groupby(positions, kind):
             run = list(group)
-            is_worth_it = not is_cut and any(_computes(self.order[position]) for position in run)
-            lines += (self._segment if is_worth_it else super().body)(range(run[0], run[-1] + 1))
+            span = range(run[0], run[-1] + 1)
+            if shared is not None and any(_computes(self.order[position]) for position in span):
+                lines += self._segment(span, shared)
+            else:
+                lines += super().body(span)
         return lines
 
     def _is_cut(self, node: fx.Node) -> bool:
@@ -79,7 +93,7 @@ class SegmentWriter(Writer):
         made = ((node, name) for node, name in (self.live | self.open).items() if node not in given)
         return {name: "None" if node.target is shims.enter else name for node, name in made}
 
-    def _segment(self, positions: range) -> list[Line]:
+    def _segment(self, positions: range, handlers: Handlers) -> list[Line]:
         code, given = self.code, self.live | self.open
         straight, ordinary = [f"{self.call} = {code.reference(module_calls.call_as_usual)}"], []
         for position in positions:
@@ -106,7 +120,7 @@ class SegmentWriter(Writer):
             f"    {clear([values, *(name for name in ended.values() if name not in made)])[0]}",
             "else:",
         ]
-        return [*((line, None) for line in call), *((f"    {s}", node) for s, node in ordinary)]
+        return [*((line, handlers) for line in call), *((f"    {s}", node) for s, node in ordinary)]
 
     def _straight(self, position: int, given: Collection[fx.Node]) -> list[str]:
         """A node's code where no hook can fire. A miss returns the segment's variables."""

@@ -52,7 +52,7 @@ from fxhooks.objects.patterns import find_module
 from fxhooks.objects.safe_copies import kept_from_hooks, kept_safe
 
 Source = tuple[str, dict[str, object]]  # the code of a function, and its globals
-Line = tuple[str, fx.Node | None]  # a line of code, and the node that an error there is blamed on
+Line = tuple[str, exits.Origin | None]  # a line of code, and what an error there is blamed on
 
 PROGRAM = "run_graph"
 _READABLE_NODES = 200  # up to this size, code has a variable for each node
