@@ -80,6 +80,15 @@ def test_only_compat_holds_the_private_names_of_pytorch():
             assert not used, path
 
 
+def test_only_three_places_know_what_a_shim_node_looks_like():
+    for path, tree in _files().items():
+        called = {node.func for node in ast.walk(tree) if isinstance(node, ast.Call)}
+        attributes = {node for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        named = set(map(ast.unparse, attributes - called))
+        if path.parent.name not in ("ir", "codegen") and path.name != "brackets.py":
+            assert not named & {"shims.enter", "shims.leave", "shims.abandon"}, path
+
+
 PRIVATE_CONSTANTS = vars(nn_internals) | vars(fx_internals)
 PRIVATE_NAMES = {
     "torch.nn.modules.module": """_global_forward_hooks _global_forward_pre_hooks
