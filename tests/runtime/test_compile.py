@@ -305,12 +305,14 @@ class Lookup(nn.Module):
         super().__init__()
         self.table, self.block = nn.Embedding(5, 4), Block()
 
-    def forward(self, ids, rows):
+    def look_up(self, ids):
         try:
-            x = self.block(self.table(ids))
+            return self.block(self.table(ids))
         except IndexError as error:
             raise ValueError("An id is too large.") from error
-        return x[rows]
+
+    def forward(self, ids, rows):
+        return self.look_up(ids)[rows]
 
 
 @pytest.mark.parametrize("where", [(), "block"], ids=["no cut", "a cut in the try"])
