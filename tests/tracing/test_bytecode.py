@@ -48,7 +48,7 @@ def test_a_callee_is_told_from_a_value():
 
     scan = bytecode.scan(function.__code__)
     assert {"mkdir", "isinstance", "map"} <= scan.called
-    assert scan.used_as_values & {"mkdir", "remove", "write", "list"} == {"remove"}
+    assert scan.used_as_values.keys() & {"mkdir", "remove", "write", "list"} == {"remove"}
 
 
 def test_a_dtype_named_float_leaves_a_size_symbolic():

@@ -12,6 +12,7 @@ import pickle
 import queue
 import shutil
 import sqlite3
+import sys
 import threading
 import types
 import warnings
@@ -265,6 +266,58 @@ def test_a_writer_that_is_not_used_keeps_nothing_whole(tmp_path):
 
     model = nn.Sequential(module(forward, is_debugging=False, save=[1]))
     assert not fxhooks.explain(fxhooks.symbolic_trace(model, example_args=X)).leaves
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda net, x: x * 2 if net.config.write else x,
+        lambda net, x: x * net.config.writelines,
+        lambda net, x: x @ net.write.weight,
+    ],
+    ids=["flag", "number", "layer"],
+)
+def test_an_attribute_that_is_only_named_like_a_writer(forward):
+    config = types.SimpleNamespace(write=True, writelines=3)
+    model = module(forward, config=config, write=nn.Linear(3, 3))
+    traced = fxhooks.symbolic_trace(model, auto_leaf=False)
+    assert torch.equal(traced(X), model(X))
+
+
+def stream():
+    return sys.stdout
+
+
+def emit(file):
+    list(map(file.write, ["hi"]))
+
+
+@pytest.mark.filterwarnings("ignore::fxhooks.EagerFallbackWarning")
+@pytest.mark.parametrize("place", ["root", "child", "leaf"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda: list(map(sys.stdout.write, ["hi"])),
+        lambda: list(map(stream().write, ["hi"])),
+        lambda: emit(sys.stdout),
+        lambda: emit(stream()),
+    ],
+    ids=["named", "returned", "given", "returned and given"],
+)
+def test_a_standard_streams_writer_that_c_calls(write, place, capsys):
+    model = module(lambda self, x: (write(), x * 2)[1])
+    model = model if place == "root" else nn.Sequential(model)
+    leaves = ["0"] if place == "leaf" else []
+    traced = fxhooks.symbolic_trace(model, example_args=X, leaf_modules=leaves)
+    assert not capsys.readouterr().out
+    traced(X), traced(X)
+    assert capsys.readouterr().out == "hihi"
+
+
+def test_the_reason_has_the_line_of_the_writer():
+    model = nn.Sequential(module(lambda self, x: (emit(sys.stdout), x)[1]))
+    with pytest.raises(fxhooks.TraceError, match=r"from C, at .*map\(file.write"):
+        fxhooks.symbolic_trace(model, auto_leaf=False)
 
 
 def test_a_queue_of_a_writing_thread_gets_nothing():

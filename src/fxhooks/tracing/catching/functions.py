@@ -247,7 +247,7 @@ def _names_something_foreign(frame: types.FrameType) -> bool:
             seen.add(id(value))
             attributes = getattr(value, "__dict__", {})
             named += [(each, attributes[each]) for each in code.co_names if each in attributes]
-    return purity.writes_unreported(code)
+    return bool(purity.unreported_write(frame))
 
 
 def _holds(value: object, cls: type) -> bool:

@@ -26,7 +26,7 @@ from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.cpython.purity import CallIntoC
 from fxhooks.tracing.examples.evaluation import OperationMode
 from fxhooks.tracing.examples.sandbox import CannotTry
-from fxhooks.tracing.failures import Cause
+from fxhooks.tracing.failures import Cause, Untraceable
 from fxhooks.tracing.options import AnyFunction
 from fxhooks.tracing.values import handlers
 from fxhooks.tracing.values.recorder import Recorder, RecorderClient
@@ -88,7 +88,7 @@ class Monitor(RecorderClient):
             self.ledger.assume_ambient(NOT_COMPILED)
         if phase is Phase.TRACING:
             self._on_traced_call(frame, origin)
-        elif origin >= Origin.TORCH and purity.writes_unreported(code):
+        elif origin >= Origin.TORCH and purity.unreported_write(frame):
             raise CannotTry
         self.watcher.refuse_unshared()
         self.surroundings.on_start(frame, phase)  # last: a call that is aborted has no `on_return`
@@ -105,8 +105,10 @@ class Monitor(RecorderClient):
         if origin < Origin.TORCH:
             return
         scan = bytecode.scan(code)
-        if purity.writes_unreported(code):
-            session.fail(Cause.EFFECT, "it may write to a file from C", needs_own_forward=True)
+        if where := purity.unreported_write(frame):
+            failure = Untraceable(Cause.EFFECT, "it may write to a file from C", where)
+            failure.suspects, failure.needs_own_forward = session.suspects(), True
+            raise session.blame(failure)
         self.recorder.identity.check_locals(frame)
         if scan.unknown:
             reason = f"it has the instruction {scan.unknown[0]}, which this release does not know"

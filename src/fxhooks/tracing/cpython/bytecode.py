@@ -38,7 +38,7 @@ class Scan:
         augments: the offset of each ``+=`` or its like that could extend a list.
         called: the globals and attributes that it calls.
         used_as_values: those that it loads for more than a call of them or of their methods, or an
-            ``isinstance`` test. The attributes of ``self`` are left out.
+            ``isinstance`` test, each with its first line. The attributes of ``self`` are left out.
         globals_as_values: only the globals among those.
         tests: all the tests that it makes. ``locals_tested`` has them by variable.
         compares_items: whether it tests ``values[0] is x``, where no proxy is made to check.
@@ -87,7 +87,7 @@ class Scan:
         loads = self._named("LOAD_GLOBAL", "IMPORT_FROM", *_ATTRIBUTES)
         self.called = {str(step.value) for step in loads if step in callees}
         values = [step for step in loads if step not in harmless and not self._reads_self(step)]
-        self.used_as_values = {str(step.value) for step in values}
+        self.used_as_values = {str(step.value): step.line for step in reversed(values)}
         self.globals_as_values = {step.value for step in values if step.name == "LOAD_GLOBAL"}
 
     def _reads_self(self, step: Step) -> bool:

@@ -126,20 +126,20 @@ def origin_of_error(error: BaseException) -> tuple[FrameType, int]:
 
 def here() -> str:
     """The line of the model that is being traced."""
-    return _innermost_line([(each.f_code, each.f_lineno) for each in all_running()])
+    return innermost_line([(each.f_code, each.f_lineno) for each in all_running()])
 
 
 def raised_at(error: BaseException) -> str:
-    return _innermost_line([(f.f_code, n) for f, n in traceback.walk_tb(error.__traceback__)][::-1])
+    return innermost_line([(f.f_code, n) for f, n in traceback.walk_tb(error.__traceback__)][::-1])
 
 
 def definition_of(function: Any) -> str:
     """Where a function starts, for a fault that no single line can be blamed for."""
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return _innermost_line([(code, code.co_firstlineno)] if code else [])
+    return innermost_line([(code, code.co_firstlineno)] if code else [])
 
 
-def _innermost_line(lines: list[tuple[CodeType, int]]) -> str:
+def innermost_line(lines: list[tuple[CodeType, int]]) -> str:
     """The first of these lines that is the model's, or else the first that is PyTorch's."""
     for lowest in (Origin.INSTALLED, Origin.TORCH):
         for code, line in lines:

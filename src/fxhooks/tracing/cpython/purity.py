@@ -30,7 +30,7 @@ import torch
 from fxhooks.compat.tracing import names_a_writer
 from fxhooks.ir import effects
 from fxhooks.objects import nesting, structures
-from fxhooks.tracing.cpython import bytecode
+from fxhooks.tracing.cpython import bytecode, frames
 
 
 class CallIntoC(enum.Enum):
@@ -84,6 +84,8 @@ _TABLE = (
 )
 # Code that names one of these can read any attribute of an object, without naming that.
 REFLECTION = ("vars", "__dict__", "attrgetter")
+_WRITERS = {"tofile", "write", "writelines"}
+_STREAMS = {"stdout", "stderr", "__stdout__", "__stderr__"}
 _HOLDERS = (tuple, list, dict, set, collections.deque, functools.partial, types.MethodType)
 _IMMUTABLE_TYPE = 1 << 8  # a flag that no class statement can set
 _HEAP_TYPE = 1 << 9  # a flag that no class of `builtins` has
@@ -159,7 +161,7 @@ def _is_foreign_itself(value: object) -> bool:
         return False
     if not any(_acts_outside(base) for base in cls.__mro__[:-1] if _is_written_in_c(base)):
         return issubclass(cls, ctypes.CDLL)
-    # Their classes derive from pybind's and Cython's. `writes_unreported` knows their few writers.
+    # Their classes derive from pybind's and Cython's. `unreported_write` knows their few writers.
     return str(getattr(value, "__module__", "")).partition(".")[0] not in ("torch", "numpy")
 
 
@@ -181,13 +183,25 @@ def _acts_outside(cls: type) -> bool:
     return any(_classify(cls, home, name) is CallIntoC.IRREVERSIBLE for name in methods)
 
 
-def writes_unreported(code: types.CodeType) -> bool:
-    """Whether code may write a file through an object that is not foreign.
+def unreported_write(frame: types.FrameType) -> str | None:
+    """The line, if any, at which a starting function may write through what is not foreign.
 
-    Those are arrays, the standard streams and TorchScript's objects, whose other uses are fine.
+    Arrays, the standard streams and TorchScript's objects are not, since their other uses are fine.
+    So their writers are known by name. ``write`` is a common name, and only counts while a running
+    function names a standard stream, or this one is given a stream.
     """
-    hands_on_a_writer = {"tofile", "write", "writelines"} & bytecode.scan(code).used_as_values
-    return bool(hands_on_a_writer) or names_a_writer(code.co_names)
+    if names_a_writer(names := frame.f_code.co_names):
+        return frames.here()
+    if _WRITERS.isdisjoint(names) and _STREAMS.isdisjoint(names):
+        return None
+    running = [each.f_code for each in frames.of_the_model()]
+    is_given_one = any(issubclass(type(each), io.IOBase) for each in frame.f_locals.values())
+    has_a_stream = is_given_one or any(_STREAMS.intersection(each.co_names) for each in running)
+    for code in running:
+        for name, line in bytecode.scan(code).used_as_values.items():
+            if name == "tofile" or (has_a_stream and name in _WRITERS):
+                return frames.innermost_line([(code, line)])
+    return None
 
 
 def is_irreversible(builtin: types.BuiltinFunctionType, caller: types.FrameType) -> bool:
