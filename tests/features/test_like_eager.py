@@ -174,3 +174,36 @@ def test_setting_of_a_dropped_module_that_earlier_code_reads(head):
     assert_equal(extractor(x), {"fc": model.fc(x * 5)})
     assert list(extractor.state_dict()) == ["fc.weight", "fc.bias"]
     assert "(fc): Linear" in repr(extractor)
+
+
+@pytest.mark.filterwarnings("ignore::fxhooks.EagerFallbackWarning")
+@pytest.mark.parametrize("derive", [lambda each: each, fxhooks.symbolic_trace], ids=["", "traced"])
+@pytest.mark.parametrize("is_earlier", [True, False])
+@pytest.mark.parametrize("feature", ["0.act", "0"])
+@pytest.mark.parametrize("path, name", [("", "0.add"), ("0", "add")])
+def test_node_hook_of_the_eager_model_fires_until_removed(path, name, feature, is_earlier, derive):
+    model, x, fired = nn.Sequential(Block(), nn.Linear(4, 4)), data(), []
+    source, scale = derive(model), 1 if feature == "0" else 2
+
+    def hook(node, args, output):
+        fired.append(node)
+        return -output
+
+    extractor = None if is_earlier else create_feature_extractor(source, [feature])
+    with fxhooks.register_node_hook(model.get_submodule(path), name, hook):
+        extractor = create_feature_extractor(source, [feature]) if is_earlier else extractor
+        got = extractor(x)
+        assert len(fired) == 1
+        assert_equal(got, {feature: model[0](x) / scale})
+    assert_equal(extractor(x), {feature: model[0](x) / scale})
+    assert len(fired) == 2
+
+
+@pytest.mark.filterwarnings("ignore::fxhooks.EagerFallbackWarning")
+@pytest.mark.parametrize("output_key", [None, "out"])
+def test_earlier_node_hook_in_the_code_of_the_root(output_key):
+    model, x = Block(), data()
+    with fxhooks.register_node_hook(model, "add", lambda node, args, output: -output):
+        extractor = create_feature_extractor(model, ["act"], output_key=output_key)
+        assert_equal(extractor(x)["act"], model(x) / 2)
+    assert_equal(extractor(x)["act"], model(x) / 2)

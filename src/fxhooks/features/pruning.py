@@ -15,7 +15,7 @@ from fxhooks.ir import guards, nodes
 from fxhooks.ir.call_tree import CallTree
 from fxhooks.ir.effects import module_in
 from fxhooks.ir.provenance import provenance_or_blank
-from fxhooks.objects.copies import shallow_copy
+from fxhooks.objects.copies import own_forward_of, shallow_copy
 from fxhooks.objects.patterns import find_module
 from fxhooks.objects.selection import join
 
@@ -130,8 +130,10 @@ class Pruning:
 
     def still_applies(self, fact: Fact) -> bool:
         """Whether an assumption on the model can be checked on what is left of it."""
-        if find_module(self.root, fact.path) is None:
+        if (module := find_module(self.root, fact.path)) is None:
             return False
+        if fact.name == "forward" and own_forward_of(module) is not None:
+            return True  # it fails while the model has node hooks, which only its own code fires
         if fact.name == "training" or fact.holds_in(self.root):
             return True
         # It is either about what was cut away, or about the other mode.
