@@ -35,6 +35,8 @@ _READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _QUESTIONS = (compiler.is_compiling, compiler.is_dynamo_compiling, compiler.is_exporting)
 _ASKS_FOR_A_COMPILER = [each.__code__ for each in _QUESTIONS]
 _ALL_OFFSETS = [range(sys.maxsize)]
+_YIELDS = ("YIELD_VALUE", "NOP", "LOAD_CONST")  # Python 3.10 steps back from `yield from`
+_DELEGATIONS = ("SEND", "YIELD_FROM")
 # They do nothing themselves, so the code that they run is traced like any other.
 _TRANSPARENT = (contextlib.nullcontext, contextlib.ExitStack, contextlib.closing)
 
@@ -58,6 +60,8 @@ class Monitor(RecorderClient):
         self.variables = self.surroundings.variables
         self.context_variables = ContextVariables(recorder)
         self._met: dict[int, tuple[CodeType, Reach]] = {}  # holding the code keeps its id in use
+        # The open contexts whose `__exit__` acts on an error, each with the frame that it covers
+        self._catching: list[tuple[object, FrameType]] = []
         recorder.evaluator.context_variables = self.context_variables.examples
         self.session.listener = self
 
@@ -118,8 +122,8 @@ class Monitor(RecorderClient):
         self.variables.refuse_hidden_state(*code.co_names, *code.co_consts)
         if scan.compares_items and session.can_keep_whole:
             session.flag(Cause.UNSUPPORTED, "it tests the identity of an item of a container")
+        self._note_handlers(frame)
         if scan.recovering:
-            session.call.recovering[frame] = scan.recovering
             for name, value in self._met[id(code)][1].not_understood.items():
                 if isinstance(value, list | dict | set):  # code in C rejects what stands in for it
                     session.flag(Cause.UNSUPPORTED, f"it catches errors, and changes `{name}`")
@@ -129,9 +133,8 @@ class Monitor(RecorderClient):
         self.surroundings.on_end(frame)
         if phase is not Phase.TRACING:
             return
-        # A generator under contextmanager waits inside its `try` while the block runs.
-        if not code.co_flags & inspect.CO_GENERATOR or not _is_at_a_yield(frame):
-            self.session.call.recovering.pop(frame, None)
+        if self.session.call.recovering.get(frame):
+            self._leave_handlers(frame, caller)
         if origin >= Origin.TORCH:
             self.recorder.identity.check_locals(frame)
             self.recorder.identity.check_returned(result, caller)
@@ -141,21 +144,42 @@ class Monitor(RecorderClient):
         if assigned and frames.is_the_models(caller) and any(each.settle() for each in assigned):
             handlers.refuse_setting(self.session, code.co_name)
 
+    def _note_handlers(self, frame: FrameType) -> None:
+        """Tell the running call at which offsets of ``frame`` an error would be handled."""
+        spans = bytecode.scan(frame.f_code).recovering if frames.is_the_models(frame) else []
+        if any(frame is covered for _, covered in self._catching):
+            spans = _ALL_OFFSETS
+        if spans:
+            self.session.call.recovering[frame] = spans
+        else:
+            self.session.call.recovering.pop(frame, None)
+
+    def _leave_handlers(self, frame: FrameType, caller: FrameType) -> None:
+        """A frame with handlers returns, or yields to code whose errors it will not see."""
+        is_paused = frame.f_code.co_flags & inspect.CO_GENERATOR and _is_at(frame, _YIELDS)
+        if not (is_paused and _enters_a_context(caller)):
+            del self.session.call.recovering[frame]
+        if not is_paused:  # a context that it leaves open, as `enter_context` does, passes on
+            self._catching = [(c, caller if f is frame else f) for c, f in self._catching]
+            if any(caller is covered for _, covered in self._catching):
+                self._note_handlers(caller)
+
     def _on_context(self, frame: FrameType, caller: FrameType, origin: Origin) -> None:
         """``frame`` runs the ``__enter__`` or the ``__exit__`` of a context manager in Python."""
         context = frame.f_locals[frame.f_code.co_varnames[0]]
         if isinstance(context, _TRANSPARENT) or self.regions.understands(context):
             return
-        is_entering, made_by = frame.f_code.co_name == "__enter__", origin_of_generator(context)
-        is_a_librarys = (made_by or origin) <= Origin.TORCH
-        leave = getattr(type(context).__exit__, "__code__", None)
-        may_swallow = not made_by and leave and bytecode.scan(leave).may_return_true
-        if may_swallow and (origin > Origin.TORCH or isinstance(context, contextlib.suppress)):
-            if is_entering:
-                self.session.call.recovering[caller] = _ALL_OFFSETS
-            elif not bytecode.scan(caller.f_code).recovering:
-                self.session.call.recovering.pop(caller, None)
-        elif is_entering and is_a_librarys and frames.enters_for_the_model(caller):
+        if frame.f_code.co_name == "__exit__":
+            for index in [i for i, (each, _) in enumerate(self._catching) if each is context][-1:]:
+                self._note_handlers(self._catching.pop(index)[1])
+            return
+        made_by = origin_of_generator(context)
+        leave = getattr(inspect.unwrap(type(context).__exit__), "__code__", None)
+        acts_on_errors = not made_by and leave and bytecode.scan(leave).acts_on_an_error()
+        if acts_on_errors and (origin > Origin.TORCH or isinstance(context, contextlib.suppress)):
+            self._catching.append((context, caller))
+            self._note_handlers(caller)
+        elif (made_by or origin) <= Origin.TORCH and frames.enters_for_the_model(caller):
             name = context.gen.__name__ if made_by else type(context).__name__
             reason = f"it enters the context manager {name}"
             self.session.fail(Cause.EFFECT, reason, opaque=type(context))
@@ -235,5 +259,15 @@ class Monitor(RecorderClient):
         return True
 
 
-def _is_at_a_yield(frame: FrameType) -> bool:
-    return bytecode.scan(frame.f_code).step_at(frame.f_lasti).name in ("YIELD_VALUE", "NOP")
+def _is_at(frame: FrameType, opnames: tuple[str, ...]) -> bool:
+    return bytecode.scan(frame.f_code).step_at(frame.f_lasti).name in opnames
+
+
+def _enters_a_context(frame: FrameType) -> bool:
+    """Whether the generator that ``frame`` resumes is a context manager's.
+
+    Such a generator waits inside its ``try`` while the block runs, and is sent the block's error.
+    """
+    while frame.f_back and _is_at(frame, _DELEGATIONS):
+        frame = frame.f_back
+    return frame.f_code.co_name == "__enter__"

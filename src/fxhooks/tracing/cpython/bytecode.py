@@ -3,6 +3,7 @@
 import bisect
 import enum
 import functools
+import inspect
 from itertools import pairwise, takewhile
 from types import CodeType
 
@@ -55,7 +56,6 @@ class Scan:
         self.nonlocal_writes = self._names("STORE").intersection(code.co_freevars)
         self.imports = self._names("IMPORT_NAME")
         self.matches_classes = bool(self._names("MATCH_CLASS"))
-        self.may_return_true = any(map(_may_return_true, self.steps))
         self.augments = {step.offset for step in self.steps if _may_extend_a_list(step)}
         writes = self._named("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
         keys = {_constant_text(key) for step in writes for key in step.stack[-1] or [step]}
@@ -148,6 +148,17 @@ class Scan:
 
     def _reachable(self, offset: int) -> list[Step]:
         return [self.steps[index] for index in instructions.reachable(self.steps, offset)]
+
+    def acts_on_an_error(self) -> bool:
+        """For an ``__exit__``: whether it may swallow its error, or reads that at all.
+
+        It may hand the error on to another ``__exit__``, which is judged by itself.
+        """
+        has_varargs = bool(self.code.co_flags & inspect.CO_VARARGS)
+        error = self.code.co_varnames[1 : self.code.co_argcount + has_varargs]
+        reads = not self._names("LOCAL", "LOAD_CLOSURE").isdisjoint(error)
+        only_hands_on = "__exit__" in self.called and not self._named("RAISE_VARARGS")
+        return any(map(_may_return_true, self.steps)) or (reads and not only_hands_on)
 
     def step_at(self, offset: int) -> Step:
         return self.steps[self._index(offset)]
