@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import itertools
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -121,7 +122,8 @@ class Evaluator(Part):
             if is_meta and (findings.read_data or findings.shaped_by_data):
                 return None  # such a tensor has no data to read
             # The code may miss what an earlier leaf has put in a cache, since that was undone.
-            misses_a_write = unseen and any(e.was_written for e in self.watcher.entries.values())
+            may_read = unseen or any(isinstance(each, dict | list | deque) for each in call[2][:1])
+            misses_a_write = may_read and any(e.was_written for e in self.watcher.entries.values())
             if self.options.ignores_errors or sandbox.has_made_up_data or misses_a_write:
                 self.has_skipped = True
                 return None
