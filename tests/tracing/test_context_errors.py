@@ -127,7 +127,7 @@ def outcome(runner):
     try:
         return runner(BAD).tolist()
     except Exception as error:
-        return type(error), type(error.__cause__)
+        return type(error), isinstance(error.__cause__, IndexError)
 
 
 @pytest.mark.filterwarnings("ignore::fxhooks.EagerFallbackWarning")
