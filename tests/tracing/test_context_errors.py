@@ -1,6 +1,7 @@
 """The handlers of a generator or a context manager see the errors that they see in eager."""
 
 import contextlib
+import sys
 
 import pytest
 import torch
@@ -60,6 +61,12 @@ class CallsAHelper(Quiet):
             raise BadId from error
 
 
+class AsksPython(Quiet):
+    def __exit__(self, *_):
+        if sys.exc_info()[0]:
+            raise BadId from sys.exc_info()[1]
+
+
 class HandsOn:
     def __init__(self, inner):
         self.inner = inner
@@ -115,6 +122,7 @@ FLAT = {
 WHOLE = {
     "exit raises": inside(Raises),
     "exit calls a helper": inside(CallsAHelper),
+    "exit asks Python": inside(AsksPython),
     "inner exit raises": inside(lambda: HandsOn(Raises())),
     "class in a contextmanager": inside(holds_a_class),
     "stack": on_a_stack,

@@ -17,13 +17,13 @@ from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.frames import Origin
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.watcher import ModuleVariable
-from fxhooks.tracing.session import Part
+from fxhooks.tracing.session import SessionClient
 
 # A graph is also for use inside a compiler, and no trace can undo that a device was initialised.
 _NOT_SETTINGS = ("torch.compiler", "torch._", "torch.jit", "torch.cuda")
 
 
-class Surroundings(Part):
+class Surroundings(SessionClient):
     """Prepares the globals and the closure of each function, when that function first starts.
 
     The bytecode tells which names the function reads and writes. A name that holds a function

@@ -25,7 +25,7 @@ from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.sandbox import CannotTry
 from fxhooks.tracing.examples.watcher import Entry, ModuleVariable, Source, cannot_be_shared
 from fxhooks.tracing.failures import Cause
-from fxhooks.tracing.session import Part
+from fxhooks.tracing.session import SessionClient
 from fxhooks.tracing.substitutes import Substitutes
 
 _GLOBAL_DEPTH = 4
@@ -59,7 +59,7 @@ class Reach:
         return is_foreign
 
 
-class Variables(Part):
+class Variables(SessionClient):
     """Works out, once for each variable, the ``Reach`` of the code that names it.
 
     A reach is used each time that its code starts: its state is then watched for writes, and its

@@ -13,6 +13,7 @@ from fxhooks.tracing.cpython.instructions import CALLS, COPIES, Step
 _AUGMENTED = range(13, 26)  # from Python 3.11, arguments of BINARY_OP
 _SUBSCRIPT = 26  # from Python 3.14, an argument of BINARY_OP
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_BLOCKS = ("GET_ITER", "BEFORE_WITH", "SETUP_WITH")  # their results stay for a whole block
 _MAX_SCANS = 4096
 
 
@@ -157,6 +158,7 @@ class Scan:
         has_varargs = bool(self.code.co_flags & inspect.CO_VARARGS)
         error = self.code.co_varnames[1 : self.code.co_argcount + has_varargs]
         reads = not self._names("LOCAL", "LOAD_CLOSURE").isdisjoint(error)
+        reads |= not self.called.isdisjoint(("exc_info", "exception"))
         only_hands_on = "__exit__" in self.called and not self._named("RAISE_VARARGS")
         return any(map(_may_return_true, self.steps)) or (reads and not only_hands_on)
 
@@ -180,6 +182,18 @@ class Scan:
         names = sorted(str(each.value) for each in self.steps[index].callee)
         return names[0] if names and self.steps[index + 1].name == "POP_TOP" else None
 
+    @functools.lru_cache(_MAX_SCANS)  # noqa: B019 - scans are cached anyway
+    def under_way(self, offset: int) -> list[int]:
+        """The indices of the steps whose results may be on the stack at ``offset``.
+
+        They are the unfinished expression so far, and the header of each ``for`` loop round it.
+        """
+        start = end = self._index(offset)
+        blocks = self._named(*_BLOCKS)
+        while held := set().union(*self.steps[start].stack).difference(blocks):
+            start = min(map(self.steps.index, held))
+        return [*range(start, end), *self.loop_headers(offset)]
+
     def loop_headers(self, offset: int) -> list[int]:
         """The indices of the steps that made the iterator of each ``for`` loop round ``offset``."""
         found: list[int] = []
@@ -194,12 +208,12 @@ class Scan:
 
     @functools.lru_cache(_MAX_SCANS)  # noqa: B019 - scans are cached anyway
     def still_to_read(self, offset: int) -> set[tuple[object, object]]:
-        """The local variables that may be read from ``offset`` on, or that a loop is going over.
+        """The local variables that may be read from ``offset`` on, or that are on the stack there.
 
         Each comes with the attribute that is read from it at once, or with ``None``.
         """
         later = instructions.reachable(self.steps, self.step_at(offset).offset)
-        pairs = (self.steps[index : index + 2] for index in (*later, *self.loop_headers(offset)))
+        pairs = (self.steps[index : index + 2] for index in (*later, *self.under_way(offset)))
         return {
             (load.value, after[0].value if after[0].name == "LOAD_ATTR" else None)
             for load, *after in pairs

@@ -159,6 +159,8 @@ def _is_foreign_itself(value: object) -> bool:
     cls = value if isinstance(value, type) else type(value)
     if _home_of(cls) in ("builtins", "torch"):
         return False
+    if issubclass(type(value), io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
+        return True  # a file in Python, as gzip's, changes its own state before it calls into C
     if not any(_acts_outside(base) for base in cls.__mro__[:-1] if _is_written_in_c(base)):
         return issubclass(cls, ctypes.CDLL)
     # Their classes derive from pybind's and Cython's. `unreported_write` knows their few writers.

@@ -21,7 +21,7 @@ from fxhooks.tracing.examples.log import sketch
 from fxhooks.tracing.examples.sandbox import CannotTry, Findings, address_of
 from fxhooks.tracing.failures import Cause
 from fxhooks.tracing.options import AnyFunction, Args, Kwargs
-from fxhooks.tracing.session import Part, Session
+from fxhooks.tracing.session import Session, SessionClient
 
 
 class Outcome(NamedTuple):
@@ -59,7 +59,7 @@ def apply(op: str, target: Any, args: Args, kwargs: Kwargs) -> object:
     return function(*args, **kwargs)
 
 
-class Evaluator(Part):
+class Evaluator(SessionClient):
     """Runs operations and leaves on the example values, in the sandbox and through the log.
 
     An error there fails the running module, unless the example values are known to be unlike the
