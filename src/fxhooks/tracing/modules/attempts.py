@@ -304,6 +304,8 @@ class Attempts(RecorderClient):
         index = self.log.ask(lambda: written[0] if written else None)
         left_set = [each.name for each, value in context.items() if value is not each.get(context)]
         if call.failure is not None:
+            if call.failure.raised and index is not None:  # it may have read the state as it was
+                call.failure.attribute = watched[min(index, len(watched) - 1)][0].attribute
             return
         if index is not None:
             entry, suspects = watched[min(index, len(watched) - 1)]
