@@ -111,6 +111,14 @@ def after_the_block(self, x):
     return self.table(x)
 
 
+def with_an_inner_try(self, x):
+    with wraps(None):
+        try:
+            return self.table(x)
+        except IndexError as error:
+            raise KeyError("inner") from error
+
+
 FLAT = {
     "consumer": lambda self, x: [self.table(each) for each in wrapping(x)],
     "contextmanager": inside(lambda: wraps(None)),
@@ -127,6 +135,7 @@ WHOLE = {
     "class in a contextmanager": inside(holds_a_class),
     "stack": on_a_stack,
     "nested": after_an_inner_block,
+    "inner try": with_an_inner_try,
     "resumed": lambda self, x: list(suppressing(x))[-1],
 }
 

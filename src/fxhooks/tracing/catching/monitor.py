@@ -157,8 +157,12 @@ class Monitor(RecorderClient):
     def _leave_handlers(self, frame: FrameType, caller: FrameType) -> None:
         """A frame with handlers returns, or yields to code whose errors it will not see."""
         is_paused = frame.f_code.co_flags & inspect.CO_GENERATOR and _is_at(frame, _YIELDS)
-        if not (is_paused and _enters_a_context(caller)):
-            del self.session.call.recovering[frame]
+        recovering, user = self.session.call.recovering, _user_of_context(caller)
+        if not (is_paused and user):
+            del recovering[frame]
+        elif any(span.start > user.f_lasti for span in recovering.get(user, ())):
+            # The block may have a `try`, whose handler a graph would run after this one.
+            recovering[frame] = _ALL_OFFSETS
         if not is_paused:  # a context that it leaves open, as `enter_context` does, passes on
             self._catching = [(c, caller if f is frame else f) for c, f in self._catching]
             if any(caller is covered for _, covered in self._catching):
@@ -263,11 +267,15 @@ def _is_at(frame: FrameType, opnames: tuple[str, ...]) -> bool:
     return bytecode.scan(frame.f_code).step_at(frame.f_lasti).name in opnames
 
 
-def _enters_a_context(frame: FrameType) -> bool:
-    """Whether the generator that ``frame`` resumes is a context manager's.
+def _user_of_context(frame: FrameType) -> FrameType | None:
+    """The frame with the ``with`` block, if ``frame`` resumes a context manager's generator.
 
     Such a generator waits inside its ``try`` while the block runs, and is sent the block's error.
     """
     while frame.f_back and _is_at(frame, _DELEGATIONS):
         frame = frame.f_back
-    return frame.f_code.co_name == "__enter__"
+    if frame.f_code.co_name != "__enter__":
+        return None
+    while frame.f_back and frame.f_code.co_name in ("__enter__", "enter_context"):
+        frame = frame.f_back
+    return frame
