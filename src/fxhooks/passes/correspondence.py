@@ -78,7 +78,8 @@ class Correspondence:
         origins: the node of the reference that each node of ``graph`` was made from, if known.
 
     Attributes:
-        values: for a node of the reference, the node of the graph that gives the same value.
+        values: for a node of the reference, the node of the graph that stands for it, whose numbers
+            may differ. Look up ``source(node)``, since shims and skipped nodes have no entry.
         made_from: for a node of the reference, the nodes of the graph that have it as their origin.
         places: for a node of the graph, the node of the reference whose work it does.
         skipped: the nodes of the reference that are gone, with the input that stands for each.
@@ -200,7 +201,8 @@ class Correspondence:
         the examples here and below, the reference is on the left and the pass's result on the
         right, ``fc`` is the next known node, and ``*`` marks the node that gives a located value.
 
-        First, nodes that have kept their names are paired from the end::
+        First, nodes with the same ``operation_name`` are paired from the end, while both sides
+        have more than one left::
 
             a = conv(x)          a = quantized_conv(x)
             b = dropout(a)       b = quantized.dropout(a)   *

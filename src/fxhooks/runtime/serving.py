@@ -6,13 +6,18 @@ A call goes down this list until something serves it:
    passed over: one that is due to be traced again (``Standing.TO_RETRACE``) goes to step 2, which
    replaces it; one with a *dead end* for this kind of call goes to step 3, if that is possible.
 2. A new graph, traced on this call's arguments and kept. That needs a recipe, room under
-   ``max_graphs``, no edit by hand, and no compiler running.
-3. The model's own code. That warns, unless a compiler was all that stood in the way of a trace.
+   ``max_graphs``, no edit by hand, and no compiler running. A replacement needs no room.
+3. The model's own code. That warns once for each cause. It is silent if only a compiler prevented
+   a trace, if the model itself has node hooks, or if a hooked module is checkpointed by hooks.
 4. ``GuardError``, if the module has no such code, as when its graph was edited.
 
 A graph that has started may stop at a guard. It is too late then for the list, since hooks and
 writes must not happen twice. A *continuation* takes over the graph's values and finishes the call.
-If none can be traced, or the one that is traced cannot be kept, that guard is a dead end.
+The first one kept there whose facts hold is used, and its own guard tests the value. Otherwise:
+
+- If tracing one fails, this call raises, and the graph gets a dead end for such inputs.
+- If there is no room to keep one, it finishes this call, and the dead end holds for all inputs.
+- If none may be traced, as with ``max_graphs=1``, the call raises and leaves no dead end.
 
 Take a ViT that was traced in eval mode on 224 pixels, with ``max_graphs=3``:
 
