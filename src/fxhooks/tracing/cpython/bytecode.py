@@ -183,12 +183,15 @@ class Scan:
         return names[0] if names and self.steps[index + 1].name == "POP_TOP" else None
 
     @functools.lru_cache(_MAX_SCANS)  # noqa: B019 - scans are cached anyway
-    def under_way(self, offset: int) -> list[int]:
+    def under_way(self, offset: int, running: str = "") -> list[int]:
         """The indices of the steps whose results may be on the stack at ``offset``.
 
         They are the unfinished expression so far, and the header of each ``for`` loop round it.
+        If the call there names the Python function that is ``running``, its arguments are left out,
+        since that function's own variables hold them.
         """
-        start = end = self._index(offset)
+        called = [self.steps.index(s) for s in self.step_at(offset).callee if s.value == running]
+        start = end = min(called, default=self._index(offset))
         blocks = self._named(*_BLOCKS)
         while held := set().union(*self.steps[start].stack).difference(blocks):
             start = min(map(self.steps.index, held))
@@ -207,13 +210,13 @@ class Scan:
         return found
 
     @functools.lru_cache(_MAX_SCANS)  # noqa: B019 - scans are cached anyway
-    def still_to_read(self, offset: int) -> set[tuple[object, object]]:
+    def still_to_read(self, offset: int, running: str = "") -> set[tuple[object, object]]:
         """The local variables that may be read from ``offset`` on, or that are on the stack there.
 
         Each comes with the attribute that is read from it at once, or with ``None``.
         """
         later = instructions.reachable(self.steps, self.step_at(offset).offset)
-        pairs = (self.steps[index : index + 2] for index in (*later, *self.under_way(offset)))
+        pairs = (self.steps[i : i + 2] for i in (*later, *self.under_way(offset, running)))
         return {
             (load.value, after[0].value if after[0].name == "LOAD_ATTR" else None)
             for load, *after in pairs

@@ -27,7 +27,7 @@ _PREFIXES = ("EXTENDED_ARG", "PRECALL", "KW_NAMES")
 _SKIPPED = ("NOP", "NOT_TAKEN", "TO_BOOL", "RESUME")
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _GOTOS = ("JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
-_NO_RESULT = ("NOP", "STORE", "DELETE", "POP_", "JUMP_")
+_NO_RESULT = ("NOP", "STORE", "DELETE", "POP_", "JUMP_", "MAKE_CELL", "COPY_FREE_VARS")
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 # The opcodes of Python 3.10 to 3.14 that have been checked against `bytecode.py`. A new one may
 # test identity, read a global or catch an error in a way that the scan would miss.
