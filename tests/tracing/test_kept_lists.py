@@ -62,6 +62,20 @@ def inside_an_object(self, x):
     return self.step(x) + sum(out.items)
 
 
+def left_of_a_plus(self, x):
+    items = self.make(x)
+    return sum(items + [self.step(x)])  # noqa: RUF005
+
+
+def as_an_earlier_argument(self, x):
+    return (lambda items, y: sum(items) + y)(self.make(x) if x is not None else [], self.step(x))
+
+
+def inside_a_map(self, x):
+    items = self.make(x)
+    return sum(list(map(self.step, items)))
+
+
 def replace_the_last(kept, y):
     kept[-1] = y * 3
 
@@ -93,6 +107,9 @@ def hooked(forward, make, change, is_leaf):
         with_next,
         inside_a_tuple,
         inside_an_object,
+        left_of_a_plus,
+        as_an_earlier_argument,
+        inside_a_map,
     ],
 )
 def test_a_list(forward, change, is_leaf):
@@ -113,6 +130,34 @@ def test_the_values_of_a_dict(cls, is_leaf):
         return cls(a=x.sin(), b=x.cos())
 
     traced, model = hooked(forward, make, lambda kept, y: kept.update(b=y * 3), is_leaf)
+    assert_same(traced, model, data())
+
+
+@pytest.mark.parametrize("is_leaf", [False, True], ids=["flat", "leaf"])
+def test_the_values_of_a_dict_in_reverse(is_leaf):
+    def forward(self, x):
+        for each in reversed(self.make(x).values()):
+            x = self.step(x) + each
+        return x
+
+    def make(self, x):
+        return {"a": x.sin(), "b": x.cos()}
+
+    traced, model = hooked(forward, make, lambda kept, y: kept.update(a=y * 3), is_leaf)
+    assert_same(traced, model, data())
+
+
+def test_an_object_that_the_caller_has_made_and_only_a_helper_reads():
+    def inner(self, x, state):
+        return self.step(x) + (lambda given: given.hidden)(state)
+
+    def forward(self, x):
+        return self.inner(x, types.SimpleNamespace(hidden=x.sin()))
+
+    model, kept = module(forward, inner=module(inner, step=nn.Tanh())), []
+    traced = fxhooks.symbolic_trace(model, example_args=data())
+    model.inner.register_forward_pre_hook(lambda _, args: kept.append(args[1]))
+    model.inner.step.register_forward_hook(lambda _, args, y: setattr(kept[-1], "hidden", y * 3))
     assert_same(traced, model, data())
 
 
@@ -159,6 +204,19 @@ def test_a_list_that_is_done_with_is_not_checked():
         for _ in range(3):
             x = self.step(x)
         return x
+
+    model = module(forward, make=module(lambda self, x: [x.sin()]), step=nn.Tanh())
+    assert not fxhooks.symbolic_trace(model).graph.find_nodes(op="call_function", target=len)
+
+
+def test_a_list_that_a_helper_is_done_with_is_not_checked():
+    def join(step, items):
+        joined = torch.cat(items)
+        return step(joined)
+
+    def forward(self, x):
+        items = self.make(x)
+        return join(self.step, items)
 
     model = module(forward, make=module(lambda self, x: [x.sin()]), step=nn.Tanh())
     assert not fxhooks.symbolic_trace(model).graph.find_nodes(op="call_function", target=len)

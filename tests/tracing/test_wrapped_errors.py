@@ -75,13 +75,38 @@ def names_a_variable(self, x):
         raise BadShape(f"got {tuple(x.shape)}") from error
 
 
+def extends_a_variable(self, x):
+    text = "the view"
+    try:
+        return x.view(3, 4)
+    except RuntimeError as error:
+        text = text + " failed"
+        raise BadShape(text) from error
+
+
+class Translating:
+    def __enter__(self):
+        return self
+
+    def __exit__(self, cls, error, traceback):
+        if error is not None:
+            raise BadShape("in the block") from error
+
+
+def wraps_on_exit(self, x):
+    with Translating():
+        return x.view(3, 4)
+
+
 def without_source():
     source = "def f(self, x):\n try: return x.view(3, 4)\n except RuntimeError: raise KeyError(1)"
     exec(source, namespace := {})
     return namespace["f"]
 
 
-@pytest.mark.parametrize("forward", [names_a_variable, without_source()])
+@pytest.mark.parametrize(
+    "forward", [names_a_variable, extends_a_variable, wraps_on_exit, without_source()]
+)
 def test_a_handler_that_a_graph_cannot_run_is_kept_whole(forward):
     model = nested(forward)
     traced = fxhooks.symbolic_trace(model)
@@ -98,3 +123,43 @@ def test_a_handler_that_raises_the_same_error_needs_nothing():
 
     graph = fxhooks.symbolic_trace(module(forward)).graph
     assert not any("fxhooks_handlers" in node.meta for node in graph.nodes)
+
+
+def test_a_waiting_generator_does_not_catch_its_consumers_error():
+    def parts(x):
+        try:
+            yield x + 1
+        except RuntimeError as error:
+            raise BadShape("in the generator") from error
+
+    model = module(lambda self, x: [each.view(3, 4) for each in parts(x)])
+    assert outcome(fxhooks.symbolic_trace(model), data(2, 4)) == outcome(model, data(2, 4))
+
+
+class BadRank(Exception):
+    def __init__(self, wanted):
+        super().__init__(f"the rank must be {wanted}")
+
+
+def raises_with_a_cause(self, x):
+    if x.dim() != 2:
+        raise BadRank(2) from KeyError("rank")
+    return x
+
+
+def unpacks(self, x):
+    rows, _ = x.shape
+    return x * rows
+
+
+def indexes(self, x):
+    return x * [each for each in x.shape][1]  # noqa: C416
+
+
+@pytest.mark.parametrize("forward", [raises_with_a_cause, unpacks, indexes])
+def test_an_input_that_misses_a_guard_raises_eagers_error(forward):
+    model = nn.Sequential(module(forward))
+    traced = fxhooks.symbolic_trace(model, example_args=data())
+    for _ in range(2):
+        assert outcome(traced, data(4)) == outcome(model, data(4))
+    assert_same(traced, model, data())

@@ -29,7 +29,7 @@ from torch import fx, nn
 from torch.compiler import is_dynamo_compiling
 
 from fxhooks.compat.dispatcher import is_operator
-from fxhooks.objects.nesting import check_depth, make_tuple
+from fxhooks.objects.nesting import check_depth, make_tuple, walk
 
 Answer = TypeVar("Answer")
 Parts = tuple[dict[Any, Any], dict[str, Any]]  # items by key or index, and attributes by name
@@ -196,6 +196,23 @@ def contents_of_cell(cell: types.CellType) -> object:
         return UNSET
 
 
+def has_finalizer(value: object) -> bool:
+    """Whether a copy of ``value`` would, once dropped, release what the original still uses."""
+    return hasattr(type(value), "__del__")
+
+
+def resources_in(value: object) -> list[object]:
+    """The objects with a finalizer that a value is or holds, which ``copy_with`` does not copy."""
+
+    def opened(each: object) -> dict[object, object] | None:
+        if storage_of(each) is None or has_finalizer(each):
+            return None
+        return dict(enumerate(part for group in parts(each) for part in group.values()))
+
+    found = (each.value for each in walk(value, opened) if has_finalizer(each.value))
+    return [each for each in found if not isinstance(each, _NEVER_OPENED)]
+
+
 def is_array(value: object) -> bool:
     return type(value).__module__ == "numpy" and hasattr(value, "tobytes")
 
@@ -250,7 +267,7 @@ def copy_with(
         return memo.setdefault(id(value), replace(value))
     if isinstance(value, set | deque) or is_array(value):
         return memo.setdefault(id(value), copy.copy(value))
-    if storage_of(value) is None or hasattr(value, "__del__"):
+    if storage_of(value) is None or has_finalizer(value):
         return value
     check_depth(depth)
     if not isinstance(value, tuple):  # made first, since it may be among its own parts
@@ -263,6 +280,24 @@ def copy_with(
         return memo.setdefault(id(value), build(type(value), items, attributes))
     _fill(memo[id(value)], storage_of(value), items, attributes)
     return memo[id(value)]
+
+
+def copy_of_error(error: BaseException) -> Any:
+    """A copy with the same causes and no tracebacks, which would keep their frames alive.
+
+    ``copy.copy`` drops the causes, and gives the message to a constructor that may expect others.
+    """
+    base: Any = next(each for each in type(error).__mro__ if each.__module__ == "builtins")
+    _, args, *state = base.__reduce__(error)
+    result = base.__new__(type(error), *args)
+    base.__init__(result, *args)
+    base.__setstate__(result, dict(*state) | slot_values(error))
+    for link in ("__context__", "__cause__"):
+        earlier = getattr(error, link)
+        if earlier is not None and earlier is not error:
+            setattr(result, link, copy_of_error(earlier))
+    result.__suppress_context__ = error.__suppress_context__
+    return result
 
 
 # The targets of nodes
@@ -387,7 +422,7 @@ def context_from(generator: Callable[..., Iterator[object]], args: Any, kwargs: 
 @fx.has_side_effect
 def throw(error: Exception) -> None:
     """The end of a path on which the model raises."""
-    raise copy.copy(error)
+    raise copy_of_error(error)
 
 
 def run_entered(call: Any, reachable: object) -> object:

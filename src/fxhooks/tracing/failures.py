@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fxhooks.errors import TraceError
 from fxhooks.ir.provenance import Attribute, GraphSource
 from fxhooks.tracing.cpython import frames
+from fxhooks.tracing.options import Options
 
 
 class Cause(enum.Enum):
@@ -53,17 +54,17 @@ class Untraceable(BaseException):
         is_confused = isinstance(self.raised, TypeError | AttributeError | LookupError)
         return not self.path and (is_confused or self.cause is Cause.NO_EXAMPLES)
 
-    def advice(self, has_examples: bool, auto_leaf: bool) -> str:
+    def advice(self, options: Options) -> str:
         """What the user can do about a failure that has reached the root, as a sentence."""
-        if self.cause is Cause.FAILS_ON_EXAMPLES:
+        if self.cause is Cause.FAILS_ON_EXAMPLES and not options.is_inside_a_call:
             return "If the model raises that too, give other inputs; if not, trace it without any."
-        if not auto_leaf and self.path:
+        if not options.auto_leaf and self.path:
             fix = "let it be a leaf, with leaf_modules= or auto_leaf=True"
         elif self.path:
             fix = "keep it whole, with leaf_modules="
         else:
             fix = "move this code into a child module, or trace nn.Sequential(model)"
-        if self.cause is Cause.RAISES and has_examples:
+        if self.cause in (Cause.RAISES, Cause.FAILS_ON_EXAMPLES) and options.has_examples:
             return f"If the model raises that too, give other inputs; if not, {fix}."
         if self.cause is Cause.STATE and not self.path:
             fix += ", or, if it only fills a cache that is still empty, call the model once first"

@@ -1,6 +1,7 @@
 """How a traced module traces further graphs. A recipe is saved with each graph."""
 
 import dataclasses
+import gc
 import math
 import pickle
 from collections.abc import Callable, Mapping
@@ -9,9 +10,11 @@ from typing import Any, Protocol
 
 from torch import fx, nn
 
+from fxhooks import shims
 from fxhooks.errors import TraceError
 from fxhooks.ir import node_ids, nodes
 from fxhooks.ir.provenance import Attribute, provenance_or_blank
+from fxhooks.objects import structures
 from fxhooks.tracing.examples import specs
 from fxhooks.tracing.options import AnyFunction, Args, Options, Until
 from fxhooks.tracing.plan import Branch, Plan, Replay
@@ -102,7 +105,12 @@ class Recipe:
         branches = (*(each for each in replay.branches if each < branch), branch)
         plan = replay.plan.copy(start=branch.serial)
         again = Replay(options, plan, replay.answers, branches, graph.nodes, values)
-        return self.make_tracer().trace_with(model, again, self)
+        result = self.make_tracer().trace_with(model, again, self)
+        if structures.resources_in([v for v in values.values() if not isinstance(v, shims.Call)]):
+            # The tracer's reference cycles would keep a file open after the call has dropped it.
+            del again
+            gc.collect()
+        return result
 
     def keeping_whole(self, paths: frozenset[str]) -> "Recipe":
         return dataclasses.replace(self, leaves=self.leaves | paths)

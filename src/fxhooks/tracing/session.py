@@ -195,7 +195,6 @@ class SessionClient:
         self.tree, self.watcher, self.shadows = session.tree, session.watcher, session.shadows
 
 
-Part = SessionClient
 Owner = TypeVar("Owner", bound=SessionClient)
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

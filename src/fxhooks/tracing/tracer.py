@@ -238,7 +238,7 @@ class HookTracer(fx.Tracer):
         is_wrapped = "forward" in vars(self.root) and not isinstance(self.root, Function)
         needs_own_forward = failure.needs_own_forward or is_wrapped  # as it is for offloading
         waits = may_help or (options.auto_leaf and needs_own_forward)
-        advice = failure.advice(options.has_examples, options.auto_leaf)
+        advice = failure.advice(options)
         if may_help and not options.is_inside_a_call:
             advice = "Call the traced module once, with max_graphs above 1"
             advice += "." if options.has_examples else ", or pass example_args."

@@ -42,7 +42,6 @@ new trace in the middle of a call, which may itself take any of the first three.
 """
 
 import contextvars
-import copy
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -50,6 +49,7 @@ from types import FunctionType
 
 import torch
 
+from fxhooks.compat import nn_internals
 from fxhooks.errors import GuardError
 from fxhooks.ir import nodes
 from fxhooks.objects import structures
@@ -66,6 +66,7 @@ from fxhooks.tracing.values.recorder import RecorderClient
 
 # Where the module cannot be a leaf, a guard or a later trace handles these, and hides no layers.
 _DECISIONS = (Cause.DATA, Cause.NO_EXAMPLES, Cause.VARIES, Cause.RAISES)
+_RUNS_OUT = (IndexError, StopIteration, ZeroDivisionError)
 
 
 class WholeFunctions(RecorderClient):
@@ -150,7 +151,7 @@ class Attempts(RecorderClient):
     When ``attempt`` returns a failure, the graph, the assumptions and the containers that the call
     was given are as they were before it. Only the ids of its nodes are used up.
 
-    Inside a real call, an error that the model raises on purpose is no failure. It is the call's
+    Inside a real call, an error that the model raises in eager too is no failure. It is the call's
     result, and ends the graph with a node that raises it.
     """
 
@@ -269,18 +270,25 @@ class Attempts(RecorderClient):
         raise call.failure
 
     def _is_the_calls_own_end(self, error: Exception) -> bool:
-        """Whether the model raises on purpose, in a call that has to be answered."""
+        """Whether eager would raise this error too, in a call that has to be answered."""
         if not (self.options.is_inside_a_call and self.session.call.has_started_for_real):
             return False
         frame, offset = frames.origin_of_error(error)
-        is_meant = bytecode.scan(frame.f_code).step_at(offset).name == "RAISE_VARARGS"
+        step = bytecode.scan(frame.f_code).step_at(offset)
+        is_meant = step.name == "RAISE_VARARGS" or step is self.decisions.failed_unpacking
+        # A proxy causes none of these. A hook may, if it fills a list, since no trace runs it.
+        if self.session.replay.branches and isinstance(error, _RUNS_OUT):
+            has_hooks = any(map(nn_internals.has_hooks, self.tree.modules.values()))
+            is_meant |= not (has_hooks or nn_internals.has_global_hooks())
         is_sure = all(each.failure is None for each in self.decisions.tentative)
         has_proxies = any(isinstance(each, Value) for each in error.args)
         return is_meant and is_sure and frames.is_the_models(frame) and not has_proxies
 
     def _end_with(self, error: Exception) -> None:
         self.operands.flush()
-        self.builder.helper(structures.throw, self.builder.constant(copy.copy(error)))
+        self.builder.helper(
+            structures.throw, self.builder.constant(structures.copy_of_error(error))
+        )
         self.builder.add("output", "output", (None,))
         self._is_raising = False
 

@@ -191,6 +191,8 @@ class Inputs(RecorderClient):
             return value, patterns.Equal(value)
         if structures.storage_of(value) is None:
             return self._adopt_closed(value, read())
+        if structures.has_finalizer(value):
+            return self._whole(value, read())
 
         def adopt_part(part: object, read: Callable[[], fx.Node], key: Hashable) -> Adopted:
             return self._adopt(part, read, is_fixed, place and (*place, key))

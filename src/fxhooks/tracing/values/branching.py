@@ -64,6 +64,24 @@ class Liveness:
                     node.meta[nodes.HELD] = held[node]
 
 
+class _Released:
+    """Stands in the log for an object with a finalizer, and tells only its class."""
+
+    def __init__(self, cls: type) -> None:
+        self.cls = cls
+
+    def __getattribute__(self, name: str) -> Any:
+        return object.__getattribute__(self, "cls" if name == "__class__" else name)
+
+
+def _for_the_log(values: dict[int, object]) -> Any:
+    """The log outlives the call. A file in it would never be closed, and so never be written."""
+    released: dict[int, object] = {
+        id(v): _Released(type(v)) for v in structures.resources_in(values)
+    }
+    return structures.copy_with(sketch, values, released)
+
+
 class Branching(SessionClient):
     """Tells a replay when it has reached the guard that missed, and switches it to real values.
 
@@ -99,13 +117,13 @@ class Branching(SessionClient):
             self.ledger.start_again()
         for call in self.session.calls:
             call.has_started_for_real = True
-        values = self.log.ask(self._real_values, sketch)
+        values = self.log.ask(self._real_values, _for_the_log)
         for proxy in self.liveness.proxies():
             known = proxy.fx_known
             known.value = values.get(proxy.node.meta[nodes.SERIAL], UNKNOWN)
             known.assume = None  # the entry check is long past
             if known.is_known:
-                known.kind, known.uncertain = type(known.value), False
+                known.kind, known.uncertain = known.value.__class__, False
 
     def _real_values(self) -> dict[int, object]:
         """Copies, by serial, since the trace goes on to run code on them."""

@@ -14,7 +14,7 @@ from fxhooks.objects import nesting, structures
 from fxhooks.objects.layouts import FIXED, LIVE
 from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.session import SessionClient
-from fxhooks.tracing.values.knowledge import UNKNOWN, Knowledge
+from fxhooks.tracing.values.knowledge import IMMUTABLE, UNKNOWN, Knowledge
 from fxhooks.tracing.values.operands import LITERAL_TYPES, Operands, closure_of
 from fxhooks.tracing.values.proxies import Method, Value
 
@@ -154,8 +154,11 @@ class Containers(SessionClient):
     def _require_length(self, container: object, count: int) -> None:
         if isinstance(container, list | dict):
             node = self.operands.bindings[id(container)].node
-            what = f"a leaf leaves a {type(container).__name__} with {count} items"
-            self.decisions.require(node, what, (len,), (operator.eq, count))
+            what = (
+                f"a {type(container).__name__} that a hook or a leaf may change has {count} items"
+            )
+            advice = "with the code that reads it inside a module that is in leaf_modules="
+            self.decisions.require(node, what, (len,), (operator.eq, count), advice=advice)
 
     def kept_elsewhere(self, given: Iterable[object]) -> list[object]:
         """The containers to ``absorb`` after a call, besides those that it is ``given``.
@@ -164,7 +167,8 @@ class Containers(SessionClient):
         That matters for each such container that the running code may go on to read.
         """
         running = frames.of_the_model() if self._exposed else ()
-        found = {id(each): each for frame in running for each in self._still_to_read(frame)}
+        callees = ("", *(frame.f_code.co_name for frame in running))
+        found = {id(v): v for each in map(self._still_to_read, running, callees) for v in each}
         for each in self.mutable_in(given) if found else ():
             found.pop(id(each), None)
         for each in found.values():
@@ -172,7 +176,7 @@ class Containers(SessionClient):
         return list(found.values())
 
     def note_result(self, result: object, given: list[object]) -> None:
-        """Remember where a module's result was made, since a loop may hold it with no variable."""
+        """Remember where a module's result was made, since only the stack may hold it."""
         found = list(self.mutable_in([result]))
         for frame in frames.of_the_model() if found else ():
             step = bytecode.scan(frame.f_code).step_at(frame.f_lasti)
@@ -182,23 +186,30 @@ class Containers(SessionClient):
             if id(each) not in old:
                 self.journal.set_default(self._returned, id(each), each)
 
-    def _still_to_read(self, frame: types.FrameType) -> Iterator[object]:
-        """The exposed containers that a function's variables and loops lead to."""
+    def _still_to_read(self, frame: types.FrameType, callee: str) -> Iterator[object]:
+        """The exposed containers that a function's variables and its stack lead to."""
         scan, variables = bytecode.scan(frame.f_code), frame.f_locals
-        headers = (id(scan.steps[index]) for index in scan.loop_headers(frame.f_lasti))
-        roots: list[object] = list(map(self.session.call.results.get, headers))
-        for name, attribute in sorted(scan.still_to_read(frame.f_lasti), key=str):
+        steps = (id(scan.steps[index]) for index in scan.under_way(frame.f_lasti, callee))
+        roots: list[object] = list(map(self.session.call.results.get, steps))
+        for name, attribute in sorted(scan.still_to_read(frame.f_lasti, callee), key=str):
             roots.append(value := variables.get(str(name)))
             if attribute and self.is_structure(value):
                 roots.append(structures.attributes_of(value).get(str(attribute)))
-                # An object that is handed from call to call, as a cache is, may be large. So it
-                # only counts while a tensor is still to be read from it.
                 if type(roots[-1]) is Value and id(value) in self._exposed:
                     yield value
         for each in (visit.value for visit in nesting.walk(roots, self._seen_through)):
-            counts = id(each) in self._returned or isinstance(each, list | dict)
-            if counts and id(each) in self._exposed:
+            if id(each) in self._exposed and self._is_worth_reading_again(each):
                 yield each
+
+    def _is_worth_reading_again(self, container: object) -> bool:
+        """False for an object that is handed from call to call and holds no tensor itself.
+
+        A language model's cache is one. To read all of it after each layer would cost too much.
+        """
+        if id(container) in self._returned or isinstance(container, list | dict):
+            return True
+        held = structures.attributes_of(container).values()
+        return any(type(each) is Value and each.fx_known.kind not in IMMUTABLE for each in held)
 
     def _seen_through(self, value: object) -> dict[object, object] | None:
         """What a plain container or an iterator holds. An exposed one is absorbed as a whole."""

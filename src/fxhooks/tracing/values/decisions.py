@@ -18,6 +18,7 @@ from fxhooks.ir import guards, nodes
 from fxhooks.objects import nesting, patterns, structures
 from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.cpython.frames import Origin, origin_of
+from fxhooks.tracing.cpython.instructions import Step
 from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.failures import Cause, Untraceable
 from fxhooks.tracing.session import SessionClient, paused
@@ -36,6 +37,7 @@ _NOT_KNOWN = Cause.NO_EXAMPLES, f"{_DEPENDS} a value that is not known without e
 _VARIES = Cause.VARIES, f"{_DEPENDS} a size or a setting that varies from call to call"
 _PINS_A_SIZE = Cause.VARIES, "it turns a size into a constant"
 _NOT = (guards.negation,)
+_ADVICE = "with example inputs like these, or keep the module whole with leaf_modules="
 
 
 class _Tentative(NamedTuple):
@@ -67,6 +69,7 @@ class Decisions(SessionClient):
         self.builder, self.branching = builder, builder.branching
         self.tentative: list[_Tentative] = []
         self.branches_on_data = False  # a guard has been made from the contents of an example
+        self.failed_unpacking: Step | None = None  # where a proxy's length may raise ValueError
         self._guards: dict[tuple[fx.Node, str], fx.Node] = {}
         self._began, self._arrived = 0, -1  # the serials of the last decision and the last branch
 
@@ -78,14 +81,13 @@ class Decisions(SessionClient):
             self._arrived = self._began
         return self._arrived == self._began  # an earlier decision here may have added no node
 
-    def require(self, node: fx.Node, what: str, *probes: Probe) -> fx.Node:
+    def require(self, node: fx.Node, what: str, *probes: Probe, advice: str = _ADVICE) -> fx.Node:
         """Add a guard on ``node``. A continuation starts where the decision began."""
         for target, *args in probes:
             node = self.builder.helper(target, node, *args)
         message = (
             f"In {describe_path(self.session.call.path)}, the graph only covers inputs for which "
-            f"{what}, at {frames.here()}. Trace with example inputs like these, or "
-            "keep the module whole with leaf_modules=."
+            f"{what}, at {frames.here()}. Trace {advice}."
         )
         guard = self.builder.helper(guards.guard, node, message)
         guard.meta[nodes.BRANCH] = self._began
@@ -230,7 +232,12 @@ class Decisions(SessionClient):
                 self.session.fail(Cause.UNSUPPORTED, reason)
             return iter(list(proxy.fx_recording.function(list, proxy)))
         frame = frames.running_frame()
-        count = self.length(proxy, bytecode.scan(frame.f_code).unpacks(frame.f_lasti))
+        scan = bytecode.scan(frame.f_code)
+        count = self.length(proxy, expected := scan.unpacks(frame.f_lasti))
+        step = scan.step_at(frame.f_lasti)
+        self.failed_unpacking = (
+            step if step.name.startswith("UNPACK_") and count != expected else None
+        )
         items = self._one_by_one(proxy, count)
         return items if known.kind is list else iter(list(items))
 

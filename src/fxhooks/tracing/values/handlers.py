@@ -73,13 +73,18 @@ def _tries_in(filename: str) -> list[ast.Try]:
 
 
 def _only_raises(handler: ast.ExceptHandler, variables: set[str]) -> bool:
-    """Whether a handler ends in ``raise``, with only assignments to its own names before that."""
+    """Whether a handler ends in ``raise``, after only assignments, and needs no ``variables``."""
     *before, last = handler.body
     targets = [t for each in before for t in getattr(each, "targets", [None])]
     if not (isinstance(last, ast.Raise) and all(isinstance(each, ast.Name) for each in targets)):
         return False
-    names = {each.id for each in ast.walk(handler) if isinstance(each, ast.Name)}
-    return variables.isdisjoint(names - {handler.name, *(each.id for each in targets)})
+    unset = variables - {handler.name}
+    for part in filter(None, (handler.type, *handler.body)):
+        names = [each for each in ast.walk(part) if isinstance(each, ast.Name)]
+        if any(each.id in unset and isinstance(each.ctx, ast.Load) for each in names):
+            return False
+        unset -= {each.id for each in getattr(part, "targets", ())}
+    return True
 
 
 def refuse_to_lose_a_cleanup(session: Session, node: fx.Node) -> None:

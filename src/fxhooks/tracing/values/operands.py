@@ -230,6 +230,9 @@ class Operands(SessionClient):
         helper, cls = self.builder.helper, type(container)
         if structures.storage_of(container) is None:
             self._refuse(f"a {cls.__name__}, which a graph cannot make")
+        if structures.has_finalizer(container):
+            reason = f"it passes on a {cls.__name__}, whose __del__ would also run on copies of it"
+            self.session.fail(Cause.UNSUPPORTED, reason, needs_own_forward=True)
         now, binding = structures.parts(container), self.bindings.get(id(container))
         added = binding and _additions(container, binding.parts, now)
         for each in (*now[0].values(), *now[1].values()) if added else ():

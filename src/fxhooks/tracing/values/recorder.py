@@ -1,7 +1,14 @@
 """Recording one operation as a node."""
 
 import operator
-from collections.abc import Callable, ItemsView, MutableMapping, MutableSequence, ValuesView
+from collections.abc import (
+    Callable,
+    ItemsView,
+    Iterator,
+    MutableMapping,
+    MutableSequence,
+    ValuesView,
+)
 from typing import Any
 
 import torch
@@ -11,6 +18,7 @@ from fxhooks.compat import dispatcher
 from fxhooks.errors import TraceError
 from fxhooks.ir import draws, effects, guards
 from fxhooks.ir.effects import IN_PLACE_OPERATORS
+from fxhooks.objects import structures
 from fxhooks.tracing.cpython import bytecode, frames
 from fxhooks.tracing.examples import evaluation
 from fxhooks.tracing.examples.evaluation import Evaluator
@@ -33,6 +41,22 @@ _CHANGES = (*vars(MutableSequence), *vars(MutableMapping))  # `append`, `update`
 _ITEM_CHANGES = (operator.setitem, operator.delitem, operator.iadd, setattr)
 _READS = (getattr, operator.getitem)
 _STATEMENTS = (operator.setitem, operator.delitem, setattr, delattr)
+
+
+class _Items(ItemsView[Any, Any]):
+    """The items of a proxy for a dict. Each is read at its turn, as a hook may replace one."""
+
+    _mapping: Any
+
+    def __reversed__(self) -> Iterator[Any]:
+        return ((key, self._mapping[key]) for key in list(self._mapping)[::-1])
+
+
+class _Values(ValuesView[Any]):
+    _mapping: Any
+
+    def __reversed__(self) -> Iterator[Any]:
+        return (value for _, value in reversed(_Items(self._mapping)))
 
 
 class Recorder(SessionClient):
@@ -89,9 +113,7 @@ class Recorder(SessionClient):
     def method(self, name: str, owner: Value, /, *args: object, **kwargs: object) -> object:
         known = owner.fx_known
         if name in ("items", "values") and not known.is_tensor and isinstance(known.value, dict):
-            view = ItemsView(owner) if name == "items" else ValuesView(owner)
-            # A view reads each value at its turn, as a hook may replace one. It has no reverse.
-            return list(view) if "reversed" in frames.running_frame().f_code.co_names else view
+            return _Items(owner) if name == "items" else _Values(owner)
         if known.is_mutable and type(known.value) not in (list, dict, set):
             return self.record("call_method", name, (owner, *args), kwargs, unseen=True)
         return self._read(name, "call_method", name, (owner, *args), kwargs)
@@ -112,7 +134,7 @@ class Recorder(SessionClient):
     @paused
     def attribute(self, owner: Value, name: str, /) -> object:
         known = owner.fx_known
-        cls = type(known.value) if known.is_known else known.kind or torch.Tensor
+        cls = known.value.__class__ if known.is_known else known.kind or torch.Tensor
         is_missing = (known.is_known or cls in IMMUTABLE) and not hasattr(cls, name)
         if is_missing and known.is_known:
             is_missing = not self.log.ask(lambda: may_have(known.value, name))
@@ -262,6 +284,9 @@ class Recorder(SessionClient):
         is_blind = (unseen or op == "call_module") and not has_examples
         if is_cut_off or is_blind or not all(each.is_known for each in inputs):
             return {}
+        live = [k.value for k in inputs if k.is_mutable and (has_branched or k.stateful)]
+        if len(live) > 0 and self.log.ask(lambda: bool(structures.resources_in(live))):
+            return {}  # those are the call's own objects, and no copies
         copies: dict[int, object] = {}
         real_args, real_kwargs = self.containers.examples_for((args, dict(kwargs)), copies)
         given = list(copies.values()) if unseen else None
