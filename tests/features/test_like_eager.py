@@ -1,5 +1,8 @@
 """What an extractor leaves out, or what a hook does later, must not change a feature."""
 
+import copy
+import itertools
+
 import pytest
 import torch
 from support import Block, assert_equal, data, module, seeded
@@ -23,6 +26,11 @@ DRAWS = {
     "in place": lambda self, x: x.clone().uniform_(),
     "dropout": lambda self, x: functional.dropout(x, 0.5, self.training),
     "attention": lambda self, x: functional.scaled_dot_product_attention(x, x, x, None, 0.5),
+    "tagged operator": lambda self, x: torch.binomial(x.abs().ceil() * 5, x.sigmoid()),
+    "overload": lambda self, x: torch.ops.aten.bernoulli.default(x.sigmoid()),
+    "method": lambda self, x: x.sigmoid().multinomial(1),
+    "low rank": lambda self, x: torch.svd_lowrank(x, 2),
+    "pooling": lambda self, x: self.pool(x[None]),
     "layers": lambda self, x: self.layers(x),
     "inside a layer": lambda self, x: self.encoder(x),
     "leaf": lambda self, x: self.leaf(x),
@@ -40,6 +48,7 @@ def with_side_branch(side):
         layers=nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 4)),
         encoder=nn.TransformerEncoderLayer(4, 1, 4),
         leaf=noisy_leaf(),
+        pool=nn.FractionalMaxPool2d(1, output_size=2),
         fc=nn.Linear(4, 4),
         drop=nn.Dropout(),
     )
@@ -57,15 +66,15 @@ def test_unused_draw_before_a_feature_stays(side, examples):
 
 def test_side_branch_only_runs_as_far_as_it_must():
     model, x, calls = with_side_branch(DRAWS["layers"]), data(), []
-    for layer in model.layers:
-        layer.register_forward_pre_hook(lambda module, args: calls.append(module))
+    for index, layer in enumerate(model.layers):
+        layer.register_forward_pre_hook(lambda module, args, index=index: calls.append(index))
     assert list(create_feature_extractor(model, ["fc"]).state_dict()) == ["fc.weight", "fc.bias"]
     extractor = create_feature_extractor(model, ["drop"])
     extractor.eval()(x)
     assert not calls
     model.layers[1].train(), model.drop.train()  # as for Monte Carlo dropout
     got = seeded(extractor, x)
-    assert calls == [model.layers[0], model.layers[1]]
+    assert calls == [0, 1]
     assert_equal(got, {"drop": seeded(model, x)})
 
 
@@ -82,6 +91,76 @@ def test_side_branch_that_draws_nothing_is_dropped(examples):
     assert list(extractor.state_dict()) == ["fc.weight", "fc.bias"]
 
 
+@pytest.mark.parametrize(
+    "name, examples",
+    [*itertools.product(["layers", "encoder"], [None, (data(),)]), ("leaf", None)],
+)
+def test_side_branch_that_draws_adds_no_weights(name, examples):
+    model, x = with_side_branch(lambda self, x: getattr(self, name)(x.sin())), data()
+    model.layers[0] = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    model.leaf = module(lambda self, x: torch.rand_like(self.fc(x)), fc=nn.Linear(4, 4))
+    before, leaves = list(model.state_dict()), {"leaf_modules": [type(model.leaf)]}
+    extractor = create_feature_extractor(
+        model, ["drop"], tracer_kwargs=leaves, example_args=examples
+    )
+    for each in (extractor, copy.deepcopy(extractor)):
+        assert_equal(seeded(each, x), {"drop": seeded(model, x)})
+        assert list(each.state_dict()) == ["fc.weight", "fc.bias"]
+        each(x)["drop"].sum().backward()
+        assert [weight.grad is not None for weight in each.parameters()] == [True, True]
+    assert list(model.state_dict()) == before
+    model.double()
+    assert_equal(seeded(extractor, x.double()), {"drop": seeded(model, x.double())})
+    assert_equal(seeded(each.double(), x.double()), {"drop": seeded(model, x.double())})
+
+
+def test_weight_of_a_side_branch_that_a_later_call_needs_for_its_feature():
+    def forward(self, x):
+        side = self.side(x)
+        return self.drop(side if self.uses_side else x)
+
+    side = nn.Sequential(nn.Linear(4, 4), nn.Dropout())
+    model, x = module(forward, side=side, drop=nn.Dropout(), uses_side=False), data()
+    extractor = create_feature_extractor(model, ["drop"])
+    model.uses_side = True
+    with pytest.raises(fxhooks.GuardError, match="would never train"):
+        extractor(x)
+    with torch.no_grad(), pytest.warns(UserWarning, match="had dropped"):
+        assert_equal(seeded(extractor, x), {"drop": seeded(model, x)})
+    assert list(extractor.state_dict()) == ["side.0.weight", "side.0.bias"]
+
+
+@pytest.mark.parametrize("examples", [None, (data(),)], ids=["no examples", "examples"])
+@pytest.mark.parametrize("raised", ["layer", "function", "drop"])
+def test_rate_that_is_raised_later(raised, examples):
+    def forward(self, x):
+        self.layer(x), self.function(x)
+        return self.drop(x)
+
+    function = module(lambda self, x: functional.dropout(x, self.p), p=0.0)
+    model, x = module(forward, layer=nn.Dropout(0.0), function=function, drop=nn.Dropout()), data()
+    if raised == "drop":
+        model.layer.p, model.drop.p = 0.5, 0.0
+    extractor = create_feature_extractor(model, ["drop"], example_args=examples)
+    model.get_submodule(raised).p = 0.5
+    assert_equal(seeded(extractor, x), {"drop": seeded(model, x)})
+
+
+@pytest.mark.parametrize("side", [Block, lambda: nn.Linear(4, 4)], ids=["block", "layer"])
+def test_setting_of_a_side_branch_that_later_code_reads(side):
+    def forward(self, x):
+        y = self.fc(x)
+        self.side(x)
+        return y * self.side.scale
+
+    model, x = module(forward, fc=nn.Linear(4, 4), side=side()), data()
+    model.side.scale = 2
+    extractor = create_feature_extractor(model, ["mul"])
+    model.side.scale = 5
+    assert_equal(extractor(x), {"mul": model(x)})
+    assert list(extractor.state_dict()) == ["fc.weight", "fc.bias"]
+
+
 def test_with_the_output_the_generator_ends_as_the_models():
     model, x = module(lambda self, x: (x + 1, torch.rand_like(x))[0]), data()
     extractor = create_feature_extractor(model, output_key="out")
@@ -92,7 +171,15 @@ def double_in_place(node, args):
     args[0].mul_(2)
 
 
-@pytest.mark.parametrize("derive", [lambda each: each, fxhooks.strip], ids=["itself", "stripped"])
+DERIVED = {
+    "itself": lambda each: each,
+    "stripped": fxhooks.strip,
+    "stock trace": torch.fx.symbolic_trace,
+    "stages": lambda each: lambda x: (stages := fxhooks.split(each, "x"))[1](*stages[0](x)),
+}
+
+
+@pytest.mark.parametrize("derive", DERIVED.values(), ids=DERIVED)
 @pytest.mark.parametrize("is_earlier", [False, True])
 def test_feature_is_kept_from_a_node_hook_that_writes_to_a_view(is_earlier, derive):
     model, x = module(lambda self, x: self.fc(x).view(-1).sin(), fc=nn.Linear(4, 4)), data()

@@ -272,6 +272,7 @@ def replay(
     prefix = "" if is_root else f"{tracer.path_of_module(gm)}."
     _pass_on_codegen(gm, graph, tracer, prefix)
     own, graph = fx_internals.codegen_of(graph), nodes.copy_graph(graph)
+    nodes.shield_from_node_hooks(graph)
     known: dict[str, Any] = own.simplify(graph, gm) if isinstance(own, FurnishingCodeGen) else {}
     # Stock FX takes a mode as a constant, and quantization would observe one that is a node.
     modes = {node: mode_fact(node, gm) for node in graph.nodes if is_mode(node)}

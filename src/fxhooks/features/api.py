@@ -10,7 +10,7 @@ from fxhooks.assumptions.facts import call_override
 from fxhooks.features import requests
 from fxhooks.features.extractor import FeatureExtractor, Layout
 from fxhooks.features.outputs import cut
-from fxhooks.features.pruning import Pruning, consulted_paths, members_used, used_paths
+from fxhooks.features.pruning import Pruning, members_used, used_paths
 from fxhooks.features.recipe import ExtractorRecipe, assume
 from fxhooks.features.remainder import Remainder
 from fxhooks.features.sources import Source, source_of
@@ -101,11 +101,13 @@ def _assemble(source: Source, wanted: dict[bool, requests.Wanted]) -> FeatureExt
     }
     graphs = [graph for _, graph in by_mode]
     seen = used_paths(graphs)
-    for mode, graph in by_mode:
-        cut(graph, model, found[mode], mode)
+    needs = [cut(graph, model, found[mode], mode) for mode, graph in by_mode]
 
-    consulted = set().union(*map(consulted_paths, graphs))
-    pruning = Pruning(model, graphs, source.hooked, seen if source.recipe else (), consulted)
+    essential = [each.essential for each in needs]
+    shared = source.hooked, seen if source.recipe else ()
+    pruning = Pruning(model, graphs, *shared, set().union(*(each.consulted for each in needs)))
+    if essential != graphs:
+        pruning.borrow_weights_beyond(Pruning(model, essential, *shared))
     # It lists the model's own features, for code that would take it to describe the extractor's.
     vars(pruning.root).pop("feature_info", None)
     follows_root = source.has_own_train or wanted[True] != wanted[False] or len(found) < 2
@@ -115,7 +117,7 @@ def _assemble(source: Source, wanted: dict[bool, requests.Wanted]) -> FeatureExt
     if source.recipe is not None:
         recipe = ExtractorRecipe(source.recipe, Remainder(pruning), wanted, found, follows_root)
 
-    layout = Layout.of(source)._replace(order=members_used(graphs))
+    layout = Layout.of(source)._replace(order=members_used(essential))
     if not isinstance(source.given, FeatureExtractor):  # its output is no output of the model's
         has_own_call = source.hooked is model and call_override(model) is not None
         layout = layout._replace(output_key=wanted[True].output_key, has_own_call=has_own_call)

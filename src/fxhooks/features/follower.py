@@ -3,10 +3,10 @@
 import weakref
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fxhooks.compat.nn_internals import CHILDREN, COMPILED_CALL, MODULE_STATE
+from fxhooks.compat.nn_internals import BUFFERS, CHILDREN, COMPILED_CALL, MODULE_STATE, PARAMETERS
 from fxhooks.features.pruning import member_tables
 
 _ABSENT = object()
@@ -18,13 +18,16 @@ class Follower:
 
     The original is an ordinary module that tells nobody of an assignment, so the follower polls:
     ``catch_up`` compares the original's attributes with those that it saw last. It holds the
-    original weakly, and the values by id, so that unused weights can be freed.
+    original weakly, and the values by id, so that unused weights can be freed. A weight that
+    the copy has borrowed (see ``Pruning``) is borrowed again when the original's has moved.
     """
 
     def __init__(self, original: nn.Module, copy: nn.Module) -> None:
         self.original, self.copy = weakref.ref(original), copy
         self._seen, self._numbers = _ids(original), _numbers(original)
         self._seen_mode = original.training
+        borrowed = vars(original)[PARAMETERS].keys() & vars(copy)[BUFFERS].keys()
+        self._borrowed = {name: _home(vars(original)[PARAMETERS][name]) for name in borrowed}
         _followers_of.setdefault(original, weakref.WeakSet()).add(self)
 
     def hand_back(self, name: str) -> None:
@@ -63,6 +66,10 @@ class Follower:
         if original is None:
             return
         self.follow_mode()
+        for name, before in self._borrowed.items():  # `model.to` gives a parameter other memory
+            weight, buffers = vars(original)[PARAMETERS].get(name), vars(self.copy)[BUFFERS]
+            if weight is not None and name in buffers and _home(weight) != before:
+                buffers[name], self._borrowed[name] = weight.data, _home(weight)
         if (now := _ids(original)) == self._seen:
             return
         triples = zip(tables_of(original), tables_of(self.copy), self._seen, strict=True)
@@ -79,6 +86,10 @@ class Follower:
 
 def tables_of(module: nn.Module) -> list[dict[str, Any]]:
     return [vars(module), *member_tables(module)]
+
+
+def _home(weight: Tensor | None) -> object:
+    return None if weight is None else (id(weight), weight.device, weight.dtype)
 
 
 def _ids(module: nn.Module) -> list[dict[str, int]]:

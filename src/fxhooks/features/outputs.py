@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from torch import fx, nn
 from torch.fx.node import Argument
@@ -15,6 +16,7 @@ from fxhooks.codegen.generator import HookCodeGen
 from fxhooks.compat.nn_internals import child_table
 from fxhooks.features import sequences, taps
 from fxhooks.features.locating import Feature, Locator
+from fxhooks.features.pruning import consulted_paths
 from fxhooks.features.requests import Request
 from fxhooks.ir import call_tree, draws, guards, modes, node_ids, nodes, slices
 from fxhooks.ir.memory import Memory
@@ -24,6 +26,19 @@ from fxhooks.objects import safe_copies, stand_ins, structures
 from fxhooks.objects.patterns import Absent, Equal
 
 
+class Needs(NamedTuple):
+    """What a cut graph needs of its model.
+
+    Attributes:
+        essential: the graph without the side branches that stay only for their random draws. The
+            extractor must own the weights that this uses, and may borrow the others.
+        consulted: the modules on whose settings the graph rests, whether or not it calls them.
+    """
+
+    essential: fx.Graph
+    consulted: set[str]
+
+
 def cut(
     graph: fx.Graph,
     model: nn.Module,
@@ -31,7 +46,7 @@ def cut(
     mode: bool | None = None,
     carried: Collection[node_ids.NodeId] = (),
     lacking: Collection[str] = (),
-) -> None:
+) -> Needs:
     """Make ``graph`` return a dict of the requested values, and do nothing else.
 
     1. Find each value's node, or else the nodes whose unseen code computes it.
@@ -62,8 +77,17 @@ def cut(
     memory = Memory(graph, model)
     live = slices.needed_nodes(reached, wanted | slices.held_at_guards(reached, lacking), memory)
     is_whole = any(request.site is None for request in requests)
-    if side_draws := _side_draws(reached, live, model, mode, is_whole):
-        live = slices.needed_nodes(reached, live | side_draws, memory)
+    side = _side_draws(reached, live, model, is_whole)
+    layers = (path for node in side for path in draws.random_layers(node, model))
+    essential, consulted = graph, consulted_paths(reached).union(layers)
+    drawing = {node for node in side if _assume_whether_it_draws(node, model, mode)}
+    if lacking:  # a borrowed weight is good enough for a guard
+        results = slices.needed_nodes(reached, wanted, memory, with_checks=False)
+        essential = _copy_with_only(graph, results)
+    elif drawing:
+        essential = _copy_with_only(graph, live)
+    if drawing:
+        live = slices.needed_nodes(reached, live | drawing, memory)
     protection = _Protection([node for node in reached if node in live], memory, model)
     values: Argument = {each.request.key: protection.apply(each) for each in features}
     for feature in features:
@@ -72,16 +96,15 @@ def cut(
     call_tree.erase(graph, [n for n in order if n not in live and n.op != "placeholder"])
     known = provenance_or_blank(graph).adding(_not_in_place(graph, model))
     graph.set_codegen(HookCodeGen(known))
+    return Needs(essential, consulted)
 
 
 def _side_draws(
-    order: list[fx.Node], live: set[fx.Node], model: nn.Module, mode: bool | None, is_whole: bool
-) -> set[fx.Node]:
-    """The nodes that must stay only since they draw random numbers before a live node does.
+    order: list[fx.Node], live: set[fx.Node], model: nn.Module, is_whole: bool
+) -> list[fx.Node]:
+    """The nodes that no feature needs, but which may draw random numbers before a live node does.
 
-    With ``is_whole`` the graph stands for a whole call of the model, so every draw stays. A dropout
-    layer only stays in train mode, so this also makes the graph assume the mode of each such layer.
-    Unseen code that no example has run goes, and the graph is traced again at its first call.
+    With ``is_whole`` the graph stands for a whole call of the model, so every draw counts.
     """
 
     def may_draw(node: fx.Node) -> bool:
@@ -91,17 +114,35 @@ def _side_draws(
     if side and not is_whole:
         last = next((n for n in reversed(order) if n in live and may_draw(n)), order[0])
         side = [node for node in side if node < last]
-    known, kept = provenance_or_blank(order[0].graph), set()
-    for node in side:
-        layers, is_drawing = draws.random_layers(node, model), draws.draws(node, model)
-        flags = {path: each.training if mode is None else mode for path, each in layers.items()}
-        known = known.adding(Fact(path, "training", Equal(flag)) for path, flag in flags.items())
-        if is_drawing is None and mode is not None and known.recipe and not any(flags.values()):
-            known = dataclasses.replace(known, is_provisional=True)  # the first call will tell
-        elif is_drawing is not False or any(flags.values()):
-            kept.add(node)
-    order[0].graph.set_codegen(HookCodeGen(known))
-    return kept
+    return side
+
+
+def _assume_whether_it_draws(node: fx.Node, model: nn.Module, mode: bool | None) -> bool:
+    """Whether a node draws. Its graph now assumes the modes or the rates that decide this.
+
+    Unseen code that no example has run is taken to draw, until the first call traces again.
+    """
+    known, is_drawing = provenance_or_blank(node.graph), draws.draws(node, model)
+    if is_drawing is None and mode is not None and known.recipe:
+        known = dataclasses.replace(known, is_provisional=True)
+    for path, rates in draws.random_layers(node, model).items():
+        if any(0 < rate < 1 for rate in rates.values()):
+            training = model.get_submodule(path).training if mode is None else mode
+            known = known.adding([Fact(path, "training", Equal(training))])
+            is_drawing = training or is_drawing
+        else:
+            known = known.adding(Fact(path, name, Equal(rate)) for name, rate in rates.items())
+    node.graph.set_codegen(HookCodeGen(known))
+    return is_drawing is not False
+
+
+def _copy_with_only(graph: fx.Graph, live: set[fx.Node]) -> fx.Graph:
+    result = nodes.copy_graph(graph)
+    twins = dict(zip(graph.nodes, result.nodes, strict=True))
+    del twins[graph.output_node()]
+    result.output_node().args = (None,)
+    call_tree.erase(result, [twin for node, twin in twins.items() if node not in live])
+    return result
 
 
 def _not_in_place(graph: fx.Graph, model: nn.Module) -> Iterator[Fact]:

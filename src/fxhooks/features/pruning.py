@@ -128,6 +128,32 @@ class Pruning:
             path = path.rpartition(".")[0]
         return path
 
+    def borrow_weights_beyond(self, essential: "Pruning") -> None:
+        """Turn each weight that ``essential`` lacks into a buffer that is not saved.
+
+        A side branch that stays for its random draws must run, but gets no gradient. Such a buffer
+        shares the weight's memory and moves with the extractor, while DDP, an optimizer and a
+        ``state_dict`` do not count it.
+        """
+        for path, module in list(self.root.named_modules(remove_duplicate=False)):
+            owner = find_module(essential.root, path)
+            if owner is module or isinstance(module, torch.jit.ScriptModule):
+                continue
+            owned = {} if owner is None else _own_weights(owner)
+            for name, weight in _own_weights(module).items():
+                if name not in owned and not nn.parameter.is_lazy(weight):
+                    copy = self._copy_at(path)
+                    delattr(copy, name)
+                    copy.register_buffer(name, weight.data, persistent=False)
+
+    def _copy_at(self, path: str) -> nn.Module:
+        if path not in self.copies:
+            above, _, name = path.rpartition(".")
+            children = nn_internals.child_table(self._copy_at(above))
+            children[name] = shallow_copy(self.root.get_submodule(path))
+            self.copies.append(path)
+        return self.root.get_submodule(path)
+
     def still_applies(self, fact: Fact) -> bool:
         """Whether an assumption on the model can be checked on what is left of it."""
         if (module := find_module(self.root, fact.path)) is None:
@@ -143,6 +169,11 @@ class Pruning:
 def member_tables(module: nn.Module) -> list[dict[str, Any]]:
     """A module's parameters, its buffers and its children."""
     return [getattr(module, name) for name in nn_internals.MEMBER_TABLES]
+
+
+def _own_weights(module: nn.Module) -> dict[str, torch.Tensor]:
+    parameters, buffers, _ = member_tables(module)
+    return {name: each for name, each in (parameters | buffers).items() if each is not None}
 
 
 def weights_of(member: object) -> Iterable[torch.Tensor]:
@@ -174,18 +205,19 @@ def used_paths(graphs: list[fx.Graph]) -> set[str]:
     return nodes.prefixes(["", *members_used(graphs), *filter(None, entered), *written])
 
 
-def consulted_paths(graph: fx.Graph) -> set[str]:
-    """The modules whose settings the code of a cut graph read without having entered them.
+def consulted_paths(reached: list[fx.Node]) -> set[str]:
+    """The modules whose settings the model's code has read by the end of a prefix of a graph.
 
-    In ``self.head(self.fc(x * self.head.scale))``, cut after ``fc``, that is ``head``. Assumptions
+    In ``self.head(self.fc(x * self.head.scale))``, up to ``fc``, that is ``head``. Assumptions
     are listed as the trace made them, and one named ``CALL`` marks where it entered a module.
     """
-    facts, used = provenance_or_blank(graph).assumptions.facts, used_paths([graph])
+    facts = provenance_or_blank(reached[0].graph).assumptions.facts
+    members = (node for node in reached if node.op in ("get_attr", "call_module"))
+    passed = nodes.prefixes(nodes.shim_path(node) or str(node.target) for node in members) | {""}
     entries = {fact.path: index for index, fact in enumerate(facts) if fact.name == CALL}
-    last = max((index for path, index in entries.items() if path in used), default=-1)
+    last = max((index for path, index in entries.items() if path in passed), default=-1)
     end = min((index for index in entries.values() if index > last), default=len(facts))
-    early = (fact for i, fact in enumerate(facts[:end]) if i < entries.get(fact.path, end))
-    return {fact.path for fact in early if fact.is_setting}
+    return {fact.path for fact in facts[:end] if fact.is_setting}
 
 
 def written_attributes(graph: fx.Graph) -> set[tuple[str, str]]:

@@ -76,8 +76,8 @@ class ExtractorRecipe:
         if mode not in self.found and not raises:
             self.found[mode] = requests.resolve(graph, whole, self.wanted[mode], mode)
         lacking = {path for path, _, _ in self.remainder.missing(model)}
-        cut(graph, whole, self.found.get(mode, []), None, carried, lacking)
-        self.remainder.put_back(model, graph)
+        needs = cut(graph, whole, self.found.get(mode, []), None, carried, lacking)
+        self.remainder.put_back(model, graph, needs.essential)
         assume(graph, lambda fact: fact.holds_in(model), mode, self.follows_root)
         return graph
 

@@ -177,18 +177,23 @@ class Remainder:
         pairs = zip(self._home or (), _home_of(root) or (), strict=False)
         return {old: new for old, new in pairs if old != new}
 
-    def put_back(self, root: nn.Module, graph: fx.Graph) -> None:
+    def put_back(self, root: nn.Module, graph: fx.Graph, essential: fx.Graph) -> None:
         """Give the pruned model what a new graph needs of the members that it has lost.
+
+        A borrowed weight (see ``Pruning``) will do, unless the graph's ``essential`` part uses it.
 
         Raises:
             GuardError: one has been freed, or would silently miss its training.
         """
-        whole, used, move = whole_paths(graph), used_paths([graph]), self._move(root)
-        needed = [
-            (path, table, real)
-            for path, table, real in self.missing(root)
-            if path in used or not whole.isdisjoint(["", *nodes.prefixes([path])])
-        ]
+        uses = {each: (whole_paths(each), used_paths([each])) for each in {graph, essential}}
+
+        def is_needed(path: str) -> bool:
+            above, _, name = path.rpartition(".")
+            is_borrowed = name in getattr(root.get_submodule(above), nn_internals.BUFFERS)
+            whole, used = uses[essential if is_borrowed else graph]
+            return path in used or not whole.isdisjoint(["", *nodes.prefixes([path])])
+
+        needed, move = [each for each in self.missing(root) if is_needed(each[0])], self._move(root)
         held = set(map(id, root.parameters()))
         trainable = [path for path, _, real in needed if require_usable(path, real, held)]
         for path, table, real in needed:
@@ -198,6 +203,7 @@ class Remainder:
             holder.train(owner.training)
             for target in move.values():
                 holder.to(target)
+            getattr(owner, nn_internals.BUFFERS).pop(name, None)  # it was borrowed
             _insert(getattr(owner, table), getattr(holder, table), self._tables[above][table])
         if trainable:
             warnings.warn(

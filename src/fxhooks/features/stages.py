@@ -144,6 +144,7 @@ class _Division:
 
         ends = {site: copies[_node_to_cut_at(site, whole, source.model)] for site in sites}
         exposed = attention_parts.expose(ends, source.model)
+        nodes.shield_from_node_hooks(graph)
         cuts = {_after_hooks(node): site.name for site, node in exposed.items()}
         if len(cuts) < len(sites):
             raise ValueError("Two of the names at which to split stand for one value.")

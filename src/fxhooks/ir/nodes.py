@@ -24,7 +24,7 @@ from torch import fx
 from fxhooks import shims
 from fxhooks.errors import HookError
 from fxhooks.ir import guards, modes
-from fxhooks.objects import stand_ins, structures
+from fxhooks.objects import safe_copies, stand_ins, structures
 from fxhooks.objects.nesting import Args, Kwargs
 from fxhooks.objects.selection import join
 
@@ -235,6 +235,13 @@ def leads_to_root(node: fx.Node) -> bool:
 def root_value(gm: fx.GraphModule) -> Any:
     """The root that ``gm``'s graph gets as a value. After a pass, that is the pass's input."""
     return getattr(getattr(gm, ROOT_METHOD), "__self__", gm)
+
+
+def shield_from_node_hooks(graph: fx.Graph) -> None:
+    """If node hooks are nodes of a graph, always copy each feature that they might write to."""
+    if any(isinstance(node.target, NodeHook) for node in graph.nodes):
+        for node in graph.find_nodes(op="call_function", target=safe_copies.kept_from_hooks):
+            retarget(node, safe_copies.kept_safe, node.args[:1])
 
 
 def copy_graph(graph: fx.Graph) -> fx.Graph:

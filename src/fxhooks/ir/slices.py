@@ -18,16 +18,19 @@ CALLABLES = (structures.closure, structures.partial, structures.bind)
 _WRAPPERS = (*CALLABLES, structures.build, list, getattr)
 
 
-def needed_nodes(order: list[fx.Node], wanted: set[fx.Node], memory: Memory) -> set[fx.Node]:
+def needed_nodes(
+    order: list[fx.Node], wanted: set[fx.Node], memory: Memory, with_checks: bool = True
+) -> set[fx.Node]:
     """The wanted nodes, with all that they read, all that writes to that, and their shims.
 
     This is a backward liveness pass over the groups of ``memory``. ``order`` is a prefix of the
-    graph, and no node after it is looked at.
+    graph, and no node after it is looked at. ``with_checks`` adds guards and their like.
     """
     tree = CallTree(order[0].graph)
     live, read = set(wanted), set(memory.lasting)
     for node in reversed(order):
-        if node in live or effects.must_run(node) or not read.isdisjoint(memory.written_by(node)):
+        must_run = with_checks and effects.must_run(node)
+        if node in live or must_run or not read.isdisjoint(memory.written_by(node)):
             span = tree.innermost(node)
             live.update([node, *node.all_input_nodes, *([span.start] if span else [])])
             read.update(map(memory.group, [node, *node.all_input_nodes]))

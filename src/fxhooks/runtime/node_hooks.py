@@ -14,7 +14,6 @@ from fxhooks.errors import UnknownNameError
 from fxhooks.ir import nodes
 from fxhooks.ir.unseen import module_at
 from fxhooks.lock import held
-from fxhooks.objects.safe_copies import kept_from_hooks, kept_safe
 from fxhooks.objects.selection import glob
 from fxhooks.runtime.compiled import CompiledGraph
 from fxhooks.runtime.firing import Firing
@@ -73,14 +72,13 @@ class NodeHooks:
 
     def insert_into(self, graph: fx.Graph, gm: nn.Module) -> None:
         """Put the hooks, as nodes, into a graph that leaves the traced module."""
-        for node in graph.find_nodes(op="call_function", target=kept_from_hooks) if self else ():
-            nodes.retarget(node, kept_safe, node.args[:1])  # a node hook may write to the feature
         placement = Placement(graph)
         placement.add(self.all, gm)
         for hook in placement.elsewhere:
             if not hook.optional:
                 refuse_outside(hook.site.name)
         placement.show()
+        nodes.shield_from_node_hooks(graph)
 
     def is_checkpointed_by_hooks(self, model: nn.Module) -> bool:
         """Whether a module's own code will be recomputed, though a graph shows no checkpoint."""
