@@ -222,6 +222,21 @@ def test_a_list_that_a_helper_is_done_with_is_not_checked():
     assert not fxhooks.symbolic_trace(model).graph.find_nodes(op="call_function", target=len)
 
 
+@pytest.mark.parametrize("cls", [dict, types.SimpleNamespace])
+def test_an_argument_of_the_root(cls):
+    def table(state):
+        return state if cls is dict else state.__dict__
+
+    def forward(self, x, state):
+        return self.step(x) + (lambda given: given["h"] if cls is dict else given.h)(state)
+
+    model, x = module(forward, step=nn.Tanh()), data()
+    traced = fxhooks.symbolic_trace(model, example_args=(x, cls(h=x)))
+    state = cls(h=x)
+    model.step.register_forward_hook(lambda _, args, y: table(state).update(h=y * 3))
+    assert_equal(traced(x, state), x.tanh() + x.tanh() * 3)
+
+
 HEAP = []
 
 

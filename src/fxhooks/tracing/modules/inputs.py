@@ -203,6 +203,8 @@ class Inputs(RecorderClient):
         pattern = patterns.Parts(cls, *described)
         if not isinstance(value, tuple):
             self.operands.set_binding(result, node)
+            if not str(node.target).startswith("*"):
+                self.containers.expose(result)  # a hook may have it from the caller
             self._containers[id(value)] = result, node, pattern
         return result, pattern
 

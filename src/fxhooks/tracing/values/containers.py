@@ -84,6 +84,10 @@ class Containers(SessionClient):
         in_place = has_same_keys and not isinstance(container, list)
         (structures.amend if in_place else structures.refill)(container, *parts)
         self.operands.set_binding(container, node)
+        self.expose(container)
+
+    def expose(self, container: object) -> None:
+        """Note that a hook or a leaf may hold this container from now on."""
         self.journal.set_default(self._exposed, id(container), container)
 
     def mutable_in(self, values: Iterable[object], nested: bool = True) -> Iterator[object]:
