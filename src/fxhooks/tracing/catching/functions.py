@@ -225,7 +225,7 @@ def _without_effects(function: AnyFunction, args: Args, kwargs: Kwargs) -> objec
     def watch(frame: types.FrameType, event: str, callee: Any) -> None:
         if event == "c_call" and purity.is_irreversible(callee, frame):
             raise CannotTry
-        if event == "call" and frames.is_the_models(frame) and _names_something_foreign(frame):
+        if event == "call" and frames.is_the_models(frame) and _names_something_unwatchable(frame):
             raise CannotTry
 
     sys.setprofile(watch)
@@ -235,13 +235,13 @@ def _without_effects(function: AnyFunction, args: Args, kwargs: Kwargs) -> objec
         sys.setprofile(None)
 
 
-def _names_something_foreign(frame: types.FrameType) -> bool:
-    """Whether a function finds a foreign value in a variable, or in an attribute that it names."""
+def _names_something_unwatchable(frame: types.FrameType) -> bool:
+    """Whether a function's variables, or the attributes that it names, hold such a value."""
     code, outer = frame.f_code, frame.f_builtins | frame.f_globals
     named = [*frame.f_locals.items(), *((k, outer[k]) for k in code.co_names if k in outer)]
     seen = set()
     for name, value in named:  # the list grows by the attributes of each value
-        if purity.is_foreign_to(code, name, value):
+        if purity.is_unwatchable_to(code, name, value):
             return True
         if id(value) not in seen:
             seen.add(id(value))

@@ -65,7 +65,7 @@ class Surroundings(SessionClient):
             self._patch_global(frame, name, value)
             if origin > Origin.TORCH and value is builtin:  # a global may hide it later
                 reach.assume(namespace, name, AbsentOr(value))
-                reach.note_if_foreign(name, value, code)
+                reach.note_if_unwatchable(name, value, code)
             elif origin > Origin.TORCH:
                 self.variables.add(reach, namespace, name, origin, code)
         for name in scan.imports:  # no view can come between, so the module itself is patched
@@ -112,7 +112,7 @@ class Surroundings(SessionClient):
             if (substitute := self.functions.substitute(value)) is not value:
                 self.session.patcher.set_name(namespace, name, substitute)
             elif callable(value) and frames.is_the_models(frame):
-                reach.note_if_foreign(name, value, code)
+                reach.note_if_unwatchable(name, value, code)
             if origin > Origin.TORCH:
                 self.variables.add(reach, namespace, name, origin, code)
                 if name in bytecode.scan(code).stored:

@@ -53,10 +53,10 @@ class Reach:
         """Add a fact about code or a library, which no call is expected to change."""
         self.facts.append(GlobalFact(namespace, name, pattern, True))
 
-    def note_if_foreign(self, name: str, value: object, code: CodeType | None) -> bool:
-        if is_foreign := purity.is_foreign_to(code, name, value):
+    def note_if_unwatchable(self, name: str, value: object, code: CodeType | None) -> bool:
+        if is_unwatchable := purity.is_unwatchable_to(code, name, value):
             self.not_understood[name] = value
-        return is_foreign
+        return is_unwatchable
 
 
 class Variables(SessionClient):
@@ -123,7 +123,7 @@ class Variables(SessionClient):
             reach.facts.append(GlobalFact(namespace, name, patterns.Equal(value), is_steady))
             if origin > Origin.TORCH and type(value) not in structures.LITERALS:
                 self.describe(reach, name, value, origin)
-        elif callable(value) and reach.note_if_foreign(label, value, code):
+        elif callable(value) and reach.note_if_unwatchable(label, value, code):
             reach.assume(namespace, name, Identical(value))
             self.watcher.note_source(value, source)
         elif isinstance(value, structures.CODE) or (callable(value) and origin <= Origin.TORCH):
@@ -200,7 +200,7 @@ class Variables(SessionClient):
 
         ``key`` leads to the part. It is empty for the variable itself, which ``add`` has judged.
         """
-        if key and purity.is_foreign(part):
+        if key and purity.is_unwatchable(part):
             return [key, *purity.REFLECTION]
         if key and is_too_deep and structures.contents(part):
             return [key]
@@ -278,7 +278,7 @@ class Variables(SessionClient):
         named = {k: vars(cls)[k] for cls in classes for k in vars(cls).keys() & {*code.co_names}}
         self.watcher.note_unshared(named)
         reach.hidden |= {
-            k: type(v) for k, v in named.items() if callable(v) and purity.is_foreign(v)
+            k: type(v) for k, v in named.items() if callable(v) and purity.is_unwatchable(v)
         }
         is_class_method = classes and isinstance(frame.f_locals[code.co_varnames[0]], type)
         if is_class_method or (classes and "__class__" in code.co_names):

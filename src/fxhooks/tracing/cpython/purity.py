@@ -7,7 +7,7 @@ write a file, send a message or launch a kernel, and so never runs during a trac
 CPython does not report every such call. It leaves out constructors, slots (``mapped[0] = 1``),
 Cython's and ctypes' functions, a pybind method that is given ``**kwargs``, and all that C calls by
 itself, as in ``map(file.write, lines)``. So the tracer also looks at the values that the model's
-code gets hold of. One that could do something irreversible in any of these ways is *foreign*.
+code gets hold of. One that could do something irreversible in any of these ways is *unwatchable*.
 """
 
 import collections
@@ -134,26 +134,26 @@ def _opened(value: Any) -> dict[object, object] | None:
     return {k: v for k, v in (items | attributes).items() if type(v) not in structures.LITERALS}
 
 
-def is_foreign(value: object) -> bool:
+def is_unwatchable(value: object) -> bool:
     """Whether to use a value may do something irreversible, with no call that CPython reports.
 
     That holds for an irreversible function, for a class in C that has such methods, for its
     instances, and for whatever has one of these among its parts. ``print`` by itself is left out,
     since the model's code gets a substitute for it.
     """
-    return value is not print and any(map(_is_foreign_itself, parts_of(value)))
+    return value is not print and any(map(_is_unwatchable_itself, parts_of(value)))
 
 
-def is_foreign_to(code: types.CodeType | None, name: str, value: object) -> bool:
+def is_unwatchable_to(code: types.CodeType | None, name: str, value: object) -> bool:
     """The same for a variable, but false if CPython reports each use that ``code`` makes of it."""
     if code is not None and name in code.co_names and isinstance(value, structures.CODE):
         scan = bytecode.scan(code)
         if not (name in scan.used_as_values or (isinstance(value, type) and name in scan.called)):
             return False
-    return is_foreign(value)
+    return is_unwatchable(value)
 
 
-def _is_foreign_itself(value: object) -> bool:
+def _is_unwatchable_itself(value: object) -> bool:
     if isinstance(value, types.BuiltinFunctionType):
         return classify(value) is CallIntoC.IRREVERSIBLE
     cls = value if isinstance(value, type) else type(value)
@@ -186,7 +186,7 @@ def _acts_outside(cls: type) -> bool:
 
 
 def unreported_write(frame: types.FrameType) -> str | None:
-    """The line, if any, at which a starting function may write through what is not foreign.
+    """The line, if any, at which a starting function may write through what is watchable.
 
     Arrays, the standard streams and TorchScript's objects are not, since their other uses are fine.
     So their writers are known by name. ``write`` is a common name, and only counts while a running

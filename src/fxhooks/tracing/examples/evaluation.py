@@ -15,7 +15,7 @@ from fxhooks.compat import compilers, dispatcher, function_modes, fx_internals
 from fxhooks.compat.tracing import without_function_modes
 from fxhooks.objects import nesting, structures
 from fxhooks.tracing.cpython.profile import EVALUATING, PAUSED, TRACING
-from fxhooks.tracing.cpython.purity import is_foreign
+from fxhooks.tracing.cpython.purity import is_unwatchable
 from fxhooks.tracing.examples import memory
 from fxhooks.tracing.examples.log import sketch
 from fxhooks.tracing.examples.sandbox import CannotTry, Findings, address_of
@@ -136,7 +136,11 @@ class Evaluator(SessionClient):
 
     def _run_seen(self, op: str, target: Any, args: Args, kwargs: Kwargs) -> object:
         """Run one of PyTorch's operations, and see which of its inputs it changes or returns."""
-        if args and not isinstance(args[0], (torch.Tensor, tuple, list)) and is_foreign(args[0]):
+        if (
+            args
+            and not isinstance(args[0], (torch.Tensor, tuple, list))
+            and is_unwatchable(args[0])
+        ):
             raise CannotTry  # as for `mapped[0] = 1`
         tensors = {i: each for i, each in enumerate(args) if isinstance(each, torch.Tensor)}
         with without_function_modes():  # a subclass may do anything when it is asked
@@ -158,7 +162,7 @@ class Evaluator(SessionClient):
     def _run_unseen(self, op: str, target: Any, args: Args, kwargs: Kwargs) -> object:
         """Run a leaf or a whole function, with the profile function on, and undo its writes."""
         session, sandbox, context = self.session, self.watcher.sandbox, contextvars.copy_context()
-        if is_foreign((target, args, kwargs)):
+        if is_unwatchable((target, args, kwargs)):
             raise CannotTry
         for variable, held in self.context_variables().items():
             context.run(variable.set, held)

@@ -21,9 +21,9 @@ class Diverged(BaseException):
 
 
 class Log:
-    """Each answer that real values gave, in order, with the id of the next node at that time.
+    """Each answer that real values gave, in order, with the next node's serial at that time.
 
-    A replay must ask the same questions at the same ids, or it raises ``Diverged``. It stops
+    A replay must ask the same questions at the same serials, or it raises ``Diverged``. It stops
     replaying at the last branch, and logs all answers again, for a continuation of its own.
     """
 

@@ -139,8 +139,8 @@ def _is_opaque(value: object) -> bool:
 
 
 def cannot_be_shared(value: object) -> bool:
-    """Whether a run on examples must not get a value: it is foreign, or has an iterator in it."""
-    return any(map(is_an_iterator, purity.parts_of(value))) or purity.is_foreign(value)
+    """Whether a run on examples must not get a value: it is unwatchable, or holds an iterator."""
+    return any(map(is_an_iterator, purity.parts_of(value))) or purity.is_unwatchable(value)
 
 
 def is_an_iterator(value: object) -> bool:
@@ -251,7 +251,7 @@ class Watcher:
         return self._reachable.get(id(value), ([], []))[0]
 
     def is_understood(self, value: object) -> bool:
-        return not (purity.is_foreign(value) or any(map(_is_opaque, purity.parts_of(value))))
+        return not (purity.is_unwatchable(value) or any(map(_is_opaque, purity.parts_of(value))))
 
     def _is_plain(self, value: object) -> bool:
         if not isinstance(value, nn.Module):

@@ -12,18 +12,22 @@ A trace retries in four ways. Take this model::
 1. **Another attempt at a child.** The branch raises ``Untraceable``, whose suspects are the
    functions that were running: here ``positive``. ``Attempts.attempt`` rolls the journal back to
    the start of the block's call, has ``positive`` kept whole as one node, and runs
-   ``Block.forward`` again. Each attempt blames one more function, from the inside out. Where a
+   ``Block.forward`` again. Each attempt blames one more function, from the inside out, unless
+   the cause is ``FAILS_ON_EXAMPLES`` or ``SETTING``, which no whole function cures. Where a
    symbolic ``int(size)`` may have confused the code, one attempt first makes those constants.
 2. **A leaf.** Had the branch been in ``Block.forward`` itself, there would be no function to blame.
    ``attempt`` returns the failure, and ``Calls`` records one node that calls the block.
 3. **Another pass.** The root cannot be a leaf, and is not rolled back. If ``Block`` is the root,
    ``_learn`` writes "keep ``positive`` whole" into the ``Plan``, and ``HookTracer.trace_with``
-   starts again with an empty graph. It does so until a pass adds nothing to the plan. Even a pass
-   that succeeds may add to it, as when an attribute was read as a constant and written later.
+   starts again with an empty graph. It does so until a pass adds nothing to the plan, at most
+   ``_MAX_PASSES`` times. If only real values can help, it raises ``NeedsExamples``, and the first
+   call traces again. Even a pass that succeeds may add to the plan, as when an attribute was read
+   as a constant and written later.
    If a pass adds nothing and fails on the examples, it is repeated with autograd, and then, in a
    continuation or for a model with hooks or wrappers, with failed operations' results unknown.
-4. **A continuation.** A branch in the root's own ``forward`` becomes a guard. When a call misses
-   it, ``Recipe.trace_on`` replays the trace up to the guard, and traces on with the call's values.
+4. **A continuation.** A branch on a size becomes a guard, as does one on data in the root's own
+   ``forward``. When a call misses a guard, ``Recipe.trace_on`` replays the trace up to that guard,
+   and traces on with the call's values.
    The modules that are open at the guard have begun to run for real, so they cannot become leaves
    either, and their failures lead to another pass, as in 3.
 
@@ -149,7 +153,7 @@ class Attempts(RecorderClient):
     """Runs the code of each module's call, and decides what follows if that cannot be recorded.
 
     When ``attempt`` returns a failure, the graph, the assumptions and the containers that the call
-    was given are as they were before it. Only the ids of its nodes are used up.
+    was given are as they were before it. Only the serials of its nodes are used up.
 
     Inside a real call, an error that the model raises in eager too is no failure. It is the call's
     result, and ends the graph with a node that raises it.

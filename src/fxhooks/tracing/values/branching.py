@@ -86,7 +86,7 @@ class Branching(SessionClient):
     """Tells a replay when it has reached the guard that missed, and switches it to real values.
 
     Up to that point the log answers every question, and nothing is computed. A continuation can
-    itself miss a guard, so there may be several branches, in the order of their node ids. The
+    itself miss a guard, so there may be several branches, in the order of their serials. The
     last is the one that has just missed; the earlier ones are replayed from the log as well.
 
     Attributes:

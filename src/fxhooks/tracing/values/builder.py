@@ -1,29 +1,30 @@
 """The graph under construction: adding nodes, and tidying up at the end.
 
-Each node gets an id, its *serial*, in ``meta[nodes.SERIAL]``: the number of nodes that the pass had
-made before it. An id is never used again, even if its node is rolled back or dropped. Take::
+Each node gets a *serial*, in ``meta[nodes.SERIAL]``: the number of nodes that the pass had made
+before it. A serial is never used again, even if its node is rolled back or dropped. Take::
 
     y = x.sin()
     return y.cos() if x.shape[0] > 1 else -y
 
-    id   first graph          continuation, traced when a batch of one misses the guard
+    #    first graph          continuation, traced when a batch of one misses the guard
     0    x                    x
     1    sin                  sin             These are replayed, and are not run again. The
     2    x.shape              x.shape         stopped graph hands over {0: x, 1: y, ...}: the values
-    3    shape[0]             shape[0]        that the model's code still held, by id.
+    3    shape[0]             shape[0]        that the model's code still held.
     4    shape[0] > 1         shape[0] > 1
-    5    guard                not             The decision began when 5 was the next id, so that is
-    6    cos                  guard           the guard's ``meta[nodes.BRANCH]``. From there on, an
-    7    output               neg             id means different nodes in the two graphs.
+    5    guard                not             The decision began when 5 came next, so that is
+    6    cos                  guard           the guard's ``meta[nodes.BRANCH]``. From there on, a
+    7    output               neg             serial means different nodes in the two graphs.
 
 The model's code held ``x`` and ``y`` at the guard, so both have ``meta[nodes.HELD]``. The first
 graph has no use for ``x`` after node 2, but keeps it, since a continuation might.
 
-A replay runs the same code with the same answers, failed attempts included, so the ids before a
+A replay runs the same code with the same answers, failed attempts included, so the serials before a
 branch agree. A node's position or name would not: each graph drops other unused nodes at its end.
 To find one operation in graphs that share no prefix, as hooks must, there is ``nodes.Place``.
 
-A node that is added to a finished graph has no serial. ``ir/node_ids.py`` says how it gets an id.
+Values are handed over by *node id*, a tuple made from the serial. A node that is added to a
+finished graph has no serial, unless it replaces another. ``ir/node_ids.py`` says how it gets an id.
 """
 
 import operator

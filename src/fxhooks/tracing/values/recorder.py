@@ -68,9 +68,12 @@ class Recorder(SessionClient):
        The result of a leaf or of unseen code starts as ``from_data``, whatever its inputs are.
     2. If all inputs have example values, ``_run_on_examples`` runs the operation on them, and
        notes the value and what the sandbox saw, such as a shape that follows data.
-    3. ``inference.tell_sizes_from_data`` clears ``from_data`` for a size or a dtype.
+    3. ``inference.tell_sizes_from_data`` clears ``from_data`` for a size, and for a number from a
+       leaf that read no data. A rank or a dtype loses ``volatile`` too. A stride gains it, as does
+       a tensor sized by data. An in-place operation passes ``from_data`` to its first argument.
     4. ``present`` gives the model a proxy, or the value itself behind a guard if that is ``None``
-       or a string. A result of unseen code gets a guard that it is not ``None``.
+       or a string. A known result of unseen code gets a guard that it is not ``None``. A discarded
+       result of unseen code, or ``None`` from a plain operation, gets no proxy and no guard.
 
     The flag ``visible`` decides whether the node gets one of the feature extractor's names.
     ``from_data`` and ``volatile`` matter later, when Python needs a value and ``Decisions`` must
