@@ -38,6 +38,16 @@ class Net(nn.Module):
         return self.head(self.blocks(self.stem(x)))
 
 
+class Frozen(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def forward(self, x):
+        with torch.no_grad(), torch.autocast("cpu"):
+            return self.fc(x)
+
+
 def module(forward, **members):
     """A module of a new class, whose ``forward`` is the given function."""
     result = type("Custom", (nn.Module,), {"forward": forward})()

@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from support import Net, assert_equal, assert_same, data, record, twins
+from support import Frozen, Net, assert_equal, assert_same, data, record, twins
 from torch import fx, nn
 from torch.fx.experimental.optimization import fuse
 from torch.fx.passes.shape_prop import ShapeProp
@@ -142,16 +142,6 @@ def test_a_dissolved_block_takes_hooks_and_refuses_to_be_called():
     assert seen == [model.blocks] and result.blocks is not model.blocks
     with pytest.raises(fxhooks.HookError, match="cannot be called"):
         result.blocks(data())
-
-
-class Frozen(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc = nn.Linear(4, 4)
-
-    def forward(self, x):
-        with torch.no_grad(), torch.autocast("cpu"):
-            return self.fc(x)
 
 
 RUNNERS = {

@@ -7,7 +7,7 @@ import pickle
 
 import pytest
 import torch
-from support import Block, Net, assert_equal, assert_same, data, module, nested
+from support import Block, Frozen, Net, assert_equal, assert_same, data, module, nested
 from torch import fx, nn
 from torch.nn import functional
 
@@ -35,16 +35,6 @@ STOCK_CODE = {
     "retrace twice": lambda gm: fx.symbolic_trace(fx.symbolic_trace(gm)),
     "retrace, load": lambda gm: loaded(fx.symbolic_trace(gm)),
 }
-
-
-class Frozen(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc = nn.Linear(4, 4)
-
-    def forward(self, x):
-        with torch.no_grad(), torch.autocast("cpu"):
-            return self.fc(x)
 
 
 @pytest.mark.parametrize("derive", STOCK_CODE.values(), ids=STOCK_CODE)

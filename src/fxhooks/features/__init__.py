@@ -1,1 +1,1 @@
-"""Node names and the feature extractor."""
+"""Parts of a model as modules of their own: the feature extractor, and ``split``."""
