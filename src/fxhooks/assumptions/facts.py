@@ -21,7 +21,7 @@ MODEL = "_fxhooks_model"  # the key of the model in a traced module's __dict__
 ORIGINAL = "_fxhooks_original"  # on the tracer's substitute for a function or a Python module
 GENERATED = "<fxhooks>"  # the file name of the trampolines that the tracer patches in
 
-# Names of facts about a module itself, and not about one of its attributes
+# Names of facts that are not about an attribute. The last two are queries of an `AmbientFact`.
 UNHOOKED = "<hooks>"
 INSTANCE_OF = "<class>"
 CALL = "<call>"
@@ -72,7 +72,7 @@ class CalledAs(Pattern):
 
 @dataclasses.dataclass(frozen=True)
 class Tied(Pattern):
-    """Which of a module's weights are one tensor. Each group lists the places of one."""
+    """Which of a module's weights are tied. A group has each (path, name) of one tensor."""
 
     groups: tuple[tuple[tuple[str, str], ...], ...]
 
@@ -136,7 +136,7 @@ class Fact(NamedTuple):
 
 
 class AttributesOf(NamedTuple):
-    """An object as a namespace, such as a closure's cell."""
+    """Lets a ``GlobalFact`` read the attributes of an object, such as a closure's cell."""
 
     subject: object
     label: str
@@ -146,7 +146,7 @@ class AttributesOf(NamedTuple):
 
 
 class ResultOf(NamedTuple):
-    """A call as a namespace, for a function that only looks something up."""
+    """Lets a ``GlobalFact`` read the result of a function that only looks something up."""
 
     subject: Callable[..., object]
     args: tuple[object, ...]
@@ -166,7 +166,7 @@ class GlobalFact(NamedTuple):
     namespace: Namespace
     name: str
     pattern: Pattern
-    # Code, and what belongs to a library: checked on entry only, and under Dynamo by a guard
+    # True of code and of a library's variables: checked on entry only, and under Dynamo by a guard
     is_steady: bool = False
 
     def holds(self) -> bool:
@@ -238,7 +238,7 @@ class Assumptions:
 
     @property
     def own_variables(self) -> list[GlobalFact]:
-        """The user's own. A hook may change one, so they are checked again at the end of a call."""
+        """The user's variables. A hook may change one, so a call checks them again at its end."""
         return [each for each in self.variables if not each.is_steady]
 
     def keeping(self, wanted: Callable[[Fact], bool]) -> "Assumptions":

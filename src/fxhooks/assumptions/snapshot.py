@@ -18,7 +18,7 @@ from fxhooks.objects import patterns
 from fxhooks.objects.patterns import MISSING
 from fxhooks.objects.structures import contents, slots
 
-# What a module holds that changes no call while it has no hooks
+# The fields of a module's hook bookkeeping that affect no call while it has no hooks
 _IDLE_STATE = frozenset(nn_internals.HOOK_STATE) - set(HOOK_TABLES.values())
 
 
@@ -37,9 +37,9 @@ class Snapshot:
     ``is_current`` is false, the facts may still hold, and need a full check.
 
     Attributes:
-        facts: those that cannot be pinned, and are checked in full at each call. Among them are
+        facts: the facts that cannot be pinned, and are checked at each call. Among them are
             those that would need a reference to a tensor, which a snapshot never holds.
-        variables: the same, of the variables outside the model.
+        variables: the variables outside the model that cannot be pinned.
     """
 
     def __init__(self, root: nn.Module, known: list[Fact], variables: list[GlobalFact]) -> None:
@@ -70,7 +70,7 @@ class Snapshot:
         return all(map(is_, chain(*self._views), self._elements))
 
     def _pin(self, read: Callable[..., object], subject: object, *others: object) -> bool:
-        """Note a read, unless it makes a new object each time, as that of a property may."""
+        """Note a read, and return true. One that makes a new object each time cannot be pinned."""
         is_stable = read(subject, *others) is read(subject, *others)
         if is_stable:
             self._reads[read][id(subject), others] = subject, *others
@@ -80,6 +80,7 @@ class Snapshot:
         self._reads[dict.get][id(table), key] = table, key, MISSING
 
     def _pin_order(self, container: object, *views: Any) -> None:
+        """Pin the length of a container, and the identity and order of what its views yield."""
         self._sized[id(container)] = views[0]
         self._ordered[id(container)] = filter(len, views)  # most hook tables need no iterator
 
@@ -104,6 +105,7 @@ class Snapshot:
         return is_pinned and self._pin_contents(namespace.get(name, MISSING), variable.pattern)
 
     def _pin_fact(self, fact: Fact, owner: nn.Module) -> bool:
+        """Note the reads that a fact depends on, and return whether those suffice to prove it."""
         name, state = fact.name, vars(owner)
         if name == facts.CALL:
             self._pin_key(state, nn_internals.COMPILED_CALL)

@@ -36,7 +36,10 @@ class Cuts:
         self._children: list[object] = []  # what those views held
 
     def scan(self, model: nn.Module) -> bool:
-        """Whether no other module has a hook. This walks the model only after a change."""
+        """Whether only modules in ``paths`` have hooks, the root aside.
+
+        This walks the model only if a hook was registered anywhere, or a child has changed.
+        """
         handles = RemovableHandle.next_id
         if handles != self._handles or self._children != [*chain(*self._families)]:
             modules = dict(model.named_modules(remove_duplicate=False))
@@ -50,7 +53,7 @@ class Cuts:
         return self._handles == handles
 
     def covers(self, model: nn.Module) -> bool:
-        """Asked before each segment, since a hook may have registered another in this call."""
+        """Whether the next segment may run compiled: a hook may have added another in this call."""
         is_unchanged = RemovableHandle.next_id == self._handles
         return (is_unchanged or self.scan(model)) and not has_global_hooks()
 
@@ -61,10 +64,9 @@ class Cuts:
         holders: set[fx.Node] = set()  # values through which such a module can be reached
         for node in order:
             if nodes.starts_call(node):
+                # `scan` skips the root's hooks, so where the root calls itself there is a cut.
                 path = nodes.entered_path(node)
-                if (
-                    path in self.paths or not path
-                ):  # no scan looks at the root, which may call itself
+                if path in self.paths or not path:
                     yield node
             elif node.op == "get_attr":
                 path = str(node.target).removesuffix(nodes.ROOT_METHOD).rstrip(".")

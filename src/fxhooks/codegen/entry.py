@@ -59,7 +59,7 @@ class EntryCheck:
         for ambient in self.assumptions.ambient:
             if not ambient.holds():
                 return ambient.__str__()  # PyTorch 2.9's Dynamo has no str() of a named tuple
-        if (broken := self.state.first_broken(gm)) is not None:  # nor the truth of such a text
+        if (broken := self.state.first_broken(gm)) is not None:  # nor bool() of such a string
             return broken
         is_dynamo = is_dynamo_compiling()
         return self._ask_for_dynamo() if is_dynamo else self.steady.first_broken(_NO_MODEL)
@@ -79,7 +79,10 @@ class EntryCheck:
 
 
 def _check_and_guard(steady: "weakref.ref[FactCheck]") -> str | None:
-    """Dynamo cannot follow these reads, so it keeps the answer, behind a guard that asks again."""
+    """Check the steady variables for Dynamo, which cannot trace those reads.
+
+    Dynamo takes the answer as a constant, so this adds a guard that recompiles if it changes.
+    """
 
     def ask() -> str | None:
         return check.first_broken(_NO_MODEL) if (check := steady()) else "its graph still exists"

@@ -34,7 +34,7 @@ class Point:
 
     Attributes:
         branch: the node id from which another graph may differ.
-        message: for a guard, that of its error.
+        message: for a guard, the message of its error; ``None`` for a shim.
     """
 
     def __init__(
@@ -65,12 +65,12 @@ class Stop:
     opened: list[Any]
 
     def error(self) -> FxHooksError:
-        """For the user, if no other graph can take over."""
+        """The error to raise if no continuation can take over."""
         message = self.point.message
         return self.opened[0].refusal() if message is None else GuardError(message)
 
     def assumption(self) -> str:
-        """What the graph has assumed in vain, in words."""
+        """The assumption that has failed here, in words."""
         if self.point.message is None:
             return f"this does not happen: {self.opened[0].change}"
         return f"this guard holds: {self.point.message.partition('. Trace ')[0]}"
@@ -80,14 +80,14 @@ class Stop:
         return {key: value for key, value in self.values.items() if key < self.point.branch}
 
     def outcome(self) -> object:
-        """What the hooks have made of the values at a shim. At a guard, nothing."""
+        """At a shim, the arguments or the output as the hooks left them. At a guard, ``None``."""
         if self.point.message is not None or self.point.is_leave:
             return self.values.get(self.point.id)
         return self.opened[0].args, self.opened[0].kwargs
 
 
 def unwind(error: BaseException, *opened: Opened) -> None:
-    """End calls and regions in this order. As with nested ``with``, one that raises spares none."""
+    """End calls and regions in this order. As with nested ``with``, all end even if one raises."""
     for index, each in enumerate(opened):
         try:
             if each is not None:
@@ -98,7 +98,9 @@ def unwind(error: BaseException, *opened: Opened) -> None:
 
 
 def fail(error: BaseException, origins: Mapping[int, Origin | None], *opened: Opened) -> None:
-    """Called by the handler in generated code, so the traceback starts at the line that raised.
+    """End open calls and regions, note the node that raised, and run the model's handlers.
+
+    The ``except`` clause of generated code calls this, so the traceback starts at the failed line.
 
     Args:
         origins: what each line of that code runs, by the line's number.

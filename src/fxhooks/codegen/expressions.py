@@ -56,6 +56,7 @@ class Expressions:
                 self.variables[node] = self.fresh(node.name)
 
     def fresh(self, hint: str) -> str:
+        """Reserve a name like ``hint`` that no variable or global has yet."""
         name = hint = hint if is_name(hint) else "_" + re.sub(r"[^0-9A-Za-z]", "_", hint)
         while name in self._taken:
             self._counts[hint] = self._counts.get(hint, 0) + 1
@@ -73,6 +74,7 @@ class Expressions:
         return self._global_names[id(value)]
 
     def value(self, value: Any) -> str:
+        """An expression for a node's argument: a variable, a literal, a container or a global."""
         cls = type(value)
         if cls is fx.Node:
             return self.variables[value]
@@ -95,7 +97,7 @@ class Expressions:
         return self.reference(value)
 
     def parameters(self, keyword_only: Container[str]) -> str:
-        """Those of a ``forward`` that takes the graph's inputs."""
+        """The parameter list of a ``forward`` that takes the graph's inputs."""
         written = ["self"]
         for node in self.inputs:
             if node.target in keyword_only and not any(each[0] == "*" for each in written):

@@ -101,7 +101,7 @@ def load_plain(
     cls: type[fx.GraphModule] = fx.GraphModule,
     codegen: fx.CodeGen | None = None,
 ) -> fx.GraphModule:
-    """Undo ``reduce_plain``. Without a ``codegen``, the graph gets that of traced graphs."""
+    """Undo ``reduce_plain``. Without a ``codegen``, the graph gets a ``HookCodeGen``."""
     gm = encoding.new_module(version, cls)
     fx.GraphModule.__init__(gm, nn.Module(), fx.Graph(), name)
     vars(gm).update(state)

@@ -37,7 +37,7 @@ def last_uses(order: list[fx.Node]) -> dict[fx.Node, int]:
             ends = [positions[end] for call in calls for end in call.users if nodes.ends_call(end)]
             last[node] = max(position, *ends) if ends and len(ends) >= len(calls) else len(order)
         elif decisions:
-            # Another graph computes the condition again, so what that uses counts as held.
+            # A continuation computes the guard's condition again, so its inputs count as held.
             used_by, *_ = node_ids.id_of(order[position]) or node_ids.NO_ID
             count = bisect.bisect_right(branches, max(node.meta.get(nodes.HELD, -1), used_by))
             if count:

@@ -37,7 +37,7 @@ from fxhooks.objects.nesting import leaves
 from fxhooks.objects.selection import join
 from fxhooks.objects.structures import LITERALS
 
-# Marks the copy that `_shield_leaf` has made of a leaf. True if quantization must leave it alone.
+# Set on the copy that `_shield_leaf` makes of a leaf. True if quantization must leave it alone.
 _SHIELDED = "_fxhooks_shielded"
 
 
@@ -220,7 +220,7 @@ class FurnishingCodeGen(stock.ExtensibleCodeGen):
 
 
 def _refuse_unwritable(node: fx.Node) -> None:
-    """Stock FX pastes names into its code, where they might mean something else."""
+    """Raise on a name that stock FX would paste into its code as invalid or different Python."""
     attributes = str(node.target).split(".") if node.op.endswith(("attr", "module")) else []
     if node.op == "call_method" or (node.target is getattr and isinstance(node.args[1], str)):
         attributes = [str(node.target if node.op == "call_method" else node.args[1])]
@@ -237,7 +237,10 @@ def _refuse_unwritable(node: fx.Node) -> None:
 
 
 def _shield_leaf(gm: nn.Module, path: str, in_floats: bool) -> None:
-    """Give ``gm`` a copy of a leaf, in which a pass can replace layers and spare the model."""
+    """Give ``gm`` a copy of a leaf, so that a pass which replaces layers in it spares the model.
+
+    With ``in_floats``, the copy is also one that FX quantization leaves alone.
+    """
     above, _, name = path.rpartition(".")
     owner, leaf = patterns.find_module(gm, above), patterns.find_module(gm, path)
     is_made_by_fx = owner is gm or type(owner) in (nn.Module, stand_ins.StandIn)
@@ -368,7 +371,7 @@ def unwind_interpreter_on_error() -> None:
 
 
 def _run_node(interpreter: fx.Interpreter, node: fx.Node) -> object:
-    """Stands in for the interpreter's own method until the run is over."""
+    """Replaces ``interpreter.run_node`` for one run, and unwinds open calls if a node raises."""
     try:
         result = type(interpreter).run_node(interpreter, node)
     except BaseException as error:

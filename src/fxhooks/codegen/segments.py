@@ -58,7 +58,10 @@ class SegmentWriter(Writer):
         handlers: Handlers = ()
 
         def kind(position: int) -> Handlers | None:
-            """``None`` for a cut. An error in a segment names no node, so all share handlers."""
+            """The key that groups nodes into segments: their handlers, or ``None`` for a cut.
+
+            An error in a segment cannot be blamed on one node, so its nodes must share handlers.
+            """
             nonlocal handlers
             if _computes(node := self.order[position]):
                 handlers = node.meta.get(nodes.HANDLERS, ())

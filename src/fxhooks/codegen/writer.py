@@ -59,10 +59,10 @@ _READABLE_NODES = 200  # up to this size, code has a variable for each node
 
 
 class Resumption(NamedTuple):
-    """Where a graph takes over from one that has stopped, and what it is given."""
+    """Where a continuation takes over from a graph that has stopped, and with which values."""
 
     start: int  # the position of its first node
-    given: Collection[node_ids.NodeId]
+    given: Collection[node_ids.NodeId]  # the nodes whose values are carried over
     point: node_ids.NodeId  # the guard or shim at which the other graph has stopped
 
 
@@ -112,7 +112,7 @@ class Writer:
                 for path in {"", *nodes.prefixes([fact.path])}:
                     self.settings[path].append(fact)
 
-    # The frame round the nodes
+    # The function's head, and its error handler
 
     def forward(self) -> Source:
         """The method of a plain GraphModule."""
@@ -184,6 +184,7 @@ class Writer:
         return [(line, node) for line in (*statements, *clear(dead))]
 
     def _miss(self, condition: str, position: int) -> str:
+        """The line that stops the graph if ``condition`` is true, noting what is live there."""
         slots = list(reversed(self.open.values()))
         point = exits.Point(self.order[position], position, slots, self.live | self.open)
         self.points[position] = point
@@ -242,7 +243,10 @@ class Writer:
         return lines
 
     def _is_inherited(self, node: fx.Node) -> bool:
-        """Whether this takes an argument out of a call whose slot may hold ``None``."""
+        """Whether ``node`` reads an argument of a call that an earlier graph has left open.
+
+        That call's slot holds ``None`` if the module had no hooks.
+        """
         return bool(self.inherited) and nodes.is_argument(node) and node.args[0] in self.inherited
 
     # One node
@@ -403,13 +407,14 @@ def is_plain_call(enter: fx.Node) -> bool:
 
 
 def _is_plain_parameter(module: nn.Module, name: str) -> bool:
-    """Whether reading it only leads, by way of a failed lookup, to the table of parameters."""
+    """Whether code may read ``name`` from the table of parameters, skipping ``__getattr__``."""
     cls = type(module)
     is_usual = cls.__getattr__ is nn.Module.__getattr__ and not hasattr(cls, name)
     return is_usual and name in nn_internals.parameter_table(module)
 
 
 def _can_be_repeated(node: fx.Node) -> bool:
+    """Whether a continuation may run this node again, to get a value that was not carried over."""
     if node.op == "placeholder" or nodes.target_in(node, nodes.OPENERS):
         return False
     is_read = node.op == "get_attr" or node.meta.get(nodes.PART) or nodes.is_argument(node)

@@ -68,7 +68,7 @@ def export(
 
 
 def _replace_inference_tensors(model: nn.Module) -> None:
-    """torch.export refuses weights that were made in inference mode, and a copy is a normal one."""
+    """Replace weights made in inference mode, which torch.export refuses, with ordinary copies."""
     copies: dict[int, object] = {}
     for module in model.modules():
         members = (getattr(module, name) for name in nn_internals.MEMBER_TABLES)
@@ -94,7 +94,7 @@ def _refuse_python_hooks(model: nn.Module) -> None:
 
 
 def _refuse_idle_points(points: dict[str, str], called: set[str], where: Selector) -> None:
-    """A glob or a class may take in modules that never run, but not a path, and not only those."""
+    """Raise if ``where`` names by path a module that never runs, or selects only such modules."""
     idle = [path for path, first in points.items() if first not in called]
     if idle := [path for path in idle if not called or path in flatten(where)]:
         raise HookError(
@@ -104,7 +104,7 @@ def _refuse_idle_points(points: dict[str, str], called: set[str], where: Selecto
 
 
 def _differences_in_cpp(program: Program) -> Iterator[str]:
-    """What a C++ program will find otherwise than in Python, each as a sentence with no subject."""
+    """How the program will differ in C++ from Python, each as a sentence with no subject."""
     eager = program.trials[0]
     if eager.dropped_types:
         yield (

@@ -16,11 +16,14 @@ from fxhooks.validation.isolation import SavedState
 FORMAT = 1
 """Raise it with any change that older headers would misread, and keep reading the old formats."""
 
-_BATCH = -1
+_BATCH = -1  # stands for the batch dimension among an input's sizes in the manifest
 
 
 def write(programs: list[Program], points: dict[str, str], path: Path) -> None:
-    """``points`` maps each hook point to the first path of its module."""
+    """Compile the programs into one file, which replaces ``path`` only if each passes its trials.
+
+    ``points`` maps each hook point to the first path of its module.
+    """
     by_name = dict(zip(("model", "batch_of_one"), programs, strict=False))
     files = {
         name: _compile(program, _manifest(program, points, programs[0].batch_of_one))
@@ -34,7 +37,7 @@ def write(programs: list[Program], points: dict[str, str], path: Path) -> None:
 
 
 def _try_out(compiled: Any, program: Program, trial: Trial) -> None:
-    """Raise unless the compiled program does what the model does. Fused kernels round otherwise."""
+    """Raise unless the compiled program is within 1% of the model. Fusion changes the rounding."""
     with SavedState(trial.inputs):
         difference = trial.difference_of(compiled, program.sites, tolerance=1e-2)
     if difference:

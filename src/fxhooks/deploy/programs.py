@@ -79,7 +79,10 @@ class Exporter:
         return [main]
 
     def _export_batch_of_one(self, main: Program) -> list[Program]:
-        """torch.export assumes without a check that a dynamic size is not 1."""
+        """A second program, if ``main`` is wrong on a batch of one. Sets ``main.batch_of_one``.
+
+        torch.export assumes without a check that a dynamic size is not 1.
+        """
         try:
             trial = self._try(main.batch_dims, 1)
         except Exception:

@@ -154,7 +154,7 @@ class _Taps(Aliases):
     def is_shared(self, link: _TapLink) -> bool:
         """Whether eager would read this tensor's memory after the tap, other than by the copy.
 
-        In eager, a tensor is one with all that earlier taps have copied it from or to.
+        In eager, a tensor and the copies that earlier taps have linked it to are the same memory.
         """
         earlier = [
             each for *_, links in self.made[: link.tap + 1] for each in links if each is not link

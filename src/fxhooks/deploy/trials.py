@@ -1,4 +1,4 @@
-"""What hooks see of a model and of its exported program, to hold one against the other."""
+"""Recording what hooks see of a model and of its exported program, to compare the two."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +20,9 @@ from fxhooks.validation.snapshots import ContainerSnapshot, places_in
 
 @dataclass
 class Trial:
-    """The values of two calls in a row; the second shows state that a program would freeze.
+    """The record of two calls in a row on the same inputs, to check a program against.
+
+    The second call shows Python state that changes between calls, which a program would freeze.
 
     Attributes:
         batch: The number of samples in the inputs, or 0 if they have no batch.
@@ -28,8 +30,8 @@ class Trial:
         layouts: For each site that was passed, its path and the places of its tensors.
         changed_inputs: For each input, whether a call changes it in place.
         changed_state: The parameters and buffers that a call changes.
-        frozen: What keeps changing in Python, where a program cannot follow it.
-        dropped_types: Those of the results that are not tensors.
+        frozen: The Python attributes and generators that each call changes, but a program cannot.
+        dropped_types: The names of the types of the results that are not tensors.
     """
 
     inputs: Sequence[Tensor]
@@ -109,7 +111,7 @@ class Trial:
 
 
 def no_run() -> Tensor:
-    """The first input of a program, when C++ is not running it."""
+    """The value of a program's first input, ``run`` (see ``taps.py``), when Python calls it."""
     return torch.zeros(1, dtype=torch.int64, device="cpu")
 
 

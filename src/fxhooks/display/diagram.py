@@ -49,11 +49,11 @@ class Diagram:
     Args:
         depth: A module that is this many calls below those at ``paths`` becomes a single node.
         paths: The modules to show.
-        shapes: Those that one call has given, by name. By default they are the examples'.
+        shapes: The shapes that one call gave, by name. By default those of the example inputs.
 
     Attributes:
         parts: The inputs, the outermost modules and the output.
-        edges: Between nodes at any depth.
+        edges: The (source, target) pairs of parts that a tensor flows between, at any depth.
     """
 
     def __init__(
@@ -114,7 +114,7 @@ class Diagram:
         return list(edges)
 
     def _gives_tensor(self, node: fx.Node, takes_tensor: bool) -> bool:
-        """The tracer has mostly noted that. Else sizes, and arithmetic on them alone, do not."""
+        """Whether a node gives a tensor. Unless the tracer says so, sizes and constants do not."""
         if node.op == "get_attr":  # a weight that is only asked for its size would hang in the air
             is_used = not all(map(effects.reads_size, node.users))
             return is_used and isinstance(nodes.fetch(self._gm, str(node.target)), torch.Tensor)

@@ -40,8 +40,8 @@ class Explanation:
     Attributes:
         leaves: why each module that is not a layer of PyTorch or einops is called whole, by path.
         assumptions: what the entry check of the first graph that serves requires.
-        guards: what that graph checks on its way.
-        functions: why each function that is one node of it is, by name.
+        guards: the conditions that the same graph tests while it runs.
+        functions: why each function that the same graph keeps whole is not traced, by name.
         graphs: the same for each graph of the module.
     """
 

@@ -108,7 +108,7 @@ class CallProfiler:
         self._overhead += time.perf_counter() - entered
 
     def _on_start(self, now: float, name: str, subject: object, args: Args, kwargs: Kwargs) -> None:
-        """Until its call ends, a row's ``seconds`` is the time at which it started."""
+        """Open a row. Until its call ends, its ``seconds`` holds the time at which it started."""
         shapes = shapes_in(*args, *kwargs.values())
         row = Row(name, FUNCTION, len(self._open_calls), shapes, seconds=now)
         row.hooks += self._hooks[name]

@@ -16,7 +16,7 @@ _CONTAINER_METHODS = ("__getitem__", "__iter__", "__len__", "__contains__")
 
 
 class Member:
-    """Something that the model's class declares, as the model has it now.
+    """A descriptor that forwards one attribute of the model's class to the viewed model.
 
     A value on the model wins over its class's default. Methods and properties run with the traced
     module as ``self``, so that ``self(x)`` in ``generate`` reaches the graph.
@@ -84,7 +84,7 @@ def _derived_class(base: type, model: nn.Module) -> type:
 
 
 def _declared(cls: type, base: type) -> set[str]:
-    """The names that the model's classes define, and ``base`` does not."""
+    """The names to forward: those that the model's classes define and ``base`` does not."""
     ours = {name for each in base.__mro__ if not issubclass(nn.Module, each) for name in vars(each)}
     theirs = (each for each in cls.__mro__ if not issubclass(nn.Module, each))
     names = {name for each in theirs for name in vars(each)} - ours

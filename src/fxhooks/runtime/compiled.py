@@ -49,13 +49,13 @@ class CompiledGraph:
         root: the whole graph that a call starts in, to get here.
         takes_shortcuts: whether it has branches on data that the model would spare a compiler.
         hooks: where the node hooks are in it.
-        programs: by whether they look for node hooks.
+        programs: the generated functions, keyed by whether they look for node hooks.
         continuations: by the position of a guard or shim that has missed, those that carry on.
-        fits: for a continuation after a shim, what the hooks must have made of the values there.
+        fits: for a continuation after a shim, the pattern that the hooks' results must match.
         dead_ends: the calls that would stop for good in mid-graph, by kind of input (``None`` for
             all).
         missed: for each continuation after a guard, the path of the module that holds the guard.
-        modules: those that the model had when the graph was made.
+        modules: weak references to the modules that the model had when the graph was made.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class CompiledGraph:
         self.root: CompiledGraph = self if parent is None else parent.root
         self.hooks = Placement(graph)
         self.programs: dict[bool, Program] = {}
-        self.cuts: Any = None  # what the compiler of `fxhooks.compile` has made of this graph
+        self.cuts: Any = None  # its `Cuts`, under `fxhooks.compile`
         self.standing = Standing.SERVING
         self.continuations: dict[int, list[CompiledGraph]] = {}
         self.fits: Pattern = ANYTHING
@@ -96,7 +96,7 @@ class CompiledGraph:
         return self.standing is Standing.SERVING and not self.dead_ends
 
     def program(self) -> Program:
-        """The one to run now. Code that looks for node hooks also serves without any."""
+        """The program to run now. One that looks for node hooks also serves without any."""
         return self.programs.get(len(self.hooks.placed) > 0) or self.programs[True]
 
     def unbind(self, values: Values) -> tuple[Args, Kwargs]:

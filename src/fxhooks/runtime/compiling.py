@@ -76,7 +76,11 @@ class Compiler:
         self.node_names: list[str] = []
 
     def __call__(self, graph: CompiledGraph, gm: TracedModule) -> Program | None:
-        """``None`` inside another compiler or tracer, which has to see the ordinary code."""
+        """The graph's compiled program, or ``None`` if the ordinary program must run.
+
+        Another compiler or tracer has to see the ordinary code, as does an ``on_generate_code``
+        transformer.
+        """
         if not may_trace() or fx_internals.body_transformer(graph.graph) is not None:
             return None
         hooked = {*graph.hooks.active}

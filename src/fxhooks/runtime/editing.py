@@ -30,8 +30,8 @@ _SPLITTERS = ("torch.fx.passes.split_module", "torch.fx.passes.split_utils")
 class EditableModule(SharingModule):
     """Shows the first of its graphs as a GraphModule does, and takes edits to it.
 
-    No edit reaches the model. A model may have a ``graph``, ``code`` or ``meta`` of its own, which
-    is what its methods get.
+    No edit reaches the model. If the model has a ``graph``, ``code`` or ``meta`` of its own, its
+    methods get that one, and all other callers get the GraphModule's.
     """
 
     def fx_graphs(self) -> list[fx.Graph]:
@@ -41,14 +41,14 @@ class EditableModule(SharingModule):
         return self.graph_set().graphs()
 
     def fx_shown(self) -> int:
-        """Which of those ``graph`` and ``code`` refer to."""
+        """The index in ``fx_graphs()`` of the graph that ``graph`` and ``code`` refer to."""
         return 0
 
     @property
     def graph(self) -> Any:
         if hasattr(self.viewed_model(), "graph") and is_asked_by_model(self):
             return self.viewed_model().graph
-        # torch.export interprets this graph, and so would miss the others, and all round it.
+        # torch.export interprets this graph, so it would skip the root's hooks and other graphs.
         has_hooks = nn_internals.has_hooks(self) or nn_internals.has_hooks(self.viewed_model())
         if torch.compiler.is_exporting() and (has_hooks or not self._is_one_graph()):
             return graph_that_calls(self)
@@ -140,7 +140,11 @@ class EditableModule(SharingModule):
 
 
 def _detach(gm: EditableModule, target: str) -> None:
-    """Copy the modules above ``target``, and forget what was assumed of it."""
+    """Prepare to add or delete the submodule ``target`` without changing the user's model.
+
+    ``gm`` becomes a view of shallow copies of the root and the modules above ``target``. Its graphs
+    drop their facts about ``target``, and count as edited.
+    """
     module = shallow_copy(gm.viewed_model())
     bind(gm, module)
     for name in target.split(".")[:-1]:

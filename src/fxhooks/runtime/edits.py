@@ -9,12 +9,12 @@ from fxhooks.ir import nodes
 
 
 class Baseline:
-    """The graphs as they were first compiled.
+    """The code and nodes of the first graphs as first compiled, against which edits are found.
 
     Attributes:
         is_changed: whether any has been edited since. Undoing the edit makes it false again.
-        changed_modules: the paths of the modules whose nodes were.
-        changed_methods: the root's methods in which nodes were.
+        changed_modules: the paths of the modules whose nodes were edited.
+        changed_methods: the names of the root's methods whose nodes were edited.
     """
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class Baseline:
         self.changed_modules |= set(modules)
 
     def compare(self, graphs: list[fx.Graph], sources: list[str]) -> None:
-        """Take note of the graphs as they are compiled now."""
+        """Update the attributes after a recompilation. The first call sets the baseline."""
         now = {
             node: (node.target, node.args, node.kwargs) for graph in graphs for node in graph.nodes
         }

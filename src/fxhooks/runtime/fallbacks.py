@@ -17,7 +17,7 @@ class NoGraph:
     """Why no graph serves a call.
 
     Attributes:
-        cause: what the nearest graph assumes in vain.
+        cause: the assumption of the nearest graph that the call breaks, in words.
         obstacle: why none is traced, as a sentence; ``None`` if that is nothing to warn of.
     """
 

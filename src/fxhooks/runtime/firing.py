@@ -40,7 +40,7 @@ class Firing:
         self.targets = functools.lru_cache(64)(_targets)
 
     def forget(self, remaining: Iterable[Hook]) -> None:
-        """Let go of the hooks that have been removed."""
+        """Clear the caches of all but the ``remaining`` hooks, so that removed ones are freed."""
         self.targets.cache_clear()
         self._resolved = self._resolved.keeping(remaining)
 
@@ -83,7 +83,7 @@ class Firing:
         model, outer = vars(gm)[MODEL], switches.handler_of(self)
         edited = edits.changed_modules, edits.changed_methods
         targets = self.targets(hooks, method, type(model).forward, *edited)
-        # If another method has called this one, its scope may do already.
+        # If another method has called this one, that method's scope may fire these hooks already.
         is_outer_enough = isinstance(outer, Scope) and (
             outer.targets[""].watches_own_code or not (targets and targets[""].watches_own_code)
         )

@@ -25,7 +25,7 @@ class GraphSet:
     Attributes:
         is_model: whether the graphs were made to compute what the model's own method does.
         first: the graphs that the module was made with. Users can reach and edit only these.
-        code: that of each of the first graphs.
+        code: the generated code of each of the first graphs.
         later: those that were traced on demand, continuations included.
         every: the first graphs, then the later ones.
         whole: those that a call can start in, in the order in which they are tried.
@@ -46,7 +46,7 @@ class GraphSet:
         self.refresh()
 
     def refresh(self) -> None:
-        """Follow a change to the graphs, or to the standing of one."""
+        """Rebuild the derived lists, after a change to the graphs or to the standing of one."""
         self.later = [each for each in self.later if each.root.standing is not Standing.GONE]
         self.hooks.graphs = self.every = [*self.first, *self.later]
         # The first graph of another mode may fit too, and must not hide a later replacement.
@@ -108,11 +108,11 @@ class GraphSet:
         return not self.is_model or self.baseline.is_changed
 
     def watches_methods(self) -> bool:
-        """Whether the model's other methods must fire node hooks, or refuse to get round edits."""
+        """Whether the model's other methods must fire node hooks, or raise on edited code."""
         return len(self.hooks.all) > 0 or self.baseline.is_changed
 
     def is_tentative(self) -> bool:
-        """Whether the names may yet change, as no graph has been traced on real values."""
+        """Whether node names may yet change, as no graph has been traced on real values."""
         due = Standing.TO_RETRACE
         return all(each.standing is due and each.provenance.is_provisional for each in self.whole)
 
@@ -131,7 +131,10 @@ class GraphSet:
         self.refresh()
 
     def cause(self, gm: nn.Module, values: tuple[object, ...]) -> str:
-        """What the first graph, or else the one that comes nearest, assumes in vain."""
+        """The assumption that this call breaks, in words, for a warning or an error.
+
+        It is about an argument if one of the first graphs fits the model, and else about the model.
+        """
         for each in self.first:
             broken = each.check.broken_argument(values)
             if broken is not None and each.check.broken_fact(gm) is None:

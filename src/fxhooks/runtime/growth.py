@@ -36,7 +36,7 @@ _MISSES = 4  # after this many continuations of one graph, the modules that miss
 
 
 def kind_of(inputs: object) -> Hashable:
-    """What is the same about calls that will most likely fare the same in a trace."""
+    """A key for inputs that will likely trace alike: their structure, shapes, dtypes and flags."""
     return tuple((key, _kind_of_leaf(each)) for key, each in leaves(inputs))
 
 
@@ -47,6 +47,7 @@ def _kind_of_leaf(value: object) -> Hashable:
 
 
 def continuation_for(gm: nn.Module, stopped: CompiledGraph, stop: Stop) -> CompiledGraph | None:
+    """A kept continuation of ``stopped`` that fits this miss and the model as it is now."""
     for each in stopped.continuations.get(stop.point.position, ()):
         fits = each.fits.matches(stop.outcome(), vars(gm)[MODEL])
         if fits and each.check.broken_fact(gm) is None:
@@ -167,7 +168,7 @@ class Growth:
 
     @compilers.constant_for_dynamo
     def add_general_graphs(self) -> None:
-        """Trace for leaving in place of each graph that takes shortcuts, and fits the model now."""
+        """For Dynamo, add a graph without shortcuts beside each one that has them and fits now."""
         gm = cast(Any, fx_internals.codegen_of(self.graphs.first[0].graph)).owner()
         reason = "the module is being compiled"
         fitting = [each for each in self.graphs.whole if each.check.broken_fact(gm) is None]
@@ -206,7 +207,16 @@ class Growth:
 
     @contextlib.contextmanager
     def _attempt(self, where: Hashable, kind: Hashable, reason: str) -> Iterator[None]:
-        """Round a trace. It raises at once if that is known to fail for such inputs here."""
+        """Wrap a trace, and remember its failure so that later calls do not pay for it again.
+
+        Args:
+            where: what needs the trace, such as a broken assumption or a guard's node.
+            kind: ``kind_of`` the inputs.
+            reason: for the log.
+
+        Raises:
+            TraceError: on entry, if this kind of input, or too many kinds, failed at ``where``.
+        """
         failed, bad = self._failures[where], self._bad_inputs[where]
         if kind in failed or kind in bad or len(failed) >= _ATTEMPTS:
             raise TraceError(bad.get(kind) or failed.get(kind) or next(iter(failed.values())))
@@ -235,7 +245,10 @@ class Growth:
     # How to need fewer graphs
 
     def _scheduled(self, model: nn.Module) -> frozenset[Attribute]:
-        """The numbers on the model that graphs have assumed, and that keep changing."""
+        """The numeric attributes that keep changing, which the next graph should read live.
+
+        A graph that assumed such a value, as of an annealed temperature, would serve only once.
+        """
         for fact in (fact for each in self.graphs.whole for fact in each.check.state.facts):
             if isinstance(fact.pattern, Equal) and type(fact.pattern.value) in (int, float):
                 owner = find_module(model, fact.path)

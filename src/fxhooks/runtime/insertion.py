@@ -28,7 +28,7 @@ def put_after(node: fx.Node, hook: Callable[..., object], with_kwargs: bool = Fa
 
 
 def _hooks_after(node: fx.Node) -> list[fx.Node]:
-    """The hooks that a node has, each of which takes the result of the one before."""
+    """The hook nodes that follow ``node``, each of which takes the result of the one before."""
     for user in node.users:
         if isinstance(user.target, NodeHook) and user.args[1:] == (node,):
             return [user, *_hooks_after(user)]
@@ -36,7 +36,7 @@ def _hooks_after(node: fx.Node) -> list[fx.Node]:
 
 
 def _arguments_of(node: fx.Node, with_kwargs: bool) -> tuple[Any, dict[str, Any]]:
-    """What a hook is shown as the node's arguments: for a module's end, the module's."""
+    """The arguments that a hook on ``node`` gets. On a ``leave`` shim they are the module's."""
     args, kwargs = ((), {}) if node.op == "placeholder" else nodes.given_to(node)
     kwargs = kwargs if with_kwargs else {}
     if not nodes.finishes_call(node):

@@ -84,7 +84,7 @@ class TracedModule(EditableModule):
     # Copying and saving
 
     def _restore(self, model: nn.Module, graphs: list[fx.Graph], extra: Mapping) -> None:
-        """Initialize a new object from what ``_extra_state`` gave. Subclasses override both."""
+        """Initialize a copied or loaded module. A subclass overrides ``_extra_state`` to match."""
         options = {"recipe": extra.get("recipe"), "untraced": extra.get("untraced")}
         TracedModule.__init__(self, model, graphs, extra["edited"], **options)
 
@@ -135,13 +135,16 @@ def _first_forward(cls: type, method: str) -> Callable[..., object]:
 
 
 def _saved_class(gm: TracedModule) -> type[TracedModule]:
-    """Each instance has a class of its own, and wrappers such as FSDP add to it."""
+    """The class to copy or save ``gm`` as: not its per-instance class, nor one that FSDP adds."""
     return next(cls for cls in type(gm).__mro__ if "_restore" in vars(cls))
 
 
 @collector_paused()
 def _state_of(gm: TracedModule, convert: Callable[[fx.Graph], object]) -> dict[str, Any]:
-    """What a copy or a file holds. Its "additions" are the user's, and are not in format 1."""
+    """The state that a copy or a file holds, with each first graph passed through ``convert``.
+
+    Its "additions" are the user's edits and hooks. Files of format 1 lack that key.
+    """
     graphs, baseline = gm.graph_set(), gm.graph_set().baseline
     graphs.hide_hooks()
     # A request's hooks are made again from its name, and those that only record are left out.

@@ -24,7 +24,8 @@ class NodeHooks:
     """The hooks in the order of their registration. Each is placed in every graph, at all times.
 
     Attributes:
-        graphs: those that the module has now, which its ``GraphSet`` keeps up to date.
+        all: the hooks. The tuple is replaced, never changed, so a running call keeps its own.
+        graphs: the module's graphs, a list which its ``GraphSet`` keeps up to date.
         requests: the names whose sites may change with a new graph.
     """
 
@@ -42,7 +43,7 @@ class NodeHooks:
         return len(self.all)
 
     def change_results(self) -> bool:
-        """Whether any hook is a user's, and so may do more than record."""
+        """Whether any hook may change a value. Those of ``capture`` and the like only record."""
         found: list[HookRequest | Hook] = [*self.requests, *self.all]
         return not all(each.optional for each in found)
 
@@ -66,6 +67,7 @@ class NodeHooks:
             self.firing.forget(self.all)
 
     def install(self, gm: nn.Module, graph: CompiledGraph, hooks: Sequence[Hook]) -> None:
+        """Place hooks in one graph, first writing the program that looks for them if need be."""
         if hooks and True not in graph.programs:
             graph.write(vars(gm)[MODEL], with_hooks=True)
         graph.hooks.add(hooks, gm)

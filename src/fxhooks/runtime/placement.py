@@ -26,7 +26,8 @@ class Placement:
         order: the graph's nodes, without any that show hooks. A *position* is an index into it.
         active: the hooks by position. It is replaced, never changed, so a call keeps its own.
         elsewhere: the hooks whose values may lie in code that the graph runs whole.
-        placed: what each hook is at a node. A glob may be several hooks, each with its own name.
+        placed: for each hook, its nodes. Each comes with the hook to fire there, which for a glob
+            is a copy that has the node's own name.
     """
 
     def __init__(self, graph: fx.Graph) -> None:
@@ -86,7 +87,10 @@ class Placement:
         self.active = active
 
     def within(self, scope: Scope) -> dict[int, AtNode]:
-        """``active``, and for the hooks in ``elsewhere`` the functions that are kept whole."""
+        """The table for one call: ``active``, plus entries that run whole functions in ``scope``.
+
+        The scope fires the hooks of ``elsewhere`` whose values lie inside those functions.
+        """
         hooked, index = dict(self.active), TracedGraph.of(self.graph)
         for path, target in scope.targets.items():
             for node in index.holders(path) if target.watches_own_code else ():
@@ -98,6 +102,10 @@ class Placement:
         return hooked
 
     def show(self) -> None:
+        """Insert each hook as a node. For one whose value has no node, insert a node that raises.
+
+        Hooks that only record are left out.
+        """
         placed = [(hook, at.node) for at in self.active.values() for hook in at.hooks]
         for hook, node in [*placed, *((hook, self.order[0]) for hook in self.elsewhere)]:
             if hook in self._shown or hook.optional or fx_internals.is_erased(node):

@@ -109,9 +109,9 @@ class Dispatch:
         return NoGraph("") if prefers_own_code else None
 
     def _second_choice(self, chosen: CompiledGraph | None) -> CompiledGraph | NoGraph:
-        """For a call that no graph fits, or only one that has something against it."""
+        """Steps 2 to 4: no graph fits, or ``chosen`` is due to be retraced or has dead ends."""
         gm, values = self.gm, self.values
-        if own_forward_of(gm.viewed_model()) is not None:  # only its own code fires them
+        if own_forward_of(gm.viewed_model()) is not None:  # node hooks on the eager model
             return NoGraph("the model itself has no node hooks")
         if not may_trace():
             if chosen is not None:
@@ -128,7 +128,7 @@ class Dispatch:
         return cast(CompiledGraph, found)
 
     def _replay(self) -> object:
-        """Another tracer is calling, with proxies."""
+        """Serve another tracer's proxies, by copying a graph that fits the model into its trace."""
         gm, values = self.gm, self.values
         for each in (*self.graphs.first, *self.graphs.whole):
             if each.check.broken_fact(gm) is None:
@@ -139,7 +139,7 @@ class Dispatch:
         return _fall_back(gm, *self.graphs.first[0].unbind(values), why)
 
     def _run(self, graph: CompiledGraph, carried: Carried) -> object:
-        """Run a graph. That fires its own node hooks, so a calling method's scope is hidden."""
+        """Run a graph, hiding the ``Scope`` of any calling method so that no hook fires twice."""
         graphs, elsewhere = self.graphs, graph.hooks.elsewhere
         if not elsewhere and (not graphs.watches_methods() or is_compiling()):
             return self._run_to_end(graph, carried, graph.hooks.active)

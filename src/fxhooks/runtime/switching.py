@@ -36,7 +36,7 @@ class SwitchingModule(TracedModule):
         return self.fx_graphs()[:2][-1]
 
     def fx_shown(self) -> int:
-        """That of the present mode if it fits the model, and else any that does."""
+        """The index of the present mode's graph if that fits the model, else of any that does."""
         first = self.graph_set().first
         order = list(range(len(first)))
         if not self.training:

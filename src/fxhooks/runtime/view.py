@@ -43,12 +43,13 @@ class SharingModule(module_view.ModuleView):
     """
 
     def __init_subclass__(cls, **options: object) -> None:
-        """Keeps that of the model's class from running for the class of each traced module."""
+        """Do nothing, so that the model's ``__init_subclass__`` sees no traced module's class."""
 
     def viewed_model(self) -> nn.Module:
         return self.__dict__[MODEL]
 
     def view_of(self, model: nn.Module) -> Any:
+        """A traced module that shares this one's graphs and views ``model``, such as a replica."""
         view = object.__new__(type(self))
         vars(view).update(vars(self))
         bind(view, model)
@@ -147,6 +148,8 @@ def has_own(view: SharingModule, name: str) -> bool:
 
 
 def _firing_hooks(method: Method) -> Method:
+    """Wrap one of the model's methods, so that the traced module's node hooks fire inside it."""
+
     def run(self: SharingModule, /, *args: object, **kwargs: object) -> object:
         graphs = self.graph_set()
         if not graphs.watches_methods():
@@ -169,6 +172,8 @@ def _noting_key(name: str) -> Callable[..., RemovableHandle]:
 
 
 def _shared(name: str) -> property:
+    """A property that reads the model's attribute each time, as the model may replace it."""
+
     def write(self: SharingModule, value: object) -> None:
         self.__dict__[name] = value
 

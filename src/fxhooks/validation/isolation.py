@@ -51,7 +51,7 @@ def checked_inputs(args: object, kwargs: Mapping[str, object] | None, **modules:
 
 
 def holds_values(tensor: Tensor) -> bool:
-    """Whether a tensor holds measures, as opposed to indices, lengths or a mask."""
+    """Whether a tensor holds real or complex values, as opposed to indices, lengths or a mask."""
     return tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized
 
 
@@ -174,7 +174,10 @@ def _reachable(pending: list[object]) -> tuple[list[nn.Module], list[Tensor], li
 
 
 def _reshard(module: Any) -> nn.Module:
-    """FSDP2 keeps its own record of whether a module holds the gathered weights or the shards."""
+    """Put an FSDP2 module back on its shards, so that it is saved and restored in one state.
+
+    FSDP2 keeps its own record of which weights a module holds, and a rollback would not update it.
+    """
     sharded: Any = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     if isinstance(module, sharded):
         module.reshard()

@@ -118,7 +118,7 @@ def _event_findings(eager: Run, traced: Run, pairs: dict[int, int]) -> Iterator[
 
 
 def _unpaired(run: Run, paired: dict[int, int], other: Run) -> list[tuple[int, Event]]:
-    """The events that only ``run`` has, until ``other`` raised. A start stands for its end."""
+    """The events that only ``run`` has, until ``other`` raised. A call is listed by its start."""
     events = run.events if other.error is None else run.events[: max(paired, default=0)]
     alone = [(index, event) for index, event in enumerate(events) if index not in paired]
     ends = {(event.path, END) for _, event in alone if event.what == START}

@@ -141,7 +141,7 @@ class Run:
     def _prepare(self, side: nn.Module, watched: Collection[str] | None) -> None:
         """Put in this run's hooks and modes. ``_undo`` takes each out again."""
         paths, lent, undo = self.pair.paths[side], self.pair.lent, self._undo
-        # Fresh counters, so that the module's own still gives its warning when the user calls it.
+        # A fresh `Fallbacks`, so that the module still warns when the user calls it later.
         self.fallbacks: dict[str, Fallbacks] = {}
         for module in (each for each in paths if FALLBACKS in vars(each)):
             undo.callback(vars(module).update, {FALLBACKS: vars(module)[FALLBACKS]})
@@ -266,7 +266,7 @@ def _name_at(keys: Keys) -> str:
 
 
 def _random_like(tensor: Tensor, seed: int) -> Tensor:
-    """Random weights, because the plain sum of a softmax or a layer norm has no gradient."""
+    """A random gradient for an output, since the plain sum of a softmax or a norm has none."""
     if tensor.is_nested or tensor.layout != torch.strided or hasattr(tensor, "placements"):
         return tensor.detach().clone()
     generator = torch.Generator().manual_seed(seed)

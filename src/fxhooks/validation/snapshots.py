@@ -79,7 +79,7 @@ class Camera:
 
 
 def places_in(root: object) -> Snapshot:
-    """As a snapshot, but with the tensors themselves."""
+    """Flatten a value as a snapshot does, but keep its tensors and do not copy them."""
     if isinstance(root, (torch.Tensor, *ATOMS)):  # the usual case, which needs no walk
         return {"": root}
     depths: dict[int, int] = {}  # how many objects lie above each value
