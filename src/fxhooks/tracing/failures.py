@@ -31,15 +31,18 @@ class Suspect(NamedTuple):
 
 
 class Untraceable(BaseException):
-    """The running module did something that a graph cannot hold. ``except Exception`` misses it."""
+    """The running module did something that a graph cannot hold.
+
+    This is no ``Exception``, so that an ``except Exception`` in the model does not swallow it.
+    """
 
     def __init__(self, cause: Cause, reason: str, where: str | None = None) -> None:
         self.cause = cause
         self.path: str | None = None  # the module to blame
         self.raised: Exception | None = None  # the model's own exception
         self.suspects: list[Suspect] = []  # innermost first
-        self.attribute: Attribute | None = None  # reading this live would avoid the failure
-        self.opaque: object = None  # so would recording the calls of this object
+        self.attribute: Attribute | None = None  # reading this at each call would avoid the failure
+        self.opaque: object = None  # making a node of each use of this object would avoid it
         # If the root is to blame, the traced module has no graph and runs the model's own code.
         self.needs_own_forward = cause is Cause.HANDLER
         super().__init__(f"{reason}, at {where or frames.here()}")

@@ -23,7 +23,7 @@ class Ledger:
         self._facts: dict[Hashable, Fact] = {}
         self._variables: dict[Hashable, GlobalFact] = {}
         self._ambient: dict[Hashable, AmbientFact] = {}
-        self._weights: dict[Attribute, int] = {}  # the ids of those that were handed out bare
+        self._weights: dict[Attribute, int] = {}  # the id of each weight given with no proxy
         self.leaves: dict[str, str] = {}
         self.functions: dict[str, str] = {}
         self.written: dict[Attribute, bool] = {}
@@ -31,7 +31,7 @@ class Ledger:
         self.has_guessed = False
 
     def start_again(self) -> None:
-        """Forget the assumptions of a prefix that has already run."""
+        """Forget all assumptions at a continuation's branch: the code before it has already run."""
         for table in (self._arguments, self._facts, self._variables, self._ambient, self._weights):
             table.clear()
 
@@ -60,7 +60,7 @@ class Ledger:
         self._journal.set_default(self._ambient, (fact.query, fact.args), fact)
 
     def assume_identity(self, attribute: Attribute, weight: object) -> None:
-        """The model's code holds this weight itself, and can tell whether it is another."""
+        """Assume which weights are tied to this one, as the model's code can test it with `is`."""
         self._journal.set_default(self._weights, attribute, id(weight))
 
     def assume_no_global_hooks(self) -> None:

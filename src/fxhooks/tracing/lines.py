@@ -9,13 +9,13 @@ from fxhooks.tracing.cpython import bytecode, frames
 
 
 class Line(NamedTuple):
-    """What the tracer asks of a running frame at each node. It is worked out once for each."""
+    """What each node records of a running frame. It is cached for each instruction, for speed."""
 
     code: CodeType
     number: int
     position: tuple[str, int]  # the function's name, and the line's offset in it
     text: str  # as in a traceback; empty unless the code is the model's
-    is_in_address: bool
+    is_in_address: bool  # it counts in an operation's `Address`: see the function of this name
     is_cleaning_up: bool  # it is in a `finally` or an `__exit__` of the model's
 
 
@@ -23,7 +23,7 @@ class Lines(dict[tuple[int, int], Line]):
     """The lines that a pass has met, by the id of their code and an instruction's offset."""
 
     def running(self) -> list[Line]:
-        """Those that the running module's call is at, innermost first."""
+        """The current line of each frame in the running module's call, innermost first."""
         return [self.get((id(f.f_code), f.f_lasti)) or self._add(f) for f in frames.of_the_model()]
 
     def _add(self, frame: FrameType) -> Line:

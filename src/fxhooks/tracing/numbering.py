@@ -28,7 +28,7 @@ def number_last(graph: fx.Graph, late: Container[fx.Node]) -> None:
 
 
 def number_items_last(graph: fx.Graph, root: nn.Module, exempt: Container[str]) -> None:
-    """Do so for the nodes that take apart the container which a leaf or a whole function returns.
+    """Number last the nodes that unpack the result of a leaf or of a function that is kept whole.
 
     Args:
         exempt: the paths of leaves whose items must be numbered as torchvision does.

@@ -30,8 +30,8 @@ class Options:
     like_stock: bool = False  # keep every node that stock FX would have
     ignores_errors: bool = False  # an operation that fails on the examples has an unknown result
     original: nn.Module | None = None  # the model, where a copy of it is traced
-    is_inside_a_call: bool = False  # so no effect may happen on the examples
-    is_for_leaving: bool = False  # so the model is told that it is being compiled
+    is_inside_a_call: bool = False  # a call of the traced module is waiting for this graph
+    is_for_leaving: bool = False  # for strip, transform or split: `is_compiling()` says yes
     until: Until | None = None  # the trace may end once this has accepted a node
 
     @property

@@ -30,7 +30,8 @@ class Plan:
     whole: dict[FunctionType, tuple[int, str]] = dataclasses.field(default_factory=dict)
     # By id, what the root's own body calls or enters and the tracer does not understand
     opaque: dict[int, tuple[int, object]] = dataclasses.field(default_factory=dict)
-    # By place, the texts and arrays in the arguments, and whether the model's code reads them
+    # Whether the model's code reads each label, by its keys in the arguments. A label is a string
+    # or an array that is a proxy until it is read: see `modules/inputs.py`.
     labels: dict[Keys, bool] = dataclasses.field(default_factory=dict)
     pins_numbers: bool = False  # whether `int(size)` in the root gives a constant
     keeps_autograd: bool = False  # whether example values need a graph, as for a backward pass
@@ -40,7 +41,7 @@ class Plan:
         return dataclasses.replace(self, start=start, **tables)
 
     def note_read(self, labels: Iterable[Keys]) -> bool:
-        """Have the next pass hand the model these labels themselves; say whether that is new."""
+        """Have the next pass give the model these labels with no proxy; say whether that is new."""
         new = [] if self.start else [each for each in labels if not self.labels[each]]
         self.labels.update(dict.fromkeys(new, True))
         return bool(new)

@@ -59,7 +59,11 @@ class Recipe:
         live: frozenset[Attribute] = frozenset(),
         until: Until | None = None,
     ) -> fx.Graph:
-        """A whole graph for a call that is waiting for one."""
+        """A graph from the start of ``forward``, for a call that no existing graph fits.
+
+        Args:
+            live: the attributes whose numbers the graph must read at each call, and not assume.
+        """
         examples = {"example_args": tuple(args), "example_kwargs": dict(kwargs)}
         plan = Plan(scheduled=live)
         return self._trace(model, plan, **examples, is_inside_a_call=True, until=until)

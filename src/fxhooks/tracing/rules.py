@@ -26,8 +26,8 @@ class Treatment(enum.Enum):
     NODE_ON_PROXIES = enum.auto()  # one node if it is given a proxy, as under torch.fx.wrap
     NUMBER = enum.auto()  # one node if it is given symbolic numbers, so that they stay symbolic
     UNSEEN = enum.auto()  # one node, which may change whatever it is given
-    CHECKPOINT = enum.auto()  # the same, unless the graph is only traced for its names
-    STATEMENT = enum.auto()  # one node, which only matters for its effect and is not tried
+    CHECKPOINT = enum.auto()  # as UNSEEN, but traced through for `eager/naming.py`
+    STATEMENT = enum.auto()  # one node, kept for its effect, and not run on the examples
     EFFECT = enum.auto()  # one node, which reaches outside the process; no trace ever runs it
     COLLECTIVE = enum.auto()  # one node; on the examples the sandbox only pretends to send
     QUERY = enum.auto()  # it asks for a setting of PyTorch, which is assumed or read live
@@ -46,7 +46,7 @@ def rules() -> tuple[Rule, ...]:
     return (
         Rule(Treatment.NODE, (*EINOPS.values(), torch.Generator)),
         Rule(Treatment.NODE, (torch.Stream, torch.Event, torch.cuda.Stream, torch.cuda.Event)),
-        # Their argument parsers turn a proxy away before any override is asked.
+        # These reject a proxy, or convert it, before `__torch_function__` is consulted.
         Rule(Treatment.NODE_ON_PROXIES, (torch.zeros, torch.ones, torch.empty, torch.rand)),
         Rule(Treatment.NODE_ON_PROXIES, (torch.randn, torch.finfo, torch.iinfo)),
         Rule(Treatment.NODE_ON_PROXIES, (torch.broadcast_shapes,)),
@@ -84,7 +84,7 @@ def _collectives() -> tuple[object, ...]:
 
 
 def _numpy_functions() -> tuple[object, ...]:
-    """Those that take a number or a shape. Its ufuncs, such as ``sqrt``, get the same treatment."""
+    """NumPy's functions of numbers and shapes. ``catching/functions.py`` adds all its ufuncs."""
     numpy = sys.modules.get("numpy")
     names = ("prod", "sum", "max", "min", "round", "clip") if numpy else ()
     return tuple(getattr(numpy, name) for name in names)

@@ -86,7 +86,7 @@ class Trace(RecorderClient):
             if _running:
                 raise TraceError("A model cannot be traced from inside another trace.")
             run = partial(self._run_patched, *self.inputs.make())
-            _also_at_a_prompt(partial(self.session.in_place_of_any_other, run))
+            _run_with_profile_events(partial(self.session.in_place_of_any_other, run))
 
     def _run_patched(self, args: Args, kwargs: Kwargs) -> None:
         with contextlib.ExitStack() as stack:
@@ -133,7 +133,7 @@ _running: list[Trace] = []
 
 
 def _after_fork() -> None:
-    """The thread that was tracing does not exist in the child, and would never put things back."""
+    """Undo the patches in a forked child, which lacks the tracing thread that would undo them."""
     if _running and not _running[0].session.is_this_threads():
         _running.pop().shared.close()
 
@@ -142,7 +142,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def _also_at_a_prompt(run: Callable[[], None]) -> None:
+def _run_with_profile_events(run: Callable[[], None]) -> None:
     """Call ``run`` with the profile function working, also at the prompt of a debugger.
 
     That prompt runs inside the debugger's own callback, where Python reports no calls to anyone.
@@ -162,7 +162,7 @@ def _also_at_a_prompt(run: Callable[[], None]) -> None:
 
 
 def _pretend_to_compile(session: Session) -> None:
-    """Have PyTorch answer yes, but only to the model's code that becomes nodes of the graph.
+    """Have ``is_compiling()`` and its like return ``True``, but only to code that becomes nodes.
 
     Leaves and hooks get the truth, since they ask again at each call. So do the decorators of a
     ``forward``: they prepare state for hooks, which must find it where eager code puts it.

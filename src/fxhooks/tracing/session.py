@@ -30,7 +30,7 @@ from fxhooks.tracing.tree import Tree
 
 ModuleStack = dict[str, tuple[str, type]]  # as in a node's nn_module_stack
 
-_HALVES = ("__enter__", "__exit__")
+_CONTEXT_METHODS = ("__enter__", "__exit__")
 _WHOLE_DUNDERS = ("__init__", "__post_init__", "__call__")
 
 
@@ -44,7 +44,7 @@ class OpenCall:
     count: int = 0  # how often the module has been called before
     stack_trace: str = ""  # the model's lines that have led to this call
     line: Line | None = None  # the last of those
-    # It is the root, or a missed guard lay in it. Either way it cannot become a leaf.
+    # The module is the root, or was running when a guard missed. So it cannot become a leaf.
     has_started_for_real: bool = False
     # How often each chain of source lines has made a node, for `nodes.Place`
     turns: dict[Hashable, int] = dataclasses.field(default_factory=dict)
@@ -52,9 +52,11 @@ class OpenCall:
     watched: dict[int, tuple[Entry, list[Suspect]]] = dataclasses.field(default_factory=dict)
     # The lists, dicts and objects that have passed through it, by id, which hooks may hold
     containers: dict[int, object] = dataclasses.field(default_factory=dict)
-    # By the id of a bytecode step, the containers in what the module called there last returned
+    # The containers in the latest result of each call of a child, by the id of that call's `Step`
     results: dict[int, list[object]] = dataclasses.field(default_factory=dict)
-    given_away: list[object] = dataclasses.field(default_factory=list)  # to unseen code
+    given_away: list[object] = dataclasses.field(
+        default_factory=list
+    )  # containers passed to a node
     # Functions that the backward pass will call, with what their variables held when handed over
     kept_closures: list[tuple[FunctionType, Args]] = dataclasses.field(default_factory=list)
     # Running functions with a `try` that recovers, and the offsets that it covers
@@ -73,7 +75,7 @@ class Session(Profiler):
     ``flag`` only stores one, and ``fail`` raises it too.
 
     Attributes:
-        serial: the id of the next node. It grows, except where a replay skips to a logged id.
+        serial: the serial of the next node. It only grows, unless a replay skips to a logged one.
         journal: the undo log. ``ledger`` has the assumptions, and ``log`` the answers of examples.
         watcher: notices writes to Python state. ``shadows`` has the copies that real code runs on.
         calls: the open calls, the root first. ``call`` is the last of them, which is running.
@@ -115,7 +117,8 @@ class Session(Profiler):
     def suspects(self, running: Iterable[FrameType] | None = None) -> list[Suspect]:
         """The running functions that could each be one node, innermost first.
 
-        A library counts from where it was entered. Half of a context manager never counts.
+        Inside Python's or PyTorch's library, only the outermost function counts. An ``__enter__``
+        or ``__exit__`` never counts, nor does what it calls: a node would hold half of the block.
         """
         found: list[Suspect] = []
         in_library = False
@@ -129,7 +132,7 @@ class Session(Profiler):
             if code in self.call.body:
                 break
             is_local = self.functions.is_local(code)  # as is what `torch.func.grad(f)` returns
-            if name in _HALVES or (in_library and origin <= Origin.TORCH and not is_local):
+            if name in _CONTEXT_METHODS or (in_library and origin <= Origin.TORCH and not is_local):
                 found.clear()
             in_library = origin <= Origin.TORCH and (in_library or not found)
             is_special = name.startswith("__") and name not in _WHOLE_DUNDERS
@@ -157,7 +160,10 @@ class Session(Profiler):
         self.call.watched.update({id(each): (each, suspects) for each in new})
 
     def report_call(self, callee: object) -> None:
-        """The profile function skips a call into C that the tracer makes for a leaf."""
+        """Tell the listener of a call into C that the tracer is about to make for unseen code.
+
+        The profile function would not, since it ignores the events of the tracer's own frames.
+        """
         if isinstance(callee, BuiltinFunctionType):
             self.quietly(self.listener.on_builtin, frames.running_frame(), callee, Phase.EVALUATING)
 

@@ -70,7 +70,7 @@ class Substitutes:
         return self.note(substitute, original)
 
     def make_class(self, original: type, handler: AnyFunction) -> type:
-        """The same for a class. It still does as a class, for the other threads that see it."""
+        """As ``make``, for a class. Other threads see it too, so ``isinstance`` must still work."""
         call = self.make(original, handler)
 
         class Meta(type):
@@ -93,7 +93,7 @@ class Substitutes:
                 is_method = inspect.isroutine(member) and not inspect.isbuiltin(member)
                 if original is not torch.Tensor or not is_method or name == "__new__":
                     return member
-                # `Tensor.cumsum(x)` would turn a proxy away before any override is asked.
+                # `Tensor.cumsum(x)` would reject a proxy before `__torch_function__` is consulted.
                 return lambda x, /, *a, **k: (
                     getattr(x, name)(*a, **k) if isinstance(x, fx.Proxy) else member(x, *a, **k)
                 )

@@ -8,7 +8,11 @@ from fxhooks.tracing.session import Session
 
 
 class MemberTable(dict[str, object]):
-    """A module's table of members. A write counts even if ``functional_call`` undoes it."""
+    """A read-only copy of a module's ``_parameters``, ``_buffers`` or ``_modules``.
+
+    A write fails the running code at once. A later comparison would miss the writes that
+    ``functional_call`` makes and then undoes.
+    """
 
     def __init__(self, table: dict[str, object], session: Session, name: str) -> None:
         super().__init__(table)
@@ -21,7 +25,10 @@ class MemberTable(dict[str, object]):
 
 
 class LargeTable(dict[Hashable, object]):
-    """A dict too large to check at each call, so only the keys that are read are assumed."""
+    """A dict too large to check at each call, so only the keys that are read are assumed.
+
+    A lookup calls ``on_key`` with its key. A use of the whole dict, as by a loop, calls ``on_all``.
+    """
 
     __slots__ = ("on_all", "on_key")
     on_key: Callable[[Hashable], None]

@@ -104,7 +104,7 @@ def _require_each(name: str, values: Collection[object], cls: Any, wanted: str) 
         _require(name, each, cls, f"given {wanted}")
 
 
-def _is_helped(module: nn.Module) -> bool:
+def _has_hooks_or_wrapper(module: nn.Module) -> bool:
     """Whether code that a trace does not run may gather a module's weights or change its inputs."""
     return nn_internals.has_hooks(module) or "forward" in vars(module) or is_parallel(module)
 
@@ -228,13 +228,16 @@ class HookTracer(fx.Tracer):
         if may_need_autograd and not replay.plan.keeps_autograd:
             replay.plan.keeps_autograd = True
             return
-        is_helped = nn_internals.has_global_hooks() or any(map(_is_helped, self.root.modules()))
-        # A call that is half done cannot fall back. Its graph will raise the error, as eager would.
+        is_helped = nn_internals.has_global_hooks() or any(
+            map(_has_hooks_or_wrapper, self.root.modules())
+        )
+        # The error may be due to a hook or a wrapper that no trace runs. And a continuation's call
+        # is half done, so it cannot fall back. If the error is real, the graph raises it too.
         if fails_on_examples and (is_helped or replay.branches) and not options.ignores_errors:
             options.ignores_errors = True
             return
         may_help = lacked_values or (failure.examples_may_help and not options.has_examples)
-        misses_hooks = failure.examples_may_help and is_helped  # it may read what they store
+        misses_hooks = failure.examples_may_help and is_helped  # it may read what hooks store
         is_wrapped = "forward" in vars(self.root) and not isinstance(self.root, Function)
         needs_own_forward = failure.needs_own_forward or is_wrapped  # as it is for offloading
         waits = may_help or (options.auto_leaf and needs_own_forward)

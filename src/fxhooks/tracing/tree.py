@@ -34,7 +34,7 @@ class Tree:
         return self.paths.get(id(module))
 
     def first_paths(self, paths: Iterable[str]) -> set[str | None]:
-        """Those of the modules at ``paths``, which may be aliases."""
+        """The first path of the module at each of ``paths``, since a module may have several."""
         return {self.path_of(find_module(self.root, path)) for path in paths}
 
     @functools.cached_property

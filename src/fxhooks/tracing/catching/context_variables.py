@@ -80,7 +80,7 @@ class ContextVariables(RecorderClient):
         self.session.fail(Cause.SETTING, reason)
 
     def _was_left_out(self, setting: _Setting) -> bool:
-        """Whether the graph that has run up to a branch here did without this setting."""
+        """Whether a continuation's parent graph erased this setting, and so never made it."""
         was_handed_over = setting.opened is not None and setting.opened.fx_known.is_known
         return self.branching.count > setting.branches and not was_handed_over
 

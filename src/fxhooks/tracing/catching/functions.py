@@ -42,7 +42,7 @@ class Functions(RecorderClient):
     calls ``substitute``. There is one substitute for each original, so ``is`` still works.
 
     Attributes:
-        names: those of the functions that are caught by name.
+        names: the ``__name__`` of each function that is caught by name.
     """
 
     def __init__(self, regions: Regions) -> None:

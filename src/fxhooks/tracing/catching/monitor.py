@@ -37,7 +37,7 @@ _ASKS_FOR_A_COMPILER = [each.__code__ for each in _QUESTIONS]
 _ALL_OFFSETS = [range(sys.maxsize)]
 _YIELDS = ("YIELD_VALUE", "NOP", "LOAD_CONST")  # Python 3.10 steps back from `yield from`
 _DELEGATIONS = ("SEND", "YIELD_FROM")
-# They do nothing themselves, so the code that they run is traced like any other.
+# These contexts change no setting themselves, so the code that they run is traced like any other.
 _TRANSPARENT = (contextlib.nullcontext, contextlib.ExitStack, contextlib.closing)
 
 
@@ -155,7 +155,10 @@ class Monitor(RecorderClient):
             self.session.call.recovering.pop(frame, None)
 
     def _leave_handlers(self, frame: FrameType, caller: FrameType) -> None:
-        """A frame with handlers returns, or yields to code whose errors it will not see."""
+        """Stop applying the handlers of a frame that returns or yields.
+
+        The generator of a context manager is the exception: its handlers cover the ``with`` block.
+        """
         is_paused = frame.f_code.co_flags & inspect.CO_GENERATOR and _is_at(frame, _YIELDS)
         recovering, user = self.session.call.recovering, _user_of_context(caller)
         if not (is_paused and user):
@@ -239,7 +242,10 @@ class Monitor(RecorderClient):
             self.variables.use(reach, Phase.TRACING)
 
     def _use_globals_named_in(self, frame: FrameType, phase: Phase) -> None:
-        """For ``globals()["name"]`` in the root or a leaf. An attribute may hold the name too."""
+        """Watch and assume the globals that ``globals()[name]`` may reach, in the root or a leaf.
+
+        The name may be any string among the function's constants or the module's attributes.
+        """
         code, reach, scan = frame.f_code, Reach(), bytecode.scan(frame.f_code)
         for name in (*code.co_consts, *vars(self.session.call.module).values()):
             if isinstance(name, str) and name in frame.f_globals:

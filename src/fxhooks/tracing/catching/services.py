@@ -24,7 +24,10 @@ _FUNCTIONS = {"__setattr__": setattr, "__next__": next, "__len__": len, "__bool_
 
 
 def service_view(service: Any, regions: Regions) -> object:
-    """It is made of closures: through an attribute, the watcher would walk into the tracer."""
+    """The object that the model's code finds in place of ``service``, and that records each use.
+
+    It keeps its state in closures: through an attribute, the watcher would walk into the tracer.
+    """
     session, recorder = regions.session, regions.recorder
     is_logger = isinstance(service, logging.Logger)
     since, _ = session.plan.opaque.get(id(service), (0, None))  # before that, it made no nodes

@@ -19,7 +19,8 @@ from fxhooks.tracing.cpython.profile import Phase
 from fxhooks.tracing.examples.watcher import ModuleVariable
 from fxhooks.tracing.session import SessionClient
 
-# A graph is also for use inside a compiler, and no trace can undo that a device was initialised.
+# The modules of PyTorch whose globals are neither assumed nor watched. A graph must also fit inside
+# a compiler, which changes them, and no trace can undo that a device was initialised.
 _NOT_SETTINGS = ("torch.compiler", "torch._", "torch.jit", "torch.cuda")
 
 
@@ -68,7 +69,7 @@ class Surroundings(SessionClient):
                 reach.note_if_unwatchable(name, value, code)
             elif origin > Origin.TORCH:
                 self.variables.add(reach, namespace, name, origin, code)
-        for name in scan.imports:  # no view can come between, so the module itself is patched
+        for name in scan.imports:  # a local import skips any view, so the module is patched
             for module in filter(None, map(sys.modules.get, (name, name.partition(".")[0]))):
                 self._patch_imported(reach, module, frame, set())
         written = scan.globals_written
@@ -91,7 +92,7 @@ class Surroundings(SessionClient):
             # PyTorch's own functions ask for a type to decide whether to look for overrides.
             is_wanted = name not in ("type", "id") or "pytree" in str(namespace.get("__name__"))
             substitute = self._builtins[name]
-        else:  # and a view would only slow them down, unless they call a function with a rule
+        else:  # a view would only slow PyTorch's functions down, unless they call one with a rule
             calls_a_rule = not self.functions.names.isdisjoint(code.co_names)
             is_wanted = calls_a_rule or not isinstance(value, ModuleType)
             substitute = self.substitute(value)
@@ -119,7 +120,10 @@ class Surroundings(SessionClient):
                     reach.entries.append(self.watcher.watch_variable(namespace, name))
 
     def of_closure(self, frame: FrameType, origin: Origin) -> Reach:
-        """Called at each call, since functions that share their code have cells of their own."""
+        """Patch the cells of the running closure, and say what they reach.
+
+        This is asked at each call, since closures that share their code have cells of their own.
+        """
         code, function = frame.f_code, self.session.functions.closure_of(frame)
         if function is None:  # after `gc.freeze()`, a search finds nothing
             is_method = code.co_freevars == ("__class__",)
@@ -156,7 +160,7 @@ class Surroundings(SessionClient):
     # Views of Python modules
 
     def _view_of(self, module: ModuleType) -> ModuleType:
-        """Other threads find the view too, and for them it acts as the module."""
+        """A stand-in that reports each read and write. For other threads it acts as the module."""
         session, read, before_write = self.session, self._read_from, self._before_write
 
         class View(ModuleType):
@@ -191,9 +195,8 @@ class Surroundings(SessionClient):
         reach, origin = Reach(), frames.origin_of_module(module)
         namespace = vars(module) if name in vars(module) else AttributesOf(module, name)
         self.variables.add(reach, namespace, name, origin, code, ModuleVariable(module, name))
-        if (
-            namespace.get(name) is sys.modules
-        ):  # too large to assume, but for the keys that it names
+        # `sys.modules` is too large to assume whole, so only the keys that the code names are.
+        if namespace.get(name) is sys.modules:
             for key in (each for each in code.co_consts if isinstance(each, str)):
                 reach.assume(sys.modules, key, PRESENT if sys.modules.get(key) else AbsentOr(None))
         return reach

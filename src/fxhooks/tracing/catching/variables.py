@@ -1,4 +1,4 @@
-"""What is assumed and watched of one variable outside the model: a global, a cell, a class's."""
+"""What is assumed and watched of a global, a closure's variable or a class attribute."""
 
 import contextvars
 import dataclasses
@@ -230,18 +230,18 @@ class Variables(SessionClient):
     # Classes and methods
 
     def use_class(self, cls: type) -> None:
-        """The running code has asked an object for its class, and may read any name from that."""
+        """Watch and assume the attributes of ``cls`` that the running code names."""
         reach = Reach()
         self.add_class(reach, cls, frames.running_frame().f_code.co_names)
         self.use(reach, Phase.TRACING)
 
     def add_classes_in(self, reach: Reach, value: object) -> None:
-        """An object that lacks an attribute gives that of its class."""
+        """Add the class of each object in ``value``, since attribute lookup falls back to it."""
         for cls in {type(each) for each in self.watcher.objects_in(value)}:
             self.add_class(reach, cls, None)
 
     def add_class(self, reach: Reach, cls: type, names: tuple[str, ...] | None) -> None:
-        """Note the attributes of a class and its bases: these, or else all but its methods."""
+        """Add to ``reach`` the attributes ``names`` of a class and its bases; if None, all data."""
         for base in _own_classes(cls.__mro__):
             if (base, names) not in self._classes and not issubclass(base, enum.Enum):
                 self._add_attributes(self._classes.setdefault((base, names), Reach()), base, names)
@@ -297,7 +297,7 @@ class Variables(SessionClient):
 
 
 def _own_classes(classes: tuple[type, ...]) -> list[type]:
-    """Those that are the model's code, and not Python's or PyTorch's."""
+    """The classes that are the model's code, and not Python's or PyTorch's."""
     return [cls for cls in classes if origin_of_class(cls) > Origin.TORCH]
 
 

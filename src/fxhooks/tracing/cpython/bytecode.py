@@ -18,7 +18,7 @@ _MAX_SCANS = 4096
 
 
 class Test(enum.Flag):
-    """How Python looks at a value without asking it."""
+    """The tests that call no method of the tested value, so that no proxy can notice them."""
 
     NOTHING = 0
     NONE = enum.auto()  # `x is None`
@@ -35,12 +35,12 @@ class Scan:
 
     Attributes:
         unknown: the opcodes of a newer Python that the code has.
-        stored: the globals, attributes and constant keys that it assigns to.
+        stored: the globals, attributes and constant keys that the code assigns to.
         stores_anywhere: whether it assigns to an item whose key is computed.
         augments: the offset of each ``+=`` or its like that could extend a list.
         called: the globals and attributes that it calls.
-        used_as_values: those that it loads for more than a call of them or of their methods, or an
-            ``isinstance`` test, each with its first line. The attributes of ``self`` are left out.
+        used_as_values: the globals and attributes that it may store or pass on, each with its first
+            line. A call, a method call and an ``isinstance`` test do not count, nor ``self.x``.
         globals_as_values: only the globals among those.
         tests: all the tests that it makes. ``locals_tested`` has them by variable.
         compares_items: whether it tests ``values[0] is x``, where no proxy is made to check.

@@ -62,7 +62,7 @@ def origin_of_module(module: ModuleType) -> Origin:
 
 
 def outermost(function: Callable[..., object], *args: object) -> None:
-    """Call a function. The frames of those who call this are not taken for the model's."""
+    """Call a function. This frame marks where the trace starts: no caller of it is the model's."""
     function(*args)
 
 
@@ -95,7 +95,7 @@ def of_the_model(start: CodeType = module_boundary.__code__) -> list[FrameType]:
 
 
 def all_running() -> list[FrameType]:
-    """The same for all the modules that are running."""
+    """As ``of_the_model``, but through the calls of all running modules, up to the root."""
     return of_the_model(outermost.__code__)
 
 

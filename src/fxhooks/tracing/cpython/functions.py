@@ -35,7 +35,7 @@ class FunctionIndex:
                 self.note(held)
 
     def meet(self, frame: FrameType) -> None:
-        """Called when some code first runs."""
+        """When a frame's code first runs, note its function and the code of its inner functions."""
         code = frame.f_code
         self._local.update((id(e), e) for e in code.co_consts if isinstance(e, CodeType))
         self.note(frame.f_globals.get(code.co_name))
@@ -61,14 +61,14 @@ class FunctionIndex:
         return found or next(filter(fits, self._search(code)), None)
 
     def _search(self, code: CodeType) -> list[FunctionType]:
-        """The slow way, through every object of the process."""
+        """Ask the garbage collector for the functions with this code. It visits every object."""
         for each in gc.get_referrers(code):
             self.note(each)
         return self.noted(code)
 
 
 def classes_of_first_argument(frame: FrameType) -> tuple[type, ...]:
-    """Where the running function is declared, if it is a method."""
+    """The class of ``self`` or ``cls`` with its bases, one of which declares a running method."""
     code = frame.f_code
     owner: Any = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
     return (owner if issubclass(type(owner), type) else type(owner)).__mro__[:-1]

@@ -57,6 +57,6 @@ class Interrupts:
             self.deliver()
 
     def deliver(self) -> None:
-        """Called where it is safe to unwind."""
+        """Unwind the trace if a handler has raised. Call this only where no patch is half made."""
         if self._raised is not None:
             raise _Interrupted

@@ -11,7 +11,8 @@ from fxhooks.assumptions.facts import GENERATED
 from fxhooks.objects.patterns import MISSING
 
 _HANDLER = "<handler>"
-# The functions that `redirect` has made. Those of an earlier trace may await the collector.
+# The copies of functions that `redirect` has made. A search by code finds these too, even those of
+# an earlier trace that are not yet collected, and must not take them for the model's functions.
 COPIES: weakref.WeakSet[FunctionType] = weakref.WeakSet()
 
 
@@ -84,6 +85,6 @@ class Patcher:
 def _trampoline(cell_count: int) -> CodeType:
     """Code that calls one of its constants. It must have as many cells as the code it replaces."""
     cells = "".join(f"cell{index}, " for index in range(cell_count))
-    call = f"(handler := {_HANDLER!r}, {cells})[0][0](*args, **kwargs)"  # a name stops folding
+    call = f"(handler := {_HANDLER!r}, {cells})[0][0](*args, **kwargs)"  # := stops constant folding
     source = f"lambda {cells}: lambda *args, **kwargs: {call}"
     return eval(compile(source, GENERATED, "eval"))(*range(cell_count)).__code__

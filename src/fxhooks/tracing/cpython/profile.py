@@ -50,6 +50,7 @@ class Profiler:
         self.is_over = False
         self._patcher = patcher
         self._thread = threading.get_ident()
+        # The frame of the import or finalizer that is running, and the phase to go back to after it
         self._import: tuple[FrameType, Phase] | None = None
         self.interrupts = Interrupts(Profiler.run.__code__, self.quietly)
 
@@ -141,7 +142,7 @@ class Profiler:
     def _resume_after_error(self, frame: FrameType) -> None:
         """Python drops a profile function that raises, yet `finally` blocks must be watched too.
 
-        A trace function hears of the error before they run, and sets it again.
+        A ``sys.settrace`` function hears of the error before they run, and reinstalls ours.
         """
         previous, previous_in_frame = sys.gettrace(), frame.f_trace
 

@@ -102,7 +102,7 @@ def classify(builtin: types.BuiltinFunctionType) -> CallIntoC:
 
 
 def _home_of(cls: type) -> str:
-    """An extension's class that names no module claims to be of ``builtins``."""
+    """The name of a class's module; empty for an extension's class that claims ``builtins``."""
     return (
         "" if cls.__module__ == "builtins" and cls.__flags__ & _HEAP_TYPE else str(cls.__module__)
     )
@@ -145,7 +145,7 @@ def is_unwatchable(value: object) -> bool:
 
 
 def is_unwatchable_to(code: types.CodeType | None, name: str, value: object) -> bool:
-    """The same for a variable, but false if CPython reports each use that ``code`` makes of it."""
+    """``is_unwatchable`` for a variable, unless CPython reports each use of it in ``code``."""
     if code is not None and name in code.co_names and isinstance(value, structures.CODE):
         scan = bytecode.scan(code)
         if not (name in scan.used_as_values or (isinstance(value, type) and name in scan.called)):
@@ -163,7 +163,8 @@ def _is_unwatchable_itself(value: object) -> bool:
         return True  # a file in Python, as gzip's, changes its own state before it calls into C
     if not any(_acts_outside(base) for base in cls.__mro__[:-1] if _is_written_in_c(base)):
         return issubclass(cls, ctypes.CDLL)
-    # Their classes derive from pybind's and Cython's. `unreported_write` knows their few writers.
+    # Classes of PyTorch and NumPy derive from pybind's and Cython's, and yet are watchable:
+    # `unreported_write` knows their few methods that write.
     return str(getattr(value, "__module__", "")).partition(".")[0] not in ("torch", "numpy")
 
 
@@ -186,11 +187,12 @@ def _acts_outside(cls: type) -> bool:
 
 
 def unreported_write(frame: types.FrameType) -> str | None:
-    """The line, if any, at which a starting function may write through what is watchable.
+    """The line, if any, at which a starting function may write a file with no reported call.
 
-    Arrays, the standard streams and TorchScript's objects are not, since their other uses are fine.
-    So their writers are known by name. ``write`` is a common name, and only counts while a running
-    function names a standard stream, or this one is given a stream.
+    Arrays, the standard streams and TorchScript's objects do not count as unwatchable, since most
+    of their uses are harmless. So their methods that write are found by name, in the bytecode.
+    ``write`` is a common name, and only counts while a running function names a standard stream,
+    or the starting function is given a stream.
     """
     if names_a_writer(names := frame.f_code.co_names):
         return frames.here()

@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
 
     value: object
     findings: Findings
-    containers: list[object]  # those that the code was given, as it has left them
+    containers: list[object]  # the containers among its arguments, as it has left them
     error: str | None = None
     exception: Exception | None = None
 
@@ -76,7 +76,7 @@ class Evaluator(SessionClient):
         self.context_variables: Callable[[], dict[contextvars.ContextVar[Any], object]] = dict
 
     def install(self) -> None:
-        """Close the way to a weight's memory that passes no operator, and so no sandbox."""
+        """Have ``Tensor.numpy`` copy a protected tensor: the sandbox misses writes to an array."""
         to_numpy = torch.Tensor.numpy
 
         def numpy(tensor: torch.Tensor, **options: bool) -> object:
@@ -182,7 +182,8 @@ class Evaluator(SessionClient):
         if hasattr(function, "cache_info"):
             for tensor in nesting.tensors_in(value):  # the cache holds it, for later calls
                 sandbox.protect(tensor)
-        # Routing by data, as to experts, gives a result that is shaped like the input.
+        # A mixture of experts has shapes that follow data inside, but its result is shaped like its
+        # input. So a result with an input's shape is taken not to follow data.
         if isinstance(value, torch.Tensor) and not value.is_nested and value.dim() > 1:
             sandbox.findings.shaped_by_data &= all(value.shape != each.shape for each in tensors)
         return value

@@ -59,7 +59,10 @@ class Log:
 
 
 def sketch(value: Answer) -> Answer:
-    """A copy of a value with blanks for its tensors, which only tell a weight from the rest."""
+    """A copy of a value with a *blank* for each tensor, so that the log keeps no data alive.
+
+    A blank is an empty tensor on ``meta``. It only shows whether the tensor was a ``Parameter``.
+    """
     return structures.copy_with(_sketch_of, value, {})
 
 

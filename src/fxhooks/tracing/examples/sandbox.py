@@ -74,7 +74,7 @@ class Sandbox(dispatcher.DispatchMode):
         self.has_made_up_data = False
 
     def protect(self, tensor: torch.Tensor) -> None:
-        """Keep writes from this tensor's memory, and from its shape and strides."""
+        """Stop operators from changing this tensor's memory, shape or strides."""
         if id(tensor) in self._objects:
             return
         self._objects[id(tensor)] = tensor

@@ -75,6 +75,7 @@ class Shadows:
         return self._modules.get(id(module))
 
     def is_real(self, module: nn.Module) -> bool:
+        """Whether a module was there before the trace: it is no shadow, nor made by ``forward``."""
         return id(module) in self.tree.paths or id(module) in self.watcher.modules
 
     def of(self, module: nn.Module) -> nn.Module:
@@ -122,7 +123,7 @@ def is_parallel(module: nn.Module) -> bool:
 
 
 def _is_offloaded(module: nn.Module) -> bool:
-    """Libraries that offload weights leave them on ``meta``, and wrap ``forward`` to load them."""
+    """Whether a library has left the weights on ``meta``, and wrapped ``forward`` to load them."""
     return "forward" in vars(module) and any(each.is_meta for each in module.parameters())
 
 
@@ -133,7 +134,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def _is_freed(tensor: torch.Tensor) -> bool:
-    """FSDP frees the memory under a tensor. To read that would crash the process."""
+    """Whether a tensor's storage is freed, as by FSDP. To read it would crash the process."""
     should_have_data = not address_of(tensor) and is_dense(tensor) and tensor.numel() > 0
     return should_have_data and not compat.outside_transforms(tensor).untyped_storage().nbytes()
 

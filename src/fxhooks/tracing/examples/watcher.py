@@ -33,7 +33,7 @@ from fxhooks.tracing.tree import Tree
 _CONSTANTS = (*structures.ATOMS, property, slice, pathlib.PurePath, types.UnionType, types.CodeType)
 _SEEN_IN_USE = (set, random.Random, contextvars.ContextVar, logging.Logger, *purity.LOCKS)
 _PACKAGES_SEEN_IN_USE = ("torch", "numpy", "typing", "os", "re", "dataclasses")
-# The copy of any other would advance an iterator that it shares with the original.
+# A copy of any other iterator would advance an inner iterator that it shares with the original.
 _ITERATORS_THAT_COPY = (itertools.count, *map(type, (iter([]), iter(()), iter(range(0)))))
 _COPIED = (list, dict, set, deque, OrderedDict, defaultdict)
 
@@ -96,7 +96,7 @@ class Writers:
 
 @dataclasses.dataclass(eq=False)
 class Entry:
-    """A piece of state that is being watched."""
+    """A snapshot of one object, namespace or variable. ``name`` describes it in messages."""
 
     name: str
     piece: Piece[Any]
@@ -158,8 +158,9 @@ class Watcher:
         sources: by id, how a graph can reach each object that was there before the trace.
         entries: the watched pieces of state: objects, namespaces, globals and closure cells.
         reached: while a leaf runs on examples, the entries to settle when it returns.
-        unshared: the names of the attributes, of watched objects and classes, that
-            ``cannot_be_shared``. No read of one is seen, so code that names one is not tried.
+        unshared: the names of the attributes, of watched objects and classes, whose values a run
+            on examples must not get (``cannot_be_shared``). The tracer cannot see a read of such
+            an attribute, so code that has its name is not run on examples.
         modules: the ids of the modules outside the model that watched objects hold.
     """
 
@@ -331,7 +332,7 @@ class Watcher:
 
 
 def _attributes_of(owner: type | nn.Module) -> structures.Parts:
-    """On a class, Python itself stores caches under dunder names, and the tracer patches some."""
+    """The attributes to watch. A class's dunders are left out: Python and the tracer set some."""
     if isinstance(owner, type):
         return {}, {name: value for name, value in vars(owner).items() if name[:2] != "__"}
     return {}, dict(vars(owner))

@@ -68,9 +68,10 @@ from fxhooks.tracing.session import OpenCall
 from fxhooks.tracing.values.proxies import Value
 from fxhooks.tracing.values.recorder import RecorderClient
 
-# Where the module cannot be a leaf, a guard or a later trace handles these, and hides no layers.
+# In a module that cannot be a leaf, a method is not kept whole for these causes: that would hide
+# the layers that it calls, while a guard or a later trace hides none.
 _DECISIONS = (Cause.DATA, Cause.NO_EXAMPLES, Cause.VARIES, Cause.RAISES)
-_RUNS_OUT = (IndexError, StopIteration, ZeroDivisionError)
+_EMPTY_SEQUENCE_ERRORS = (IndexError, StopIteration, ZeroDivisionError)
 
 
 class WholeFunctions(RecorderClient):
@@ -140,7 +141,10 @@ class WholeFunctions(RecorderClient):
         return None if name == "__init__" else result
 
     def _expect_writes(self, scan: bytecode.Scan, args: Args) -> None:
-        """A run on the examples does not show all that the function may do to its arguments."""
+        """Take each store in a whole function's bytecode as a write to the arguments.
+
+        A run on the examples would only show the writes on one path through the function.
+        """
         for each in args:
             if (path := self.tree.path_of(each)) is not None:
                 for name in sorted(scan.stored & vars(self.tree.modules[path]).keys()):
@@ -164,7 +168,7 @@ class Attempts(RecorderClient):
         self.whole = WholeFunctions(writes)
         if self.options.is_inside_a_call:
             self.session.before_failing = self._wait_for_the_value
-        self._is_raising = False  # such an error is on its way to the root
+        self._is_raising = False  # an error that eager raises too is on its way to the root
 
     def attempt(
         self, open_call: Callable[[], OpenCall], body: AnyFunction, args: Args, kwargs: Kwargs
@@ -254,7 +258,7 @@ class Attempts(RecorderClient):
             self.builder.stop_if_finished()  # an error after the last feature is no fault
             if isinstance(error, Untraceable):
                 call.failure = call.failure or error
-            elif call.failure or not self._is_the_calls_own_end(error):
+            elif call.failure or not self._eager_raises_too(error):
                 call.failure = call.failure or self._failure_for(error)
                 call.failure.__cause__ = call.failure.__cause__ or error
             elif self.session.in_root:
@@ -273,15 +277,15 @@ class Attempts(RecorderClient):
                 self._learn(call.failure)
         raise call.failure
 
-    def _is_the_calls_own_end(self, error: Exception) -> bool:
-        """Whether eager would raise this error too, in a call that has to be answered."""
+    def _eager_raises_too(self, error: Exception) -> bool:
+        """Whether a real call is waiting for this graph, and eager would raise this error too."""
         if not (self.options.is_inside_a_call and self.session.call.has_started_for_real):
             return False
         frame, offset = frames.origin_of_error(error)
         step = bytecode.scan(frame.f_code).step_at(offset)
         is_meant = step.name == "RAISE_VARARGS" or step is self.decisions.failed_unpacking
-        # A proxy causes none of these. A hook may, if it fills a list, since no trace runs it.
-        if self.session.replay.branches and isinstance(error, _RUNS_OUT):
+        # A proxy causes no such error. A hook may: no trace runs it, so a list it fills is empty.
+        if self.session.replay.branches and isinstance(error, _EMPTY_SEQUENCE_ERRORS):
             has_hooks = any(map(nn_internals.has_hooks, self.tree.modules.values()))
             is_meant |= not (has_hooks or nn_internals.has_global_hooks())
         is_sure = all(each.failure is None for each in self.decisions.tentative)
@@ -312,7 +316,7 @@ class Attempts(RecorderClient):
         call = self.session.call
         watched = list(call.watched.values())
         written = [index for index, (entry, _) in enumerate(watched) if entry.settle()]
-        # A leaf may have done the writing, and a repeated trace runs no leaves.
+        # A leaf may have done the writing, and a replay runs no leaves.
         index = self.log.ask(lambda: written[0] if written else None)
         left_set = [each.name for each, value in context.items() if value is not each.get(context)]
         if call.failure is not None:

@@ -165,7 +165,10 @@ class Attributes(RecorderClient):
         return patterns.describe(value, self.tree.path_of)
 
     def _while_tracing(self, action: Callable[..., None]) -> Callable[..., None]:
-        """A plain function: through a bound method, the watcher would walk into the tracer."""
+        """Wrap ``action`` so that it only runs when the model's code on proxies is the caller.
+
+        The result is a closure: through a bound method, the watcher would walk into the tracer.
+        """
 
         def run(*args: object) -> None:
             if self.session.current_phase() is TRACING:
@@ -174,9 +177,10 @@ class Attributes(RecorderClient):
         return run
 
     def _refuse_hook_table(self, name: str) -> NoReturn:
-        """A hook that forward adds may change the variables of all the code round it.
+        """Fail code that reads a module's table of hooks, as ``register_forward_hook`` does.
 
-        So only a library's function that installs hooks of its own is kept whole by itself.
+        A hook that ``forward`` adds may change the variables of all the code round it. So the only
+        suspect is the outermost function of an installed library, whose hooks are its own affair.
         """
         failure = self.session.flag(Cause.UNSUPPORTED, f"it reaches into `{name}` of a module")
         origins = ((frames.origin_of(each.code.co_filename), each) for each in failure.suspects)
@@ -226,7 +230,7 @@ class Attributes(RecorderClient):
             self.builder.name(node)
         proxy = self.builder.proxy(node, known)
         if bytecode.scan(frames.running_frame().f_code).needs_identity:
-            # Only the tensor itself is `is` itself. Operations on it still become nodes.
+            # The code uses `is` or `id`, so it gets the real tensor. Operations still become nodes.
             self.journal.set(self.operands.lifted, id(stored), proxy)
             self._assume_identity(path, name, stored)
             return stored

@@ -216,7 +216,7 @@ class Calls(RecorderClient):
             self.recorder.evaluator.evaluate("call_function", self.own_hooks.run, args, {}, True)
 
     def checkpoint(self, checkpoint: AnyFunction, /, *args: Any, **kwargs: object) -> object:
-        """One node. Only the tracer of ``eager/naming.py``, which wants the names, looks inside."""
+        """Record a checkpoint as one node. Only ``eager/naming.py`` traces through, for names."""
         if not getattr(self.builder.tracer, "opens_checkpoints", False):
             return self.recorder.record("call_function", checkpoint, args, kwargs, unseen=True)
         given = {name: each for name, each in kwargs.items() if name not in _CHECKPOINT_OPTIONS}

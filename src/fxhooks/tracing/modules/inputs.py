@@ -151,7 +151,7 @@ class Inputs(RecorderClient):
         # A plain string is more often a setting than a label, until a call brings another.
         is_varied = type(value) is not str or self.log.ask(lambda: self.options.is_inside_a_call)
         place = (name,) if is_varied and not (is_fixed or is_default) else None
-        whole = self._whole(value, node) if _is_tangled(value) else None
+        whole = self._whole(value, node) if _is_far_from_a_tree(value) else None
         adopted, pattern = whole or self._adopt(value, lambda: node, is_fixed, place)
         if isinstance(adopted, Value) and adopted.fx_known.kind in (int, float):
             pinned = patterns.Equal(value)
@@ -166,7 +166,13 @@ class Inputs(RecorderClient):
     def _adopt(
         self, value: object, read: Callable[[], fx.Node], is_fixed: bool, place: Keys | None
     ) -> Adopted:
-        """The same for any part of an argument. ``read`` adds its node, if that is needed."""
+        """What the model's code gets for an argument or a part of one, and the pattern to assume.
+
+        Args:
+            read: adds the node of this part, if one is needed.
+            is_fixed: whether the argument is in ``concrete_args``.
+            place: the keys that lead to this part; ``None`` if it must not be taken for a label.
+        """
         cls, proxy = type(value), self.builder.proxy
         if value is UNKNOWN or isinstance(value, type(fx.PH)):
             known = Knowledge(visible=True, from_data=True, foreign=True)
@@ -209,7 +215,7 @@ class Inputs(RecorderClient):
         return result, pattern
 
     def _adopt_closed(self, value: object, node: fx.Node) -> Adopted:
-        """The same for a value that cannot be rebuilt, such as a set, a file or a generator."""
+        """``_adopt`` for a value that cannot be rebuilt, such as a set, a file or a generator."""
         # Each pass may get another copy of the value, so the plan knows it by its node.
         key = sys.intern(f"the argument at {node.meta[nodes.SERIAL]}")
         is_opaque = self.log.ask(lambda: id(key) in self.plan.opaque)
@@ -233,7 +239,10 @@ class Inputs(RecorderClient):
         return self.builder.helper(guards.guard, condition, f"{message} {advice}")
 
     def _require_distinct(self) -> None:
-        """A change to one would otherwise be missed in the other."""
+        """Guard that containers which are distinct in the examples are distinct in each call.
+
+        If a call passed one list twice, the graph would miss a change to one in the other.
+        """
         own = [(v, node) for v, node, _ in self._containers.values() if str(node.target)[0] != "*"]
         counts = collections.Counter(type(container) for container, _ in own)
         if alike := [node for container, node in own if counts[type(container)] > 1]:
@@ -241,7 +250,7 @@ class Inputs(RecorderClient):
             self._distinct = self._require(are_distinct, "are apart")
 
     def finish(self) -> None:
-        """That guard is only needed if the graph changes one of them."""
+        """Erase the guard of ``_require_distinct`` if the graph changes none of the containers."""
         containers = (id(each) for each, _, _ in self._containers.values())
         if self._distinct is not None and self.operands.changed.isdisjoint(containers):
             erase(self._distinct)
@@ -257,7 +266,7 @@ def _is_label(value: object) -> bool:
     return bool(inside) and is_plain and not is_size
 
 
-def _is_tangled(value: object) -> bool:
+def _is_far_from_a_tree(value: object) -> bool:
     """Whether an argument leads back to itself, or shares so many parts that it is no tree.
 
     Raises:
@@ -279,7 +288,7 @@ def _raw_parts(value: object) -> dict[object, object] | None:
 
 
 def _annotations(forward: AnyFunction) -> Kwargs:
-    """Those of the annotations that TorchScript understands."""
+    """The annotations of ``forward`` that TorchScript understands, by parameter name."""
     with contextlib.suppress(Exception):  # they may name anything
         return {k: v for k, v in typing.get_type_hints(forward).items() if _is_simple(v)}
     return {}

@@ -70,7 +70,7 @@ class Writes(RecorderClient):
     def _changes_nothing(self, attribute: Attribute, value: object) -> bool:
         """Whether the root assigns a constant that the attribute has already.
 
-        So does ``self.backbone.eval()``, while the backbone is in eval mode.
+        An example is ``self.backbone.eval()``, while the backbone is in eval mode.
         """
         is_constant = self.session.in_root and isinstance(value, structures.LITERALS)
         if not is_constant or self._is_live(attribute):
@@ -86,7 +86,10 @@ class Writes(RecorderClient):
             self.session.fail(Cause.STATE, reason)
 
     def note_change(self, attribute: Attribute, is_by_the_model: bool = True) -> None:
-        """The graph writes to an attribute, or may. The model's own writes outlast a rollback."""
+        """Note that the graph may write to an attribute, which must then not be assumed.
+
+        With ``is_by_the_model`` the note outlasts a rollback, as the code still writes as a leaf.
+        """
         if is_by_the_model:
             self._ever_written.add(attribute)
         self.ledger.note_write(attribute)
@@ -131,7 +134,7 @@ class Writes(RecorderClient):
         return expected is not UNCHANGED or now is not self.shadows.attribute(value)
 
     def _read_back(self, attribute: Attribute, stored: object) -> object:
-        """A hook may have replaced what was stored, so it is read from the module again."""
+        """Read from the module a value that the traced code stored, as a hook may replace it."""
         if isinstance(stored, structures.LITERALS):
             known = Knowledge(stored, type(stored), from_unseen=True)
             return self.decisions.fix(self.proxy(attribute, known))

@@ -75,7 +75,10 @@ class _Released:
 
 
 def _for_the_log(values: dict[int, object]) -> Any:
-    """The log outlives the call. A file in it would never be closed, and so never be written."""
+    """A copy of ``values`` with no tensor data, and with no object that has a finalizer.
+
+    The log outlives the call, so a file in the log would never be closed and flushed.
+    """
     released: dict[int, object] = {
         id(v): _Released(type(v)) for v in structures.resources_in(values)
     }

@@ -48,7 +48,7 @@ from fxhooks.tracing.values.branching import Branching
 from fxhooks.tracing.values.knowledge import Knowledge
 from fxhooks.tracing.values.proxies import RecorderOfProxies, Value
 
-# The helpers that stay though nothing uses them, by id: a target need not be hashable.
+# The targets of plumbing nodes that stay though unused, by id: a target need not be hashable.
 _EFFECTS = {*map(id, (*nodes.OPENERS, *nodes.CLOSERS, guards.guard, modes.switch_grad))}
 _EFFECTS |= {*map(id, (structures.refill, structures.amend, structures.throw))}
 
@@ -98,7 +98,7 @@ class GraphBuilder(SessionClient):
         return node
 
     def helper(self, target: Any, *args: object) -> fx.Node:
-        """A node that the model did not write. It is dropped if nothing comes to use it.
+        """Add a plumbing node. ``finish`` drops it if it is unused, unless it is in ``_EFFECTS``.
 
         ``target`` is a function, the name of a method, or with no ``args`` an attribute's path.
         """
@@ -175,7 +175,10 @@ class GraphBuilder(SessionClient):
         raise Finished
 
     def finish(self) -> None:
-        """Drop unused helpers, and give a user to each node that only matters for its effect."""
+        """Drop unused plumbing, and give a ``keep`` user to each node that has an effect.
+
+        Without a user, FX's dead code elimination would erase such a node.
+        """
         graph, needed = self.tracer.graph, set[fx.Node]()
         if self._finished_at:
             for node in reversed(graph.nodes):  # `finally` blocks may have recorded more

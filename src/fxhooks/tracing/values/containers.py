@@ -180,7 +180,11 @@ class Containers(SessionClient):
         return list(found.values())
 
     def note_result(self, result: object, given: list[object]) -> None:
-        """Remember where a module's result was made, since only the stack may hold it."""
+        """Remember the containers in a module's result, by the instruction that called the module.
+
+        In ``f(self.a(x), self.b(x))`` the first result is only on the interpreter's stack, which
+        ``_still_to_read`` cannot inspect.
+        """
         found = list(self.mutable_in([result]))
         for frame in frames.of_the_model() if found else ():
             step = bytecode.scan(frame.f_code).step_at(frame.f_lasti)
@@ -201,7 +205,7 @@ class Containers(SessionClient):
                 roots.append(structures.attributes_of(value).get(str(attribute)))
                 if type(roots[-1]) is Value and id(value) in self._exposed:
                     yield value
-        for each in (visit.value for visit in nesting.walk(roots, self._seen_through)):
+        for each in (visit.value for visit in nesting.walk(roots, self._plain_contents)):
             if id(each) in self._exposed and self._is_worth_reading_again(each):
                 yield each
 
@@ -215,17 +219,21 @@ class Containers(SessionClient):
         held = structures.attributes_of(container).values()
         return any(type(each) is Value and each.fx_known.kind not in IMMUTABLE for each in held)
 
-    def _seen_through(self, value: object) -> dict[object, object] | None:
-        """What a plain container or an iterator holds. An exposed one is absorbed as a whole."""
+    def _plain_contents(self, value: object) -> dict[object, object] | None:
+        """What a plain container or an iterator holds; ``None`` where the walk should stop.
+
+        It stops at an exposed container, since ``absorb`` reads all of that again.
+        """
         is_plain = isinstance(value, tuple | list | dict | Iterator | MappingView)
         if not is_plain or id(value) in self._exposed or id(value) in self.watcher.sources:
             return None
         return dict(enumerate(gc.get_referents(value)))
 
     def note_closures(self, values: Iterable[object], is_for_later: bool) -> None:
-        """The graph gives a closure its variables as they are now, so they must stay that way.
+        """Remember the variables of the closures in ``values``, for ``has_a_closure_changed``.
 
-        That matters for one that the backward pass calls, or that waits for a variable to be set.
+        The graph copies a closure's variables as they are now, and would miss a later assignment.
+        That matters if the backward pass calls the closure, or if a variable is still unset.
         """
         for each in filter(self._is_closure, values):
             cells = closure_of(each)[0]
@@ -237,7 +245,7 @@ class Containers(SessionClient):
         return not all(all(map(operator.is_, closure_of(each)[0], cells)) for each, cells in kept)
 
     def confirm(self, stored: object) -> None:
-        """Check a container that a module holds, since a hook may have added to it."""
+        """Guard the length of a container that a module holds, since a hook may add to it."""
         self.operands.flush(only_stored=True)
         if id(stored) in self.operands.bindings and isinstance(stored, list | dict):
             if self.decisions.begin():

@@ -41,9 +41,9 @@ _ADVICE = "with example inputs like these, or keep the module whole with leaf_mo
 
 
 class _Tentative(NamedTuple):
-    """An answer was handed out, to code that may turn out not to depend on it."""
+    """An index or a string that Python got from a proxy, and that the model may never use."""
 
-    failure: Untraceable | None  # what to raise if the code does
+    failure: Untraceable | None  # what to raise if the model does use it
     guard: fx.Node | None = None
     position: tuple[int, int] | None = None  # for an index: the frame and instruction that asked
     field: tuple[str, Value] | None = None  # for a made-up text: its format, and the value
@@ -110,10 +110,13 @@ class Decisions(SessionClient):
         return self.guard(proxy, "this value is not None", (guards.is_none,), _NOT)
 
     def present(self, proxy: Value) -> object:
-        """The proxy; or its value behind a guard, where no proxy can pass for it."""
+        """What to give the model: the proxy, or behind a guard its value if that is None or a str.
+
+        No proxy can pass for those: ``is None``, and the string functions in C, never consult it.
+        """
         self.begin()
         known = proxy.fx_known
-        if known.on_read and known.value is not None:  # a label, which only a use pins down
+        if known.on_read and known.value is not None:  # a label: see modules/inputs.py
             return proxy
         if known.value is None or isinstance(known.value, str):
             known.from_data = False
@@ -330,7 +333,10 @@ class Decisions(SessionClient):
         return _made_up(proxy)
 
     def _hand_out(self, proxy: Value) -> tuple[Any, _Tentative]:
-        """The value. Its guard is added now, since a continuation must start here."""
+        """The example value, and the record with which ``settle`` can withdraw its guard.
+
+        The guard cannot wait for ``settle``, since a continuation must start at this point.
+        """
         self.begin()
         value, guard, obstacle = self._pin(proxy)
         failure = self.session.failure(*obstacle) if obstacle and not self.session.is_over else None

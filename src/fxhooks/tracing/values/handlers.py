@@ -88,7 +88,7 @@ def _only_raises(handler: ast.ExceptHandler, variables: set[str]) -> bool:
 
 
 def refuse_to_lose_a_cleanup(session: Session, node: fx.Node) -> None:
-    """After an error, a graph would not run ``node`` if it is in a ``finally`` or an ``__exit__``.
+    """Blame a ``finally`` or an ``__exit__`` round ``node``: after an error, a graph would skip it.
 
     The decorators of a root often restore attributes there, which only the failed call has read.
     So they cost the root its graph only for a write to a tensor or to a setting.

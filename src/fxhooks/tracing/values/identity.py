@@ -52,11 +52,11 @@ class Identity(SessionClient):
         is_read = step.name.startswith("LOAD") and step.value == "__class__"
         if is_read or step.name == "MATCH_CLASS" or (self.is_in_isinstance and "CALL" in step.name):
             self.is_in_isinstance = False
-            return self.decisions.class_of(proxy, True)  # the class that it is tested for is unseen
+            return self.decisions.class_of(proxy, True)  # exact: the tested class is not known
         return Value
 
     def note_key(self, proxy: Value, frame: FrameType) -> None:
-        """A dict or a set finds a tensor by its identity, and two proxies may be one tensor."""
+        """Fail code that hashes two proxies for one tensor: in eager they would be one key."""
         if self.session.current_phase() is Phase.TRACING and frames.is_the_models(frame):
             self._compare_keys(proxy)
 
@@ -106,7 +106,7 @@ class Identity(SessionClient):
         return tuple(map(merged, names, args)), {k: merged(k, v) for k, v in kwargs.items()}
 
     def check_locals(self, frame: FrameType) -> None:
-        """At the start and the end of a function. It is too late to hand out something else."""
+        """As a function starts or ends, blame it if a test of a variable may differ from eager."""
         scan = bytecode.scan(frame.f_code)
         if not (scan.locals_tested or scan.compares_items):
             return

@@ -92,7 +92,10 @@ def learn(known: Knowledge, outcome: Outcome, unseen: bool) -> None:
 
 
 def tell_sizes_from_data(known: Knowledge, operation: Operation) -> None:
-    """Tell the sizes of tensors, which a guard can cover, from their contents."""
+    """Correct the flags that a result has inherited, so that a size does not count as data.
+
+    A guard on a size rarely misses, while one on a tensor's contents would miss at most calls.
+    """
     op, callee, name, _, inputs, first, unseen = operation
     if op == "call_module":
         name, first = "", Knowledge()

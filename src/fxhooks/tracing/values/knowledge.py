@@ -30,12 +30,12 @@ class Knowledge:
     from_data: bool = False  # it depends on what tensors hold
     volatile: bool = False  # it, or its size, varies between calls on inputs of one shape
     stateful: bool = False  # it is, or is a size or a number from, an attribute that forward writes
-    from_unseen: bool = False  # it is, or is a part of, what unseen code gave: it may be None next
+    from_unseen: bool = False  # it is from unseen code's result, so may be None in another call
     foreign: bool = False  # it came from a hook, a leaf or the caller, who may change its type
     uncertain: bool = False  # it could be anything, None included
     has_read_data: bool = False  # the leaf that made it turned a tensor's contents into a number
     assume: Callable[[], None] | None = None  # has the entry check pin it, with no guard
-    on_read: Callable[[], object] | None = None  # for a label: see modules/inputs.py
+    on_read: Callable[[], object] | None = None  # reports a label's use: see modules/inputs.py
     origin: tuple[str, str] | None = None  # the module attribute that holds this very tensor
     identity: int | None = None  # the id of that tensor
     unnamed: tuple[fx.Node, ...] = ()  # attribute reads, which stock FX names at their first use

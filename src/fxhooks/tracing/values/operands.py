@@ -32,8 +32,8 @@ from fxhooks.tracing.values.proxies import Method, Value
 LITERAL_TYPES = frozenset(structures.LITERALS)
 _CONVERT = "__fx_create_arg__"
 _UNCHANGING = (*structures.ATOMS, type, types.BuiltinFunctionType, types.ModuleType, torch.Size)
-_DESCRIPTIONS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.GenericAlias)
-_CONSTANTS = (*_UNCHANGING, *_DESCRIPTIONS, torch.finfo, torch.iinfo)
+_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.GenericAlias)
+_CONSTANTS = (*_UNCHANGING, *_DESCRIPTORS, torch.finfo, torch.iinfo)
 
 
 class Binding(NamedTuple):
@@ -98,7 +98,7 @@ class Operands(SessionClient):
         super().__init__(decisions.session)
         self.builder, self.decisions, self.substitutes = decisions.builder, decisions, substitutes
         self.bindings: dict[int, Binding] = {}
-        self.lifted: dict[int, Value] = {}  # the latest read of a tensor that was handed out bare
+        self.lifted: dict[int, Value] = {}  # by id, the proxy for each real tensor the model holds
         self._made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each with a copy
         self._stored: dict[int, object] = {}  # containers that a module or the caller holds
         self.changed: set[int] = set()  # the containers that the graph changes
@@ -262,7 +262,10 @@ class Operands(SessionClient):
         self.session.call.containers[id(container)] = container
 
     def note_outdated(self, binding: Binding, now: Parts | None = None) -> None:
-        """Parts that have been replaced, or all of them, can no longer be read again."""
+        """Tell liveness that the parts which differ in ``now``, or else all, have left the twin.
+
+        A continuation cannot read such a part from the container, so the part itself must be held.
+        """
         for before, after in zip(binding.parts, now or ({}, {}), strict=True):
             for key, each in before.items():
                 held = each if type(each) is Value else self.bindings.get(id(each))
@@ -276,7 +279,8 @@ class Operands(SessionClient):
     def flush(self, only_stored: bool = False) -> None:
         """Bring up to date each container that hooks and leaves can reach.
 
-        Those are the ones that a module holds, and that have passed through the running module.
+        Those are the containers that a module or the caller holds and, unless ``only_stored``,
+        those that have passed through the running module.
         """
         passed = () if only_stored else self.session.call.containers.values()
         for container in [*self._stored.values(), *passed]:
@@ -285,7 +289,7 @@ class Operands(SessionClient):
                 self.lower(container, True, [])
 
     def module(self, path: str) -> fx.Node:
-        """A module as a value. FX has no node for the root, and passes adopt what a node names."""
+        """The node for a module that the model's code passes on as a value."""
         return nodes.add_module_value(self.builder.helper, path)
 
     def attribute(self, path: str, name: str) -> fx.Node:

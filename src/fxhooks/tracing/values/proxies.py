@@ -19,7 +19,7 @@ from fxhooks.tracing.values.knowledge import IMMUTABLE, Knowledge
 
 
 class Deciding(Protocol):
-    """The real value of a proxy, for Python to go by: see ``decisions.py``."""
+    """What a proxy calls when Python needs its real value. ``decisions.py`` implements this."""
 
     def fix(self, proxy: "Value", /) -> Any: ...
     def length(self, proxy: "Value", /) -> int: ...
@@ -29,7 +29,7 @@ class Deciding(Protocol):
 
 
 class RecorderOfProxies(Protocol):
-    """What a proxy needs of the recorder, which itself needs proxies."""
+    """The methods of ``Recorder`` that a proxy calls. To import that class would make a cycle."""
 
     @property
     def decisions(self) -> Deciding: ...

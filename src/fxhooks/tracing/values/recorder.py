@@ -289,7 +289,7 @@ class Recorder(SessionClient):
             return {}
         live = [k.value for k in inputs if k.is_mutable and (has_branched or k.stateful)]
         if len(live) > 0 and self.log.ask(lambda: bool(structures.resources_in(live))):
-            return {}  # those are the call's own objects, and no copies
+            return {}  # a file or the like cannot be copied, so a run would use the real one
         copies: dict[int, object] = {}
         real_args, real_kwargs = self.containers.examples_for((args, dict(kwargs)), copies)
         given = list(copies.values()) if unseen else None
@@ -317,7 +317,10 @@ class Recorder(SessionClient):
         return self.identity.deliver(self.decisions.present(proxy))
 
     def _may_change_what_was_given_away(self, op: str, target: object, args: Args) -> bool:
-        """Unseen code may return the very list that it was given, under a proxy of its own."""
+        """Whether an operation changes a proxy that may alias a container given to unseen code.
+
+        Such code may return the very list that it was given, and the result has a proxy of its own.
+        """
         if not (self.session.call.given_away and args and isinstance(args[0], Value)):
             return False
         known = args[0].fx_known
