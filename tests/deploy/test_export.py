@@ -15,7 +15,7 @@ import fxhooks
 from fxhooks.deploy import package
 from fxhooks.deploy.export import export
 from fxhooks.deploy.taps import listening, tap
-from fxhooks.deploy.trials import no_run
+from fxhooks.deploy.trials import Trial, no_run
 from fxhooks.errors import HookError, TraceError, UnknownNameError
 from fxhooks.objects.nesting import tensors_in
 
@@ -345,3 +345,10 @@ def test_bad_arguments(tmp_path):
     with pytest.raises(TraceError, match="lazy module '0' has not run"):
         export(nn.Sequential(nn.LazyLinear(2)), x, path, where="0")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_buffer_that_holds_nan_is_no_state():
+    model, x = nn.Sequential(nn.BatchNorm1d(4)), torch.randn(3, 4)
+    model.register_buffer("unset", torch.full((2,), torch.nan))
+    trial = Trial([x]).run_model(model, (x,), {})
+    assert trial.changed_state == ["0.running_mean", "0.running_var", "0.num_batches_tracked"]

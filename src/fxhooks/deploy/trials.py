@@ -12,6 +12,7 @@ from fxhooks.compat.recording import size_at
 from fxhooks.deploy.taps import TapSite, listening
 from fxhooks.errors import describe_path
 from fxhooks.hooks.observing import observe
+from fxhooks.objects.equality import identical
 from fxhooks.objects.nesting import Args, Keys, leaves, tensors_by_place, tensors_in, with_tensors
 from fxhooks.objects.selection import join
 from fxhooks.validation.isolation import MODULE_FIELDS, SavedState
@@ -61,7 +62,11 @@ class Trial:
                     self._call(ordinal, lambda inputs: model(*with_tensors(args, inputs)))
                 states.append(_python_state(model))
             now = _weights(model)
-            self.changed_state = [n for n in originals if not originals[n].values.equal(now[n])]
+            self.changed_state = [
+                name
+                for name, original in originals.items()
+                if name not in now or not identical(original.values, now[name])
+            ]
             self.frozen = [name for name in states[1] if states[1][name] != states[0].get(name)]
             for name in ("Python's", "NumPy's"):
                 if name in saved.generators and saved.generators[name].has_changed():

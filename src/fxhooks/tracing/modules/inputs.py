@@ -140,7 +140,7 @@ class Inputs(RecorderClient):
     def _misfit(self, signature: inspect.Signature, cause: str) -> TraceError:
         # The examples are for the root's own __call__, if it has one, which may pass on others.
         return (NeedsExamples if facts.call_override(self.tree.root) else TraceError)(
-            f"The arguments do not fit {type(self.tree.root).__name__}.forward"
+            f"The arguments do not fit {type(self.tree.root).__name__}.{self.options.method}"
             f"({', '.join(signature.parameters)}): {cause}. Check example_args, example_kwargs "
             "and concrete_args."
         )
