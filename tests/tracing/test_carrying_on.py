@@ -445,3 +445,25 @@ def test_miss_after_a_leaf_was_given_a_set_in_a_dict():
         return y * 2 if is_tall(x) else y
 
     follow(lambda: module(forward, pick=module(pick)), SIZES)
+
+
+def _flag_changed_in_place(self, x, y):
+    flag = x.sum() > 0
+    x = x + 1 if flag else x
+    flag.logical_and_(y.sum() > 0)
+    return x * 2 if flag else x
+
+
+def _index_changed_through_a_view(self, x, y):
+    index = (x.sum() > 0).long()
+    x = x * [3, 5][index]
+    index.view(1).mul_(y.sum() > 0)
+    return x * [3, 5][index]
+
+
+@pytest.mark.parametrize("forward", [_flag_changed_in_place, _index_changed_through_a_view])
+def test_a_tensor_that_is_tested_again_after_a_write_is_guarded_again(forward):
+    model, ones = module(forward), torch.ones(3)
+    traced = fxhooks.symbolic_trace(model, example_args=(ones, ones))
+    assert_same(traced, model, ones, -ones)
+    assert_same(traced, model, ones, ones)

@@ -129,3 +129,16 @@ def test_every_name_gives_the_same_feature_with_and_without_checkpointing():
     got, want = (fxhooks.create_feature_extractor(each, names)(rows(3)) for each in (model, plain))
     assert len(want) > 8
     assert_equal(dict(sorted(got.items())), dict(sorted(want.items())))
+
+
+def test_a_setting_that_is_asked_for_by_keyword():
+    def forward(self, x):
+        if torch.is_autocast_enabled(device_type="cpu"):
+            return x.to(torch.get_autocast_dtype(device_type="cpu"))
+        return x + 1
+
+    model, x = module(forward), torch.ones(3)
+    traced = fxhooks.symbolic_trace(model, example_args=(x,))
+    assert_equal(traced(x), x + 1)
+    with torch.autocast("cpu"):
+        assert_equal(traced(x), x.bfloat16())

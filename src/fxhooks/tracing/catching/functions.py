@@ -145,7 +145,7 @@ class Functions(RecorderClient):
                     self.session.fail(Cause.EFFECT, f"it calls {name}()", needs_own_forward=True)
                 return record(unseen=True)
             case Treatment.QUERY:
-                return self._query(function, args)
+                return self._query(function, (*args, *kwargs.values()))  # each takes one at most
             case Treatment.CHECK:
                 return self._check(function, *args, **kwargs)
             case Treatment.AXES:

@@ -102,7 +102,9 @@ class Decisions(SessionClient):
         if self.session.is_over or (earlier and not fx_internals.is_erased(earlier)):
             return None
         guard = self.require(self.builder.node_of(proxy), what, *probes)
-        if not proxy.fx_known.is_mutable:
+        # An operation in place may change all of a tensor but its class.
+        asks_for_class = bool(probes) and probes[0][0] in (guards.is_none, guards.has_type)
+        if not proxy.fx_known.is_mutable and (asks_for_class or not proxy.fx_known.is_tensor):
             self._guards[proxy.node, what] = guard
         return guard
 
