@@ -2,6 +2,7 @@
 
 import copy
 import io
+import sys
 
 import pytest
 import torch
@@ -38,7 +39,9 @@ def outcome(runner, x):
     try:
         runner(x)
     except Exception as error:
-        return type(error), str(error), type(error.__cause__)
+        # Python 3.10 prints no notes, so there a graph's note stands in for a missing cause.
+        is_note = sys.version_info < (3, 11) and type(error.__cause__) is fxhooks.FxHooksError
+        return type(error), str(error), type(None if is_note else error.__cause__)
     pytest.fail("nothing was raised")
 
 
