@@ -184,7 +184,9 @@ def model_that_holds(value, write, holder):
         "sibling": {"inner": module(None, sink=value)},
     }.get(holder, {})
     result = module(forward, **members)
-    type(result).shared = value if holder == "class" else None
+    is_bound_on_a_class = isinstance(value, functools.partial)  # from Python 3.14 on
+    shared = staticmethod(value) if is_bound_on_a_class else value
+    type(result).shared = shared if holder == "class" else None
     return result, (X, value) if holder == "argument" else (X,)
 
 

@@ -127,6 +127,8 @@ def parts_of(value: object) -> list[object]:
 
 
 def _opened(value: Any) -> dict[object, object] | None:
+    if type(value) is staticmethod:
+        return {"__func__": value.__func__}
     if not issubclass(type(value), _HOLDERS):
         return None
     items, attributes = structures.contents(value) or (dict(enumerate(value)), {})
