@@ -25,7 +25,7 @@ from pathlib import Path
 
 import torch
 import torchinfo
-from measuring import interleave, keep_freed_memory, milliseconds, ratio
+from measuring import interleave, keep_freed_memory, milliseconds, plain_hooks, ratio
 from models import blocks, small_vit
 from torch import fx, nn
 from torch.fx.passes.split_module import split_module
@@ -61,20 +61,6 @@ class Setting:
 
 def ignore(*_):
     pass
-
-
-def plain_hooks(model, paths, x):
-    """The least that records inputs and outputs. It copies nothing, so later writes reach them."""
-    seen = {}
-
-    def record(path, module, args, output):
-        seen[path] = args[0], output
-
-    with contextlib.ExitStack() as hooks:
-        for path in paths:
-            hook = functools.partial(record, path)
-            hooks.push(model.get_submodule(path).register_forward_hook(hook))
-        return model(x), seen
 
 
 # The peers that several jobs share, each as a function of the setting
@@ -355,7 +341,7 @@ job("fxhooks --help", "import torch", SIZES[:1])(beside_torch("-m", "fxhooks", "
 def untimed():
     """The public functions and classes that have no job. Errors and warnings need none."""
     timed = {name.replace(",", " ").split()[0] for name in JOBS} | {"compile"}
-    return [name for name in fxhooks.__all__ if not name.endswith(("Error", "Warning", *timed))]
+    return sorted({n for n in fxhooks.__all__ if not n.endswith(("Error", "Warning"))} - timed)
 
 
 def row(name, setting_of, seconds):

@@ -1,7 +1,8 @@
-"""Interleaved timing, and peak memory."""
+"""Interleaved timing, peak memory, and the plain hooks that recording is measured against."""
 
 import contextlib
 import ctypes
+import functools
 import gc
 import itertools
 import statistics
@@ -52,6 +53,20 @@ def ratio(times, name, peer):
 
 def milliseconds(times, name):
     return f"{statistics.median(times[name]) * 1000:.1f}" if name in times else "-"
+
+
+def plain_hooks(model, paths, x):
+    """The least that records inputs and outputs. It copies nothing, so later writes reach them."""
+    seen = {}
+
+    def record(path, module, args, output):
+        seen[path] = args[0], output
+
+    with contextlib.ExitStack() as hooks:
+        for path in paths:
+            hook = functools.partial(record, path)
+            hooks.push(model.get_submodule(path).register_forward_hook(hook))
+        return model(x), seen
 
 
 def peak_bytes(run):

@@ -6,11 +6,9 @@ python benchmarks/recording.py
 import argparse
 import copy
 import functools
-from contextlib import ExitStack
 
 import torch
-from einops.layers.torch import Rearrange, Reduce
-from measuring import interleave, keep_freed_memory, milliseconds, ratio
+from measuring import interleave, keep_freed_memory, milliseconds, plain_hooks, ratio
 from models import Attention, resnet50
 from torch import nn
 from torchdistill.core.forward_hook import ForwardHookManager
@@ -20,28 +18,6 @@ import fxhooks
 
 def small_blocks(count):
     return nn.Sequential(*(Attention(48) for _ in range(count))), torch.randn(2, 16, 48)
-
-
-def small_vit():
-    stem = nn.Sequential(
-        Rearrange("b c (h p) (w q) -> b (h w) (p q c)", p=8, q=8), nn.Linear(192, 48)
-    )
-    head = nn.Sequential(Reduce("b n d -> b d", "mean"), nn.Linear(48, 10))
-    return nn.Sequential(stem, small_blocks(6)[0], head), torch.randn(8, 3, 32, 32)
-
-
-def plain_hooks(model, paths, x):
-    """The least that records inputs and outputs. It copies nothing, so later writes reach them."""
-    seen = {}
-
-    def record(path, module, args, output):
-        seen[path] = args[0], output
-
-    with ExitStack() as hooks:
-        for path in paths:
-            hook = functools.partial(record, path)
-            hooks.push(model.get_submodule(path).register_forward_hook(hook))
-        return model(x), seen
 
 
 def managed(manager, model, paths, x):
@@ -69,25 +45,6 @@ def every_module(count, seconds):
         yield f"{job}, every module of {count} blocks", "plain hooks", times, job, "plain"
 
 
-def gradients(seconds):
-    model, x = small_vit()
-    paths = [f"1.{index}" for index in range(6)]
-
-    def plain():
-        result, seen = plain_hooks(model, paths, x)
-        return torch.autograd.grad(result.sum(), [each for pair in seen.values() for each in pair])
-
-    captured = fxhooks.capture(model, paths, fn=lambda: model(x).sum(), grads=True)
-    times = interleave({"plain": plain, "capture": captured}, seconds)
-    yield (
-        "capture with gradients, 6 blocks of a small ViT",
-        "plain hooks",
-        times,
-        "capture",
-        "plain",
-    )
-
-
 @torch.no_grad()
 def resnet(seconds):
     model, x = resnet50()
@@ -110,12 +67,7 @@ def main():
     torch.set_num_threads(1)
     keep_freed_memory()
     print("| Job | Peer | ms | Ratio |\n|---|---|---|---|")
-    tables = (
-        every_module(24, seconds),
-        every_module(240, seconds),
-        gradients(seconds),
-        resnet(seconds),
-    )
+    tables = every_module(24, seconds), every_module(240, seconds), resnet(seconds)
     for job, peer, times, ours, theirs in (row for table in tables for row in table):
         print(f"| {job} | {peer} | {milliseconds(times, ours)} | {ratio(times, ours, theirs)} |")
 
