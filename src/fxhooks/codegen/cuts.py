@@ -60,6 +60,7 @@ class Cuts:
     def nodes_in(self, order: list[fx.Node], model: nn.Module) -> Iterator[fx.Node]:
         """The hooked nodes, and each shim, leaf or function that may call a hooked module."""
         yield from (order[position] for position in self.hooked)
+        # The hooked modules and their ancestors
         above = {"", *nodes.prefixes(self.paths)} if self.paths else set()
         holders: set[fx.Node] = set()  # values through which such a module can be reached
         for node in order:
@@ -73,8 +74,8 @@ class Cuts:
                 if path in above and find_module(model, path) is not None:
                     holders.add(node)
             elif not nodes.finishes_call(node):
-                is_leaf_round = node.op == "call_module" and node.target in above
-                if is_leaf_round or not holders.isdisjoint(node.all_input_nodes):
+                is_hooked_leaf = node.op == "call_module" and node.target in above
+                if is_hooked_leaf or not holders.isdisjoint(node.all_input_nodes):
                     yield node
-                    if not is_leaf_round and nodes.TENSOR not in node.meta:  # such as a closure
+                    if not is_hooked_leaf and nodes.TENSOR not in node.meta:  # such as a closure
                         holders.add(node)

@@ -109,7 +109,8 @@ class SegmentWriter(Writer):
             function = stock.define(source, code.globals).globals["segment"]
             self.cuts.segments[positions] = _as_segment(torch.compile(function, **self.options))
 
-        ended = {node: name for node, name in given.items() if node not in self.live | self.open}
+        kept = self.live | self.open
+        ended = {node: name for node, name in given.items() if node not in kept}
         # A call that a hook has opened must be ended by ordinary code.
         tests = [f"{name} is None" for node, name in ended.items() if node.target is shims.enter]
         tests.append(f"{code.reference(self.cuts.covers, 'covers')}({self.model})")

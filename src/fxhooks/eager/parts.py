@@ -28,6 +28,7 @@ def watching(
             yield
         return
     site = Site(part, inner=attention.Weights("", part))
+    # `OwnCode._with_parts` runs optional hooks after all others.
     hook = Hook(site, lambda node, args, value: visit(value), optional=last)
     scope = Scope.under(layer, hook, targets_of([hook]), Resolved())
     # On its fast path an encoder's layer calls no child. A module hook makes it leave that path,

@@ -100,14 +100,14 @@ def _assemble(source: Source, wanted: dict[bool, requests.Wanted]) -> FeatureExt
         for mode, alike in source.graphs.items()
     }
     graphs = [graph for _, graph in by_mode]
-    seen = used_paths(graphs)
+    seen = used_paths(graphs) if source.recipe else set()
     needs = [cut(graph, model, found[mode], mode) for mode, graph in by_mode]
 
     essential = [each.essential for each in needs]
-    shared = source.hooked, seen if source.recipe else ()
-    pruning = Pruning(model, graphs, *shared, set().union(*(each.consulted for each in needs)))
+    consulted = {path for each in needs for path in each.consulted}
+    pruning = Pruning(model, graphs, source.hooked, seen, consulted)
     if essential != graphs:
-        pruning.borrow_weights_beyond(Pruning(model, essential, *shared))
+        pruning.borrow_weights_beyond(Pruning(model, essential, source.hooked, seen))
     # It lists the model's own features, for code that would take it to describe the extractor's.
     vars(pruning.root).pop("feature_info", None)
     follows_root = source.has_own_train or wanted[True] != wanted[False] or len(found) < 2

@@ -189,7 +189,7 @@ class FeatureExtractor(SwitchingModule):
         tell_modes_apart(graphs)
         edited, graph_set.baseline = graph_set.baseline.changed_modules, Baseline()
         super()._compile(graphs[:2])
-        graph_set.mark_edited(self, edited)
+        graph_set.mark_edited(edited)
 
     def fx_adopt(self, graph: fx.Graph, default: Provenance | None = None) -> fx.Graph:
         self._add_hooks(taps.deliveries_for(graph))

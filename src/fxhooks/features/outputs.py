@@ -182,6 +182,8 @@ class _Protection:
                 self._readers[group].append(node)
 
     def apply(self, feature: Feature) -> Argument:
+        # Each value has two ids, so a continuation never takes a copy that is only made for hooks
+        # in place of an unconditional one.
         steps = itertools.count(0, 2)
         return fx.map_arg(feature.value, lambda node: self._protect(node, feature, next(steps)))
 

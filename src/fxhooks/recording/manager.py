@@ -123,7 +123,9 @@ class ModuleRecorder:
                 entry[kind] = ByDevice()
             if self.accumulates:
                 calls = entry[kind].data.setdefault(device, [])
-                calls[len(calls) - is_patch :] = [kept]
+                if is_patch and calls:
+                    calls.pop()
+                calls.append(kept)
             else:
                 entry[kind].data[device] = kept
 

@@ -270,7 +270,9 @@ class Recording:
         # A checkpoint's recomputation needs its probes, to save the same tensors, but is no call.
         if not is_recomputing():
             calls = self._calls.setdefault(name, [])
-            calls[len(calls) if "calls" in self._keys else 0 :] = [call]
+            if "calls" not in self._keys:
+                calls.clear()
+            calls.append(call)
         if self._awaited is not None and is_final:
             self._awaited.discard(name)
             if not self._awaited and threading.get_ident() == self._thread:

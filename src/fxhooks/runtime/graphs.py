@@ -120,7 +120,7 @@ class GraphSet:
         has_recipe = self.recipe is not None and self.recipe.max_graphs > 1
         return has_recipe and not self.baseline.is_changed
 
-    def mark_edited(self, gm: nn.Module, modules: Iterable[str]) -> None:
+    def mark_edited(self, modules: Iterable[str]) -> None:
         """Take note that the graphs were edited by hand before they were copied or saved."""
         self.baseline.mark_changed(modules)
         self.set_standing(self.first, Standing.SERVING)

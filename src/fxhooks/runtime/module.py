@@ -173,7 +173,7 @@ def _rebuild(gm: TracedModule, state: Mapping, convert: Callable[[Any], fx.Graph
     if (additions := state.get("additions")) is not None:
         graphs = gm.graph_set()
         if additions["edits"] is not None:
-            graphs.mark_edited(gm, additions["edits"])
+            graphs.mark_edited(additions["edits"])
         graphs.hooks.add(gm, [Hook(*fields) for fields in additions["node hooks"]])
         for resolve in additions["requests"]:
             graphs.hooks.add_request(gm, HookRequest(resolve), graphs.all_graphs())

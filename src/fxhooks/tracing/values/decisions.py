@@ -144,10 +144,12 @@ class Decisions(SessionClient):
             return _DATA
         self.branches_on_data |= by_data
         if (known.volatile or known.stateful) and session.can_keep_whole:
+            if known.kind is not bool or known.volatile:
+                return _VARIES
             # A flag has only two paths, which is cheaper than a leaf that hides whole blocks.
             inside = list(session.call.module.modules())[1:]
             has_blocks = any(not type(each).__module__.startswith("torch.nn") for each in inside)
-            return None if known.kind is bool and not known.volatile and has_blocks else _VARIES
+            return None if has_blocks else _VARIES
         return _VARIES if known.stateful and session.has_a_helper_to_keep_whole() else None
 
     def _ask(self, proxy: Value, question: Callable[[Any], Any], structural: bool) -> Any:
